@@ -1,0 +1,2 @@
+//! Step time, memory and layout search for distributed LLM training, without std.
+#![no_std]

@@ -1,0 +1,1 @@
+//! Reads model configs, cluster files, rank tables and measured runs.

@@ -1,0 +1,1 @@
+//! Deterministic collectives on threads, shared memory and MPI.

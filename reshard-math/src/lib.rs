@@ -1,0 +1,2 @@
+//! Tensor shards and the transfers between two layouts, without std.
+#![no_std]

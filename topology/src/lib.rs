@@ -1,0 +1,2 @@
+//! Ranks, meshes and clusters for distributed training, without std.
+#![no_std]
