@@ -1,2 +1,48 @@
-//! Tensor shards and the transfers between two layouts, without std.
+#![doc = include_str!("../README.md")]
 #![no_std]
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
+#[cfg(feature = "alloc")]
+mod assemble;
+mod collective;
+mod copy;
+mod error;
+mod layout;
+mod list;
+mod mesh;
+mod notation;
+mod plan;
+mod region;
+mod sends;
+#[cfg(feature = "serde")]
+mod serial;
+mod shard;
+mod split;
+mod totals;
+mod transfer;
+mod walk;
+
+#[cfg(feature = "alloc")]
+pub use assemble::AssemblyError;
+pub use collective::{AxisSet, Collective};
+pub use copy::{ElementSize, Run, Runs, Window};
+pub use error::{CopyError, LayoutError};
+pub use layout::Layout;
+pub use mesh::{Mesh, Ranks};
+pub use notation::Placement;
+pub use plan::{Plan, SourceChoice};
+pub use region::{Region, Shape};
+pub use shard::{Block, Shard};
+pub use split::{Part, Split};
+pub use totals::{Load, Totals};
+pub use transfer::Transfer;
+
+/// The most dimensions that a tensor may have.
+pub const MAX_DIMS: usize = 8;
+/// The most axes that a mesh may have.
+pub const MAX_AXES: usize = 8;
+/// The most parts that a fused dimension may have.
+pub const MAX_PARTS: usize = 8;

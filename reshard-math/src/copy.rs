@@ -1,0 +1,229 @@
+//! Boxes as contiguous byte runs.
+
+use crate::region::same_dim_count;
+use crate::{CopyError, LayoutError, MAX_DIMS, Region, Shape};
+
+/// The width of one element, which may be less than a byte.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(deny_unknown_fields)
+)]
+pub struct ElementSize {
+    bits: u32,
+}
+
+impl ElementSize {
+    /// Elements of so many bits, packed without gaps.
+    pub const fn from_bits(bits: u32) -> Self {
+        Self { bits }
+    }
+
+    /// Elements of so many bytes.
+    pub const fn from_bytes(bytes: u16) -> Self {
+        Self {
+            bits: bytes as u32 * 8,
+        }
+    }
+
+    /// The width in bits.
+    pub const fn bits(self) -> u32 {
+        self.bits
+    }
+
+    /// The bytes that so many elements take.
+    ///
+    /// # Errors
+    /// If they end inside a byte or overflow `u64`.
+    pub fn bytes_for(self, elements: u64) -> Result<u64, CopyError> {
+        let bits = u128::from(elements) * u128::from(self.bits);
+        if !bits.is_multiple_of(8) {
+            return Err(CopyError::InsideByte);
+        }
+        u64::try_from(bits / 8).map_err(|_| CopyError::Overflow)
+    }
+}
+
+/// A region within a row-major array of a known shape.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Window {
+    pub(crate) shape: Shape,
+    pub(crate) region: Region,
+}
+
+impl Window {
+    /// Checks that `region` lies within `shape`.
+    ///
+    /// # Errors
+    /// If it does not, or has another number of dimensions.
+    pub fn new(shape: Shape, region: Region) -> Result<Self, LayoutError> {
+        same_dim_count(region.size().len(), shape.len())?;
+        for (dim, (range, &len)) in region.ranges().zip(shape.iter()).enumerate() {
+            if range.end > len {
+                return Err(LayoutError::OutOfBounds {
+                    dim,
+                    end: range.end,
+                    len,
+                });
+            }
+        }
+        Ok(Self { shape, region })
+    }
+
+    /// All of an array.
+    pub fn whole(shape: Shape) -> Self {
+        Self {
+            shape,
+            region: Region::whole(shape),
+        }
+    }
+
+    /// The shape of the array.
+    pub fn shape(&self) -> &Shape {
+        &self.shape
+    }
+
+    /// The selected elements, in the array's own indices.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// The number of elements before the region's first.
+    fn offset(&self) -> u64 {
+        self.shape
+            .iter()
+            .zip(self.region.start())
+            .fold(0, |offset, (len, start)| offset * len + start)
+    }
+
+    fn stride(&self, dim: usize) -> u64 {
+        self.shape[dim + 1..].iter().product()
+    }
+}
+
+/// Bytes that are contiguous in both the source and the target.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Run {
+    /// The offset in the source, in bytes.
+    pub source: u64,
+    /// The offset in the target, in bytes.
+    pub target: u64,
+    /// The length in bytes.
+    pub len: u64,
+}
+
+/// A dimension outside the runs, with its strides in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+struct Wheel {
+    count: u64,
+    turned: u64,
+    source: u64,
+    target: u64,
+}
+
+/// The longest possible [`Run`]s that copy one window to another, in ascending order.
+#[derive(Clone, Debug)]
+pub struct Runs {
+    next: Run,
+    remaining: u64,
+    /// Innermost first.
+    wheels: [Wheel; MAX_DIMS],
+    buffer_bytes: [u64; 2],
+}
+
+impl Runs {
+    /// The runs from `source` to `target`.
+    ///
+    /// # Errors
+    /// If the regions differ in size, or an array or a run does not end on a byte.
+    pub fn new(element: ElementSize, source: &Window, target: &Window) -> Result<Self, CopyError> {
+        let size = source.region.size();
+        if size != target.region.size() {
+            return Err(CopyError::SizeMismatch);
+        }
+        let bytes = |elements| element.bytes_for(elements);
+        let mut runs = Self {
+            next: Run::default(),
+            remaining: 0,
+            wheels: [Wheel::default(); MAX_DIMS],
+            buffer_bytes: [
+                bytes(source.shape.elements())?,
+                bytes(target.shape.elements())?,
+            ],
+        };
+        if source.region.is_empty() {
+            return Ok(runs);
+        }
+        let is_partial =
+            |&dim: &usize| size[dim] != source.shape[dim] || size[dim] != target.shape[dim];
+        let outer = (0..size.len()).rfind(is_partial).unwrap_or(0);
+        runs.remaining = size[..outer].iter().product();
+        runs.next = Run {
+            source: bytes(source.offset())?,
+            target: bytes(target.offset())?,
+            len: bytes(size[outer..].iter().product())?,
+        };
+        for (wheel, dim) in runs
+            .wheels
+            .iter_mut()
+            .zip((0..outer).rev().filter(|&dim| size[dim] > 1))
+        {
+            let (source, target) = (bytes(source.stride(dim))?, bytes(target.stride(dim))?);
+            *wheel = Wheel {
+                count: size[dim],
+                turned: 0,
+                source,
+                target,
+            };
+        }
+        Ok(runs)
+    }
+
+    /// Copies the remaining runs. Each buffer is the whole array of its window.
+    ///
+    /// # Errors
+    /// If a buffer has the wrong length. Nothing is copied then.
+    pub fn copy(self, source: &[u8], target: &mut [u8]) -> Result<(), CopyError> {
+        for (given, expected) in [source.len() as u64, target.len() as u64]
+            .into_iter()
+            .zip(self.buffer_bytes)
+        {
+            if given != expected {
+                return Err(CopyError::BufferLength { given, expected });
+            }
+        }
+        for run in self {
+            let (from, to, len) = (run.source as usize, run.target as usize, run.len as usize);
+            target[to..to + len].copy_from_slice(&source[from..from + len]);
+        }
+        Ok(())
+    }
+}
+
+impl Iterator for Runs {
+    type Item = Run;
+
+    #[inline]
+    fn next(&mut self) -> Option<Run> {
+        self.remaining = self.remaining.checked_sub(1)?;
+        let run = self.next;
+        for wheel in &mut self.wheels {
+            if wheel.turned + 1 < wheel.count {
+                wheel.turned += 1;
+                self.next.source += wheel.source;
+                self.next.target += wheel.target;
+                break;
+            }
+            self.next.source -= wheel.turned * wheel.source;
+            self.next.target -= wheel.turned * wheel.target;
+            wheel.turned = 0;
+        }
+        Some(run)
+    }
+
+    fn size_hint(&self) -> (usize, Option<usize>) {
+        let remaining = usize::try_from(self.remaining).ok();
+        (remaining.unwrap_or(usize::MAX), remaining)
+    }
+}
