@@ -1,0 +1,59 @@
+//! The element types of safetensors.
+
+use std::fmt;
+
+use shardwright_reshard_math::ElementSize;
+
+macro_rules! dtypes {
+    ($($variant:ident $name:literal $bits:literal,)*) => {
+        /// An element type. It displays as safetensors spells it.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+        #[non_exhaustive]
+        pub enum Dtype {
+            $(#[doc = concat!("`", $name, "`, of ", $bits, " bits.")] #[serde(rename = $name)] $variant,)*
+        }
+
+        impl Dtype {
+            /// The name in a safetensors header.
+            pub const fn name(self) -> &'static str {
+                match self { $(Self::$variant => $name,)* }
+            }
+
+            /// The width of one element.
+            pub const fn size(self) -> ElementSize {
+                ElementSize::from_bits(match self { $(Self::$variant => $bits,)* })
+            }
+        }
+    };
+}
+
+dtypes! {
+    Bool "BOOL" 8,
+    F4 "F4" 4,
+    F6E2M3 "F6_E2M3" 6,
+    F6E3M2 "F6_E3M2" 6,
+    U8 "U8" 8,
+    I8 "I8" 8,
+    F8E5M2 "F8_E5M2" 8,
+    F8E4M3 "F8_E4M3" 8,
+    F8E8M0 "F8_E8M0" 8,
+    F8E4M3Fnuz "F8_E4M3FNUZ" 8,
+    F8E5M2Fnuz "F8_E5M2FNUZ" 8,
+    I16 "I16" 16,
+    U16 "U16" 16,
+    F16 "F16" 16,
+    Bf16 "BF16" 16,
+    I32 "I32" 32,
+    U32 "U32" 32,
+    F32 "F32" 32,
+    C64 "C64" 64,
+    F64 "F64" 64,
+    I64 "I64" 64,
+    U64 "U64" 64,
+}
+
+impl fmt::Display for Dtype {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}

@@ -1,0 +1,68 @@
+//! Opening inputs, and writing a file that appears whole or not at all.
+
+use std::fs::{self, File, Permissions};
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use tempfile::NamedTempFile;
+
+use crate::error::{At, Error, Result};
+
+/// Opens a regular file, with its length. A named pipe would block for ever.
+pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
+    let metadata = fs::metadata(path).at(path)?;
+    if !metadata.is_file() {
+        return Err(Error::invalid(path, "not a regular file"));
+    }
+    Ok((File::open(path).at(path)?, metadata.len()))
+}
+
+/// Refuses the text that Git leaves in place of a large file.
+pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+    if start.starts_with(b"version https://git-lfs") {
+        return Err(Error::invalid(
+            path,
+            "this is a Git LFS pointer, not the data; run `git lfs pull`",
+        ));
+    }
+    Ok(())
+}
+
+pub(crate) fn parent(path: &Path) -> &Path {
+    path.parent()
+        .filter(|parent| !parent.as_os_str().is_empty())
+        .unwrap_or(Path::new("."))
+}
+
+/// A hidden file beside `path`, removed if it is dropped.
+pub(crate) fn draft(path: &Path) -> Result<NamedTempFile> {
+    let mut builder = tempfile::Builder::new();
+    builder
+        .prefix(".shardwright-")
+        .suffix(".partial")
+        .permissions(Permissions::from_mode(0o666));
+    builder.tempfile_in(parent(path)).at(path)
+}
+
+pub(crate) fn publish(draft: NamedTempFile, path: &Path, replace: bool) -> Result<()> {
+    draft.as_file().sync_all().at(path)?;
+    let published = if replace {
+        draft.persist(path)
+    } else {
+        draft.persist_noclobber(path)
+    };
+    match published.map_err(io::Error::from) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+            return Err(Error::Exists { path: path.into() });
+        }
+        other => other.at(path)?,
+    };
+    sync_folder(parent(path));
+    Ok(())
+}
+
+/// Makes a rename durable where the file system can; some cannot sync a folder.
+pub(crate) fn sync_folder(folder: &Path) {
+    let _ = File::open(folder).and_then(|folder| folder.sync_all());
+}

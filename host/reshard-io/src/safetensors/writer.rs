@@ -1,0 +1,115 @@
+//! Writing one safetensors file, tensor by tensor.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use tempfile::NamedTempFile;
+
+use super::header::{self, Metadata};
+use crate::error::{At, Error, Result};
+use crate::{TensorInfo, files};
+
+/// Writes a safetensors file that appears whole or not at all. Dropping it leaves nothing.
+#[derive(Debug)]
+pub struct TensorFileWriter {
+    path: PathBuf,
+    draft: NamedTempFile,
+    /// The bytes of the file that each tensor has yet to fill.
+    unwritten: BTreeMap<Arc<str>, Range<u64>>,
+}
+
+impl TensorFileWriter {
+    /// Starts a file that will hold these tensors. Their order does not change its bytes.
+    ///
+    /// # Errors
+    /// If a name is repeated, the header would pass 100 MB, or the folder cannot be written.
+    pub fn create(
+        path: impl AsRef<Path>,
+        tensors: impl IntoIterator<Item = TensorInfo>,
+    ) -> Result<Self> {
+        Self::with_metadata(
+            path.as_ref(),
+            tensors.into_iter().collect(),
+            &header::pytorch_metadata(),
+        )
+    }
+
+    pub(crate) fn with_metadata(
+        path: &Path,
+        mut tensors: Vec<TensorInfo>,
+        metadata: &Metadata,
+    ) -> Result<Self> {
+        tensors.sort_by_key(|tensor| (header::alignment_order(tensor.dtype), tensor.name.clone()));
+        let header = header::encode(path, metadata, tensors.iter().cloned())?;
+        let (mut unwritten, mut start) = (BTreeMap::new(), header.len() as u64);
+        for tensor in &tensors {
+            if unwritten
+                .insert(tensor.name.clone(), start..start + tensor.bytes())
+                .is_some()
+            {
+                return Err(Error::tensor(tensor.name(), "given twice"));
+            }
+            start += tensor.bytes();
+        }
+        let draft = files::draft(path)?;
+        draft.as_file().write_all_at(&header, 0).at(path)?;
+        Ok(Self {
+            path: path.into(),
+            draft,
+            unwritten,
+        })
+    }
+
+    /// Adds to a tensor's row-major little-endian bytes. Tensors may be filled in any order.
+    ///
+    /// # Errors
+    /// If the tensor was not announced, this would overfill it, or the write fails.
+    pub fn append(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
+        let room = self
+            .unwritten
+            .get_mut(name)
+            .ok_or_else(|| Error::tensor(name, "not in the file's header"))?;
+        let (len, left) = (bytes.len() as u64, room.end - room.start);
+        if len > left {
+            return Err(Error::tensor(
+                name,
+                format!("{len} bytes were given where {left} are left to write"),
+            ));
+        }
+        self.draft
+            .as_file()
+            .write_all_at(bytes, room.start)
+            .at(&self.path)?;
+        room.start += len;
+        Ok(())
+    }
+
+    /// Gives the file its name, unless one of that name exists.
+    ///
+    /// # Errors
+    /// If a tensor is not full, the name is taken, or the data cannot be flushed to disk.
+    pub fn finish(self) -> Result<()> {
+        self.publish(false)
+    }
+
+    /// Gives the file its name, replacing any file of that name.
+    ///
+    /// # Errors
+    /// If a tensor is not full, or the data cannot be flushed to disk.
+    pub fn finish_replacing(self) -> Result<()> {
+        self.publish(true)
+    }
+
+    fn publish(self, replace: bool) -> Result<()> {
+        if let Some((name, room)) = self.unwritten.iter().find(|(_, room)| !room.is_empty()) {
+            return Err(Error::tensor(
+                name,
+                format!("{} bytes were never written", room.end - room.start),
+            ));
+        }
+        files::publish(self.draft, &self.path, replace)
+    }
+}

@@ -1,0 +1,64 @@
+//! What a tensor is, apart from its data.
+
+use std::sync::Arc;
+
+use shardwright_reshard_math::{CopyError, Shape};
+
+use crate::Dtype;
+use crate::error::{Error, Result};
+
+/// A tensor's name, element type and shape.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TensorInfo {
+    pub(crate) name: Arc<str>,
+    pub(crate) dtype: Dtype,
+    pub(crate) shape: Shape,
+    bytes: u64,
+}
+
+impl TensorInfo {
+    /// Describes a tensor.
+    ///
+    /// # Errors
+    /// If it has more than 8 dimensions, or its size overflows or is not a whole number of bytes.
+    pub fn new(name: &str, dtype: Dtype, shape: &[u64]) -> Result<Self> {
+        let shape = Shape::new(shape).map_err(|error| Error::tensor(name, error))?;
+        Self::with_shape(name.into(), dtype, shape)
+    }
+
+    pub(crate) fn with_shape(name: Arc<str>, dtype: Dtype, shape: Shape) -> Result<Self> {
+        match dtype.size().bytes_for(shape.elements()) {
+            Ok(bytes) => Ok(Self {
+                name,
+                dtype,
+                shape,
+                bytes,
+            }),
+            Err(CopyError::InsideByte) => Err(Error::tensor(
+                &name,
+                format!("{dtype} {shape:?} ends inside a byte"),
+            )),
+            Err(error) => Err(Error::tensor(&name, error)),
+        }
+    }
+
+    /// The name.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    /// The length of each dimension; a scalar has none.
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    /// The size of its data.
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+}
