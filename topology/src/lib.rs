@@ -1,2 +1,33 @@
-//! Ranks, meshes and clusters for distributed training, without std.
+#![doc = include_str!("../README.md")]
 #![no_std]
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
+mod cluster;
+mod error;
+pub mod factor;
+mod group;
+mod host_link;
+mod levels;
+mod machine;
+mod mapped;
+mod mesh;
+mod placement;
+mod preset;
+#[cfg(feature = "serde")]
+mod stored;
+mod units;
+
+pub use cluster::{Cluster, Device};
+pub use error::{HardwareError, LevelError, MeshError};
+pub use group::{Group, Rank};
+pub use host_link::{HostLink, HostLinkSettings};
+pub use levels::Levels;
+pub use machine::{Link, Machine, Wiring};
+pub use mapped::MappedMesh;
+pub use mesh::{AxisName, Coordinates, Mesh};
+pub use placement::{AttentionKind, Degrees, ParallelAxis, Placement};
+pub use preset::{Figure, Preset, Provenance};
+pub use units::{Bandwidth, Bytes, Elements, FlopRate, Flops, Seconds};
