@@ -1,1 +1,10 @@
-//! Reads model configs, cluster files, rank tables and measured runs.
+#![doc = include_str!("../README.md")]
+
+mod cluster;
+mod error;
+pub mod input;
+mod model;
+
+pub use cluster::ClusterConfig;
+pub use error::Error;
+pub use model::ModelConfig;

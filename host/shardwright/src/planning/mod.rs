@@ -1,5 +1,8 @@
 //! `plan`, `estimate` and `calibrate`.
 
+#[allow(dead_code)]
+pub mod layout_args;
+
 use crate::output::{Answer, Output};
 
 #[derive(clap::Subcommand)]

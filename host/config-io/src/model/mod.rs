@@ -1,0 +1,139 @@
+//! Hugging Face model configs.
+
+mod classic;
+mod families;
+mod mixtures;
+mod modern;
+mod reader;
+
+use std::path::Path;
+
+use shardwright_cost_model::Model;
+
+use crate::Error;
+use crate::input::{CONFIG_LIMIT, Fields, did_you_mean, parse_json, read_text};
+use families::{FAMILIES, Family};
+use reader::Reader;
+
+/// A model read from a Hugging Face `config.json`. Of a multimodal model, only the language model is read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ModelConfig {
+    model: Model,
+    model_type: &'static str,
+    max_positions: Option<u32>,
+    warnings: Vec<String>,
+}
+
+impl ModelConfig {
+    /// Reads a `config.json`, or the one in a folder.
+    ///
+    /// # Errors
+    /// If it cannot be read, or as [`ModelConfig::parse`].
+    pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
+        let path = path.as_ref();
+        let file = if path.is_dir() {
+            path.join("config.json")
+        } else {
+            path.to_owned()
+        };
+        Self::parse(
+            &read_text(&file, CONFIG_LIMIT)?,
+            &file.display().to_string(),
+        )
+    }
+
+    /// Reads the text of a config. Errors name `place`.
+    ///
+    /// # Errors
+    /// If it is not JSON, its architecture is unknown, or a size is missing or unsound.
+    pub fn parse(text: &str, place: &str) -> Result<Self, Error> {
+        Self::from_fields(&Fields::new(&parse_json(text, place)?, place)?)
+    }
+
+    pub(crate) fn from_fields(top: &Fields) -> Result<Self, Error> {
+        let text_config = top.object("text_config")?;
+        let fields = text_config.as_ref().unwrap_or(top);
+        let family = family(fields, top)?;
+        let mut reader = Reader::new(fields, family, text_config.is_some());
+        let mut architecture = (family.read)(&mut reader)?;
+        if let Some(tied) = fields
+            .flag("tie_word_embeddings")?
+            .or(top.flag("tie_word_embeddings")?)
+        {
+            architecture.tied_embeddings = tied;
+        }
+        architecture.fp8_block = fp8_block(top)?;
+        reader.warn_of_unread_experts(&architecture);
+        Ok(Self {
+            model: Model::new(architecture).map_err(|error| fields.error(error))?,
+            model_type: family.name,
+            max_positions: reader.given(&reader::POSITIONS).ok().flatten(),
+            warnings: reader.warnings,
+        })
+    }
+
+    /// Every `model_type` that can be read.
+    pub fn model_types() -> impl Iterator<Item = &'static str> {
+        FAMILIES.iter().map(|family| family.name)
+    }
+
+    /// The model. Its sizes are in [`Model::architecture`].
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The language model's family, as `model_type` spells it: `llama`, `qwen3_moe`, `deepseek_v3`, ...
+    pub fn model_type(&self) -> &'static str {
+        self.model_type
+    }
+
+    /// The longest sequence that the config provides for.
+    pub fn max_positions(&self) -> Option<u32> {
+        self.max_positions
+    }
+
+    /// What had to be assumed. Show these to the user.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+}
+
+fn family(fields: &Fields, top: &Fields) -> Result<&'static Family, Error> {
+    let Some(given) = fields.text("model_type")?.or(top.text("model_type")?) else {
+        let class = top
+            .get("architectures")
+            .and_then(|list| list[0].as_str())
+            .unwrap_or_default()
+            .to_lowercase();
+        let stem = class
+            .strip_suffix("forcausallm")
+            .or(class.strip_suffix("lmheadmodel"));
+        let family = FAMILIES
+            .iter()
+            .find(|family| Some(family.name.replace('_', "").as_str()) == stem);
+        return family.ok_or_else(|| {
+            fields.error("model_type is missing; is this a Hugging Face config.json?")
+        });
+    };
+    FAMILIES.iter().find(|family| family.name.eq_ignore_ascii_case(given.trim())).ok_or_else(|| {
+        let known: Vec<_> = ModelConfig::model_types().collect();
+        let hint = did_you_mean(given, &known).map(|name| format!(" (did you mean {name:?}?)")).unwrap_or_default();
+        fields.error(format!(
+            "unknown architecture: model_type is {given:?}{hint}. If it is built like one of these, \
+             set model_type to that one in a copy: {}",
+            known.join(", ")
+        ))
+    })
+}
+
+fn fp8_block(top: &Fields) -> Result<Option<[u32; 2]>, Error> {
+    let Some(quantization) = top.object("quantization_config")? else {
+        return Ok(None);
+    };
+    let sides = quantization
+        .counts("weight_block_size")?
+        .map(<[u32; 2]>::try_from);
+    sides.transpose().map_err(|_| {
+        quantization.error("weight_block_size must be two numbers, such as [128, 128]")
+    })
+}

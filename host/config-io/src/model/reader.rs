@@ -1,0 +1,151 @@
+//! The keys that most families share, with each family's defaults.
+
+use shardwright_cost_model::{Architecture, Window};
+
+use super::families::Family;
+use crate::Error;
+use crate::input::Fields;
+
+// Each list has the usual spelling first.
+const HIDDEN: [&str; 4] = ["hidden_size", "n_embd", "d_model", "n_embed"];
+const LAYERS: [&str; 4] = ["num_hidden_layers", "n_layer", "n_layers", "num_layers"];
+const HEADS: [&str; 3] = ["num_attention_heads", "n_head", "n_heads"];
+const MLP_WIDTH: [&str; 4] = ["intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size"];
+pub const POSITIONS: [&str; 4] = [
+    "max_position_embeddings",
+    "n_positions",
+    "max_seq_len",
+    "n_ctx",
+];
+pub const EXPERTS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
+
+pub struct Reader<'a> {
+    pub fields: &'a Fields<'a>,
+    pub family: &'static Family,
+    /// A nested `text_config` leaves out default values as a matter of course.
+    omits_defaults: bool,
+    pub warnings: Vec<String>,
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(fields: &'a Fields<'a>, family: &'static Family, omits_defaults: bool) -> Self {
+        Self {
+            fields,
+            family,
+            omits_defaults,
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The first of some spellings that is there.
+    pub fn given(&self, keys: &[&str]) -> Result<Option<u32>, Error> {
+        keys.iter()
+            .find_map(|key| self.fields.count(key).transpose())
+            .transpose()
+    }
+
+    fn required(&self, keys: &[&str]) -> Result<u32, Error> {
+        self.fields.required(keys[0], |_, _| self.given(keys))
+    }
+
+    /// A size that real configs state, so that falling back on the family's default deserves a warning.
+    pub fn size(&mut self, keys: &[&str], default: u32) -> Result<u32, Error> {
+        let given = self.given(keys)?;
+        if given.is_none() && !self.omits_defaults {
+            let (key, family) = (keys[0], self.family.name);
+            self.warnings.push(format!(
+                "the config has no {key}; using {default}, the default for {family}"
+            ));
+        }
+        Ok(given.unwrap_or(default))
+    }
+
+    pub fn count(&self, key: &str, default: u32) -> Result<u32, Error> {
+        Ok(self.fields.count(key)?.unwrap_or(default))
+    }
+
+    /// A key for which null means "none" and absence means the default.
+    pub fn nullable(&self, key: &str, default: Option<u32>) -> Result<Option<u32>, Error> {
+        Ok(if self.fields.is_null(key) {
+            None
+        } else {
+            self.fields.count(key)?.or(default)
+        })
+    }
+
+    pub fn flag(&self, key: &str, default: bool) -> Result<bool, Error> {
+        Ok(self.fields.flag(key)?.unwrap_or(default))
+    }
+
+    /// The sizes that every family has, in a model of Llama's style.
+    pub fn sizes(&mut self) -> Result<Architecture, Error> {
+        let defaults = self.family.defaults;
+        let (hidden, layers) = (self.required(&HIDDEN)?, self.required(&LAYERS)?);
+        let heads = self.size(&HEADS, defaults.heads)?;
+        let mlp_width = match defaults.mlp_width {
+            Some(width) => self.size(&MLP_WIDTH, width)?,
+            None => self.given(&MLP_WIDTH)?.unwrap_or(hidden.saturating_mul(4)),
+        };
+        let mut model = Architecture::dense(
+            layers,
+            hidden,
+            heads,
+            mlp_width,
+            self.size(&["vocab_size"], defaults.vocab)?,
+        );
+        model.kv_heads = match defaults.kv_heads {
+            Some(default) if !self.fields.is_null("num_key_value_heads") => {
+                self.size(&["num_key_value_heads"], default)?
+            }
+            _ => self.count("num_key_value_heads", heads)?,
+        };
+        match self.fields.count("head_dim")?.or(defaults.head_dim) {
+            Some(head_dim) => model.head_dim = head_dim,
+            None if heads > 0 && !hidden.is_multiple_of(heads) => {
+                let problem = format!(
+                    "{heads} attention heads do not divide the hidden size {hidden}, and head_dim is not given"
+                );
+                return Err(self.fields.error(problem));
+            }
+            None => {}
+        }
+        model.tied_embeddings = defaults.tied;
+        Ok(model)
+    }
+
+    /// The sliding window, on the layers that `layer_types` lists or else on `usual_layers`.
+    pub fn window(&self, default: Option<u32>, usual_layers: u32) -> Result<Option<Window>, Error> {
+        if self
+            .fields
+            .get("sliding_window")
+            .is_some_and(|tokens| tokens == "Infinity")
+        {
+            return Ok(None);
+        }
+        let listed = self
+            .fields
+            .get("layer_types")
+            .and_then(|types| types.as_array());
+        let sliding = |types: &Vec<serde_json::Value>| {
+            types
+                .iter()
+                .filter(|kind| *kind == "sliding_attention")
+                .count()
+        };
+        // A model cut to fewer layers often keeps the whole list.
+        let layers = listed
+            .map_or(usual_layers, |types| sliding(types) as u32)
+            .min(self.required(&LAYERS)?);
+        let tokens = self.nullable("sliding_window", default)?;
+        Ok(tokens
+            .filter(|&tokens| tokens > 0 && layers > 0)
+            .map(|tokens| Window { tokens, layers }))
+    }
+
+    pub fn warn_of_unread_experts(&mut self, model: &Architecture) {
+        if let (None, Ok(Some(experts @ 2..))) = (model.experts, self.given(&EXPERTS)) {
+            let family = self.family.name;
+            self.warnings.push(format!("the config mentions {experts} experts, but this {family} model has no layer that uses them"));
+        }
+    }
+}
