@@ -1,2 +1,46 @@
-//! Collective schedules whose bits survive any change of cluster, without std.
+#![doc = include_str!("../README.md")]
 #![no_std]
+#![forbid(unsafe_code)]
+
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
+mod accumulator;
+pub mod arithmetic;
+mod element;
+mod error;
+mod execute;
+mod job;
+pub mod lowered;
+mod partition;
+mod plan;
+mod region;
+pub mod schedule;
+mod shape;
+mod tree;
+
+#[cfg(feature = "alloc")]
+mod listing;
+#[cfg(feature = "alloc")]
+mod timeline;
+#[cfg(feature = "alloc")]
+mod verify;
+
+pub use accumulator::{Accumulator, Fold, LeafRun};
+pub use element::{DType, Op, Reduction};
+pub use error::Error;
+pub use execute::{ExecuteError, Transport, execute};
+pub use job::{Collective, Form, Job};
+pub use lowered::Lowered;
+pub use partition::Partition;
+pub use region::{Buffer, BufferSizes, Region};
+pub use schedule::{Access, Schedule};
+pub use shape::Shape;
+pub use tree::Order;
+
+#[cfg(feature = "alloc")]
+pub use listing::{Listing, LoweredListing, RankListing, ScheduleListing};
+#[cfg(feature = "alloc")]
+pub use timeline::Span;
+#[cfg(feature = "alloc")]
+pub use verify::{Flaw, Position, Unsound};

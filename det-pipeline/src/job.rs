@@ -1,0 +1,402 @@
+//! What a collective is asked to do.
+
+use core::fmt;
+use core::ops::Range;
+
+use crate::plan::{Medium, Plan};
+use crate::tree::{Subtrees, Tree};
+use crate::{
+    Access, BufferSizes, DType, Error, LeafRun, Lowered, Order, Partition, Reduction, Schedule,
+    Shape,
+};
+
+/// The kind of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
+#[non_exhaustive]
+pub enum Collective {
+    /// Every rank gets the whole reduction.
+    AllReduce,
+    /// Every rank gets its own run of the reduction.
+    ReduceScatter,
+    /// Every rank gets every rank's run.
+    AllGather,
+    /// Every rank gets one rank's buffer.
+    Broadcast {
+        /// The rank that has it.
+        root: u32,
+    },
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AllReduce => f.write_str("all-reduce"),
+            Self::ReduceScatter => f.write_str("reduce-scatter"),
+            Self::AllGather => f.write_str("all-gather"),
+            Self::Broadcast { root } => write!(f, "broadcast from rank {root}"),
+        }
+    }
+}
+
+/// How the work is arranged in stages. No form changes a bit of the result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
+#[non_exhaustive]
+pub enum Form {
+    /// Every rank reduces the whole buffer: two exchanges whatever the shape, and more bytes.
+    /// Only an all-reduce has this form; the others fall back to `Serial`.
+    Small,
+    /// A block's all-to-all runs beside the previous block's exchange, and its tree follows.
+    Serial,
+    /// All-to-all, tree and exchange run side by side on three consecutive blocks.
+    Pipelined,
+}
+
+impl Form {
+    /// Every form.
+    pub const ALL: &[Self] = &[Self::Small, Self::Serial, Self::Pipelined];
+
+    /// The lower-case name.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Small => "small",
+            Self::Serial => "serial",
+            Self::Pipelined => "pipelined",
+        }
+    }
+}
+
+/// One collective on one cluster. Every rank builds the same job and takes its own steps.
+///
+/// [`schedule`](Self::schedule) and [`lower`](Self::lower) check it. By default it is out of
+/// place, in the canonical order, with one leaf a rank and no cap on scratch.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct Job<'a> {
+    pub(crate) collective: Collective,
+    pub(crate) shape: Shape<'a>,
+    pub(crate) reduction: Reduction,
+    pub(crate) elements: u64,
+    pub(crate) counts: Option<Partition<'a>>,
+    pub(crate) leaves: Option<Partition<'a>>,
+    pub(crate) order: Order,
+    pub(crate) in_place: bool,
+    pub(crate) form: Option<Form>,
+    pub(crate) scratch_cap: u64,
+    pub(crate) alignment: u32,
+    pub(crate) streams: u8,
+}
+
+impl<'a> Job<'a> {
+    /// The most streams for reductions.
+    pub const MAX_STREAMS: u8 = 31;
+
+    pub(crate) const fn new(
+        collective: Collective,
+        shape: Shape<'a>,
+        reduction: Reduction,
+        elements: u64,
+    ) -> Self {
+        Self {
+            collective,
+            shape,
+            reduction,
+            elements,
+            counts: None,
+            leaves: None,
+            order: Order::Canonical,
+            in_place: false,
+            form: None,
+            scratch_cap: u64::MAX,
+            alignment: 1,
+            streams: 4,
+        }
+    }
+
+    /// Reduces buffers of `elements` and gives every rank the result.
+    pub const fn all_reduce(shape: Shape<'a>, reduction: Reduction, elements: u64) -> Self {
+        Self::new(Collective::AllReduce, shape, reduction, elements)
+    }
+
+    /// Reduces buffers of `counts.total()` elements and gives each rank its run of the result.
+    pub const fn reduce_scatter(
+        shape: Shape<'a>,
+        reduction: Reduction,
+        counts: Partition<'a>,
+    ) -> Self {
+        let job = Self::new(Collective::ReduceScatter, shape, reduction, counts.total());
+        Self {
+            counts: Some(counts),
+            ..job
+        }
+    }
+
+    /// Joins each rank's run of `counts` on every rank. Bits move unchanged, NaNs too.
+    pub const fn all_gather(shape: Shape<'a>, dtype: DType, counts: Partition<'a>) -> Self {
+        let job = Self::new(
+            Collective::AllGather,
+            shape,
+            Reduction::sum(dtype),
+            counts.total(),
+        );
+        Self {
+            counts: Some(counts),
+            ..job
+        }
+    }
+
+    /// Copies the `elements` of `root` to every rank. Only the root has an input.
+    pub const fn broadcast(shape: Shape<'a>, dtype: DType, elements: u64, root: u32) -> Self {
+        Self::new(
+            Collective::Broadcast { root },
+            shape,
+            Reduction::sum(dtype),
+            elements,
+        )
+    }
+
+    /// Chooses one buffer of the whole length for both input and output. A rank's own run of a
+    /// reduce-scatter or an all-gather then sits at its place in that buffer.
+    pub const fn with_in_place(self, in_place: bool) -> Self {
+        Self { in_place, ..self }
+    }
+
+    /// Chooses the bracketing.
+    pub const fn with_order(self, order: Order) -> Self {
+        Self { order, ..self }
+    }
+
+    /// Gives each rank a run of leaves. Its inputs are then the partial sums of its
+    /// [`Accumulator`](crate::Accumulator), in the reduction's partial type.
+    pub const fn with_leaves(self, leaves: Partition<'a>) -> Self {
+        Self {
+            leaves: Some(leaves),
+            ..self
+        }
+    }
+
+    /// Fixes the form. Otherwise it is small while the buffer, times the number of servers or of
+    /// devices in one, is within 16 KiB; pipelined from three servers and pieces of 2 MiB; and
+    /// else serial.
+    pub const fn with_form(self, form: Form) -> Self {
+        Self {
+            form: Some(form),
+            ..self
+        }
+    }
+
+    /// Limits a rank's scratch. The schedule then makes several passes over the buffer.
+    pub const fn with_scratch_cap(self, bytes: u64) -> Self {
+        Self {
+            scratch_cap: bytes,
+            ..self
+        }
+    }
+
+    /// Cuts chunks and scratch slots at multiples of `bytes`, a power of two, as far as the
+    /// counts and the cap on scratch allow.
+    pub const fn with_alignment(self, bytes: u32) -> Self {
+        Self {
+            alignment: bytes,
+            ..self
+        }
+    }
+
+    /// Spreads the additions of a lowered schedule over at most `streams` streams; 4 by default.
+    pub const fn with_streams(self, streams: u8) -> Self {
+        Self { streams, ..self }
+    }
+
+    /// The steps for ranks that can read the memory of the others on their server.
+    ///
+    /// # Errors
+    /// The parts of the job do not fit together, a size overflows, or the cap on scratch is too
+    /// small for one element.
+    pub fn schedule(&self, access: Access) -> Result<Schedule<'a>, Error> {
+        Plan::new(self, Medium::Memory(access)).map(Schedule)
+    }
+
+    /// The steps for ranks that can only send and receive.
+    ///
+    /// # Errors
+    /// As for [`schedule`](Self::schedule).
+    pub fn lower(&self) -> Result<Lowered<'a>, Error> {
+        Plan::new(self, Medium::Messages).map(Lowered)
+    }
+
+    /// The kind of job.
+    pub const fn collective(&self) -> Collective {
+        self.collective
+    }
+
+    /// The cluster.
+    pub const fn shape(&self) -> Shape<'a> {
+        self.shape
+    }
+
+    /// The types and the operation. A job that only moves data reports a sum.
+    pub const fn reduction(&self) -> Reduction {
+        self.reduction
+    }
+
+    /// The length of the whole buffer.
+    pub const fn elements(&self) -> u64 {
+        self.elements
+    }
+
+    /// The number of leaves, by which a mean divides.
+    pub const fn leaf_count(&self) -> u64 {
+        self.leaves().total()
+    }
+
+    /// The bracketing of every element of the result, such as `((0+1)+2)`; `None` for a job that
+    /// only moves data or that has no leaf.
+    pub fn bracketing(&self) -> Option<impl fmt::Display + use<>> {
+        (self.reduces() && self.check().is_ok()).then(|| self.tree())
+    }
+
+    pub(crate) fn tree(&self) -> Tree {
+        let group = match self.order {
+            Order::Canonical => 1,
+            Order::Hccl => self.shape.most_devices().into(),
+        };
+        Tree {
+            leaves: self.leaf_count(),
+            group,
+        }
+    }
+
+    pub(crate) const fn reduces(&self) -> bool {
+        matches!(
+            self.collective,
+            Collective::AllReduce | Collective::ReduceScatter
+        )
+    }
+
+    #[inline]
+    pub(crate) const fn leaves(&self) -> Partition<'a> {
+        match self.leaves {
+            Some(leaves) => leaves,
+            None => Partition::equal(self.shape.ranks(), 1),
+        }
+    }
+
+    /// The leaves of each input of `rank`.
+    #[inline]
+    pub(crate) fn input_subtrees(&self, rank: u32) -> Subtrees {
+        let leaves = self.leaves();
+        Subtrees {
+            run: leaves.range(rank),
+            total: leaves.total(),
+        }
+    }
+
+    pub(crate) const fn input_dtype(&self) -> DType {
+        match self.leaves {
+            Some(_) => self.reduction.partial_dtype(),
+            None => self.reduction.dtype(),
+        }
+    }
+
+    /// The elements that `rank` brings.
+    #[inline]
+    pub(crate) fn brought(&self, rank: u32) -> Range<u64> {
+        match (self.collective, &self.counts) {
+            (Collective::AllGather, Some(counts)) => counts.range(rank),
+            (Collective::Broadcast { root }, _) if root != rank => 0..0,
+            _ => 0..self.elements,
+        }
+    }
+
+    /// The elements of the result that `rank` gets.
+    #[inline]
+    pub(crate) fn received(&self, rank: u32) -> Range<u64> {
+        match (self.collective, &self.counts) {
+            (Collective::ReduceScatter, Some(counts)) => counts.range(rank),
+            _ => 0..self.elements,
+        }
+    }
+
+    /// The elements that the output buffer of `rank` has room for.
+    #[inline]
+    pub(crate) fn output_elements(&self, rank: u32) -> Range<u64> {
+        if self.in_place {
+            0..self.elements
+        } else {
+            self.received(rank)
+        }
+    }
+
+    pub(crate) fn buffer_sizes(&self, rank: u32, scratch_bytes: u64) -> BufferSizes {
+        let (input, output) = (self.brought(rank), self.output_elements(rank));
+        BufferSizes {
+            inputs: if self.in_place {
+                0
+            } else {
+                self.input_subtrees(rank).count() as u8
+            },
+            input_bytes: (input.end - input.start) * self.input_dtype().size(),
+            output_bytes: (output.end - output.start) * self.reduction.dtype().size(),
+            scratch_bytes,
+        }
+    }
+
+    pub(crate) fn too_long(&self) -> Error {
+        Error::TooLong {
+            elements: self.elements,
+            dtype: self.reduction.dtype(),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let ranks = self.shape.ranks();
+        for given in [&self.counts, &self.leaves].into_iter().flatten() {
+            if given.parts() != ranks {
+                return Err(Error::PartsDiffer {
+                    parts: given.parts(),
+                    ranks,
+                });
+            }
+        }
+        if let Collective::Broadcast { root } = self.collective {
+            self.shape.checked_seat(root)?;
+        }
+        if self.leaves.is_some() && (self.in_place || !self.reduces()) {
+            return Err(Error::LeavesUnusable);
+        }
+        let leaves = self.leaves();
+        LeafRun::new(0..0, leaves.total())?;
+        if self.order == Order::Hccl && self.reduces() {
+            let (smallest, largest) = (self.shape.fewest_devices(), self.shape.most_devices());
+            if smallest != largest {
+                return Err(Error::HcclUnequalServers { smallest, largest });
+            }
+            if (leaves.smallest(), leaves.largest()) != (1, 1) {
+                return Err(Error::HcclLeaves {
+                    leaves: leaves.total(),
+                    ranks,
+                });
+            }
+        }
+        if !self.alignment.is_power_of_two() {
+            return Err(Error::BadAlignment {
+                bytes: self.alignment,
+            });
+        }
+        if !(1..=Self::MAX_STREAMS).contains(&self.streams) {
+            return Err(Error::BadStreamCount {
+                streams: self.streams,
+            });
+        }
+        match self
+            .elements
+            .checked_mul(self.reduction.partial_dtype().size())
+        {
+            Some(bytes) if bytes <= i64::MAX as u64 => Ok(()),
+            _ => Err(self.too_long()),
+        }
+    }
+}

@@ -1,0 +1,268 @@
+//! A whole job's steps written out, to store, change, verify or time.
+
+use alloc::vec::Vec;
+
+use crate::lowered::{self, Action, Transfer};
+use crate::plan::{Medium, Plan};
+use crate::schedule::{self, Operand};
+use crate::{
+    Access, Collective, Error, Job, Lowered, Order, Partition, Reduction, Schedule, Shape,
+};
+
+/// The steps of a [`Schedule`], written out.
+pub type ScheduleListing = Listing<schedule::Step<Vec<Operand>>>;
+
+/// The steps of a [`Lowered`] schedule, written out.
+pub type LoweredListing = Listing<lowered::Step<Vec<Transfer>>>;
+
+/// What a job promises, and steps of type `S` that claim to achieve it.
+///
+/// The steps are open to change, so that the verifier can judge a schedule of your own.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Listing<S> {
+    version: Version,
+    pub(crate) job: Promise,
+    /// The scratch of each rank.
+    pub scratch_bytes: u64,
+    /// The steps of each rank, in rank order.
+    pub ranks: Vec<RankListing<S>>,
+}
+
+/// The steps of one rank.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct RankListing<S> {
+    /// The rank.
+    pub rank: u32,
+    /// Its stages, each a list of steps.
+    pub stages: Vec<Vec<S>>,
+}
+
+/// The version of the stored form, which is 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(into = "u64", try_from = "u64"))]
+struct Version;
+
+impl From<Version> for u64 {
+    fn from(_: Version) -> Self {
+        1
+    }
+}
+
+impl TryFrom<u64> for Version {
+    type Error = alloc::string::String;
+
+    fn try_from(found: u64) -> Result<Self, Self::Error> {
+        match found {
+            1 => Ok(Self),
+            _ => Err(alloc::format!(
+                "the schedule has version {found}, and only version 1 is known"
+            )),
+        }
+    }
+}
+
+/// The part of a job that decides its result. Only a valid one can be built or read.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(remote = "Self", deny_unknown_fields))]
+pub(crate) struct Promise {
+    collective: Collective,
+    reduction: Reduction,
+    order: Order,
+    elements: u64,
+    in_place: bool,
+    server_ends: Vec<u64>,
+    count_ends: Option<Vec<u64>>,
+    leaf_ends: Option<Vec<u64>>,
+    /// `None` for message passing.
+    pub access: Option<Access>,
+}
+
+#[cfg(feature = "serde")]
+impl serde::Serialize for Promise {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        Self::serialize(self, serializer)
+    }
+}
+
+#[cfg(feature = "serde")]
+impl<'de> serde::Deserialize<'de> for Promise {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        use serde::de::Error as _;
+        let promise = Self::deserialize(deserializer)?;
+        let job = promise.checked_job().map_err(D::Error::custom)?;
+        let has_counts = matches!(
+            job.collective,
+            Collective::ReduceScatter | Collective::AllGather
+        );
+        if job.counts.map(|counts| counts.total()) != has_counts.then_some(job.elements) {
+            return Err(D::Error::custom(
+                "count_ends do not fit the collective and its elements",
+            ));
+        }
+        Ok(promise)
+    }
+}
+
+impl Promise {
+    fn new(plan: &Plan<'_>) -> Self {
+        let ends =
+            |runs: Partition<'_>| (0..runs.parts()).map(|part| runs.range(part).end).collect();
+        let job = &plan.job;
+        Self {
+            collective: job.collective,
+            reduction: job.reduction,
+            order: job.order,
+            elements: job.elements,
+            in_place: job.in_place,
+            server_ends: ends(job.shape.0),
+            count_ends: job.counts.map(ends),
+            leaf_ends: job.leaves.map(ends),
+            access: match plan.medium {
+                Medium::Memory(access) => Some(access),
+                Medium::Messages => None,
+            },
+        }
+    }
+
+    fn checked_job(&self) -> Result<Job<'_>, Error> {
+        let shape = Shape::from_ends(&self.server_ends)?;
+        let job = Job {
+            counts: self
+                .count_ends
+                .as_deref()
+                .map(Partition::from_ends)
+                .transpose()?,
+            leaves: self
+                .leaf_ends
+                .as_deref()
+                .map(Partition::from_ends)
+                .transpose()?,
+            order: self.order,
+            in_place: self.in_place,
+            ..Job::new(self.collective, shape, self.reduction, self.elements)
+        };
+        job.check().map(|()| job)
+    }
+}
+
+impl<S> Listing<S> {
+    fn new<I: Iterator<Item = S>>(plan: &Plan<'_>, steps: impl Fn(u32, u64) -> I) -> Self {
+        let ranks = (0..plan.job.shape.ranks()).map(|rank| RankListing {
+            rank,
+            stages: (0..plan.stage_count)
+                .map(|stage| steps(rank, stage).collect())
+                .collect(),
+        });
+        Self {
+            version: Version,
+            job: Promise::new(plan),
+            scratch_bytes: plan.scratch_bytes,
+            ranks: ranks.collect(),
+        }
+    }
+
+    /// The job that the steps are for, without the settings that only shaped them.
+    #[allow(
+        clippy::missing_panics_doc,
+        reason = "a promise is checked when it is built or read"
+    )]
+    pub fn job(&self) -> Job<'_> {
+        self.job.checked_job().expect("a checked job")
+    }
+}
+
+impl Schedule<'_> {
+    /// Every step of every rank. The memory grows with the square of the number of ranks.
+    pub fn list(&self) -> ScheduleListing {
+        Listing::new(&self.0, |rank, stage| {
+            let steps = self
+                .rank(rank)
+                .into_iter()
+                .flat_map(move |rank| rank.stage(stage));
+            steps.map(|step| step.map_operands(Iterator::collect))
+        })
+    }
+}
+
+impl Lowered<'_> {
+    /// Every step of every rank. The memory grows with the square of the number of ranks.
+    pub fn list(&self) -> LoweredListing {
+        Listing::new(&self.0, |rank, stage| {
+            let steps = self
+                .rank(rank)
+                .into_iter()
+                .flat_map(move |rank| rank.stage(stage));
+            steps.map(|step| step.map_batch(|batch| batch.transfers().collect()))
+        })
+    }
+}
+
+impl<O> schedule::Step<O> {
+    /// The same step with its operands in another container.
+    pub fn map_operands<T>(self, f: impl FnOnce(O) -> T) -> schedule::Step<T> {
+        use schedule::Step;
+        match self {
+            Self::Reduce {
+                target,
+                operands,
+                finish,
+                publish,
+            } => Step::Reduce {
+                target,
+                operands: f(operands),
+                finish,
+                publish,
+            },
+            Self::Copy {
+                from,
+                source,
+                target,
+            } => Step::Copy {
+                from,
+                source,
+                target,
+            },
+            Self::Send { to, source } => Step::Send { to, source },
+            Self::Receive {
+                from,
+                source,
+                target,
+            } => Step::Receive {
+                from,
+                source,
+                target,
+            },
+        }
+    }
+}
+
+impl<B> lowered::Step<B> {
+    /// The same step with its transfers in another container.
+    pub fn map_batch<T>(self, f: impl FnOnce(B) -> T) -> lowered::Step<T> {
+        let action = match self.action {
+            Action::Exchange(batch) => Action::Exchange(f(batch)),
+            Action::Copy { source, target } => Action::Copy { source, target },
+            Action::Combine { source, target } => Action::Combine { source, target },
+            Action::Convert { source, target } => Action::Convert { source, target },
+            Action::Finish {
+                source,
+                target,
+                divisor,
+            } => Action::Finish {
+                source,
+                target,
+                divisor,
+            },
+        };
+        lowered::Step {
+            stream: self.stream,
+            after: self.after,
+            action,
+        }
+    }
+}

@@ -1,0 +1,151 @@
+//! Consecutive runs of items, one for each part.
+
+use core::ops::Range;
+
+use crate::Error;
+
+/// Items `0..total` in consecutive runs: the elements or the leaves of each rank.
+///
+/// ```
+/// use shardwright_det_pipeline::Partition;
+///
+/// assert_eq!(Partition::even(7, 3)?.range(1), 3..5);
+/// assert_eq!(Partition::from_ends(&[4, 4, 7])?.range(2), 4..7);
+/// # Ok::<(), shardwright_det_pipeline::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Partition<'a> {
+    /// Empty when the runs are even.
+    ends: &'a [u64],
+    parts: u32,
+    total: u64,
+    smallest: u64,
+    largest: u64,
+}
+
+impl<'a> Partition<'a> {
+    /// Runs that differ by at most one item, the longer ones first.
+    ///
+    /// # Errors
+    /// `parts` is zero.
+    pub const fn even(total: u64, parts: u32) -> Result<Self, Error> {
+        if parts == 0 {
+            return Err(Error::BadPartCount { parts: 0 });
+        }
+        let (smallest, largest) = (total / parts as u64, total.div_ceil(parts as u64));
+        Ok(Self {
+            ends: &[],
+            parts,
+            total,
+            smallest,
+            largest,
+        })
+    }
+
+    /// Runs of any length, zero included. Part `i` ends at `ends[i]`, so these are the running
+    /// totals of the counts; that form answers every query without a table of our own.
+    ///
+    /// # Errors
+    /// `ends` is empty or decreases.
+    pub fn from_ends(ends: &'a [u64]) -> Result<Self, Error> {
+        let parts = u32::try_from(ends.len()).ok().filter(|&parts| parts > 0);
+        let parts = parts.ok_or(Error::BadPartCount {
+            parts: ends.len() as u64,
+        })?;
+        let (mut start, mut smallest, mut largest) = (0, u64::MAX, 0);
+        for (part, &end) in (0..parts).zip(ends) {
+            let len = end
+                .checked_sub(start)
+                .ok_or(Error::EndsDecrease { part, start, end })?;
+            (start, smallest, largest) = (end, smallest.min(len), largest.max(len));
+        }
+        Ok(Self {
+            ends,
+            parts,
+            total: start,
+            smallest,
+            largest,
+        })
+    }
+
+    /// `parts` runs of `each` items; the caller knows that `parts` is not zero.
+    pub(crate) const fn equal(parts: u32, each: u32) -> Self {
+        let each = each as u64;
+        Self {
+            ends: &[],
+            parts,
+            total: parts as u64 * each,
+            smallest: each,
+            largest: each,
+        }
+    }
+
+    /// The number of runs.
+    pub const fn parts(&self) -> u32 {
+        self.parts
+    }
+
+    /// The number of items.
+    pub const fn total(&self) -> u64 {
+        self.total
+    }
+
+    /// The items of `part`; empty past the last part.
+    #[inline]
+    pub fn range(&self, part: u32) -> Range<u64> {
+        self.start(part)..self.start(part.saturating_add(1))
+    }
+
+    /// The number of items in `part`.
+    #[inline]
+    pub fn count(&self, part: u32) -> u64 {
+        let range = self.range(part);
+        range.end - range.start
+    }
+
+    #[inline]
+    pub(crate) fn start(&self, part: u32) -> u64 {
+        if part >= self.parts {
+            self.total
+        } else if self.is_listed() {
+            part.checked_sub(1)
+                .map_or(0, |before| self.ends[before as usize])
+        } else {
+            u64::from(part) * self.smallest + u64::from(part).min(self.longer_parts())
+        }
+    }
+
+    /// The part that holds `item`, which is below the total.
+    #[inline]
+    pub(crate) fn owner(&self, item: u64) -> u32 {
+        if self.is_listed() {
+            return self.ends.partition_point(|&end| end <= item) as u32;
+        }
+        let longer = self.longer_parts();
+        if item < longer * self.largest {
+            (item / self.largest) as u32
+        } else {
+            ((item - longer) / self.smallest) as u32
+        }
+    }
+
+    fn longer_parts(&self) -> u64 {
+        self.total - self.smallest * u64::from(self.parts)
+    }
+
+    pub(crate) const fn is_listed(&self) -> bool {
+        !self.ends.is_empty()
+    }
+
+    pub(crate) const fn smallest(&self) -> u64 {
+        self.smallest
+    }
+
+    pub(crate) const fn largest(&self) -> u64 {
+        self.largest
+    }
+
+    pub(crate) const fn is_equal(&self) -> bool {
+        self.smallest == self.largest
+    }
+}

@@ -1,0 +1,324 @@
+//! Memory that holds, for each run of elements, which leaves were added to make it.
+
+use alloc::collections::BTreeMap;
+use alloc::vec::Vec;
+use core::ops::Range;
+
+use super::{Flaw, Position, Unsound};
+use crate::{Buffer, DType, Job, Region};
+
+/// Consecutive elements with one history.
+#[derive(Clone, Debug)]
+pub(super) struct Run {
+    len: u64,
+    dtype: DType,
+    /// The index, in the whole buffer of the job, of the first.
+    element: u64,
+    /// The subtree that they sum, or `None` for the result itself.
+    leaves: Option<Range<u64>>,
+    writer: Option<Position>,
+}
+
+impl Run {
+    fn part(&self, skip: u64, len: u64) -> Self {
+        Self {
+            len,
+            element: self.element + skip,
+            ..self.clone()
+        }
+    }
+}
+
+/// What a region holds.
+pub(super) type Value = Vec<Run>;
+
+pub(super) struct Memory<'j> {
+    job: Job<'j>,
+    scratch_bytes: u64,
+    /// For each rank, the runs by buffer and first byte.
+    ranks: Vec<BTreeMap<(Buffer, u64), Run>>,
+}
+
+impl<'j> Memory<'j> {
+    /// Memory with every rank's inputs in place.
+    pub fn new(job: Job<'j>, scratch_bytes: u64) -> Self {
+        let inputs = |rank| {
+            let (elements, dtype) = (job.brought(rank), job.input_dtype());
+            let subtrees = job.input_subtrees(rank).filter(|_| !elements.is_empty());
+            let runs = (0..).zip(subtrees).map(|(part, leaves)| {
+                let place = match job.in_place {
+                    true => (Buffer::Output, elements.start * dtype.size()),
+                    false => (Buffer::Input(part), 0),
+                };
+                let (len, leaves) = (
+                    elements.end - elements.start,
+                    job.reduces().then_some(leaves),
+                );
+                (
+                    place,
+                    Run {
+                        len,
+                        dtype,
+                        element: elements.start,
+                        leaves,
+                        writer: None,
+                    },
+                )
+            });
+            runs.collect()
+        };
+        Self {
+            job,
+            scratch_bytes,
+            ranks: (0..job.shape.ranks()).map(inputs).collect(),
+        }
+    }
+
+    fn check_bounds(&self, at: Position, rank: u32, region: Region) -> Result<(), Unsound> {
+        at.require(region.len > 0, region, "no region is empty")?;
+        let sizes = self
+            .job
+            .buffer_sizes(rank, self.scratch_bytes.min(u64::MAX - 1));
+        let size = match region.buffer {
+            Buffer::Input(part) if part < sizes.inputs => sizes.input_bytes,
+            Buffer::Input(_) => 0,
+            Buffer::Output => sizes.output_bytes,
+            Buffer::Scratch => sizes.scratch_bytes,
+        };
+        if region.bytes().end > size {
+            Err(at.blame(region, Flaw::OutOfBounds { size }))
+        } else {
+            Ok(())
+        }
+    }
+
+    pub fn read(&self, at: Position, rank: u32, region: Region) -> Result<Value, Unsound> {
+        self.check_bounds(at, rank, region)?;
+        let (size, mut missing, mut value) = (region.dtype.size(), region.bytes(), Vec::new());
+        while !missing.is_empty() {
+            let before = self.ranks[rank as usize]
+                .range((region.buffer, 0)..=(region.buffer, missing.start));
+            let found = before
+                .map(|(&(_, start), run)| (run, (missing.start - start) / size))
+                .next_back();
+            let (run, skip) = found
+                .filter(|(run, skip)| run.dtype == region.dtype && *skip < run.len)
+                .ok_or_else(|| at.blame(region, Flaw::Uninitialised))?;
+            let len = (run.len - skip).min((missing.end - missing.start) / size);
+            value.push(run.part(skip, len));
+            missing.start += len * size;
+        }
+        Ok(value)
+    }
+
+    pub fn write(
+        &mut self,
+        at: Position,
+        rank: u32,
+        region: Region,
+        value: Value,
+    ) -> Result<(), Unsound> {
+        self.check_bounds(at, rank, region)?;
+        at.require(
+            !matches!(region.buffer, Buffer::Input(_)),
+            region,
+            "inputs are only read",
+        )?;
+        let fits = value.iter().all(|run| run.dtype == region.dtype)
+            && value.iter().map(|run| run.len).sum::<u64>() == region.len;
+        at.require(
+            fits,
+            region,
+            "a target has the type and length of what is written to it",
+        )?;
+
+        let (runs, buffer, bytes) = (
+            &mut self.ranks[rank as usize],
+            region.buffer,
+            region.bytes(),
+        );
+        let end_of = |start: u64, run: &Run| start + run.len * run.dtype.size();
+        while let Some((&(_, start), run)) =
+            runs.range((buffer, 0)..(buffer, bytes.end)).next_back()
+            && end_of(start, run) > bytes.start
+        {
+            // Keep the whole elements on either side.
+            let (run, size) = (run.clone(), run.dtype.size());
+            runs.remove(&(buffer, start));
+            let (kept, resumes) = (
+                bytes.start.saturating_sub(start) / size,
+                (bytes.end - start).div_ceil(size),
+            );
+            if kept > 0 {
+                runs.insert((buffer, start), run.part(0, kept));
+            }
+            if resumes < run.len {
+                runs.insert(
+                    (buffer, start + resumes * size),
+                    run.part(resumes, run.len - resumes),
+                );
+            }
+        }
+        let mut start = bytes.start;
+        for run in value {
+            let end = end_of(start, &run);
+            runs.insert(
+                (buffer, start),
+                Run {
+                    writer: Some(at),
+                    ..run
+                },
+            );
+            start = end;
+        }
+        Ok(())
+    }
+
+    /// The value in the partial type, which widens a leaf and leaves a partial sum as it is.
+    pub fn widen(&self, at: Position, region: Region, mut value: Value) -> Result<Value, Unsound> {
+        for run in &mut value {
+            at.require(
+                run.leaves.is_some(),
+                region,
+                "only leaves and partial sums are widened",
+            )?;
+            run.dtype = self.job.reduction.partial_dtype();
+        }
+        Ok(value)
+    }
+
+    pub fn add(
+        &self,
+        at: Position,
+        region: Region,
+        a: &Value,
+        b: &Value,
+    ) -> Result<Value, Unsound> {
+        let len = |value: &Value| value.iter().map(|run| run.len).sum::<u64>();
+        at.require(len(a) == len(b), region, "operands have one length")?;
+        let (mut sum, mut rest) = (Vec::new(), b.iter().cloned());
+        let mut other = rest.next();
+        for run in a {
+            let mut done = 0;
+            while let Some(right) = other.take_if(|_| done < run.len) {
+                let len = right.len.min(run.len - done);
+                sum.push(self.add_runs(at, region, &run.part(done, len), &right)?);
+                other = if len < right.len {
+                    Some(right.part(len, right.len - len))
+                } else {
+                    rest.next()
+                };
+                done += len;
+            }
+        }
+        Ok(sum)
+    }
+
+    fn add_runs(&self, at: Position, region: Region, a: &Run, b: &Run) -> Result<Run, Unsound> {
+        let partial = self.job.reduction.partial_dtype();
+        at.require(
+            a.dtype == partial && b.dtype == partial,
+            region,
+            "additions are in the partial type",
+        )?;
+        if a.element != b.element {
+            return Err(at.blame(
+                region,
+                Flaw::Misplaced {
+                    found: b.element,
+                    expected: a.element,
+                },
+            ));
+        }
+        let (Some(one), Some(other)) = (a.leaves.clone(), b.leaves.clone()) else {
+            return Err(at.blame(
+                region,
+                Flaw::Malformed {
+                    rule: "nothing is added to a result",
+                },
+            ));
+        };
+        let (left, right) = if one.start <= other.start {
+            (one, other)
+        } else {
+            (other, one)
+        };
+        let (tree, both) = (self.job.tree(), left.start..right.end);
+        let mut node = 0..tree.leaves;
+        while node.end - node.start > 1 {
+            let middle = tree.split(&node);
+            if node == both && (left.end, right.start) == (middle, middle) {
+                return Ok(Run {
+                    leaves: Some(both),
+                    ..a.clone()
+                });
+            }
+            node = if both.start < middle {
+                node.start..middle
+            } else {
+                middle..node.end
+            };
+        }
+        Err(at.blame(region, Flaw::Regrouped { left, right }))
+    }
+
+    pub fn finish(&self, at: Position, region: Region, mut value: Value) -> Result<Value, Unsound> {
+        let reduction = self.job.reduction;
+        for run in &mut value {
+            at.require(
+                run.dtype == reduction.partial_dtype(),
+                region,
+                "a partial sum is finished",
+            )?;
+            match run.leaves.take() {
+                Some(leaves) if leaves == (0..self.job.leaf_count()) => {
+                    run.dtype = reduction.dtype()
+                }
+                Some(leaves) => return Err(at.blame(region, Flaw::Incomplete { leaves })),
+                None => at.require(false, region, "a sum is finished once")?,
+            }
+        }
+        Ok(value)
+    }
+
+    /// Checks that every rank has its result, after `stages` stages.
+    pub fn check_results(&self, stages: usize) -> Result<(), Unsound> {
+        for rank in 0..self.job.shape.ranks() {
+            let elements = self.job.received(rank);
+            if elements.is_empty() {
+                continue;
+            }
+            let end = Position {
+                rank,
+                stage: stages,
+                step: 0,
+            };
+            let mut region = Region {
+                buffer: Buffer::Output,
+                dtype: self.job.reduction.dtype(),
+                start: elements.start - self.job.output_elements(rank).start,
+                len: elements.end - elements.start,
+            };
+            let mut expected = elements.start;
+            for run in self.read(end, rank, region)? {
+                region.len = run.len;
+                let at = run.writer.unwrap_or(end);
+                if let Some(leaves) = run.leaves {
+                    return Err(at.blame(region, Flaw::Incomplete { leaves }));
+                }
+                if run.element != expected {
+                    return Err(at.blame(
+                        region,
+                        Flaw::Misplaced {
+                            found: run.element,
+                            expected,
+                        },
+                    ));
+                }
+                expected += run.len;
+                region.start += run.len;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,237 @@
+//! Verifying message passing.
+//!
+//! First, each rank's streams must order all its conflicting steps and all its exchanges. Every
+//! overlapped run then computes what the listed order computes. Second, that order is run in
+//! the least forgiving way: one transfer at a time, each send blocking until it is received.
+
+use alloc::collections::BTreeSet;
+use alloc::vec::Vec;
+
+use super::memory::Memory;
+use super::races::{self, Use};
+use super::{Flaw, Position, Unsound};
+use crate::lowered::{Action, Direction, Step, Transfer};
+use crate::{Job, LoweredListing, Op, Region};
+
+type OwnedStep = Step<Vec<Transfer>>;
+
+const STREAMS: usize = Job::MAX_STREAMS as usize + 1;
+
+/// A local step, or one transfer of an exchange.
+#[derive(Clone, Copy)]
+enum Task<'l> {
+    Local(&'l Action<Vec<Transfer>>),
+    Transfer(Transfer),
+}
+
+impl LoweredListing {
+    /// Proves that the steps have no deadlock, race, out-of-bounds or uninitialised read, even
+    /// with blocking sends and fully overlapped streams, and that every element of every result
+    /// has the promised tree, up to swapping the two sides of an addition.
+    ///
+    /// # Errors
+    /// The first fault, with its rank, step and region.
+    pub fn verify(&self) -> Result<(), Unsound> {
+        let job = self.job();
+        let ranks = job.shape.ranks();
+        let stages = self.checked_stage_count(ranks)?;
+        for (rank, listed) in (0..ranks).zip(&self.ranks) {
+            (0..listed.stages.len())
+                .try_for_each(|stage| check_stage(ranks, self.steps(rank, stage)))?;
+        }
+
+        let mut memory = Memory::new(job, self.scratch_bytes);
+        let mut tasks: Vec<_> = (0..ranks).map(|rank| self.tasks(rank).peekable()).collect();
+        let mut runnable: Vec<u32> = (0..ranks).rev().collect();
+        while let Some(rank) = runnable.pop() {
+            while let Some(&(at, task)) = tasks[rank as usize].peek() {
+                match task {
+                    Task::Local(action) => run_local(&mut memory, &job, at, action)?,
+                    Task::Transfer(here) => {
+                        let partner = tasks[here.peer as usize].next_if(|(_, task)| {
+                            matches!(task, Task::Transfer(there) if there.peer == rank && there.direction != here.direction)
+                        });
+                        let Some((partner_at, Task::Transfer(there))) = partner else {
+                            break;
+                        };
+                        match here.direction {
+                            Direction::Send => {
+                                deliver(&mut memory, (at, here.region), (partner_at, there.region))?
+                            }
+                            Direction::Receive => {
+                                deliver(&mut memory, (partner_at, there.region), (at, here.region))?
+                            }
+                        }
+                        runnable.push(here.peer);
+                    }
+                }
+                tasks[rank as usize].next();
+            }
+        }
+        let stuck = tasks.iter_mut().filter_map(|tasks| match tasks.next()? {
+            (at, Task::Transfer(transfer)) => Some((at, transfer)),
+            (_, Task::Local(_)) => None,
+        });
+        match stuck.min_by_key(|(at, _)| at.stage) {
+            Some((at, transfer)) => Err(at.blame(
+                transfer.region,
+                Flaw::Deadlock {
+                    peer: transfer.peer,
+                },
+            )),
+            None => memory.check_results(stages),
+        }
+    }
+
+    fn tasks(&self, rank: u32) -> impl Iterator<Item = (Position, Task<'_>)> {
+        let stages = 0..self.ranks[rank as usize].stages.len();
+        stages
+            .flat_map(move |stage| self.steps(rank, stage))
+            .flat_map(|(at, step)| {
+                let (transfers, local) = match &step.action {
+                    Action::Exchange(transfers) => (transfers.as_slice(), None),
+                    action => (&[][..], Some(Task::Local(action))),
+                };
+                let tasks = transfers.iter().copied().map(Task::Transfer).chain(local);
+                tasks.map(move |task| (at, task))
+            })
+    }
+}
+
+/// Checks one stage of one rank for races, with a vector clock over its streams.
+fn check_stage<'l>(
+    ranks: u32,
+    steps: impl Iterator<Item = (Position, &'l OwnedStep)>,
+) -> Result<(), Unsound> {
+    // For each step: its stream, and how many leading steps it follows on each stream.
+    let mut clocks: Vec<(usize, [usize; STREAMS])> = Vec::new();
+    let mut latest: [Option<usize>; STREAMS] = [None; STREAMS];
+    let mut last_exchange: Option<Position> = None;
+    let mut uses = Vec::new();
+    let follows = |clocks: &[(usize, [usize; STREAMS])], early: usize, late: usize| {
+        early < late && clocks[late].1[clocks[early].0] > early
+    };
+    for (at, step) in steps {
+        let stream = usize::from(step.stream);
+        at.require(stream < STREAMS, None, "there are at most 32 streams")?;
+        let mut clock = [0; STREAMS];
+        for earlier in step
+            .after
+            .iter()
+            .chain([step.stream])
+            .filter_map(|other| latest[usize::from(other)])
+        {
+            clock
+                .iter_mut()
+                .zip(clocks[earlier].1)
+                .for_each(|(own, seen)| *own = seen.max(*own));
+        }
+        clock[stream] = at.step + 1;
+        clocks.push((stream, clock));
+        latest[stream] = Some(at.step);
+
+        let mut note = |region, writes| {
+            uses.push(Use {
+                by: at,
+                owner: at.rank,
+                region,
+                writes,
+            })
+        };
+        match step.action {
+            Action::Exchange(ref transfers) => {
+                let previous = last_exchange.replace(at);
+                let in_turn =
+                    previous.is_none_or(|previous| follows(&clocks, previous.step, at.step));
+                at.require(in_turn, None, "exchanges run one at a time")?;
+                let mut ends = BTreeSet::new();
+                for &Transfer {
+                    direction,
+                    peer,
+                    region,
+                } in transfers
+                {
+                    at.require(
+                        peer < ranks && peer != at.rank,
+                        region,
+                        "a peer is another rank",
+                    )?;
+                    let receives = direction == Direction::Receive;
+                    at.require(
+                        ends.insert((peer, receives)),
+                        region,
+                        "a batch sends and receives once a peer",
+                    )?;
+                    note(region, receives);
+                }
+            }
+            Action::Copy { source, target }
+            | Action::Combine { source, target }
+            | Action::Convert { source, target }
+            | Action::Finish { source, target, .. } => {
+                note(source, false);
+                note(target, true);
+            }
+        }
+    }
+    races::check(&mut uses, |a, b| {
+        follows(&clocks, a.by.step.min(b.by.step), a.by.step.max(b.by.step))
+    })
+}
+
+fn deliver(
+    memory: &mut Memory<'_>,
+    (sender, source): (Position, Region),
+    (receiver, target): (Position, Region),
+) -> Result<(), Unsound> {
+    if (source.dtype, source.len) != (target.dtype, target.len) {
+        return Err(receiver.blame(
+            target,
+            Flaw::Unmatched {
+                peer: sender.rank,
+                other: source,
+            },
+        ));
+    }
+    let value = memory.read(sender, sender.rank, source)?;
+    memory.write(receiver, receiver.rank, target, value)
+}
+
+fn run_local(
+    memory: &mut Memory<'_>,
+    job: &Job<'_>,
+    at: Position,
+    action: &Action<Vec<Transfer>>,
+) -> Result<(), Unsound> {
+    let read = |region| memory.read(at, at.rank, region);
+    let (target, value) = match *action {
+        Action::Exchange(_) => return Ok(()),
+        Action::Copy { source, target } => (target, read(source)?),
+        Action::Combine { source, target } => (
+            target,
+            memory.add(at, target, &read(target)?, &read(source)?)?,
+        ),
+        Action::Convert { source, target } => {
+            at.require(
+                source.dtype == job.reduction.dtype(),
+                source,
+                "only leaves are converted",
+            )?;
+            (target, memory.widen(at, source, read(source)?)?)
+        }
+        Action::Finish {
+            source,
+            target,
+            divisor,
+        } => {
+            let promised = (job.reduction.op() == Op::Mean).then(|| job.leaf_count());
+            at.require(
+                divisor == promised,
+                target,
+                "a mean, and nothing else, divides by its leaves",
+            )?;
+            (target, memory.finish(at, source, read(source)?)?)
+        }
+    };
+    memory.write(at, at.rank, target, value)
+}

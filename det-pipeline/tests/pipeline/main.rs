@@ -1,0 +1,33 @@
+//! Tests of the public API, against an oracle that shares no code with the crate.
+
+mod arithmetic;
+mod cluster;
+mod conformance;
+mod costs;
+mod damage;
+mod field_cases;
+mod invariance;
+mod oracle;
+mod refusals;
+mod stored;
+mod sweep;
+
+use proptest::test_runner::{Config, RngSeed};
+
+fn seeded(cases: u32) -> Config {
+    Config {
+        cases,
+        rng_seed: RngSeed::Fixed(0x5eed),
+        failure_persistence: None,
+        ..Config::default()
+    }
+}
+
+/// The running totals of `counts`.
+fn ends(counts: &[u64]) -> Vec<u64> {
+    let totals = counts.iter().scan(0, |total, count| {
+        *total += count;
+        Some(*total)
+    });
+    totals.collect()
+}

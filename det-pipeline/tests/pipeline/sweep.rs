@@ -1,0 +1,62 @@
+//! The verifier on every collective, order and form, over a grid of shapes.
+
+use shardwright_det_pipeline::{Access, DType, Form, Job, Order, Partition, Reduction, Shape};
+
+/// Returns how many schedules it proved.
+fn prove_all(servers: u32, devices: u32) -> usize {
+    let shape = Shape::new(servers, devices).unwrap();
+    let (ranks, sum) = (shape.ranks(), Reduction::sum(DType::F32));
+    let elements = 2 * u64::from(ranks) - 1;
+    let counts = Partition::even(elements, ranks).unwrap();
+    let mut jobs = vec![
+        Job::all_gather(shape, DType::F32, counts),
+        Job::broadcast(shape, DType::F32, elements, ranks / 2),
+    ];
+    for &order in Order::ALL {
+        jobs.extend(Form::ALL.iter().map(|&form| {
+            Job::all_reduce(shape, sum, elements)
+                .with_order(order)
+                .with_form(form)
+        }));
+        let scatter = Job::reduce_scatter(shape, sum, counts).with_order(order);
+        jobs.extend([
+            scatter.with_form(Form::Serial),
+            scatter.with_form(Form::Pipelined),
+        ]);
+    }
+    let mut proved = 0;
+    for job in jobs
+        .into_iter()
+        .flat_map(|job| [job, job.with_in_place(true)])
+    {
+        let shared = [Access::Everything, Access::ScratchOnly]
+            .map(|access| job.schedule(access).unwrap().list().verify());
+        for verdict in shared
+            .into_iter()
+            .chain([job.lower().unwrap().list().verify()])
+        {
+            verdict.unwrap_or_else(|flaw| panic!("{flaw}\nin {job:?}"));
+            proved += 1;
+        }
+    }
+    proved
+}
+
+#[test]
+fn the_verifier_accepts_small_shapes() {
+    let grid = (1..=4).flat_map(|servers| (1..=7).map(move |devices| (servers, devices)));
+    for (servers, devices) in grid.chain([(2, 16), (7, 3), (12, 1)]) {
+        prove_all(servers, devices);
+    }
+}
+
+#[test]
+#[ignore = "takes minutes: `cargo xtask sweep`"]
+fn the_verifier_accepts_all_shapes_to_12_by_16_and_64_by_8() {
+    let grid = (1..=12).flat_map(|servers| (1..=16).map(move |devices| (servers, devices)));
+    let proved: usize = grid
+        .chain([(64, 8)])
+        .map(|(servers, devices)| prove_all(servers, devices))
+        .sum();
+    println!("proved {proved} schedules");
+}
