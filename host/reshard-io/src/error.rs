@@ -34,6 +34,9 @@ pub enum Error {
     #[error("tensor {name:?}: {problem}")]
     #[non_exhaustive]
     Tensor { name: String, problem: String },
+    /// A model config or a rule file cannot be used.
+    #[error(transparent)]
+    Config(#[from] shardwright_config_io::Error),
     /// The degrees or other options do not fit together, or do not fit the model.
     #[error("{problem}")]
     #[non_exhaustive]
@@ -55,6 +58,37 @@ impl Error {
         Self::Invalid {
             path: path.into(),
             problem: problem.to_string(),
+        }
+    }
+
+    pub(crate) fn incomplete(path: &Path, problem: impl Display) -> Self {
+        Self::Incomplete {
+            path: path.into(),
+            problem: problem.to_string(),
+        }
+    }
+
+    pub(crate) fn options(problem: impl Display) -> Self {
+        Self::Options {
+            problem: problem.to_string(),
+        }
+    }
+
+    /// Says which tensor was looked for in a file that could not be opened.
+    pub(crate) fn while_seeking(self, tensor: &str) -> Self {
+        match self {
+            Self::Io { path, error } if error.kind() == io::ErrorKind::NotFound => {
+                let problem = format!(
+                    "{} is missing, and should hold tensor {tensor:?}",
+                    shown(&path)
+                );
+                Self::incomplete(crate::files::parent(&path), problem)
+            }
+            Self::Invalid { path, problem } if !problem.contains("tensor \"") => Self::invalid(
+                &path,
+                format!("{problem} (it should hold tensor {tensor:?})"),
+            ),
+            other => other,
         }
     }
 

@@ -2,8 +2,8 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::path::{Component, Path, PathBuf};
 
 use tempfile::NamedTempFile;
 
@@ -19,7 +19,7 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
 }
 
 /// Refuses the text that Git leaves in place of a large file.
-pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
     if start.starts_with(b"version https://git-lfs") {
         return Err(Error::invalid(
             path,
@@ -27,6 +27,49 @@ pub(crate) fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
         ));
     }
     Ok(())
+}
+
+/// The first few bytes of a data file of `len` bytes.
+pub(crate) fn start(path: &Path, file: &File, len: u64) -> Result<Vec<u8>> {
+    let mut start = vec![0; len.min(32) as usize];
+    file.read_exact_at(&mut start, 0).at(path)?;
+    refuse_lfs_pointer(path, &start).map(|()| start)
+}
+
+/// Reads a whole file of at most `limit` bytes.
+pub(crate) fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let (_, len) = open(path)?;
+    if len > limit {
+        return Err(Error::invalid(
+            path,
+            format!("it has {len} bytes, and the limit is {limit}"),
+        ));
+    }
+    let bytes = fs::read(path).at(path)?;
+    refuse_lfs_pointer(path, &bytes).map(|()| bytes)
+}
+
+/// The names in a folder, sorted. Those that are not UTF-8 are no part of any format.
+pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    for entry in fs::read_dir(folder).at(folder)? {
+        names.extend(entry.at(folder)?.file_name().into_string());
+    }
+    names.sort_unstable();
+    Ok(names)
+}
+
+/// Joins a path that `listing` gives for a tensor, if it stays inside the listing's folder. The
+/// file itself may be a link to anywhere, as in a download cache.
+pub(crate) fn beside(listing: &Path, relative: &str, tensor: &str) -> Result<PathBuf> {
+    let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
+    if !Path::new(relative).components().all(stays) || relative.contains('\\') {
+        return Err(Error::invalid(
+            listing,
+            format!("tensor {tensor:?} is in {relative:?}, which is outside the folder"),
+        ));
+    }
+    Ok(parent(listing).join(relative))
 }
 
 pub(crate) fn parent(path: &Path) -> &Path {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardwright_reshard_math::{CopyError, Shape};
+use shardwright_reshard_math::{CopyError, Shape, Shard};
 
 use crate::Dtype;
 use crate::error::{Error, Result};
@@ -40,6 +40,28 @@ impl TensorInfo {
             )),
             Err(error) => Err(Error::tensor(&name, error)),
         }
+    }
+
+    /// The array that holds one shard of this tensor.
+    pub(crate) fn of_shard(&self, shard: &Shard<'_>) -> Result<Self> {
+        Self::with_shape(self.name.clone(), self.dtype, *shard.shape())
+    }
+
+    pub(crate) fn check_buffer(&self, buffer: &[u8]) -> Result<()> {
+        let Self {
+            name,
+            dtype,
+            shape,
+            bytes,
+        } = self;
+        if buffer.len() as u64 != *bytes {
+            let problem = format!(
+                "the shard is {dtype} {shape:?}, or {bytes} bytes, but the buffer has {}",
+                buffer.len()
+            );
+            return Err(Error::tensor(name, problem));
+        }
+        Ok(())
     }
 
     /// The name.

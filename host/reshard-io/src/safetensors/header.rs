@@ -161,10 +161,7 @@ impl Header {
 }
 
 fn read_length(path: &Path, file: &File, file_len: u64) -> Result<u64> {
-    let mut start = [0; 32];
-    let start = &mut start[..file_len.min(32) as usize];
-    file.read_exact_at(start, 0).at(path)?;
-    files::refuse_lfs_pointer(path, start)?;
+    let start = files::start(path, file, file_len)?;
     let problem = match start.first_chunk().map(|field| u64::from_le_bytes(*field)) {
         None => format!("truncated: {file_len} bytes cannot hold a safetensors header"),
         Some(len) if len <= MAX_HEADER_BYTES.min(file_len - 8) => return Ok(len),

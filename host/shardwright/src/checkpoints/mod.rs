@@ -1,12 +1,83 @@
 //! `reshard`, `inspect` and `diff`.
 
-use crate::output::{Answer, Output};
+mod diff;
+mod inspect;
+mod reshard;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use shardwright_reshard_io::{Checkpoint, OpenOptions};
+
+use crate::output::{Answer, Output, printable};
 
 #[derive(clap::Subcommand)]
-pub enum Command {}
+pub enum Command {
+    /// Write a checkpoint again in another parallel layout, or whole
+    Reshard(reshard::Args),
+    /// List a checkpoint's tensors, whatever its sharding
+    Inspect(inspect::Args),
+    /// Compare two checkpoints bit for bit, whatever their sharding
+    Diff(diff::Args),
+}
 
 impl Command {
-    pub fn run(self, _out: &mut Output) -> anyhow::Result<Answer> {
-        match self {}
+    pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
+        match self {
+            Self::Reshard(args) => args.run(out),
+            Self::Inspect(args) => args.run(out),
+            Self::Diff(args) => args.run(out),
+        }
     }
+}
+
+#[derive(clap::Args, Default)]
+struct SourceArgs {
+    /// The model's config.json, or its folder, if the checkpoint has none
+    #[arg(long, value_name = "MODEL")]
+    config: Option<PathBuf>,
+    /// How many ranks saved the checkpoint, so that a lost PyTorch shard file is noticed
+    #[arg(long, value_name = "N")]
+    source_ranks: Option<u32>,
+}
+
+impl SourceArgs {
+    fn open(&self, path: &Path) -> anyhow::Result<Checkpoint> {
+        let mut options = OpenOptions::default();
+        options.config.clone_from(&self.config);
+        options.ranks = self.source_ranks;
+        let checkpoint = Checkpoint::open_with(path, &options)?;
+        warn(path, checkpoint.notes());
+        Ok(checkpoint)
+    }
+}
+
+fn warn(path: &Path, notes: &[String]) {
+    for note in notes {
+        // A closed standard error must not stop the work.
+        let _ = writeln!(
+            std::io::stderr(),
+            "note: {}",
+            printable(&format!("{}: {note}", path.display()))
+        );
+    }
+}
+
+/// Drawn on standard error, if that is a terminal.
+fn progress_bar(bytes: u64) -> ProgressBar {
+    let template =
+        "{wide_bar} {decimal_bytes} of {decimal_total_bytes}, {decimal_bytes_per_sec}, {eta} left";
+    let style = ProgressStyle::with_template(template).expect("a valid template");
+    ProgressBar::new(bytes)
+        .with_style(style)
+        .with_finish(ProgressFinish::AndClear)
+}
+
+fn size(bytes: u64) -> String {
+    indicatif::DecimalBytes(bytes).to_string()
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -1,0 +1,244 @@
+//! Writing a checkpoint again in another layout.
+
+mod companions;
+mod grid;
+mod placement;
+mod staging;
+mod write;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use shardwright_reshard_math::Shard;
+
+use crate::error::{Error, Result};
+use crate::formats::{index, manifest};
+use crate::safetensors::header::MAX_HEADER_BYTES;
+use crate::{Checkpoint, Rules, TensorInfo, parallel};
+use placement::Placements;
+use staging::Staging;
+
+/// The layout to write. With no degree at all, it is a whole Hugging Face checkpoint.
+///
+/// There are `tp * lcm(ep, fsdp) * pp` ranks, with `tp` fastest and `pp` slowest.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ReshardOptions {
+    /// Tensor parallelism, which cuts tensors by the rules and pads the vocabulary.
+    pub tp: Option<u32>,
+    /// Pipeline parallelism, which deals out whole layers.
+    pub pp: Option<u32>,
+    /// Expert parallelism, which deals out whole experts.
+    pub ep: Option<u32>,
+    /// Cuts the first dimension of whatever a rank would hold, by PyTorch's rule.
+    pub fsdp: Option<u32>,
+    /// The split rules; the built-in ones by default.
+    pub rules: Rules,
+    /// With `tp`, the vocabulary is padded to a multiple of both this and `tp`; 64 by default.
+    pub vocab_multiple: u64,
+    /// The most data in one file of a whole checkpoint, unless one tensor has more; 50 GB by default.
+    pub max_file_bytes: u64,
+    /// Whether to replace a checkpoint that is already at the destination.
+    pub replace: bool,
+}
+
+impl Default for ReshardOptions {
+    fn default() -> Self {
+        let (tp, pp, ep, fsdp, rules) = Default::default();
+        Self {
+            tp,
+            pp,
+            ep,
+            fsdp,
+            rules,
+            vocab_multiple: 64,
+            max_file_bytes: 50_000_000_000,
+            replace: false,
+        }
+    }
+}
+
+/// One safetensors file of the output.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct OutputFile {
+    /// Its name in the output folder.
+    pub name: String,
+    /// Its rank, unless the output is a whole checkpoint.
+    pub rank: Option<u32>,
+    /// How many tensors it holds, whole or in part.
+    pub tensors: u64,
+    /// The bytes of their data, with padding.
+    pub bytes: u64,
+    /// How many boxes are copied into it from the source's pieces.
+    pub transfers: u64,
+    /// The source's tensors that it may hold.
+    #[serde(skip)]
+    candidates: Range<usize>,
+}
+
+/// A checked plan to write a checkpoint in another layout. Making it writes nothing.
+#[derive(Debug)]
+pub struct Reshard<'a> {
+    source: &'a Checkpoint,
+    destination: PathBuf,
+    replace: bool,
+    placements: Placements,
+    files: Vec<OutputFile>,
+}
+
+impl<'a> Reshard<'a> {
+    /// Plans the folder `destination`.
+    ///
+    /// # Errors
+    /// If the degrees do not fit the model, a tensor has no rule or cannot be cut that way, or the
+    /// destination is taken or overlaps the source.
+    pub fn new(
+        source: &'a Checkpoint,
+        destination: impl AsRef<Path>,
+        options: &ReshardOptions,
+    ) -> Result<Self> {
+        let destination =
+            staging::check_destination(source, destination.as_ref(), options.replace)?;
+        let placements = Placements::new(source, options)?;
+        let mut plan = Self {
+            source,
+            destination,
+            replace: options.replace,
+            placements,
+            files: Vec::new(),
+        };
+        let outline: Vec<_> = if options
+            .tp
+            .or(options.pp)
+            .or(options.ep)
+            .or(options.fsdp)
+            .is_some()
+        {
+            let ranks = plan.placements.grid.ranks();
+            (0..ranks)
+                .map(|rank| {
+                    (
+                        manifest::file_name(rank, ranks),
+                        Some(rank),
+                        0..source.tensors.len(),
+                    )
+                })
+                .collect()
+        } else {
+            let runs = runs_of_tensors(source, options.max_file_bytes);
+            runs.iter()
+                .enumerate()
+                .map(|(number, run)| (index::file_name(number, runs.len()), None, run.clone()))
+                .collect()
+        };
+        plan.files = parallel::filter_map(&outline, |(name, rank, candidates), _| {
+            let (name, rank, candidates) = (name.clone(), *rank, candidates.clone());
+            plan.measure(OutputFile {
+                name,
+                rank,
+                candidates,
+                tensors: 0,
+                bytes: 0,
+                transfers: 0,
+            })
+            .map(Some)
+        })?;
+        Ok(plan)
+    }
+
+    /// The tensor files that it will write.
+    pub fn files(&self) -> &[OutputFile] {
+        &self.files
+    }
+
+    /// The bytes of data in all of them.
+    pub fn bytes(&self) -> u64 {
+        self.files
+            .iter()
+            .fold(0, |total, file| total.saturating_add(file.bytes))
+    }
+
+    /// Warnings for the user, such as what a config left to be assumed.
+    pub fn notes(&self) -> &[String] {
+        &self.placements.notes
+    }
+
+    /// Each tensor, with the shape of its largest shard and a few words on how it is dealt out.
+    pub fn cuts(&self) -> impl Iterator<Item = (&'a TensorInfo, Vec<u64>, String)> {
+        self.source.tensors().enumerate().map(|(number, tensor)| {
+            let largest = self
+                .placements
+                .layout(number)
+                .shard(0)
+                .map(|shard| shard.shape().to_vec());
+            (
+                tensor,
+                largest.unwrap_or_default(),
+                self.placements.describe(number),
+            )
+        })
+    }
+
+    /// Writes the output, with the source's config and tokenizer files. It appears whole or not at
+    /// all. Threads call `progress` with the bytes written since their last call.
+    ///
+    /// # Errors
+    /// If copies within the source disagree, or a read or write fails.
+    pub fn write(&self, progress: impl Fn(u64) + Sync) -> Result<()> {
+        self.source.verify_replicas()?;
+        let staging = Staging::new(&self.destination)?;
+        self.write_tensors(staging.path(), &progress)?;
+        self.write_index(staging.path())?;
+        companions::copy(self.source, staging.path())?;
+        staging.publish(self.replace)
+    }
+
+    /// A file's tensors by number, with its shard of each.
+    fn contents(&self, file: &OutputFile) -> impl Iterator<Item = (usize, Shard<'_>)> {
+        let rank = file.rank.unwrap_or(0);
+        file.candidates
+            .clone()
+            .filter_map(move |tensor| Some((tensor, self.placements.shard(tensor, rank)?)))
+    }
+
+    fn measure(&self, mut file: OutputFile) -> Result<OutputFile> {
+        for (number, shard) in self.contents(&file.clone()) {
+            let tensor = &self.source.tensors[number];
+            let bytes = file
+                .bytes
+                .checked_add(tensor.info.of_shard(&shard)?.bytes());
+            file.bytes = bytes.ok_or_else(|| {
+                Error::tensor(
+                    tensor.info.name(),
+                    "with its padding, the file would pass 2^64 bytes",
+                )
+            })?;
+            file.tensors += 1;
+            file.transfers += shard
+                .blocks()
+                .map(|block| self.source.pieces_in(tensor, &block.region) as u64)
+                .sum::<u64>();
+        }
+        Ok(file)
+    }
+}
+
+/// Consecutive tensors for each file of a whole checkpoint, within the limits on data and header.
+fn runs_of_tensors(source: &Checkpoint, max_bytes: u64) -> Vec<Range<usize>> {
+    // More than the type, shape and offsets of any tensor take.
+    const ENTRY_BYTES: u64 = 160;
+    let (mut runs, mut start, mut bytes, mut header) = (Vec::new(), 0, 0, 0);
+    for (number, tensor) in source.tensors().enumerate() {
+        let entry = tensor.name().len() as u64 + ENTRY_BYTES;
+        if number > start
+            && (bytes + tensor.bytes() > max_bytes || header + entry > MAX_HEADER_BYTES)
+        {
+            runs.push(start..number);
+            (start, bytes, header) = (number, 0, 0);
+        }
+        (bytes, header) = (bytes + tensor.bytes(), header + entry);
+    }
+    runs.push(start..source.tensors.len());
+    runs
+}
