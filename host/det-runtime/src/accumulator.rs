@@ -1,0 +1,118 @@
+//! A rank's micro-batches, added as they come in the order that keeps the bits.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use shardwright_det_pipeline::{Accumulator as Portable, LeafRun, Partition, Reduction};
+
+use crate::{Element, Error, Reduce, Simd};
+
+/// Reduces the leaves of one rank, so that the sum over all ranks does not depend on how many
+/// there are. It keeps O(log n) buffers.
+///
+/// [`Communicator::accumulator`](crate::Communicator::accumulator) makes one.
+#[derive(Debug)]
+pub struct Accumulator<T> {
+    pub(crate) how: Reduce,
+    pub(crate) reduction: Reduction,
+    pub(crate) elements: usize,
+    leaf_ends: Vec<u64>,
+    pub(crate) run: LeafRun,
+    next_leaf: u64,
+    simd: Simd,
+    /// The stack of partial sums. When leaves are widened, it has room for one more.
+    stack: Vec<u8>,
+    element: PhantomData<T>,
+}
+
+impl<T: Element> Accumulator<T> {
+    pub(crate) fn new(
+        leaves: Partition<'_>,
+        rank: u32,
+        elements: usize,
+        how: Reduce,
+        simd: Simd,
+    ) -> Result<Self, Error> {
+        let (run, reduction) = (
+            LeafRun::new(leaves.range(rank), leaves.total())?,
+            how.of(T::DTYPE)?,
+        );
+        let needed = Portable::storage_bytes(run, reduction, elements as u64)?;
+        let spare = needed
+            .checked_div(run.buffers().into())
+            .filter(|_| reduction.partial_dtype() != T::DTYPE);
+        Ok(Self {
+            how,
+            reduction,
+            elements,
+            leaf_ends: (0..leaves.parts())
+                .map(|part| leaves.range(part).end)
+                .collect(),
+            run,
+            next_leaf: run.leaves().start,
+            simd,
+            stack: crate::transport::zeroed(needed.saturating_add(spare.unwrap_or(0)))?,
+            element: PhantomData,
+        })
+    }
+
+    /// The leaves that this rank must push, in order. Key data and randomness by these numbers.
+    pub fn leaves(&self) -> Range<u64> {
+        self.run.leaves()
+    }
+
+    /// Adds the next leaf.
+    ///
+    /// # Errors
+    /// The leaf has the wrong length, or all leaves are in. Nothing has changed then.
+    pub fn push(&mut self, leaf: &[T]) -> Result<(), Error> {
+        Error::unless_length("leaf", leaf.len(), self.elements as u64)?;
+        let fold = self
+            .run
+            .fold(self.next_leaf)
+            .ok_or_else(|| self.miscount(self.next_leaf + 1))?;
+        let (size, leaf) = (self.buffer_size(), bytemuck::cast_slice(leaf));
+        let stack = &mut self.stack[usize::from(fold.buffer) * size..];
+        let (below, top) = stack.split_at_mut(usize::from(fold.merges) * size);
+        if below.is_empty() || leaf.len() != size {
+            self.simd.convert(self.reduction, top, leaf);
+            self.simd.collapse(self.reduction, below, &top[..size]);
+        } else {
+            self.simd.collapse(self.reduction, below, leaf);
+        }
+        self.next_leaf += 1;
+        Ok(())
+    }
+
+    /// Forgets the leaves, to start on the next step. A reduction does this by itself.
+    pub fn clear(&mut self) {
+        self.next_leaf = self.leaves().start;
+    }
+
+    pub(crate) fn deal(&self) -> Result<Partition<'_>, Error> {
+        Ok(Partition::from_ends(&self.leaf_ends)?)
+    }
+
+    pub(crate) fn partial_sums(&self) -> Result<&[u8], Error> {
+        if self.next_leaf < self.leaves().end {
+            return Err(self.miscount(self.next_leaf));
+        }
+        Ok(&self.stack[..self.run.subtrees().count() * self.buffer_size()])
+    }
+
+    fn buffer_size(&self) -> usize {
+        self.elements * self.reduction.partial_dtype().size() as usize
+    }
+
+    fn miscount(&self, end: u64) -> Error {
+        let Range {
+            start,
+            end: expected,
+        } = self.leaves();
+        Error::Length {
+            what: "run of leaves",
+            given: end - start,
+            needed: expected - start,
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Fused tree reductions: every operand is read once, and every target written once.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "aarch64")]
+mod neon;
+mod portable;
+#[cfg(test)]
+mod tests;
+mod tree;
+
+use std::fmt;
+
+use shardwright_det_pipeline::{DType, Op, Reduction};
+
+/// A set of kernels that this processor can run. All give the same bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Simd(Instructions);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Instructions {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
+}
+
+impl Simd {
+    /// Plain Rust, for any processor.
+    pub const PORTABLE: Self = Self(Instructions::Portable);
+
+    /// AVX2 with F16C, or NEON, where the processor has it.
+    pub fn detect() -> Self {
+        #[cfg(target_arch = "x86_64")]
+        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
+            return Self(Instructions::Avx2);
+        }
+        #[cfg(target_arch = "aarch64")]
+        if std::arch::is_aarch64_feature_detected!("neon") {
+            return Self(Instructions::Neon);
+        }
+        Self::PORTABLE
+    }
+}
+
+impl fmt::Display for Simd {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self.0 {
+            Instructions::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx2 => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Instructions::Neon => "neon",
+        })
+    }
+}
+
+/// An operand in postfix form, as in a schedule.
+#[derive(Clone, Copy)]
+pub(crate) struct Source {
+    pub start: *const u8,
+    pub merges: u8,
+}
+
+/// One tree to compute.
+#[derive(Clone, Copy)]
+pub(crate) struct Tree<'a> {
+    pub reduction: Reduction,
+    /// The type of the sources: that of the leaves, or of partial sums.
+    pub source_dtype: DType,
+    /// The number of leaves, when this is the result; otherwise the targets are partial sums.
+    pub finish: Option<u64>,
+    pub sources: &'a [Source],
+    pub targets: &'a [*mut u8],
+    pub len: usize,
+}
+
+impl Tree<'_> {
+    fn target_dtype(&self) -> DType {
+        if self.finish.is_some() {
+            self.reduction.dtype()
+        } else {
+            self.reduction.partial_dtype()
+        }
+    }
+
+    fn divisor(&self) -> Option<f64> {
+        self.finish
+            .filter(|_| self.reduction.op() == Op::Mean)
+            .map(|leaves| leaves as f64)
+    }
+}
+
+impl Simd {
+    /// Computes `tree`.
+    ///
+    /// # Safety
+    /// The sources form one tree, no deeper than a schedule's. Each is readable and each target
+    /// writable for `len` elements, at any alignment, and nothing else uses the targets or writes
+    /// the sources meanwhile. A target overlaps a source exactly, in one type, or not at all.
+    #[inline]
+    pub(crate) unsafe fn reduce(self, tree: &Tree<'_>) {
+        // SAFETY: the caller's promise is passed on, and `detect` found these instructions.
+        unsafe {
+            let done = match self.0 {
+                _ if tree.len < tree::SHORTEST_VECTOR_RUN => 0,
+                Instructions::Portable => 0,
+                #[cfg(target_arch = "x86_64")]
+                Instructions::Avx2 => avx2::reduce(tree),
+                #[cfg(target_arch = "aarch64")]
+                Instructions::Neon => neon::reduce(tree),
+            };
+            if done < tree.len {
+                portable::reduce(tree, done);
+            }
+        }
+    }
+
+    /// Turns `leaf` into a partial sum in `target`.
+    pub(crate) fn convert(self, reduction: Reduction, target: &mut [u8], leaf: &[u8]) {
+        let len = leaf.len() / reduction.dtype().size() as usize;
+        let target = &mut target[..len * reduction.partial_dtype().size() as usize];
+        let (sources, targets) = (
+            &[Source {
+                start: leaf.as_ptr(),
+                merges: 0,
+            }],
+            &[target.as_mut_ptr()],
+        );
+        // SAFETY: two distinct slices of `len` elements each, and a tree of one operand.
+        unsafe {
+            self.reduce(&Tree {
+                reduction,
+                source_dtype: reduction.dtype(),
+                finish: None,
+                sources,
+                targets,
+                len,
+            })
+        }
+    }
+
+    /// Adds the partial sum `last` to the top of `stack`, that to the one below, and so on, in one
+    /// pass that leaves the result at the bottom.
+    pub(crate) fn collapse(self, reduction: Reduction, stack: &mut [u8], last: &[u8]) {
+        let mut sources = [Source {
+            start: last.as_ptr(),
+            merges: 0,
+        }; tree::MAX_DEPTH];
+        let Some(below @ 1..) = stack.len().checked_div(last.len()) else {
+            return;
+        };
+        let bottom = stack.as_mut_ptr();
+        for (index, source) in sources[..below].iter_mut().enumerate() {
+            source.start = bottom.wrapping_add(index * last.len());
+        }
+        sources[below].merges = below as u8;
+        let source_dtype = reduction.partial_dtype();
+        let len = last.len() / source_dtype.size() as usize;
+        let tree = Tree {
+            reduction,
+            source_dtype,
+            finish: None,
+            sources: &sources[..=below],
+            targets: &[bottom],
+            len,
+        };
+        // SAFETY: the sources are `last` and disjoint parts of `stack` of its size, the first of
+        // which is the target; indexing has checked their number.
+        unsafe { self.reduce(&tree) }
+    }
+}

@@ -1,0 +1,208 @@
+//! The one loop of all kernels, over any kind of vector.
+//!
+//! It evaluates the postfix operands on a block of a few registers, with a stack that stays in the
+//! first-level cache. The branches repeat for every block, so they predict perfectly, and one
+//! loop serves every tree.
+
+use std::mem::MaybeUninit;
+
+use shardwright_det_pipeline::arithmetic::{Bf16, F16};
+use shardwright_det_pipeline::schedule::Operands;
+use shardwright_det_pipeline::{DType, Op};
+
+use super::Tree;
+
+pub const MAX_DEPTH: usize = Operands::MAX_DEPTH;
+
+/// Below this, setting up vectors costs more than it saves.
+pub const SHORTEST_VECTOR_RUN: usize = 16;
+
+/// Values being reduced.
+///
+/// Its methods and those of [`Format`] are unsafe because they need the processor's support, and
+/// are always inlined so that they are compiled with it.
+pub trait Vector: Copy {
+    const LANES: usize;
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn minimum(self, other: Self) -> Self;
+    unsafe fn maximum(self, other: Self) -> Self;
+    unsafe fn fix_nans(self) -> Self;
+    /// Divides in f64, rounding so that a later `Format::round` is the only one if `narrows`.
+    unsafe fn divide(self, divisor: f64, narrows: bool) -> Self;
+}
+
+/// An element type in memory, which a `V` holds exactly.
+pub trait Format<V>: Sized {
+    unsafe fn load(from: *const Self) -> V;
+    /// `value` is already rounded.
+    unsafe fn store(to: *mut Self, value: V);
+    /// Rounds to this type. A NaN is the fixed one, or comes from adding two values of this type.
+    #[inline(always)]
+    unsafe fn round(value: V) -> V {
+        value
+    }
+}
+
+/// Reduces the float types, and returns where it stopped: at `from` for integers.
+///
+/// # Safety
+/// As for `Simd::reduce`, and the processor supports the vectors.
+#[inline(always)]
+pub unsafe fn reduce_floats<V: Vector, W: Vector, const BLOCK: usize>(
+    tree: &Tree<'_>,
+    from: usize,
+) -> usize
+where
+    f32: Format<V>,
+    F16: Format<V>,
+    Bf16: Format<V>,
+    f64: Format<W>,
+{
+    use DType as D;
+    // SAFETY: each arm names the types that the tree has.
+    unsafe {
+        match (
+            tree.source_dtype,
+            tree.reduction.partial_dtype(),
+            tree.target_dtype(),
+        ) {
+            (D::F64, ..) => reduce::<W, f64, f64, f64, BLOCK>(tree, from),
+            (D::F32, _, D::F16) => reduce::<V, f32, f32, F16, BLOCK>(tree, from),
+            (D::F32, _, D::Bf16) => reduce::<V, f32, f32, Bf16, BLOCK>(tree, from),
+            (D::F32, ..) => reduce::<V, f32, f32, f32, BLOCK>(tree, from),
+            (D::F16, _, D::F32) => reduce::<V, F16, f32, f32, BLOCK>(tree, from),
+            (D::F16, D::F32, _) => reduce::<V, F16, f32, F16, BLOCK>(tree, from),
+            (D::F16, ..) => reduce::<V, F16, F16, F16, BLOCK>(tree, from),
+            (D::Bf16, _, D::F32) => reduce::<V, Bf16, f32, f32, BLOCK>(tree, from),
+            (D::Bf16, D::F32, _) => reduce::<V, Bf16, f32, Bf16, BLOCK>(tree, from),
+            (D::Bf16, ..) => reduce::<V, Bf16, Bf16, Bf16, BLOCK>(tree, from),
+            _ => from,
+        }
+    }
+}
+
+/// Reduces whole blocks of `BLOCK` vectors from element `from` on, and returns where it stopped.
+///
+/// # Safety
+/// As for `reduce_floats`; the three formats are the tree's source, partial and target types.
+#[inline(always)]
+#[allow(
+    clippy::needless_range_loop,
+    reason = "closures would lose the caller's target features"
+)]
+pub unsafe fn reduce<
+    V: Vector,
+    In: Format<V>,
+    Partial: Format<V>,
+    Out: Format<V>,
+    const BLOCK: usize,
+>(
+    tree: &Tree<'_>,
+    mut from: usize,
+) -> usize {
+    let Tree {
+        sources,
+        targets,
+        len,
+        ..
+    } = *tree;
+    let (op, divisor, finishes) = (tree.reduction.op(), tree.divisor(), tree.finish.is_some());
+    let narrows = size_of::<Out>() < size_of::<Partial>();
+    let mut stack = [MaybeUninit::<[V; BLOCK]>::uninit(); MAX_DEPTH];
+    while len - from >= BLOCK * V::LANES {
+        // SAFETY: the block lies within every source and target. The sources form a tree, so each
+        // value that is popped was pushed. All loads of a block come before its stores, which
+        // lets a target be a source.
+        unsafe {
+            let mut top = load::<V, In, BLOCK>(sources[0].start, from);
+            let mut depth = 0;
+            for source in &sources[1..] {
+                let next = load::<V, In, BLOCK>(source.start, from);
+                if source.merges == 0 {
+                    stack[depth].write(top);
+                    (top, depth) = (next, depth + 1);
+                    continue;
+                }
+                combine::<V, Partial, BLOCK>(op, &mut top, &next);
+                for _ in 1..source.merges {
+                    depth -= 1;
+                    combine::<V, Partial, BLOCK>(op, &mut top, stack[depth].assume_init_ref());
+                }
+            }
+            if let Some(divisor) = divisor {
+                for i in 0..BLOCK {
+                    top[i] = Out::round(top[i].divide(divisor, size_of::<Out>() == 2).fix_nans());
+                }
+            } else if finishes {
+                for i in 0..BLOCK {
+                    top[i] = if narrows {
+                        Out::round(top[i].fix_nans())
+                    } else {
+                        top[i].fix_nans()
+                    };
+                }
+            }
+            for target in targets {
+                for i in 0..BLOCK {
+                    Out::store(target.cast::<Out>().add(from + i * V::LANES), top[i]);
+                }
+            }
+        }
+        from += BLOCK * V::LANES;
+    }
+    from
+}
+
+#[inline(always)]
+#[allow(
+    clippy::needless_range_loop,
+    reason = "closures would lose the caller's target features"
+)]
+unsafe fn load<V: Vector, In: Format<V>, const BLOCK: usize>(
+    start: *const u8,
+    from: usize,
+) -> [V; BLOCK] {
+    // SAFETY: the caller has checked that the block is within the source.
+    unsafe {
+        let first = start.cast::<In>().add(from);
+        let mut block = [In::load(first); BLOCK];
+        for i in 1..BLOCK {
+            block[i] = In::load(first.add(i * V::LANES));
+        }
+        block
+    }
+}
+
+#[inline(always)]
+unsafe fn combine<V: Vector, Partial: Format<V>, const BLOCK: usize>(
+    op: Op,
+    top: &mut [V; BLOCK],
+    other: &[V; BLOCK],
+) {
+    macro_rules! each {
+        ($a:ident, $b:ident => $value:expr) => {
+            for i in 0..BLOCK {
+                let ($a, $b) = (top[i], other[i]);
+                // SAFETY: the caller knows that the processor supports the vector.
+                top[i] = unsafe { $value };
+            }
+        };
+    }
+    match op {
+        Op::Sum | Op::Mean => each!(a, b => Partial::round(a.add(b))),
+        Op::Min => each!(a, b => a.minimum(b)),
+        Op::Max => each!(a, b => a.maximum(b)),
+    }
+}
+
+/// Divides the lanes of a vector that is laid out as `[f32; N]`; the compiler vectorises this.
+#[inline(always)]
+pub fn divide_lanes<const N: usize>(mut lanes: [f32; N], divisor: f64, narrows: bool) -> [f32; N] {
+    for lane in &mut lanes {
+        *lane = match narrows {
+            true => shardwright_det_pipeline::arithmetic::quotient_for_narrowing(*lane, divisor),
+            false => (f64::from(*lane) / divisor) as f32,
+        };
+    }
+    lanes
+}

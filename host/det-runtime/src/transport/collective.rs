@@ -1,0 +1,194 @@
+//! Running one collective: choosing how buffers are reached, and stepping through the stages.
+
+use shardwright_det_pipeline::{
+    Access, Collective, Form, Job, Order, Partition, Reduction, Schedule, Shape,
+};
+
+use super::board::NOTE_BYTES;
+use super::stage::Buffers;
+use super::{Endpoint, Neighbours};
+use crate::{Call, Error};
+
+/// No two ranks write to one cache line.
+const ALIGNMENT: u32 = 64;
+
+/// A collective call, apart from its buffers.
+#[derive(Clone, Copy)]
+pub struct Request<'a> {
+    pub collective: Collective,
+    pub reduction: Reduction,
+    pub order: Order,
+    pub elements: u64,
+    pub counts: Option<Partition<'a>>,
+    pub leaves: Option<Partition<'a>>,
+}
+
+impl<'a> Request<'a> {
+    #[inline]
+    fn call(&self) -> Call {
+        let call = Call::collective(self.collective, self.reduction, self.order, self.elements);
+        let call = self.counts.map_or(call, |counts| call.with_runs(counts));
+        self.leaves.map_or(call, |leaves| call.with_leaves(leaves))
+    }
+
+    fn job(&self, shape: Shape<'a>) -> Job<'a> {
+        let (reduction, dtype) = (self.reduction, self.reduction.dtype());
+        let job = match (self.collective, self.counts) {
+            (Collective::ReduceScatter, Some(counts)) => {
+                Job::reduce_scatter(shape, reduction, counts)
+            }
+            (_, Some(counts)) => Job::all_gather(shape, dtype, counts),
+            (Collective::Broadcast { root }, _) => {
+                Job::broadcast(shape, dtype, self.elements, root)
+            }
+            _ => Job::all_reduce(shape, reduction, self.elements),
+        };
+        self.leaves
+            .map_or(job, |leaves| job.with_leaves(leaves))
+            .with_order(self.order)
+    }
+}
+
+impl Endpoint {
+    /// Runs a collective; with no `input`, in place.
+    #[inline]
+    pub fn run(
+        &mut self,
+        request: Result<Request<'_>, Error>,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        self.check_alive()?;
+        let request = request.map_err(|why| self.refuse(why))?;
+        let is_small = request.collective == Collective::AllReduce
+            && request.leaves.is_none()
+            && output.len() <= self.small_bytes()
+            && input.is_none_or(|input| input.len() == output.len());
+        if is_small {
+            self.run_small(&request, input, output)
+        } else {
+            self.run_stages(&request, input, output)
+        }
+    }
+
+    /// The largest all-reduce that is quicker when every rank adds all of it.
+    #[inline]
+    fn small_bytes(&self) -> usize {
+        let is_one_server = self.board.ranks().len() == self.servers.shape().ranks_of(0).len()
+            && self.servers.shape().servers() == 1;
+        if is_one_server { NOTE_BYTES } else { 0 }
+    }
+
+    /// The small form on one server, with its two stages written out and the data travelling in
+    /// the barrier's own cache lines.
+    #[inline]
+    fn run_small(
+        &mut self,
+        request: &Request<'_>,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        self.agree(request.call(), input.unwrap_or(output))?;
+        // SAFETY: all ranks posted this call, and so as many bytes, with the barrier just passed.
+        unsafe { self.reduce_posted(request.reduction, input, output) };
+        Ok(())
+    }
+
+    fn run_stages(
+        &mut self,
+        request: &Request<'_>,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        let servers = self.servers.clone();
+        let job = request.job(servers.shape()).with_in_place(input.is_none());
+        let job = job
+            .with_alignment(ALIGNMENT)
+            .with_scratch_cap(self.board.half_bytes());
+        // On one server, what is too large for `run_small` is better split among the ranks.
+        let job = if servers.shape().servers() == 1 {
+            job.with_form(Form::Serial)
+        } else {
+            job
+        };
+        let addresses = self.addresses(input, output);
+        let access = if addresses.is_some() {
+            Access::Everything
+        } else {
+            Access::ScratchOnly
+        };
+        let checked = job
+            .schedule(access)
+            .map_err(Error::from)
+            .and_then(|schedule| {
+                Ok((schedule, Buffers::new(&schedule, self.rank, input, output)?))
+            });
+        let (schedule, buffers) = checked.map_err(|why| self.refuse(why))?;
+
+        let Some(addresses) = addresses else {
+            // The first stage only fills our scratch, so the agreement can be its barrier.
+            self.run_stage(&schedule, 0, &buffers)?;
+            if !self.agree(request.call(), &[])? {
+                self.meet()?;
+            }
+            return self.run_staged(&schedule, &buffers);
+        };
+        let call = request.call().with_direct_access(input.is_none());
+        if self.agree(call, bytemuck::bytes_of(&addresses))? {
+            return self.run_direct(&schedule, &buffers);
+        }
+        // Some rank's buffers are out of reach, and it is a stage ahead.
+        let schedule = job.schedule(Access::ScratchOnly)?;
+        self.run_stage(&schedule, 0, &buffers)?;
+        self.meet()?;
+        self.run_staged(&schedule, &buffers)
+    }
+
+    /// How the others find these buffers, if they can: the input, the output, and for a process
+    /// the extent of its heap.
+    fn addresses(&self, input: Option<&[u8]>, output: &mut [u8]) -> Option<[u64; 3]> {
+        let input = input.unwrap_or_default();
+        match &self.neighbours {
+            Neighbours::Threads(_) => {
+                let (input, output) = (
+                    input.as_ptr().expose_provenance(),
+                    output.as_mut_ptr().expose_provenance(),
+                );
+                Some([input as u64, output as u64, 0])
+            }
+            #[cfg(target_os = "linux")]
+            Neighbours::Processes(processes) => {
+                let (input, output) = (
+                    processes.heap.locate(input)?,
+                    processes.heap.locate(output)?,
+                );
+                Some([input.start, output.start, input.end.max(output.end)])
+            }
+        }
+    }
+
+    /// All stages, each followed by a barrier: the last one gives the ranks their buffers back.
+    fn run_direct(&mut self, schedule: &Schedule<'_>, buffers: &Buffers<'_>) -> Result<(), Error> {
+        self.find_neighbours_buffers()?;
+        for stage in 0..schedule.stage_count() {
+            self.board.start_work().map_err(|fault| self.fail(fault))?;
+            self.run_stage(schedule, stage, buffers)?;
+            self.meet()?;
+        }
+        Ok(())
+    }
+
+    /// All stages after the first. Passes alternate between the halves of the scratch, so that no
+    /// barrier is needed between them or at the end.
+    fn run_staged(&mut self, schedule: &Schedule<'_>, buffers: &Buffers<'_>) -> Result<(), Error> {
+        for stage in 1..schedule.stage_count() {
+            self.run_stage(schedule, stage, buffers)?;
+            if (stage + 1).is_multiple_of(schedule.stages_per_pass()) {
+                self.half ^= 1;
+            } else {
+                self.meet()?;
+            }
+        }
+        Ok(())
+    }
+}
