@@ -59,7 +59,7 @@ pub(crate) struct Weights {
 }
 
 impl Weights {
-    fn total(self) -> u64 {
+    pub fn total(self) -> u64 {
         self.cut + self.kv + self.copied
     }
 }

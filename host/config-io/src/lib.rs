@@ -4,7 +4,12 @@ mod cluster;
 mod error;
 pub mod input;
 mod model;
+mod profile;
+mod runs;
+mod table;
 
 pub use cluster::ClusterConfig;
 pub use error::Error;
 pub use model::ModelConfig;
+pub use profile::{format_profile, framework_named, parse_profile, read_profile};
+pub use runs::{RunRow, parse_runs, read_runs};

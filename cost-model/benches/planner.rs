@@ -1,0 +1,36 @@
+//! How long one estimate and one whole search take.
+#![allow(missing_docs, reason = "criterion's macros make public functions")]
+
+#[path = "../tests/cost_model/models.rs"]
+mod models;
+
+use std::hint::black_box;
+
+use criterion::{Criterion, criterion_group, criterion_main};
+use models::{deepseek_v3, llama_70b, on_h100};
+use shardwright_cost_model::{Estimate, Job, Layout, Space, Zero};
+
+fn planner(criterion: &mut Criterion) {
+    let llama = on_h100(llama_70b(), Job::bf16(256, 4096, 1024));
+    let deepseek = on_h100(deepseek_v3(), Job::bf16(16_384, 4096, 16_384));
+    let (mut dense, mut sparse) = (Layout::default(), Layout::default());
+    (dense.tp, dense.pp, dense.vpp, dense.zero) = (8, 4, 5, Zero::Optimizer);
+    (sparse.tp, sparse.pp, sparse.vpp, sparse.ep, sparse.zero) = (2, 16, 2, 64, Zero::Optimizer);
+
+    for (name, planner, layout) in [
+        ("llama-70b on 256", llama, dense),
+        ("deepseek-v3 on 16384", deepseek, sparse),
+    ] {
+        let mut group = criterion.benchmark_group(name);
+        group.bench_function("estimate", |b| {
+            b.iter(|| black_box(&planner).estimate(black_box(&layout)).unwrap())
+        });
+        let mut best = [Estimate::default(); 10];
+        group.sample_size(10).bench_function("search", |b| {
+            b.iter(|| planner.search(black_box(&Space::default()), &mut best))
+        });
+    }
+}
+
+criterion_group!(benches, planner);
+criterion_main!(benches);

@@ -1,0 +1,141 @@
+//! What identical bits cost: the traffic of Shardwright's deterministic collectives.
+//!
+//! Each rank, and then each server, reduces its run of leaves to the few subtrees of one fixed tree that it covers,
+//! and passes those on. A run that is a power of two long gives one; others give several, and pay in traffic.
+
+use shardwright_topology::Device;
+
+use crate::network::{Price, Route};
+use crate::volume::Volume;
+
+/// How gradients are summed when their bits must not depend on the cluster.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(default, deny_unknown_fields)
+)]
+#[non_exhaustive]
+pub struct Determinism {
+    /// Each micro-batch is a leaf of the sum, so that the bits do not depend on the number of ranks either.
+    /// A rank then holds several partial sums at once. Otherwise each rank is one leaf.
+    pub micro_batch_leaves: bool,
+    /// Gradients are 16-bit, and their partial sums are kept and sent in f32.
+    pub wide: bool,
+}
+
+/// What the busiest rank sends in a deterministic all-reduce of a large buffer.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Traffic {
+    /// To ranks of its own server.
+    pub within_server: Volume,
+    /// To ranks of other servers.
+    pub between_servers: Volume,
+}
+
+/// The most subtrees that any of `runs` equal runs of `length` leaves reduces to.
+fn most_subtrees(runs: u64, length: u64) -> u32 {
+    if length.is_power_of_two() {
+        return 1;
+    }
+    let subtrees = |run: u64| {
+        let (start, end) = (run * length, (run + 1) * length);
+        // The run climbs to its most aligned point and descends from it; the tree's ragged end is one subtree.
+        let peak = end >> (start ^ end).ilog2() << (start ^ end).ilog2();
+        match (run + 1 == runs, start) {
+            (true, 0) => 1,
+            (true, _) => (peak - start).count_ones() + u32::from(end > peak),
+            (false, _) => (peak - start).count_ones() + (end - peak).count_ones(),
+        }
+    };
+    // Runs repeat their alignment, and the first few dozen meet the worst or come within one of it.
+    (0..runs.min(64)).map(subtrees).max().unwrap_or(1)
+}
+
+impl Determinism {
+    fn leaves(self, micro_batches: u32) -> u64 {
+        if self.micro_batch_leaves {
+            micro_batches.max(1).into()
+        } else {
+            1
+        }
+    }
+
+    /// Buffers' worth that a rank contributes, and that a server does.
+    fn partial_sums(self, servers: u32, per_server: u32, micro_batches: u32) -> (f64, f64) {
+        let (servers, per_server, leaves) = (
+            u64::from(servers),
+            u64::from(per_server),
+            self.leaves(micro_batches),
+        );
+        // A lone leaf is still narrow.
+        let width = |leaves: u64| if self.wide && leaves > 1 { 2.0 } else { 1.0 };
+        let sums = |runs, leaves| f64::from(most_subtrees(runs, leaves)) * width(leaves);
+        (
+            sums(servers * per_server, leaves),
+            sums(servers, per_server * leaves),
+        )
+    }
+
+    /// The traffic of all-reducing a buffer of `size` over `servers × per_server` ranks with `micro_batches` each.
+    ///
+    /// Returns `None` if there are no ranks, or more than `u32` counts.
+    pub fn all_reduce_traffic(
+        self,
+        servers: u32,
+        per_server: u32,
+        micro_batches: u32,
+        size: Volume,
+    ) -> Option<Traffic> {
+        servers.checked_mul(per_server).filter(|&ranks| ranks > 0)?;
+        let (of_rank, of_server) = self.partial_sums(servers, per_server, micro_batches);
+        let (servers, per_server) = (f64::from(servers), f64::from(per_server));
+        Some(Traffic {
+            within_server: Volume(size.0 * (per_server - 1.0) / per_server * (of_rank + 1.0)),
+            between_servers: Volume(
+                size.0 * (servers - 1.0) / servers / per_server * (of_server + 1.0),
+            ),
+        })
+    }
+
+    /// The reduce-scatter, and the all-gather too if the sum goes `to_all`, by the size of the whole buffer.
+    pub(crate) fn price(
+        self,
+        route: &Route,
+        micro_batches: u32,
+        to_all: bool,
+        device: &Device,
+    ) -> Price {
+        if route.size == 1 {
+            return Price::default();
+        }
+        let servers = route.size.div_ceil(route.per_server);
+        let (of_rank, of_server) = self.partial_sums(servers, route.per_server, micro_batches);
+        let (mut price, gathers) = (Price::default(), f64::from(to_all));
+        for hop in route.hops() {
+            // Ranks exchange directly, one round for each other server, and the two levels run side by side.
+            let inside = hop.outer <= route.per_server;
+            let peers =
+                f64::from(hop.outer - hop.inner) / f64::from(hop.inner.min(route.per_server));
+            let (share, rounds, sums) = match inside {
+                true => (peers / f64::from(hop.outer), f64::from(servers), of_rank),
+                false => (peers / f64::from(route.size), peers, of_server),
+            };
+            price.latency += (1.0 + gathers) * rounds * hop.link.latency;
+            price.per_byte = price
+                .per_byte
+                .max((sums + gathers) * share * hop.link.per_byte);
+        }
+        // Operands land in scratch and are added in a pass of their own, which a ring folds into its transfers.
+        price.per_byte += 3.0 * of_rank / device.memory_bandwidth().bytes_per_s();
+        price
+    }
+
+    /// Partial sums that a rank holds beside its gradients, at the most.
+    pub(crate) fn extra_buffers(self, ranks: u32, micro_batches: u32) -> u32 {
+        let leaves = self.leaves(micro_batches);
+        leaves.ilog2() + most_subtrees(ranks.into(), leaves) / 2
+    }
+}

@@ -1,0 +1,252 @@
+//! The peak memory of the fullest stage.
+
+use shardwright_topology::Bytes;
+
+use crate::split::{HALF, Split};
+use crate::stages::{Blocks, Contents, Parameters};
+use crate::{Constant, MemoryUse, Offload, PipelineSchedule, Recompute, Zero};
+
+/// Master weights and Adam's two moments, in f32.
+const OPTIMIZER_BYTES: f64 = 12.0;
+/// Working space for matrix kernels and collectives.
+const WORKSPACE: f64 = (256u64 << 20) as f64;
+
+/// Bytes of one layer's activations for one micro-batch.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct LayerActivations {
+    /// What the forward pass leaves for the backward one.
+    pub stored: f64,
+    /// What the backward pass needs while it is in this layer.
+    whole: f64,
+}
+
+pub(crate) struct Activations {
+    pub dense: LayerActivations,
+    pub expert: LayerActivations,
+}
+
+impl Activations {
+    /// The textbook count, after Korthikanti et al. (2022): the input of every product and nonlinearity.
+    pub fn new(split: &Split) -> Self {
+        let (model, job) = (split.model(), split.planner.job());
+        let stream = HALF * split.own_tokens * split.hidden();
+        let heads = HALF * split.tokens * (split.query_width() + split.exchanged_kv_width());
+        let output = HALF * split.tokens * split.heads * split.value_dim;
+        // Fused attention keeps one f32 for each query; otherwise each score has two values and a dropout mask.
+        let scores = split.tokens
+            * split.heads
+            * if job.flash_attention {
+                4.0
+            } else {
+                5.0 * f64::from(job.seq_len)
+            };
+        let (latents, projected) = model.latent.map_or((0.0, 0.0), |latent| {
+            let ranks = f64::from(latent.q_rank.unwrap_or(0) + latent.kv_rank);
+            (2.0 * HALF * split.own_tokens * ranks, heads - output)
+        });
+        let traded = if split.ulysses > 1 { output } else { 0.0 };
+        let framework = split.planner.profile().framework();
+        let product_input = if framework.keeps_gathered_inputs() {
+            HALF * split.tokens * split.hidden()
+        } else {
+            stream
+        };
+        let streams = f64::from(model.norms_per_layer.max(2)) * stream + 2.0 * product_input;
+        let attention = streams + heads + scores + latents + traded;
+
+        let factor = split.constant(Constant::ActivationFactor);
+        let by_operator = framework.recomputes_by_operator();
+        // `inner` is the output of the activation function, and `cheap` what Megatron would compute again.
+        let layer = |inner: f64, routed: f64, cheap: f64| {
+            let whole = factor * (attention + (split.mlp_inputs() + 1.0) * inner + routed);
+            let stored = match split.layout.recompute {
+                Recompute::None => whole,
+                Recompute::Selective if by_operator => {
+                    factor * (2.0 * stream + (heads + output + routed) / 2.0 + inner)
+                }
+                Recompute::Selective => whole - factor * (scores + projected + cheap),
+                Recompute::Full => stream,
+            };
+            LayerActivations {
+                stored: stored.min(whole),
+                whole,
+            }
+        };
+        let expert = model
+            .experts
+            .map_or_else(LayerActivations::default, |experts| {
+                let routed = HALF * split.expert_rows * split.expert_width();
+                let shared = HALF * split.tokens * split.cut(experts.shared_width);
+                layer(
+                    routed + shared,
+                    HALF * split.expert_rows * split.hidden(),
+                    routed,
+                )
+            });
+        Self {
+            dense: layer(HALF * split.tokens * split.cut(model.mlp_width), 0.0, 0.0),
+            expert,
+        }
+    }
+}
+
+fn bytes(size: f64) -> Bytes {
+    Bytes((size + 0.5) as u64)
+}
+
+impl Split<'_> {
+    /// The parameters for which a rank keeps something that is sharded from ZeRO stage `from` up.
+    pub fn sharded(&self, held: Parameters, from: Zero) -> f64 {
+        if self.layout.zero < from {
+            return held.dense + held.experts;
+        }
+        held.dense / f64::from(self.dense.shards) + held.experts / f64::from(self.experts.shards)
+    }
+
+    /// Micro-batches whose activations a stage holds at once, as a multiple of all its layers.
+    fn in_flight(&self, stage: u32) -> f64 {
+        let (pp, vpp, all) = (
+            self.layout.pp,
+            self.layout.vpp,
+            f64::from(self.micro_batches),
+        );
+        match self.layout.schedule {
+            _ if pp == 1 => 1.0,
+            PipelineSchedule::GPipe => all,
+            PipelineSchedule::OneFOneB if vpp == 1 => all.min(f64::from(pp - stage)),
+            PipelineSchedule::OneFOneB => {
+                all.min(f64::from(2 * (pp - stage - 1) + (vpp - 1) * pp + 1) / f64::from(vpp))
+            }
+        }
+    }
+
+    /// The parts that do not depend on the micro-batch or on recomputation.
+    fn state(&self, blocks: &Blocks, stage: &Contents) -> MemoryUse {
+        let (held, zero) = (blocks.on(stage), self.layout.zero);
+        let gradient = self.constant(Constant::GradientBytes);
+        let shared = |parameters: f64, shards: u32| if shards > 1 { parameters } else { 0.0 };
+        let whole = |held: Parameters| {
+            shared(held.dense, self.dense.shards) + shared(held.experts, self.experts.shards)
+        };
+        let dense_block = |dense| {
+            whole(Parameters {
+                dense,
+                experts: 0.0,
+            })
+        };
+        let present = |is: bool, block: f64| if is { block } else { 0.0 };
+        let gathered = if zero < Zero::Gradients {
+            0.0
+        } else if zero == Zero::Weights && !self.regathers() {
+            whole(held) * (HALF + 4.0)
+        } else {
+            let largest = present(stage.dense_layers > 0.0, dense_block(blocks.dense_layer))
+                .max(present(
+                    stage.expert_layers > 0.0,
+                    whole(blocks.expert_layer),
+                ))
+                .max(present(stage.first, dense_block(blocks.input)))
+                .max(present(stage.last, dense_block(blocks.output)));
+            // One block's gradient is being reduced; under ZeRO-3 one block is in use and the next is on its way.
+            largest * (4.0 + present(zero == Zero::Weights, 2.0 * HALF))
+        };
+        let on_device = self.layout.offload != Offload::Optimizer;
+        MemoryUse {
+            weights: bytes(HALF * self.sharded(held, Zero::Weights)),
+            gradients: bytes(gradient * self.sharded(held, Zero::Gradients)),
+            optimizer: bytes(present(
+                on_device,
+                OPTIMIZER_BYTES * self.sharded(held, Zero::Optimizer),
+            )),
+            gathered: bytes(gathered),
+            ..MemoryUse::default()
+        }
+    }
+
+    /// No micro-batch or recomputation brings the peak below this.
+    pub fn least_memory(&self, blocks: &Blocks) -> Bytes {
+        self.stages()
+            .map(|stages| self.state(blocks, &stages.contents).total())
+            .max()
+            .unwrap_or_default()
+    }
+
+    /// The gathered stream and its gradient, the blocks of a ring in transit, and tokens on their way to experts.
+    fn exchange_buffers(&self) -> f64 {
+        let streams = if self.layout.tp > 1 || self.layout.pp > 1 {
+            2.0 * self.tokens
+        } else {
+            0.0
+        };
+        let dispatched = if self.layout.ep > 1 {
+            2.0 * self.expert_rows
+        } else {
+            0.0
+        };
+        let blocks = if self.layout.cp > 1 {
+            4.0 * self.tokens * self.exchanged_kv_width()
+        } else {
+            0.0
+        };
+        WORKSPACE + HALF * ((streams + dispatched) * self.hidden() + blocks)
+    }
+
+    pub fn peak_memory(&self, blocks: &Blocks) -> MemoryUse {
+        let (layers, buffers) = (Activations::new(self), self.exchange_buffers());
+        let logits =
+            self.tokens * self.cut(self.model().vocab) * self.constant(Constant::LogitBytes);
+        let determinism = self.planner.job().determinism;
+        let partial_sums = determinism.map_or(0, |mode| {
+            mode.extra_buffers(self.dense.count, self.micro_batches)
+        });
+        let hoards = self.layout.tp > 1 && self.planner.profile().framework().hoards_streams();
+        let hoarded_stream = f64::from(hoards)
+            * HALF
+            * self.tokens
+            * self.hidden()
+            * self.constant(Constant::ActivationFactor);
+        let mut peak = MemoryUse::default();
+        for stages in self.stages() {
+            let (stage, in_flight) = (&stages.contents, self.in_flight(stages.index));
+            let (mut stored, mut rebuilt, mut largest) = (0.0, 0.0f64, 0.0f64);
+            for (count, layer) in [
+                (stage.dense_layers, layers.dense),
+                (stage.expert_layers, layers.expert),
+            ] {
+                stored += in_flight * count * layer.stored;
+                rebuilt = rebuilt.max(count.min(1.0) * (layer.whole - layer.stored));
+                largest = largest.max(count.min(1.0) * layer.whole);
+            }
+            let mut activations = stored + rebuilt;
+            if self.layout.offload == Offload::Activations {
+                activations = activations.min(2.0 * largest);
+            }
+            let losses = if self.layout.schedule == PipelineSchedule::GPipe {
+                in_flight
+            } else {
+                1.0
+            };
+            let state = self.state(blocks, stage);
+            // Three for each micro-batch in flight, and one for each layer if no pipeline makes the host wait.
+            let hoarded = hoarded_stream
+                * (3.0 * in_flight
+                    + if self.layout.pp == 1 {
+                        stage.layers()
+                    } else {
+                        0.0
+                    });
+            let memory = MemoryUse {
+                activations: bytes(activations),
+                logits: bytes(if stage.last { losses * logits } else { 0.0 }),
+                buffers: bytes(
+                    buffers + hoarded + f64::from(partial_sums) * state.gradients.0 as f64,
+                ),
+                ..state
+            };
+            if memory.total() > peak.total() {
+                peak = memory;
+            }
+        }
+        peak
+    }
+}

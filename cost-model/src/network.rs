@@ -1,0 +1,171 @@
+//! The time of a collective, from the links that its group crosses.
+//!
+//! Every rank of a job runs its group's collective at the same moment, so each can count on only its own share of a
+//! server's network. A group with several members in a server pools their shares.
+
+use shardwright_topology::{Levels, Wiring};
+
+use crate::split::gcd;
+use crate::{Constant, Planner};
+
+/// A cost of the form `latency + bytes × per_byte`, in seconds.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Price {
+    pub latency: f64,
+    pub per_byte: f64,
+}
+
+impl Price {
+    pub fn of(&self, bytes: f64) -> f64 {
+        self.latency + bytes * self.per_byte
+    }
+
+    /// The same cost by the number of elements, each of `width` bytes.
+    pub fn for_width(self, width: f64) -> Self {
+        Self {
+            per_byte: self.per_byte * width,
+            ..self
+        }
+    }
+}
+
+/// A group's use of one level.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Hop {
+    /// Members in one unit of the level below, and in one of this level.
+    pub inner: u32,
+    pub outer: u32,
+    /// One device's share of the link.
+    pub link: Price,
+}
+
+/// The levels at which the worst-placed of a family of groups has members meet.
+#[derive(Default)]
+pub(crate) struct Route {
+    hops: [Hop; Levels::MAX],
+    len: usize,
+    pub size: u32,
+    /// Members that share a server.
+    pub per_server: u32,
+}
+
+/// Past a few dozen members, libraries leave the ring for algorithms whose latency grows with the logarithm.
+fn most_steps(members: u32) -> f64 {
+    f64::from(6 * members.ilog2())
+}
+
+impl Route {
+    /// For groups of `size` ranks, `stride` apart, that tile the job.
+    pub fn new(planner: &Planner, size: u32, stride: u32) -> Self {
+        let mut route = Self {
+            size,
+            per_server: 1,
+            ..Self::default()
+        };
+        let machine = planner.cluster().machine();
+        let (block, mut inner) = (size * stride, 1);
+        for (level, link) in machine.links().iter().enumerate() {
+            if inner == size {
+                break;
+            }
+            let unit = machine.levels().unit_size(level);
+            let outer = match unit.filter(|&unit| unit < planner.job().devices) {
+                // Where blocks and units do not line up, some group has only this many members in some unit.
+                Some(unit) => (gcd(unit, block) / stride).max(inner),
+                None => size,
+            };
+            if outer == inner {
+                continue;
+            }
+            let constant = |constant| planner.profile().get(constant);
+            let (mut reach, delay) = match level {
+                0 => (constant(Constant::ServerBandwidth), 1.0),
+                _ => (
+                    constant(Constant::NetworkBandwidth),
+                    constant(Constant::NetworkLatency),
+                ),
+            };
+            if let (Wiring::FullMesh, Some(Some(members @ 2..))) =
+                (link.wiring(), machine.levels().bounds().nth(level))
+            {
+                reach *= (f64::from(outer.div_ceil(inner) - 1) / f64::from(members - 1)).min(1.0);
+            }
+            let per_byte = 1.0 / (link.bandwidth().bytes_per_s() * link.efficiency() * reach);
+            route.hops[route.len] = Hop {
+                inner,
+                outer,
+                link: Price {
+                    latency: link.latency().0 * delay,
+                    per_byte,
+                },
+            };
+            route.len += 1;
+            if level == 0 {
+                route.per_server = outer;
+            }
+            inner = outer;
+        }
+        route
+    }
+
+    pub fn hops(&self) -> &[Hop] {
+        &self.hops[..self.len]
+    }
+
+    /// A ring all-gather or reduce-scatter, by the size of the whole buffer. Each step waits for the slowest link.
+    pub fn ring(&self) -> Price {
+        let steps = f64::from(self.size - 1);
+        self.hops()
+            .iter()
+            .fold(Price::default(), |price, hop| Price {
+                latency: price
+                    .latency
+                    .max(steps.min(most_steps(self.size)) * hop.link.latency),
+                per_byte: price
+                    .per_byte
+                    .max(steps / f64::from(self.size) * hop.link.per_byte / f64::from(hop.inner)),
+            })
+    }
+
+    /// An all-reduce, which works level by level, so that only sums cross the outer links.
+    pub fn all_reduce(&self) -> Price {
+        self.hops().iter().fold(Price::default(), |price, hop| {
+            let (inner, outer) = (f64::from(hop.inner), f64::from(hop.outer));
+            Price {
+                latency: price.latency
+                    + 2.0
+                        * (outer / inner - 1.0).min(most_steps(hop.outer / hop.inner + 1))
+                        * hop.link.latency,
+                per_byte: price
+                    .per_byte
+                    .max(2.0 * (1.0 - inner / outer) * hop.link.per_byte / inner),
+            }
+        })
+    }
+
+    /// An all-to-all, by the size of one rank's buffer. `leaving` scales what leaves a server.
+    pub fn all_to_all(&self, leaving: f64) -> Price {
+        self.hops().iter().fold(Price::default(), |price, hop| {
+            let share = f64::from(hop.outer - hop.inner) / f64::from(self.size);
+            let share = if hop.outer > self.per_server {
+                share * leaving
+            } else {
+                share
+            };
+            Price {
+                latency: price.latency + 2.0 * hop.link.latency,
+                per_byte: price.per_byte.max(share * hop.link.per_byte),
+            }
+        })
+    }
+
+    /// Every member sends to its neighbour, and all wait for the slowest link.
+    pub fn neighbour(&self) -> Price {
+        self.hops()
+            .iter()
+            .fold(Price::default(), |price, hop| Price {
+                latency: price.latency.max(hop.link.latency),
+                per_byte: price.per_byte.max(hop.link.per_byte),
+            })
+    }
+}

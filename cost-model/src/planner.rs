@@ -1,0 +1,235 @@
+//! One model, cluster, job and profile, ready to be asked about layouts.
+
+use core::ops::Range;
+
+use shardwright_topology::{Bytes, Cluster, Flops, Seconds};
+
+use crate::compute::Rates;
+use crate::model::Weights;
+use crate::split::Split;
+use crate::stages::{Blocks, Dealer};
+use crate::{
+    Constant, Estimate, Job, JobError, Layout, MemoryUse, Model, Precision, Profile, Rejection,
+};
+
+/// What no layout changes, worked out once.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Counts {
+    pub attention: Weights,
+    pub mlp: Weights,
+    pub expert: Weights,
+    pub beside_experts: Weights,
+    pub input: Weights,
+    pub output: Weights,
+    /// The share of expert layers among those after the leading dense ones.
+    pub expert_share: f64,
+    /// The work of the projection to the vocabulary, in mean layers.
+    pub head_in_layers: f64,
+    /// Keys that a query attends to, averaged over tokens and layers.
+    pub keys_seen: f64,
+    /// Weights in the layers that a token is multiplied by.
+    pub layer_weights: f64,
+}
+
+impl Counts {
+    fn new(model: &Model, job: &Job) -> Self {
+        let shape = model.architecture();
+        let (attention, mlp, expert, beside_experts) = (
+            model.attention(),
+            model.mlp(shape.mlp_width),
+            model.expert(),
+            model.beside_experts(),
+        );
+        let experts = shape.experts.unwrap_or_default();
+        let (layers, sparse) = (f64::from(shape.layers), f64::from(model.expert_layers()));
+        let mixture =
+            beside_experts.total() as f64 + f64::from(experts.top_k) * expert.total() as f64;
+        let layer_weights = layers * attention.total() as f64
+            + (layers - sparse) * mlp.total() as f64
+            + sparse * mixture;
+
+        let length = f64::from(job.seq_len);
+        let skipped = shape.window.map_or(0.0, |window| {
+            let beyond = (length - f64::from(window.tokens)).max(0.0);
+            f64::from(window.layers) / layers * beyond * beyond / (2.0 * length)
+        });
+        Self {
+            attention,
+            mlp,
+            expert,
+            beside_experts,
+            input: model.input(),
+            output: model.output(),
+            expert_share: sparse / f64::from(shape.layers - experts.leading_dense_layers),
+            head_in_layers: model.output().cut as f64 * layers / layer_weights,
+            keys_seen: length / 2.0 - skipped,
+            layer_weights,
+        }
+    }
+}
+
+/// Estimates, checks and searches the layouts of one job.
+#[derive(Clone, Copy, Debug)]
+pub struct Planner {
+    model: Model,
+    cluster: Cluster,
+    job: Job,
+    profile: Profile,
+    pub(crate) counts: Counts,
+    pub(crate) rates: Rates,
+}
+
+impl Planner {
+    /// Checks a job against its cluster.
+    ///
+    /// # Errors
+    /// If a count is 0 or above 2^24, the cluster is too small or lacks fp8, or the expert skew is below 1.
+    pub fn new(
+        model: &Model,
+        cluster: &Cluster,
+        job: &Job,
+        profile: &Profile,
+    ) -> Result<Self, JobError> {
+        let max = 1 << 24;
+        let counts = [
+            ("the number of devices", job.devices),
+            ("the sequence length", job.seq_len),
+            ("the global batch", job.global_batch),
+        ];
+        if let Some(&(what, value)) = counts.iter().find(|(_, value)| !(1..=max).contains(value)) {
+            return Err(JobError::OutOfRange { what, value, max });
+        }
+        if !(1.0..f64::INFINITY).contains(&job.expert_skew) {
+            return Err(JobError::Skew {
+                value: job.expert_skew,
+            });
+        }
+        if job.precision == Precision::Fp8 && cluster.device().peak_fp8().is_none() {
+            return Err(JobError::NoFp8);
+        }
+        if let Some(present) = cluster.devices().filter(|&present| present < job.devices) {
+            return Err(JobError::TooFewDevices {
+                needed: job.devices,
+                present,
+            });
+        }
+        cluster
+            .machine()
+            .levels()
+            .top_level(job.devices)
+            .map_err(JobError::Levels)?;
+        Ok(Self {
+            model: *model,
+            cluster: *cluster,
+            job: *job,
+            profile: *profile,
+            counts: Counts::new(model, job),
+            rates: Rates::new(cluster.device()),
+        })
+    }
+
+    /// The model.
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// The cluster.
+    pub fn cluster(&self) -> &Cluster {
+        &self.cluster
+    }
+
+    /// The job.
+    pub fn job(&self) -> &Job {
+        &self.job
+    }
+
+    /// The profile.
+    pub fn profile(&self) -> &Profile {
+        &self.profile
+    }
+
+    /// The same job under another profile.
+    #[must_use]
+    pub fn with_profile(&self, profile: &Profile) -> Self {
+        Self {
+            profile: *profile,
+            ..*self
+        }
+    }
+
+    /// The memory that tensors can fill, after the runtime's own needs and fragmentation.
+    pub fn usable_memory(&self) -> Bytes {
+        Bytes(
+            (self.cluster.device().memory().0 as f64 * self.profile.get(Constant::UsableMemory))
+                as u64,
+        )
+    }
+
+    /// The arithmetic of one step, forward and backward, with causal attention and no recomputation.
+    pub fn model_flops(&self) -> Flops {
+        let shape = self.model.architecture();
+        let widths = shape.latent.map_or(2 * shape.head_dim, |mla| {
+            shape.head_dim + mla.rope_dim + mla.value_dim
+        });
+        let attention = f64::from(shape.layers)
+            * f64::from(shape.heads)
+            * f64::from(widths)
+            * self.counts.keys_seen;
+        let per_token = self.counts.layer_weights + self.counts.output.cut as f64 + attention;
+        Flops(6.0 * per_token * f64::from(self.job.seq_len) * f64::from(self.job.global_batch))
+    }
+
+    /// The time and memory of a layout, whether or not it fits or would start.
+    ///
+    /// # Errors
+    /// Only if the layout has no meaning: a count is 0, or the degrees do not divide the devices, the batch or
+    /// the experts. [`Planner::check`] is stricter.
+    pub fn estimate(&self, layout: &Layout) -> Result<Estimate, Rejection> {
+        let split = Split::new(self, layout)?;
+        let blocks = Blocks::new(&split);
+        Ok(self.with_time(&split, &blocks, split.peak_memory(&blocks)))
+    }
+
+    pub(crate) fn with_time(&self, split: &Split, blocks: &Blocks, memory: MemoryUse) -> Estimate {
+        let time = split.step_time(blocks);
+        let Seconds(ideal) = self.cluster.device().peak().time_for(self.model_flops());
+        Estimate {
+            layout: split.layout,
+            dp: split.dp,
+            micro_batches: split.micro_batches,
+            mfu: ideal / f64::from(self.job.devices) / time.total().0,
+            time,
+            memory,
+            empty_stages: Dealer::new(split).starves(split.layout.pp),
+            usable_memory: self.usable_memory(),
+        }
+    }
+
+    /// Whether the profile's framework would start a layout. Memory is not judged.
+    ///
+    /// # Errors
+    /// The first reason why it would not.
+    pub fn check(&self, layout: &Layout) -> Result<(), Rejection> {
+        Split::new(self, layout)?.check()
+    }
+
+    /// The layers of each of the `pp × vpp` chunks, in order. Chunk `c` runs on stage `c % pp`.
+    ///
+    /// # Errors
+    /// As [`Planner::estimate`].
+    pub fn chunks(
+        &self,
+        layout: &Layout,
+    ) -> Result<impl ExactSizeIterator<Item = Range<u32>> + use<>, Rejection> {
+        let dealer = Dealer::new(&Split::new(self, layout)?);
+        Ok((0..layout.pp * layout.vpp).map(move |chunk| dealer.layers(chunk)))
+    }
+
+    /// How many ranks of a context-parallel group trade heads by all-to-all. The rest of `cp` is a ring.
+    ///
+    /// # Errors
+    /// As [`Planner::estimate`].
+    pub fn ulysses_degree(&self, layout: &Layout) -> Result<u32, Rejection> {
+        Ok(Split::new(self, layout)?.ulysses)
+    }
+}

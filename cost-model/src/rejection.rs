@@ -1,0 +1,119 @@
+//! Why a layout cannot be estimated, or would not start.
+
+use core::fmt;
+
+use crate::Framework;
+
+/// What is wrong with a layout.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "fields are named for the numbers they carry")]
+pub enum Rejection {
+    /// A degree or the micro-batch is 0.
+    #[non_exhaustive]
+    Zero { what: &'static str },
+    /// `factor` does not divide `count` things.
+    #[non_exhaustive]
+    Indivisible {
+        factor: &'static str,
+        value: u128,
+        count: u64,
+        things: &'static str,
+    },
+    /// `tp` neither divides the KV heads nor is a multiple of them.
+    #[non_exhaustive]
+    KvHeads { tp: u32, kv_heads: u32 },
+    /// A cut falls inside a block of fp8 weights that share a scale.
+    #[non_exhaustive]
+    Fp8Block {
+        matrix: &'static str,
+        width: u64,
+        parts: u32,
+        block: u32,
+    },
+    /// There are more pipeline chunks than the limit, which for a real job comes from its layers.
+    #[non_exhaustive]
+    TooManyChunks { chunks: u64, max: u32 },
+    /// Experts are spread, but the model has none.
+    NoExperts,
+    /// Something is offloaded, but the cluster has no host link.
+    NoHostLink,
+    /// The framework does not offer this combination.
+    #[non_exhaustive]
+    Unsupported {
+        framework: Framework,
+        what: &'static str,
+    },
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match *self {
+            Self::Zero { what } => write!(f, "{what} is 0, and must be at least 1"),
+            Self::Indivisible {
+                factor,
+                value,
+                count,
+                things,
+            } => {
+                write!(
+                    f,
+                    "{factor} is {value}, which does not divide the {count} {things}"
+                )
+            }
+            Self::KvHeads { tp, kv_heads } => {
+                write!(
+                    f,
+                    "tp is {tp}, which neither divides the {kv_heads} KV heads nor is a multiple of them"
+                )
+            }
+            Self::Fp8Block {
+                matrix,
+                width,
+                parts,
+                block,
+            } => {
+                write!(
+                    f,
+                    "cutting the {width} rows of {matrix} {parts} ways would split its fp8 blocks of {block}"
+                )
+            }
+            Self::TooManyChunks { chunks, max } => {
+                write!(
+                    f,
+                    "pp × vpp is {chunks}, but the layers can be dealt to at most {max} chunks"
+                )
+            }
+            Self::NoExperts => f.write_str("ep is above 1, but the model has no experts"),
+            Self::NoHostLink => {
+                f.write_str("offloading needs a host link, and the cluster has none")
+            }
+            Self::Unsupported {
+                framework: Framework::Generic,
+                what,
+            } => write!(f, "frameworks do not start {what}"),
+            Self::Unsupported { framework, what } => write!(f, "{framework} does not start {what}"),
+        }
+    }
+}
+
+impl core::error::Error for Rejection {}
+
+/// Divides `count` things by the product of some positive factors.
+pub(crate) fn divide(
+    count: u32,
+    things: &'static str,
+    factor: &'static str,
+    factors: &[u32],
+) -> Result<u32, Rejection> {
+    let value: u128 = factors.iter().map(|&factor| u128::from(factor)).product();
+    match u32::try_from(value) {
+        Ok(divisor) if count.is_multiple_of(divisor) => Ok(count / divisor),
+        _ => Err(Rejection::Indivisible {
+            factor,
+            value,
+            count: count.into(),
+            things,
+        }),
+    }
+}

@@ -1,0 +1,217 @@
+//! A layout whose arithmetic works out, and what follows from it.
+
+use crate::rejection::divide;
+use crate::{ContextExchange, Layout, Offload, Planner, Rejection};
+
+/// Bytes of a weight or an activation.
+pub(crate) const HALF: f64 = 2.0;
+
+/// Keeps a lenient estimate quick, far above any real pipeline.
+const MAX_CHUNKS: u32 = 1 << 14;
+
+/// The ranks that hold the same parameters, `stride` apart, of which `shards` neighbours share one copy.
+#[derive(Clone, Copy)]
+pub(crate) struct Replicas {
+    pub count: u32,
+    pub shards: u32,
+    pub stride: u32,
+}
+
+pub(crate) struct Split<'a> {
+    pub planner: &'a Planner,
+    pub layout: Layout,
+    pub dp: u32,
+    pub micro_batches: u32,
+    pub dense: Replicas,
+    pub experts: Replicas,
+    /// The part of `cp` that uses all-to-alls. The rest is a ring.
+    pub ulysses: u32,
+    /// A micro-batch's tokens on one rank, and those of them that it norms and routes.
+    pub tokens: f64,
+    pub own_tokens: f64,
+    /// Heads on the busiest rank.
+    pub heads: f64,
+    pub kv_heads: f64,
+    /// The width of a query or key head, and of a value head.
+    pub qk_dim: f64,
+    pub value_dim: f64,
+    /// Rows that the busiest rank's routed experts see in a micro-batch.
+    pub expert_rows: f64,
+}
+
+pub(crate) fn gcd(mut a: u32, mut b: u32) -> u32 {
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    a
+}
+
+impl<'a> Split<'a> {
+    pub fn new(planner: &'a Planner, layout: &Layout) -> Result<Self, Rejection> {
+        let (model, job) = (planner.model().architecture(), planner.job());
+        let Layout {
+            tp,
+            cp,
+            pp,
+            vpp,
+            ep,
+            etp,
+            micro_batch,
+            ..
+        } = *layout;
+        let counts = [
+            ("tp", tp),
+            ("cp", cp),
+            ("pp", pp),
+            ("vpp", vpp),
+            ("ep", ep),
+            ("etp", etp),
+        ];
+        let others = [
+            ("the micro-batch", micro_batch),
+            ("the shard group", layout.shard_group.unwrap_or(1)),
+        ];
+        if let Some(&(what, _)) = counts.iter().chain(&others).find(|(_, count)| *count == 0) {
+            return Err(Rejection::Zero { what });
+        }
+        let dp = divide(job.devices, "devices", "tp × cp × pp", &[tp, cp, pp])?;
+        let micro_batches = divide(
+            job.global_batch,
+            "sequences of the global batch",
+            "dp × micro-batch",
+            &[dp, micro_batch],
+        )?;
+        let chunks = u64::from(pp) * u64::from(vpp);
+        if chunks > MAX_CHUNKS.into() {
+            return Err(Rejection::TooManyChunks {
+                chunks,
+                max: MAX_CHUNKS,
+            });
+        }
+        if layout.offload != Offload::None && planner.cluster().machine().host_link().is_none() {
+            return Err(Rejection::NoHostLink);
+        }
+
+        let shards = layout.shard_group.unwrap_or(dp * cp);
+        divide(dp * cp, "replicas (dp × cp)", "the shard group", &[shards])?;
+        let dense = Replicas {
+            count: dp * cp,
+            shards,
+            stride: tp,
+        };
+        let experts = match model.experts {
+            None if ep > 1 => return Err(Rejection::NoExperts),
+            None => dense,
+            Some(experts) => {
+                divide(experts.routed, "experts", "ep", &[ep])?;
+                let count = divide(
+                    job.devices / pp,
+                    "devices of a pipeline stage",
+                    "ep × etp",
+                    &[ep, etp],
+                )?;
+                // Experts are sharded within the same block of ranks as the other parameters.
+                let shards = gcd(count, (shards * tp / (ep * etp)).max(1));
+                Replicas {
+                    count,
+                    shards,
+                    stride: ep * etp,
+                }
+            }
+        };
+
+        let (heads, kv_heads) = (model.heads.div_ceil(tp), model.kv_heads.div_ceil(tp));
+        let per_server = planner
+            .cluster()
+            .machine()
+            .levels()
+            .per_server()
+            .unwrap_or(job.devices);
+        let ulysses = match layout.cp_exchange {
+            ContextExchange::Ring => 1,
+            ContextExchange::Ulysses => cp,
+            ContextExchange::Hybrid => gcd(gcd(cp, kv_heads), (per_server / tp).max(1)),
+        };
+        let tokens = f64::from(job.seq_len) * f64::from(micro_batch) / f64::from(cp);
+        let own_tokens = if layout.sequence_parallel {
+            tokens / f64::from(tp)
+        } else {
+            tokens
+        };
+        let top_k = model.experts.map_or(0, |experts| experts.top_k);
+        let routed_tokens = if layout.sequence_parallel {
+            own_tokens * f64::from(etp)
+        } else {
+            tokens
+        };
+        Ok(Self {
+            planner,
+            layout: *layout,
+            dp,
+            micro_batches,
+            dense,
+            experts,
+            ulysses,
+            tokens,
+            own_tokens,
+            heads: heads.into(),
+            kv_heads: kv_heads.into(),
+            qk_dim: f64::from(model.head_dim + model.latent.map_or(0, |latent| latent.rope_dim)),
+            value_dim: model
+                .latent
+                .map_or(model.head_dim, |latent| latent.value_dim)
+                .into(),
+            expert_rows: routed_tokens * f64::from(top_k) * job.expert_skew.min(ep.into()),
+        })
+    }
+
+    pub fn model(&self) -> &crate::Architecture {
+        self.planner.model().architecture()
+    }
+
+    pub fn constant(&self, constant: crate::Constant) -> f64 {
+        self.planner.profile().get(constant)
+    }
+
+    pub fn hidden(&self) -> f64 {
+        self.model().hidden.into()
+    }
+
+    /// One rank's share of a width that `tp` cuts.
+    pub fn cut(&self, width: u32) -> f64 {
+        f64::from(width) / f64::from(self.layout.tp)
+    }
+
+    /// One rank's share of a routed expert's inner width.
+    pub fn expert_width(&self) -> f64 {
+        self.model().experts.map_or(0.0, |experts| {
+            f64::from(experts.width) / f64::from(self.layout.etp)
+        })
+    }
+
+    pub fn local_experts(&self) -> f64 {
+        self.model()
+            .experts
+            .map_or(0.0, |experts| f64::from(experts.routed / self.layout.ep))
+    }
+
+    /// Matrices that feed an MLP's activation function.
+    pub fn mlp_inputs(&self) -> f64 {
+        if self.model().gated { 2.0 } else { 1.0 }
+    }
+
+    /// The width on one rank of the keys and values together.
+    pub fn kv_width(&self) -> f64 {
+        self.kv_heads * (self.qk_dim + self.value_dim)
+    }
+
+    /// The width on one rank of the queries and attention's output together.
+    pub fn query_width(&self) -> f64 {
+        self.heads * (self.qk_dim + self.value_dim)
+    }
+
+    /// Keys and values after Ulysses has dealt out the heads, each rank getting at least one.
+    pub fn exchanged_kv_width(&self) -> f64 {
+        self.kv_heads.max(self.ulysses.into()) * (self.qk_dim + self.value_dim)
+    }
+}

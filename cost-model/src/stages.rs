@@ -1,0 +1,193 @@
+//! Which layers, and so which parameters, each pipeline stage holds.
+
+use core::ops::Range;
+
+use crate::model::Weights;
+use crate::split::Split;
+
+/// Deals the layers to the `pp × vpp` chunks. Chunk `c` runs on stage `c % pp`.
+#[derive(Clone, Copy)]
+pub(crate) struct Dealer {
+    layers: u32,
+    chunks: u32,
+    /// The fewest layers in a chunk, and the first of the chunks that have one more.
+    fewest: u32,
+    first_longer: u32,
+    /// A chunk's share of the work in layers, when the projection to the vocabulary counts as work.
+    balanced_share: Option<f64>,
+}
+
+impl Dealer {
+    pub fn new(split: &Split) -> Self {
+        let (layers, chunks) = (split.model().layers, split.layout.pp * split.layout.vpp);
+        let planner = split.planner;
+        let balanced = planner.profile().framework().balances_stages();
+        Self {
+            layers,
+            chunks,
+            fewest: layers / chunks,
+            // Odd layers go late, where fewer micro-batches are in flight, but not beside the loss.
+            first_longer: chunks - 1 - layers % chunks,
+            balanced_share: balanced
+                .then(|| (f64::from(layers) + planner.counts.head_in_layers) / f64::from(chunks)),
+        }
+    }
+
+    fn start(&self, chunk: u32) -> u32 {
+        match self.balanced_share {
+            _ if chunk == self.chunks => self.layers,
+            // A chunk ends with the layer that brings the work so far up to its share.
+            Some(share) if chunk > 0 => ((share * f64::from(chunk) - 0.01) as u32 + 1)
+                .max(chunk)
+                .min(self.layers),
+            _ => chunk * self.fewest + chunk.saturating_sub(self.first_longer),
+        }
+    }
+
+    /// Whether a stage would have nothing to do. When work is balanced, the head and the loss can each fill one.
+    pub fn starves(&self, pp: u32) -> bool {
+        pp > self.layers
+            || (self.balanced_share.is_some()
+                && self.chunks > 3
+                && self.layers(self.chunks - 3).is_empty())
+    }
+
+    pub fn layers(&self, chunk: u32) -> Range<u32> {
+        self.start(chunk)..self.start(chunk + 1)
+    }
+}
+
+/// What one stage holds.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Contents {
+    pub dense_layers: f64,
+    pub expert_layers: f64,
+    pub first: bool,
+    pub last: bool,
+}
+
+impl Contents {
+    pub fn layers(&self) -> f64 {
+        self.dense_layers + self.expert_layers
+    }
+}
+
+/// A run of neighbouring stages with equal contents.
+#[derive(Clone, Copy)]
+pub(crate) struct Stages {
+    pub index: u32,
+    pub count: u32,
+    pub contents: Contents,
+}
+
+/// Parameters on one rank, before any sharding by data parallelism.
+#[derive(Clone, Copy)]
+pub(crate) struct Parameters {
+    pub dense: f64,
+    pub experts: f64,
+}
+
+/// The parameters on one rank of each kind of block.
+pub(crate) struct Blocks {
+    pub dense_layer: f64,
+    pub expert_layer: Parameters,
+    pub input: f64,
+    pub output: f64,
+    /// What `input` and `output` share when they are on one stage.
+    tied: f64,
+}
+
+impl Blocks {
+    pub fn new(split: &Split) -> Self {
+        let (counts, model) = (&split.planner.counts, split.model());
+        let (tp, kv_heads) = (f64::from(split.layout.tp), f64::from(model.kv_heads));
+        let local = |w: Weights| {
+            w.cut as f64 / tp + w.kv as f64 * split.kv_heads / kv_heads + w.copied as f64
+        };
+        let attention = local(counts.attention);
+        let expert =
+            counts.expert.cut as f64 / f64::from(split.layout.etp) + counts.expert.copied as f64;
+        Self {
+            dense_layer: attention + local(counts.mlp),
+            expert_layer: Parameters {
+                dense: attention + local(counts.beside_experts),
+                experts: expert * split.local_experts(),
+            },
+            input: local(counts.input),
+            output: local(counts.output),
+            tied: if model.tied_embeddings {
+                counts.input.cut as f64 / tp
+            } else {
+                0.0
+            },
+        }
+    }
+
+    pub fn on(&self, stage: &Contents) -> Parameters {
+        let ends = match (stage.first, stage.last) {
+            (true, true) => self.input + self.output - self.tied,
+            (true, false) => self.input,
+            (false, true) => self.output,
+            (false, false) => 0.0,
+        };
+        Parameters {
+            dense: stage.dense_layers * self.dense_layer
+                + stage.expert_layers * self.expert_layer.dense
+                + ends,
+            experts: stage.expert_layers * self.expert_layer.experts,
+        }
+    }
+
+    /// The gradients that the first and last stages of a pipeline add up.
+    pub fn tied(&self) -> f64 {
+        self.tied
+    }
+}
+
+impl Split<'_> {
+    /// What some chunks hold together. `first` and `last` say whether they include the model's two ends.
+    pub fn contents(
+        &self,
+        chunks: impl Iterator<Item = Range<u32>>,
+        first: bool,
+        last: bool,
+    ) -> Contents {
+        let model = self.model();
+        let leading = model
+            .experts
+            .map_or(model.layers, |experts| experts.leading_dense_layers);
+        let (mut layers, mut later) = (0, 0);
+        for chunk in chunks {
+            layers += chunk.end - chunk.start;
+            later += chunk.end.max(leading) - chunk.start.max(leading);
+        }
+        let expert_layers = f64::from(later) * self.planner.counts.expert_share;
+        Contents {
+            dense_layers: f64::from(layers) - expert_layers,
+            expert_layers,
+            first,
+            last,
+        }
+    }
+
+    /// Every stage, with equal neighbours joined so that each kind is priced once.
+    pub fn stages(&self) -> impl Iterator<Item = Stages> {
+        let (dealer, pp, vpp) = (Dealer::new(self), self.layout.pp, self.layout.vpp);
+        let stage = move |index: u32| {
+            let chunks = (0..vpp).map(|round| dealer.layers(round * pp + index));
+            Stages {
+                index,
+                count: 1,
+                contents: self.contents(chunks, index == 0, index == pp - 1),
+            }
+        };
+        let mut each = (0..pp).map(stage).peekable();
+        core::iter::from_fn(move || {
+            let mut run = each.next()?;
+            while each.next_if(|next| next.contents == run.contents).is_some() {
+                run.count += 1;
+            }
+            Some(run)
+        })
+    }
+}

@@ -1,0 +1,120 @@
+//! A pipeline's passes, played out one by one.
+
+use alloc::vec;
+use alloc::vec::Vec;
+
+use shardwright_topology::Seconds;
+
+use crate::split::Split;
+use crate::stages::{Blocks, Dealer};
+use crate::time::Timer;
+use crate::{Layout, PipelineSchedule, Planner, Rejection};
+
+/// One micro-batch going through one chunk, in one direction.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[non_exhaustive]
+pub struct Pass {
+    /// The chunk, which runs on stage `chunk % pp`.
+    pub chunk: u32,
+    /// The micro-batch.
+    pub micro_batch: u32,
+    /// Whether it is the backward pass.
+    pub backward: bool,
+    /// When it starts.
+    pub start: Seconds,
+    /// When it ends.
+    pub end: Seconds,
+}
+
+/// The chunk, micro-batch and direction of a stage's `position`th pass, out of twice `each_way`.
+fn nth_pass(layout: &Layout, stage: u32, each_way: u32, position: u32) -> (u32, u32, bool) {
+    let Layout { pp, vpp, .. } = *layout;
+    let warm_up = match layout.schedule {
+        PipelineSchedule::GPipe if pp > 1 => each_way,
+        _ if vpp == 1 => pp - stage - 1,
+        _ => 2 * (pp - stage - 1) + (vpp - 1) * pp,
+    };
+    let warm_up = warm_up.min(each_way);
+    let (index, backward) = match position.checked_sub(warm_up) {
+        None => (position, false),
+        Some(_) if position >= 2 * each_way - warm_up => (position - each_way, true),
+        Some(steady) if steady % 2 == 0 => (warm_up + steady / 2, false),
+        Some(steady) => (steady / 2, true),
+    };
+    // Micro-batches go through the chunks in groups of `pp`.
+    let round = index / pp % vpp;
+    let round = if backward { vpp - 1 - round } else { round };
+    (
+        round * pp + stage,
+        index / (pp * vpp) * pp + index % pp,
+        backward,
+    )
+}
+
+impl Planner {
+    /// Plays out the pipeline for its first micro-batches: `most` of them, rounded up to a multiple of `pp`.
+    ///
+    /// At most 2^20 chunks' passes are played each way.
+    ///
+    /// # Errors
+    /// As [`Planner::check`].
+    pub fn timeline(&self, layout: &Layout, most: u32) -> Result<Vec<Pass>, Rejection> {
+        let split = Split::new(self, layout)?;
+        split.check()?;
+        let (blocks, dealer) = (Blocks::new(&split), Dealer::new(&split));
+        let timer = Timer::new(&split, &blocks);
+        let (pp, chunks) = (layout.pp, layout.pp * layout.vpp);
+        let micro_batches = split
+            .micro_batches
+            .min(most.min((1 << 20) / chunks).next_multiple_of(pp));
+        let durations = (0..chunks).map(|chunk| {
+            let contents = split.contents(
+                [dealer.layers(chunk)].into_iter(),
+                chunk == 0,
+                chunk == chunks - 1,
+            );
+            let work = timer.work(&contents, 1);
+            let forward = (work.total() - work.recompute) / 3.0;
+            [forward, work.total() - forward]
+        });
+        let durations: Vec<[f64; 2]> = durations.collect();
+
+        // A micro-batch's passes form one chain: up through the chunks and down again.
+        let mut chains = vec![(0, 0.0f64); micro_batches as usize];
+        let mut stages = vec![(0, 0.0f64); pp as usize];
+        let (each_way, mut passes) = (micro_batches * layout.vpp, Vec::new());
+        loop {
+            let played = passes.len();
+            for (stage, (position, free)) in (0..).zip(&mut stages) {
+                while *position < 2 * each_way {
+                    let (chunk, micro_batch, backward) =
+                        nth_pass(layout, stage, each_way, *position);
+                    let (link, ready) = &mut chains[micro_batch as usize];
+                    if *link
+                        != if backward {
+                            2 * chunks - 1 - chunk
+                        } else {
+                            chunk
+                        }
+                    {
+                        break;
+                    }
+                    let start = free.max(*ready);
+                    let end = start + durations[chunk as usize][usize::from(backward)];
+                    passes.push(Pass {
+                        chunk,
+                        micro_batch,
+                        backward,
+                        start: Seconds(start),
+                        end: Seconds(end),
+                    });
+                    (*position, *link, *free, *ready) = (*position + 1, *link + 1, end, end);
+                }
+            }
+            if passes.len() == played {
+                return Ok(passes);
+            }
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Profile files.
+
+use std::path::Path;
+
+use shardwright_cost_model::{Constant, Framework, Profile};
+
+use crate::Error;
+use crate::input::{CONFIG_LIMIT, Fields, parse_json, parse_toml, read_text};
+
+const VERSION: u32 = 1;
+
+/// The framework that a name stands for, in either case and with `_` or `-`. `megatron` is Megatron-Core.
+pub fn framework_named(name: &str) -> Option<Framework> {
+    match name.trim().to_lowercase().replace(['_', ' '], "-").as_str() {
+        "megatron" | "megatron-bridge" => Some(Framework::MegatronCore),
+        "mindspeed-llm" => Some(Framework::MindSpeed),
+        name => Framework::from_name(name),
+    }
+}
+
+/// Reads a profile file.
+///
+/// # Errors
+/// If it cannot be read, or as [`parse_profile`].
+pub fn read_profile(path: impl AsRef<Path>) -> Result<Profile, Error> {
+    parse_profile(
+        &read_text(path.as_ref(), CONFIG_LIMIT)?,
+        &path.as_ref().display().to_string(),
+    )
+}
+
+/// Reads a profile in TOML or JSON. Constants that it leaves out keep the framework's built-in values.
+///
+/// # Errors
+/// If a key or the version is unknown, or a constant is out of range. The message names `place`.
+pub fn parse_profile(text: &str, place: &str) -> Result<Profile, Error> {
+    let is_json = text
+        .trim_start_matches('\u{feff}')
+        .trim_start()
+        .starts_with('{');
+    let value = if is_json {
+        parse_json(text, place)?
+    } else {
+        parse_toml(text, place)?
+    };
+    let file = Fields::new(&value, place)?;
+    if let Some(version) = file.count("version")?.filter(|&version| version != VERSION) {
+        return Err(file.error(format!(
+            "this is a profile of version {version}; only version {VERSION} can be read"
+        )));
+    }
+    file.only(&["version", "framework", "constants"])?;
+    let frameworks: Vec<_> = Framework::ALL
+        .iter()
+        .map(|&framework| (framework.name(), framework))
+        .collect();
+    let base = Profile::of(
+        file.choice("framework", &frameworks)?
+            .unwrap_or(Framework::Generic),
+    );
+    let constants = file.required("constants", Fields::object)?;
+    constants.only(
+        &Constant::ALL
+            .iter()
+            .map(|constant| constant.name())
+            .collect::<Vec<_>>(),
+    )?;
+    Constant::ALL.iter().try_fold(base, |profile, &constant| {
+        match constants.number(constant.name())? {
+            Some(value) => profile
+                .with(constant, value)
+                .map_err(|error| constants.error(error)),
+            None => Ok(profile),
+        }
+    })
+}
+
+/// A profile as TOML, with each constant's meaning beside it.
+pub fn format_profile(profile: &Profile) -> String {
+    let line = |&constant: &Constant| {
+        format!(
+            "# {}\n{constant} = {:?}\n",
+            constant.meaning(),
+            profile.get(constant)
+        )
+    };
+    let constants: String = Constant::ALL.iter().map(line).collect();
+    format!(
+        "version = {VERSION}\nframework = \"{}\"\n\n[constants]\n{constants}",
+        profile.framework()
+    )
+}

@@ -1,0 +1,245 @@
+//! Tables of training runs.
+
+use std::path::Path;
+
+use serde_json::Value;
+use shardwright_cost_model::{
+    ContextExchange, Framework, Job, Layout, Model, Offload, PipelineSchedule, Planner, Precision,
+    Profile, Recompute, Run, Zero,
+};
+use shardwright_topology::{Bandwidth, Bytes, Cluster, Link, Machine, Seconds};
+
+use crate::input::{Fields, parse_json, read_text};
+use crate::table::{Record, records};
+use crate::{ClusterConfig, Error, ModelConfig, framework_named};
+
+const RUNS_LIMIT: Bytes = Bytes(256 << 20);
+
+/// One row of a table of runs. A bad row spoils no other.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct RunRow {
+    /// Its `id`, or else its position from 1.
+    pub id: Value,
+    /// The run, under its framework's built-in profile or else the default one. It can be estimated.
+    pub run: Result<Run, Error>,
+    /// What had to be assumed.
+    pub warnings: Vec<String>,
+}
+
+/// Reads a table of runs. A `model` or `cluster` that is a path is looked for from the table's folder.
+///
+/// # Errors
+/// If it cannot be read, or as [`parse_runs`].
+pub fn read_runs(path: impl AsRef<Path>) -> Result<Vec<RunRow>, Error> {
+    let path = path.as_ref();
+    rows(
+        &read_text(path, RUNS_LIMIT)?,
+        &path.display().to_string(),
+        Some(path.parent().unwrap_or(path)),
+    )
+}
+
+/// Reads runs from JSON lines, a JSON list or CSV. It opens no file, so rows must spell out their models and use
+/// preset clusters.
+///
+/// # Errors
+/// If the text is no such table, or has no rows. The message names `place`.
+pub fn parse_runs(text: &str, place: &str) -> Result<Vec<RunRow>, Error> {
+    rows(text, place, None)
+}
+
+fn rows(text: &str, place: &str, folder: Option<&Path>) -> Result<Vec<RunRow>, Error> {
+    let row = |(position, Record { place, value }): (u64, Record)| {
+        let id = value
+            .as_ref()
+            .ok()
+            .and_then(|value| value.get("id"))
+            .filter(|id| !id.is_null());
+        let (id, mut warnings) = (id.cloned().unwrap_or(position.into()), Vec::new());
+        let run = value.and_then(|value| run(&Fields::new(&value, &place)?, folder, &mut warnings));
+        RunRow { id, run, warnings }
+    };
+    let rows: Vec<_> = (1..)
+        .zip(records(text, place, "cluster")?)
+        .map(row)
+        .collect();
+    if rows.is_empty() {
+        Err(Error::invalid(place, "the table has no runs"))
+    } else {
+        Ok(rows)
+    }
+}
+
+fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Result<Run, Error> {
+    let config = model(row, folder)?;
+    warnings.extend_from_slice(config.warnings());
+    let framework = row.text("framework")?.map_or(Framework::Generic, |name| {
+        framework_named(name).unwrap_or_else(|| {
+            warnings.push(format!("framework {name:?} has no profile of its own"));
+            Framework::Generic
+        })
+    });
+    let (mut layout, dp) = (layout(row)?, row.count("dp")?);
+    let job = job(row, &layout, dp)?;
+    let planner = Planner::new(
+        config.model(),
+        &cluster(row, folder)?,
+        &job,
+        &Profile::of(framework),
+    );
+    let planner = planner.map_err(|error| row.error(error))?;
+    let estimate = planner
+        .estimate(&layout)
+        .map_err(|error| row.error(error))?;
+    if let Some(dp) = dp.filter(|&dp| dp != estimate.dp) {
+        return Err(row.error(format!(
+            "dp is {dp}, but tp, cp and pp leave {} of the {} devices",
+            estimate.dp, job.devices
+        )));
+    }
+    if row.is_null("vpp") {
+        layout.vpp = usual_vpp(config.model(), &layout, estimate.micro_batches);
+    }
+
+    let positive = |key| match row.number(key)? {
+        Some(value) if value <= 0.0 => {
+            Err(row.error(format!("{key} is {value}, and must be above 0")))
+        }
+        value => Ok(value),
+    };
+    let mut run = Run::unmeasured(planner, layout);
+    run.fitted = row.choice("status", &[("ok", true), ("oom", false)])?;
+    if run.fitted != Some(false) {
+        // That it fitted says little when the source does not know what was sharded or recomputed.
+        run.fitted = run
+            .fitted
+            .filter(|_| !row.is_null("zero") && !row.is_null("recompute"));
+        let steady = row.flag("time_noisy")? != Some(true);
+        run.step_time = positive("step_seconds")?.filter(|_| steady).map(Seconds);
+        run.peak_memory =
+            positive("peak_memory_gib")?.map(|gib| Bytes((gib * f64::from(1 << 30)) as u64));
+    }
+    Ok(run)
+}
+
+/// A source that says it does not know `vpp` is taken to interleave as tuned recipes do, up to four ways.
+fn usual_vpp(model: &Model, layout: &Layout, micro_batches: u32) -> u32 {
+    let interleaves = layout.pp > 1 && micro_batches.is_multiple_of(layout.pp);
+    if interleaves {
+        (model.architecture().layers / layout.pp).clamp(1, 4)
+    } else {
+        1
+    }
+}
+
+/// The model is an object, that object as text, a path, or columns of the row itself.
+fn model(row: &Fields, folder: Option<&Path>) -> Result<ModelConfig, Error> {
+    match (row.get("model"), folder) {
+        (Some(Value::Object(_)), _) => {
+            ModelConfig::from_fields(&row.required("model", Fields::object)?)
+        }
+        _ if row.get("model_type").is_some() => ModelConfig::from_fields(row),
+        (Some(Value::String(text)), _) if text.starts_with('{') => {
+            let config = parse_json(text, "model")
+                .and_then(|value| ModelConfig::from_fields(&Fields::new(&value, "model")?));
+            config.map_err(|error| row.error(error))
+        }
+        (Some(Value::String(path)), Some(folder)) => {
+            ModelConfig::read(folder.join(path)).map_err(|error| row.error(error))
+        }
+        _ => Err(row
+            .error("model is missing; give the keys of its config.json, or the path of that file")),
+    }
+}
+
+fn cluster(row: &Fields, folder: Option<&Path>) -> Result<Cluster, Error> {
+    let name = row.required("cluster", Fields::text)?;
+    let cluster = match (
+        crate::cluster::preset(name),
+        folder.map(|folder| folder.join(name)),
+    ) {
+        (Ok(preset), _) => preset.cluster(),
+        (Err(_), Some(path)) if path.is_file() => *ClusterConfig::load(path)
+            .map_err(|error| row.error(error))?
+            .cluster(),
+        (Err(problem), _) => return Err(row.error(problem)),
+    };
+    let machine = cluster.machine();
+    let (Some(gbit), Some(per_server)) = (
+        row.number("inter_node_gbit")?,
+        machine.levels().per_server(),
+    ) else {
+        return Ok(cluster);
+    };
+    let mut links = machine.links().to_vec();
+    if let [_, .., network] = &mut links[..] {
+        *network = Bandwidth::from_gb_per_s(gbit / 8.0 / f64::from(per_server))
+            .and_then(|bandwidth| {
+                Link::new(bandwidth, network.latency())?.with_efficiency(network.efficiency())
+            })
+            .map_err(|_| row.error(format!("inter_node_gbit is {gbit}, and must be above 0")))?;
+    }
+    let rewired = Machine::new(*machine.levels(), &links).map_err(|error| row.error(error))?;
+    Ok(Cluster::new(
+        machine
+            .host_link()
+            .map_or(rewired, |&link| rewired.with_host_link(link)),
+        *cluster.device(),
+    ))
+}
+
+fn named<T: Copy + ToString>(row: &Fields, key: &str, all: &[T]) -> Result<Option<T>, Error> {
+    let names: Vec<String> = all.iter().map(T::to_string).collect();
+    row.choice(
+        key,
+        &names
+            .iter()
+            .map(String::as_str)
+            .zip(all.iter().copied())
+            .collect::<Vec<_>>(),
+    )
+}
+
+fn layout(row: &Fields) -> Result<Layout, Error> {
+    let degree = |key| Ok::<_, Error>(row.count(key)?.unwrap_or(1));
+    let mut layout = Layout::default();
+    (layout.tp, layout.cp, layout.pp) = (degree("tp")?, degree("cp")?, degree("pp")?);
+    (layout.vpp, layout.ep, layout.micro_batch) =
+        (degree("vpp")?, degree("ep")?, degree("micro_batch")?);
+    layout.etp = row
+        .count("etp")?
+        .unwrap_or(if layout.ep > 1 { 1 } else { layout.tp });
+    let stage = row.count("zero")?.unwrap_or(1);
+    layout.zero = *Zero::ALL
+        .get(stage as usize)
+        .ok_or_else(|| row.error(format!("zero is {stage}, and must be from 0 to 3")))?;
+    layout.shard_group = row.count("shard_group")?;
+    layout.sequence_parallel = row.flag("sequence_parallel")?.unwrap_or(true);
+    layout.recompute = named(row, "recompute", Recompute::ALL)?.unwrap_or(layout.recompute);
+    layout.cp_exchange =
+        named(row, "cp_exchange", ContextExchange::ALL)?.unwrap_or(layout.cp_exchange);
+    layout.schedule =
+        named(row, "pipeline_schedule", PipelineSchedule::ALL)?.unwrap_or(layout.schedule);
+    layout.offload = named(row, "offload", Offload::ALL)?.unwrap_or(layout.offload);
+    Ok(layout)
+}
+
+fn job(row: &Fields, layout: &Layout, dp: Option<u32>) -> Result<Job, Error> {
+    let product = dp.and_then(|dp| {
+        [layout.tp, layout.cp, layout.pp]
+            .into_iter()
+            .try_fold(dp, u32::checked_mul)
+    });
+    let devices = row.required("devices", |row, key| Ok(row.count(key)?.or(product)))?;
+    let mut job = Job::bf16(
+        devices,
+        row.required("seq_len", Fields::count)?,
+        row.required("global_batch", Fields::count)?,
+    );
+    job.precision = named(row, "precision", Precision::ALL)?.unwrap_or(job.precision);
+    job.flash_attention = row.flag("flash_attention")?.unwrap_or(true);
+    job.overlap = row.flag("comm_overlap")?.unwrap_or(true);
+    job.expert_skew = row.number("expert_skew")?.unwrap_or(1.0);
+    Ok(job)
+}

@@ -1,0 +1,209 @@
+//! `estimate`: one layout, or a table of runs.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow};
+use serde_json::{Value, json};
+use shardwright_config_io::{RunRow, read_runs};
+use shardwright_cost_model::{Estimate, Profile, Rejection, Run};
+
+use super::caveats;
+use super::job_args::{JobArgs, ProfileArgs, Setup};
+use super::layout_args::{FinerArgs, LayoutArgs};
+use super::report::{self, duration, estimate_json, gib, percent, warn};
+use crate::output::{Answer, Output};
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// A Hugging Face config.json, or a folder that holds one
+    #[arg(required_unless_present = "runs")]
+    model: Option<PathBuf>,
+    /// Estimate every row of a table of runs (JSON lines or CSV)
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "JobArgs", "LayoutArgs", "FinerArgs"])]
+    runs: Option<PathBuf>,
+    #[command(flatten)]
+    job: JobArgs,
+    #[command(flatten)]
+    layout: LayoutArgs,
+    #[command(flatten)]
+    finer: FinerArgs,
+    #[command(flatten)]
+    profile: ProfileArgs,
+}
+
+pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
+    if let Some(runs) = &args.runs {
+        return table_of_runs(runs, args.profile.load()?.as_ref(), out);
+    }
+    let setup = args.job.load(
+        args.model.as_ref().context("give a model or --runs")?,
+        &args.profile,
+    )?;
+    let layout = args.layout.space(&args.finer).pinned_layout();
+    let estimate = setup
+        .planner
+        .estimate(&layout)
+        .map_err(|rejection| match rejection {
+            Rejection::Indivisible { factor, .. }
+                if factor.contains("etp") && args.layout.etp.is_none() && layout.tp > 1 =>
+            {
+                anyhow!("{rejection} (--etp defaults to --tp)")
+            }
+            _ => rejection.into(),
+        })?;
+    if out.wants_json() {
+        out.json(&estimate_json(&setup.planner, &estimate))?;
+    } else {
+        describe(&setup, &estimate, out)?;
+    }
+    Ok(Answer::Yes)
+}
+
+fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Result<()> {
+    let (planner, step, peak) = (
+        &setup.planner,
+        estimate.time.total(),
+        estimate.memory.total().gib(),
+    );
+    writeln!(
+        out,
+        "{}: {}",
+        report::title(setup),
+        report::subtitle(planner)
+    )?;
+    writeln!(
+        out,
+        "{}; dp {}, {} micro-batches\n",
+        estimate.layout, estimate.dp, estimate.micro_batches
+    )?;
+
+    let times = estimate
+        .time
+        .parts()
+        .filter(|(_, part)| part.0 > 0.0)
+        .chain([("total", step)]);
+    let rows =
+        times.map(|(name, part)| vec![name.to_owned(), duration(part), percent(part.0 / step.0)]);
+    out.table(&["step", "time", "share"], &rows.collect::<Vec<_>>())?;
+    writeln!(out)?;
+    let sizes = estimate
+        .memory
+        .parts()
+        .map(|(name, part)| (name, part.gib()))
+        .filter(|(_, size)| *size > 0.0);
+    let rows = sizes
+        .chain([("total", peak)])
+        .map(|(name, size)| vec![name.to_owned(), gib(size), percent(size / peak)]);
+    out.table(&["memory", "size", "share"], &rows.collect::<Vec<_>>())?;
+
+    let rate = report::rounded(report::tokens_per_second(planner, estimate));
+    writeln!(
+        out,
+        "\nMFU {}, {rate} tokens a second.",
+        percent(estimate.mfu)
+    )?;
+    let (headroom, usable) = (estimate.headroom_gib(), gib(estimate.usable_memory.gib()));
+    if estimate.fits() {
+        writeln!(
+            out,
+            "It fits, leaving {} of the {usable} usable.",
+            gib(headroom)
+        )?;
+    } else if headroom < 0.0 {
+        writeln!(
+            out,
+            "It does not fit: it needs {} more than the {usable} usable.",
+            gib(-headroom)
+        )?;
+    }
+    if let Err(rejection) = planner.check(&estimate.layout) {
+        writeln!(out, "`plan` would not offer it: {rejection}.")?;
+    }
+    let caveat = caveats::line(&caveats::unmeasured(setup, &[*estimate]));
+    for line in report::cost_of_identical_bits(planner, estimate)
+        .into_iter()
+        .chain(caveat)
+    {
+        writeln!(out, "{line}")?;
+    }
+    Ok(())
+}
+
+/// Shows each distinct warning once, however many rows raise it.
+pub fn warn_once(rows: &[RunRow]) {
+    rows.iter()
+        .flat_map(|row| &row.warnings)
+        .collect::<BTreeSet<_>>()
+        .into_iter()
+        .for_each(warn);
+}
+
+fn table_of_runs(
+    path: &Path,
+    profile: Option<&Profile>,
+    out: &mut Output,
+) -> anyhow::Result<Answer> {
+    let rows = read_runs(path)?;
+    warn_once(&rows);
+    let (mut table, mut first_error, mut any_answer) = (Vec::new(), None, false);
+    for RunRow { id, run, .. } in rows {
+        let answer = run.map_err(anyhow::Error::from).and_then(|mut run| {
+            run.planner = run
+                .planner
+                .with_profile(profile.unwrap_or(run.planner.profile()));
+            Ok((run, run.planner.estimate(&run.layout)?))
+        });
+        if out.wants_json() {
+            let mut line = serde_json::Map::from_iter([("id".to_owned(), id)]);
+            if let Value::Object(fields) = match &answer {
+                Ok((run, estimate)) => estimate_json(&run.planner, estimate),
+                Err(error) => json!({"error": error.to_string()}),
+            } {
+                line.extend(fields);
+            }
+            out.json(&line)?;
+        } else {
+            let name = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
+            match &answer {
+                Ok((run, estimate)) => table.push(run_cells(name, run, estimate)),
+                Err(error) => warn(format!("no estimate for {name}: {error}")),
+            }
+        }
+        any_answer |= answer.is_ok();
+        first_error = first_error.or(answer.err());
+    }
+    if let Some(error) = first_error.filter(|_| !any_answer) {
+        return Err(error.context("no row could be estimated"));
+    }
+    if !out.wants_json() {
+        out.table(
+            &[
+                "id", "step", "measured", "error", "MFU", "memory", "measured", "fits",
+            ],
+            &table,
+        )?;
+    }
+    Ok(Answer::Yes)
+}
+
+fn run_cells(name: String, run: &Run, estimate: &Estimate) -> Vec<String> {
+    let (step, or_dash) = (estimate.time.total(), |cell: Option<String>| {
+        cell.unwrap_or_else(|| "-".to_owned())
+    });
+    vec![
+        name,
+        duration(step),
+        or_dash(run.step_time.map(duration)),
+        or_dash(
+            run.step_time
+                .map(|measured| percent(step.0 / measured.0 - 1.0)),
+        ),
+        percent(estimate.mfu),
+        gib(estimate.memory.total().gib()),
+        or_dash(run.peak_memory.map(|measured| gib(measured.gib()))),
+        if estimate.fits() { "yes" } else { "no" }.to_owned(),
+    ]
+}

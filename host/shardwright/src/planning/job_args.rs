@@ -1,0 +1,163 @@
+//! The flags that describe a job, and loading what they name.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+use shardwright_config_io::input::unknown_name;
+use shardwright_config_io::{ClusterConfig, ModelConfig, framework_named, read_profile};
+use shardwright_cost_model::{Determinism, Framework, Job, Planner, Precision, Profile};
+
+use super::layout_args::{one_of, positive};
+use super::report::warn;
+
+/// The default global batch holds at least this many tokens.
+const USUAL_TOKENS: u32 = 1 << 22;
+
+fn framework(name: &str) -> Result<Framework, String> {
+    let known: Vec<_> = Framework::ALL
+        .iter()
+        .map(|framework| framework.name())
+        .collect();
+    framework_named(name).ok_or_else(|| unknown_name("framework", name, &known))
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Constants")]
+pub struct ProfileArgs {
+    /// A built-in profile: default, megatron-core, megatron-lm, megatron-deepspeed, mindspeed, nanotron, torchtitan or composer-fsdp
+    #[arg(long, value_name = "NAME", value_parser = framework)]
+    pub framework: Option<Framework>,
+    /// A profile that `calibrate` wrote
+    #[arg(long, value_name = "FILE", conflicts_with = "framework")]
+    profile: Option<PathBuf>,
+}
+
+impl ProfileArgs {
+    pub fn load(&self) -> anyhow::Result<Option<Profile>> {
+        Ok(self
+            .profile
+            .as_ref()
+            .map(read_profile)
+            .transpose()?
+            .or(self.framework.map(Profile::of)))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Leaves {
+    /// The bits do not depend on how ranks are placed on servers
+    Ranks,
+    /// Nor on the number of ranks
+    MicroBatches,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Job")]
+pub struct JobArgs {
+    /// A preset (see `shardwright clusters`) or a TOML file
+    #[arg(long, value_name = "CLUSTER")]
+    cluster: Option<PathBuf>,
+    /// Devices in the job; a cluster file may give them instead
+    #[arg(long, value_name = "N", value_parser = positive)]
+    devices: Option<u32>,
+    /// Tokens in a sequence [default: 4096, or the model's limit if less]
+    #[arg(long, value_name = "S", value_parser = positive)]
+    seq_len: Option<u32>,
+    /// Sequences in a step [default: a multiple of the devices that holds 4M tokens]
+    #[arg(long, value_name = "B", value_parser = positive)]
+    global_batch: Option<u32>,
+    /// The type of the matrix products [default: bf16]
+    #[arg(long, value_name = "TYPE", value_parser = one_of(Precision::ALL, Precision::name))]
+    precision: Option<Precision>,
+    /// Tokens on the busiest rank of an expert group, over the mean [default: 1]
+    #[arg(long, value_name = "RATIO")]
+    expert_skew: Option<f64>,
+    /// Attention writes its scores to memory
+    #[arg(long)]
+    no_flash_attention: bool,
+    /// Communication never runs beside computation
+    #[arg(long)]
+    no_overlap: bool,
+    /// Sum gradients with Shardwright's deterministic collectives, with these as the sum's leaves
+    #[arg(long, value_name = "LEAVES", num_args = 0..=1, default_missing_value = "ranks")]
+    deterministic: Option<Leaves>,
+    /// With --deterministic: gradients are 16-bit, and their partial sums travel in this type
+    #[arg(long, value_name = "TYPE", value_parser = ["f32"], requires = "deterministic")]
+    accumulate: Option<String>,
+}
+
+/// A job with the names that its user knows it by.
+pub struct Setup {
+    pub planner: Planner,
+    pub model_name: String,
+    pub cluster: ClusterConfig,
+}
+
+impl JobArgs {
+    pub fn load(&self, model: &Path, profile: &ProfileArgs) -> anyhow::Result<Setup> {
+        let config = ModelConfig::read(model)?;
+        config
+            .warnings()
+            .iter()
+            .for_each(|warning| warn(format!("{}: {warning}", model.display())));
+        let cluster = self
+            .cluster
+            .as_ref()
+            .context("--cluster is required; `shardwright clusters` lists the presets")?;
+        let cluster = ClusterConfig::load(cluster)?;
+        let devices = self
+            .devices
+            .or(cluster.cluster().devices())
+            .context("--devices is required")?;
+        let limit = config
+            .max_positions()
+            .filter(|&limit| limit > 0)
+            .unwrap_or(u32::MAX);
+        let seq_len = self.seq_len.unwrap_or(limit.min(4096));
+        if seq_len > limit {
+            warn(format!(
+                "the config provides for sequences of {limit} tokens, not {seq_len}"
+            ));
+        }
+        let usual_batch = devices.saturating_mul(
+            USUAL_TOKENS
+                .div_ceil(seq_len)
+                .div_ceil(devices)
+                .next_power_of_two(),
+        );
+
+        let mut job = Job::bf16(devices, seq_len, self.global_batch.unwrap_or(usual_batch));
+        job.precision = self.precision.unwrap_or(job.precision);
+        job.expert_skew = self.expert_skew.unwrap_or(job.expert_skew);
+        (job.flash_attention, job.overlap) = (!self.no_flash_attention, !self.no_overlap);
+        job.determinism = self.deterministic.map(|leaves| {
+            let mut mode = Determinism::default();
+            (mode.micro_batch_leaves, mode.wide) =
+                (leaves == Leaves::MicroBatches, self.accumulate.is_some());
+            mode
+        });
+        let planner = Planner::new(
+            config.model(),
+            cluster.cluster(),
+            &job,
+            &profile.load()?.unwrap_or_default(),
+        )?;
+        Ok(Setup {
+            planner,
+            model_name: model_name(model),
+            cluster,
+        })
+    }
+}
+
+/// The file's name, or its folder's if it is a plain `config.json`.
+fn model_name(path: &Path) -> String {
+    let name = match path.file_name() {
+        Some(name) if name == "config.json" => path.parent().and_then(Path::file_name),
+        name if path.is_dir() => name,
+        _ => path.file_stem(),
+    };
+    name.unwrap_or(path.as_os_str())
+        .to_string_lossy()
+        .into_owned()
+}

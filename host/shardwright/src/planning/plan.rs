@@ -1,0 +1,231 @@
+//! `plan`: the best layouts for a job.
+
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::bail;
+use serde_json::{Value, json};
+use shardwright_config_io::input::parse_size;
+use shardwright_cost_model::{Estimate, Offload, SearchReport, Space};
+use shardwright_topology::Bytes;
+
+use super::job_args::{JobArgs, ProfileArgs, Setup};
+use super::launch::{self, Launch};
+use super::layout_args::{FinerArgs, LayoutArgs, positive};
+use super::report::{self, estimate_json, gib, warn};
+use super::{caveats, page, save::save};
+use crate::output::{Answer, Output};
+
+/// About the median error of the memory estimate: a layout with less to spare may well not fit.
+const THIN_HEADROOM: f64 = 0.05;
+
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// A Hugging Face config.json, or a folder that holds one
+    model: PathBuf,
+    /// How many layouts to show
+    #[arg(long, value_name = "K", default_value = "10", value_parser = positive)]
+    top: u32,
+    /// Also write the plan as one self-contained page
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    /// Offer only layouts that leave this much usable memory free, such as 4GiB
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = headroom)]
+    headroom: Bytes,
+    /// Also try keeping activations or the optimizer in the host's memory
+    #[arg(long, conflicts_with = "offload")]
+    allow_offload: bool,
+    #[command(flatten)]
+    job: JobArgs,
+    #[command(flatten)]
+    layout: LayoutArgs,
+    #[command(flatten)]
+    finer: FinerArgs,
+    #[command(flatten)]
+    profile: ProfileArgs,
+}
+
+fn headroom(text: &str) -> anyhow::Result<Bytes> {
+    match parse_size(text)? {
+        size @ 1..1024 => bail!("that is {size} bytes; give it a unit, as in {size}GiB"),
+        size => Ok(Bytes(size)),
+    }
+}
+
+/// A finished search.
+pub struct Plan {
+    pub setup: Setup,
+    pub space: Space,
+    pub searched: u64,
+    /// Fastest first, and never empty.
+    pub layouts: Vec<Estimate>,
+    pub launches: Vec<Launch>,
+}
+
+impl Plan {
+    /// What a reader should know before acting on it, a sentence each.
+    pub fn notes(&self) -> Vec<String> {
+        let (planner, best) = (&self.setup.planner, &self.layouts[0]);
+        let (usable, whole) = (
+            best.usable_memory.gib(),
+            planner.cluster().device().memory().gib(),
+        );
+        let enough = (usable * THIN_HEADROOM).ceil();
+        let thin = (best.headroom_gib() < usable * THIN_HEADROOM).then(|| {
+            format!("The first layout's headroom is within the estimate's error; --headroom {enough}GiB keeps clear of it.")
+        });
+        let headroom = format!(
+            "Headroom is what is left of the {} that tensors can use, of {whole:.0} GiB.",
+            gib(usable)
+        );
+        let unmeasured = caveats::line(&caveats::unmeasured(&self.setup, &self.layouts));
+        [
+            Some(headroom),
+            thin,
+            report::cost_of_identical_bits(planner, best),
+            unmeasured,
+        ]
+        .into_iter()
+        .flatten()
+        .collect()
+    }
+}
+
+pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
+    let setup = args.job.load(&args.model, &args.profile)?;
+    let mut space = args.layout.space(&args.finer);
+    space.headroom = args.headroom;
+    space.offload = space.offload.filter(|_| !args.allow_offload);
+
+    // A huge --top needs no more room than there are layouts.
+    let room = if args.top > 1000 {
+        setup.planner.search(&space, &mut []).searched
+    } else {
+        u64::MAX
+    };
+    let mut layouts = vec![Estimate::default(); room.min(args.top.into()) as usize];
+    let search = setup.planner.search(&space, &mut layouts);
+    if let Some(rejection) = search.rejection {
+        bail!("no layout can start: {rejection}");
+    }
+    layouts.truncate(search.found);
+    let Some(best) = layouts.first() else {
+        if args.html.is_some() {
+            warn("no page is written, since nothing fits");
+        }
+        nothing_fits(&setup, &space, &search, out)?;
+        return Ok(Answer::No);
+    };
+
+    let launches = launch::for_each_framework(&setup.planner, &space, best);
+    let plan = Plan {
+        setup,
+        space,
+        searched: search.searched,
+        layouts,
+        launches,
+    };
+    if let Some(path) = &args.html {
+        let input = if args.model.is_dir() {
+            args.model.join("config.json")
+        } else {
+            args.model.clone()
+        };
+        save(path, &page::render(&plan)?, &input)?;
+    }
+    if out.wants_json() {
+        let mut answer = summary_json(&plan.setup, plan.searched, &plan.layouts);
+        answer["launch"] = plan
+            .launches
+            .iter()
+            .map(|launch| (launch.name, launch.json()))
+            .collect();
+        out.json(&answer)?;
+    } else {
+        describe(&plan, out)?;
+    }
+    Ok(Answer::Yes)
+}
+
+fn summary_json(setup: &Setup, searched: u64, layouts: &[Estimate]) -> Value {
+    let planner = &setup.planner;
+    json!({
+        "parameters": planner.model().parameters(),
+        "seq_len": planner.job().seq_len,
+        "global_batch": planner.job().global_batch,
+        "searched": searched,
+        "layouts": layouts.iter().map(|estimate| estimate_json(planner, estimate)).collect::<Value>(),
+        "unmeasured": caveats::unmeasured(setup, layouts),
+    })
+}
+
+fn describe(plan: &Plan, out: &mut Output) -> anyhow::Result<()> {
+    writeln!(
+        out,
+        "{}: {}",
+        report::title(&plan.setup),
+        report::subtitle(&plan.setup.planner)
+    )?;
+    writeln!(
+        out,
+        "The fastest that fit, of {} layouts searched:\n",
+        plan.searched
+    )?;
+    let (header, rows) = report::ranking(&plan.layouts);
+    out.table(&header, &rows)?;
+    writeln!(out, "\n{}", plan.notes().join("\n"))?;
+    for launch in &plan.launches {
+        writeln!(out, "\n{}", launch.heading())?;
+        for line in launch.shell_lines() {
+            writeln!(out, "  {line}")?;
+        }
+    }
+    Ok(())
+}
+
+fn nothing_fits(
+    setup: &Setup,
+    space: &Space,
+    search: &SearchReport,
+    out: &mut Output,
+) -> anyhow::Result<()> {
+    let Some(nearest) = search.nearest_miss else {
+        bail!("no layout agrees with these flags")
+    };
+    let short = space.headroom.gib() - nearest.headroom_gib();
+    if out.wants_json() {
+        let mut answer = summary_json(setup, search.searched, &[]);
+        answer["nearest"] = estimate_json(&setup.planner, &nearest);
+        answer["misses_by_gib"] = short.into();
+        return Ok(out.json(&answer)?);
+    }
+    writeln!(
+        out,
+        "{}: {}",
+        report::title(setup),
+        report::subtitle(&setup.planner)
+    )?;
+    writeln!(
+        out,
+        "Nothing fits, of {} layouts searched. The nearest misses by {}:",
+        search.searched,
+        gib(short)
+    )?;
+    let allowed = gib((nearest.usable_memory.gib() - space.headroom.gib()).max(0.0));
+    writeln!(
+        out,
+        "  {} needs {}, and {allowed} is usable.",
+        nearest.layout,
+        gib(nearest.memory.total().gib())
+    )?;
+    let offload = if space.offload == Some(Offload::None) {
+        ", or --allow-offload"
+    } else {
+        ""
+    };
+    Ok(writeln!(
+        out,
+        "Try more devices, shorter sequences or fewer pinned choices{offload}."
+    )?)
+}

@@ -1,0 +1,177 @@
+//! Estimates as JSON and as text.
+
+use std::fmt::Display;
+use std::io::Write;
+
+use serde_json::{Value, json};
+use shardwright_cost_model::{Determinism, Estimate, Planner, Zero};
+use shardwright_topology::Seconds;
+
+use super::job_args::Setup;
+use crate::output::printable;
+
+pub fn warn(message: impl Display) {
+    // There is nowhere left to report a failure of standard error.
+    let _ = writeln!(
+        std::io::stderr(),
+        "warning: {}",
+        printable(&message.to_string())
+    );
+}
+
+/// `time` is in seconds and adds up to `step_seconds`; `memory` is in GiB and adds up to `peak_memory_gib`.
+pub fn estimate_json(planner: &Planner, estimate: &Estimate) -> Value {
+    let layout = &estimate.layout;
+    json!({
+        "tp": layout.tp,
+        "pp": layout.pp,
+        "vpp": layout.vpp,
+        "dp": estimate.dp,
+        "cp": layout.cp,
+        "ep": layout.ep,
+        "etp": layout.etp,
+        "zero": layout.zero.stage(),
+        "shard_group": layout.shard_group,
+        "micro_batch": layout.micro_batch,
+        "recompute": layout.recompute,
+        "sequence_parallel": layout.sequence_parallel && layout.tp > 1,
+        "cp_exchange": layout.cp_exchange,
+        "pipeline_schedule": layout.schedule,
+        "offload": layout.offload,
+        "parameters": planner.model().parameters(),
+        "step_seconds": estimate.time.total(),
+        "tokens_per_second": tokens_per_second(planner, estimate),
+        "peak_memory_gib": estimate.memory.total().gib(),
+        "headroom_gib": estimate.headroom_gib(),
+        "fits": estimate.fits(),
+        "rejected": planner.check(layout).err().map(|rejection| rejection.to_string()),
+        "mfu": estimate.mfu,
+        "time": estimate.time,
+        "memory": estimate.memory.parts().map(|(name, size)| (name, size.gib())).collect::<Value>(),
+    })
+}
+
+pub fn tokens_per_second(planner: &Planner, estimate: &Estimate) -> f64 {
+    f64::from(planner.job().seq_len) * f64::from(planner.job().global_batch)
+        / estimate.time.total().0
+}
+
+pub fn duration(Seconds(seconds): Seconds) -> String {
+    if seconds < 1.0 {
+        format!("{:.1} ms", seconds * 1e3)
+    } else {
+        format!("{seconds:.2} s")
+    }
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+pub fn gib(size: f64) -> String {
+    format!("{size:.1} GiB")
+}
+
+pub fn rounded(count: f64) -> String {
+    let units = [(1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")];
+    let (scale, suffix) = units
+        .into_iter()
+        .find(|(scale, _)| count >= *scale)
+        .unwrap_or((1.0, ""));
+    format!("{:.1}{suffix}", count / scale)
+}
+
+pub fn title(setup: &Setup) -> String {
+    printable(&format!(
+        "{} on {} × {}",
+        setup.model_name,
+        setup.planner.job().devices,
+        setup.cluster.name()
+    ))
+}
+
+pub fn subtitle(planner: &Planner) -> String {
+    let (model, job) = (planner.model(), planner.job());
+    let active = model
+        .architecture()
+        .experts
+        .map(|_| format!(" ({} active)", rounded(model.active_parameters().0 as f64)));
+    format!(
+        "{} parameters{}, {} sequences of {} tokens a step, {}, {} profile",
+        rounded(model.parameters().0 as f64),
+        active.unwrap_or_default(),
+        job.global_batch,
+        job.seq_len,
+        job.precision,
+        planner.profile().framework(),
+    )
+}
+
+/// Numbered layouts as a header and rows. Columns that say nothing for any of them are left out.
+pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, Vec<Vec<String>>) {
+    type Cell = fn(&Estimate) -> String;
+    let any = |matters: fn(&Estimate) -> bool| layouts.iter().any(matters);
+    let columns: [(&str, bool, Cell); 15] = [
+        ("tp", true, |e| e.layout.tp.to_string()),
+        ("cp", true, |e| match e.layout.cp {
+            1 => "1".to_owned(),
+            cp => format!("{cp} {}", e.layout.cp_exchange),
+        }),
+        ("pp", true, |e| e.layout.pp.to_string()),
+        ("vpp", true, |e| e.layout.vpp.to_string()),
+        ("dp", true, |e| e.dp.to_string()),
+        ("ep", any(|e| e.layout.ep > 1), |e| e.layout.ep.to_string()),
+        (
+            "etp",
+            any(|e| e.layout.ep > 1 || e.layout.etp != e.layout.tp),
+            |e| e.layout.etp.to_string(),
+        ),
+        ("zero", true, |e| {
+            match e.layout.shard_group.filter(|_| e.layout.zero != Zero::Off) {
+                Some(ranks) => format!("{} over {ranks}", e.layout.zero),
+                None => e.layout.zero.to_string(),
+            }
+        }),
+        ("micro-batch", true, |e| e.layout.micro_batch.to_string()),
+        ("recompute", true, |e| e.layout.recompute.to_string()),
+        (
+            "offload",
+            any(|e| e.layout.offload != shardwright_cost_model::Offload::None),
+            |e| e.layout.offload.to_string(),
+        ),
+        ("step", true, |e| duration(e.time.total())),
+        ("MFU", true, |e| percent(e.mfu)),
+        ("memory", true, |e| gib(e.memory.total().gib())),
+        ("headroom", true, |e| gib(e.headroom_gib())),
+    ];
+    let shown = || columns.iter().filter(|column| column.1);
+    let row = |(place, estimate): (usize, &Estimate)| {
+        std::iter::once(place.to_string())
+            .chain(shown().map(|column| column.2(estimate)))
+            .collect()
+    };
+    (
+        std::iter::once("#")
+            .chain(shown().map(|column| column.0))
+            .collect(),
+        (1..).zip(layouts).map(row).collect(),
+    )
+}
+
+/// What the same layout would take with Shardwright's collectives, if the job uses the vendor's.
+pub fn cost_of_identical_bits(planner: &Planner, estimate: &Estimate) -> Option<String> {
+    let mut job = *planner.job();
+    if job.determinism.replace(Determinism::default()).is_some()
+        || estimate.dp * estimate.layout.cp == 1
+    {
+        return None;
+    }
+    let deterministic =
+        Planner::new(planner.model(), planner.cluster(), &job, planner.profile()).ok()?;
+    let time = deterministic.estimate(&estimate.layout).ok()?.time.total();
+    let change = 100.0 * (time.0 / estimate.time.total().0 - 1.0);
+    Some(format!(
+        "With deterministic gradient sums (--deterministic): {} a step ({change:+.1}%).",
+        duration(time)
+    ))
+}
