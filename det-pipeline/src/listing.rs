@@ -1,6 +1,7 @@
 //! A whole job's steps written out, to store, change, verify or time.
 
 use alloc::vec::Vec;
+use core::ops::Range;
 
 use crate::lowered::{self, Action, Transfer};
 use crate::plan::{Medium, Plan};
@@ -151,8 +152,12 @@ impl Promise {
 }
 
 impl<S> Listing<S> {
-    fn new<I: Iterator<Item = S>>(plan: &Plan<'_>, steps: impl Fn(u32, u64) -> I) -> Self {
-        let ranks = (0..plan.job.shape.ranks()).map(|rank| RankListing {
+    fn new<I: Iterator<Item = S>>(
+        plan: &Plan<'_>,
+        ranks: Range<u32>,
+        steps: impl Fn(u32, u64) -> I,
+    ) -> Self {
+        let ranks = (ranks.start..ranks.end.min(plan.job.shape.ranks())).map(|rank| RankListing {
             rank,
             stages: (0..plan.stage_count)
                 .map(|stage| steps(rank, stage).collect())
@@ -179,7 +184,12 @@ impl<S> Listing<S> {
 impl Schedule<'_> {
     /// Every step of every rank. The memory grows with the square of the number of ranks.
     pub fn list(&self) -> ScheduleListing {
-        Listing::new(&self.0, |rank, stage| {
+        self.list_ranks(0..u32::MAX)
+    }
+
+    /// Every step of those `ranks` that exist. Only a listing of all ranks can be verified.
+    pub fn list_ranks(&self, ranks: Range<u32>) -> ScheduleListing {
+        Listing::new(&self.0, ranks, |rank, stage| {
             let steps = self
                 .rank(rank)
                 .into_iter()
@@ -192,7 +202,12 @@ impl Schedule<'_> {
 impl Lowered<'_> {
     /// Every step of every rank. The memory grows with the square of the number of ranks.
     pub fn list(&self) -> LoweredListing {
-        Listing::new(&self.0, |rank, stage| {
+        self.list_ranks(0..u32::MAX)
+    }
+
+    /// Every step of those `ranks` that exist. Only a listing of all ranks can be verified.
+    pub fn list_ranks(&self, ranks: Range<u32>) -> LoweredListing {
+        Listing::new(&self.0, ranks, |rank, stage| {
             let steps = self
                 .rank(rank)
                 .into_iter()

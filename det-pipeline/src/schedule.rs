@@ -16,8 +16,8 @@ use crate::{BufferSizes, Error, Form, Job, Region};
 pub enum Access {
     /// All of them, as between threads. Nothing is copied before it is reduced.
     Everything,
-    /// Its scratch, and only for reading, as between processes that share one segment. The first
-    /// stage of a pass then reads nothing of another rank.
+    /// Only its scratch, as between processes that share one segment. The first stage of a pass
+    /// then touches nothing of another rank.
     ScratchOnly,
 }
 
@@ -72,10 +72,10 @@ pub enum Step<O> {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
 pub enum Publish {
-    /// A region of the rank's own scratch.
-    Scratch(Region),
-    /// The target region of every other rank on this server.
-    Server,
+    /// Another region of the rank's own.
+    Own(Region),
+    /// This region of every other rank on the server. It may be exactly one of the operands.
+    Neighbours(Region),
 }
 
 /// One operand of a tree, in postfix form: push it on a stack, then `merges` times replace the
@@ -150,6 +150,12 @@ impl<'a> Schedule<'a> {
     /// The stages in one pass over the buffer. No pass reads what another left in scratch.
     pub const fn stages_per_pass(&self) -> u64 {
         self.0.stages_per_pass
+    }
+
+    /// Whether the last stage of a pass touches nothing of another rank. With
+    /// [`Access::ScratchOnly`], the next pass may then reuse the scratch without a barrier.
+    pub fn passes_end_locally(&self) -> bool {
+        self.0.returns_in_slots()
     }
 
     /// The part of one rank.

@@ -176,13 +176,25 @@ impl Plan<'_> {
                 target: self.staged_input(block, reader, part, source.len),
             })
         });
+        let collected = (0..if stage.collect { me.devices } else { 0 }).filter_map(move |device| {
+            let piece = self
+                .piece_of(me.first + device, stage.pass)
+                .filter(|_| device != me.device())?;
+            let target = self.output(me.rank, &piece);
+            Some(Route {
+                source: self.staged_input(self.own_block(), device, 0, target.len),
+                target,
+            })
+        });
         let moves_only = stage.spread.is_none() && !stage.total;
         let own = if moves_only {
             self.own_copy(&stage, me)
         } else {
             None
         };
-        staged.chain(own.filter(|route| route.source != route.target))
+        staged
+            .chain(collected)
+            .chain(own.filter(|route| route.source != route.target))
     }
 
     fn own_copy(&self, stage: &Stage, me: Seat) -> Option<Route> {

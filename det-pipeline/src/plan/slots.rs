@@ -62,7 +62,7 @@ impl Slots {
         let relay = arrived + senders * parts;
         let relays = match plan.job.collective {
             Collective::Broadcast { .. } if staged => plan.lanes().into(),
-            _ if staged && plan.gathers() => blocks.min(3),
+            _ if staged && plan.gathers() && !plan.returns_in_slots() => blocks.min(3),
             _ => 0,
         };
         Self {

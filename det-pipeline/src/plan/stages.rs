@@ -35,6 +35,8 @@ pub(crate) struct Stage {
     pub fetch: Option<Block>,
     /// G: finished chunks go to everyone on the server.
     pub share: Option<Block>,
+    /// G of one server that shares only scratch: results come out of the slots that the inputs went into.
+    pub collect: bool,
     /// A step of a broadcast.
     pub hop: Option<u32>,
 }
@@ -121,6 +123,13 @@ impl Plan<'_> {
         self.medium == Medium::Memory(Access::Everything) && self.job.reduces() && self.gathers()
     }
 
+    /// Whether the reduction overwrites each staged input with the result. A cache line then only
+    /// moves from core to core and back, and is never shared and invalidated, which halves the time.
+    pub fn returns_in_slots(&self) -> bool {
+        let same_type = self.job.input_dtype() == self.job.reduction.dtype();
+        self.is_staged() && self.is_fused() && self.job.reduces() && self.gathers() && same_type
+    }
+
     pub(super) fn gathers(&self) -> bool {
         match self.job.collective {
             Collective::AllReduce => self.form != Form::Small,
@@ -151,7 +160,9 @@ impl Plan<'_> {
         let step = index % self.stages_per_pass;
         let before_gather = self.stages_before_gather();
         if let Some(step) = step.checked_sub(before_gather) {
-            if self.gathers() {
+            if self.returns_in_slots() {
+                stage.collect = true;
+            } else if self.gathers() {
                 stage.fetch = self.remote_block(step);
                 stage.share = match step.checked_sub(1) {
                     Some(fetched) => self.remote_block(fetched),

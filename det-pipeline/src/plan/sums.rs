@@ -173,10 +173,13 @@ impl Sum<'_> {
         let plan = self.plan;
         if !self.is_total || !plan.gathers() {
             None
+        } else if plan.returns_in_slots() {
+            let slot = plan.staged_input(plan.own_block(), self.me.device(), 0, self.len());
+            (self.me.devices > 1).then_some(Publish::Neighbours(slot))
         } else if plan.is_staged() {
-            Some(Publish::Scratch(plan.relay(plan.own_block(), self.len())))
+            Some(Publish::Own(plan.relay(plan.own_block(), self.len())))
         } else {
-            (self.me.devices > 1).then_some(Publish::Server)
+            (self.me.devices > 1).then_some(Publish::Neighbours(self.target()))
         }
     }
 

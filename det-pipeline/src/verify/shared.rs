@@ -31,9 +31,9 @@ impl ScheduleListing {
             }
             if self.job.access == Some(Access::ScratchOnly) {
                 for used in uses.iter().filter(|used| used.owner != used.by.rank) {
-                    let allowed = used.region.buffer == Buffer::Scratch && !used.writes;
+                    let allowed = used.region.buffer == Buffer::Scratch;
                     used.by
-                        .require(allowed, used.region, "other ranks only read scratch")?;
+                        .require(allowed, used.region, "other ranks only touch scratch")?;
                 }
             }
             // One pass may overwrite an operand, element for element.
@@ -56,12 +56,14 @@ fn targets(
     target: Region,
     publish: Option<Publish>,
 ) -> impl Iterator<Item = (u32, Region)> {
-    let (ranks, extra) = match publish {
-        Some(Publish::Server) => (shape.seat(rank).server_ranks(), None),
-        Some(Publish::Scratch(region)) => (rank..rank + 1, Some((rank, region))),
-        None => (rank..rank + 1, None),
-    };
-    ranks.map(move |rank| (rank, target)).chain(extra)
+    let published = shape
+        .seat(rank)
+        .server_ranks()
+        .filter_map(move |other| match publish? {
+            Publish::Own(region) => (other == rank).then_some((other, region)),
+            Publish::Neighbours(region) => (other != rank).then_some((other, region)),
+        });
+    published.chain([(rank, target)])
 }
 
 fn list_uses(

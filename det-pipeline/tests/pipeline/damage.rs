@@ -237,10 +237,11 @@ fn each_form_keeps_its_rules() {
     let private = shared_verdicts(Access::ScratchOnly, |step| {
         if let Step::Reduce {
             publish: publish @ Some(_),
+            target,
             ..
         } = step
         {
-            *publish = Some(Publish::Server);
+            *publish = Some(Publish::Neighbours(*target));
         }
     });
     assert_all!(private, Flaw::Malformed { .. });

@@ -19,7 +19,7 @@ impl Default for Options {
     fn default() -> Self {
         Self {
             timeout: Duration::from_secs(600),
-            scratch_bytes: 2 << 20,
+            scratch_bytes: 4 << 20,
             simd: Simd::detect(),
         }
     }
@@ -36,7 +36,7 @@ impl Options {
         }
     }
 
-    /// The scratch of each rank, whatever the size of a message; 2 MiB by default, and the same on
+    /// The scratch of each rank, whatever the size of a message; 4 MiB by default, and the same on
     /// all ranks. A rank also takes 0.3 MiB for flags, small messages and its outbox.
     pub fn with_scratch_bytes(self, scratch_bytes: u64) -> Self {
         Self {

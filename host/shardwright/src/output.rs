@@ -91,3 +91,11 @@ impl Write for Output {
         ignore_closed_pipe(self.stdout.flush(), ())
     }
 }
+
+/// A temporary file, to be given its name once it is whole. It gets the usual permissions.
+pub fn file_in(folder: &std::path::Path) -> io::Result<tempfile::NamedTempFile> {
+    let mut builder = tempfile::Builder::new();
+    #[cfg(unix)]
+    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
+    builder.tempfile_in(folder)
+}

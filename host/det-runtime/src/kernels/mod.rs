@@ -117,6 +117,42 @@ impl Simd {
         }
     }
 
+    /// Copies to or from memory that another core has in its cache. There, the string instruction
+    /// behind `memcpy` can take twice as long as plain vector loads and stores.
+    ///
+    /// # Safety
+    /// As for `ptr::copy_nonoverlapping`.
+    #[inline]
+    pub(crate) unsafe fn copy(self, to: *mut u8, from: *const u8, bytes: usize) {
+        // SAFETY: the caller's promise is passed on, and `detect` found these instructions.
+        unsafe {
+            let done = match self.0 {
+                #[cfg(target_arch = "x86_64")]
+                Instructions::Avx2 if bytes >= 512 => {
+                    // A tree of one operand, which is loaded and stored bit for bit.
+                    let (reduction, sources) = (
+                        Reduction::sum(DType::F32),
+                        &[Source {
+                            start: from,
+                            merges: 0,
+                        }],
+                    );
+                    4 * avx2::reduce(&Tree {
+                        reduction,
+                        source_dtype: DType::F32,
+                        finish: None,
+                        sources,
+                        targets: &[to],
+                        len: bytes / 4,
+                    })
+                }
+                _ => 0,
+            };
+            to.add(done)
+                .copy_from_nonoverlapping(from.add(done), bytes - done);
+        }
+    }
+
     /// Turns `leaf` into a partial sum in `target`.
     pub(crate) fn convert(self, reduction: Reduction, target: &mut [u8], leaf: &[u8]) {
         let len = leaf.len() / reduction.dtype().size() as usize;

@@ -86,7 +86,7 @@ impl Endpoint {
     /// Meets all ranks of the job. Returns whether they also pass their buffers alike.
     #[inline]
     pub(super) fn agree(&mut self, call: Call, payload: &[u8]) -> Result<bool, Error> {
-        self.board.post(call, payload);
+        self.board.post(call, payload, self.options.simd);
         self.meet()?;
         let board = &self.board;
         let is_whole_job = board.ranks().len() == self.servers.shape().ranks() as usize;

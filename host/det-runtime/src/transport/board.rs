@@ -21,7 +21,7 @@ use super::Neighbours;
 use super::fault::Fault;
 use super::mailbox::Outbox;
 use super::wait::Bell;
-use crate::{Call, Error, Options};
+use crate::{Call, Error, Options, Simd};
 
 /// Ranks on one board. Each barrier reads a flag of each.
 pub const MAX_RANKS: usize = 4096;
@@ -216,13 +216,16 @@ impl Board {
 
     /// Posts a call and some bytes, for the others to read between the next barrier and the one after.
     #[inline]
-    pub fn post(&mut self, call: Call, payload: &[u8]) {
+    pub fn post(&mut self, call: Call, payload: &[u8], simd: Simd) {
         let note = self.note(self.me, self.barrier + 1);
         // SAFETY: this rank has passed a barrier since anyone read this note, and nobody reads it
         // before the next. `payload_of` checks the length.
         unsafe {
-            Self::payload_of(note, payload.len())
-                .copy_from_nonoverlapping(payload.as_ptr(), payload.len());
+            simd.copy(
+                Self::payload_of(note, payload.len()),
+                payload.as_ptr(),
+                payload.len(),
+            );
             note.call.get().write(call);
         }
     }

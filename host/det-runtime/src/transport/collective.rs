@@ -178,13 +178,13 @@ impl Endpoint {
         Ok(())
     }
 
-    /// All stages after the first. Passes alternate between the halves of the scratch, so that no
-    /// barrier is needed between them or at the end.
+    /// All stages after the first. A pass that others may still be reading is followed by one in
+    /// the other half of the scratch, so that no barrier is needed between passes or at the end.
     fn run_staged(&mut self, schedule: &Schedule<'_>, buffers: &Buffers<'_>) -> Result<(), Error> {
         for stage in 1..schedule.stage_count() {
             self.run_stage(schedule, stage, buffers)?;
             if (stage + 1).is_multiple_of(schedule.stages_per_pass()) {
-                self.half ^= 1;
+                self.half ^= usize::from(!schedule.passes_end_locally());
             } else {
                 self.meet()?;
             }

@@ -222,15 +222,22 @@ impl Endpoint {
                     source_dtype = operand.region.dtype;
                 }
                 let shape = job.shape();
-                let (ranks, extra) = match publish {
-                    Some(Publish::Server) => {
-                        (shape.ranks_of(shape.server_of(me).unwrap_or(0)), None)
+                let (ranks, region) = match publish {
+                    Some(Publish::Neighbours(region)) => {
+                        (shape.ranks_of(shape.server_of(me).unwrap_or(0)), region)
                     }
-                    Some(Publish::Scratch(region)) => (me..me + 1, Some((me, region))),
-                    None => (me..me + 1, None),
+                    _ => (0..0, target),
                 };
+                let own = publish.and_then(|publish| {
+                    if let Publish::Own(region) = publish {
+                        Some((me, region))
+                    } else {
+                        None
+                    }
+                });
+                let neighbours = ranks.filter(|&rank| rank != me).map(|rank| (rank, region));
                 self.operands.targets.clear();
-                for (rank, region) in ranks.map(|rank| (rank, target)).chain(extra) {
+                for (rank, region) in neighbours.chain(own).chain([(me, target)]) {
                     self.operands
                         .targets
                         .push(self.address(buffers, rank, region));
@@ -283,8 +290,18 @@ impl Endpoint {
                     self.address(buffers, from, source),
                     self.address(buffers, me, target),
                 );
+                let (bytes, is_staged) = (
+                    source.size() as usize,
+                    [source.buffer, target.buffer].contains(&Buffer::Scratch),
+                );
                 // SAFETY: see above.
-                unsafe { to.copy_from_nonoverlapping(from, source.size() as usize) }
+                unsafe {
+                    if is_staged {
+                        self.options.simd.copy(to, from, bytes)
+                    } else {
+                        to.copy_from_nonoverlapping(from, bytes)
+                    }
+                }
             }
             // Its receiver shares the board, and copies it.
             Step::Send { .. } => {}

@@ -1,1 +1,43 @@
-fn main() {}
+//! One suite on all back ends, and faults with real processes. This binary also plays the ranks.
+
+#[cfg(target_os = "linux")]
+mod faults;
+mod launchers;
+#[cfg(feature = "mpi")]
+mod over_mpi;
+#[cfg(target_os = "linux")]
+mod processes;
+mod suite;
+mod threads;
+
+use libtest_mimic::{Arguments, Trial};
+
+type Test = (&'static str, fn());
+
+fn trials(group: &str, tests: &[Test]) -> Vec<Trial> {
+    let trial = |&(name, test): &Test| {
+        Trial::test(format!("{group}::{name}"), move || {
+            test();
+            Ok(())
+        })
+    };
+    tests.iter().map(trial).collect()
+}
+
+fn main() {
+    #[cfg(target_os = "linux")]
+    if let Ok(role) = std::env::var(processes::ROLE) {
+        #[cfg(feature = "mpi")]
+        if let Some(role) = role.strip_prefix("mpi ") {
+            return over_mpi::play(role);
+        }
+        return faults::play(&role);
+    }
+    let mut all = trials("threads", threads::TESTS);
+    all.extend(trials("launchers", launchers::TESTS));
+    #[cfg(target_os = "linux")]
+    all.extend(trials("processes", faults::TESTS));
+    #[cfg(feature = "mpi")]
+    all.extend(trials("mpi", over_mpi::TESTS));
+    libtest_mimic::run(&Arguments::from_args(), all).exit();
+}

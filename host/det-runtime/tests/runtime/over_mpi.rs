@@ -1,0 +1,136 @@
+//! The MPI back end, under Open MPI's `mpirun`, with one machine divided into servers.
+
+use std::process::Command;
+use std::time::Duration;
+
+use shardwright_det_runtime::{Communicator, Op, Options, Shape};
+
+use crate::processes::{Process, ROLE};
+use crate::{Test, faults, suite};
+
+pub const TESTS: &[Test] = &[
+    ("the_suite", the_suite),
+    (
+        "f14_interleaved_ranks_give_the_same_bits",
+        interleaved_ranks,
+    ),
+    ("a_stalled_rank_is_named_on_every_server", a_stalled_rank),
+    (
+        "a_killed_rank_is_named_where_mpirun_lets_the_job_live",
+        a_killed_rank,
+    ),
+    ("counts_above_2_to_the_31_go_in_pieces", huge_counts),
+];
+
+pub fn play(role: &str) {
+    let (role, argument) = role.split_once(' ').unwrap_or((role, ""));
+    match role {
+        "suite" => {
+            let shape =
+                Shape::from_ends(suite::SHAPES[argument.parse::<usize>().unwrap()]).unwrap();
+            let mut world = Communicator::mpi_with_servers(&suite::options(), |rank| {
+                shape.server_of(rank).unwrap()
+            })
+            .unwrap();
+            assert_eq!(world.shape().servers(), shape.servers());
+            suite::run(&mut world);
+        }
+        "interleaved" => {
+            let mut world =
+                Communicator::mpi_with_servers(&suite::options(), |rank| rank % 2).unwrap();
+            assert_eq!(world.shape().servers(), 8);
+            suite::run(&mut world);
+        }
+        "huge" => {
+            const LEN: usize = (1 << 31) + 5;
+            let mut world =
+                Communicator::mpi_with_servers(&Options::default(), |rank| rank).unwrap();
+            let (mut buffer, marks) = (vec![0u8; LEN], [0, 1 << 30, (1 << 31) - 1, LEN - 1]);
+            if world.rank() == 0 {
+                (1..)
+                    .zip(marks)
+                    .for_each(|(value, mark)| buffer[mark] = value);
+            }
+            world.broadcast(&mut buffer, 0).unwrap();
+            world.all_reduce(&mut buffer, Op::Sum).unwrap();
+            assert_eq!(marks.map(|mark| buffer[mark]), [2, 4, 6, 8]);
+        }
+        _ => {
+            let options = Options::default()
+                .with_timeout(Duration::from_secs(if role == "stall" { 2 } else { 600 }));
+            let mut world = Communicator::mpi_with_servers(&options, |rank| rank / 2).unwrap();
+            world.barrier().unwrap();
+            match (world.rank(), role) {
+                (3, "stall") => std::thread::sleep(Duration::from_secs(600)),
+                (3, _) => rustix::process::kill_process(
+                    rustix::process::getpid(),
+                    rustix::process::Signal::KILL,
+                )
+                .unwrap(),
+                _ => println!(
+                    "{}",
+                    faults::sum_for_ever(&mut world, "private").unwrap_err()
+                ),
+            }
+            // Until the test has heard all ranks, none may make `mpirun` end the job.
+            std::thread::sleep(Duration::from_secs(600));
+        }
+    }
+    println!("done");
+}
+
+fn mpirun(ranks: u64, flags: &[&str], role: &str) -> Process {
+    let mut command = Command::new("mpirun");
+    command.args(
+        "--oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo".split(' '),
+    );
+    command
+        .args(flags)
+        .args(["-n", &ranks.to_string()])
+        .arg(std::env::current_exe().unwrap());
+    if rustix::process::geteuid().is_root() {
+        command
+            .env("OMPI_ALLOW_RUN_AS_ROOT", "1")
+            .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
+    }
+    Process::start(command.env(ROLE, format!("mpi {role}")))
+}
+
+fn completes(ranks: u64, role: &str) {
+    let mut job = mpirun(ranks, &[], role);
+    (0..ranks).for_each(|_| assert_eq!(job.line(), "done", "{role}"));
+    assert!(job.succeeds());
+}
+
+fn the_suite() {
+    for (index, ends) in suite::SHAPES.iter().enumerate() {
+        completes(ends[ends.len() - 1], &format!("suite {index}"));
+    }
+}
+
+fn interleaved_ranks() {
+    completes(8, "interleaved");
+}
+
+fn huge_counts() {
+    completes(2, "huge");
+}
+
+fn three_ranks_say(mut job: Process, message: &str) {
+    let lines = [(); 3].map(|()| job.line());
+    // Unlike a kill, this lets `mpirun` end its ranks.
+    job.signal(rustix::process::Signal::TERM);
+    job.succeeds();
+    assert!(
+        lines.iter().all(|line| line.starts_with(message)),
+        "{lines:?}"
+    );
+}
+
+fn a_stalled_rank() {
+    three_ranks_say(mpirun(4, &[], "stall"), "rank 3 did not arrive within 2s");
+}
+
+fn a_killed_rank() {
+    three_ranks_say(mpirun(4, &["--enable-recovery"], "die"), "rank 3 is gone");
+}

@@ -1,0 +1,160 @@
+//! The thread back end.
+
+use std::time::Duration;
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use shardwright_det_runtime::{Communicator, Error, Op, Options, Shape, Simd, oracle};
+
+use crate::{Test, suite};
+
+pub const TESTS: &[Test] = &[
+    ("the_suite", the_suite),
+    (
+        "the_suite_on_portable_kernels",
+        the_suite_on_portable_kernels,
+    ),
+    (
+        "all_reduce_equals_the_oracle_on_every_shape_to_5_by_9",
+        every_shape,
+    ),
+    ("a_rank_that_leaves_is_named_at_once", a_rank_that_leaves),
+    (
+        "a_late_rank_finds_the_job_failed_and_touches_nothing",
+        a_late_rank,
+    ),
+    ("impossible_settings_are_errors", impossible_settings),
+];
+
+fn on_threads<R: Send>(
+    shape: Shape<'_>,
+    options: Options,
+    work: impl Fn(&mut Communicator) -> R + Sync,
+) -> Vec<R> {
+    let (ranks, work) = (Communicator::threads(shape, &options).unwrap(), &work);
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = ranks
+            .into_iter()
+            .map(|mut world| scope.spawn(move || work(&mut world)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .collect()
+    })
+}
+
+fn the_suite() {
+    for ends in suite::SHAPES {
+        on_threads(
+            Shape::from_ends(ends).unwrap(),
+            suite::options(),
+            suite::run,
+        );
+    }
+}
+
+fn the_suite_on_portable_kernels() {
+    on_threads(
+        Shape::new(1, 3).unwrap(),
+        suite::options().with_simd(Simd::PORTABLE),
+        suite::run,
+    );
+}
+
+fn every_shape() {
+    let config = Config {
+        cases: 2,
+        rng_seed: RngSeed::Fixed(3),
+        failure_persistence: None,
+        ..Config::default()
+    };
+    for (servers, devices) in
+        (1..=5).flat_map(|servers| (1..=9).map(move |devices| (servers, devices)))
+    {
+        let (shape, ranks) = (
+            Shape::new(servers, devices).unwrap(),
+            (servers * devices) as usize,
+        );
+        let outcome =
+            TestRunner::new(config.clone()).run(&(any::<u32>(), 0..3000usize), |(seed, half)| {
+                let len = 2 * half + 1;
+                let leaves: Vec<Vec<f32>> = (0..ranks as u64)
+                    .map(|rank| oracle::awkward_leaf(u64::from(seed) + rank, len + ranks))
+                    .collect();
+                let expected = oracle::reduce(&leaves, Op::Sum, devices).unwrap();
+                on_threads(shape, suite::options(), |world| {
+                    for len in [0, 1, ranks - 1, len] {
+                        let mut buffer = leaves[world.rank() as usize][..len].to_vec();
+                        world.all_reduce(&mut buffer, Op::Sum).unwrap();
+                        suite::assert_bits(&buffer, &expected[..len], (servers, devices, len));
+                    }
+                });
+                Ok(())
+            });
+        outcome.unwrap();
+    }
+}
+
+fn a_rank_that_leaves() {
+    on_threads(Shape::new(1, 3).unwrap(), Options::default(), |world| {
+        for _and_ever_after in 0..if world.rank() == 1 { 0 } else { 2 } {
+            assert!(matches!(
+                world.all_reduce(&mut [1.0; 9000], Op::Sum),
+                Err(Error::Gone { rank: 1, .. })
+            ));
+        }
+    });
+}
+
+fn a_late_rank() {
+    let options = Options::default().with_timeout(Duration::from_millis(100));
+    let [mut early, mut late] = Communicator::threads(Shape::new(1, 2).unwrap(), &options)
+        .unwrap()
+        .try_into()
+        .unwrap();
+    let (mut first, mut second) = (vec![1.0f32; 9000], vec![2.0f32; 9000]);
+    let error = early.all_reduce(&mut first, Op::Sum).unwrap_err();
+    assert_eq!(error.to_string(), "rank 1 did not arrive within 100ms");
+    // The early rank's arrival is still posted, with the address of its buffer.
+    assert!(matches!(
+        late.all_reduce(&mut second, Op::Sum),
+        Err(Error::Timeout { rank: 1, .. })
+    ));
+    assert!(first == [1.0; 9000] && second == [2.0; 9000]);
+}
+
+fn impossible_settings() {
+    let start = |ranks, scratch| {
+        Communicator::threads(
+            Shape::new(1, ranks).unwrap(),
+            &Options::default().with_scratch_bytes(scratch),
+        )
+    };
+    assert_eq!(
+        start(4097, 0).unwrap_err().to_string(),
+        "4097 ranks on one machine are more than 4096"
+    );
+    assert!(start(2, u64::MAX).is_err() && start(2, 1 << 62).is_err());
+    assert!(
+        start(1, 0).unwrap()[0]
+            .allocate::<f64>(usize::MAX / 4)
+            .is_err()
+    );
+    let errors = on_threads(
+        Shape::new(2, 2).unwrap(),
+        Options::default().with_scratch_bytes(0),
+        |world| {
+            world
+                .all_reduce(&mut [1.0f32; 9], Op::Sum)
+                .unwrap_err()
+                .to_string()
+        },
+    );
+    assert!(
+        errors
+            .iter()
+            .all(|error| error.starts_with("a scratch of 0 bytes is too small")),
+        "{errors:?}"
+    );
+}
