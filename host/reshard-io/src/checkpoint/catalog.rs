@@ -29,6 +29,8 @@ pub(crate) struct Catalog {
     pub missing: Option<String>,
     /// A file that may rightly be absent, to be named if a tensor has a hole.
     pub suspect: Option<String>,
+    /// Why a file could not be read. It too is reported with a tensor that suffers from it.
+    pub unreadable: Option<Error>,
     numbers: HashMap<Arc<str>, u32>,
     tensors: Vec<Tensor>,
     geometries: HashMap<Geometry, u32>,
@@ -42,6 +44,7 @@ impl Catalog {
             notes: Vec::new(),
             missing: None,
             suspect: None,
+            unreadable: None,
             numbers: HashMap::new(),
             tensors: Vec::new(),
             geometries: HashMap::new(),
@@ -149,6 +152,7 @@ impl Catalog {
             notes,
             missing,
             suspect,
+            unreadable,
             numbers,
             mut tensors,
             geometries,
@@ -163,6 +167,7 @@ impl Catalog {
         let region = |piece: &Piece| &geometries[piece.geometry as usize].region;
 
         tensors.sort_unstable_by(|a, b| a.info.name.cmp(&b.info.name));
+        let mut holes = Vec::new();
         for tensor in &mut tensors {
             tensor.arrange(region);
             let (name, tiles) = (tensor.info.name(), &tensor.pieces[..tensor.tiles]);
@@ -170,16 +175,7 @@ impl Catalog {
                 &tensor.info.shape,
                 &tiles.iter().map(region).collect::<Vec<_>>(),
             ) {
-                Some(Flaw::Hole(hole)) => {
-                    let cause = missing
-                        .or(suspect)
-                        .map(|file| format!("{file} is missing, and "))
-                        .unwrap_or_default();
-                    return Err(Error::incomplete(
-                        &path,
-                        format!("{cause}no file holds {hole} of tensor {name:?}"),
-                    ));
-                }
+                Some(Flaw::Hole(hole)) => holes.push((tensor.info.name.clone(), hole)),
                 Some(Flaw::Overlap(a, b)) => {
                     let [a, b] = [a, b].map(|at| {
                         format!(
@@ -196,8 +192,19 @@ impl Catalog {
                 None => {}
             }
         }
-        if let Some(file) = missing {
-            return Err(Error::incomplete(&path, format!("{file} is missing")));
+        match (unreadable, holes.first(), missing) {
+            (Some(error), Some((tensor, _)), _) => return Err(error.while_seeking(tensor)),
+            (Some(error), None, _) => return Err(error),
+            (None, Some(_), missing) => {
+                return Err(Error::incomplete(
+                    &path,
+                    describe_holes(missing.or(suspect), &holes),
+                ));
+            }
+            (None, None, Some(file)) => {
+                return Err(Error::incomplete(&path, format!("{file} is missing")));
+            }
+            (None, None, None) => {}
         }
         if tensors
             .iter()
@@ -219,6 +226,22 @@ impl Catalog {
             tensors,
         })
     }
+}
+
+fn describe_holes(lost_file: Option<String>, holes: &[(Arc<str>, String)]) -> String {
+    const SHOWN: usize = 5;
+    let cause = lost_file
+        .map(|file| format!("{file} is missing, and "))
+        .unwrap_or_default();
+    let mut listed: Vec<_> = holes
+        .iter()
+        .take(SHOWN)
+        .map(|(name, hole)| format!("{hole} of tensor {name:?}"))
+        .collect();
+    if holes.len() > SHOWN {
+        listed.push(format!("parts of {} more", holes.len() - SHOWN));
+    }
+    format!("{cause}no file holds {}", listed.join("; "))
 }
 
 impl Tensor {

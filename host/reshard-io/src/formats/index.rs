@@ -1,11 +1,10 @@
 //! A Hugging Face folder: whole tensors in several files, and an index that says which is where.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::Path;
 
-use serde::de::{MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde_json::Value;
+use shardwright_config_io::input;
 
 use super::shards;
 use crate::checkpoint::Catalog;
@@ -17,44 +16,35 @@ pub(crate) const NAME: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 const MAX_BYTES: u64 = 512 << 20;
 
-#[derive(Deserialize)]
-struct Index {
-    #[serde(deserialize_with = "tensors_by_file")]
-    weight_map: BTreeMap<String, Vec<String>>,
-}
-
-/// Keeps repeated names, which a map would drop in silence.
-fn tensors_by_file<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<BTreeMap<String, Vec<String>>, D::Error> {
-    struct ByFile;
-    impl<'de> Visitor<'de> for ByFile {
-        type Value = BTreeMap<String, Vec<String>>;
-
-        fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-            f.write_str("an object that maps tensors to files")
-        }
-
-        fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-            let mut files = Self::Value::new();
-            while let Some((tensor, file)) = map.next_entry()? {
-                files.entry(file).or_default().push(tensor);
-            }
-            Ok(files)
-        }
+/// The tensors of each file, sorted.
+fn tensors_by_file(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
+    let (file, len) = files::open(path)?;
+    files::start(path, &file, len)?;
+    let mut limit = input::CONFIG_LIMIT;
+    limit.0 = MAX_BYTES;
+    let mut index = input::read_json(path, limit)?;
+    let Some(Value::Object(weight_map)) = index.get_mut("weight_map").map(Value::take) else {
+        return Err(Error::invalid(
+            path,
+            "it has no weight_map from tensors to files",
+        ));
+    };
+    let mut by_file = BTreeMap::<_, Vec<_>>::new();
+    for (tensor, file) in weight_map {
+        let Value::String(file) = file else {
+            return Err(Error::invalid(
+                path,
+                format!("it names no file for tensor {tensor:?}"),
+            ));
+        };
+        by_file.entry(file).or_default().push(tensor);
     }
-    deserializer.deserialize_map(ByFile)
+    by_file.values_mut().for_each(|names| names.sort_unstable());
+    Ok(by_file)
 }
 
 pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
-    let bytes = files::read(index_path, MAX_BYTES)?;
-    let json = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes);
-    let index: Index =
-        serde_json::from_slice(json).map_err(|error| Error::invalid(index_path, error))?;
-    drop(bytes);
-    for (relative, mut names) in index.weight_map {
-        names.sort_unstable();
-        names.dedup();
+    for (relative, names) in tensors_by_file(index_path)? {
         let path = files::beside(index_path, &relative, &names[0])?;
         let opened =
             files::open(&path).and_then(|(file, len)| Ok((Header::read(&path, &file, len)?, file)));

@@ -74,7 +74,13 @@ pub(super) fn read(
     let mut series = Series::default();
     for path in paths {
         let (file, len) = files::open(path)?;
-        let mut header = Header::read(path, &file, len)?;
+        let mut header = match Header::read(path, &file, len) {
+            Ok(header) => header,
+            Err(error) => {
+                catalog.unreadable.get_or_insert(error);
+                continue;
+            }
+        };
         let format = format_of(&header);
         let (first, first_format) = *series.first.get_or_insert((path, format));
         if format != first_format {

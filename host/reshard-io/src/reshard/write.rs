@@ -8,7 +8,7 @@ use shardwright_reshard_math::{Shard, Window};
 
 use super::{OutputFile, Reshard, staging};
 use crate::checkpoint::{Buffers, Tensor};
-use crate::chunks::{Chunk, Chunks, corresponding};
+use crate::chunks::{Chunk, Chunks, corresponding, narrowed};
 use crate::error::{At, Result};
 use crate::formats::index;
 use crate::formats::manifest::Manifest;
@@ -96,11 +96,9 @@ impl Reshard<'_> {
         };
 
         let path = self.destination.join(&planned.name);
-        let header = header::encode(&path, &metadata, order.iter().map(array))?;
         let file = File::create_new(folder.join(&planned.name)).at(&path)?;
-        file.write_all_at(&header, 0).at(&path)?;
-        let (mut slots, mut offset, mut jobs) =
-            (Vec::with_capacity(order.len()), header.len() as u64, 0);
+        let mut offset = header::write(&path, &file, &metadata, order.iter().map(array))?;
+        let (mut slots, mut jobs) = (Vec::with_capacity(order.len()), 0);
         for tensor in order {
             let array = array(&tensor);
             slots.push(Slot {
@@ -179,7 +177,7 @@ impl Reshard<'_> {
             {
                 return Ok(());
             }
-            let window = crate::chunks::narrowed(&whole, &shared, &chunk.region);
+            let window = narrowed(&whole, &shared, &chunk.region);
             self.source
                 .read(tensor, &region, &window, out, &mut buffers.scratch)?;
         }

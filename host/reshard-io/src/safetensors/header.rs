@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, BufReader, BufWriter, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -91,11 +91,11 @@ impl<'de> Visitor<'de> for HeaderVisitor {
 }
 
 impl Header {
-    pub fn read(path: &Path, file: &File, file_len: u64) -> Result<Self> {
+    pub fn read(path: &Path, mut file: &File, file_len: u64) -> Result<Self> {
         let json_len = read_length(path, file, file_len)?;
-        let mut json = vec![0; json_len as usize];
-        file.read_exact_at(&mut json, 8).at(path)?;
-        let mut parser = serde_json::Deserializer::from_slice(&json);
+        // Streamed, since the header of 100,000 tensors would otherwise double the peak memory.
+        file.seek(SeekFrom::Start(8)).at(path)?;
+        let mut parser = serde_json::Deserializer::from_reader(BufReader::new(file.take(json_len)));
         let parsed = parser
             .deserialize_map(HeaderVisitor)
             .and_then(|header| parser.end().map(|()| header));
@@ -183,28 +183,34 @@ pub(crate) fn alignment_order(dtype: Dtype) -> impl Ord {
     std::cmp::Reverse(dtype.size().bits())
 }
 
-/// The length field and padded JSON for tensors whose data follows in this order.
-pub(crate) fn encode(
+/// Starts a new file with the header for tensors whose data follows in this order, and returns
+/// the offset of that data.
+pub(crate) fn write(
     path: &Path,
+    file: &File,
     metadata: &Metadata,
     tensors: impl Iterator<Item = TensorInfo>,
-) -> Result<Vec<u8>> {
-    let mut header = vec![0; 8];
-    write_json(&mut header, metadata, tensors).at(path)?;
-    header.resize(header.len().next_multiple_of(8), b' ');
-    let len = header.len() as u64 - 8;
+) -> Result<u64> {
+    let mut out = BufWriter::new(file);
+    out.write_all(&[0; 8])
+        .and_then(|()| write_json(&mut out, metadata, tensors))
+        .at(path)?;
+    let end = out.stream_position().at(path)?;
+    let len = end.next_multiple_of(8) - 8;
     if len > MAX_HEADER_BYTES {
         return Err(Error::invalid(
             path,
             format!("its header would take {len} bytes, and the limit is {MAX_HEADER_BYTES}"),
         ));
     }
-    header[..8].copy_from_slice(&len.to_le_bytes());
-    Ok(header)
+    file.write_all_at(&[b' '; 8][..(8 + len - end) as usize], end)
+        .at(path)?;
+    file.write_all_at(&len.to_le_bytes(), 0).at(path)?;
+    Ok(8 + len)
 }
 
 fn write_json(
-    out: &mut Vec<u8>,
+    out: &mut impl Write,
     metadata: &Metadata,
     tensors: impl Iterator<Item = TensorInfo>,
 ) -> io::Result<()> {
@@ -222,9 +228,9 @@ fn write_json(
             .checked_add(tensor.bytes())
             .filter(|&end| i64::try_from(end).is_ok());
         let end = end.ok_or(io::ErrorKind::FileTooLarge)?;
-        out.push(b',');
+        out.write_all(b",")?;
         serde_json::to_writer(&mut *out, tensor.name())?;
-        out.push(b':');
+        out.write_all(b":")?;
         serde_json::to_writer(
             &mut *out,
             &Fields {

@@ -43,8 +43,9 @@ impl TensorFileWriter {
         metadata: &Metadata,
     ) -> Result<Self> {
         tensors.sort_by_key(|tensor| (header::alignment_order(tensor.dtype), tensor.name.clone()));
-        let header = header::encode(path, metadata, tensors.iter().cloned())?;
-        let (mut unwritten, mut start) = (BTreeMap::new(), header.len() as u64);
+        let draft = files::draft(path)?;
+        let mut start = header::write(path, draft.as_file(), metadata, tensors.iter().cloned())?;
+        let mut unwritten = BTreeMap::new();
         for tensor in &tensors {
             if unwritten
                 .insert(tensor.name.clone(), start..start + tensor.bytes())
@@ -54,8 +55,6 @@ impl TensorFileWriter {
             }
             start += tensor.bytes();
         }
-        let draft = files::draft(path)?;
-        draft.as_file().write_all_at(&header, 0).at(path)?;
         Ok(Self {
             path: path.into(),
             draft,

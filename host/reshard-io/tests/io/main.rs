@@ -1,0 +1,11 @@
+//! Tests of the public API.
+
+mod damage;
+mod families;
+mod field_cases;
+mod output;
+mod properties;
+mod rule_files;
+mod runtime;
+mod stored;
+mod support;
