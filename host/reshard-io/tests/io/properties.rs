@@ -75,7 +75,8 @@ proptest! {
             prop_assert!(loaded == expected(&shard));
         }
         let rows = Layout::rows(before.shape(), 2)?;
-        for (rank, file) in (0..).zip(tensor_files(&split(&folder, "fsdp 2"))) {
+        let halves = split(&folder, "fsdp 2");
+        for (rank, file) in (0..).zip(tensor_files(halves.path())) {
             prop_assert!(stored(&file, "w").unwrap().1 == expected(&rows.shard(rank)?));
         }
     }
