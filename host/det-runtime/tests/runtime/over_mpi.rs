@@ -79,7 +79,7 @@ pub fn play(role: &str) {
     println!("done");
 }
 
-fn mpirun(ranks: u64, flags: &[&str], role: &str) -> Process {
+fn mpirun(ranks: u64, flags: &[&str], role: &str) -> (Process, tempfile::TempDir) {
     let mut command = Command::new("mpirun");
     command.args(
         "--oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo".split(' '),
@@ -88,16 +88,22 @@ fn mpirun(ranks: u64, flags: &[&str], role: &str) -> Process {
         .args(flags)
         .args(["-n", &ranks.to_string()])
         .arg(std::env::current_exe().unwrap());
+    // Launchers that start at the same time race to make a shared session folder.
+    let session = tempfile::tempdir().unwrap();
+    command.env("TMPDIR", session.path());
     if rustix::process::geteuid().is_root() {
         command
             .env("OMPI_ALLOW_RUN_AS_ROOT", "1")
             .env("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1");
     }
-    Process::start(command.env(ROLE, format!("mpi {role}")))
+    (
+        Process::start(command.env(ROLE, format!("mpi {role}"))),
+        session,
+    )
 }
 
 fn completes(ranks: u64, role: &str) {
-    let mut job = mpirun(ranks, &[], role);
+    let (mut job, _session) = mpirun(ranks, &[], role);
     (0..ranks).for_each(|_| assert_eq!(job.line(), "done", "{role}"));
     assert!(job.succeeds());
 }
@@ -116,7 +122,7 @@ fn huge_counts() {
     completes(2, "huge");
 }
 
-fn three_ranks_say(mut job: Process, message: &str) {
+fn three_ranks_say((mut job, _session): (Process, tempfile::TempDir), message: &str) {
     let lines = [(); 3].map(|()| job.line());
     // Unlike a kill, this lets `mpirun` end its ranks.
     job.signal(rustix::process::Signal::TERM);

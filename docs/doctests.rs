@@ -1,0 +1,26 @@
+//! Runs the Rust blocks of the manual. The command line's own tests run its shell blocks.
+
+macro_rules! pages {
+    ($($module:ident: $page:literal,)*) => {
+        $(
+            #[cfg(doctest)]
+            #[doc = include_str!($page)]
+            mod $module {}
+        )*
+
+        #[test]
+        fn every_page_is_listed() {
+            for entry in std::fs::read_dir(env!("CARGO_MANIFEST_DIR")).unwrap() {
+                let name = entry.unwrap().file_name().into_string().unwrap();
+                assert!(!name.ends_with(".md") || [$($page),*].contains(&name.as_str()), "{name}");
+            }
+        }
+    };
+}
+
+pages! {
+    readme: "../README.md",
+    checkpoints: "checkpoints.md",
+    determinism: "determinism.md",
+    performance: "performance.md",
+}
