@@ -24,6 +24,9 @@ pub enum Error {
     /// A partition has zero `parts` or more than `u32::MAX`.
     #[non_exhaustive]
     BadPartCount { parts: u64 },
+    /// So many `rows` of `row_len` items overflow.
+    #[non_exhaustive]
+    TooManyItems { rows: u64, row_len: u64 },
     /// `part` has an `end` before its `start`.
     #[non_exhaustive]
     EndsDecrease { part: u32, start: u64, end: u64 },
@@ -90,7 +93,8 @@ impl fmt::Display for Error {
             Self::BadPartCount { parts } => {
                 write!(f, "a partition has 1 to {most} parts, not {parts}")
             }
-            Self::EndsDecrease { part, start, end } => write!(
+            Self::TooManyItems { rows, row_len } => write!(f, "{rows} rows of {row_len} items overflow 64 bits"),
+ Self::EndsDecrease { part, start, end } => write!(
                 f,
                 "part {part} starts at {start} and ends at {end}: ends are running totals"
             ),

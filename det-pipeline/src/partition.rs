@@ -10,17 +10,26 @@ use crate::Error;
 /// use shardwright_det_pipeline::Partition;
 ///
 /// assert_eq!(Partition::even(7, 3)?.range(1), 3..5);
+/// assert_eq!(Partition::rows(7, 10, 3)?.range(1), 30..60);
 /// assert_eq!(Partition::from_ends(&[4, 4, 7])?.range(2), 4..7);
 /// # Ok::<(), shardwright_det_pipeline::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Partition<'a> {
-    /// Empty when the runs are even.
-    ends: &'a [u64],
+    runs: Runs<'a>,
     parts: u32,
     total: u64,
     smallest: u64,
     largest: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Runs<'a> {
+    /// The longer ones first, by one item.
+    Even,
+    /// All of the largest size, until the items run out.
+    Full,
+    Ends(&'a [u64]),
 }
 
 impl<'a> Partition<'a> {
@@ -34,12 +43,29 @@ impl<'a> Partition<'a> {
         }
         let (smallest, largest) = (total / parts as u64, total.div_ceil(parts as u64));
         Ok(Self {
-            ends: &[],
+            runs: Runs::Even,
             parts,
             total,
             smallest,
             largest,
         })
+    }
+
+    /// The elements of a matrix whose `rows` are cut by PyTorch's rule, as FSDP does: each part
+    /// takes ⌈rows / parts⌉ rows until none is left.
+    ///
+    /// # Errors
+    /// `parts` is zero, or the number of elements overflows.
+    pub const fn rows(rows: u64, row_len: u64, parts: u32) -> Result<Self, Error> {
+        if parts == 0 {
+            return Err(Error::BadPartCount { parts: 0 });
+        }
+        let Some(total) = rows.checked_mul(row_len) else {
+            return Err(Error::TooManyItems { rows, row_len });
+        };
+        let largest = rows.div_ceil(parts as u64) * row_len;
+        let smallest = total.saturating_sub(largest.saturating_mul(parts as u64 - 1));
+        Ok(Self { runs: Runs::Full, parts, total, smallest, largest })
     }
 
     /// Runs of any length, zero included. Part `i` ends at `ends[i]`, so these are the running
@@ -60,7 +86,7 @@ impl<'a> Partition<'a> {
             (start, smallest, largest) = (end, smallest.min(len), largest.max(len));
         }
         Ok(Self {
-            ends,
+            runs: Runs::Ends(ends),
             parts,
             total: start,
             smallest,
@@ -72,7 +98,7 @@ impl<'a> Partition<'a> {
     pub(crate) const fn equal(parts: u32, each: u32) -> Self {
         let each = each as u64;
         Self {
-            ends: &[],
+            runs: Runs::Even,
             parts,
             total: parts as u64 * each,
             smallest: each,
@@ -105,27 +131,21 @@ impl<'a> Partition<'a> {
 
     #[inline]
     pub(crate) fn start(&self, part: u32) -> u64 {
-        if part >= self.parts {
-            self.total
-        } else if self.is_listed() {
-            part.checked_sub(1)
-                .map_or(0, |before| self.ends[before as usize])
-        } else {
-            u64::from(part) * self.smallest + u64::from(part).min(self.longer_parts())
+        match self.runs {
+            _ if part >= self.parts => self.total,
+            Runs::Even => u64::from(part) * self.smallest + u64::from(part).min(self.longer_parts()),
+            Runs::Full => self.largest.saturating_mul(part.into()).min(self.total),
+            Runs::Ends(ends) => part.checked_sub(1).map_or(0, |before| ends[before as usize]),
         }
     }
 
     /// The part that holds `item`, which is below the total.
     #[inline]
     pub(crate) fn owner(&self, item: u64) -> u32 {
-        if self.is_listed() {
-            return self.ends.partition_point(|&end| end <= item) as u32;
-        }
-        let longer = self.longer_parts();
-        if item < longer * self.largest {
-            (item / self.largest) as u32
-        } else {
-            ((item - longer) / self.smallest) as u32
+        match self.runs {
+            Runs::Even if item >= self.longer_parts() * self.largest => ((item - self.longer_parts()) / self.smallest) as u32,
+            Runs::Even | Runs::Full => (item / self.largest) as u32,
+            Runs::Ends(ends) => ends.partition_point(|&end| end <= item) as u32,
         }
     }
 
@@ -134,7 +154,7 @@ impl<'a> Partition<'a> {
     }
 
     pub(crate) const fn is_listed(&self) -> bool {
-        !self.ends.is_empty()
+        matches!(self.runs, Runs::Ends(_))
     }
 
     pub(crate) const fn smallest(&self) -> u64 {

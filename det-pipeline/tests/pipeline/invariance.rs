@@ -102,13 +102,15 @@ proptest! {
     #[test]
     fn any_grouping_of_leaves_into_ranks_and_servers_gives_the_oracles_bits(
         (servers, mut held) in clusters(), reduction in reductions(), tuning in tunings(),
-        len in 0..40usize, even: bool, seed: u64,
+        len in 0..40usize, rule in 0..3u8, seed: u64,
     ) {
         held[0] += u64::from(held.iter().all(|&count| count == 0));
         let (shape, held) = (Shape::from_ends(&servers).unwrap(), ends(&held));
         let mut deal = Partition::from_ends(&held).unwrap();
-        if even {
-            deal = Partition::even(deal.total(), deal.parts()).unwrap();
+        match rule {
+            0 => deal = Partition::even(deal.total(), deal.parts()).unwrap(),
+            1 => deal = Partition::rows(deal.total().div_ceil(2), 2, deal.parts()).unwrap(),
+            _ => {}
         }
         let leaves = awkward_leaves(reduction.dtype(), deal.total() as usize, len, seed);
         let expected = to_bytes(reduction.dtype(), &reduce(reduction, &leaves, 1));

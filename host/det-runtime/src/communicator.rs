@@ -361,7 +361,7 @@ impl Communicator {
 }
 
 #[inline]
-fn reducing<T: Element>(
+pub(crate) fn reducing<T: Element>(
     len: usize,
     counts: Option<Partition<'_>>,
     how: Reduce,

@@ -8,6 +8,7 @@ mod error;
 #[allow(unsafe_code)]
 mod kernels;
 mod launch;
+mod norm;
 mod options;
 pub mod oracle;
 #[allow(unsafe_code)]
