@@ -100,16 +100,9 @@ def python_rank(source: Path, target: Path, rank: int, threads: int) -> None:
     from safetensors.torch import load_file, save_file
 
     torch.set_num_threads(threads)
-    first, second = (
-        load_file(path)
-        for path in sorted(source.glob("*.safetensors"))[2 * rank : 2 * rank + 2]
-    )
+    first, second = (load_file(path) for path in sorted(source.glob("*.safetensors"))[2 * rank : 2 * rank + 2])
     joined = {
-        name: part
-        if part.ndim == 1
-        else torch.cat(
-            [part, second[name]], int("o_proj" in name or "down_proj" in name)
-        )
+        name: part if part.ndim == 1 else torch.cat([part, second[name]], int("o_proj" in name or "down_proj" in name))
         for name, part in first.items()
     }
     save_file(joined, target / f"{rank}.safetensors")
@@ -120,10 +113,7 @@ def python(source: Path, target: Path, parallel: bool) -> None:
     target.mkdir()
     threads = max(1, len(os.sched_getaffinity(0)) // (2 if parallel else 1))
     fork = multiprocessing.get_context("fork")
-    workers = [
-        fork.Process(target=python_rank, args=(source, target, rank, threads))
-        for rank in range(2)
-    ]
+    workers = [fork.Process(target=python_rank, args=(source, target, rank, threads)) for rank in range(2)]
     for worker in workers:
         worker.start()
         if not parallel:
@@ -134,9 +124,7 @@ def python(source: Path, target: Path, parallel: bool) -> None:
             raise SystemExit("the Python reshard failed")
 
 
-def medians(
-    target: Path, contenders: dict[str, Callable[[], None]]
-) -> dict[str, float]:
+def medians(target: Path, contenders: dict[str, Callable[[], None]]) -> dict[str, float]:
     """The contenders take turns, after one round that is not counted."""
     seconds: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(ROUNDS + 1):
@@ -152,14 +140,9 @@ def require_same_shards(ours: Path, theirs: Path) -> None:
     import torch
     from safetensors.torch import load_file
 
-    for paths in zip(
-        sorted(ours.glob("*.safetensors")), sorted(theirs.iterdir()), strict=True
-    ):
+    for paths in zip(sorted(ours.glob("*.safetensors")), sorted(theirs.iterdir()), strict=True):
         a, b = map(load_file, paths)
-        same = (
-            torch.equal(a[name].view(torch.int16), b[name].view(torch.int16))
-            for name in a
-        )
+        same = (torch.equal(a[name].view(torch.int16), b[name].view(torch.int16)) for name in a)
         if a.keys() != b.keys() or not all(same):
             raise SystemExit("Shardwright and Python disagree")
 
@@ -183,18 +166,14 @@ def main(scratch: Path) -> None:
     )
     print(f"TP 4 to 2 of {gigabytes:.2f} GB, median of {ROUNDS}")
     for name, seconds in times.items():
-        print(
-            f"  {name:32} {seconds:6.3f} s  {seconds / times['shardwright']:5.2f} x shardwright"
-        )
+        print(f"  {name:32} {seconds:6.3f} s  {seconds / times['shardwright']:5.2f} x shardwright")
     print(f"  peak memory {peak_mib(*reshard):.1f} MiB")
     python(source, scratch / "python", True)
     require_same_shards(target, scratch / "python")
     for folder in (source, target, scratch / "python"):
         shutil.rmtree(folder)
 
-    cases = {
-        f"{count} small tensors": experts(count) for count in (1_000, 10_000, 100_000)
-    }
+    cases = {f"{count} small tensors": experts(count) for count in (1_000, 10_000, 100_000)}
     cases["one tensor of 2.1 GB"] = iter([("mlp.down_proj.weight", [4, 1 << 28])])
     for name, shapes in cases.items():
         write_at_tp4(source, shapes)
@@ -205,7 +184,5 @@ def main(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(
-        dir=os.environ.get("SHARDWRIGHT_BENCH_DIR", "/dev/shm")
-    ) as scratch_folder:
+    with tempfile.TemporaryDirectory(dir=os.environ.get("SHARDWRIGHT_BENCH_DIR", "/dev/shm")) as scratch_folder:
         main(Path(scratch_folder))

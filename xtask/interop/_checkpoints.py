@@ -16,9 +16,7 @@ Tensors = dict[str, torch.Tensor]
 def shardwright(*arguments: object) -> Any:
     """Runs a command that must succeed, and returns its JSON."""
     command = [os.environ["SHARDWRIGHT"], *map(str, arguments), "--json"]
-    return json.loads(
-        subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout
-    )
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
 def require(condition: bool, what: str) -> None:

@@ -70,9 +70,7 @@ def calls(model: Any) -> dict[str, tuple[Any, Any, torch.Tensor]]:
     for name, module in model.named_modules():
         if name.endswith((".self_attn", ".mlp")):
 
-            def record(
-                _: Any, args: Any, kwargs: Any, output: Any, name: str = name
-            ) -> None:
+            def record(_: Any, args: Any, kwargs: Any, output: Any, name: str = name) -> None:
                 seen[name] = (args, kwargs, first(output))
 
             module.register_forward_hook(record, with_kwargs=True)
@@ -86,32 +84,23 @@ def first(output: Any) -> torch.Tensor:
 
 
 def rank_models(family: str, sizes: dict[str, Any], folder: Path) -> list[Any]:
-    narrow = {
-        key: max(1, size // TP) if key in DIVIDED else size
-        for key, size in sizes.items()
-    }
+    narrow = {key: max(1, size // TP) if key in DIVIDED else size for key, size in sizes.items()}
     models = []
     for rank, shard in enumerate(ranks(folder)):
         own = folder / str(rank)
         narrow["vocab_size"] = len(shard["lm_head.weight"])
         AutoConfig.for_model(family, **narrow).save_pretrained(own)
         save_file(shard, own / "model.safetensors", {"format": "pt"})
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            own, output_loading_info=True
-        )
+        loaded: Any = AutoModelForCausalLM.from_pretrained(own, output_loading_info=True)
         model, loading = loaded
-        require(
-            not any(loading.values()), f"{family} rank {rank} loads cleanly: {loading}"
-        )
+        require(not any(loading.values()), f"{family} rank {rank} loads cleanly: {loading}")
         models.append(model)
     return models
 
 
 def check(family: str, scratch: Path, stacked: bool) -> int:
     sizes = COMMON | FAMILIES[family]
-    model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **sizes)
-    ).eval()
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes)).eval()
     for parameter in model.parameters():
         parameter.add_(torch.randn_like(parameter) / 10)
     model.save_pretrained(scratch / "source", save_original_format=not stacked)
@@ -133,9 +122,7 @@ def check(family: str, scratch: Path, stacked: bool) -> int:
     parts, whole = rank_models(family, sizes, scratch / "tp"), calls(model)
     require(len(whole) == 4, f"{family} has two layers")
     for name, (args, kwargs, expected) in whole.items():
-        total = torch.stack(
-            [first(part.get_submodule(name)(*args, **kwargs)) for part in parts]
-        ).sum(0)
+        total = torch.stack([first(part.get_submodule(name)(*args, **kwargs)) for part in parts]).sum(0)
         require(
             float((total - expected).norm() / expected.norm()) < 1e-5,
             f"{family} {name}",
@@ -151,9 +138,7 @@ def main() -> None:
         for stacked in (False, True) if extra else (False,):
             with tempfile.TemporaryDirectory() as folder, torch.no_grad():
                 modules += check(family, Path(folder), stacked)
-    print(
-        f"{modules} modules of {len(FAMILIES)} families computed from TP {TP} shards match the whole"
-    )
+    print(f"{modules} modules of {len(FAMILIES)} families computed from TP {TP} shards match the whole")
 
 
 if __name__ == "__main__":

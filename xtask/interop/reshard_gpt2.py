@@ -13,9 +13,7 @@ HEAD_SIZE = 64
 
 
 def norm(x: torch.Tensor, shard: Tensors, name: str) -> torch.Tensor:
-    return functional.layer_norm(
-        x, x.shape[-1:], shard[f"{name}.weight"], shard[f"{name}.bias"]
-    )
+    return functional.layer_norm(x, x.shape[-1:], shard[f"{name}.weight"], shard[f"{name}.bias"])
 
 
 def attention(x: torch.Tensor, shard: Tensors, layer: str) -> torch.Tensor:
@@ -34,9 +32,7 @@ def mlp(x: torch.Tensor, shard: Tensors, layer: str) -> torch.Tensor:
     return wide @ shard[f"{layer}.mlp.c_proj.weight"]
 
 
-def layer_from_shards(
-    x: torch.Tensor, shards: list[Tensors], layer: str
-) -> torch.Tensor:
+def layer_from_shards(x: torch.Tensor, shards: list[Tensors], layer: str) -> torch.Tensor:
     for part, name in ((attention, "attn"), (mlp, "mlp")):
         total = torch.stack([part(x, shard, layer) for shard in shards]).sum(0)
         x = x + total + shards[-1][f"{layer}.{name}.c_proj.bias"]
@@ -45,17 +41,13 @@ def layer_from_shards(
 
 def main(scratch: Path) -> None:
     wanted = ["*.json", "merges.txt", "model.safetensors"]
-    source = snapshot_download(
-        "openai-community/gpt2", allow_patterns=wanted, ignore_patterns=["onnx/*"]
-    )
+    source = snapshot_download("openai-community/gpt2", allow_patterns=wanted, ignore_patterns=["onnx/*"])
     shardwright("reshard", source, scratch / "tp4", "--tp", 4)
     shardwright("reshard", scratch / "tp4", scratch / "tp3", "--tp", 3)
     shardwright("reshard", scratch / "tp3", scratch / "whole")
 
     tokenizer = AutoTokenizer.from_pretrained(scratch / "whole")
-    tokens = tokenizer(
-        "Change the cluster, keep the bits.", return_tensors="pt"
-    ).input_ids
+    tokens = tokenizer("Change the cluster, keep the bits.", return_tensors="pt").input_ids
     before = GPT2LMHeadModel.from_pretrained(source)(tokens, output_hidden_states=True)
     after = GPT2LMHeadModel.from_pretrained(scratch / "whole")(tokens)
     require(torch.equal(before.logits, after.logits), "identical logits")
@@ -72,9 +64,7 @@ def main(scratch: Path) -> None:
             worst = max(worst, float((found - expected).norm() / expected.norm()))
             layers += 1
     require(worst < 1e-5, f"layers from shards, off by {worst:.1e}")
-    print(
-        f"{before.logits.numel()} logits identical; {layers} layers from TP shards within {worst:.1e}"
-    )
+    print(f"{before.logits.numel()} logits identical; {layers} layers from TP shards within {worst:.1e}")
 
 
 if __name__ == "__main__":

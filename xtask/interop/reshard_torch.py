@@ -43,9 +43,7 @@ def unusual_tensors() -> Tensors:
         "permuted": torch.randn(2, 3, 4).half().permute(2, 0, 1),
         "view": torch.arange(20, dtype=torch.int16)[5:9],
         "fp8": torch.randn(4, 3).to(torch.float8_e4m3fn).t(),
-        "fp4": torch.arange(6, dtype=torch.uint8)
-        .reshape(3, 2)
-        .view(torch.float4_e2m1fn_x2),
+        "fp4": torch.arange(6, dtype=torch.uint8).reshape(3, 2).view(torch.float4_e2m1fn_x2),
         "mask": torch.arange(5) > 2,
         "complex": torch.randn(2, dtype=torch.complex64),
         "empty": torch.zeros(0, 3),
@@ -53,9 +51,7 @@ def unusual_tensors() -> Tensors:
 
 
 def worker(rank: int, scratch: Path, loading: bool) -> None:
-    dist.init_process_group(
-        "gloo", init_method=f"file://{scratch}/{loading}", rank=rank, world_size=RANKS
-    )
+    dist.init_process_group("gloo", init_method=f"file://{scratch}/{loading}", rank=rank, world_size=RANKS)
     mesh = init_device_mesh("cpu", (2, 2))
     placements: list[list[Placement]] = [
         [Replicate(), Replicate()],
@@ -66,16 +62,11 @@ def worker(rank: int, scratch: Path, loading: bool) -> None:
     tensors = sharded_tensors()
 
     def distributed(values: Tensors) -> dict[str, DTensor]:
-        return {
-            name: distribute_tensor(value, mesh, placements[value.ndim])
-            for name, value in values.items()
-        }
+        return {name: distribute_tensor(value, mesh, placements[value.ndim]) for name, value in values.items()}
 
     if loading:
         for name in ("fsdp3", "fsdp8"):
-            state = distributed(
-                {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
-            )
+            state = distributed({name: torch.zeros_like(tensor) for name, tensor in tensors.items()})
             load(
                 state,
                 storage_reader=hf_storage.HuggingFaceStorageReader(str(scratch / name)),
@@ -91,9 +82,7 @@ def worker(rank: int, scratch: Path, loading: bool) -> None:
         save(state, checkpoint_id=scratch / "uncoordinated", use_collectives=False)
         save(
             state,
-            storage_writer=hf_storage.HuggingFaceStorageWriter(
-                str(scratch / "shards"), save_distributed=True
-            ),
+            storage_writer=hf_storage.HuggingFaceStorageWriter(str(scratch / "shards"), save_distributed=True),
         )
     dist.destroy_process_group()
 
@@ -112,9 +101,7 @@ def main(scratch: Path) -> None:
     save(unusual, checkpoint_id=scratch / "unusual", no_dist=True)
     require_hashes(scratch / "unusual", unusual)
     count = len(sharded_tensors())
-    print(
-        f"{3 * count + len(unusual)} tensors read from PyTorch, and {2 * count} loaded by it from --fsdp output"
-    )
+    print(f"{3 * count + len(unusual)} tensors read from PyTorch, and {2 * count} loaded by it from --fsdp output")
 
 
 if __name__ == "__main__":
