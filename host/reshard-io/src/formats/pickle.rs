@@ -3,27 +3,40 @@
 //! A call is recorded as its callee, arguments and state; nothing is looked up or run. Values live
 //! in flat arenas, so neither parsing nor dropping recurses, however deep the nesting.
 
-/// Bounds memory at a few GB, for checkpoints of about three million chunks.
+/// Bounds memory at about 2 GB, for checkpoints of about three million chunks.
 const MAX_OBJECTS: usize = 24_000_000;
 const MAX_OPCODES: usize = 200_000_000;
 /// Attributes are searched one by one, and no class of interest has many.
 const MAX_FIELDS: usize = 64;
 
+/// A kind and an index in one word, since a large checkpoint has millions of values.
 #[derive(Clone, Copy, Default)]
-enum Value {
-    /// `None`, or a value whose content no reader needs, such as a float.
-    #[default]
-    Nothing,
-    Int(i64),
-    Text {
-        start: u32,
-        len: u32,
-    },
-    Tuple {
-        start: u32,
-        len: u32,
-    },
-    Object(u32),
+struct Value(u32);
+
+#[derive(Clone, Copy)]
+enum Kind {
+    /// The index is the number itself. Kind 0 is `None`, or a value that no reader needs.
+    SmallNumber = 1,
+    Number,
+    Text,
+    Tuple,
+    Object,
+}
+
+const INDEX_BITS: u32 = 29;
+// An operation adds at most two entries to the tuples.
+const _: () = assert!(2 * MAX_OPCODES < 1 << INDEX_BITS);
+
+impl Value {
+    const NOTHING: Self = Self(0);
+
+    fn new(kind: Kind, index: usize) -> Self {
+        Self((kind as u32) << INDEX_BITS | index as u32)
+    }
+
+    fn index(self, kind: Kind) -> Option<usize> {
+        (self.0 >> INDEX_BITS == kind as u32).then_some(self.0 as usize % (1 << INDEX_BITS))
+    }
 }
 
 /// A list, dict, global or call. A global keeps its module in `callee` and its name in `arguments`.
@@ -32,14 +45,22 @@ struct Object {
     callee: Value,
     arguments: Value,
     state: Value,
-    /// A dict's keys and values alternate.
-    items: Vec<Value>,
+    /// Its place in the items, where a dict's keys and values alternate.
+    first: u32,
+    len: u32,
+    capacity: u32,
 }
 
+#[derive(Default)]
 pub(super) struct Pickle<'a> {
     bytes: &'a [u8],
+    numbers: Vec<u64>,
+    /// Where each text starts in the bytes, and its length.
+    texts: Vec<[u32; 2]>,
+    /// Each tuple's length, and then its values.
     tuples: Vec<Value>,
     objects: Vec<Object>,
+    items: Vec<Value>,
     root: Value,
 }
 
@@ -55,9 +76,7 @@ impl<'a> Pickle<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, String> {
         let pickle = Self {
             bytes,
-            tuples: Vec::new(),
-            objects: Vec::new(),
-            root: Value::Nothing,
+            ..Self::default()
         };
         let mut parser = Parser {
             pickle,
@@ -115,20 +134,23 @@ impl Parser<'_> {
             .iter()
             .rev()
             .fold(sign, |number, &byte| number << 8 | i64::from(byte));
-        Some(if width <= 8 {
-            Value::Int(number)
-        } else {
-            Value::Nothing
+        Some(match u64::try_from(number) {
+            Ok(small) if width <= 8 && small < 1 << INDEX_BITS => {
+                Value::new(Kind::SmallNumber, small as usize)
+            }
+            Ok(large) if width <= 8 => {
+                self.pickle.numbers.push(large);
+                Value::new(Kind::Number, self.pickle.numbers.len() - 1)
+            }
+            _ => Value::NOTHING,
         })
     }
 
     fn text(&mut self, len: usize) -> Option<Value> {
         let start = self.at.try_into().ok()?;
         self.take(len)?;
-        Some(Value::Text {
-            start,
-            len: len.try_into().ok()?,
-        })
+        self.pickle.texts.push([start, len.try_into().ok()?]);
+        Some(Value::new(Kind::Text, self.pickle.texts.len() - 1))
     }
 
     fn counted_text(&mut self, width: usize) -> Option<Value> {
@@ -156,12 +178,12 @@ impl Parser<'_> {
 
     fn tuple(&mut self, count: Option<usize>) -> Option<Value> {
         let from = self.top(count)?;
-        let (start, len) = (
-            self.pickle.tuples.len() as u32,
-            (self.stack.len() - from) as u32,
-        );
+        let start = self.pickle.tuples.len();
+        self.pickle
+            .tuples
+            .push(Value((self.stack.len() - from) as u32));
         self.pickle.tuples.extend(self.stack.drain(from..));
-        Some(Value::Tuple { start, len })
+        Some(Value::new(Kind::Tuple, start))
     }
 
     fn object(&mut self, callee: Value, arguments: Value) -> Value {
@@ -170,23 +192,35 @@ impl Parser<'_> {
             arguments,
             ..Object::default()
         });
-        Value::Object(self.pickle.objects.len() as u32 - 1)
+        Value::new(Kind::Object, self.pickle.objects.len() - 1)
     }
 
     fn extend(&mut self, count: Option<usize>) -> Option<()> {
         let from = self.top(count)?;
-        let Value::Object(container) = self.stack[from.checked_sub(1)?] else {
-            return None;
-        };
-        self.pickle.objects[container as usize]
-            .items
-            .extend(self.stack.drain(from..));
+        let Pickle { objects, items, .. } = &mut self.pickle;
+        let container = &mut objects[self.stack[from.checked_sub(1)?].index(Kind::Object)?];
+        let (mut first, len, added) = (
+            container.first as usize,
+            container.len as usize,
+            self.stack.len() - from,
+        );
+        // Most containers are filled once, and so take no spare room.
+        if len + added > container.capacity as usize {
+            let moved = items.len();
+            items.extend_from_within(first..first + len);
+            items.resize(moved + 2 * len + added, Value::NOTHING);
+            (first, container.first, container.capacity) =
+                (moved, moved as u32, (2 * len + added) as u32);
+        }
+        items[first + len..][..added].copy_from_slice(&self.stack[from..]);
+        container.len += added as u32;
+        self.stack.truncate(from);
         Some(())
     }
 
     fn remember(&mut self, slot: usize) -> Option<()> {
         if slot == self.memo.len() {
-            self.memo.push(Value::Nothing);
+            self.memo.push(Value::NOTHING);
         }
         *self.memo.get_mut(slot)? = *self.stack.last()?;
         Some(())
@@ -208,8 +242,7 @@ impl Parser<'_> {
             b'e' | b'u' | 0x90 /* APPENDS, SETITEMS, ADDITEMS */ => self.extend(None),
             b'b' /* BUILD */ => {
                 let state = self.stack.pop()?;
-                let Value::Object(built) = *self.stack.last()? else { return None };
-                self.pickle.objects[built as usize].state = state;
+                self.pickle.objects[self.stack.last()?.index(Kind::Object)?].state = state;
                 Some(())
             }
             _ => self.produce(opcode).map(|value| self.stack.push(value)),
@@ -218,13 +251,13 @@ impl Parser<'_> {
 
     fn produce(&mut self, opcode: u8) -> Option<Value> {
         match opcode {
-            b'N' /* NONE */ => Some(Value::Nothing),
-            0x88 | 0x89 /* NEWTRUE, NEWFALSE */ => Some(Value::Int((opcode == 0x88).into())),
-            b'K' /* BININT1 */ => Some(Value::Int(self.unsigned(1)? as i64)),
-            b'M' /* BININT2 */ => Some(Value::Int(self.unsigned(2)? as i64)),
+            b'N' /* NONE */ => Some(Value::NOTHING),
+            0x88 | 0x89 /* NEWTRUE, NEWFALSE */ => Some(Value::new(Kind::SmallNumber, (opcode == 0x88).into())),
+            b'K' /* BININT1 */ => Some(Value::new(Kind::SmallNumber, self.unsigned(1)?)),
+            b'M' /* BININT2 */ => Some(Value::new(Kind::SmallNumber, self.unsigned(2)?)),
             b'J' /* BININT */ => self.signed(4),
             0x8a /* LONG1 */ => self.unsigned(1).and_then(|width| self.signed(width)),
-            b'G' /* BINFLOAT */ => self.take(8).map(|_| Value::Nothing),
+            b'G' /* BINFLOAT */ => self.take(8).map(|_| Value::NOTHING),
             0x8c | b'C' /* SHORT_BINUNICODE, SHORT_BINBYTES */ => self.counted_text(1),
             b'X' | b'B' /* BINUNICODE, BINBYTES */ => self.counted_text(4),
             0x8d | 0x8e | 0x96 /* BINUNICODE8, BINBYTES8, BYTEARRAY8 */ => self.counted_text(8),
@@ -233,7 +266,7 @@ impl Parser<'_> {
             b')' /* EMPTY_TUPLE */ => self.tuple(Some(0)),
             0x85..=0x87 /* TUPLE1 to TUPLE3 */ => self.tuple(Some(usize::from(opcode - 0x84))),
             b't' | 0x91 /* TUPLE, FROZENSET */ => self.tuple(None),
-            b']' | b'}' | 0x8f /* EMPTY_LIST, _DICT, _SET */ => Some(self.object(Value::Nothing, Value::Nothing)),
+            b']' | b'}' | 0x8f /* EMPTY_LIST, _DICT, _SET */ => Some(self.object(Value::NOTHING, Value::NOTHING)),
             b'c' /* GLOBAL */ => {
                 let (module, name) = (self.line()?, self.line()?);
                 Some(self.object(module, name))
@@ -242,7 +275,7 @@ impl Parser<'_> {
                 let (arguments, callee) = (self.stack.pop()?, self.stack.pop()?);
                 Some(self.object(callee, arguments))
             }
-            b'Q' /* BINPERSID */ => self.stack.pop().map(|id| self.object(Value::Nothing, id)),
+            b'Q' /* BINPERSID */ => self.stack.pop().map(|id| self.object(Value::NOTHING, id)),
             _ => None,
         }
     }
@@ -261,10 +294,7 @@ impl<'a> Item<'a> {
     }
 
     fn object(self) -> Option<&'a Object> {
-        let Value::Object(number) = self.value else {
-            return None;
-        };
-        self.pickle.objects.get(number as usize)
+        self.pickle.objects.get(self.value.index(Kind::Object)?)
     }
 
     fn part(self, of: fn(&Object) -> Value) -> Self {
@@ -272,23 +302,25 @@ impl<'a> Item<'a> {
     }
 
     fn values(self) -> &'a [Value] {
-        match self.value {
-            Value::Tuple { start, len } => &self.pickle.tuples[start as usize..][..len as usize],
-            _ => self.object().map_or(&[], |object| &object.items),
+        let Pickle { tuples, items, .. } = self.pickle;
+        match self.value.index(Kind::Tuple) {
+            Some(start) => &tuples[start + 1..][..tuples[start].0 as usize],
+            None => self.object().map_or(&[], |object| {
+                &items[object.first as usize..][..object.len as usize]
+            }),
         }
     }
 
     pub fn number(self) -> Option<u64> {
-        let Value::Int(number) = self.value else {
-            return None;
-        };
-        number.try_into().ok()
+        let large = || Some(self.pickle.numbers[self.value.index(Kind::Number)?]);
+        self.value
+            .index(Kind::SmallNumber)
+            .map(|small| small as u64)
+            .or_else(large)
     }
 
     pub fn text(self) -> Option<&'a str> {
-        let Value::Text { start, len } = self.value else {
-            return None;
-        };
+        let [start, len] = self.pickle.texts[self.value.index(Kind::Text)?];
         str::from_utf8(&self.pickle.bytes[start as usize..][..len as usize]).ok()
     }
 
@@ -332,7 +364,7 @@ impl<'a> Item<'a> {
             .pairs()
             .take(MAX_FIELDS)
             .find(|(key, _)| key.text() == Some(name));
-        found.map_or(self.with(Value::Nothing), |(_, value)| value)
+        found.map_or(self.with(Value::NOTHING), |(_, value)| value)
     }
 
     /// A tuple or `torch.Size` of at most `limit` numbers.
@@ -342,7 +374,7 @@ impl<'a> Item<'a> {
         } else {
             self
         };
-        let is_list = matches!(tuple.value, Value::Tuple { .. } | Value::Object(_));
+        let is_list = tuple.value.index(Kind::Tuple).is_some() || tuple.object().is_some();
         (is_list && tuple.values().len() <= limit)
             .then(|| tuple.items().map(Self::number).collect())?
     }
