@@ -1,2 +1,36 @@
-//! Process groups and their creation order for distributed training, without std.
+#![doc = include_str!("../README.md")]
 #![no_std]
+#![forbid(unsafe_code)]
+#![allow(
+    clippy::result_large_err,
+    reason = "errors hold their names inline, as there is no heap"
+)]
+
+#[cfg(feature = "alloc")]
+extern crate alloc;
+
+mod backend;
+mod error;
+mod family;
+mod fingerprint;
+mod members;
+mod meshes;
+mod options;
+mod order;
+mod plan;
+#[cfg(feature = "serde")]
+mod stored;
+mod text;
+
+pub use backend::{Backend, Communicators};
+pub use error::{FamilyError, LayoutError, PlanError, RealizeError};
+pub use family::Family;
+pub use fingerprint::Fingerprint;
+pub use members::Members;
+pub use meshes::{Meshes, Parallelism};
+pub use options::{ExpansionMode, Options, Platform, Settings};
+pub use order::AxisOrder;
+pub use plan::{BufferMemory, CommunicatorId, Creation, Membership, Plan};
+pub use text::Text;
+
+pub use shardwright_topology::{Bytes, Mesh, Rank};

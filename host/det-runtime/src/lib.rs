@@ -5,6 +5,7 @@ mod call;
 mod communicator;
 mod element;
 mod error;
+mod groups;
 #[allow(unsafe_code)]
 mod kernels;
 mod launch;

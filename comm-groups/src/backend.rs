@@ -1,0 +1,181 @@
+//! From a plan to live communicators.
+
+use core::fmt;
+
+use shardwright_topology::Rank;
+
+use crate::plan::MAX_FAMILIES;
+use crate::{
+    CommunicatorId, Creation, Fingerprint, Membership, Plan, PlanError, RealizeError, Text,
+};
+
+/// A communicator from which others can be cut. [`Plan::realize`] calls these on the one of the whole job.
+pub trait Backend: Sized {
+    /// What the library reports.
+    type Error;
+
+    /// The caller's rank, and the number of ranks.
+    fn place(&self) -> (Rank, u32);
+
+    /// Compares fingerprints with all ranks, and gives one that has another, if any has.
+    ///
+    /// # Errors
+    /// If the ranks cannot communicate.
+    fn compare(&mut self, ours: Fingerprint) -> Result<Option<(Rank, Fingerprint)>, Self::Error>;
+
+    /// Takes this rank's part in one creation. All ranks are called, so that a library may need them all. It gives
+    /// `None` to a rank that is no member, and for a kind of group that the back end does not serve.
+    ///
+    /// # Errors
+    /// If the communicator cannot be made.
+    fn create(&mut self, creation: &Creation<'_>) -> Result<Option<Self>, Self::Error>;
+
+    /// A communicator of the caller alone, if one costs next to nothing. It then serves all groups of one rank, and
+    /// programs need no special case for a degree of 1.
+    ///
+    /// # Errors
+    /// If the communicator cannot be made.
+    fn alone(&mut self) -> Result<Option<Self>, Self::Error> {
+        Ok(None)
+    }
+
+    /// The library's own name for this communicator, which fused kernels take.
+    fn name(&self) -> Option<&str> {
+        None
+    }
+}
+
+/// One rank's communicators, by the names of a [`Plan`]. They are dropped in reverse order of creation, the world last.
+pub struct Communicators<'a, B> {
+    plan: Plan<'a>,
+    rank: Rank,
+    /// Each with the family that created it; `None` for the one that serves lone ranks.
+    live: heapless::Vec<(Option<u32>, B), MAX_FAMILIES>,
+}
+
+impl<'a> Plan<'a> {
+    /// Checks that all ranks have this plan, then creates its communicators from that of the whole job. All ranks call this.
+    ///
+    /// # Errors
+    /// If ranks have different plans, the plan is for another number of ranks, or the back end fails. Every
+    /// communicator is then dropped, `world` too.
+    pub fn realize<B: Backend>(
+        &self,
+        mut world: B,
+    ) -> Result<Communicators<'a, B>, RealizeError<B::Error>> {
+        let ((rank, running), ours) = (world.place(), self.fingerprint());
+        // First, so that no rank leaves while the others wait for it.
+        if let Some((rank, theirs)) = world.compare(ours).map_err(RealizeError::Backend)? {
+            return Err(RealizeError::PlansDiffer { rank, theirs, ours });
+        }
+        if running != self.world() {
+            return Err(RealizeError::WorldMismatch {
+                planned: self.world(),
+                running,
+            });
+        }
+        let mut all = Communicators {
+            plan: self.clone(),
+            rank,
+            live: heapless::Vec::new(),
+        };
+        all.keep(Some(CommunicatorId::WORLD.family), Some(world));
+        for creation in self.creations() {
+            let created = all
+                .world()
+                .create(&creation)
+                .map_err(RealizeError::Backend)?;
+            all.keep(
+                Some(creation.id.family),
+                created.filter(|_| creation.members.position(rank).is_some()),
+            );
+        }
+        if self
+            .memberships(rank)
+            .any(|place| place.communicator.is_none())
+        {
+            let alone = all.world().alone().map_err(RealizeError::Backend)?;
+            all.keep(None, alone);
+        }
+        Ok(all)
+    }
+}
+
+impl<'a, B: Backend> Communicators<'a, B> {
+    fn keep(&mut self, family: Option<u32>, communicator: Option<B>) {
+        // A rank is in at most one group of each family, so there is room.
+        self.live
+            .extend(communicator.map(|communicator| (family, communicator)));
+    }
+
+    /// The communicator of the whole job.
+    pub fn world(&mut self) -> &mut B {
+        &mut self.live[0].1
+    }
+
+    /// The communicator of this rank's group under a name.
+    ///
+    /// # Errors
+    /// If the name is unknown, or this rank has no communicator for it.
+    pub fn get(&mut self, name: &str) -> Result<&mut B, PlanError> {
+        match self.slot(name)? {
+            Some((slot, _)) => Ok(&mut self.live[slot].1),
+            None => Err(PlanError::NoCommunicator {
+                name: Text::new(name),
+                rank: self.rank,
+            }),
+        }
+    }
+
+    /// This rank's place under a name, or `None` if it is in none of those groups.
+    ///
+    /// # Errors
+    /// If the name is unknown.
+    pub fn membership(&self, name: &str) -> Result<Option<Membership<'_>>, PlanError> {
+        self.plan.membership(name, self.rank)
+    }
+
+    /// The library's name for this rank's communicator, if there is one and
+    /// [`Options::keep_name`](crate::Options::keep_name) asked for it.
+    ///
+    /// # Errors
+    /// If the name is unknown.
+    pub fn backend_name(&self, name: &str) -> Result<Option<&str>, PlanError> {
+        let kept = self
+            .slot(name)?
+            .filter(|(_, place)| place.settings.keep_name && place.communicator.is_some());
+        Ok(kept.and_then(|(slot, _)| self.live[slot].1.name()))
+    }
+
+    /// The plan that was realised.
+    pub fn plan(&self) -> &Plan<'a> {
+        &self.plan
+    }
+
+    fn slot(&self, name: &str) -> Result<Option<(usize, Membership<'_>)>, PlanError> {
+        Ok(self.membership(name)?.and_then(|place| {
+            let creator = place.communicator.map(|id| id.family);
+            Some((
+                self.live
+                    .iter()
+                    .position(|&(family, _)| family == creator)?,
+                place,
+            ))
+        }))
+    }
+}
+
+impl<B> Drop for Communicators<'_, B> {
+    fn drop(&mut self) {
+        while self.live.pop().is_some() {}
+    }
+}
+
+impl<B> fmt::Debug for Communicators<'_, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Communicators")
+            .field("rank", &self.rank)
+            .field("live", &self.live.len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,63 @@
+//! Communicators for the named groups of a plan.
+
+use shardwright_comm_groups::{Backend, Creation, Fingerprint, Rank};
+
+use crate::{Communicator, Error, Partition};
+
+/// Lets [`Plan::realize`](shardwright_comm_groups::Plan::realize) cut a communicator for each named group. A group of
+/// one rank gets one too, so a degree of 1 is no special case. Buffer sizes, modes and platforms only decide what is shared.
+///
+/// ```
+/// use shardwright_comm_groups::{Mesh, Plan};
+/// use shardwright_det_runtime::{Communicator, Op, Options, Shape};
+///
+/// type Failure = Box<dyn std::error::Error + Send + Sync>;
+///
+/// fn one_rank(world: Communicator) -> Result<i32, Failure> {
+///     let mut value = [world.rank() as i32];
+///     let mut groups = Plan::for_mesh(&Mesh::new(&[("dp", 3), ("tp", 2)])?)?.realize(world)?;
+///     groups.get("dp")?.all_reduce(&mut value, Op::Sum)?;
+///     Ok(value[0])
+/// }
+///
+/// let ranks = Communicator::threads(Shape::new(1, 6)?, &Options::default())?;
+/// let threads: Vec<_> = ranks.into_iter().map(|world| std::thread::spawn(|| one_rank(world))).collect();
+/// for (rank, thread) in threads.into_iter().enumerate() {
+///     assert_eq!(thread.join().unwrap()?, [0 + 2 + 4, 1 + 3 + 5][rank % 2]);
+/// }
+/// # Ok::<(), Failure>(())
+/// ```
+impl Backend for Communicator {
+    type Error = Error;
+
+    fn place(&self) -> (Rank, u32) {
+        (Rank(self.rank()), self.ranks())
+    }
+
+    fn compare(&mut self, ours: Fingerprint) -> Result<Option<(Rank, Fingerprint)>, Error> {
+        let mut all = vec![ours.0.cast_signed(); self.ranks() as usize];
+        self.all_gather(
+            &mut all,
+            Partition::even(self.ranks().into(), self.ranks())?,
+        )?;
+        let theirs = all
+            .into_iter()
+            .map(|bits| Fingerprint(bits.cast_unsigned()));
+        Ok((0..)
+            .map(Rank)
+            .zip(theirs)
+            .find(|&(_, theirs)| theirs != ours))
+    }
+
+    fn create(&mut self, creation: &Creation<'_>) -> Result<Option<Self>, Error> {
+        if creation.members.position(Rank(self.rank())).is_none() {
+            return Ok(None);
+        }
+        let ranks: Vec<u32> = creation.members.ranks().map(|rank| rank.0).collect();
+        self.subgroup(&ranks).map(Some)
+    }
+
+    fn alone(&mut self) -> Result<Option<Self>, Error> {
+        self.subgroup(&[self.rank()]).map(Some)
+    }
+}
