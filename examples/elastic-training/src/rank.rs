@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism, Plan};
 use shardwright_det_runtime::{Communicator, Options, Shape};
 
 use crate::gradients::Method;
@@ -23,7 +24,12 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let shape = Shape::new(args.servers, args.per_server)?;
     let world = Communicator::shared_memory(&args.job, args.rank, shape, &Options::default())?;
-    let mut trainer = Trainer::new(world)?;
+    let meshes = Meshes::new(world.ranks(), Parallelism::default(), AxisOrder::default())?;
+    let mut plan = Plan::new(world.ranks())?;
+    plan.add_usual(&meshes)?;
+    let mut groups = plan.realize(world)?;
+
+    let mut trainer = Trainer::new(groups.get("dp")?)?;
     if let Some(folder) = &args.load {
         trainer.load(folder)?;
     }

@@ -25,10 +25,10 @@ struct Shard {
     moments: [Vec<f32>; 2],
 }
 
-pub struct Trainer {
+pub struct Trainer<'g> {
     /// The data-parallel group.
-    group: Communicator,
-    parameters: Vec<Parameter>,
+    group: &'g mut Communicator,
+ parameters: Vec<Parameter>,
     shards: Vec<Shard>,
     pub step: u64,
 }
@@ -38,8 +38,8 @@ pub struct Report {
     pub was_clipped: bool,
 }
 
-impl Trainer {
-    pub fn new(group: Communicator) -> Result<Self> {
+impl<'g> Trainer<'g> {
+ pub fn new(group: &'g mut Communicator) -> Result<Self> {
         let parameters = model::initial_parameters();
         let shard = |parameter: &Parameter| {
             let [rows, columns] = parameter.shape.map(|len| len as u64);
@@ -52,7 +52,7 @@ impl Trainer {
     }
 
     pub fn train_step(&mut self, method: Method) -> Result<Report> {
-        let group = &mut self.group;
+        let group = &mut *self.group;
         let mut loss = Mean::new(method, group, 1)?;
         let means = self.parameters.iter().map(|parameter| Mean::new(method, group, parameter.values.len()));
         let mut means = means.collect::<Result<Vec<_>>>()?;
