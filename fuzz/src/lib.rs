@@ -56,5 +56,7 @@ pub fn ends(mut counts: Vec<u64>) -> Vec<u64> {
 
 /// Drops the value, after printing the error as a user would see it.
 pub fn shown<T>(result: Result<T, impl ToString>) -> Option<T> {
-    result.inspect_err(|error| assert!(!error.to_string().is_empty())).ok()
+    result
+        .inspect_err(|error| assert!(!error.to_string().is_empty()))
+        .ok()
 }

@@ -23,7 +23,11 @@ pub enum Mean {
 impl Mean {
     pub fn new(method: Method, group: &Communicator, len: usize) -> Result<Self> {
         Ok(match method {
-            Method::Tree => Self::Tree(group.accumulator(Partition::even(LEAVES, group.ranks())?, len, Op::Mean)?),
+            Method::Tree => Self::Tree(group.accumulator(
+                Partition::even(LEAVES, group.ranks())?,
+                len,
+                Op::Mean,
+            )?),
             Method::Ring => Self::Ring(vec![0.0; len]),
         })
     }
@@ -48,12 +52,16 @@ impl Mean {
             Self::Ring(mut sum) => {
                 let behind = |steps: u32| (rank + ranks - steps) % ranks;
                 for step in 1..ranks {
-                    let (sent, received) = (run(counts, behind(step)), run(counts, behind(step + 1)));
+                    let (sent, received) =
+                        (run(counts, behind(step)), run(counts, behind(step + 1)));
                     let mut partial = vec![0.0; received.len()];
                     group.send_receive(&sum[sent], (rank + 1) % ranks, &mut partial, behind(1))?;
                     add(&mut sum[received], &partial);
                 }
-                Ok(sum[run(counts, rank)].iter().map(|total| total / LEAVES as f32).collect())
+                Ok(sum[run(counts, rank)]
+                    .iter()
+                    .map(|total| total / LEAVES as f32)
+                    .collect())
             }
         }
     }
@@ -64,5 +72,7 @@ pub fn run(counts: Partition<'_>, rank: u32) -> std::ops::Range<usize> {
 }
 
 fn add(sum: &mut [f32], more: &[f32]) {
-    sum.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
+    sum.iter_mut()
+        .zip(more)
+        .for_each(|(sum, more)| *sum += more);
 }

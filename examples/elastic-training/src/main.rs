@@ -46,21 +46,41 @@ struct Run {
 
 impl Run {
     /// Goes on to `last_step` in new processes.
-    fn resume(&mut self, folder: &Path, method: &str, (servers, per_server): (u32, u32), last_step: u64) -> Result<()> {
+    fn resume(
+        &mut self,
+        folder: &Path,
+        method: &str,
+        (servers, per_server): (u32, u32),
+        last_step: u64,
+    ) -> Result<()> {
         let saved = folder.join(format!("{method}-{servers}x{per_server}"));
         let start = |rank: u32| {
             let mut command = Command::new(std::env::current_exe()?);
             // The checkpoint's path is unique, so it also names the job.
-            command.arg("rank").arg(&saved).args([rank, servers, per_server].map(|number| number.to_string()));
-            command.args([method, &last_step.to_string()]).arg(&saved).args(&self.checkpoint);
+            command
+                .arg("rank")
+                .arg(&saved)
+                .args([rank, servers, per_server].map(|number| number.to_string()));
+            command
+                .args([method, &last_step.to_string()])
+                .arg(&saved)
+                .args(&self.checkpoint);
             // How a matrix product is split among threads can change its bits.
-            command.env("RAYON_NUM_THREADS", "1").stdout(Stdio::piped()).spawn()
+            command
+                .env("RAYON_NUM_THREADS", "1")
+                .stdout(Stdio::piped())
+                .spawn()
         };
-        for process in (0..servers * per_server).map(start).collect::<Result<Vec<_>, _>>()? {
+        for process in (0..servers * per_server)
+            .map(start)
+            .collect::<Result<Vec<_>, _>>()?
+        {
             let output = process.wait_with_output()?;
             ensure!(output.status.success(), "a rank failed");
             for line in String::from_utf8(output.stdout)?.lines() {
-                let (bits, was_clipped) = line.split_once(' ').context("a rank printed something else")?;
+                let (bits, was_clipped) = line
+                    .split_once(' ')
+                    .context("a rank printed something else")?;
                 self.losses.push(f32::from_bits(bits.parse()?));
                 self.clipped_steps += usize::from(was_clipped.parse::<bool>()?);
             }
@@ -70,7 +90,9 @@ impl Run {
     }
 
     fn state(&self) -> Result<Checkpoint> {
-        Ok(Checkpoint::open(self.checkpoint.as_ref().context("nothing was saved")?)?)
+        Ok(Checkpoint::open(
+            self.checkpoint.as_ref().context("nothing was saved")?,
+        )?)
     }
 }
 
@@ -90,15 +112,34 @@ fn compare(folder: &Path, method: &str, steps: u64) -> Result<Comparison> {
         elastic.resume(folder, method, cluster, part * steps)?;
     }
     let total = unbroken.losses.len();
-    ensure!(elastic.losses.len() == total, "the two runs took different numbers of steps");
-    let other_losses = unbroken.losses.iter().zip(&elastic.losses).filter(|(a, b)| a.to_bits() != b.to_bits()).count();
+    ensure!(
+        elastic.losses.len() == total,
+        "the two runs took different numbers of steps"
+    );
+    let other_losses = unbroken
+        .losses
+        .iter()
+        .zip(&elastic.losses)
+        .filter(|(a, b)| a.to_bits() != b.to_bits())
+        .count();
     let state = unbroken.state()?;
-    let (tensors, other_tensors) = (state.tensors().count(), state.diff(&elastic.state()?, |_| {})?.len());
+    let (tensors, other_tensors) = (
+        state.tensors().count(),
+        state.diff(&elastic.state()?, |_| {})?.len(),
+    );
     println!(
         "{method}: loss {:.4} to {:.4}, {} steps clipped; {other_losses} of {total} losses and {other_tensors} of {tensors} tensors differ",
-        elastic.losses[0], elastic.losses[total - 1], elastic.clipped_steps,
+        elastic.losses[0],
+        elastic.losses[total - 1],
+        elastic.clipped_steps,
     );
-    Ok(Comparison { unbroken, elastic, other_losses, other_tensors, tensors })
+    Ok(Comparison {
+        unbroken,
+        elastic,
+        other_losses,
+        other_tensors,
+        tensors,
+    })
 }
 
 fn main() -> Result<()> {
@@ -106,19 +147,37 @@ fn main() -> Result<()> {
     if let Some(Role::Rank(rank)) = &args.role {
         return rank::run(rank);
     }
-    println!("4 ranks, then 3, then 2 x 3, {} steps each, against an unbroken run on one rank", args.steps);
+    println!(
+        "4 ranks, then 3, then 2 x 3, {} steps each, against an unbroken run on one rank",
+        args.steps
+    );
     let folder = tempfile::tempdir()?;
-    let (tree, ring) = (compare(folder.path(), "tree", args.steps)?, compare(folder.path(), "ring", args.steps)?);
+    let (tree, ring) = (
+        compare(folder.path(), "tree", args.steps)?,
+        compare(folder.path(), "ring", args.steps)?,
+    );
     plot::draw(&args.plot, &tree, &ring).with_context(|| args.plot.display().to_string())?;
     println!("the plot is {}", args.plot.display());
 
     let losses = &tree.elastic.losses;
-    ensure!(tree.other_losses + tree.other_tensors == 0, "the bits changed with the cluster");
-    ensure!(losses[losses.len() - 1] < losses[0], "the loss did not fall");
-    ensure!(ring.other_tensors > 0, "the control did not drift, so this shows nothing");
+    ensure!(
+        tree.other_losses + tree.other_tensors == 0,
+        "the bits changed with the cluster"
+    );
+    ensure!(
+        losses[losses.len() - 1] < losses[0],
+        "the loss did not fall"
+    );
+    ensure!(
+        ring.other_tensors > 0,
+        "the control did not drift, so this shows nothing"
+    );
     println!(
         "{} losses and {} tensors equal the one-rank run bit for bit; with a ring sum, {} and {} differ",
-        losses.len(), tree.tensors, ring.other_losses, ring.other_tensors,
+        losses.len(),
+        tree.tensors,
+        ring.other_losses,
+        ring.other_tensors,
     );
     Ok(())
 }

@@ -6,25 +6,48 @@ use shardwright_fuzz::{Draw, shown};
 use shardwright_topology::Preset;
 
 fn model(draw: &mut Draw<'_>) -> Option<Model> {
-    let mut sizes = Architecture::dense(draw.count(), draw.count(), draw.count(), draw.count(), draw.count());
+    let mut sizes = Architecture::dense(
+        draw.count(),
+        draw.count(),
+        draw.count(),
+        draw.count(),
+        draw.count(),
+    );
     sizes.kv_heads = draw.maybe(Draw::count).unwrap_or(sizes.kv_heads);
     sizes.head_dim = draw.maybe(Draw::count).unwrap_or(sizes.head_dim);
-    (sizes.gated, sizes.tied_embeddings, sizes.embedding_width) = (draw.any(), draw.any(), draw.maybe(Draw::count));
-    sizes.window = draw.maybe(|draw| Window { tokens: draw.count(), layers: draw.count() });
+    (sizes.gated, sizes.tied_embeddings, sizes.embedding_width) =
+        (draw.any(), draw.any(), draw.maybe(Draw::count));
+    sizes.window = draw.maybe(|draw| Window {
+        tokens: draw.count(),
+        layers: draw.count(),
+    });
     sizes.fp8_block = draw.maybe(|draw| [draw.count(), draw.count()]);
-    sizes.latent = draw.maybe(|draw| Latent { q_rank: draw.maybe(Draw::count), kv_rank: draw.count(), rope_dim: draw.count(), value_dim: draw.count() });
+    sizes.latent = draw.maybe(|draw| Latent {
+        q_rank: draw.maybe(Draw::count),
+        kv_rank: draw.count(),
+        rope_dim: draw.count(),
+        value_dim: draw.count(),
+    });
     sizes.experts = draw.maybe(|draw| {
         let mut experts = Experts::routed(draw.count(), draw.count(), draw.count());
-        [experts.shared_width, experts.leading_dense_layers, experts.other_dense_layers] = [(); 3].map(|()| draw.maybe(Draw::count).unwrap_or(0));
+        [
+            experts.shared_width,
+            experts.leading_dense_layers,
+            experts.other_dense_layers,
+        ] = [(); 3].map(|()| draw.maybe(Draw::count).unwrap_or(0));
         experts
     });
     shown(Model::new(sizes))
 }
 
 fn check(draw: &mut Draw<'_>) -> Option<()> {
-    let (model, preset) = (model(draw)?, &Preset::all()[draw.below(Preset::all().len() as u32) as usize]);
+    let (model, preset) = (
+        model(draw)?,
+        &Preset::all()[draw.below(Preset::all().len() as u32) as usize],
+    );
     let mut job = Job::bf16(draw.count(), draw.count(), draw.count());
-    (job.precision, job.flash_attention, job.overlap) = (draw.one_of(Precision::ALL), draw.any(), draw.any());
+    (job.precision, job.flash_attention, job.overlap) =
+        (draw.one_of(Precision::ALL), draw.any(), draw.any());
     job.expert_skew = draw.maybe(Draw::any).unwrap_or(job.expert_skew);
     job.determinism = draw.maybe(|draw| {
         let mut determinism = Determinism::default();
@@ -38,15 +61,34 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
     let planner = shown(Planner::new(&model, &preset.cluster(), &job, &profile))?;
 
     let mut layout = Layout::default();
-    [layout.tp, layout.cp, layout.pp, layout.vpp, layout.ep, layout.etp, layout.micro_batch] = [(); 7].map(|()| draw.maybe(Draw::count).unwrap_or(1));
-    (layout.zero, layout.shard_group, layout.recompute) = (draw.one_of(Zero::ALL), draw.maybe(Draw::count), draw.one_of(Recompute::ALL));
-    (layout.sequence_parallel, layout.cp_exchange) = (draw.any(), draw.one_of(ContextExchange::ALL));
-    (layout.schedule, layout.offload) = (draw.one_of(PipelineSchedule::ALL), draw.one_of(Offload::ALL));
+    [
+        layout.tp,
+        layout.cp,
+        layout.pp,
+        layout.vpp,
+        layout.ep,
+        layout.etp,
+        layout.micro_batch,
+    ] = [(); 7].map(|()| draw.maybe(Draw::count).unwrap_or(1));
+    (layout.zero, layout.shard_group, layout.recompute) = (
+        draw.one_of(Zero::ALL),
+        draw.maybe(Draw::count),
+        draw.one_of(Recompute::ALL),
+    );
+    (layout.sequence_parallel, layout.cp_exchange) =
+        (draw.any(), draw.one_of(ContextExchange::ALL));
+    (layout.schedule, layout.offload) = (
+        draw.one_of(PipelineSchedule::ALL),
+        draw.one_of(Offload::ALL),
+    );
     let is_offered = shown(planner.check(&layout)).is_some();
     let estimate = shown(planner.estimate(&layout));
     assert!(estimate.is_some() || !is_offered);
     let (seconds, mfu) = estimate.map(|estimate| (estimate.time.total().0, estimate.mfu))?;
-    assert!(seconds > 0.0 && seconds.is_finite() && mfu.is_finite(), "{seconds} {mfu}");
+    assert!(
+        seconds > 0.0 && seconds.is_finite() && mfu.is_finite(),
+        "{seconds} {mfu}"
+    );
     shown(planner.stage_memory(&layout, draw.count())).map(drop)
 }
 

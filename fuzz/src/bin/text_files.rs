@@ -2,7 +2,9 @@
 #![no_main]
 
 use shardwright_config_io::input::{parse_count, parse_size};
-use shardwright_config_io::{ClusterConfig, ModelConfig, format_profile, parse_profile, parse_runs};
+use shardwright_config_io::{
+    ClusterConfig, ModelConfig, format_profile, parse_profile, parse_runs,
+};
 use shardwright_det_runtime::Launch;
 use shardwright_fuzz::shown;
 use shardwright_reshard_io::Rules;
@@ -21,6 +23,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         let estimate = shown(row.run).and_then(|run| shown(run.planner.estimate(&run.layout)));
         assert!(estimate.is_none_or(|estimate| !estimate.time.total().0.is_nan()));
     }
-    let variable = |name: &str| text.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()));
+    let variable = |name: &str| {
+        text.lines()
+            .find_map(|line| Some(line.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+    };
     shown(Launch::from_variables(variable));
 });
