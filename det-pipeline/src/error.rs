@@ -93,8 +93,10 @@ impl fmt::Display for Error {
             Self::BadPartCount { parts } => {
                 write!(f, "a partition has 1 to {most} parts, not {parts}")
             }
-            Self::TooManyItems { rows, row_len } => write!(f, "{rows} rows of {row_len} items overflow 64 bits"),
- Self::EndsDecrease { part, start, end } => write!(
+            Self::TooManyItems { rows, row_len } => {
+                write!(f, "{rows} rows of {row_len} items overflow 64 bits")
+            }
+            Self::EndsDecrease { part, start, end } => write!(
                 f,
                 "part {part} starts at {start} and ends at {end}: ends are running totals"
             ),

@@ -17,6 +17,7 @@ mod plan;
 mod region;
 pub mod schedule;
 mod shape;
+mod streams;
 mod tree;
 
 #[cfg(feature = "alloc")]

@@ -219,7 +219,7 @@ impl Lowered<'_> {
 
 impl<O> schedule::Step<O> {
     /// The same step with its operands in another container.
-    pub fn map_operands<T>(self, f: impl FnOnce(O) -> T) -> schedule::Step<T> {
+    fn map_operands<T>(self, f: impl FnOnce(O) -> T) -> schedule::Step<T> {
         use schedule::Step;
         match self {
             Self::Reduce {
@@ -258,7 +258,7 @@ impl<O> schedule::Step<O> {
 
 impl<B> lowered::Step<B> {
     /// The same step with its transfers in another container.
-    pub fn map_batch<T>(self, f: impl FnOnce(B) -> T) -> lowered::Step<T> {
+    fn map_batch<T>(self, f: impl FnOnce(B) -> T) -> lowered::Step<T> {
         let action = match self.action {
             Action::Exchange(batch) => Action::Exchange(f(batch)),
             Action::Copy { source, target } => Action::Copy { source, target },

@@ -10,6 +10,8 @@ use crate::shape::Seat;
 use crate::tree::{LeftSiblings, left_siblings};
 use crate::{BufferSizes, Error, Form, Job, Region};
 
+pub use crate::streams::Streams;
+
 /// The stream of all exchanges. Local work runs on streams 1 and up.
 pub const EXCHANGE_STREAM: u8 = 0;
 
@@ -24,19 +26,6 @@ pub struct Step<B> {
     pub after: Streams,
     /// What it does.
     pub action: Action<B>,
-}
-
-/// A set of streams: bit `i` stands for stream `i`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct Streams(pub u32);
-
-impl Streams {
-    /// The streams, ascending.
-    pub fn iter(self) -> impl Iterator<Item = u8> + Clone {
-        (0..(u32::BITS - self.0.leading_zeros()) as u8)
-            .filter(move |stream| self.0 >> stream & 1 == 1)
-    }
 }
 
 /// What a step does. All regions are the rank's own, and a target never overlaps its source.

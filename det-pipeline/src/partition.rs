@@ -65,7 +65,13 @@ impl<'a> Partition<'a> {
         };
         let largest = rows.div_ceil(parts as u64) * row_len;
         let smallest = total.saturating_sub(largest.saturating_mul(parts as u64 - 1));
-        Ok(Self { runs: Runs::Full, parts, total, smallest, largest })
+        Ok(Self {
+            runs: Runs::Full,
+            parts,
+            total,
+            smallest,
+            largest,
+        })
     }
 
     /// Runs of any length, zero included. Part `i` ends at `ends[i]`, so these are the running
@@ -133,9 +139,13 @@ impl<'a> Partition<'a> {
     pub(crate) fn start(&self, part: u32) -> u64 {
         match self.runs {
             _ if part >= self.parts => self.total,
-            Runs::Even => u64::from(part) * self.smallest + u64::from(part).min(self.longer_parts()),
+            Runs::Even => {
+                u64::from(part) * self.smallest + u64::from(part).min(self.longer_parts())
+            }
             Runs::Full => self.largest.saturating_mul(part.into()).min(self.total),
-            Runs::Ends(ends) => part.checked_sub(1).map_or(0, |before| ends[before as usize]),
+            Runs::Ends(ends) => part
+                .checked_sub(1)
+                .map_or(0, |before| ends[before as usize]),
         }
     }
 
@@ -143,7 +153,9 @@ impl<'a> Partition<'a> {
     #[inline]
     pub(crate) fn owner(&self, item: u64) -> u32 {
         match self.runs {
-            Runs::Even if item >= self.longer_parts() * self.largest => ((item - self.longer_parts()) / self.smallest) as u32,
+            Runs::Even if item >= self.longer_parts() * self.largest => {
+                ((item - self.longer_parts()) / self.smallest) as u32
+            }
             Runs::Even | Runs::Full => (item / self.largest) as u32,
             Runs::Ends(ends) => ends.partition_point(|&end| end <= item) as u32,
         }

@@ -21,8 +21,14 @@ fn says<T>(result: Result<T, impl ToString>, message: &str) {
 
 #[test]
 fn bad_shapes_and_partitions() {
-    says(Partition::rows(1 << 40, 1 << 24, 2), "1099511627776 rows of 16777216 items overflow 64 bits");
-    says(Partition::rows(5, 1, 0), "a partition has 1 to 4294967295 parts, not 0");
+    says(
+        Partition::rows(1 << 40, 1 << 24, 2),
+        "1099511627776 rows of 16777216 items overflow 64 bits",
+    );
+    says(
+        Partition::rows(5, 1, 0),
+        "a partition has 1 to 4294967295 parts, not 0",
+    );
     says(
         Shape::new(0, 8),
         "0 servers of 8 devices is no cluster: it needs 1 to 4294967295 ranks",

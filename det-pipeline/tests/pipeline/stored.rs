@@ -33,7 +33,12 @@ fn listings_round_trip() {
 
 #[test]
 fn invalid_values_are_refused() {
-    let changes: [(&str, Value, &str); 7] = [
+    let changes: [(&str, Value, &str); 8] = [
+        (
+            "/ranks/0/stages/0/0/after",
+            json!([32]),
+            "there is no stream 32",
+        ),
         ("/version", json!(2), "version 2, and only version 1"),
         ("/job/server_ends", json!([1, 1]), "server 1 has no device"),
         ("/job/order", json!("hccl"), "needs equal servers"),
@@ -62,7 +67,13 @@ fn schedules_of_version_1_still_open_and_verify() {
         serde_json::from_str(include_str!("../stored/lowered-v1.json")).unwrap();
     assert_eq!(lowered.job().reduction(), job().reduction());
     lowered.verify().unwrap();
-    let shared: ScheduleListing =
-        serde_json::from_str(include_str!("../stored/shared-v1.json")).unwrap();
-    shared.verify().unwrap();
+    for stored in [
+        include_str!("../stored/shared-v1.json"),
+        include_str!("../stored/staged-v1.json"),
+    ] {
+        serde_json::from_str::<ScheduleListing>(stored)
+            .unwrap()
+            .verify()
+            .unwrap();
+    }
 }

@@ -16,23 +16,39 @@ impl Communicator {
     ///
     /// # Errors
     /// As for any call. Also, the tensor has more than `u32::MAX` elements.
-    pub fn sum_of_squares<T: Element + Into<f64>>(&mut self, shard: &[T], counts: Partition<'_>) -> Result<f64, Error> {
-        let (own, mut partial_sums, mut held) = (counts.range(self.rank()), [0.0; 2 * Operands::MAX_DEPTH], 0);
-        let request = Error::unless_length("shard", shard.len(), own.end - own.start).and_then(|()| {
-            let request = reducing::<f64>(1, None, Op::Sum.into())?;
-            if counts.total() == 0 {
-                // There is no leaf, so every rank brings a zero.
-                held = 1;
-                return Ok(request);
-            }
-            for leaves in LeafRun::new(own.clone(), counts.total())?.subtrees() {
-                partial_sums[held] = squares(&shard[(leaves.start - own.start) as usize..(leaves.end - own.start) as usize]);
-                held += 1;
-            }
-            Ok(Request { leaves: Some(counts), ..request })
-        });
+    pub fn sum_of_squares<T: Element + Into<f64>>(
+        &mut self,
+        shard: &[T],
+        counts: Partition<'_>,
+    ) -> Result<f64, Error> {
+        let (own, mut partial_sums, mut held) =
+            (counts.range(self.rank()), [0.0; 2 * Operands::MAX_DEPTH], 0);
+        let request =
+            Error::unless_length("shard", shard.len(), own.end - own.start).and_then(|()| {
+                let request = reducing::<f64>(1, None, Op::Sum.into())?;
+                if counts.total() == 0 {
+                    // There is no leaf, so every rank brings a zero.
+                    held = 1;
+                    return Ok(request);
+                }
+                for leaves in LeafRun::new(own.clone(), counts.total())?.subtrees() {
+                    partial_sums[held] = squares(
+                        &shard[(leaves.start - own.start) as usize
+                            ..(leaves.end - own.start) as usize],
+                    );
+                    held += 1;
+                }
+                Ok(Request {
+                    leaves: Some(counts),
+                    ..request
+                })
+            });
         let mut sum = [0.0];
-        self.0.run(request, Some(cast_slice(&partial_sums[..held])), cast_slice_mut(&mut sum))?;
+        self.0.run(
+            request,
+            Some(cast_slice(&partial_sums[..held])),
+            cast_slice_mut(&mut sum),
+        )?;
         Ok(sum[0])
     }
 }
@@ -43,7 +59,9 @@ fn squares<T: Copy + Into<f64>>(elements: &[T]) -> f64 {
     if let Ok(&block) = <&[T; 16]>::try_from(elements) {
         // Written as levels, this much is one stretch of vector code.
         let level = block.map(square);
-        let level: [f64; 4] = std::array::from_fn(|i| (level[4 * i] + level[4 * i + 1]) + (level[4 * i + 2] + level[4 * i + 3]));
+        let level: [f64; 4] = std::array::from_fn(|i| {
+            (level[4 * i] + level[4 * i + 1]) + (level[4 * i + 2] + level[4 * i + 3])
+        });
         return (level[0] + level[1]) + (level[2] + level[3]);
     }
     match elements {

@@ -20,7 +20,7 @@ use std::time::Duration;
 use super::Neighbours;
 use super::fault::Fault;
 use super::mailbox::Outbox;
-use super::wait::Bell;
+use super::wait::{Bell, Pacing};
 use crate::{Call, Error, Options, Simd};
 
 /// Ranks on one board. Each barrier reads a flag of each.
@@ -114,6 +114,7 @@ pub struct Board {
     /// The last barrier that this rank arrived at.
     barrier: u64,
     pub timeout: Duration,
+    pub pacing: Pacing,
     _memory: Arc<dyn Send + Sync>,
 }
 
@@ -139,6 +140,7 @@ impl Board {
             ranks,
             barrier: 0,
             timeout,
+            pacing: Pacing::default(),
             _memory: memory,
         }
     }

@@ -1,5 +1,6 @@
 //! Waiting for other ranks: spin, then yield, then sleep.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 use std::time::{Duration, Instant};
@@ -46,6 +47,32 @@ impl Bell {
     }
 }
 
+/// Decides between yielding and sleeping. A yield is the quickest way to let another rank run, but
+/// on a busy machine it gives some other program a whole time slice, which a sleeper cuts short.
+#[derive(Default)]
+pub struct Pacing {
+    /// How many waits will sleep without yielding.
+    sleeps: Cell<u32>,
+    /// Doubles with each slow yield, and wears off with quick ones.
+    penalty: Cell<u32>,
+}
+
+impl Pacing {
+    fn may_yield(&self) -> bool {
+        self.sleeps.replace(self.sleeps.get().saturating_sub(1)) == 0
+    }
+
+    fn yield_took(&self, time: Duration) {
+        let penalty = self.penalty.get();
+        if time > AWAKE {
+            self.sleeps.set(penalty);
+            self.penalty.set((2 * penalty + 8).min(2048));
+        } else {
+            self.penalty.set(penalty.saturating_sub(1));
+        }
+    }
+}
+
 impl Board {
     /// Returns once `missing` lists no seat.
     pub fn wait<I: Iterator<Item = usize>>(
@@ -54,8 +81,8 @@ impl Board {
         missing: impl Fn() -> I,
     ) -> Result<(), Fault> {
         let is_over = || missing().next().is_none();
-        let mut start = None;
-        for round in 0u64.. {
+        let (mut start, may_yield) = (None, self.pacing.may_yield());
+        loop {
             // Spinning only delays a rank that needs this very processor.
             let spins = if self.shares_processor(missing()) {
                 0
@@ -68,18 +95,23 @@ impl Board {
                 }
                 std::hint::spin_loop();
             }
+            let now = Instant::now();
+            if !may_yield || now - *start.get_or_insert(now) > AWAKE {
+                break;
+            }
             std::thread::yield_now();
+            self.pacing.yield_took(now.elapsed());
             if is_over() {
                 return Ok(());
             }
-            if round > 0 && start.get_or_insert_with(Instant::now).elapsed() > AWAKE {
-                break;
-            }
         }
-        let deadline = start.unwrap_or_else(Instant::now) + self.timeout;
+        let deadline = Instant::now() + self.timeout;
+        // Asking the system about deaths can wait until a sleep has not been enough.
+        let mut has_napped = false;
         loop {
-            let has_ended =
-                |&seat: &usize| self.seat(seat).has_left.load(Acquire) || neighbours.has_died(seat);
+            let has_ended = |&seat: &usize| {
+                self.seat(seat).has_left.load(Acquire) || (has_napped && neighbours.has_died(seat))
+            };
             // It may have arrived just before it ended.
             let gone = missing()
                 .filter(has_ended)
@@ -96,6 +128,7 @@ impl Board {
                     .bell()
                     .sleep_while(|| !is_over() && self.fault().is_none(), left.min(NAP)),
             }
+            has_napped = true;
         }
     }
 }

@@ -496,14 +496,30 @@ fn calls_allocate_nothing_after_the_first(world: &mut Communicator) {
 
 fn the_norm_does_not_depend_on_the_sharding(world: &mut Communicator) {
     let whole = oracle::sample_leaf::<f32>(5, 5 * 201);
-    let squares: Vec<[f64; 1]> = whole.iter().map(|&x| [f64::from(x) * f64::from(x)]).collect();
+    let squares: Vec<[f64; 1]> = whole
+        .iter()
+        .map(|&x| [f64::from(x) * f64::from(x)])
+        .collect();
     let (ranks, ends) = (world.ranks(), uneven_ends(world.ranks(), whole.len()));
-    for counts in [Partition::rows(5, 201, ranks), Partition::even(1005, ranks), Partition::from_ends(&ends)] {
+    for counts in [
+        Partition::rows(5, 201, ranks),
+        Partition::even(1005, ranks),
+        Partition::from_ends(&ends),
+    ] {
         let counts = counts.unwrap();
-        let sum = world.sum_of_squares(own(world, counts, &whole), counts).unwrap();
-        assert_bits(&[sum], &oracle::reduce(&squares, Op::Sum, 1).unwrap(), counts);
+        let sum = world
+            .sum_of_squares(own(world, counts, &whole), counts)
+            .unwrap();
+        assert_bits(
+            &[sum],
+            &oracle::reduce(&squares, Op::Sum, 1).unwrap(),
+            counts,
+        );
     }
     let nothing = Partition::even(0, ranks).unwrap();
     assert_eq!(world.sum_of_squares::<bf16>(&[], nothing).unwrap(), 0.0);
-    assert!(matches!(world.sum_of_squares(&[1f32], nothing), Err(Error::Length { .. })));
+    assert!(matches!(
+        world.sum_of_squares(&[1f32], nothing),
+        Err(Error::Length { .. })
+    ));
 }

@@ -1,6 +1,7 @@
 //! Running one function on every rank of a back end.
 
 use std::hash::{BuildHasher, RandomState};
+use std::mem::ManuallyDrop;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
@@ -65,7 +66,13 @@ impl RankArgs {
                 Communicator::threads(self.shape.shape()?, &options)?,
                 run_one,
             ),
-            (Backend::Mpi, _) => run_one(self.join_mpi(&options)?),
+            (Backend::Mpi, _) => {
+                // Ending MPI would wait for the other ranks. After an error, leaving without it
+                // makes `mpirun` end them.
+                let mut world = ManuallyDrop::new(self.join_mpi(&options)?);
+                let result = work(&mut world)?;
+                Ok(Some(result).filter(|_| ManuallyDrop::into_inner(world).rank() == 0))
+            }
             (Backend::Shm, Ok(worker)) => {
                 let (rank, job) = worker
                     .split_once(' ')

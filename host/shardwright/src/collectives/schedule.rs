@@ -19,8 +19,8 @@ use crate::output::{Answer, Output};
 
 /// The most steps, transfers and operands that are written out at once: about 2 GB.
 const MOST_ITEMS: u64 = 30_000_000;
-/// Tables of more rows show one rank.
-const MOST_ROWS: usize = 400;
+/// A table of more steps shows one rank.
+const MOST_STEPS_OF_ALL_RANKS: usize = 400;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Collective {
@@ -54,7 +54,7 @@ pub struct Args {
     dtype: DType,
     #[command(flatten)]
     reduce: ReduceArgs,
-    /// Show only this rank; that works for a job of any size
+    /// Show only this rank, which also works for very large jobs
     #[arg(long, value_name = "R", value_parser = parse_count)]
     rank: Option<u32>,
     /// Prove that the steps of all ranks are sound and give the promised tree
@@ -258,7 +258,7 @@ impl Args {
             .flat_map(|rank| &rank.stages)
             .map(Vec::len)
             .sum();
-        if rows > MOST_ROWS {
+        if rows > MOST_STEPS_OF_ALL_RANKS {
             listing.ranks.truncate(1);
         }
         let job = listing.job();

@@ -6,6 +6,9 @@ use shardwright_det_pipeline::schedule::{Operand, Publish, Step};
 
 use crate::output::Output;
 
+/// A longer table is of no use to a reader.
+const MOST_ROWS: usize = 50_000;
+
 pub trait Describe {
     /// The columns that `cells` fills.
     const HEADER: &[&str];
@@ -18,6 +21,10 @@ pub fn table<S: Describe>(out: &mut Output, listing: &Listing<S>) -> std::io::Re
     let mut rows = Vec::new();
     for listed in &listing.ranks {
         for (stage, steps) in listed.stages.iter().enumerate() {
+            if rows.len() > MOST_ROWS {
+                rows.push(vec!["...".to_owned()]);
+                break;
+            }
             for (step, cells) in steps.iter().map(S::cells).enumerate() {
                 let place = [listed.rank as usize, stage, step].map(|number| number.to_string());
                 rows.extend(

@@ -327,11 +327,14 @@ impl Network {
 
 impl Drop for Network {
     fn drop(&mut self) {
-        let _turn = self.library.lock();
+        if std::thread::panicking() && self.library.is_usable_here() {
+            self.abandon(Fault::Gone(self.rank));
+        }
         // Freeing a communicator may wait for the other ranks, and is an error once MPI has ended.
-        if self.has_failed || mpi::environment::is_finalized() {
-            std::mem::forget(self.group.take());
+        if self.has_failed || !self.library.is_usable_here() || mpi::environment::is_finalized() {
+            std::mem::forget((self.group.take(), self.library.clone()));
         } else {
+            let _turn = self.library.lock();
             self.group = None;
         }
     }

@@ -52,13 +52,15 @@ impl Library {
         Ok(library)
     }
 
+    pub fn is_usable_here(&self) -> bool {
+        self.only_thread
+            .is_none_or(|only| only == std::thread::current().id())
+    }
+
     /// The right to call MPI.
     pub fn lock(&self) -> MutexGuard<'_, ()> {
-        let is_allowed = self
-            .only_thread
-            .is_none_or(|only| only == std::thread::current().id());
         assert!(
-            is_allowed,
+            self.is_usable_here(),
             "MPI was started without support for threads, and is used from another"
         );
         self.turn.lock().unwrap_or_else(PoisonError::into_inner)
