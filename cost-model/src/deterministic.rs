@@ -70,9 +70,8 @@ impl Determinism {
             u64::from(per_server),
             self.leaves(micro_batches),
         );
-        // A lone leaf is still narrow.
-        let width = |leaves: u64| if self.wide && leaves > 1 { 2.0 } else { 1.0 };
-        let sums = |runs, leaves| f64::from(most_subtrees(runs, leaves)) * width(leaves);
+        let width = if self.wide { 2.0 } else { 1.0 };
+        let sums = |runs, leaves| f64::from(most_subtrees(runs, leaves)) * width;
         (
             sums(servers * per_server, leaves),
             sums(servers, per_server * leaves),

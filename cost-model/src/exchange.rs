@@ -69,11 +69,8 @@ impl Split<'_> {
             f64::from(ep) / f64::from(route.per_server),
             f64::from(experts.top_k),
         );
-        let visited = if servers > 1.0 {
-            servers * (1.0 - libm::pow(1.0 - 1.0 / servers, top_k))
-        } else {
-            top_k
-        };
+        let missed = (0..experts.top_k).fold(1.0, |chance, _| chance * (1.0 - 1.0 / servers));
+        let visited = servers * (1.0 - missed);
         let sent = if self.layout.sequence_parallel {
             bytes / f64::from(etp)
         } else {

@@ -26,6 +26,7 @@ mod profile;
 mod rejection;
 mod rules;
 mod search;
+mod space;
 mod split;
 mod stages;
 mod time;
@@ -44,6 +45,7 @@ pub use model::{Model, ModelError};
 pub use planner::Planner;
 pub use profile::{Constant, Profile, ProfileError};
 pub use rejection::Rejection;
-pub use search::{SearchReport, Space};
+pub use search::SearchReport;
+pub use space::Space;
 #[cfg(feature = "alloc")]
 pub use timeline::Pass;

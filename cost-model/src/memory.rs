@@ -88,10 +88,28 @@ impl Activations {
             expert,
         }
     }
+
+    /// What a stage stores, and what its backward pass rebuilds of one layer.
+    fn on(&self, stage: &Contents, in_flight: f64, offload: Offload) -> f64 {
+        let (mut stored, mut rebuilt, mut largest) = (0.0, 0.0f64, 0.0f64);
+        for (count, layer) in [
+            (stage.dense_layers, self.dense),
+            (stage.expert_layers, self.expert),
+        ] {
+            stored += in_flight * count * layer.stored;
+            rebuilt = rebuilt.max(count.min(1.0) * (layer.whole - layer.stored));
+            largest = largest.max(count.min(1.0) * layer.whole);
+        }
+        match offload {
+            Offload::Activations => (stored + rebuilt).min(2.0 * largest),
+            _ => stored + rebuilt,
+        }
+    }
 }
 
 fn bytes(size: f64) -> Bytes {
-    Bytes((size + 0.5) as u64)
+    // The signed conversion is one instruction, and saturates far above any memory.
+    Bytes((size + 0.5) as i64 as u64)
 }
 
 impl Split<'_> {
@@ -191,7 +209,8 @@ impl Split<'_> {
         WORKSPACE + HALF * ((streams + dispatched) * self.hidden() + blocks)
     }
 
-    pub fn peak_memory(&self, blocks: &Blocks) -> MemoryUse {
+    /// The peak of any stage, from its index and its contents.
+    pub fn stage_memory(&self, blocks: &Blocks) -> impl Fn(u32, &Contents) -> MemoryUse {
         let (layers, buffers) = (Activations::new(self), self.exchange_buffers());
         let logits =
             self.tokens * self.cut(self.model().vocab) * self.constant(Constant::LogitBytes);
@@ -199,54 +218,43 @@ impl Split<'_> {
         let partial_sums = determinism.map_or(0, |mode| {
             mode.extra_buffers(self.dense.count, self.micro_batches)
         });
-        let hoards = self.layout.tp > 1 && self.planner.profile().framework().hoards_streams();
-        let hoarded_stream = f64::from(hoards)
-            * HALF
-            * self.tokens
-            * self.hidden()
-            * self.constant(Constant::ActivationFactor);
-        let mut peak = MemoryUse::default();
-        for stages in self.stages() {
-            let (stage, in_flight) = (&stages.contents, self.in_flight(stages.index));
-            let (mut stored, mut rebuilt, mut largest) = (0.0, 0.0f64, 0.0f64);
-            for (count, layer) in [
-                (stage.dense_layers, layers.dense),
-                (stage.expert_layers, layers.expert),
-            ] {
-                stored += in_flight * count * layer.stored;
-                rebuilt = rebuilt.max(count.min(1.0) * (layer.whole - layer.stored));
-                largest = largest.max(count.min(1.0) * layer.whole);
-            }
-            let mut activations = stored + rebuilt;
-            if self.layout.offload == Offload::Activations {
-                activations = activations.min(2.0 * largest);
-            }
+        move |index, stage| {
+            let (in_flight, state) = (self.in_flight(index), self.state(blocks, stage));
             let losses = if self.layout.schedule == PipelineSchedule::GPipe {
                 in_flight
             } else {
                 1.0
             };
-            let state = self.state(blocks, stage);
-            // Three for each micro-batch in flight, and one for each layer if no pipeline makes the host wait.
-            let hoarded = hoarded_stream
-                * (3.0 * in_flight
-                    + if self.layout.pp == 1 {
-                        stage.layers()
-                    } else {
-                        0.0
-                    });
-            let memory = MemoryUse {
-                activations: bytes(activations),
+            let partial_sums = f64::from(partial_sums) * state.gradients.0 as f64;
+            MemoryUse {
+                activations: bytes(layers.on(stage, in_flight, self.layout.offload)),
                 logits: bytes(if stage.last { losses * logits } else { 0.0 }),
-                buffers: bytes(
-                    buffers + hoarded + f64::from(partial_sums) * state.gradients.0 as f64,
-                ),
+                buffers: bytes(buffers + self.hoarded(stage, in_flight) + partial_sums),
                 ..state
-            };
-            if memory.total() > peak.total() {
-                peak = memory;
             }
         }
-        peak
+    }
+
+    /// Gathered streams that the allocator holds on to: three for each micro-batch in flight, and one for each
+    /// layer if no pipeline makes the host wait for the device.
+    fn hoarded(&self, stage: &Contents, in_flight: f64) -> f64 {
+        if self.layout.tp == 1 || !self.planner.profile().framework().hoards_streams() {
+            return 0.0;
+        }
+        let ahead = if self.layout.pp == 1 {
+            stage.layers()
+        } else {
+            0.0
+        };
+        let stream = HALF * self.tokens * self.hidden();
+        (3.0 * in_flight + ahead) * stream * self.constant(Constant::ActivationFactor)
+    }
+
+    pub fn peak_memory(&self, blocks: &Blocks) -> MemoryUse {
+        let memory = self.stage_memory(blocks);
+        let each = self
+            .stages()
+            .map(|stages| memory(stages.index, &stages.contents));
+        each.max_by_key(MemoryUse::total).unwrap_or_default()
     }
 }

@@ -225,6 +225,23 @@ impl Planner {
         Ok((0..layout.pp * layout.vpp).map(move |chunk| dealer.layers(chunk)))
     }
 
+    /// The peak memory of one pipeline stage, or `None` past the last. An [`Estimate`] has that of the fullest.
+    ///
+    /// # Errors
+    /// As [`Planner::estimate`].
+    pub fn stage_memory(
+        &self,
+        layout: &Layout,
+        stage: u32,
+    ) -> Result<Option<MemoryUse>, Rejection> {
+        let split = Split::new(self, layout)?;
+        let blocks = Blocks::new(&split);
+        let found = split
+            .stages()
+            .find(|stages| stage < stages.index + stages.count);
+        Ok(found.map(|stages| split.stage_memory(&blocks)(stage, &stages.contents)))
+    }
+
     /// How many ranks of a context-parallel group trade heads by all-to-all. The rest of `cp` is a ring.
     ///
     /// # Errors

@@ -1,97 +1,11 @@
 //! The fastest layouts that fit and would start.
 
-use core::num::NonZeroU32;
-
-use shardwright_topology::{Bytes, factor};
+use shardwright_topology::Bytes;
 
 use crate::compute::seconds_per_layer_flop;
-use crate::rules::check_tp;
 use crate::split::Split;
 use crate::stages::Blocks;
-use crate::{
-    ContextExchange, Estimate, Framework, Layout, Offload, PipelineSchedule, Planner, Recompute,
-    Rejection, Zero,
-};
-
-/// The layouts to search: each `Some` pins a choice, and each `None` leaves it open.
-///
-/// An open choice takes every value that makes a difference, up to these limits: `vpp` 8 with at most three chunks short of a layer, a micro-batch of 64, `cp`
-/// as far as is advised for the model's attention (or as leaves a rank 8,192 tokens), `etp` 1 or `tp`, and shard
-/// groups that are everything or one unit of a level.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(default, deny_unknown_fields)
-)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "the fields are those of `Layout`")]
-pub struct Space {
-    pub tp: Option<u32>,
-    pub cp: Option<u32>,
-    pub pp: Option<u32>,
-    pub vpp: Option<u32>,
-    pub ep: Option<u32>,
-    pub etp: Option<u32>,
-    pub zero: Option<Zero>,
-    pub shard_group: Option<u32>,
-    pub micro_batch: Option<u32>,
-    pub recompute: Option<Recompute>,
-    /// If open, it is on wherever the sequence divides.
-    pub sequence_parallel: Option<bool>,
-    pub cp_exchange: Option<ContextExchange>,
-    /// 1F1B by default, since GPipe is no faster and needs more memory.
-    pub schedule: Option<PipelineSchedule>,
-    /// [`Offload::None`] by default, since the host's memory is not modelled.
-    pub offload: Option<Offload>,
-    /// Usable memory that a layout must leave free.
-    pub headroom: Bytes,
-}
-
-impl Default for Space {
-    fn default() -> Self {
-        Self {
-            tp: None,
-            cp: None,
-            pp: None,
-            vpp: None,
-            ep: None,
-            etp: None,
-            zero: None,
-            shard_group: None,
-            micro_batch: None,
-            recompute: None,
-            sequence_parallel: None,
-            cp_exchange: None,
-            schedule: Some(PipelineSchedule::OneFOneB),
-            offload: Some(Offload::None),
-            headroom: Bytes(0),
-        }
-    }
-}
-
-impl Space {
-    /// The layout with the pinned choices, and defaults for the rest. `etp` defaults to `tp`.
-    pub fn pinned_layout(&self) -> Layout {
-        let usual = Layout::default();
-        Layout {
-            tp: self.tp.unwrap_or(1),
-            cp: self.cp.unwrap_or(1),
-            pp: self.pp.unwrap_or(1),
-            vpp: self.vpp.unwrap_or(1),
-            ep: self.ep.unwrap_or(1),
-            etp: self.etp.or(self.tp).unwrap_or(1),
-            zero: self.zero.unwrap_or(usual.zero),
-            shard_group: self.shard_group,
-            micro_batch: self.micro_batch.unwrap_or(1),
-            recompute: self.recompute.unwrap_or(usual.recompute),
-            sequence_parallel: self.sequence_parallel.unwrap_or(usual.sequence_parallel),
-            cp_exchange: self.cp_exchange.unwrap_or(usual.cp_exchange),
-            schedule: self.schedule.unwrap_or(usual.schedule),
-            offload: self.offload.unwrap_or(usual.offload),
-        }
-    }
-}
+use crate::{Estimate, Layout, Offload, Planner, Recompute, Rejection, Space};
 
 /// How a search went.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -107,51 +21,77 @@ pub struct SearchReport {
     pub rejection: Option<Rejection>,
 }
 
-/// The pinned value, or else the divisors of `whole` up to `max`.
-fn degrees(pinned: Option<u32>, whole: u32, max: u32) -> impl Iterator<Item = u32> + Clone {
-    let open = NonZeroU32::new(whole).filter(|_| pinned.is_none());
-    // Few candidates are quicker to try than to derive.
-    let small = open
-        .filter(|_| max <= 64)
-        .into_iter()
-        .flat_map(move |n| (1..=max).filter(move |&d| n.get().is_multiple_of(d)));
-    let large = open
-        .filter(|_| max > 64)
-        .into_iter()
-        .flat_map(move |n| factor::divisors(n, ..=max));
-    pinned.into_iter().chain(small).chain(large)
+fn key(estimate: &Estimate) -> (f64, Bytes) {
+    (estimate.time.total().0, estimate.memory.total())
 }
 
-/// The pinned value, or else all values if the choice matters, or else the first.
-fn choices<T: Copy>(
-    pinned: Option<T>,
-    all: &'static [T],
-    matters: bool,
-) -> impl Iterator<Item = T> {
-    let open = if pinned.is_some() {
-        0
-    } else if matters {
-        all.len()
-    } else {
-        1
-    };
-    pinned.into_iter().chain(all[..open].iter().copied())
+struct Search<'a> {
+    best: &'a mut [Estimate],
+    report: SearchReport,
+    limit: Bytes,
+    /// Seconds that the layers' products take in a step, however they are split.
+    products: f64,
+    any_fits: bool,
+    /// The parameters and their state overflow as they now lie, so no micro-batch can help.
+    state_overflows: bool,
+    /// A layout that was too slow without recomputation, and so is with it.
+    too_slow: Option<Layout>,
 }
 
-/// The reason to report when nothing starts: that of the layout that got furthest.
-#[derive(Default)]
-struct Furthest(Option<(u8, Rejection)>);
+impl Search<'_> {
+    /// No step is shorter than its products or its launches, stretched by the pipeline's bubble.
+    fn least_time(&self, split: &Split) -> f64 {
+        let [pp, vpp, micro_batches] =
+            [split.layout.pp, split.layout.vpp, split.micro_batches].map(f64::from);
+        let launches = micro_batches * f64::from(split.model().layers) / pp * split.launch_time();
+        self.products.max(launches) * (1.0 + (pp - 1.0) / vpp / micro_batches)
+    }
 
-impl Furthest {
-    fn note<T>(&mut self, depth: u8, result: Result<T, Rejection>) -> Option<T> {
-        result
-            .map_err(|rejection| {
-                let depth = depth + u8::from(matches!(rejection, Rejection::Unsupported { .. }));
-                if self.0.is_none_or(|(deepest, _)| depth > deepest) {
-                    self.0 = Some((depth, rejection));
-                }
-            })
-            .ok()
+    fn visit(&mut self, split: &Split, blocks: &Blocks, new_state: bool) {
+        self.report.searched += 1;
+        if new_state {
+            self.state_overflows = self.any_fits && split.least_memory(blocks) > self.limit;
+        }
+        let to_beat = self
+            .best
+            .last()
+            .filter(|_| self.report.found == self.best.len())
+            .map(key);
+        // The margin keeps rounding from pruning a tie.
+        let too_long = |seconds: f64| to_beat.is_some_and(|worst| seconds > worst.0 * (1.0 + 1e-9));
+        let plain = Layout {
+            recompute: Recompute::None,
+            ..split.layout
+        };
+        if self.state_overflows || self.too_slow == Some(plain) || too_long(self.least_time(split))
+        {
+            return;
+        }
+
+        let memory = split.peak_memory(blocks);
+        if memory.total() > self.limit {
+            let nearest = &mut self.report.nearest_miss;
+            if !self.any_fits
+                && nearest.is_none_or(|nearest| memory.total() < nearest.memory.total())
+            {
+                *nearest = Some(split.planner.with_time(split, blocks, memory));
+            }
+            return;
+        }
+        (self.any_fits, self.report.nearest_miss) = (true, None);
+        let estimate = split.planner.with_time(split, blocks, memory);
+        let own = key(&estimate);
+        // Recomputing can save time only by leaving fewer activations to offload.
+        if too_long(own.0) && split.layout == plain && plain.offload != Offload::Activations {
+            self.too_slow = Some(plain);
+        }
+        if !self.best.is_empty() && to_beat.is_none_or(|worst| own < worst) {
+            let place = self.best[..self.report.found].partition_point(|other| key(other) <= own);
+            self.report.found = (self.report.found + 1).min(self.best.len());
+            self.best
+                .copy_within(place..self.report.found - 1, place + 1);
+            self.best[place] = estimate;
+        }
     }
 }
 
@@ -160,60 +100,21 @@ impl Planner {
     ///
     /// The result is that of sorting what [`Planner::for_each_layout`] visits, by time and then memory.
     pub fn search(&self, space: &Space, best: &mut [Estimate]) -> SearchReport {
-        let mut report = SearchReport::default();
-        let limit = Bytes(self.usable_memory().0.saturating_sub(space.headroom.0));
-        let key = |estimate: &Estimate| (estimate.time.total().0, estimate.memory.total());
-        let tokens = f64::from(self.job().seq_len) * f64::from(self.job().global_batch)
-            / f64::from(self.job().devices);
-        let counts = &self.counts;
-        // Norms and biases are among the weights but need no product, so the floor leaves out all that is copied.
-        let copied = counts.attention.copied + counts.mlp.copied + counts.beside_experts.copied;
-        let shape = self.model().architecture();
-        let copied = copied as f64
-            + f64::from(shape.experts.map_or(0, |e| e.top_k)) * counts.expert.copied as f64;
-        let products = 6.0
-            * (counts.layer_weights - f64::from(shape.layers) * copied)
-            * tokens
-            * seconds_per_layer_flop(self);
-
-        let (mut any_fits, mut hopeless) = (false, false);
+        let mut search = Search {
+            best,
+            report: SearchReport::default(),
+            limit: Bytes(self.usable_memory().0.saturating_sub(space.headroom.0)),
+            products: self.least_product_time(),
+            any_fits: false,
+            state_overflows: false,
+            too_slow: None,
+        };
         let rejection = self.walk(space, |split, blocks, new_state| {
-            report.searched += 1;
-            if new_state {
-                hopeless = any_fits && split.least_memory(blocks) > limit;
-            }
-            let Layout { pp, vpp, .. } = split.layout;
-            let floor = products
-                * (1.0 + f64::from(pp - 1) / f64::from(vpp) / f64::from(split.micro_batches));
-            let to_beat = best.last().filter(|_| report.found == best.len()).map(key);
-            if hopeless || to_beat.is_some_and(|(seconds, _)| floor > seconds) {
-                return;
-            }
-            let memory = split.peak_memory(blocks);
-            if memory.total() > limit {
-                if !any_fits
-                    && report
-                        .nearest_miss
-                        .is_none_or(|nearest| memory.total() < nearest.memory.total())
-                {
-                    report.nearest_miss = Some(self.with_time(split, blocks, memory));
-                }
-                return;
-            }
-            (any_fits, report.nearest_miss) = (true, None);
-            let estimate = self.with_time(split, blocks, memory);
-            let own = key(&estimate);
-            if best.is_empty() || to_beat.is_some_and(|worst| own >= worst) {
-                return;
-            }
-            let place = best[..report.found].partition_point(|other| key(other) <= own);
-            report.found = (report.found + 1).min(best.len());
-            best.copy_within(place..report.found - 1, place + 1);
-            best[place] = estimate;
+            search.visit(split, blocks, new_state)
         });
         SearchReport {
-            rejection: rejection.filter(|_| report.searched == 0),
-            ..report
+            rejection: rejection.filter(|_| search.report.searched == 0),
+            ..search.report
         }
     }
 
@@ -224,176 +125,17 @@ impl Planner {
         });
     }
 
-    /// Visits each layout that would start, saying whether its parameters lie differently from the last one's.
-    fn walk(
-        &self,
-        space: &Space,
-        mut visit: impl FnMut(&Split, &Blocks, bool),
-    ) -> Option<Rejection> {
-        let mut furthest = Furthest::default();
-        let (model, job) = (self.model().architecture(), self.job());
-        let most_cp = self
-            .model()
-            .attention_kind()
-            .advised_cp_limit()
-            .max(job.seq_len / 8192);
-        let within = |whole: u32, part: u32| whole.checked_div(part).unwrap_or(1).max(1);
-        for tp in degrees(space.tp, job.devices, model.heads) {
-            if tp > 0
-                && furthest
-                    .note(u8::from(space.tp.is_some()) * 5, check_tp(self.model(), tp))
-                    .is_none()
-            {
-                continue;
-            }
-            for cp in degrees(space.cp, within(job.devices, tp), most_cp) {
-                for pp in degrees(space.pp, within(within(job.devices, tp), cp), model.layers) {
-                    let divides =
-                        u64::from(job.seq_len).is_multiple_of(u64::from(tp) * u64::from(cp));
-                    let sequence_parallel = space.sequence_parallel.unwrap_or(divides);
-                    let grid = Layout {
-                        tp,
-                        cp,
-                        pp,
-                        etp: tp,
-                        sequence_parallel,
-                        ..Layout::default()
-                    };
-                    let Some(split) = furthest.note(1, Split::new(self, &grid)) else {
-                        continue;
-                    };
-                    self.placements(space, &split, |placed| {
-                        self.passes(space, &split, placed, &mut furthest, &mut visit)
-                    });
-                }
-            }
-        }
-        furthest.0.map(|(_, rejection)| rejection)
-    }
-
-    /// The choices that decide where parameters and their state lie.
-    fn placements(&self, space: &Space, grid: &Split, mut visit: impl FnMut(Layout)) {
-        let (model, Layout { tp, pp, .. }) = (self.model().architecture(), grid.layout);
-        let (replicas, levels) = (grid.dense.count, self.cluster().machine().levels());
-        let routed = model.experts.map_or(1, |experts| experts.routed);
-        let unsplit_experts =
-            (space.etp.is_none() && model.experts.is_some() && tp > 1).then_some(1);
-        let units = (0..levels.count())
-            .filter_map(|level| levels.unit_size(level))
-            .map(|unit| unit / tp);
-        let hybrid =
-            units.filter(|&ranks| 1 < ranks && ranks < replicas && space.shard_group.is_none());
-        let most_vpp = if pp > 1 {
-            ((model.layers + 2) / pp).clamp(1, 8)
-        } else {
-            1
-        };
-        // Interleaving stalls on chunks of unequal size, so an open `vpp` must deal the layers almost evenly.
-        let even = |&vpp: &u32| {
-            space.vpp.is_some()
-                || vpp == 1
-                || model.layers.next_multiple_of(pp * vpp) - model.layers <= 3
-        };
-        // Under a pipeline ZeRO-3 is ZeRO-1 with more memory, and is of use only where ZeRO-1 is not on offer.
-        let most_zero = if pp > 1 && self.profile().framework() == Framework::Generic {
-            2
-        } else {
-            Zero::ALL.len()
-        };
-        for vpp in space.vpp.map_or(1..=most_vpp, |vpp| vpp..=vpp).filter(even) {
-            for ep in degrees(space.ep, routed, routed) {
-                for etp in unsplit_experts.into_iter().chain([space.etp.unwrap_or(tp)]) {
-                    let has_peers = replicas > 1
-                        || (model.experts.is_some() && u64::from(ep) * u64::from(etp) < tp.into());
-                    for offload in choices(space.offload, Offload::ALL, true) {
-                        for zero in choices(
-                            space.zero,
-                            &Zero::ALL[..most_zero],
-                            has_peers || offload == Offload::Optimizer,
-                        ) {
-                            let groups = hybrid.clone().filter(|_| zero == Zero::Weights).map(Some);
-                            for shard_group in [space.shard_group].into_iter().chain(groups) {
-                                visit(Layout {
-                                    vpp,
-                                    ep,
-                                    etp,
-                                    offload,
-                                    zero,
-                                    shard_group,
-                                    ..grid.layout
-                                });
-                            }
-                        }
-                    }
-                }
-            }
-        }
-    }
-
-    /// The choices that decide how micro-batches pass through.
-    fn passes(
-        &self,
-        space: &Space,
-        grid: &Split,
-        placed: Layout,
-        furthest: &mut Furthest,
-        visit: &mut impl FnMut(&Split, &Blocks, bool),
-    ) {
-        let mut blocks = None;
-        for cp_exchange in choices(space.cp_exchange, ContextExchange::ALL, placed.cp > 1) {
-            for schedule in choices(space.schedule, PipelineSchedule::ALL, placed.pp > 1) {
-                let layout = Layout {
-                    cp_exchange,
-                    schedule,
-                    ..placed
-                };
-                let Some(mut split) = furthest.note(2, Split::new(self, &layout)) else {
-                    continue;
-                };
-                let micro_batches = degrees(
-                    space.micro_batch,
-                    grid.micro_batches,
-                    grid.micro_batches.min(64),
-                );
-                // No framework minds the micro-batch, so its rules are asked once for each recomputation.
-                let mut recomputes = [None; Recompute::ALL.len()];
-                for (slot, recompute) in
-                    recomputes
-                        .iter_mut()
-                        .zip(choices(space.recompute, Recompute::ALL, true))
-                {
-                    split.layout.recompute = recompute;
-                    *slot = furthest
-                        .note(2, split.check_framework())
-                        .map(|()| recompute);
-                }
-                for micro_batch in
-                    micro_batches.take_while(|_| recomputes.iter().any(Option::is_some))
-                {
-                    let sized = Split::new(
-                        self,
-                        &Layout {
-                            micro_batch,
-                            ..layout
-                        },
-                    );
-                    let Some(mut split) = furthest.note(
-                        4,
-                        sized.and_then(|split| split.check_shapes().map(|()| split)),
-                    ) else {
-                        continue;
-                    };
-                    for recompute in recomputes.into_iter().flatten() {
-                        split.layout.recompute = recompute;
-                        let new_state = blocks.is_none();
-                        visit(
-                            &split,
-                            blocks.get_or_insert_with(|| Blocks::new(&split)),
-                            new_state,
-                        );
-                    }
-                }
-            }
-        }
+    fn least_product_time(&self) -> f64 {
+        let (counts, job, shape) = (&self.counts, self.job(), self.model().architecture());
+        let tokens = f64::from(job.seq_len) * f64::from(job.global_batch) / f64::from(job.devices);
+        // Norms and biases are among the weights but need no product, so all that is copied is left out.
+        let top_k = shape.experts.map_or(0, |experts| u64::from(experts.top_k));
+        let copied = counts.attention.copied
+            + counts.mlp.copied
+            + counts.beside_experts.copied
+            + top_k * counts.expert.copied;
+        6.0 * (counts.layer_weights - f64::from(shape.layers) * copied as f64)
+            * tokens
+            * seconds_per_layer_flop(self)
     }
 }

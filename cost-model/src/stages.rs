@@ -58,7 +58,7 @@ impl Dealer {
 }
 
 /// What one stage holds.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub(crate) struct Contents {
     pub dense_layers: f64,
     pub expert_layers: f64,
@@ -170,24 +170,35 @@ impl Split<'_> {
         }
     }
 
-    /// Every stage, with equal neighbours joined so that each kind is priced once.
+    /// Every stage, with neighbours that must be equal joined, so that a long pipeline is as quick to price as a short one.
     pub fn stages(&self) -> impl Iterator<Item = Stages> {
         let (dealer, pp, vpp) = (Dealer::new(self), self.layout.pp, self.layout.vpp);
-        let stage = move |index: u32| {
-            let chunks = (0..vpp).map(|round| dealer.layers(round * pp + index));
-            Stages {
-                index,
-                count: 1,
-                contents: self.contents(chunks, index == 0, index == pp - 1),
-            }
-        };
-        let mut each = (0..pp).map(stage).peekable();
+        let leading = self
+            .model()
+            .experts
+            .map_or(0, |experts| experts.leading_dense_layers);
+        let (first_longer, mut next) = (dealer.first_longer % pp, 0);
         core::iter::from_fn(move || {
-            let mut run = each.next()?;
-            while each.next_if(|next| next.contents == run.contents).is_some() {
-                run.count += 1;
+            let index = next;
+            if index == pp {
+                return None;
             }
-            Some(run)
+            let (first, last) = (index == 0, index == pp - 1);
+            next = match first
+                || last
+                || dealer.balanced_share.is_some()
+                || dealer.start(index) < leading
+            {
+                true => index + 1,
+                false if index < first_longer => first_longer,
+                false => pp - 1,
+            };
+            let chunks = (0..vpp).map(|round| dealer.layers(round * pp + index));
+            Some(Stages {
+                index,
+                count: next - index,
+                contents: self.contents(chunks, first, last),
+            })
         })
     }
 }

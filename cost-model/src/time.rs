@@ -172,13 +172,12 @@ impl<'a> Timer<'a> {
             0.0
         };
         // Sequence parallelism gathers each product's input once more for its weight's gradient, unless it was kept.
-        let splits_tokens = split.layout.sequence_parallel && split.layout.tp > 1;
-        let regathered =
-            if splits_tokens && !split.planner.profile().framework().keeps_gathered_inputs() {
-                0.5
-            } else {
-                0.0
-            };
+        let keeps = split.planner.profile().framework().keeps_gathered_inputs();
+        let regathered = if split.splits_tokens() && !keeps {
+            0.5
+        } else {
+            0.0
+        };
         let (tp, ep) = (
             (2.0 + again + regathered) * exchange.tp,
             (2.0 + again) * exchange.ep,
@@ -198,11 +197,7 @@ impl<'a> Timer<'a> {
             exposed((3.0 + again) * exchange.ring, window, 0.9) + (2.0 + again) * exchange.ulysses;
 
         let (device, passes) = (work.total(), (3.0 + again) / 3.0);
-        let exchanges = f64::from(splits_tokens) + f64::from(split.ulysses > 1) + (ring - 1.0);
-        let host = split.constant(Constant::LayerLaunchUs)
-            * 1e-6
-            * passes
-            * (1.0 + EXCHANGE_LAUNCHES * exchanges);
+        let host = split.launch_time() * passes;
         work.launch = soft_max(device, host) - device + routing_us * 1e-6 * passes;
         if let Some(link) = split
             .planner
@@ -284,6 +279,19 @@ impl<'a> Timer<'a> {
 }
 
 impl Split<'_> {
+    fn splits_tokens(&self) -> bool {
+        self.layout.sequence_parallel && self.layout.tp > 1
+    }
+
+    /// Seconds that the host takes to launch one layer, forward and backward.
+    pub fn launch_time(&self) -> f64 {
+        let ring_steps = self.layout.cp / self.ulysses - 1;
+        let exchanges = u32::from(self.splits_tokens()) + u32::from(self.ulysses > 1) + ring_steps;
+        self.constant(Constant::LayerLaunchUs)
+            * 1e-6
+            * (1.0 + EXCHANGE_LAUNCHES * f64::from(exchanges))
+    }
+
     /// The slowest stage runs every micro-batch, and waits for one chunk of each other stage at either end.
     pub fn step_time(&self, blocks: &Blocks) -> StepTime {
         let timer = Timer::new(self, blocks);

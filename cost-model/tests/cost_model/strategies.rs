@@ -1,0 +1,101 @@
+//! Random jobs with layouts whose arithmetic works out.
+
+use proptest::prelude::*;
+use proptest::sample::select;
+use shardwright_cost_model::{
+    Architecture, ContextExchange, Determinism, Estimate, Experts, Framework, Job, Latent, Layout,
+    MemoryUse, Model, Offload, PipelineSchedule, Planner, Precision, Profile, Recompute, Window,
+    Zero,
+};
+use shardwright_topology::{Cluster, Preset};
+
+use crate::changed;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Case {
+    pub model: Model,
+    pub cluster: Cluster,
+    pub job: Job,
+    pub profile: Profile,
+    pub layout: Layout,
+}
+
+impl Case {
+    pub fn planner(&self) -> Planner {
+        Planner::new(&self.model, &self.cluster, &self.job, &self.profile).unwrap()
+    }
+
+    pub fn stage_memory(&self, stage: u32) -> MemoryUse {
+        self.planner()
+            .stage_memory(&self.layout, stage % self.layout.pp)
+            .unwrap()
+            .unwrap()
+    }
+
+    pub fn estimate(&self) -> Estimate {
+        self.planner().estimate(&self.layout).unwrap()
+    }
+}
+
+prop_compose! {
+    fn models()(
+        layers in 2u32..40,
+        kv_heads in select(&[1, 2, 4, 6, 8][..]),
+        group in 1u32..5,
+        head in select(&[16, 64, 128][..]),
+        vocab in 100u32..200_000,
+        [gated, tied, latent, sparse, shared, windowed] in any::<[bool; 6]>(),
+    ) -> Model {
+        let hidden = kv_heads * group * head;
+        let mut model = Architecture::dense(layers, hidden, kv_heads * group, 3 * hidden, vocab);
+        (model.kv_heads, model.gated, model.tied_embeddings) = (kv_heads, gated, tied);
+        model.latent = latent.then_some(Latent { q_rank: shared.then_some(96), kv_rank: 64, rope_dim: 8, value_dim: head });
+        model.window = windowed.then_some(Window { tokens: 256, layers: layers / 2 });
+        model.experts = sparse.then(|| changed(Experts::routed(24, 2, hidden), |experts| {
+            (experts.shared_width, experts.leading_dense_layers) = if shared { (hidden, 1) } else { (0, 0) };
+            experts.other_dense_layers = if tied { (layers - 1) / 2 } else { 0 };
+        }));
+        Model::new(model).unwrap()
+    }
+}
+
+prop_compose! {
+    fn choices()(
+        zero in select(Zero::ALL),
+        recompute in select(Recompute::ALL),
+        cp_exchange in select(ContextExchange::ALL),
+        schedule in select(PipelineSchedule::ALL),
+        offload in select(Offload::ALL),
+        sequence_parallel in any::<bool>(),
+        [vpp, micro_batch] in prop::array::uniform2(1u32..4),
+    ) -> Layout {
+        crate::layout(|l| {
+            (l.zero, l.recompute, l.cp_exchange, l.schedule, l.offload) = (zero, recompute, cp_exchange, schedule, offload);
+            (l.sequence_parallel, l.vpp, l.micro_batch) = (sequence_parallel, vpp, micro_batch);
+        })
+    }
+}
+
+prop_compose! {
+    pub fn cases()(
+        model in models(),
+        mut layout in choices(),
+        preset in select(Preset::all()),
+        framework in select(Framework::ALL),
+        [tp, cp, pp, dp] in prop::array::uniform4(select(&[1, 1, 2, 3, 4, 8][..])),
+        micro_batches in 1u32..20,
+        seq_len in select(&[1, 100, 2048, 6144][..]),
+        [flash, overlap, fp8, deterministic, wide, leaves, hsdp, spread] in any::<[bool; 8]>(),
+        skew in 1.0..3.0,
+    ) -> Case {
+        (layout.tp, layout.cp, layout.pp, layout.shard_group) = (tp, cp, pp, hsdp.then_some(cp));
+        (layout.ep, layout.etp) = (if model.architecture().experts.is_some() { dp } else { 1 }, if spread { 1 } else { tp });
+        let mut job = Job::bf16(tp * cp * pp * dp, seq_len, dp * layout.micro_batch * micro_batches);
+        (job.flash_attention, job.overlap, job.expert_skew) = (flash, overlap, skew);
+        job.determinism = deterministic.then(|| changed(Determinism::default(), |d| (d.wide, d.micro_batch_leaves) = (wide, leaves)));
+        if fp8 && preset.cluster().device().peak_fp8().is_some() {
+            job.precision = Precision::Fp8;
+        }
+        Case { model, cluster: preset.cluster(), job, profile: Profile::of(framework), layout }
+    }
+}
