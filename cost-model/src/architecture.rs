@@ -1,4 +1,5 @@
-//! The shape of a decoder-only transformer, as plain data. [`Model::new`](crate::Model::new) checks it.
+//! The shape of a decoder-only transformer, as plain data. [`Model::new`](crate::Model::new) checks
+//! it.
 
 /// Multi-head latent attention. The part of a query or key head without rotary embedding is
 /// [`Architecture::head_dim`] wide.
@@ -161,8 +162,8 @@ pub struct Architecture {
 }
 
 impl Architecture {
-    /// A dense model in Llama's style: multi-head attention, a gated MLP, untied embeddings and no biases.
-    /// Set the fields that differ.
+    /// A dense model in Llama's style: multi-head attention, a gated MLP, untied embeddings and no
+    /// biases. Set the fields that differ.
     pub fn dense(layers: u32, hidden: u32, heads: u32, mlp_width: u32, vocab: u32) -> Self {
         Self {
             layers,

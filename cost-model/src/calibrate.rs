@@ -1,8 +1,9 @@
 //! Fitting a profile to measured runs.
 //!
-//! The fit is Levenberg-Marquardt on the logarithms of the constants. Errors are logarithms of ratios under a robust
-//! loss, so that a stray run does little harm, and each constant is tied to its starting value as firmly as
-//! frameworks are alike in it, so that a few runs move only what they can show.
+//! The fit is Levenberg-Marquardt on the logarithms of the constants. Errors are logarithms of
+//! ratios under a robust loss, so that a stray run does little harm, and each constant is tied to
+//! its starting value as firmly as frameworks are alike in it, so that a few runs move only what
+//! they can show.
 
 use libm::{exp, log, sqrt};
 use shardwright_topology::{Bytes, Seconds};
@@ -43,7 +44,8 @@ impl Run {
         }
     }
 
-    /// The logarithms of predicted over measured time and memory, and of predicted over usable memory.
+    /// The logarithms of predicted over measured time and memory, and of predicted over usable
+    /// memory.
     fn ratios(&self, profile: &Profile) -> [Option<f64>; 3] {
         let profile = profile.with_framework(self.planner.profile().framework());
         let Ok(estimate) = self.planner.with_profile(&profile).estimate(&self.layout) else {
@@ -77,6 +79,7 @@ impl Run {
 }
 
 /// How well a profile predicts some runs. Errors are fractions of the measured value.
+#[cfg(feature = "alloc")]
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -221,10 +224,11 @@ impl Fit<'_> {
 }
 
 impl Profile {
-    /// Fits this profile's constants, but for those in `held`, to measured runs. It allocates nothing.
+    /// Fits this profile's constants, but for those in `held`, to measured runs. It allocates
+    /// nothing.
     ///
-    /// Each run is priced with the habits of its own framework. Constants on which the runs have no bearing keep their
-    /// values, and runs that cannot be estimated are passed over.
+    /// Each run is priced with the habits of its own framework. Constants on which the runs have no
+    /// bearing keep their values, and runs that cannot be estimated are passed over.
     #[must_use]
     pub fn calibrate(&self, runs: &[Run], held: &[Constant]) -> Self {
         let mut counts = [0.0; crate::Framework::ALL.len()];

@@ -9,11 +9,13 @@ use crate::{Constant, Precision, Recompute};
 const KERNEL_RAMP: f64 = 5e-6;
 /// The share of a product's operand traffic that its arithmetic does not hide.
 const EXPOSED_TRAFFIC: f64 = 0.5;
-/// Bytes moved for each attention score in an unfused forward pass: product, softmax, dropout, product.
+/// Bytes moved for each attention score in an unfused forward pass: product, softmax, dropout,
+/// product.
 const UNFUSED_SCORE_BYTES: f64 = 9.0;
 /// An A100's best product, in FLOP/s. Newer matrix units have outgrown the rest of their chips.
 const A100_RATE: f64 = 271e12;
-/// So faster devices throttle more: the sustained share of the best rate falls with this power of the speed-up.
+/// So faster devices throttle more: the sustained share of the best rate falls with this power of
+/// the speed-up.
 const THROTTLING: f64 = 0.1;
 /// Bytes moved for each logit in the loss's forward pass.
 const LOGIT_BYTES: f64 = 8.0;
@@ -43,8 +45,8 @@ pub(crate) struct Compute<'a> {
 pub(crate) struct Rates {
     /// Seconds for each FLOP of a large 16-bit product.
     per_flop: f64,
-    /// The unit of what fused attention loses to its softmax, which runs on the vector units. Their speed has
-    /// grown about as the square root of the matrix units'.
+    /// The unit of what fused attention loses to its softmax, which runs on the vector units. Their
+    /// speed has grown about as the square root of the matrix units'.
     per_vector_flop: f64,
 }
 
@@ -115,7 +117,8 @@ impl<'a> Compute<'a> {
             let lost = 1.0 / split.constant(Constant::AttentionEfficiency) - 1.0;
             let per_score =
                 2.0 * widths * (self.per_flop + lost * split.planner.rates.per_vector_flop);
-            // Each further block of a ring is a kernel of its own, whose output is merged into the rest in f32.
+            // Each further block of a ring is a kernel of its own, whose output is merged into the
+            // rest in f32.
             let ring = f64::from(split.layout.cp / split.ulysses);
             let merging =
                 (ring - 1.0) * queries * split.value_dim * 12.0 * self.per_elementwise_byte;
@@ -168,7 +171,8 @@ impl<'a> Compute<'a> {
         }
     }
 
-    /// Completes a layer, where `cheap` is what Megatron's selective recomputation repeats of its second half.
+    /// Completes a layer, where `cheap` is what Megatron's selective recomputation repeats of its
+    /// second half.
     fn layer(&self, attention: &Forward, matmul: f64, elementwise: f64, cheap: f64) -> Forward {
         let (matmul, elementwise) = (
             attention.matmul + matmul,
@@ -245,7 +249,8 @@ impl<'a> Compute<'a> {
         parameters * ACCUMULATE_BYTES * self.per_byte
     }
 
-    /// One fused Adam step reads and writes 12 bytes of state, reads the gradient twice and writes the weight.
+    /// One fused Adam step reads and writes 12 bytes of state, reads the gradient twice and writes
+    /// the weight.
     pub fn optimizer(&self, parameters: f64) -> f64 {
         parameters * 34.0 * self.per_byte * self.split.constant(Constant::OptimizerTraffic)
     }

@@ -1,7 +1,8 @@
 //! What identical bits cost: the traffic of Shardwright's deterministic collectives.
 //!
-//! Each rank, and then each server, reduces its run of leaves to the few subtrees of one fixed tree that it covers,
-//! and passes those on. A run that is a power of two long gives one; others give several, and pay in traffic.
+//! Each rank, and then each server, reduces its run of leaves to the few subtrees of one fixed tree
+//! that it covers, and passes those on. A run that is a power of two long gives one; others give
+//! several, and pay in traffic.
 
 use shardwright_topology::Device;
 
@@ -17,8 +18,8 @@ use crate::volume::Volume;
 )]
 #[non_exhaustive]
 pub struct Determinism {
-    /// Each micro-batch is a leaf of the sum, so that the bits do not depend on the number of ranks either.
-    /// A rank then holds several partial sums at once. Otherwise each rank is one leaf.
+    /// Each micro-batch is a leaf of the sum, so that the bits do not depend on the number of ranks
+    /// either. A rank then holds several partial sums at once. Otherwise each rank is one leaf.
     pub micro_batch_leaves: bool,
     /// Gradients are 16-bit, and their partial sums are kept and sent in f32.
     pub wide: bool,
@@ -42,7 +43,8 @@ fn most_subtrees(runs: u64, length: u64) -> u32 {
     }
     let subtrees = |run: u64| {
         let (start, end) = (run * length, (run + 1) * length);
-        // The run climbs to its most aligned point and descends from it; the tree's ragged end is one subtree.
+        // The run climbs to its most aligned point and descends from it; the tree's ragged end is
+        // one subtree.
         let peak = end >> (start ^ end).ilog2() << (start ^ end).ilog2();
         match (run + 1 == runs, start) {
             (true, 0) => 1,
@@ -78,7 +80,8 @@ impl Determinism {
         )
     }
 
-    /// The traffic of all-reducing a buffer of `size` over `servers × per_server` ranks with `micro_batches` each.
+    /// The traffic of all-reducing a buffer of `size` over `servers × per_server` ranks with
+    /// `micro_batches` each.
     ///
     /// Returns `None` if there are no ranks, or more than `u32` counts.
     pub fn all_reduce_traffic(
@@ -99,7 +102,8 @@ impl Determinism {
         })
     }
 
-    /// The reduce-scatter, and the all-gather too if the sum goes `to_all`, by the size of the whole buffer.
+    /// The reduce-scatter, and the all-gather too if the sum goes `to_all`, by the size of the
+    /// whole buffer.
     pub(crate) fn price(
         self,
         route: &Route,
@@ -114,7 +118,8 @@ impl Determinism {
         let (of_rank, of_server) = self.partial_sums(servers, route.per_server, micro_batches);
         let (mut price, gathers) = (Price::default(), f64::from(to_all));
         for hop in route.hops() {
-            // Ranks exchange directly, one round for each other server, and the two levels run side by side.
+            // Ranks exchange directly, one round for each other server, and the two levels run side
+            // by side.
             let inside = hop.outer <= route.per_server;
             let peers =
                 f64::from(hop.outer - hop.inner) / f64::from(hop.inner.min(route.per_server));
@@ -127,7 +132,8 @@ impl Determinism {
                 .per_byte
                 .max((sums + gathers) * share * hop.link.per_byte);
         }
-        // Operands land in scratch and are added in a pass of their own, which a ring folds into its transfers.
+        // Operands land in scratch and are added in a pass of their own, which a ring folds into
+        // its transfers.
         price.per_byte += 3.0 * of_rank / device.memory_bandwidth().bytes_per_s();
         price
     }

@@ -24,7 +24,8 @@ macro_rules! breakdown {
 }
 
 breakdown! {
-    /// Where a step's time goes on the slowest stage. Communication counts only as far as it is not hidden.
+    /// Where a step's time goes on the slowest stage. Communication counts only as far as it is not
+    /// hidden.
     StepTime of Seconds {
         /// Matrix products, forward and backward.
         matmul,
@@ -92,7 +93,8 @@ impl MemoryUse {
     }
 }
 
-/// The predicted time and memory of one layout. The default value is only a filler for the slice of a search.
+/// The predicted time and memory of one layout. The default value is only a filler for the slice of
+/// a search.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -111,7 +113,8 @@ pub struct Estimate {
     pub usable_memory: Bytes,
     /// Whether the pipeline has more stages than the model can fill.
     pub empty_stages: bool,
-    /// [`Planner::model_flops`](crate::Planner::model_flops) over what the devices' 16-bit peak could do in the step.
+    /// [`Planner::model_flops`](crate::Planner::model_flops) over what the devices' 16-bit peak
+    /// could do in the step.
     pub mfu: f64,
 }
 

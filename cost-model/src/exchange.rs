@@ -4,7 +4,8 @@ use crate::network::{Price, Route};
 use crate::split::{HALF, Replicas, Split};
 use crate::{Experts, Precision, Zero};
 
-/// Seconds of communication in one layer's forward pass. The backward pass repeats each, and the ring twice.
+/// Seconds of communication in one layer's forward pass. The backward pass repeats each, and the
+/// ring twice.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct LayerExchange {
     pub tp: f64,
@@ -64,7 +65,8 @@ impl Split<'_> {
         let (ep, etp) = (self.layout.ep, self.layout.etp);
         let bytes = HALF * self.expert_rows * self.hidden();
         let route = Route::new(self.planner, ep, etp);
-        // A token crosses the network once for each server that it visits, however many experts it meets there.
+        // A token crosses the network once for each server that it visits, however many experts it
+        // meets there.
         let (servers, top_k) = (
             f64::from(ep) / f64::from(route.per_server),
             f64::from(experts.top_k),
@@ -82,7 +84,8 @@ impl Split<'_> {
         } else {
             sent
         };
-        // Attention and any shared experts keep their collectives over `tp`; routed experts have theirs over `etp`.
+        // Attention and any shared experts keep their collectives over `tp`; routed experts have
+        // theirs over `etp`.
         let over_tp = if experts.shared_width > 0 {
             dense.tp
         } else {
@@ -107,7 +110,8 @@ impl Split<'_> {
         link.of(self.stream_bytes() / f64::from(self.layout.tp))
     }
 
-    /// Whether ZeRO-3 frees weights after each use. Under a pipeline they stay gathered for the whole step.
+    /// Whether ZeRO-3 frees weights after each use. Under a pipeline they stay gathered for the
+    /// whole step.
     pub fn regathers(&self) -> bool {
         self.layout.zero == Zero::Weights && self.layout.pp == 1
     }
@@ -160,7 +164,8 @@ impl Split<'_> {
         cost
     }
 
-    /// A reduce-scatter of gradients, or an all-reduce if every rank needs them all, by their number.
+    /// A reduce-scatter of gradients, or an all-reduce if every rank needs them all, by their
+    /// number.
     fn sum_gradients(&self, route: &Route, all_micro_batches: bool, to_all: bool) -> Price {
         let width = self.planner.profile().framework().gradient_width();
         let vendor = if to_all {

@@ -1,8 +1,8 @@
 //! Training frameworks, and the habits in which they differ.
 
 named_enum! {
-    /// The software that runs a job. It decides which layouts start, how layers are dealt to stages, what selective
-    /// recomputation keeps, and the type that gradients travel in.
+    /// The software that runs a job. It decides which layouts start, how layers are dealt to
+    /// stages, what selective recomputation keeps, and the type that gradients travel in.
     #[non_exhaustive]
     Framework {
         /// Any other. It has Megatron's habits, and starts what Megatron-Core or torchtitan would.
@@ -30,7 +30,8 @@ impl Framework {
         self == Self::Nanotron
     }
 
-    /// Whether sequence parallelism keeps a product's gathered input for the backward pass, or gathers it again.
+    /// Whether sequence parallelism keeps a product's gathered input for the backward pass, or
+    /// gathers it again.
     pub(crate) fn keeps_gathered_inputs(self) -> bool {
         self == Self::Torchtitan
     }

@@ -29,9 +29,9 @@ named_enum! {
     Recompute {
         /// None.
         None = "none",
-        /// What the [`Framework`](crate::Framework) means by it. As a rule that is Megatron's: the attention scores,
-        /// MLA's up-projections and the experts' activation function. torchtitan keeps only the output of attention
-        /// and of every other matrix product.
+        /// What the [`Framework`](crate::Framework) means by it. As a rule that is Megatron's: the
+        /// attention scores, MLA's up-projections and the experts' activation function. torchtitan
+        /// keeps only the output of attention and of every other matrix product.
         Selective = "selective",
         /// All but each layer's input.
         Full = "full",
@@ -77,8 +77,9 @@ named_enum! {
 
 /// How a job is split. `dp` is what remains of the devices.
 ///
-/// Ranks are numbered as in Megatron: `tp` fastest, then `cp`, `dp` and `pp`. Experts use a second mesh over
-/// each stage's ranks: `etp` fastest, then `ep`. A [`Planner`](crate::Planner) checks the values.
+/// Ranks are numbered as in Megatron: `tp` fastest, then `cp`, `dp` and `pp`. Experts use a second
+/// mesh over each stage's ranks: `etp` fastest, then `ep`. A [`Planner`](crate::Planner) checks the
+/// values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(
     feature = "serde",
@@ -101,8 +102,8 @@ pub struct Layout {
     pub etp: u32,
     /// What data parallelism shards.
     pub zero: Zero,
-    /// Shards over this many neighbouring replicas and copies across the rest (HSDP). `None` shards over all
-    /// `dp × cp` of them.
+    /// Shards over this many neighbouring replicas and copies across the rest (HSDP). `None` shards
+    /// over all `dp × cp` of them.
     pub shard_group: Option<u32>,
     /// Sequences in a micro-batch.
     pub micro_batch: u32,
@@ -119,7 +120,8 @@ pub struct Layout {
 }
 
 impl Default for Layout {
-    /// Plain data parallelism, one sequence at a time. Sequence parallelism is on, for when `tp` is raised.
+    /// Plain data parallelism, one sequence at a time. Sequence parallelism is on, for when `tp` is
+    /// raised.
     fn default() -> Self {
         Self {
             tp: 1,

@@ -35,7 +35,9 @@ mod timeline;
 pub mod volume;
 
 pub use architecture::{Architecture, Biases, Experts, Latent, QkNorm, Window};
-pub use calibrate::{Accuracy, Run};
+#[cfg(feature = "alloc")]
+pub use calibrate::Accuracy;
+pub use calibrate::Run;
 pub use deterministic::{Determinism, Traffic};
 pub use estimate::{Estimate, MemoryUse, StepTime};
 pub use framework::Framework;

@@ -26,13 +26,15 @@ pub(crate) struct Activations {
 }
 
 impl Activations {
-    /// The textbook count, after Korthikanti et al. (2022): the input of every product and nonlinearity.
+    /// The textbook count, after Korthikanti et al. (2022): the input of every product and
+    /// nonlinearity.
     pub fn new(split: &Split) -> Self {
         let (model, job) = (split.model(), split.planner.job());
         let stream = HALF * split.own_tokens * split.hidden();
         let heads = HALF * split.tokens * (split.query_width() + split.exchanged_kv_width());
         let output = HALF * split.tokens * split.heads * split.value_dim;
-        // Fused attention keeps one f32 for each query; otherwise each score has two values and a dropout mask.
+        // Fused attention keeps one f32 for each query; otherwise each score has two values and a
+        // dropout mask.
         let scores = split.tokens
             * split.heads
             * if job.flash_attention {
@@ -56,7 +58,8 @@ impl Activations {
 
         let factor = split.constant(Constant::ActivationFactor);
         let by_operator = framework.recomputes_by_operator();
-        // `inner` is the output of the activation function, and `cheap` what Megatron would compute again.
+        // `inner` is the output of the activation function, and `cheap` what Megatron would compute
+        // again.
         let layer = |inner: f64, routed: f64, cheap: f64| {
             let whole = factor * (attention + (split.mlp_inputs() + 1.0) * inner + routed);
             let stored = match split.layout.recompute {
@@ -165,7 +168,8 @@ impl Split<'_> {
                 ))
                 .max(present(stage.first, dense_block(blocks.input)))
                 .max(present(stage.last, dense_block(blocks.output)));
-            // One block's gradient is being reduced; under ZeRO-3 one block is in use and the next is on its way.
+            // One block's gradient is being reduced; under ZeRO-3 one block is in use and the next
+            // is on its way.
             largest * (4.0 + present(zero == Zero::Weights, 2.0 * HALF))
         };
         let on_device = self.layout.offload != Offload::Optimizer;
@@ -189,7 +193,8 @@ impl Split<'_> {
             .unwrap_or_default()
     }
 
-    /// The gathered stream and its gradient, the blocks of a ring in transit, and tokens on their way to experts.
+    /// The gathered stream and its gradient, the blocks of a ring in transit, and tokens on their
+    /// way to experts.
     fn exchange_buffers(&self) -> f64 {
         let streams = if self.layout.tp > 1 || self.layout.pp > 1 {
             2.0 * self.tokens
@@ -235,8 +240,8 @@ impl Split<'_> {
         }
     }
 
-    /// Gathered streams that the allocator holds on to: three for each micro-batch in flight, and one for each
-    /// layer if no pipeline makes the host wait for the device.
+    /// Gathered streams that the allocator holds on to: three for each micro-batch in flight, and
+    /// one for each layer if no pipeline makes the host wait for the device.
     fn hoarded(&self, stage: &Contents, in_flight: f64) -> f64 {
         if self.layout.tp == 1 || !self.planner.profile().framework().hoards_streams() {
             return 0.0;

@@ -119,8 +119,8 @@ impl Model {
     /// Checks an architecture.
     ///
     /// # Errors
-    /// If a size is 0, the KV heads do not divide the heads, or a limit is passed: 4,096 layers, 16,384 heads or
-    /// experts, widths of 2^20, a vocabulary of 2^24 and 2^50 parameters.
+    /// If a size is 0, the KV heads do not divide the heads, or a limit is passed: 4,096 layers,
+    /// 16,384 heads or experts, widths of 2^20, a vocabulary of 2^24 and 2^50 parameters.
     pub fn new(architecture: Architecture) -> Result<Self, ModelError> {
         // With these limits no count below can overflow before the last check.
         const WIDTH: u32 = 1 << 20;

@@ -1,7 +1,8 @@
 //! The time of a collective, from the links that its group crosses.
 //!
-//! Every rank of a job runs its group's collective at the same moment, so each can count on only its own share of a
-//! server's network. A group with several members in a server pools their shares.
+//! Every rank of a job runs its group's collective at the same moment, so each can count on only
+//! its own share of a server's network. A group with several members in a server pools their
+//! shares.
 
 use shardwright_topology::{Levels, Wiring};
 
@@ -49,7 +50,8 @@ pub(crate) struct Route {
     pub per_server: u32,
 }
 
-/// Past a few dozen members, libraries leave the ring for algorithms whose latency grows with the logarithm.
+/// Past a few dozen members, libraries leave the ring for algorithms whose latency grows with the
+/// logarithm.
 fn most_steps(members: u32) -> f64 {
     f64::from(6 * members.ilog2())
 }
@@ -70,7 +72,8 @@ impl Route {
             }
             let unit = machine.levels().unit_size(level);
             let outer = match unit.filter(|&unit| unit < planner.job().devices) {
-                // Where blocks and units do not line up, some group has only this many members in some unit.
+                // Where blocks and units do not line up, some group has only this many members in
+                // some unit.
                 Some(unit) => (gcd(unit, block) / stride).max(inner),
                 None => size,
             };
@@ -112,7 +115,8 @@ impl Route {
         &self.hops[..self.len]
     }
 
-    /// A ring all-gather or reduce-scatter, by the size of the whole buffer. Each step waits for the slowest link.
+    /// A ring all-gather or reduce-scatter, by the size of the whole buffer. Each step waits for
+    /// the slowest link.
     pub fn ring(&self) -> Price {
         let steps = f64::from(self.size - 1);
         self.hops()

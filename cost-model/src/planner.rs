@@ -83,7 +83,8 @@ impl Planner {
     /// Checks a job against its cluster.
     ///
     /// # Errors
-    /// If a count is 0 or above 2^24, the cluster is too small or lacks fp8, or the expert skew is below 1.
+    /// If a count is 0 or above 2^24, the cluster is too small or lacks fp8, or the expert skew is
+    /// below 1.
     pub fn new(
         model: &Model,
         cluster: &Cluster,
@@ -165,7 +166,8 @@ impl Planner {
         )
     }
 
-    /// The arithmetic of one step, forward and backward, with causal attention and no recomputation.
+    /// The arithmetic of one step, forward and backward, with causal attention and no
+    /// recomputation.
     pub fn model_flops(&self) -> Flops {
         let shape = self.model.architecture();
         let widths = shape.latent.map_or(2 * shape.head_dim, |mla| {
@@ -182,8 +184,8 @@ impl Planner {
     /// The time and memory of a layout, whether or not it fits or would start.
     ///
     /// # Errors
-    /// Only if the layout has no meaning: a count is 0, or the degrees do not divide the devices, the batch or
-    /// the experts. [`Planner::check`] is stricter.
+    /// Only if the layout has no meaning: a count is 0, or the degrees do not divide the devices,
+    /// the batch or the experts. [`Planner::check`] is stricter.
     pub fn estimate(&self, layout: &Layout) -> Result<Estimate, Rejection> {
         let split = Split::new(self, layout)?;
         let blocks = Blocks::new(&split);
@@ -225,7 +227,8 @@ impl Planner {
         Ok((0..layout.pp * layout.vpp).map(move |chunk| dealer.layers(chunk)))
     }
 
-    /// The peak memory of one pipeline stage, or `None` past the last. An [`Estimate`] has that of the fullest.
+    /// The peak memory of one pipeline stage, or `None` past the last. An [`Estimate`] has that of
+    /// the fullest.
     ///
     /// # Errors
     /// As [`Planner::estimate`].
@@ -242,7 +245,8 @@ impl Planner {
         Ok(found.map(|stages| split.stage_memory(&blocks)(stage, &stages.contents)))
     }
 
-    /// How many ranks of a context-parallel group trade heads by all-to-all. The rest of `cp` is a ring.
+    /// How many ranks of a context-parallel group trade heads by all-to-all. The rest of `cp` is a
+    /// ring.
     ///
     /// # Errors
     /// As [`Planner::estimate`].

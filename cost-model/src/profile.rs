@@ -159,7 +159,8 @@ impl Profile {
     }
 }
 
-/// A profile is stored as its framework and a map of constants. Those left out keep the built-in value.
+/// A profile is stored as its framework and a map of constants. Those left out keep the built-in
+/// value.
 #[cfg(feature = "serde")]
 mod stored {
     use serde::de::{Error, MapAccess, Visitor};

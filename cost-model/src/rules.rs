@@ -14,7 +14,8 @@ fn whole_blocks(
     width: u64,
     parts: u32,
 ) -> Result<(), Rejection> {
-    // A width is cut by rows in one matrix and by columns in the next, so both sides of a block matter.
+    // A width is cut by rows in one matrix and by columns in the next, so both sides of a block
+    // matter.
     let mut sides = model.architecture().fp8_block.into_iter().flatten();
     match sides
         .find(|&block| parts > 1 && !width.is_multiple_of(u64::from(parts) * u64::from(block)))

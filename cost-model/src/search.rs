@@ -98,7 +98,8 @@ impl Search<'_> {
 impl Planner {
     /// Fills `best` with the fastest layouts that fit and would start. It allocates nothing.
     ///
-    /// The result is that of sorting what [`Planner::for_each_layout`] visits, by time and then memory.
+    /// The result is that of sorting what [`Planner::for_each_layout`] visits, by time and then
+    /// memory.
     pub fn search(&self, space: &Space, best: &mut [Estimate]) -> SearchReport {
         let mut search = Search {
             best,
@@ -128,7 +129,8 @@ impl Planner {
     fn least_product_time(&self) -> f64 {
         let (counts, job, shape) = (&self.counts, self.job(), self.model().architecture());
         let tokens = f64::from(job.seq_len) * f64::from(job.global_batch) / f64::from(job.devices);
-        // Norms and biases are among the weights but need no product, so all that is copied is left out.
+        // Norms and biases are among the weights but need no product, so all that is copied is left
+        // out.
         let top_k = shape.experts.map_or(0, |experts| u64::from(experts.top_k));
         let copied = counts.attention.copied
             + counts.mlp.copied

@@ -14,9 +14,10 @@ use crate::{
 
 /// The layouts to search: each `Some` pins a choice, and each `None` leaves it open.
 ///
-/// An open choice takes every value that makes a difference, up to these limits: `vpp` 8 with at most three chunks short of a layer, a micro-batch of 64, `cp`
-/// as far as is advised for the model's attention (or as leaves a rank 8,192 tokens), `etp` 1 or `tp`, and shard
-/// groups that are everything or one unit of a level.
+/// An open choice takes every value that makes a difference, up to these limits: `vpp` 8 with at
+/// most three chunks short of a layer, a micro-batch of 64, `cp` as far as is advised for the
+/// model's attention (or as leaves a rank 8,192 tokens), `etp` 1 or `tp`, and shard groups that are
+/// everything or one unit of a level.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(
     feature = "serde",
@@ -141,7 +142,8 @@ impl Furthest {
 }
 
 impl Planner {
-    /// Visits each layout that would start, saying whether its parameters lie differently from the last one's.
+    /// Visits each layout that would start, saying whether its parameters lie differently from the
+    /// last one's.
     pub(crate) fn walk(
         &self,
         space: &Space,
@@ -205,13 +207,15 @@ impl Planner {
         } else {
             1
         };
-        // Interleaving stalls on chunks of unequal size, so an open `vpp` must deal the layers almost evenly.
+        // Interleaving stalls on chunks of unequal size, so an open `vpp` must deal the layers
+        // almost evenly.
         let even = |&vpp: &u32| {
             space.vpp.is_some()
                 || vpp == 1
                 || model.layers.next_multiple_of(pp * vpp) - model.layers <= 3
         };
-        // Under a pipeline ZeRO-3 is ZeRO-1 with more memory, and is of use only where ZeRO-1 is not on offer.
+        // Under a pipeline ZeRO-3 is ZeRO-1 with more memory, and is of use only where ZeRO-1 is
+        // not on offer.
         let most_zero = if pp > 1 && self.profile().framework() == Framework::Generic {
             2
         } else {
@@ -272,7 +276,8 @@ impl Planner {
                     grid.micro_batches,
                     grid.micro_batches.min(64),
                 );
-                // No framework minds the micro-batch, so its rules are asked once for each recomputation.
+                // No framework minds the micro-batch, so its rules are asked once for each
+                // recomputation.
                 let mut recomputes = [None; Recompute::ALL.len()];
                 for (slot, recompute) in
                     recomputes

@@ -9,7 +9,8 @@ pub(crate) const HALF: f64 = 2.0;
 /// Keeps a lenient estimate quick, far above any real pipeline.
 const MAX_CHUNKS: u32 = 1 << 14;
 
-/// The ranks that hold the same parameters, `stride` apart, of which `shards` neighbours share one copy.
+/// The ranks that hold the same parameters, `stride` apart, of which `shards` neighbours share one
+/// copy.
 #[derive(Clone, Copy)]
 pub(crate) struct Replicas {
     pub count: u32,

@@ -44,7 +44,8 @@ impl Dealer {
         }
     }
 
-    /// Whether a stage would have nothing to do. When work is balanced, the head and the loss can each fill one.
+    /// Whether a stage would have nothing to do. When work is balanced, the head and the loss can
+    /// each fill one.
     pub fn starves(&self, pp: u32) -> bool {
         pp > self.layers
             || (self.balanced_share.is_some()
@@ -145,7 +146,8 @@ impl Blocks {
 }
 
 impl Split<'_> {
-    /// What some chunks hold together. `first` and `last` say whether they include the model's two ends.
+    /// What some chunks hold together. `first` and `last` say whether they include the model's two
+    /// ends.
     pub fn contents(
         &self,
         chunks: impl Iterator<Item = Range<u32>>,
@@ -170,7 +172,8 @@ impl Split<'_> {
         }
     }
 
-    /// Every stage, with neighbours that must be equal joined, so that a long pipeline is as quick to price as a short one.
+    /// Every stage, with neighbours that must be equal joined, so that a long pipeline is as quick
+    /// to price as a short one.
     pub fn stages(&self) -> impl Iterator<Item = Stages> {
         let (dealer, pp, vpp) = (Dealer::new(self), self.layout.pp, self.layout.vpp);
         let leading = self

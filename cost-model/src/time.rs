@@ -11,7 +11,8 @@ use crate::{Constant, Offload, Recompute, StepTime, Zero};
 
 /// Parameters a second that Adam updates on one device's share of a host's cores. Assumed.
 const HOST_ADAM_RATE: f64 = 1e9;
-/// What sequence parallelism adds to a layer's launches. Ulysses, and each step of a ring, are assumed to add as much.
+/// What sequence parallelism adds to a layer's launches. Ulysses, and each step of a ring, are
+/// assumed to add as much.
 const EXCHANGE_LAUNCHES: f64 = 0.5;
 /// Parameters that one collective of gradients covers, when it need not follow the layers.
 const BUCKET: f64 = 250e6;
@@ -171,7 +172,8 @@ impl<'a> Timer<'a> {
         } else {
             0.0
         };
-        // Sequence parallelism gathers each product's input once more for its weight's gradient, unless it was kept.
+        // Sequence parallelism gathers each product's input once more for its weight's gradient,
+        // unless it was kept.
         let keeps = split.planner.profile().framework().keeps_gathered_inputs();
         let regathered = if split.splits_tokens() && !keeps {
             0.5
@@ -243,7 +245,8 @@ impl<'a> Timer<'a> {
         work
     }
 
-    /// What follows a stage's last backward pass: data-parallel traffic, the optimizer, and its copies to the host.
+    /// What follows a stage's last backward pass: data-parallel traffic, the optimizer, and its
+    /// copies to the host.
     fn tail(&self, stage: &Contents) -> [f64; 3] {
         let (split, Parameters { dense, experts }) = (self.split, self.blocks.on(stage));
         let sync = |parameters: f64, price: &DataParallel| {
@@ -292,7 +295,8 @@ impl Split<'_> {
             * (1.0 + EXCHANGE_LAUNCHES * f64::from(exchanges))
     }
 
-    /// The slowest stage runs every micro-batch, and waits for one chunk of each other stage at either end.
+    /// The slowest stage runs every micro-batch, and waits for one chunk of each other stage at
+    /// either end.
     pub fn step_time(&self, blocks: &Blocks) -> StepTime {
         let timer = Timer::new(self, blocks);
         let (mut slowest, mut longest, mut all_stages, mut tail) =
@@ -309,10 +313,12 @@ impl Split<'_> {
                 .for_each(|(most, own)| *most = own.max(*most));
         }
         let (micro_batches, vpp) = (f64::from(self.micro_batches), f64::from(self.layout.vpp));
-        // With too few micro-batches to fill the pipeline, one of them passing through every chunk takes longer.
+        // With too few micro-batches to fill the pipeline, one of them passing through every chunk
+        // takes longer.
         let one_pass = all_stages + (micro_batches - 1.0) * longest / vpp;
         let bubble = ((all_stages - longest) / vpp).max(one_pass - micro_batches * longest);
-        // Gradients are finished only in the last backward passes, and weights are needed in the first forward ones.
+        // Gradients are finished only in the last backward passes, and weights are needed in the
+        // first forward ones.
         let passes = if self.layout.zero == Zero::Off {
             2.0 / 3.0
         } else {

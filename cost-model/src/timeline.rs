@@ -53,7 +53,8 @@ fn nth_pass(layout: &Layout, stage: u32, each_way: u32, position: u32) -> (u32, 
 }
 
 impl Planner {
-    /// Plays out the pipeline for its first micro-batches: `most` of them, rounded up to a multiple of `pp`.
+    /// Plays out the pipeline for its first micro-batches: `most` of them, rounded up to a multiple
+    /// of `pp`.
     ///
     /// At most 2^20 chunks' passes are played each way.
     ///

@@ -15,7 +15,8 @@ pub struct Device {
 }
 
 impl Device {
-    /// A device without fp8, whose best matrix product reaches 80% of `peak`, the dense 16-bit rate.
+    /// A device without fp8, whose best matrix product reaches 80% of `peak`, the dense 16-bit
+    /// rate.
     ///
     /// # Errors
     /// If it has no memory.
@@ -99,7 +100,8 @@ impl Cluster {
         }
     }
 
-    /// Fills in the number of devices if it is still open; the first value stays. It need not fill a server.
+    /// Fills in the number of devices if it is still open; the first value stays. It need not fill
+    /// a server.
     ///
     /// # Errors
     /// If `devices` is 0 or more than the machine holds.

@@ -24,7 +24,8 @@ pub(crate) struct Digit {
     pub stride: u32,
 }
 
-/// Ranks `first + Σ index·stride`. Digits go fastest first, and each stride is a multiple of the span before it.
+/// Ranks `first + Σ index·stride`. Digits go fastest first, and each stride is a multiple of the
+/// span before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Lattice {
     pub first: u32,
@@ -117,7 +118,8 @@ impl Lattice {
 
 /// The ranks along some axes of a [`Mesh`], in ascending order.
 ///
-/// It is a small `Copy` value whatever its size. Two groups are equal when they hold the same ranks.
+/// It is a small `Copy` value whatever its size. Two groups are equal when they hold the same
+/// ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Group(pub(crate) Lattice);
 

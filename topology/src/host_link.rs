@@ -10,7 +10,8 @@ use crate::{Bytes, FlopRate, HardwareError, Seconds};
 #[cfg_attr(feature = "serde", serde(default, deny_unknown_fields))]
 #[non_exhaustive]
 pub struct HostLinkSettings {
-    /// Sustained copy rate to pinned host memory, one stream for both directions, in 2^30 bytes a second. Required.
+    /// Sustained copy rate to pinned host memory, one stream for both directions, in 2^30 bytes a
+    /// second. Required.
     pub gib_per_s: Option<f64>,
     /// Dense throughput at training precision, in 10^12 FLOP/s. Required.
     pub sustained_tflops: Option<f64>,
@@ -126,7 +127,8 @@ impl HostLink {
         FlopRate(self.sustained_tflops * 1e12)
     }
 
-    /// Units of a forward estimate done in a second. Uncalibrated, a unit is one FLOP on one byte of a parameter.
+    /// Units of a forward estimate done in a second. Uncalibrated, a unit is one FLOP on one byte
+    /// of a parameter.
     pub fn estimate_units_per_s(&self, parameter_width: Bytes) -> f64 {
         self.ms_per_unit
             .map_or(self.sustained().0 * parameter_width.0 as f64, |ms| {

@@ -6,8 +6,9 @@ use crate::{Group, LevelError, Mesh, Rank};
 
 /// A machine's levels, innermost first. Level 0 is a server.
 ///
-/// Each has a bound: how many devices make a server, how many servers make the next unit, and so on.
-/// The last may be unlimited. Rank `r` is taken to run on device `r`, so the last server may be partly filled.
+/// Each has a bound: how many devices make a server, how many servers make the next unit, and so
+/// on. The last may be unlimited. Rank `r` is taken to run on device `r`, so the last server may be
+/// partly filled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Levels {
     /// Devices in one unit of each level; 0 stands for unlimited.
@@ -22,7 +23,8 @@ impl Levels {
     /// Takes one bound for each level, with `None` for unlimited.
     ///
     /// # Errors
-    /// If a bound is 0, an inner level is unlimited, or there are too few or too many levels or devices.
+    /// If a bound is 0, an inner level is unlimited, or there are too few or too many levels or
+    /// devices.
     pub const fn new(bounds: &[Option<u32>]) -> Result<Self, LevelError> {
         if bounds.is_empty() || bounds.len() > Self::MAX {
             return Err(LevelError::LevelCount {
@@ -103,8 +105,8 @@ impl Levels {
 
     /// A search limit for `pp`, meant to keep a pipeline within one level.
     ///
-    /// It is the most units of the top level that any of `devices`, `devices / 2`, `devices / 4`, ... fills.
-    /// It is not monotonic: servers of 8 give 8 for 8 devices and 6 for 12.
+    /// It is the most units of the top level that any of `devices`, `devices / 2`, `devices / 4`,
+    /// ... fills. It is not monotonic: servers of 8 give 8 for 8 devices and 6 for 12.
     ///
     /// # Errors
     /// As [`Levels::top_level`].
@@ -115,7 +117,8 @@ impl Levels {
         })
     }
 
-    /// Splits `devices` into (devices used in each server, servers), ready for [`crate::factor::primes`].
+    /// Splits `devices` into (devices used in each server, servers), ready for
+    /// [`crate::factor::primes`].
     ///
     /// # Errors
     /// If `devices` is 0, or spans servers without filling the last.
@@ -157,7 +160,8 @@ impl Levels {
         Ok((group.size() > 1).then_some(level))
     }
 
-    /// The highest level that any group along `axes` crosses, or `None` if the groups are lone ranks.
+    /// The highest level that any group along `axes` crosses, or `None` if the groups are lone
+    /// ranks.
     ///
     /// For a whole job this is a closed form; for a sub-mesh it visits each group.
     ///

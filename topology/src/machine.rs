@@ -41,8 +41,8 @@ impl Link {
         }
     }
 
-    /// A switched link of efficiency 1. `bandwidth` is one device's share in one direction, so a server's
-    /// network is divided by its devices. `latency` is that of one hop.
+    /// A switched link of efficiency 1. `bandwidth` is one device's share in one direction, so a
+    /// server's network is divided by its devices. `latency` is that of one hop.
     ///
     /// # Errors
     /// If the latency is negative or not finite.
@@ -141,8 +141,8 @@ impl Machine {
 
     /// One of HyperParallel's machine types: `A2` (or `2`), `A3` (or `3`) and `V100`.
     ///
-    /// They keep that planner's figures, which have no latencies and are assumed, except for A3's host link.
-    /// To estimate time, use a [`Preset`](crate::Preset).
+    /// They keep that planner's figures, which have no latencies and are assumed, except for A3's
+    /// host link. To estimate time, use a [`Preset`](crate::Preset).
     ///
     /// # Errors
     /// For any other name.

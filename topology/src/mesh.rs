@@ -88,7 +88,8 @@ impl Mesh {
     /// The most axes in a mesh.
     pub const MAX_AXES: usize = 8;
 
-    /// A row-major mesh over ranks `0..product`: the last axis is the fastest, as in PyTorch and JAX.
+    /// A row-major mesh over ranks `0..product`: the last axis is the fastest, as in PyTorch and
+    /// JAX.
     ///
     /// # Errors
     /// If a size is 0, a name is bad or repeated, or there are too many axes or ranks.
@@ -291,7 +292,8 @@ impl Mesh {
     /// Joins `axes`, adjacent or not, into one called `name`, whose index rises with the rank.
     ///
     /// # Errors
-    /// If `axes` is empty or has an unknown or repeated name, or `name` is bad or belongs to another axis.
+    /// If `axes` is empty or has an unknown or repeated name, or `name` is bad or belongs to
+    /// another axis.
     pub fn flatten(&self, axes: &[&str], name: &str) -> Result<Self, MeshError> {
         let (set, axis) = (self.select(axes)?, AxisName::new(name)?);
         if set == 0 {

@@ -33,7 +33,8 @@ impl ParallelAxis {
 
 /// The five degrees of a job, each 1 by default.
 ///
-/// All five multiply into the device count. If experts live on data-parallel ranks, give `dp / ep` as `dp`.
+/// All five multiply into the device count. If experts live on data-parallel ranks, give `dp / ep`
+/// as `dp`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Degrees([NonZeroU32; 5]);
 
@@ -90,8 +91,9 @@ impl Placement {
 impl Levels {
     /// Factors each degree over the levels.
     ///
-    /// From the inside out, the axes take turns in the order of [`ParallelAxis::ALL`], and each takes the largest
-    /// divisor of its unplaced degree that the level still has room for. That may leave slots idle.
+    /// From the inside out, the axes take turns in the order of [`ParallelAxis::ALL`], and each
+    /// takes the largest divisor of its unplaced degree that the level still has room for. That may
+    /// leave slots idle.
     ///
     /// ```
     /// use shardwright_topology::{Degrees, Levels, ParallelAxis::{Dp, Tp}};
@@ -125,10 +127,12 @@ impl Levels {
         })
     }
 
-    /// The highest level that `axis` crosses when ranks fill every slot, `tp` fastest, then `ep`, `cp`, `dp`, `pp`.
+    /// The highest level that `axis` crosses when ranks fill every slot, `tp` fastest, then `ep`,
+    /// `cp`, `dp`, `pp`.
     ///
-    /// `None` stands for degree 1. An axis stays inside its servers if this is at most `Some(0)`. It can differ
-    /// from [`Levels::assign`]: with `tp` 3 on servers of 8, ranks 6, 7 and 8 form a group.
+    /// `None` stands for degree 1. An axis stays inside its servers if this is at most `Some(0)`.
+    /// It can differ from [`Levels::assign`]: with `tp` 3 on servers of 8, ranks 6, 7 and 8 form a
+    /// group.
     ///
     /// # Errors
     /// If the job is larger than the machine.
@@ -156,7 +160,8 @@ pub enum AttentionKind {
 }
 
 impl AttentionKind {
-    /// Reads `mla` or `gqa` in either case. Anything else gets the most cautious advice, that of multi-head.
+    /// Reads `mla` or `gqa` in either case. Anything else gets the most cautious advice, that of
+    /// multi-head.
     pub fn from_name(name: &str) -> Self {
         let known = [("mla", Self::Mla), ("gqa", Self::Gqa)];
         known

@@ -1,8 +1,9 @@
 //! Built-in clusters, and where each of their figures comes from.
 //!
-//! NVIDIA and AMD figures are from Stas Bekman's *Machine Learning Engineering* (CC BY-SA 4.0) and Cheng Li's
-//! llm-analysis (Apache-2.0). Link efficiencies and latencies are worked out from the nccl-tests timings in NVIDIA's
-//! AIConfigurator (Apache-2.0): a 256 MiB all-gather over the nominal rate, and a 512-byte all-reduce over its 14 hops.
+//! NVIDIA and AMD figures are from Stas Bekman's *Machine Learning Engineering* (CC BY-SA 4.0) and
+//! Cheng Li's llm-analysis (Apache-2.0). Link efficiencies and latencies are worked out from the
+//! nccl-tests timings in NVIDIA's AIConfigurator (Apache-2.0): a 256 MiB all-gather over the
+//! nominal rate, and a 512-byte all-reduce over its 14 hops.
 
 use crate::Wiring::{FullMesh, Switched};
 use crate::{Bandwidth, Bytes, Cluster, Device, FlopRate, HardwareError, HostLink, Link, Machine};
@@ -236,8 +237,8 @@ static PRESETS: [Preset; 10] = [
         ),
         provenance: [S, A, S, A, S, A, A, A, A],
     },
-    // A device is one of a package's two dies, as Huawei's scheduler counts, so memory and peak are halved. The
-    // link figures are read as per die. The host link is HyperParallel's measurement.
+    // A device is one of a package's two dies, as Huawei's scheduler counts, so memory and peak are
+    // halved. The link figures are read as per die. The host link is HyperParallel's measurement.
     Preset {
         name: "ascend-a3",
         description: "Huawei Atlas A3 (one die of an Ascend 910C) 64 GB, 16 a server, 24 servers a supernode",

@@ -3,9 +3,11 @@
 use super::{LayerSpec, Part, Volume, VolumeError};
 use crate::{ContextExchange, Zero};
 
-/// Bytes that one rank sends for all the micro-batches counted, forward and backward, without recomputation.
+/// Bytes that one rank sends for all the micro-batches counted, forward and backward, without
+/// recomputation.
 ///
-/// They rest on the ring counts: `(n-1)/n` of a buffer for an all-gather, a reduce-scatter or an all-to-all.
+/// They rest on the ring counts: `(n-1)/n` of a buffer for an all-gather, a reduce-scatter or an
+/// all-to-all.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -18,14 +20,15 @@ pub struct Wire {
     pub cp_ulysses: Volume,
     /// Dispatch and combine, half of it forward. It assumes that `tp` does not split the tokens.
     pub ep: Volume,
-    /// Gathering parameters, scattering gradients and summing them among replicas: plain data parallelism, full
-    /// sharding or anything between, as [`Part::stored_across`] has it.
+    /// Gathering parameters, scattering gradients and summing them among replicas: plain data
+    /// parallelism, full sharding or anything between, as [`Part::stored_across`] has it.
     pub dp: Volume,
     /// The part of `dp` that is the all-reduce among replicas.
     pub dp_replicas: Volume,
 }
 
-/// HyperParallel's estimates of communication buffers. None grows with its own group, so none is traffic.
+/// HyperParallel's estimates of communication buffers. None grows with its own group, so none is
+/// traffic.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
@@ -114,8 +117,8 @@ impl Layer {
         })
     }
 
-    /// Sets the tokens that reach each expert in one micro-batch, summed over the `ep` group. Ranks hold experts
-    /// in consecutive runs. An empty list changes nothing.
+    /// Sets the tokens that reach each expert in one micro-batch, summed over the `ep` group. Ranks
+    /// hold experts in consecutive runs. An empty list changes nothing.
     ///
     /// # Errors
     /// If there is not one entry for each expert, or one is negative or not finite.

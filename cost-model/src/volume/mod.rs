@@ -1,7 +1,8 @@
 //! Communication volumes of one rank in one transformer layer, in bytes.
 //!
-//! These follow HyperParallel's planner (Apache-2.0), with its units made consistent. [`Layer::wire`] gives bytes
-//! sent, which a bandwidth turns into time. [`Layer::buffers`] gives sizes of buffers, which must not be used so.
+//! These follow HyperParallel's planner (Apache-2.0), with its units made consistent.
+//! [`Layer::wire`] gives bytes sent, which a bandwidth turns into time. [`Layer::buffers`] gives
+//! sizes of buffers, which must not be used so.
 //!
 //! ```
 //! use shardwright_cost_model::volume::{Layer, LayerSpec};

@@ -91,8 +91,8 @@ pub struct LayerSpec {
     pub gradient_width: Bytes,
     /// The size of an activation.
     pub activation_width: Bytes,
-    /// What is sharded of the parameters outside experts. HyperParallel's level 2 is [`Zero::Optimizer`], and
-    /// its level 3 is [`Zero::Gradients`] or more.
+    /// What is sharded of the parameters outside experts. HyperParallel's level 2 is
+    /// [`Zero::Optimizer`], and its level 3 is [`Zero::Gradients`] or more.
     pub dense_zero: Zero,
     /// The same for experts.
     pub expert_zero: Zero,
@@ -157,7 +157,8 @@ impl LayerSpec {
 }
 
 impl ContextExchange {
-    /// Reads HyperParallel's names: `colossalai_cp`, `ulysses_cp` and `hybrid_cp`, also spelt `hybird_cp`.
+    /// Reads HyperParallel's names: `colossalai_cp`, `ulysses_cp` and `hybrid_cp`, also spelt
+    /// `hybird_cp`.
     ///
     /// # Errors
     /// For any other name.

@@ -20,7 +20,8 @@ fn f5_a_rank_holds_a_whole_kv_head_when_tp_exceeds_them() {
             .weights
             .0
     };
-    // Going from two heads a rank to one saves one head of k_proj and of v_proj. Four heads save no more.
+    // Going from two heads a rank to one saves one head of k_proj and of v_proj. Four heads save no
+    // more.
     assert_eq!(weights(16) - weights(8), 2 * 2 * 262_144);
     assert_eq!(weights(4), weights(8));
 }

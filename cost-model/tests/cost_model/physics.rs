@@ -159,31 +159,44 @@ fn activations_follow_korthikanti_and_the_pipelines_depth() {
 #[cfg(feature = "alloc")]
 #[test]
 fn the_closed_form_agrees_with_playing_the_pipeline_out() {
-    let planner = on_h100(
-        llama_70b(),
-        changed(Job::bf16(64, 4096, 32), |job| job.overlap = false),
-    );
-    let gpipe = PipelineSchedule::GPipe;
-    let layouts = [(8, 1), (8, 2), (8, 5), (4, 4), (2, 1)]
-        .map(|(pp, vpp)| layout(|l| (l.tp, l.pp, l.vpp) = (8, pp, vpp)));
-    for layout in layouts
-        .into_iter()
-        .chain([changed(layouts[0], |l| l.schedule = gpipe)])
-    {
-        let (estimate, passes) = (
-            planner.estimate(&layout).unwrap(),
-            planner.timeline(&layout, u32::MAX).unwrap(),
-        );
-        assert_eq!(
-            passes.len() as u32,
-            2 * layout.pp * layout.vpp * estimate.micro_batches
-        );
-        let end = passes.iter().map(|pass| pass.end.0).fold(0.0, f64::max);
-        assert_near(
-            estimate.time.total().0 - estimate.time.dp.0 - estimate.time.optimizer.0,
-            end,
-            0.02,
-        );
+    let job = changed(Job::bf16(64, 4096, 32), |job| job.overlap = false);
+    let pipeline = |pp, vpp| layout(|l| (l.tp, l.pp, l.vpp) = (8, pp, vpp));
+    let gpipe = changed(pipeline(8, 1), |l| l.schedule = PipelineSchedule::GPipe);
+    let even = [
+        pipeline(8, 1),
+        pipeline(8, 2),
+        pipeline(8, 5),
+        pipeline(4, 4),
+        pipeline(2, 1),
+        gpipe,
+    ];
+    let uneven = [
+        pipeline(8, 1),
+        pipeline(8, 2),
+        pipeline(8, 4),
+        pipeline(4, 8),
+    ];
+    for (model, layouts, tolerance) in [
+        (llama_70b(), &even[..], 0.02),
+        (deepseek_v3(), &uneven, 0.05),
+    ] {
+        let planner = on_h100(model, job);
+        for layout in layouts {
+            let (estimate, passes) = (
+                planner.estimate(layout).unwrap(),
+                planner.timeline(layout, u32::MAX).unwrap(),
+            );
+            assert_eq!(
+                passes.len() as u32,
+                2 * layout.pp * layout.vpp * estimate.micro_batches
+            );
+            let end = passes.iter().map(|pass| pass.end.0).fold(0.0, f64::max);
+            assert_near(
+                estimate.time.total().0 - estimate.time.dp.0 - estimate.time.optimizer.0,
+                end,
+                tolerance,
+            );
+        }
     }
 }
 

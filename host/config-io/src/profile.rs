@@ -9,7 +9,8 @@ use crate::input::{CONFIG_LIMIT, Fields, parse_json, parse_toml, read_text};
 
 const VERSION: u32 = 1;
 
-/// The framework that a name stands for, in either case and with `_` or `-`. `megatron` is Megatron-Core.
+/// The framework that a name stands for, in either case and with `_` or `-`. `megatron` is
+/// Megatron-Core.
 pub fn framework_named(name: &str) -> Option<Framework> {
     match name.trim().to_lowercase().replace(['_', ' '], "-").as_str() {
         "megatron" | "megatron-bridge" => Some(Framework::MegatronCore),
@@ -29,7 +30,8 @@ pub fn read_profile(path: impl AsRef<Path>) -> Result<Profile, Error> {
     )
 }
 
-/// Reads a profile in TOML or JSON. Constants that it leaves out keep the framework's built-in values.
+/// Reads a profile in TOML or JSON. Constants that it leaves out keep the framework's built-in
+/// values.
 ///
 /// # Errors
 /// If a key or the version is unknown, or a constant is out of range. The message names `place`.

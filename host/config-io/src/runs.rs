@@ -21,13 +21,15 @@ const RUNS_LIMIT: Bytes = Bytes(256 << 20);
 pub struct RunRow {
     /// Its `id`, or else its position from 1.
     pub id: Value,
-    /// The run, under its framework's built-in profile or else the default one. It can be estimated.
+    /// The run, under its framework's built-in profile or else the default one. It can be
+    /// estimated.
     pub run: Result<Run, Error>,
     /// What had to be assumed.
     pub warnings: Vec<String>,
 }
 
-/// Reads a table of runs. A `model` or `cluster` that is a path is looked for from the table's folder.
+/// Reads a table of runs. A `model` or `cluster` that is a path is looked for from the table's
+/// folder.
 ///
 /// # Errors
 /// If it cannot be read, or as [`parse_runs`].
@@ -40,8 +42,8 @@ pub fn read_runs(path: impl AsRef<Path>) -> Result<Vec<RunRow>, Error> {
     )
 }
 
-/// Reads runs from JSON lines, a JSON list or CSV. It opens no file, so rows must spell out their models and use
-/// preset clusters.
+/// Reads runs from JSON lines, a JSON list or CSV. It opens no file, so rows must spell out their
+/// models and use preset clusters.
 ///
 /// # Errors
 /// If the text is no such table, or has no rows. The message names `place`.
@@ -109,7 +111,13 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
         value => Ok(value),
     };
     let mut run = Run::unmeasured(planner, layout);
-    run.fitted = row.choice("status", &[("ok", true), ("oom", false)])?;
+    match row.choice("status", &[("ok", true), ("oom", false)]) {
+        Ok(fitted) => run.fitted = fitted,
+        Err(unknown) => {
+            warnings.push(format!("{unknown}; its measurements are not used"));
+            return Ok(run);
+        }
+    }
     if run.fitted != Some(false) {
         // That it fitted says little when the source does not know what was sharded or recomputed.
         run.fitted = run
@@ -123,7 +131,8 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
     Ok(run)
 }
 
-/// A source that says it does not know `vpp` is taken to interleave as tuned recipes do, up to four ways.
+/// A source that says it does not know `vpp` is taken to interleave as tuned recipes do, up to four
+/// ways.
 fn usual_vpp(model: &Model, layout: &Layout, micro_batches: u32) -> u32 {
     let interleaves = layout.pp > 1 && micro_batches.is_multiple_of(layout.pp);
     if interleaves {

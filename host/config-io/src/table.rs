@@ -167,7 +167,8 @@ fn from_row(
         .zip(row)
         .filter(|(_, cell)| !cell.trim().is_empty())
     {
-        // A number whose meaning is in doubt stays text that no reader takes for one, and says why if it is needed.
+        // A number whose meaning is in doubt stays text that no reader takes for one, and says why
+        // if it is needed.
         let doubtful = |reading| format!("{} ({reading}?)", cell.trim());
         let cell = match (Punctuated::of(cell, ','), Punctuated::of(cell, '.')) {
             _ if name == "id" => cell.trim().to_owned(),

@@ -5,7 +5,8 @@ use serde_json::{Map, Value};
 use super::{parse_count, parse_size, unknown_name};
 use crate::Error;
 
-/// An object whose errors name the file and the key. Every getter gives `None` for an absent or null key.
+/// An object whose errors name the file and the key. Every getter gives `None` for an absent or
+/// null key.
 #[derive(Clone, Debug)]
 pub struct Fields<'a> {
     map: &'a Map<String, Value>,

@@ -154,7 +154,8 @@ pub fn llama4(config: &mut Reader) -> Result<Architecture, Error> {
     let mut experts = routed(config, 16, 1, model.mlp_width)?;
     experts.shared_width = experts.width;
     model.mlp_width = config.size(&["intermediate_size_mlp"], 16_384)?;
-    // Three layers in four attend within chunks, which on average costs what a window of half a chunk does.
+    // Three layers in four attend within chunks, which on average costs what a window of half a
+    // chunk does.
     let chunk = config
         .nullable("attention_chunk_size", Some(8192))?
         .filter(|&tokens| tokens > 1);

@@ -15,7 +15,8 @@ use crate::input::{CONFIG_LIMIT, Fields, did_you_mean, parse_json, read_text};
 use families::{FAMILIES, Family};
 use reader::Reader;
 
-/// A model read from a Hugging Face `config.json`. Of a multimodal model, only the language model is read.
+/// A model read from a Hugging Face `config.json`. Of a multimodal model, only the language model
+/// is read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ModelConfig {
     model: Model,
@@ -82,7 +83,8 @@ impl ModelConfig {
         &self.model
     }
 
-    /// The language model's family, as `model_type` spells it: `llama`, `qwen3_moe`, `deepseek_v3`, ...
+    /// The language model's family, as `model_type` spells it: `llama`, `qwen3_moe`, `deepseek_v3`,
+    /// ...
     pub fn model_type(&self) -> &'static str {
         self.model_type
     }

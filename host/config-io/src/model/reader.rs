@@ -48,7 +48,8 @@ impl<'a> Reader<'a> {
         self.fields.required(keys[0], |_, _| self.given(keys))
     }
 
-    /// A size that real configs state, so that falling back on the family's default deserves a warning.
+    /// A size that real configs state, so that falling back on the family's default deserves a
+    /// warning.
     pub fn size(&mut self, keys: &[&str], default: u32) -> Result<u32, Error> {
         let given = self.given(keys)?;
         if given.is_none() && !self.omits_defaults {

@@ -3,7 +3,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::json;
-use shardwright_config_io::input::{SizeError, did_you_mean, parse_count, parse_json, parse_size, parse_toml, read_json};
+use shardwright_config_io::input::{
+    SizeError, did_you_mean, parse_count, parse_json, parse_size, parse_toml, read_json,
+};
 use shardwright_config_io::{ClusterConfig, ModelConfig, parse_profile, parse_runs};
 use shardwright_topology::Bytes;
 
@@ -35,8 +37,23 @@ proptest! {
 
 #[test]
 fn sizes_take_suffixes() {
-    let sizes = ["4k", "64MiB", "1.5gib", "10MB", "1e6", "4096.0", "1_000", " 8 B"].map(|text| parse_size(text).unwrap());
-    assert_eq!(sizes, [4096, 64 << 20, 3 << 29, 10_000_000, 1_000_000, 4096, 1000, 8]);
+    let sizes = [
+        "4k", "64MiB", "1.5gib", "10MB", "1e6", "4096.0", "1_000", " 8 B",
+    ]
+    .map(|text| parse_size(text).unwrap());
+    assert_eq!(
+        sizes,
+        [
+            4096,
+            64 << 20,
+            3 << 29,
+            10_000_000,
+            1_000_000,
+            4096,
+            1000,
+            8
+        ]
+    );
     for text in ["", "k", "-1", "4x", "4kk", "nan", "inf", "1,000", "é"] {
         assert_eq!(parse_size(text), Err(SizeError::Malformed), "{text}");
     }
@@ -48,17 +65,40 @@ fn sizes_take_suffixes() {
 #[test]
 fn near_names_are_suggested() {
     let known = ["h100-sxm", "h100-96g-500w", "h200", "a100-80g", "ascend-a3"];
-    let guesses = ["H100", "h100_sxm", "acsend-a3", "A3", "tpu"].map(|name| did_you_mean(name, &known));
-    assert_eq!(guesses, [Some("h100-sxm"), Some("h100-sxm"), Some("ascend-a3"), Some("ascend-a3"), None]);
+    let guesses =
+        ["H100", "h100_sxm", "acsend-a3", "A3", "tpu"].map(|name| did_you_mean(name, &known));
+    assert_eq!(
+        guesses,
+        [
+            Some("h100-sxm"),
+            Some("h100-sxm"),
+            Some("ascend-a3"),
+            Some("ascend-a3"),
+            None
+        ]
+    );
 }
 
 #[test]
 fn files_may_be_utf16_but_not_huge_or_bottomless() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "\u{feff}{\"é\":\r\n1}".encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>()).unwrap();
+    std::fs::write(
+        &file,
+        "\u{feff}{\"é\":\r\n1}"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect::<Vec<_>>(),
+    )
+    .unwrap();
     assert_eq!(read_json(file.path(), Bytes(100)).unwrap(), json!({"é": 1}));
     assert_refused(read_json(file.path(), Bytes(10)), "larger than 10 B");
-    assert_refused(parse_json(&"[".repeat(100_000), "deep.json"), "recursion limit");
-    assert_refused(parse_toml(&format!("a = {}", "[".repeat(100_000)), "deep.toml"), "deep.toml is not valid TOML");
+    assert_refused(
+        parse_json(&"[".repeat(100_000), "deep.json"),
+        "recursion limit",
+    );
+    assert_refused(
+        parse_toml(&format!("a = {}", "[".repeat(100_000)), "deep.toml"),
+        "deep.toml is not valid TOML",
+    );
     assert_refused(parse_toml("a = 1\nb = ", "cut.toml"), "at line 2");
 }

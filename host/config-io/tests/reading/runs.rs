@@ -6,12 +6,15 @@ use shardwright_topology::Seconds;
 
 use crate::assert_refused;
 
-const MODEL: &str = r#"{"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257}"#;
+const MODEL: &str =
+    r#"{"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257}"#;
 const HEADER: &str = "id,model.model_type,model.n_embd,model.n_layer,model.n_head,model.vocab_size,cluster,devices,seq_len,global_batch,tp,step_seconds";
 const ROW: &str = "a,gpt2,768,12,12,50257,h200,8,1024,64,2,0.25";
 
 fn line(more: &str) -> String {
-    format!(r#"{{"id": "a", "model": {MODEL}, "cluster": "h200", "devices": 8, "seq_len": 1024, "global_batch": 64, "tp": 2, "step_seconds": 0.25{more}}}"#)
+    format!(
+        r#"{{"id": "a", "model": {MODEL}, "cluster": "h200", "devices": 8, "seq_len": 1024, "global_batch": 64, "tp": 2, "step_seconds": 0.25{more}}}"#
+    )
 }
 
 fn only(text: &str) -> shardwright_config_io::RunRow {
@@ -25,12 +28,25 @@ fn every_form_of_a_table_gives_the_same_run() {
     let csv = format!("{HEADER}\n{ROW}\n");
     let quoted = format!("\"{}\"", MODEL.replace('"', "\"\""));
     let forms = [
-        format!("\u{feff}\r\n{}\r\n\r\n", line(r#", "cp": null, "precision": "", "peak_memory_gib": NaN, "note": [Infinity]"#)),
-        format!("[\n{}\n]", line(r#", "micro_batch": 1.0, "source": "x", "sweep": 3"#)),
-        format!("My runs, in May\r\n,,\r\n{}\r\n,,,\r\n{ROW}\r\n", HEADER.to_uppercase()),
+        format!(
+            "\u{feff}\r\n{}\r\n\r\n",
+            line(r#", "cp": null, "precision": "", "peak_memory_gib": NaN, "note": [Infinity]"#)
+        ),
+        format!(
+            "[\n{}\n]",
+            line(r#", "micro_batch": 1.0, "source": "x", "sweep": 3"#)
+        ),
+        format!(
+            "My runs, in May\r\n,,\r\n{}\r\n,,,\r\n{ROW}\r\n",
+            HEADER.to_uppercase()
+        ),
         csv.replace(',', ";").replace("0.25", "0,25"),
-        csv.replace(',', "\t").replace("model.", "").replace("1024", " 1024.0 "),
-        format!("id,model,cluster,dp,seq_len,global_batch,tp,step_seconds\na,{quoted},H200,4,1k,64,2,\"0,25\""),
+        csv.replace(',', "\t")
+            .replace("model.", "")
+            .replace("1024", " 1024.0 "),
+        format!(
+            "id,model,cluster,dp,seq_len,global_batch,tp,step_seconds\na,{quoted},H200,4,1k,64,2,\"0,25\""
+        ),
     ];
     let expected = format!("{:?}", only(&line("")));
     assert!(expected.contains("step_time: Some(Seconds(0.25))"));
@@ -41,21 +57,70 @@ fn every_form_of_a_table_gives_the_same_run() {
 
 #[test]
 fn optional_keys_are_heeded() {
+    let crashed = only(&line(r#", "status": "crashed""#));
+    assert_eq!(
+        (crashed.run.unwrap().step_time, crashed.warnings.len()),
+        (None, 1)
+    );
     let run = |more| only(&line(more)).run.unwrap();
     assert_eq!(run(r#", "time_noisy": true"#).step_time, None);
-    assert_eq!((run(r#", "status": "oom""#).fitted, run(r#", "status": "ok""#).fitted), (Some(false), Some(true)));
+    assert_eq!(
+        (
+            run(r#", "status": "oom""#).fitted,
+            run(r#", "status": "ok""#).fitted
+        ),
+        (Some(false), Some(true))
+    );
     assert_eq!(run(r#", "status": "ok", "recompute": null"#).fitted, None);
-    assert_eq!(run(r#", "inter_node_gbit": 800"#).planner.cluster().machine().links()[1].bandwidth().gb_per_s(), 12.5);
-    assert_eq!((run(r#", "pp": 2"#).layout.vpp, run(r#", "pp": 2, "vpp": null"#).layout.vpp), (1, 4));
-    assert_eq!((run("").layout.zero, run(r#", "zero": 3"#).layout.zero), (Zero::Optimizer, Zero::Weights));
-    assert_eq!(run(r#", "framework": "Megatron_Core""#).planner.profile().framework(), Framework::MegatronCore);
+    assert_eq!(
+        run(r#", "inter_node_gbit": 800"#)
+            .planner
+            .cluster()
+            .machine()
+            .links()[1]
+            .bandwidth()
+            .gb_per_s(),
+        12.5
+    );
+    assert_eq!(
+        (
+            run(r#", "pp": 2"#).layout.vpp,
+            run(r#", "pp": 2, "vpp": null"#).layout.vpp
+        ),
+        (1, 4)
+    );
+    assert_eq!(
+        (run("").layout.zero, run(r#", "zero": 3"#).layout.zero),
+        (Zero::Optimizer, Zero::Weights)
+    );
+    assert_eq!(
+        run(r#", "framework": "Megatron_Core""#)
+            .planner
+            .profile()
+            .framework(),
+        Framework::MegatronCore
+    );
     let unknown = only(&line(r#", "framework": "ours""#));
-    assert_eq!((unknown.run.unwrap().planner.profile().framework(), unknown.warnings.len()), (Framework::Generic, 1));
+    assert_eq!(
+        (
+            unknown.run.unwrap().planner.profile().framework(),
+            unknown.warnings.len()
+        ),
+        (Framework::Generic, 1)
+    );
 }
 
 #[test]
 fn a_bad_row_names_its_line_and_spoils_no_other() {
-    let text = [line(""), line(r#", "pp": 3"#), "{broken".to_owned(), line(r#", "dp": 2"#), line(r#", "recompute": "ful""#), line("")].join("\n");
+    let text = [
+        line(""),
+        line(r#", "pp": 3"#),
+        "{broken".to_owned(),
+        line(r#", "dp": 2"#),
+        line(r#", "recompute": "ful""#),
+        line(""),
+    ]
+    .join("\n");
     let rows = parse_runs(&text, "runs").unwrap();
     assert!(rows[0].run.is_ok() && rows[5].run.is_ok() && rows[2].id == 3);
     assert_refused(rows[1].run.as_ref(), "runs, line 2: tp × cp × pp is 6");
@@ -67,14 +132,23 @@ fn a_bad_row_names_its_line_and_spoils_no_other() {
 #[test]
 fn doubtful_tables_are_refused() {
     let row = |from, to| only(&format!("{HEADER}\n{}", ROW.replace(from, to))).run;
-    assert_refused(row("0.25", "\"1,250\""), "step_seconds is \"1,250 (decimals or thousands?)\"");
+    assert_refused(
+        row("0.25", "\"1,250\""),
+        "step_seconds is \"1,250 (decimals or thousands?)\"",
+    );
     assert_refused(row("0.25", "0,25"), "13 cells, but the header has 12");
     assert_refused(row(",0.25", ""), "11 cells");
     assert_refused(row("0.25", "-1"), "must be above 0");
     assert_eq!(row("0.25", "1.250").unwrap().step_time, Some(Seconds(1.25)));
-    let german = format!("{HEADER}\n{ROW}").replace(',', ";").replace("0.25", "0,25").replace("1024", "1.000");
+    let german = format!("{HEADER}\n{ROW}")
+        .replace(',', ";")
+        .replace("0.25", "0,25")
+        .replace("1024", "1.000");
     assert_refused(only(&german).run, "thousands or decimals");
-    assert_refused(parse_runs(&format!("{HEADER},tp\n{ROW},1"), "runs"), "two columns named \"tp\"");
+    assert_refused(
+        parse_runs(&format!("{HEADER},tp\n{ROW},1"), "runs"),
+        "two columns named \"tp\"",
+    );
     assert_refused(parse_runs(HEADER, "runs"), "no runs");
     assert_refused(parse_runs("", "runs"), "expected JSON lines, or CSV");
 }
@@ -83,9 +157,23 @@ fn doubtful_tables_are_refused() {
 fn paths_are_relative_to_the_table() {
     let folder = tempfile::tempdir().unwrap();
     let table = "model,cluster,devices,seq_len,global_batch\nm.json,c.toml,8,1024,8";
-    for (name, text) in [("m.json", MODEL), ("c.toml", "base = 'v100'"), ("runs.csv", table)] {
+    for (name, text) in [
+        ("m.json", MODEL),
+        ("c.toml", "base = 'v100'"),
+        ("runs.csv", table),
+    ] {
         std::fs::write(folder.path().join(name), text).unwrap();
     }
-    let run = read_runs(folder.path().join("runs.csv")).unwrap().remove(0).run.unwrap();
-    assert_eq!((run.planner.model().parameters().0, run.planner.cluster().device().memory().gib()), (124_439_808, 32.0));
+    let run = read_runs(folder.path().join("runs.csv"))
+        .unwrap()
+        .remove(0)
+        .run
+        .unwrap();
+    assert_eq!(
+        (
+            run.planner.model().parameters().0,
+            run.planner.cluster().device().memory().gib()
+        ),
+        (124_439_808, 32.0)
+    );
 }

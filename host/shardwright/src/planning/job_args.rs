@@ -24,7 +24,8 @@ fn framework(name: &str) -> Result<Framework, String> {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Constants")]
 pub struct ProfileArgs {
-    /// A built-in profile: default, megatron-core, megatron-lm, megatron-deepspeed, mindspeed, nanotron, torchtitan or composer-fsdp
+    /// A built-in profile: default, megatron-core, megatron-lm, megatron-deepspeed, mindspeed,
+    /// nanotron, torchtitan or composer-fsdp
     #[arg(long, value_name = "NAME", value_parser = framework)]
     pub framework: Option<Framework>,
     /// A profile that `calibrate` wrote

@@ -22,26 +22,42 @@ pub struct Launch {
     planner: Planner,
     /// Why this framework cannot run the winner.
     obstacle: Option<String>,
-    /// The winner, or else the best layout that this framework can run.
+    /// The winner, or else a substitute that this framework can run.
     estimate: Option<Estimate>,
     flags: Vec<Flag>,
+}
+
+/// The layout's estimate under this planner's framework, or what stands in its way.
+fn try_layout(planner: &Planner, space: &Space, layout: &Layout) -> Result<Estimate, String> {
+    let estimate = planner
+        .check(layout)
+        .and_then(|()| planner.estimate(layout))
+        .map_err(|rejection| rejection.to_string())?;
+    let fits = estimate.fits() && estimate.headroom_gib() >= space.headroom.gib();
+    fits.then_some(estimate)
+        .ok_or_else(|| "the first layout would need too much memory there".to_owned())
+}
+
+/// The winner under FSDP, which is all that torchtitan offers, or else the framework's own best.
+fn substitute(planner: &Planner, space: &Space, winner: &Layout) -> Option<Estimate> {
+    let mut sharded = *winner;
+    sharded.zero = space.zero.unwrap_or(Zero::Weights);
+    let twin = try_layout(planner, space, &sharded)
+        .ok()
+        .filter(|_| winner.pp > 1);
+    twin.or_else(|| {
+        let mut best = [Estimate::default()];
+        (planner.search(space, &mut best).found == 1).then_some(best[0])
+    })
 }
 
 pub fn for_each_framework(planner: &Planner, space: &Space, winner: &Estimate) -> Vec<Launch> {
     let launch = |name, release, framework, flags: fn(&Planner, &Estimate) -> Vec<Flag>| {
         let planner = planner.with_profile(&planner.profile().with_framework(framework));
-        let own = planner
-            .check(&winner.layout)
-            .and_then(|()| planner.estimate(&winner.layout));
-        let obstacle = match own {
-            Ok(own) if own.fits() && own.headroom_gib() >= space.headroom.gib() => None,
-            Ok(_) => Some("the first layout would need too much memory there".to_owned()),
-            Err(rejection) => Some(rejection.to_string()),
+        let (estimate, obstacle) = match try_layout(&planner, space, &winner.layout) {
+            Ok(estimate) => (Some(estimate), None),
+            Err(obstacle) => (substitute(&planner, space, &winner.layout), Some(obstacle)),
         };
-        let estimate = own.ok().filter(|_| obstacle.is_none()).or_else(|| {
-            let mut best = [Estimate::default()];
-            (planner.search(space, &mut best).found == 1).then_some(best[0])
-        });
         let flags = estimate
             .map(|estimate| flags(&planner, &estimate))
             .unwrap_or_default();
@@ -74,14 +90,14 @@ impl Launch {
     pub fn heading(&self) -> String {
         let release = self.release;
         match (&self.obstacle, &self.estimate) {
-            (None, _) => format!("Flags of the first layout for {release}:"),
+            (None, _) => format!("Flags for {release}:"),
             (Some(obstacle), None) => {
                 format!("No flags for {release}: {obstacle}, and no other layout suits it.")
             }
             (Some(obstacle), Some(other)) => {
                 let step = duration(other.time.total());
                 format!(
-                    "Flags of another layout for {release}, as {obstacle}. Its best is {} ({step}):",
+                    "Flags for {release}. As {obstacle},\nthese are for {} ({step} there):",
                     other.layout
                 )
             }
@@ -387,7 +403,8 @@ fn torchtitan(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
         &model.layers.div_ceil(pp * vpp),
     );
 
-    // A pipeline takes all its micro-batches as one local batch; otherwise gradients accumulate over local batches.
+    // A pipeline takes all its micro-batches as one local batch; otherwise gradients accumulate
+    // over local batches.
     let local_batch = layout.micro_batch * if pp > 1 { estimate.micro_batches } else { 1 };
     flags.push(flag![
         "--training.local_batch_size",

@@ -19,7 +19,8 @@ pub fn warn(message: impl Display) {
     );
 }
 
-/// `time` is in seconds and adds up to `step_seconds`; `memory` is in GiB and adds up to `peak_memory_gib`.
+/// `time` is in seconds and adds up to `step_seconds`; `memory` is in GiB and adds up to
+/// `peak_memory_gib`.
 pub fn estimate_json(planner: &Planner, estimate: &Estimate) -> Value {
     let layout = &estimate.layout;
     json!({

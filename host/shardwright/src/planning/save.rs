@@ -5,7 +5,8 @@ use std::path::Path;
 
 use anyhow::{Context, ensure};
 
-/// Replaces `path` only once the text is whole, and never if it is the file that the text was made from.
+/// Replaces `path` only once the text is whole, and never if it is the file that the text was made
+/// from.
 pub fn save(path: &Path, text: &str, input: &Path) -> anyhow::Result<()> {
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
     ensure!(

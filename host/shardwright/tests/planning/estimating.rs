@@ -7,21 +7,40 @@ const MIXTRAL: &str = "estimate mixtral-8x7b.json --cluster h100-sxm --devices 8
 #[test]
 fn f20_a_layout_that_does_not_fit_still_gets_its_answer() {
     let estimate = shardwright(&format!("{MIXTRAL} --etp 1 --json"), &[]).json(0);
-    assert_eq!((&estimate["fits"], &estimate["dp"], &estimate["zero"]), (&false.into(), &4.into(), &1.into()));
-    let state: f64 = ["weights", "gradients", "optimizer"].iter().map(|part| number(&estimate["memory"][part])).sum();
+    assert_eq!(
+        (&estimate["fits"], &estimate["dp"], &estimate["zero"]),
+        (&false.into(), &4.into(), &1.into())
+    );
+    let state: f64 = ["weights", "gradients", "optimizer"]
+        .iter()
+        .map(|part| number(&estimate["memory"][part]))
+        .sum();
     assert_eq!(state * f64::from(1 << 30), 108_699_881_472.0);
     for (parts, whole) in [("time", "step_seconds"), ("memory", "peak_memory_gib")] {
-        let sum: f64 = estimate[parts].as_object().unwrap().values().map(number).sum();
+        let sum: f64 = estimate[parts]
+            .as_object()
+            .unwrap()
+            .values()
+            .map(number)
+            .sum();
         assert!((sum / number(&estimate[whole]) - 1.0).abs() < 1e-9);
     }
-    assert!(shardwright(&format!("{MIXTRAL} --etp 1"), &[]).stdout.contains("It does not fit"));
+    assert!(
+        shardwright(&format!("{MIXTRAL} --etp 1"), &[])
+            .stdout
+            .contains("It does not fit")
+    );
     shardwright(MIXTRAL, &[]).assert_refused("--etp defaults to --tp");
 }
 
 #[test]
 fn an_estimate_says_why_a_plan_would_not_offer_it() {
     let line = "estimate qwen2.5-7b.json --cluster h200 --devices 14 --global-batch 8";
-    assert!(shardwright(&format!("{line} --tp 7"), &[]).stdout.contains("neither divides the 4 KV heads"));
+    assert!(
+        shardwright(&format!("{line} --tp 7"), &[])
+            .stdout
+            .contains("neither divides the 4 KV heads")
+    );
     shardwright(&format!("{line} --tp 4"), &[]).assert_refused("does not divide the 14 devices");
     shardwright(&format!("{line} --tp 2"), &[]).assert_refused("dp × micro-batch is 7");
 }
@@ -38,11 +57,19 @@ fn each_run_gets_a_line() {
     let lines = shardwright("estimate --json --runs", &[&table]).json_lines(0);
     assert!(lines[0]["id"] == "bad" && lines[0]["error"].as_str().unwrap().contains("line 1"));
     assert!(lines[1]["id"] == "good" && lines[1]["dp"] == 4 && lines.len() == 2);
-    shardwright("calibrate --output", &[&folder.path().join("out.toml"), &table]).assert_refused("line 1");
+    shardwright(
+        "calibrate --output",
+        &[&folder.path().join("out.toml"), &table],
+    )
+    .assert_refused("line 1");
     shardwright("estimate --runs runs.csv --tp 2", &[]).assert_refused("cannot be used with");
 
     std::fs::write(&table, row("good", 2).to_string()).unwrap();
-    shardwright("calibrate --output", &[&folder.path().join("out.toml"), &table]).assert_refused("no run with a step_seconds");
+    shardwright(
+        "calibrate --output",
+        &[&folder.path().join("out.toml"), &table],
+    )
+    .assert_refused("no run with a step_seconds");
     assert!(!folder.path().join("out.toml").exists());
 }
 
@@ -51,12 +78,30 @@ fn a_calibrated_profile_is_what_estimates_then_use() {
     let folder = tempfile::tempdir().unwrap();
     for name in ["ours.toml", "ours.json"] {
         let profile = folder.path().join(name);
-        let fit = shardwright("calibrate runs.csv --from-textbook --json --output", &[&profile]).json(0);
-        assert!(number(&fit["after"]["time_median"]) < number(&fit["before"]["time_median"]) / 2.0, "{fit}");
-        assert_eq!((fit["constants"].as_object().unwrap().len(), &fit["framework"]), (16, &"megatron-core".into()));
-        let lines = shardwright("estimate --runs runs.csv --json --profile", &[&profile]).json_lines(0);
+        let fit = shardwright(
+            "calibrate runs.csv --from-textbook --json --output",
+            &[&profile],
+        )
+        .json(0);
+        assert!(
+            number(&fit["after"]["time_median"]) < number(&fit["before"]["time_median"]) / 2.0,
+            "{fit}"
+        );
+        assert_eq!(
+            (
+                fit["constants"].as_object().unwrap().len(),
+                &fit["framework"]
+            ),
+            (16, &"megatron-core".into())
+        );
+        let lines =
+            shardwright("estimate --runs runs.csv --json --profile", &[&profile]).json_lines(0);
         let measured = [1.387, 2.9646, 2.0737, 1.4768, 1.758];
-        let mut errors: Vec<f64> = lines.iter().zip(measured).map(|(line, time)| (number(&line["step_seconds"]) / time - 1.0).abs()).collect();
+        let mut errors: Vec<f64> = lines
+            .iter()
+            .zip(measured)
+            .map(|(line, time)| (number(&line["step_seconds"]) / time - 1.0).abs())
+            .collect();
         errors.sort_by(f64::total_cmp);
         assert!((errors[2] - number(&fit["after"]["time_median"])).abs() < 1e-9);
     }

@@ -17,7 +17,10 @@ impl Outcome {
     #[track_caller]
     fn json_lines(&self, status: i32) -> Vec<Value> {
         assert_eq!(self.status, status, "{}", self.stderr);
-        self.stdout.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+        self.stdout
+            .lines()
+            .map(|line| serde_json::from_str(line).unwrap())
+            .collect()
     }
 
     #[track_caller]
@@ -28,7 +31,12 @@ impl Outcome {
 
     #[track_caller]
     fn assert_refused(&self, cause: &str) {
-        assert!(self.status == 2 && self.stdout.is_empty() && self.stderr.contains(cause), "{}: {}", self.status, self.stderr);
+        assert!(
+            self.status == 2 && self.stdout.is_empty() && self.stderr.contains(cause),
+            "{}: {}",
+            self.status,
+            self.stderr
+        );
     }
 }
 
@@ -40,8 +48,13 @@ fn shardwright(line: &str, paths: &[&dyn AsRef<OsStr>]) -> Outcome {
         .args(paths)
         .output()
         .unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Outcome { status: output.status.code().unwrap(), stdout, stderr }
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    Outcome {
+        status: output.status.code().unwrap(),
+        stdout,
+        stderr,
+    }
 }
 
 fn number(value: &Value) -> f64 {

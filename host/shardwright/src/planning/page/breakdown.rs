@@ -71,7 +71,7 @@ pub fn time(plan: &Plan) -> Result<String, Error> {
     )?;
     Ok(section(
         "Time",
-        "One step on the slowest stage. Only communication that is not hidden counts.",
+        "One step on the slowest stage, less hidden communication.",
         &chart,
     ))
 }

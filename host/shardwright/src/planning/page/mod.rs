@@ -10,7 +10,8 @@ use std::fmt::Write;
 use super::plan::Plan;
 use super::report::{self, duration, gib, percent};
 
-/// Thirteen colours, for the most parts that a breakdown has: computation is cool, communication warm, waiting grey.
+/// Thirteen colours, for the most parts that a breakdown has: computation is cool, communication
+/// warm, waiting grey.
 const COLOURS: [&str; 13] = [
     "#2f6fb5", "#62a8dc", "#4fb3a0", "#8d7cc9", "#6d7682", "#e0862f", "#e6bd3f", "#cf5a8c",
     "#a8704a", "#b9c0c9", "#d2493f", "#5c9e45", "#99a833",

@@ -7,7 +7,7 @@ use shardwright_topology::Seconds;
 use super::{COLOURS, Plan, duration, legend, section};
 
 /// About as many passes each way as are worth drawing.
-const MOST_PASSES: u32 = 768;
+const MOST_PASSES: u32 = 512;
 
 pub fn chart(plan: &Plan) -> anyhow::Result<String> {
     let best = &plan.layouts[0];

@@ -3,9 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::{Error, Write};
 
-use shardwright_topology::Seconds;
-
-use super::{COLOURS, Plan, duration, escape, gib, legend, section};
+use super::{COLOURS, Plan, escape, legend, section};
 
 /// A logarithmic axis from `start` to `end` pixels.
 struct Axis {
@@ -16,7 +14,8 @@ struct Axis {
 }
 
 impl Axis {
-    /// It covers the values, but no more than `most`, so that hopeless layouts do not squash the rest.
+    /// It covers the values, but no more than `most`, so that hopeless layouts do not squash the
+    /// rest.
     fn covering(
         values: impl Iterator<Item = f64> + Clone,
         most: f64,
@@ -50,7 +49,7 @@ impl Axis {
         };
         decades
             .flat_map(move |decade| steps.iter().map(move |step| step * 10f64.powi(decade)))
-            .filter(|tick| (self.low..self.high).contains(tick))
+            .filter(|tick| (self.low..self.high / 1.12).contains(tick))
     }
 }
 
@@ -81,17 +80,17 @@ pub fn chart(plan: &Plan) -> Result<String, Error> {
     for tick in x.ticks() {
         write!(
             svg,
-            r#"<path class="grid" d="M{0:.1} 6V276"/><text x="{0:.1}" y="291" class="middle">{1}</text>"#,
+            r#"<path class="grid" d="M{0:.1} 6V276"/><text x="{0:.1}" y="291" class="middle">{1} GiB</text>"#,
             x.at(tick),
-            gib(tick)
+            tick as f32
         )?;
     }
     for tick in y.ticks() {
         write!(
             svg,
-            r#"<path class="grid" d="M56 {0:.1}H534"/><text x="51" y="{0:.1}" dy="4" class="end">{1}</text>"#,
+            r#"<path class="grid" d="M56 {0:.1}H534"/><text x="51" y="{0:.1}" dy="4" class="end">{1} s</text>"#,
             y.at(tick),
-            duration(Seconds(tick))
+            tick as f32
         )?;
     }
     // Layouts that land on the same spot share a dot, which keeps the page small.

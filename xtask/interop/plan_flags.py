@@ -1,0 +1,178 @@
+"""Gives the flags that `plan` prints to Megatron-LM's and torchtitan's own parsers and checks.
+
+Both packages are unpacked rather than installed, as only their argument handling runs and their requirements assume a GPU.
+"""
+
+import argparse
+import contextlib
+import importlib
+import io
+import json
+import math
+import os
+import subprocess
+import sys
+import tempfile
+import typing
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import typing_extensions
+import tyro
+
+Json = dict[str, Any]
+
+PACKAGES = ["megatron-core==0.21.0", "torchtitan==0.2.2"]
+PLANS = [
+    ("llama-3-8b", 8, ""),
+    ("llama-3-8b", 8, "--zero 0 --recompute full --precision fp16 --no-flash-attention"),
+    ("llama-3-8b", 16, "--zero 2 --pp 1 --no-overlap"),
+    ("llama-3-8b", 32, "--zero 3 --pp 1 --cp 2 --tp 1 --shard-group 8 --precision fp8"),
+    ("llama-3-8b", 32, "--seq-len 65536 --global-batch 8 --cp 8 --tp 2 --cp-exchange hybrid"),
+    ("llama-3-8b", 16, "--seq-len 32768 --global-batch 8 --cp 4 --cp-exchange ulysses --recompute selective"),
+    ("llama-3-8b", 8, "--offload optimizer"),
+    ("llama-3-8b", 8, "--offload activations --pp 1 --recompute none"),
+    ("llama-3-8b", 16, "--pp 4 --vpp 1 --pipeline-schedule gpipe --global-batch 16"),
+    ("llama-3-70b", 256, ""),
+    ("llama-3-70b", 64, "--pp 4 --vpp 5"),
+    ("llama-3-70b", 72, "--pp 3"),
+    ("llama-3-70b", 328, "--pp 41 --vpp 2"),
+    ("qwen2.5-7b", 3, "--pp 3 --vpp 1"),
+    ("mixtral-8x7b", 64, ""),
+    ("mixtral-8x7b", 64, "--tp 2 --etp 2 --ep 4 --recompute selective"),
+    ("deepseek-v3", 2048, "--precision fp8"),
+    ("deepseek-v3", 1024, "--pp 8 --vpp 4 --ep 32 --recompute selective"),
+]
+
+
+def unpack(folder: str) -> None:
+    platform = ["--python-version", "3.12", "--platform", "manylinux_2_28_x86_64", "--only-binary", ":all:"]
+    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, *platform, *PACKAGES], check=True)
+    for wheel in Path(folder).glob("*.whl"):
+        with zipfile.ZipFile(wheel) as archive:
+            archive.extractall(folder)
+    sys.path.insert(0, folder)
+    # These import all of torchtitan's GPU code, which the two modules that matter do not need.
+    for package in ["torchtitan", "torchtitan/config", "torchtitan/distributed"]:
+        Path(folder, package, "__init__.py").write_text("")
+    # Megatron asks for Python 3.12, and this is all that it uses of it here.
+    vars(typing).setdefault("override", typing_extensions.override)
+
+
+def expect(**pairs: tuple[object, object]) -> None:
+    for name, (theirs, ours) in pairs.items():
+        if theirs != ours:
+            raise AssertionError(f"{name} is {theirs} for the framework, but {ours} in the plan")
+
+
+def megatron_model(model: Json, seq_len: int) -> list[str]:
+    sizes = {
+        "num-layers": model["num_hidden_layers"],
+        "hidden-size": model["hidden_size"],
+        "ffn-hidden-size": model["intermediate_size"],
+        "num-attention-heads": model["num_attention_heads"],
+        "max-position-embeddings": seq_len,
+        "num-experts": model.get("num_local_experts", model.get("n_routed_experts")),
+        "moe-router-topk": model.get("num_experts_per_tok"),
+        "position-embedding-type": "rope",
+    }
+    latent = ["--multi-latent-attention"]
+    grouped = ["--group-query-attention", f"--num-query-groups={model['num_key_value_heads']}"]
+    fixed = ["--swiglu", "--disable-bias-linear", "--untie-embeddings-and-output-weights", "--no-rope-fusion"]
+    return [f"--{key}={value}" for key, value in sizes.items() if value] + fixed + (latent if "kv_lora_rank" in model else grouped)
+
+
+def check_megatron(plan: Json, launch: Json, model: Json, devices: int) -> None:
+    arguments = importlib.import_module("megatron.training.arguments")
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    arguments.add_megatron_arguments(parser)
+    args = parser.parse_args(launch["arguments"] + megatron_model(model, plan["seq_len"]))
+    args.rank, args.world_size = 0, devices
+    # What it would ask of the GPU and of Transformer Engine is answered as for a recent one of each.
+    with (
+        mock.patch.object(arguments, "get_device_arch_version", lambda: 10),
+        mock.patch("torch.cuda.get_device_capability", lambda *_: (10, 0)),
+        mock.patch("megatron.core.utils.get_te_version", lambda: importlib.import_module("packaging.version").Version("2.99")),
+        contextlib.redirect_stdout(io.StringIO()),
+    ):
+        arguments.validate_args(args)
+        config = arguments.core_transformer_config_from_args(args)
+    layout = launch["layout"]
+    expect(
+        tp=(config.tensor_model_parallel_size, layout["tp"]),
+        cp=(config.context_parallel_size, layout["cp"]),
+        pp=(config.pipeline_model_parallel_size, layout["pp"]),
+        vpp=(config.virtual_pipeline_model_parallel_size or 1, layout["vpp"]),
+        dp=(args.data_parallel_size, layout["dp"]),
+        ep=(config.expert_model_parallel_size, layout["ep"]),
+        etp=(config.expert_tensor_parallel_size, layout["etp"]),
+        micro_batch=(args.micro_batch_size, layout["micro_batch"]),
+        global_batch=(args.global_batch_size, plan["global_batch"]),
+        recompute=(config.recompute_granularity or "none", layout["recompute"]),
+        sharded=(args.use_distributed_optimizer, layout["zero"] > 0),
+    )
+
+
+def check_torchtitan(plan: Json, launch: Json, model: Json, devices: int) -> None:
+    job_config = importlib.import_module("torchtitan.config.job_config").JobConfig
+    parallel_dims = importlib.import_module("torchtitan.distributed.parallel_dims").ParallelDims
+    config = tyro.cli(job_config, args=launch["arguments"])
+    given, training, layout = config.parallelism, config.training, launch["layout"]
+    dims = parallel_dims(
+        dp_replicate=given.data_parallel_replicate_degree,
+        dp_shard=given.data_parallel_shard_degree,
+        cp=given.context_parallel_degree,
+        tp=given.tensor_parallel_degree,
+        pp=given.pipeline_parallel_degree,
+        ep=given.expert_parallel_degree,
+        etp=given.expert_tensor_parallel_degree,
+        world_size=devices,
+    )
+    chunks, micro_batch = 1, training.local_batch_size
+    if dims.pp > 1:
+        schedules = importlib.import_module("torch.distributed.pipelining.schedules")
+        looped = issubclass(schedules.get_schedule_class(given.pipeline_parallel_schedule), schedules.PipelineScheduleMulti)
+        chunks, micro_batch = dims.pp * (2 if looped else 1), given.pipeline_parallel_microbatch_size
+        if per_chunk := given.pipeline_parallel_layers_per_stage:
+            ends = given.pipeline_parallel_first_stage_less_layers + given.pipeline_parallel_last_stage_less_layers
+            chunks = math.ceil((model["num_hidden_layers"] + ends) / per_chunk)
+    expect(
+        degrees=((dims.tp, dims.cp, dims.pp, dims.ep), tuple(layout[key] for key in ("tp", "cp", "pp", "ep"))),
+        dp=(dims.dp_replicate * dims.dp_shard, layout["dp"]),
+        shards=(dims.dp_shard * dims.cp, layout["shard_group"] or layout["dp"] * layout["cp"]),
+        chunks=(chunks, layout["pp"] * layout["vpp"]),
+        micro_batch=(micro_batch, layout["micro_batch"]),
+        global_batch=(training.global_batch_size, plan["global_batch"]),
+        sequences_left_over=(training.global_batch_size % (training.local_batch_size * layout["dp"]), 0),
+        tokens_left_over=(training.seq_len % dims.seq_len_divisor, 0),
+        recompute=(config.activation_checkpoint.mode, layout["recompute"]),
+    )
+
+
+def main() -> None:
+    warnings.simplefilter("ignore")
+    checked = {"megatron": 0, "torchtitan": 0}
+    with tempfile.TemporaryDirectory() as folder:
+        unpack(folder)
+        for name, devices, pins in PLANS:
+            path = Path("examples", f"{name}.json")
+            command = [os.environ["SHARDWRIGHT"], "plan", str(path), "--cluster", "h200", "--devices", str(devices), "--json"]
+            plan = json.loads(subprocess.run(command + pins.split(), capture_output=True, text=True, check=True).stdout)
+            for framework, launch in plan["launch"].items():
+                if launch["layout"]:
+                    print(f"{name} on {devices} {pins}: {framework}", flush=True)
+                    model = json.loads(path.read_text())
+                    if framework == "megatron":
+                        check_megatron(plan, launch, model, devices)
+                    else:
+                        check_torchtitan(plan, launch, model, devices)
+                    checked[framework] += 1
+    print(f"{checked['megatron']} sets of flags pass Megatron-LM's checks and {checked['torchtitan']} torchtitan's, of {len(PLANS)} plans")
+    raise SystemExit(min(checked.values()) < len(PLANS) // 2)
+
+
+if __name__ == "__main__":
+    main()
