@@ -20,7 +20,9 @@ macro_rules! pages {
 
 pages! {
     readme: "../README.md",
+    accuracy: "accuracy.md",
     checkpoints: "checkpoints.md",
     determinism: "determinism.md",
     performance: "performance.md",
+    planning: "planning.md",
 }

@@ -260,6 +260,13 @@ impl Planner {
         furthest: &mut Furthest,
         visit: &mut impl FnMut(&Split, &Blocks, bool),
     ) {
+        // Megatron's selective recomputation frees next to nothing of a plain layer with fused attention.
+        let (model, framework) = (grid.model(), self.profile().framework());
+        let plain = self.job().flash_attention && model.latent.is_none() && model.experts.is_none();
+        let modes = match plain && !framework.recomputes_by_operator() {
+            true => &[Recompute::None, Recompute::Full],
+            false => Recompute::ALL,
+        };
         let mut blocks = None;
         for cp_exchange in choices(space.cp_exchange, ContextExchange::ALL, placed.cp > 1) {
             for schedule in choices(space.schedule, PipelineSchedule::ALL, placed.pp > 1) {
@@ -282,7 +289,7 @@ impl Planner {
                 for (slot, recompute) in
                     recomputes
                         .iter_mut()
-                        .zip(choices(space.recompute, Recompute::ALL, true))
+                        .zip(choices(space.recompute, modes, true))
                 {
                     split.layout.recompute = recompute;
                     *slot = furthest

@@ -241,7 +241,13 @@ impl<'a> Timer<'a> {
         let latency = (stage.layers() + 1.0) * dense.each_latency
             + stage.expert_layers * experts.each_latency;
         let traffic = latency + held.dense * dense.each + held.experts * experts.each;
-        work.dp = exposed(traffic, work.total(), self.gradient_overlap);
+        // ZeRO-2 has only gradients to send, and so only the backward pass to hide them behind.
+        let passes = if self.split.regathers() {
+            1.0
+        } else {
+            2.0 / 3.0
+        };
+        work.dp = exposed(traffic, passes * work.total(), self.gradient_overlap);
         work
     }
 

@@ -149,7 +149,9 @@ def plot(rows: list[Row], path: Path) -> None:
         for colour, (source, _) in enumerate(sources):
             points = [(row[key], row["held_out"][key]) for row in chosen if row["source"] == source and row.get(key)]
             if points:
-                axes.scatter(*zip(*points, strict=True), s=12, alpha=0.7, linewidths=0, color=f"C{colour}", label=source)
+                axes.scatter(
+                    *zip(*points, strict=True), s=12, alpha=0.7, linewidths=0, color=f"C{colour}", label=source
+                )
         ends = [extreme(row[key] for row in chosen if row.get(key)) for extreme in (min, max)]
         axes.fill_between(ends, [end / 1.25 for end in ends], [end * 1.25 for end in ends], color="0.92", zorder=0)
         axes.plot(ends, ends, color="0.3", linewidth=0.7)
@@ -162,7 +164,7 @@ def write_fitted(rows: list[Row], path: Path) -> None:
     default = fit_default(rows)
     profiles = {"Generic": default} | {name: fit_framework(rows, key, default) for key, name in FRAMEWORKS.items()}
     arms = [
-        f"        Framework::{name} => [{', '.join(str(float(f'{value:.4g}')) for value in profile['constants'].values())}],\n"
+        f"        Framework::{name} => {[float(f'{value:.4g}') for value in profile['constants'].values()]},\n"
         for name, profile in profiles.items()
     ]
     path.write_text(

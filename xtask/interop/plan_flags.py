@@ -1,6 +1,6 @@
 """Gives the flags that `plan` prints to Megatron-LM's and torchtitan's own parsers and checks.
 
-Both packages are unpacked rather than installed, as only their argument handling runs and their requirements assume a GPU.
+Both are unpacked rather than installed, as only their argument handling runs and their requirements assume a GPU.
 """
 
 import argparse
@@ -50,7 +50,9 @@ PLANS = [
 
 def unpack(folder: str) -> None:
     platform = ["--python-version", "3.12", "--platform", "manylinux_2_28_x86_64", "--only-binary", ":all:"]
-    subprocess.run([sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, *platform, *PACKAGES], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder, *platform, *PACKAGES], check=True
+    )
     for wheel in Path(folder).glob("*.whl"):
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder)
@@ -82,7 +84,11 @@ def megatron_model(model: Json, seq_len: int) -> list[str]:
     latent = ["--multi-latent-attention"]
     grouped = ["--group-query-attention", f"--num-query-groups={model['num_key_value_heads']}"]
     fixed = ["--swiglu", "--disable-bias-linear", "--untie-embeddings-and-output-weights", "--no-rope-fusion"]
-    return [f"--{key}={value}" for key, value in sizes.items() if value] + fixed + (latent if "kv_lora_rank" in model else grouped)
+    return (
+        [f"--{key}={value}" for key, value in sizes.items() if value]
+        + fixed
+        + (latent if "kv_lora_rank" in model else grouped)
+    )
 
 
 def check_megatron(plan: Json, launch: Json, model: Json, devices: int) -> None:
@@ -95,7 +101,9 @@ def check_megatron(plan: Json, launch: Json, model: Json, devices: int) -> None:
     with (
         mock.patch.object(arguments, "get_device_arch_version", lambda: 10),
         mock.patch("torch.cuda.get_device_capability", lambda *_: (10, 0)),
-        mock.patch("megatron.core.utils.get_te_version", lambda: importlib.import_module("packaging.version").Version("2.99")),
+        mock.patch(
+            "megatron.core.utils.get_te_version", lambda: importlib.import_module("packaging.version").Version("2.99")
+        ),
         contextlib.redirect_stdout(io.StringIO()),
     ):
         arguments.validate_args(args)
@@ -134,7 +142,9 @@ def check_torchtitan(plan: Json, launch: Json, model: Json, devices: int) -> Non
     chunks, micro_batch = 1, training.local_batch_size
     if dims.pp > 1:
         schedules = importlib.import_module("torch.distributed.pipelining.schedules")
-        looped = issubclass(schedules.get_schedule_class(given.pipeline_parallel_schedule), schedules.PipelineScheduleMulti)
+        looped = issubclass(
+            schedules.get_schedule_class(given.pipeline_parallel_schedule), schedules.PipelineScheduleMulti
+        )
         chunks, micro_batch = dims.pp * (2 if looped else 1), given.pipeline_parallel_microbatch_size
         if per_chunk := given.pipeline_parallel_layers_per_stage:
             ends = given.pipeline_parallel_first_stage_less_layers + given.pipeline_parallel_last_stage_less_layers
@@ -159,7 +169,16 @@ def main() -> None:
         unpack(folder)
         for name, devices, pins in PLANS:
             path = Path("examples", f"{name}.json")
-            command = [os.environ["SHARDWRIGHT"], "plan", str(path), "--cluster", "h200", "--devices", str(devices), "--json"]
+            command = [
+                os.environ["SHARDWRIGHT"],
+                "plan",
+                str(path),
+                "--cluster",
+                "h200",
+                "--devices",
+                str(devices),
+                "--json",
+            ]
             plan = json.loads(subprocess.run(command + pins.split(), capture_output=True, text=True, check=True).stdout)
             for framework, launch in plan["launch"].items():
                 if launch["layout"]:
@@ -170,7 +189,7 @@ def main() -> None:
                     else:
                         check_torchtitan(plan, launch, model, devices)
                     checked[framework] += 1
-    print(f"{checked['megatron']} sets of flags pass Megatron-LM's checks and {checked['torchtitan']} torchtitan's, of {len(PLANS)} plans")
+    print(f"of {len(PLANS)} plans, this many have flags, and all pass the framework's own checks: {checked}")
     raise SystemExit(min(checked.values()) < len(PLANS) // 2)
 
 

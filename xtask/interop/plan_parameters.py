@@ -88,7 +88,11 @@ def main() -> None:
         usual = transformers.AutoConfig.for_model(family)
         bare = {"hidden_size": usual.hidden_size, "num_hidden_layers": 5}
         # These have no usable default for a key that their released configs state.
-        bare |= {"ministral": {"head_dim": 128}, "glm4_moe": {"head_dim": 128}, "deepseek_v2": {"num_experts_per_tok": 6}}.get(family, {})
+        bare |= {
+            "ministral": {"head_dim": 128},
+            "glm4_moe": {"head_dim": 128},
+            "deepseek_v2": {"num_experts_per_tok": 6},
+        }.get(family, {})
         flipped = {"tie_word_embeddings": not usual.tie_word_embeddings}
         for stated in [bare, *(SIZES | variant for variant in variants), SIZES | variants[0] | flipped]:
             config = transformers.AutoConfig.for_model(family, **stated)
@@ -98,7 +102,7 @@ def main() -> None:
                 if (count := ours(text)) != expected:
                     wrong += 1
                     print(f"{family} {stated}: {count}, but transformers builds {expected}")
-    print(f"{compared - wrong} of {compared} configs of {len(FAMILIES)} families match transformers {transformers.__version__}")
+    print(f"{compared - wrong} of {compared} configs of {len(FAMILIES)} families match transformers")
     raise SystemExit(bool(wrong))
 
 

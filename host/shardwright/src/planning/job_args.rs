@@ -67,7 +67,7 @@ pub struct JobArgs {
     /// Sequences in a step [default: a multiple of the devices that holds 4M tokens]
     #[arg(long, value_name = "B", value_parser = positive)]
     global_batch: Option<u32>,
-    /// The type of the matrix products [default: bf16]
+    /// The type of the matrix products [default: bf16, or fp16 on v100]
     #[arg(long, value_name = "TYPE", value_parser = one_of(Precision::ALL, Precision::name))]
     precision: Option<Precision>,
     /// Tokens on the busiest rank of an expert group, over the mean [default: 1]
@@ -128,7 +128,15 @@ impl JobArgs {
         );
 
         let mut job = Job::bf16(devices, seq_len, self.global_batch.unwrap_or(usual_batch));
-        job.precision = self.precision.unwrap_or(job.precision);
+        let lacks_bf16 = cluster
+            .preset()
+            .is_some_and(|preset| preset.name() == "v100");
+        let usual = if lacks_bf16 {
+            Precision::Fp16
+        } else {
+            Precision::Bf16
+        };
+        job.precision = self.precision.unwrap_or(usual);
         job.expert_skew = self.expert_skew.unwrap_or(job.expert_skew);
         (job.flash_attention, job.overlap) = (!self.no_flash_attention, !self.no_overlap);
         job.determinism = self.deterministic.map(|leaves| {
@@ -151,8 +159,14 @@ impl JobArgs {
     }
 }
 
-/// The file's name, or its folder's if it is a plain `config.json`.
+/// Its name in the Hugging Face cache, or else the file's, or the folder's for a plain `config.json`.
 fn model_name(path: &Path) -> String {
+    if let Some(cached) = path
+        .iter()
+        .find_map(|part| part.to_str()?.strip_prefix("models--"))
+    {
+        return cached.replace("--", "/");
+    }
     let name = match path.file_name() {
         Some(name) if name == "config.json" => path.parent().and_then(Path::file_name),
         name if path.is_dir() => name,
