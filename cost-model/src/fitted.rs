@@ -5,6 +5,7 @@ use crate::Framework;
 use crate::profile::CONSTANTS;
 
 #[rustfmt::skip]
+#[allow(clippy::approx_constant)]
 pub(crate) fn values(framework: Framework) -> [f64; CONSTANTS] {
     match framework {
         Framework::Generic => [0.9083, 1.0, 0.3353, 1.74, 1.851, 2623.0, 1233.0, 0.7173, 0.6119, 8.312, 0.3875, 0.7018, 1.461, 6.0, 4.0, 0.92],

@@ -170,7 +170,7 @@ def write_fitted(rows: list[Row], path: Path) -> None:
     path.write_text(
         "//! The constants of the built-in profiles, in the order of `Constant::ALL`.\n"
         "//! Written by `xtask/accuracy/measure.py --fitted`; do not edit.\n\n"
-        "use crate::Framework;\nuse crate::profile::CONSTANTS;\n\n#[rustfmt::skip]\n"
+        "use crate::Framework;\nuse crate::profile::CONSTANTS;\n\n#[rustfmt::skip]\n#[allow(clippy::approx_constant)]\n"
         "pub(crate) fn values(framework: Framework) -> [f64; CONSTANTS] {\n"
         f"    match framework {{\n{''.join(arms)}    }}\n}}\n"
     )
