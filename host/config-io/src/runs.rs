@@ -146,12 +146,12 @@ fn usual_vpp(model: &Model, layout: &Layout, micro_batches: u32) -> u32 {
 fn model(row: &Fields, folder: Option<&Path>) -> Result<ModelConfig, Error> {
     match (row.get("model"), folder) {
         (Some(Value::Object(_)), _) => {
-            ModelConfig::from_fields(&row.required("model", Fields::object)?)
+            ModelConfig::from_row(&row.required("model", Fields::object)?)
         }
-        _ if row.get("model_type").is_some() => ModelConfig::from_fields(row),
+        _ if row.get("model_type").is_some() => ModelConfig::from_row(row),
         (Some(Value::String(text)), _) if text.starts_with('{') => {
             let config = parse_json(text, "model")
-                .and_then(|value| ModelConfig::from_fields(&Fields::new(&value, "model")?));
+                .and_then(|value| ModelConfig::from_row(&Fields::new(&value, "model")?));
             config.map_err(|error| row.error(error))
         }
         (Some(Value::String(path)), Some(folder)) => {

@@ -62,6 +62,8 @@ impl Family {
     }
 }
 
+pub static LLAMA: &Family = &FAMILIES[0];
+
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     family("llama", modern::llama, 32, 32_000).mlp(11_008),

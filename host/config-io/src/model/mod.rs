@@ -51,11 +51,38 @@ impl ModelConfig {
         Self::from_fields(&Fields::new(&parse_json(text, place)?, place)?)
     }
 
-    pub(crate) fn from_fields(top: &Fields) -> Result<Self, Error> {
+    /// A table of runs restates models in a few keys, so one of an unknown family that states every size of a dense
+    /// model is read as a Llama, with a warning.
+    pub(crate) fn from_row(fields: &Fields) -> Result<Self, Error> {
+        let sizes = [
+            "hidden_size",
+            "num_hidden_layers",
+            "num_attention_heads",
+            "intermediate_size",
+            "vocab_size",
+        ];
+        let dense = sizes.iter().all(|key| fields.get(key).is_some())
+            && reader::EXPERTS.iter().all(|key| fields.get(key).is_none());
+        match fields.text("model_type")? {
+            Some(name) if dense && family(fields, fields).is_err() => {
+                let mut config = Self::of_family(fields, fields, families::LLAMA)?;
+                config.warnings.push(format!(
+                    "unknown architecture {name:?}: estimating it as a llama of the same sizes"
+                ));
+                Ok(config)
+            }
+            _ => Self::from_fields(fields),
+        }
+    }
+
+    fn from_fields(top: &Fields) -> Result<Self, Error> {
         let text_config = top.object("text_config")?;
         let fields = text_config.as_ref().unwrap_or(top);
-        let family = family(fields, top)?;
-        let mut reader = Reader::new(fields, family, text_config.is_some());
+        Self::of_family(fields, top, family(fields, top)?)
+    }
+
+    fn of_family(fields: &Fields, top: &Fields, family: &'static Family) -> Result<Self, Error> {
+        let mut reader = Reader::new(fields, family, top.get("text_config").is_some());
         let mut architecture = (family.read)(&mut reader)?;
         if let Some(tied) = fields
             .flag("tie_word_embeddings")?

@@ -111,6 +111,24 @@ fn optional_keys_are_heeded() {
 }
 
 #[test]
+fn an_unknown_dense_family_is_read_with_a_warning_if_its_sizes_are_all_there() {
+    let sizes = r#""hidden_size": 4096, "num_hidden_layers": 32, "num_attention_heads": 32, "intermediate_size": 11008, "vocab_size": 32000"#;
+    let row = |keys: &str| {
+        only(&line("").replace(MODEL, &format!(r#"{{"model_type": "ours", {keys}}}"#)))
+    };
+    assert!(row(sizes).warnings[0].starts_with("unknown architecture \"ours\""));
+    assert_eq!(
+        row(sizes).run.unwrap().planner.model().parameters().0,
+        6_738_415_616
+    );
+    assert_refused(
+        row(&format!(r#"{sizes}, "num_experts": 8"#)).run,
+        "unknown architecture",
+    );
+    assert_refused(row(r#""hidden_size": 4096"#).run, "unknown architecture");
+}
+
+#[test]
 fn a_bad_row_names_its_line_and_spoils_no_other() {
     let text = [
         line(""),

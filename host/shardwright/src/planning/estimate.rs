@@ -149,7 +149,10 @@ fn table_of_runs(
     let rows = read_runs(path)?;
     warn_once(&rows);
     let (mut table, mut first_error, mut any_answer) = (Vec::new(), None, false);
-    for RunRow { id, run, .. } in rows {
+    for RunRow {
+        id, run, warnings, ..
+    } in rows
+    {
         let answer = run.map_err(anyhow::Error::from).and_then(|mut run| {
             run.planner = run
                 .planner
@@ -163,6 +166,9 @@ fn table_of_runs(
                 Err(error) => json!({"error": error.to_string()}),
             } {
                 line.extend(fields);
+            }
+            if !warnings.is_empty() {
+                line.insert("warnings".to_owned(), warnings.into());
             }
             out.json(&line)?;
         } else {
