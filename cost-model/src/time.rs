@@ -184,10 +184,6 @@ impl<'a> Timer<'a> {
             (2.0 + again + regathered) * exchange.tp,
             (2.0 + again) * exchange.ep,
         );
-        if tp + ep > 0.0 {
-            let left = exposed(tp + ep, work.total(), self.layer_overlap) / (tp + ep);
-            (work.tp, work.ep) = (tp * left, ep * left);
-        }
         // A ring's next block travels while this one is attended to, except for the first.
         let ring = f64::from(split.layout.cp / split.ulysses);
         let window = if split.planner.job().overlap {
@@ -195,6 +191,11 @@ impl<'a> Timer<'a> {
         } else {
             0.0
         };
+        // The same work cannot hide both the ring and the rest.
+        if tp + ep > 0.0 {
+            let left = exposed(tp + ep, work.total() - window, self.layer_overlap) / (tp + ep);
+            (work.tp, work.ep) = (tp * left, ep * left);
+        }
         work.cp =
             exposed((3.0 + again) * exchange.ring, window, 0.9) + (2.0 + again) * exchange.ulysses;
 
@@ -330,7 +331,13 @@ impl Split<'_> {
         } else {
             1.0
         };
-        let in_turn = f64::from(self.micro_batches.min(self.layout.pp) - 1) * (vpp - 1.0) / vpp;
+        // A full interleaved pipeline finishes its chunks in turn, `pp` micro-batches apart.
+        let turn = if self.micro_batches >= self.layout.pp {
+            self.layout.pp - 1
+        } else {
+            0
+        };
+        let in_turn = f64::from(turn) * (vpp - 1.0) / vpp;
         let last_traffic = exposed(
             tail[0],
             longest * passes * (1.0 + in_turn),
