@@ -17,8 +17,10 @@ WIDE = {"intermediate_size": 400}
 GQA = WIDE | {"num_key_value_heads": 4}
 BIASED = GQA | {"attention_bias": True, "head_dim": 24}
 ROUTED = {"num_experts_per_tok": 2, "moe_intermediate_size": 40}
-DEEPSEEK = WIDE | ROUTED | {"num_key_value_heads": 12, "n_routed_experts": 8, "n_shared_experts": 2, "kv_lora_rank": 48}
-DEEPSEEK_VARIANTS = [
+DEEPSEEK: Config = (
+    WIDE | ROUTED | {"num_key_value_heads": 12, "n_routed_experts": 8, "n_shared_experts": 2, "kv_lora_rank": 48}
+)
+DEEPSEEK_VARIANTS: list[Config] = [
     DEEPSEEK | {"q_lora_rank": None, "first_k_dense_replace": 1},
     DEEPSEEK | {"q_lora_rank": 56, "attention_bias": True, "qk_nope_head_dim": 32, "v_head_dim": 20},
 ]
