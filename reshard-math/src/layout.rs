@@ -4,6 +4,9 @@ use crate::list::List;
 use crate::mesh::Coords;
 use crate::{LayoutError, MAX_AXES, Mesh, Shape, Shard, Split};
 
+/// Of all splits of a layout together. In DTensor they are at most the number of ranks.
+const MAX_STRIDED_GROUPS: u64 = 1 << 20;
+
 /// A tensor's shape, a mesh, and the splits that say what each position holds.
 ///
 /// Splits of one dimension nest in the order given, outermost first. A mesh axis that splits
@@ -20,7 +23,8 @@ impl Layout {
     ///
     /// # Errors
     /// If the shape is not valid, a split names a missing dimension or axis, an axis is used
-    /// twice, or a fused or padded split does not fit its dimension.
+    /// twice, a fused or padded split does not fit its dimension, or the strided splits have more
+    /// than 2^20 groups in all.
     pub fn new(shape: &[u64], mesh: Mesh, splits: &[Split]) -> Result<Self, LayoutError> {
         Self::from_splits(shape, mesh, splits.iter().copied())
     }
@@ -71,6 +75,23 @@ impl Layout {
                 return Err(LayoutError::AxisRepeated { axis });
             }
             padded[dim] = split.check(padded[dim], layout.shards(&split), outermost)?;
+        }
+        // A shard is walked piece by piece, so their number bounds the time of every query.
+        let groups = layout
+            .splits()
+            .iter()
+            .map(Split::groups)
+            .fold(1, u64::saturating_mul);
+        if groups > MAX_STRIDED_GROUPS {
+            let (given, max) = (
+                groups.try_into().unwrap_or(usize::MAX),
+                MAX_STRIDED_GROUPS as usize,
+            );
+            return Err(LayoutError::TooMany {
+                what: "strided groups",
+                given,
+                max,
+            });
         }
         Shape::new(&padded).map(|_| layout)
     }

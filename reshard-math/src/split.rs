@@ -177,6 +177,14 @@ impl Split {
         self.axis
     }
 
+    pub(crate) fn groups(&self) -> u64 {
+        if let Cut::Strided(groups) = self.cut {
+            groups
+        } else {
+            1
+        }
+    }
+
     pub(crate) fn is_padded(&self) -> bool {
         matches!(self.cut, Cut::Padded(_))
     }

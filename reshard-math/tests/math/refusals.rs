@@ -19,6 +19,12 @@ fn layouts() {
     let fused = |parts: &[Part]| Split::fused(0, 0, parts).unwrap();
     refused(cut(&[Split::chunks(1, 0)]), "no dimension 1");
     refused(cut(&[Split::strided(0, 0, 0)]), "at least 1");
+    let nested = |groups| cut(&[Split::strided(0, 0, 1024), Split::strided(0, 1, groups)]);
+    assert!(nested(1024).is_ok());
+    refused(
+        nested(1025),
+        "1049600 strided groups exceed the limit of 1048576",
+    );
     refused(cut(&[Split::padded(0, 0, 0)]), "at least 1");
     refused(cut(&[Split::padded(0, 0, u64::MAX)]), "too large");
     refused(
