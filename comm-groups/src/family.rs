@@ -29,6 +29,11 @@ enum Form<'a> {
         mesh: Mesh,
         axes: &'static [&'static str],
     },
+    /// Evenly spaced groups that tile the ranks from 0: the usual case, and the quickest.
+    Tiled {
+        size: u32,
+        stride: u32,
+    },
     One(Group),
     Started {
         starts: &'a [Rank],
@@ -56,6 +61,18 @@ impl<'a> Family<'a> {
     /// If an axis is unknown or repeated.
     pub fn along(mesh: &Mesh, axes: &[&str]) -> Result<Self, FamilyError> {
         let members = mesh.members();
+        let first = mesh.group(axes, members.first())?;
+        if let Some(stride) = first
+            .stride()
+            .filter(|_| members.last().0 == members.size() - 1)
+        {
+            let size = first.size();
+            return Ok(Self::of(
+                Form::Tiled { size, stride },
+                members.size() / size,
+                members.last(),
+            ));
+        }
         let (form, size) = if axes.is_empty() {
             (
                 Form::Along {
@@ -93,12 +110,11 @@ impl<'a> Family<'a> {
         if !count.is_multiple_of(stride) {
             return Err(FamilyError::BadStride { stride, count });
         }
-        let mesh = Mesh::new(&[
-            ("block", count / stride),
-            ("member", size),
-            ("lane", stride),
-        ])?;
-        Self::along(&mesh, &["member"])
+        Ok(Self::of(
+            Form::Tiled { size, stride },
+            count,
+            Rank(world - 1),
+        ))
     }
 
     /// As [`strided`](Self::strided), with each group's first rank given. Their order is kept.
@@ -243,6 +259,13 @@ impl<'a> Family<'a> {
     pub fn get(&self, number: u32) -> Option<Members<'a>> {
         let members = match self.form {
             Form::Along { ref mesh, axes } => Members::of(mesh.group_at(axes, number).ok()??),
+            Form::Tiled { size, stride } => (number < self.count).then(|| {
+                Members::spaced(
+                    Rank(number / stride * stride * size + number % stride),
+                    stride,
+                    size,
+                )
+            })?,
             Form::One(group) => (number == 0).then(|| Members::of(group))?,
             Form::Started {
                 starts,
@@ -272,6 +295,11 @@ impl<'a> Family<'a> {
     /// The number and the members of the group that holds `rank`, if one does.
     pub fn group_of(&self, rank: Rank) -> Option<(u32, Members<'a>)> {
         let holds = |(_, members): &(u32, Members<'_>)| members.position(rank).is_some();
+        if let Form::Tiled { size, stride } = self.form {
+            let inner = rank.0.checked_sub(self.offset)?;
+            let number = inner / (stride * size) * stride + inner % stride;
+            return Some((number, self.get(number)?)).filter(holds);
+        }
         if let Form::Along { ref mesh, axes } = self.form {
             let inner = Rank(rank.0.checked_sub(self.offset)?);
             let members = self.finish(Members::of(mesh.group(axes, inner).ok()?));
@@ -294,6 +322,8 @@ impl<'a> Family<'a> {
                 let found = self.finish(Members::of(mesh.group(axes, inner).ok()?));
                 return (found == *members).then(|| mesh.group_index(axes, inner).ok())?;
             }
+            Form::Tiled { size, .. } if !self.only_ends && size != members.size() => return None,
+            Form::Tiled { .. } => self.group_of(first)?.0,
             Form::Started { starts, .. } if self.sorted => {
                 starts.partition_point(|start| start.0 + self.offset < first.0) as u32
             }

@@ -115,7 +115,7 @@ pub struct Options {
 
 impl Options {
     /// Sets the size of the communicator's buffer. It takes twice that on each device.
-    pub fn buffer_mib(self, mib: u32) -> Self {
+    pub fn with_buffer_mib(self, mib: u32) -> Self {
         Self {
             buffer_mib: Some(mib),
             ..self
@@ -123,7 +123,7 @@ impl Options {
     }
 
     /// Sets the platform.
-    pub fn platform(self, platform: Platform) -> Self {
+    pub fn with_platform(self, platform: Platform) -> Self {
         Self {
             platform: Some(platform),
             ..self
@@ -131,7 +131,7 @@ impl Options {
     }
 
     /// Sets the expansion mode.
-    pub fn mode(self, mode: ExpansionMode) -> Self {
+    pub fn with_mode(self, mode: ExpansionMode) -> Self {
         Self { mode, ..self }
     }
 

@@ -61,3 +61,63 @@ impl Backend for Communicator {
         self.subgroup(&[self.rank()]).map(Some)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism, Plan, RealizeError};
+
+    use crate::{Communicator, Op, Options, Shape};
+
+    fn on_eight_ranks(body: impl Fn(Communicator) + Sync) {
+        let ranks = Communicator::threads(Shape::new(2, 4).unwrap(), &Options::default()).unwrap();
+        std::thread::scope(|scope| {
+            ranks
+                .into_iter()
+                .for_each(|world| drop(scope.spawn(|| body(world))))
+        });
+    }
+
+    fn plan(tp: u32) -> Plan<'static> {
+        let degrees = Parallelism {
+            tp,
+            pp: 2,
+            ep: 2,
+            ..Default::default()
+        };
+        let mut plan = Plan::new(8).unwrap();
+        plan.add_usual(&Meshes::new(8, degrees, AxisOrder::default()).unwrap())
+            .unwrap();
+        plan.add_control_groups(tp, 1).unwrap();
+        plan
+    }
+
+    #[test]
+    fn every_name_sums_over_its_own_members() {
+        let plan = plan(2);
+        on_eight_ranks(|world| {
+            let rank = super::Rank(world.rank());
+            let mut groups = plan.realize(world).unwrap();
+            for place in plan.memberships(rank) {
+                let (group, mut bits) = (groups.get(place.family).unwrap(), [1i32 << rank.0]);
+                group.all_reduce(&mut bits, Op::Sum).unwrap();
+                let members: i32 = place.members.ranks().map(|rank| 1 << rank.0).sum();
+                assert_eq!(
+                    (bits[0], group.rank()),
+                    (members, place.position),
+                    "{}",
+                    place.family
+                );
+            }
+        });
+    }
+
+    #[test]
+    fn one_rank_with_another_plan_is_an_error_on_all() {
+        on_eight_ranks(|world| {
+            let error = plan(if world.rank() == 5 { 1 } else { 2 })
+                .realize(world)
+                .unwrap_err();
+            assert!(matches!(error, RealizeError::PlansDiffer { .. }), "{error}");
+        });
+    }
+}
