@@ -1,2 +1,17 @@
-//! Bindings to Huawei's HCCL and ACL, with deterministic schedules on top.
-#![no_std]
+#![doc = include_str!("../README.md")]
+#![cfg_attr(not(feature = "load"), no_std)]
+#![allow(unsafe_code, reason = "this crate is the boundary to C")]
+
+mod abi;
+mod config;
+#[cfg(feature = "load")]
+mod load;
+#[cfg(feature = "schedule")]
+pub mod schedule;
+#[cfg(feature = "serde")]
+mod stored;
+
+pub use abi::*;
+pub use config::HcclCommConfigInit;
+#[cfg(feature = "load")]
+pub use load::{Library, LoadError};

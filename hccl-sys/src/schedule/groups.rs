@@ -1,0 +1,90 @@
+//! Sub-communicators for the named groups of a plan.
+
+use std::ptr::null_mut;
+
+use shardwright_comm_groups::{Backend, Creation, Fingerprint, Rank};
+
+use super::{Communicator, Config, Error};
+
+/// The id with which a rank says that it is no member.
+const NO_MEMBER: u64 = 0xffff_ffff;
+
+/// HCCL joins devices only, so groups on the host get no communicator; nor does a lone rank, unless it is exclusive.
+impl Backend for Communicator {
+    type Error = Error;
+
+    fn place(&self) -> (Rank, u32) {
+        (Rank(self.rank()), self.ranks())
+    }
+
+    fn compare(&mut self, ours: Fingerprint) -> Result<Option<(Rank, Fingerprint)>, Error> {
+        let device = self.handle.device.clone();
+        let (stream, mut all) = (
+            device.stream()?,
+            device.allocate(8 * u64::from(self.ranks()))?,
+        );
+        self.all_gather(&device.upload(&ours.0.to_le_bytes())?, &mut all, &stream)?;
+        let all = all.to_vec()?;
+        let theirs = all
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&bytes| Fingerprint(u64::from_le_bytes(bytes)));
+        Ok((0..)
+            .map(Rank)
+            .zip(theirs)
+            .find(|&(_, theirs)| theirs != ours))
+    }
+
+    fn create(&mut self, creation: &Creation<'_>) -> Result<Option<Self>, Error> {
+        if creation.settings.on_host {
+            return Ok(None);
+        }
+        if self.handle.parent.is_some() {
+            return Err(Error::Invalid(format!(
+                "HCCL cannot cut groups from the sub-communicator {}",
+                self.name()
+            )));
+        }
+        // Names must be unique in the process, which may have other worlds.
+        let world = self.name().bytes().fold(0u32, |hash, byte| {
+            hash.wrapping_mul(31).wrapping_add(byte.into())
+        });
+        let device = &self.handle.device;
+        let mut config = Config::default()
+            .with_buffer_mib(creation.settings.buffer_mib)
+            .with_mode(creation.settings.mode)
+            .with_name(format!("{}_{world:08x}", creation.name()))
+            .to_raw(device)?;
+        let position = creation.members.position(Rank(self.rank()));
+        let mut ranks: Vec<u32> = position.map_or_else(Vec::new, |_| {
+            creation.members.ranks().map(|rank| rank.0).collect()
+        });
+        let (list, id) = position.map_or((null_mut(), NO_MEMBER), |_| {
+            (ranks.as_mut_ptr(), creation.id.to_u64())
+        });
+        let (size, mut parent, mut raw) = (creation.members.size(), self.as_raw(), null_mut());
+        // SAFETY: the parent is live; the list has `size` ranks, or is null beside the id that says so.
+        unsafe {
+            call!(
+                device.library(),
+                HcclCreateSubCommConfig(
+                    &mut parent,
+                    size,
+                    list,
+                    id,
+                    position.unwrap_or(0),
+                    &mut config,
+                    &mut raw
+                )
+            )
+        }?;
+        position
+            .map(|_| Self::adopt(device, raw, Some(self.handle.clone())))
+            .transpose()
+    }
+
+    fn name(&self) -> Option<&str> {
+        Some(Communicator::name(self))
+    }
+}

@@ -1,0 +1,280 @@
+//! Making communicators. Each call blocks until all its ranks have made it.
+
+use std::collections::BTreeSet;
+use std::ffi::{CStr, c_char};
+use std::time::Duration;
+
+use hccl_sys::*;
+use serde_json::Value;
+
+use crate::control::{Locked, Outcome, device, put, refuse, require};
+use crate::state::State;
+use crate::work::{Seat, wait};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
+
+pub struct Comm {
+    pub seat: Seat,
+    /// Every stream that it has used.
+    pub streams: BTreeSet<usize>,
+    device: i32,
+    name: String,
+    parent: Option<usize>,
+}
+
+/// The ranks that have come to make one communicator, and what they must agree on.
+pub struct Meeting {
+    group: usize,
+    terms: String,
+    arrived: BTreeSet<u32>,
+}
+
+impl State {
+    pub fn comm(&mut self, handle: HcclComm) -> Outcome<&mut Comm> {
+        let here = device()?;
+        let comm = self
+            .comms
+            .get_mut(&handle.addr())
+            .filter(|comm| comm.device == here);
+        comm.ok_or_else(|| refuse(HCCL_E_PTR, "this device has no such communicator"))
+    }
+}
+
+/// The name in a configuration, and its other settings as text.
+unsafe fn settings(state: &mut State, config: *const HcclCommConfig) -> Outcome<(String, String)> {
+    // SAFETY: the C caller's promise.
+    let config = unsafe { config.as_ref() }
+        .ok_or_else(|| refuse(HCCL_E_PTR, "the configuration is null"))?;
+    let (buffer, level) = (config.hcclBufferSize, config.hcclDeterministic);
+    let may_be_unset = !state.option("old config");
+    require(
+        config.reserved[8..12]
+            .iter()
+            .all(|byte| byte.to_ne_bytes() == [0xf0]),
+        HCCL_E_PARA,
+        "the magic word is wrong",
+    )?;
+    require(
+        buffer != 0 && (may_be_unset || buffer != u32::MAX),
+        HCCL_E_PARA,
+        "the buffer size is invalid",
+    )?;
+    require(
+        level <= 2 || may_be_unset && level == u32::MAX,
+        HCCL_E_PARA,
+        "the determinism is invalid",
+    )?;
+    let bytes = config.hcclCommName.map(|byte| byte.to_ne_bytes()[0]);
+    let name = CStr::from_bytes_until_nul(&bytes)
+        .map_err(|_| refuse(HCCL_E_PARA, "the name has no end"))?;
+    let terms = format!(
+        "buffer {buffer} mode {} determinism {level}",
+        config.hcclOpExpansionMode
+    );
+    state.count(&terms);
+    Ok((name.to_string_lossy().into(), terms))
+}
+
+fn join(
+    mut state: Locked,
+    key: String,
+    (name, terms): (String, String),
+    rank: u32,
+    ranks: u32,
+    parent: Option<usize>,
+) -> Outcome<HcclComm> {
+    let (device, group, terms) = (
+        device()?,
+        state.handle(1),
+        format!("{ranks} {name} {terms}"),
+    );
+    require(rank < ranks, HCCL_E_PARA, "the rank is out of range")?;
+    require(
+        state
+            .comms
+            .values()
+            .all(|comm| (comm.device, &comm.name) != (device, &name)),
+        HCCL_E_PARA,
+        "the name is in use",
+    )?;
+    let meeting = state
+        .meetings
+        .entry(key.clone())
+        .or_insert_with(|| Meeting {
+            group,
+            terms: terms.clone(),
+            arrived: BTreeSet::new(),
+        });
+    require(
+        meeting.terms == terms,
+        HCCL_E_PARA,
+        "ranks disagree about the communicator",
+    )?;
+    require(
+        meeting.arrived.insert(rank),
+        HCCL_E_PARA,
+        "a rank came twice",
+    )?;
+    let seat = Seat {
+        group: meeting.group,
+        rank,
+        ranks,
+    };
+    state.changed();
+    let all_came = |state: &State| state.meetings[&key].arrived.len() == ranks as usize;
+    let mut state = wait(state, Some(CONNECT_TIMEOUT), HCCL_E_TIMEOUT, all_came)?;
+    let (handle, name) = (
+        state.handle(1),
+        if name.is_empty() {
+            format!("group{:x}", seat.group)
+        } else {
+            name
+        },
+    );
+    state.seats.insert((seat.group, rank), handle);
+    state.comms.insert(
+        handle,
+        Comm {
+            seat,
+            streams: BTreeSet::new(),
+            device,
+            name,
+            parent,
+        },
+    );
+    Ok(handle as HcclComm)
+}
+
+unsafe fn join_root(
+    state: Locked,
+    root: *const HcclRootInfo,
+    settings: (String, String),
+    rank: u32,
+    ranks: u32,
+) -> Outcome<HcclComm> {
+    // SAFETY: the C caller's promise.
+    let root = unsafe { root.as_ref() }
+        .ok_or_else(|| refuse(HCCL_E_PTR, "the root info is null"))?
+        .to_bytes();
+    require(
+        root.ends_with(b"root"),
+        HCCL_E_PARA,
+        "the root info is not from HcclGetRootInfo",
+    )?;
+    join(
+        state,
+        format!("{:?}", &root[..8]),
+        settings,
+        rank,
+        ranks,
+        None,
+    )
+}
+
+/// The number of ranks in a sound table: numbers are strings, and each server has a run of ranks.
+fn ranks_in(path: &str) -> Option<u32> {
+    let table: Value = serde_json::from_slice(&std::fs::read(path).ok()?).ok()?;
+    let number = |value: &Value| value.as_str()?.parse::<u32>().ok();
+    let servers = table["server_list"].as_array()?.iter().map(|server| {
+        server["device"]
+            .as_array()?
+            .iter()
+            .map(|device| number(&device["device_id"]).and(number(&device["rank_id"])))
+            .collect()
+    });
+    let mut servers: Vec<BTreeSet<u32>> = servers.collect::<Option<_>>()?;
+    servers.sort();
+    let ranks: Vec<u32> = servers.iter().flatten().copied().collect();
+    let is_sound = table["status"] == "completed"
+        && ["1.0", "1.2"].contains(&table["version"].as_str()?)
+        && number(&table["server_count"])? as usize == servers.len()
+        && ranks.iter().copied().eq(0..ranks.len() as u32);
+    is_sound.then_some(ranks.len() as u32)
+}
+
+unsafe fn join_table(
+    state: Locked,
+    path: *const c_char,
+    settings: (String, String),
+    rank: u32,
+) -> Outcome<HcclComm> {
+    require(!path.is_null(), HCCL_E_PTR, "the path is null")?;
+    // SAFETY: the C caller's promise.
+    let path = unsafe { CStr::from_ptr(path) }.to_string_lossy();
+    let ranks = ranks_in(&path)
+        .filter(|_| path.len() < 4096)
+        .ok_or_else(|| refuse(HCCL_E_PARA, "the rank table is unsound"))?;
+    join(
+        state,
+        format!("{path} {}", settings.0),
+        settings,
+        rank,
+        ranks,
+        None,
+    )
+}
+
+export! {
+    fn HcclGetRootInfo(state, root: *mut HcclRootInfo) -> HcclResult {
+        device()?;
+        let bytes = [&(state.handle(1) as u64).to_le_bytes()[..], &[0; 4096], b"root"].concat();
+        put(root, HcclRootInfo::from_bytes(&bytes).unwrap())
+    }
+    fn HcclCommInitRootInfo(state, ranks: u32, root: *const HcclRootInfo, rank: u32, comm: *mut HcclComm) -> HcclResult {
+        put(comm, join_root(state, root, Default::default(), rank, ranks)?)
+    }
+    fn HcclCommInitRootInfoConfig(
+        state, ranks: u32, root: *const HcclRootInfo, rank: u32, config: *const HcclCommConfig, comm: *mut HcclComm
+    ) -> HcclResult {
+        let settings = settings(&mut state, config)?;
+        put(comm, join_root(state, root, settings, rank, ranks)?)
+    }
+    fn HcclCommInitClusterInfo(state, path: *const c_char, rank: u32, comm: *mut HcclComm) -> HcclResult {
+        put(comm, join_table(state, path, Default::default(), rank)?)
+    }
+    fn HcclCommInitClusterInfoConfig(state, path: *const c_char, rank: u32, config: *mut HcclCommConfig, comm: *mut HcclComm) -> HcclResult {
+        let settings = settings(&mut state, config)?;
+        put(comm, join_table(state, path, settings, rank)?)
+    }
+    fn HcclCreateSubCommConfig(
+        state, parent: *mut HcclComm, ranks: u32, list: *mut u32, id: u64, rank: u32, config: *mut HcclCommConfig, comm: *mut HcclComm
+    ) -> HcclResult {
+        if list.is_null() && id == 0xffff_ffff {
+            return Ok(());
+        }
+        require(!parent.is_null() && !list.is_null(), HCCL_E_PTR, "the parent or the ranks are null")?;
+        let (list, world) = (std::slice::from_raw_parts(list, ranks as usize), state.comm(*parent)?);
+        require(world.parent.is_none(), HCCL_E_NOT_SUPPORT, "only a global communicator can be cut")?;
+        let world = world.seat;
+        let is_sound = list.get(rank as usize) == Some(&world.rank) && list.iter().all(|&rank| rank < world.ranks);
+        require(is_sound && id != 0xffff_ffff, HCCL_E_PARA, "the new rank must be the caller's index in the list")?;
+        let (name, terms) = settings(&mut state, config)?;
+        let key = format!("{} {id}", world.group);
+        put(comm, join(state, key, (name, format!("{terms} {list:?}")), rank, ranks, Some((*parent).addr()))?)
+    }
+    fn HcclCommDestroy(state, comm: HcclComm) -> HcclResult {
+        let (seat, handle) = (state.comm(comm)?.seat, comm.addr());
+        state.touch(handle..handle + 1, true, "a communicator was destroyed")?;
+        if state.comms.values().any(|other| other.parent == Some(handle)) {
+            state.violations.push("a communicator was destroyed before one cut from it".into());
+        }
+        state.seats.remove(&(seat.group, seat.rank));
+        state.comms.remove(&handle);
+        Ok(())
+    }
+    fn HcclGetRankId(state, comm: HcclComm, rank: *mut u32) -> HcclResult {
+        put(rank, state.comm(comm)?.seat.rank)
+    }
+    fn HcclGetRankSize(state, comm: HcclComm, ranks: *mut u32) -> HcclResult {
+        put(ranks, state.comm(comm)?.seat.ranks)
+    }
+    fn HcclGetCommName(state, comm: HcclComm, name: *mut c_char) -> HcclResult {
+        let (mut padded, text) = ([0u8; 128], state.comm(comm)?.name.as_bytes());
+        padded[..text.len()].copy_from_slice(text);
+        put(name.cast(), padded)
+    }
+    fn HcclGetCommAsyncError(state, comm: HcclComm, status: *mut HcclResult) -> HcclResult {
+        state.comm(comm)?;
+        put(status, HCCL_SUCCESS)
+    }
+}

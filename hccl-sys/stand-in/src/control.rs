@@ -1,0 +1,166 @@
+//! The way into every call, and what tests use to steer and inspect.
+
+use std::cell::{Cell, RefCell};
+use std::ffi::{CStr, CString, c_char};
+use std::sync::{LazyLock, Mutex, MutexGuard};
+
+use hccl_sys::*;
+
+use crate::state::State;
+
+pub type Locked = MutexGuard<'static, State>;
+
+static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
+
+thread_local! {
+    pub static DEVICE: Cell<Option<i32>> = const { Cell::new(None) };
+    /// How many calls this thread makes before one fails.
+    static FAIL_AFTER: Cell<Option<u64>> = const { Cell::new(None) };
+    static TEXT: RefCell<CString> = RefCell::default();
+}
+
+/// A status code of either library, and why.
+pub struct Refusal(pub i32, pub String);
+
+pub type Outcome<T = ()> = Result<T, Refusal>;
+
+pub trait Status: Sized {
+    const INTERNAL: Self;
+    fn of(code: i32) -> Self;
+    fn code(self) -> i32;
+}
+
+impl Status for aclError {
+    const INTERNAL: Self = ACL_ERROR_RT_INTERNAL_ERROR;
+    fn of(code: i32) -> Self {
+        code
+    }
+    fn code(self) -> i32 {
+        self
+    }
+}
+
+impl Status for HcclResult {
+    const INTERNAL: Self = HCCL_E_INTERNAL;
+    fn of(code: i32) -> Self {
+        if code >= ACL_ERROR_INVALID_PARAM {
+            HCCL_E_PARA
+        } else {
+            Self(code)
+        }
+    }
+    fn code(self) -> i32 {
+        self.0
+    }
+}
+
+pub fn refuse(status: impl Status, why: impl Into<String>) -> Refusal {
+    Refusal(status.code(), why.into())
+}
+
+pub fn require(condition: bool, status: impl Status, why: &str) -> Outcome {
+    if condition {
+        Ok(())
+    } else {
+        Err(refuse(status, why))
+    }
+}
+
+pub fn device() -> Outcome<i32> {
+    DEVICE
+        .get()
+        .ok_or_else(|| refuse(ACL_ERROR_RT_CONTEXT_NULL, "this thread has set no device"))
+}
+
+/// Writes an output parameter.
+pub unsafe fn put<T>(target: *mut T, value: T) -> Outcome {
+    require(!target.is_null(), HCCL_E_PTR, "an output is null")?;
+    // SAFETY: the C caller's promise.
+    unsafe { target.write(value) };
+    Ok(())
+}
+
+fn lock() -> Locked {
+    STATE.lock().unwrap()
+}
+
+fn keep(text: String) -> *const c_char {
+    TEXT.set(CString::new(text).unwrap_or_default());
+    aclGetRecentErrMsg()
+}
+
+pub fn enter<S: Status>(name: &str, body: impl FnOnce(Locked) -> Outcome) -> S {
+    let left = FAIL_AFTER.replace(FAIL_AFTER.get().and_then(|left| left.checked_sub(1)));
+    let mut state = lock();
+    let outcome = if left == Some(0) {
+        state.count(&format!("failed {name}"));
+        Err(refuse(S::INTERNAL, "an injected failure"))
+    } else {
+        state.count(name);
+        body(state)
+    };
+    S::of(outcome.map_or_else(|Refusal(code, why)| (keep(why), code).1, |()| 0))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclGetRecentErrMsg() -> *const c_char {
+    TEXT.with_borrow(|text| text.as_ptr())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtGetSocName() -> *const c_char {
+    if lock().option("first generation") {
+        c"Ascend910A"
+    } else {
+        c"Ascend910B3"
+    }
+    .as_ptr()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn HcclGetErrorString(code: HcclResult) -> *const c_char {
+    keep(code.name().unwrap_or("unknown").into())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn HcclGetCommConfigCapability() -> u32 {
+    if lock().option("old config") { 4 } else { 12 }
+}
+
+/// Sets `seed`; `threads`, the number that will call, which lets a hopeless wait time out at once; `leave`, when one of
+/// them is done; `fail after`, for this thread; `skip wait`, the number of the event wait of device 0 to ignore;
+/// or one of the switches `skip all waits`, `first generation`, `old config` and `wrong sums`.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn StandInSet(key: *const c_char, value: u64) {
+    let mut state = lock();
+    // SAFETY: the caller passes a C string.
+    match &*unsafe { CStr::from_ptr(key) }.to_string_lossy() {
+        "seed" => state.random = value,
+        "threads" => state.threads = Some(value),
+        "leave" => {
+            state.threads = state.threads.map(|threads| threads - 1);
+            state.changed();
+        }
+        "fail after" => FAIL_AFTER.set(Some(value)),
+        other => drop(state.options.insert(other.into(), value)),
+    }
+}
+
+/// JSON with the `violations`, the number of objects still `live` and the `counts` of calls, all since the last report.
+#[unsafe(no_mangle)]
+extern "C" fn StandInReport() -> *const c_char {
+    let mut state = lock();
+    let live = state.memory.len()
+        + state.streams.len()
+        + state.events.len()
+        + state.comms.len()
+        + state.bound;
+    let (violations, counts) = (
+        std::mem::take(&mut state.violations),
+        std::mem::take(&mut state.counts),
+    );
+    state.options.clear();
+    state.meetings.clear();
+    state.host_clocks.clear();
+    keep(serde_json::json!({"violations": violations, "live": live, "counts": counts}).to_string())
+}

@@ -1,0 +1,314 @@
+//! Queued work, which runs only while some thread waits.
+
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use shardwright_det_pipeline::{Reduction, arithmetic};
+
+use crate::control::{Locked, Outcome, Status, refuse};
+use crate::state::{CHANGED, State};
+
+#[derive(Clone, Debug)]
+pub enum Work {
+    Copy {
+        source: Range<usize>,
+        target: usize,
+    },
+    Fill {
+        target: Range<usize>,
+        byte: u8,
+    },
+    Reduce {
+        source: Range<usize>,
+        target: Range<usize>,
+        reduction: Reduction,
+    },
+    Wait {
+        stream: usize,
+        number: u64,
+    },
+    /// It ends when all its items have found their partners.
+    Transfers {
+        seat: Seat,
+        is_batch: bool,
+        items: Vec<Item>,
+    },
+    /// It ends when it is first on a stream of every rank. All must give the same `call`.
+    Collective {
+        seat: Seat,
+        call: Call,
+        source: Range<usize>,
+        target: Range<usize>,
+    },
+}
+
+/// A rank of a communicator.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Seat {
+    pub group: usize,
+    pub rank: u32,
+    pub ranks: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Item {
+    pub sends: bool,
+    pub peer: u32,
+    pub bytes: Range<usize>,
+    pub dtype: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Call {
+    pub pattern: Pattern,
+    /// The size of the C call's `count`.
+    pub size: usize,
+    pub dtype: i32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pattern {
+    AllReduce(Reduction),
+    Reduce(Reduction, u32),
+    ReduceScatter(Reduction),
+    AllGather,
+    Broadcast(u32),
+    Scatter(u32),
+    AllToAll,
+}
+
+impl State {
+    /// Runs one operation, or one transfer, on any stream that can go on.
+    fn step(&mut self, handles: &[usize]) -> bool {
+        self.random = self
+            .random
+            .wrapping_mul(6_364_136_223_846_793_005)
+            .wrapping_add(1_442_695_040_888_963_407);
+        let start = (self.random >> 33) as usize;
+        (0..handles.len()).any(|offset| self.advance(handles[(start + offset) % handles.len()]))
+    }
+
+    fn advance(&mut self, handle: usize) -> bool {
+        let Some(work) = self.streams[&handle].queue.front() else {
+            return false;
+        };
+        if matches!(*work, Work::Wait { stream, number } if !self.has_reached(stream, number)) {
+            return false;
+        }
+        match work.clone() {
+            Work::Copy { source, target } => {
+                let bytes = self.read(&source);
+                self.write(target, &bytes);
+            }
+            Work::Fill { target, byte } => self.write(target.start, &vec![byte; target.len()]),
+            Work::Reduce {
+                source,
+                target,
+                reduction,
+            } => {
+                let mut sum = self.read(&target);
+                arithmetic::combine(reduction, &mut sum, &self.read(&source));
+                sum[0] ^= u8::from(self.option("wrong sums"));
+                self.write(target.start, &sum);
+            }
+            Work::Transfers {
+                seat,
+                is_batch,
+                items,
+            } if !items.is_empty() => return self.transfer(handle, seat, is_batch, &items),
+            Work::Collective { seat, call, .. } => return self.collective(seat, call),
+            Work::Wait { .. } | Work::Transfers { .. } => {}
+        }
+        self.finish(handle);
+        true
+    }
+
+    fn finish(&mut self, handle: usize) {
+        let stream = self.streams.get_mut(&handle).unwrap();
+        stream.queue.pop_front();
+        stream.done += 1;
+    }
+
+    /// The stream on which a rank's operation of this communicator is first, and that operation.
+    fn front(&self, seat: Seat) -> Option<(usize, &Work)> {
+        let comm = self.comms.get(self.seats.get(&(seat.group, seat.rank))?)?;
+        comm.streams
+            .iter()
+            .find_map(|handle| match self.streams.get(handle)?.queue.front()? {
+                work @ (Work::Transfers { seat: found, .. }
+                | Work::Collective { seat: found, .. })
+                    if *found == seat =>
+                {
+                    Some((*handle, work))
+                }
+                _ => None,
+            })
+    }
+
+    fn transfer(&mut self, handle: usize, seat: Seat, is_batch: bool, items: &[Item]) -> bool {
+        let pair = items.iter().filter(|item| item.sends).find_map(|send| {
+            let (
+                other,
+                Work::Transfers {
+                    is_batch: theirs,
+                    items,
+                    ..
+                },
+            ) = self.front(Seat {
+                rank: send.peer,
+                ..seat
+            })?
+            else {
+                return None;
+            };
+            let receive = items
+                .iter()
+                .find(|item| !item.sends && item.peer == seat.rank)?;
+            Some((send.clone(), other, receive.clone(), *theirs))
+        });
+        let Some((send, other, receive, theirs)) = pair else {
+            return false;
+        };
+        if (send.bytes.len(), send.dtype, is_batch) == (receive.bytes.len(), receive.dtype, theirs)
+        {
+            let bytes = self.read(&send.bytes);
+            self.write(receive.bytes.start, &bytes);
+        } else {
+            self.violations.push(format!(
+                "mismatch: rank {} sends what rank {} does not expect",
+                seat.rank, send.peer
+            ));
+        }
+        for (handle, done) in [(handle, send), (other, receive)] {
+            if let Some(Work::Transfers { items, .. }) =
+                self.streams.get_mut(&handle).unwrap().queue.front_mut()
+            {
+                items.retain(|item| (item.sends, item.peer) != (done.sends, done.peer));
+            }
+        }
+        true
+    }
+
+    /// Sums go from rank 0 up, which is none of our orders.
+    fn collective(&mut self, seat: Seat, call: Call) -> bool {
+        let parts = (0..seat.ranks).map(|rank| match self.front(Seat { rank, ..seat })? {
+            (
+                handle,
+                Work::Collective {
+                    call: theirs,
+                    source,
+                    target,
+                    ..
+                },
+            ) if *theirs == call => Some((handle, source.clone(), target.clone())),
+            _ => None,
+        });
+        let Some(parts) = parts.collect::<Option<Vec<_>>>() else {
+            return false;
+        };
+        let inputs: Vec<_> = parts
+            .iter()
+            .map(|(_, source, _)| self.read(source))
+            .collect();
+        let mut whole = inputs[0].clone();
+        match call.pattern {
+            Pattern::AllReduce(how) | Pattern::Reduce(how, _) | Pattern::ReduceScatter(how) => {
+                inputs[1..]
+                    .iter()
+                    .for_each(|input| arithmetic::combine(how, &mut whole, input));
+            }
+            Pattern::Broadcast(root) | Pattern::Scatter(root) => {
+                whole.clone_from(&inputs[root as usize])
+            }
+            Pattern::AllGather | Pattern::AllToAll => whole = inputs.concat(),
+        }
+        for (rank, (handle, _, target)) in parts.into_iter().enumerate() {
+            let share = |all: &[u8]| all[rank * call.size..][..call.size].to_vec();
+            let output = match call.pattern {
+                Pattern::ReduceScatter(_) | Pattern::Scatter(_) => share(&whole),
+                Pattern::AllToAll => inputs.iter().flat_map(|input| share(input)).collect(),
+                _ => whole.clone(),
+            };
+            self.write(target.start, &output[..target.len()]);
+            self.finish(handle);
+        }
+        true
+    }
+
+    /// What the ranks on this thread's device are waiting for.
+    fn blockers(&self) -> String {
+        let here = crate::control::DEVICE.get();
+        let fronts = self
+            .streams
+            .values()
+            .filter(|stream| Some(stream.device) == here)
+            .filter_map(|stream| stream.queue.front());
+        let lines = fronts.filter_map(|work| match work {
+            Work::Transfers { seat, items, .. } => {
+                let verb = if items.first()?.sends {
+                    "send to"
+                } else {
+                    "receive from"
+                };
+                Some(format!(
+                    "rank {} waits to {verb} rank {}",
+                    seat.rank, items[0].peer
+                ))
+            }
+            Work::Collective { seat, call, .. } => {
+                Some(format!("rank {} waits for all to call {call:?}", seat.rank))
+            }
+            _ => None,
+        });
+        lines.collect::<Vec<_>>().join("; ")
+    }
+}
+
+/// Runs work until `is_done`. It fails after `limit`, or at once when all threads wait and nothing can run.
+pub fn wait(
+    mut state: Locked,
+    limit: Option<Duration>,
+    timeout: impl Status,
+    is_done: impl Fn(&State) -> bool,
+) -> Outcome<Locked> {
+    let (started, standstills, mut seen) = (Instant::now(), state.standstills, None);
+    while state.standstills == standstills {
+        let busy: Vec<usize> = state
+            .streams
+            .iter()
+            .filter(|(_, stream)| !stream.queue.is_empty())
+            .map(|(&handle, _)| handle)
+            .collect();
+        let mut has_run = false;
+        while !is_done(&state) && state.step(&busy) {
+            has_run = true;
+        }
+        if has_run {
+            state.changed();
+        }
+        if is_done(&state) {
+            return Ok(state);
+        }
+        if seen.replace(state.epoch) != Some(state.epoch) {
+            state.stuck += 1;
+        }
+        let is_standstill = Some(state.stuck) == state.threads;
+        if is_standstill || limit.is_some_and(|limit| started.elapsed() > limit) {
+            state.standstills += u64::from(is_standstill);
+            state.changed();
+            break;
+        }
+        // Queuing wakes nobody, so look again now and then.
+        state = CHANGED
+            .wait_timeout(state, Duration::from_millis(50))
+            .unwrap()
+            .0;
+    }
+    let why = state.blockers();
+    if limit.is_none() {
+        state
+            .violations
+            .push(format!("a wait without a timeout hangs: {why}"));
+    }
+    Err(refuse(timeout, why))
+}

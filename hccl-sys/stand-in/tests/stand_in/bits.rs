@@ -1,0 +1,302 @@
+//! The executor's results against the oracle of `det-runtime`.
+
+use hccl_sys::schedule::{Error, HostKernels};
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed, TestRunner};
+use shardwright_det_pipeline::{DType, Form, Job, Op, Order, Partition, Reduction, Shape};
+use shardwright_det_runtime::{Element, Reduce, bf16, f16, oracle};
+
+use crate::harness::{StandIn, bytes, execute, values};
+
+/// Whether every rank's all-reduce has the oracle's bits.
+fn agrees<T: Element>(
+    stand_in: &StandIn,
+    job: Job<'_>,
+    how: Reduce,
+    kernels: Option<HostKernels>,
+    from: fn(f32) -> T,
+) -> bool {
+    let (shape, schedule) = (job.shape(), job.lower().unwrap());
+    let leaves: Vec<Vec<T>> = (0..shape.ranks())
+        .map(|rank| values(rank, job.elements()).into_iter().map(from).collect())
+        .collect();
+    let expected = bytes(&oracle::reduce(&leaves, how, shape.ranks() / shape.servers()).unwrap());
+    let outputs = stand_in.ranks(shape.ranks(), |device, mut world| {
+        let leaf = bytes(&leaves[world.rank() as usize]);
+        execute(device, &mut world, &schedule, &leaf, kernels)
+    });
+    outputs.iter().all(|output| *output == expected)
+}
+
+fn sum(servers: u32, devices: u32, elements: u64) -> Job<'static> {
+    Job::all_reduce(
+        Shape::new(servers, devices).unwrap(),
+        Reduction::sum(DType::F32),
+        elements,
+    )
+}
+
+fn sums_right(stand_in: &StandIn, job: Job<'_>, order: Order) -> bool {
+    agrees(
+        stand_in,
+        job.with_order(order),
+        Reduce::from(Op::Sum).with_order(order),
+        None,
+        |x| x,
+    )
+}
+
+#[test]
+fn every_shape_up_to_4_by_8_in_both_orders() {
+    let stand_in = StandIn::new();
+    for (servers, devices) in
+        (1..=4).flat_map(|servers| (1..=8).map(move |devices| (servers, devices)))
+    {
+        for (turn, order) in [(0, Order::Canonical), (1, Order::Hccl)] {
+            let form = Form::ALL[(servers + devices + turn) as usize % 3];
+            assert!(
+                sums_right(&stand_in, sum(servers, devices, 67).with_form(form), order),
+                "{servers} × {devices}, {order:?}, {form:?}"
+            );
+            stand_in.clean();
+        }
+    }
+}
+
+#[test]
+fn random_jobs_under_random_interleavings() {
+    let stand_in = StandIn::new();
+    let jobs = (
+        1..4u32,
+        1..5u32,
+        0..200u64,
+        0..3usize,
+        1..6u8,
+        any::<(bool, bool, u64)>(),
+    );
+    let mut runner = TestRunner::new(Config {
+        cases: 48,
+        rng_seed: RngSeed::Fixed(5),
+        failure_persistence: None,
+        ..Config::default()
+    });
+    let outcome = runner.run(
+        &jobs,
+        |(servers, devices, elements, form, streams, (in_place, capped, seed))| {
+            let job = sum(servers, devices, elements)
+                .with_form(Form::ALL[form])
+                .with_streams(streams)
+                .with_in_place(in_place);
+            stand_in.set(c"seed", seed);
+            assert!(sums_right(
+                &stand_in,
+                if capped {
+                    job.with_scratch_cap(512)
+                } else {
+                    job.with_alignment(64)
+                },
+                Order::Canonical
+            ));
+            stand_in.clean();
+            Ok(())
+        },
+    );
+    outcome.unwrap();
+}
+
+#[test]
+fn every_type_and_operation_on_the_device_or_the_host() {
+    fn check<T: Element>(
+        stand_in: &StandIn,
+        op: Op,
+        wide: bool,
+        kernels: Option<HostKernels>,
+        from: fn(f32) -> T,
+    ) -> bool {
+        let (mut reduction, mut how) = (Reduction::new(T::DTYPE, op).unwrap(), Reduce::from(op));
+        if wide {
+            (reduction, how) = (
+                reduction.accumulate_in_f32().unwrap(),
+                how.accumulate_in_f32(),
+            );
+        }
+        assert!(
+            agrees(
+                stand_in,
+                Job::all_reduce(Shape::new(2, 3).unwrap(), reduction, 41),
+                how,
+                kernels,
+                from
+            ),
+            "{reduction:?}"
+        );
+        stand_in.clean().count("aclrtReduceAsync") > 0
+    }
+    let (stand_in, fallback) = (&StandIn::new(), Some(HostKernels::Fallback));
+    for op in [Op::Sum, Op::Min, Op::Max] {
+        assert!(
+            check(stand_in, op, false, None, f16::from_f32)
+                && check(stand_in, op, false, None, bf16::from_f32)
+        );
+        assert!(check(stand_in, op, false, None, |x| (x * 1e7) as i32));
+    }
+    assert!(
+        check(stand_in, Op::Mean, false, fallback, |x| x)
+            && check(stand_in, Op::Mean, true, fallback, bf16::from_f32)
+    );
+    assert!(
+        !check(stand_in, Op::Sum, false, fallback, f64::from)
+            && !check(stand_in, Op::Sum, false, fallback, |x| x as i64)
+    );
+    assert!(!check(
+        stand_in,
+        Op::Sum,
+        false,
+        Some(HostKernels::Always),
+        |x| if x > 50.0 { -f32::NAN } else { x }
+    ));
+    let old = StandIn::with(&["libascendcl.so"], Some("aclrtReduceAsync"));
+    assert!(!check(&old, Op::Sum, false, fallback, |x| x));
+}
+
+#[test]
+fn other_collectives_on_unequal_servers_and_several_leaves() {
+    let (stand_in, shape, f32_sum) = (
+        StandIn::new(),
+        Shape::from_ends(&[2, 5]).unwrap(),
+        Reduction::sum(DType::F32),
+    );
+    let (counts, leaves) = (
+        Partition::even(23, 5).unwrap(),
+        Partition::from_ends(&[1, 3, 3, 4, 5]).unwrap(),
+    );
+    let all: Vec<_> = (0..5).map(|leaf| values(leaf, 23)).collect();
+    let total = oracle::reduce(&all, Op::Sum, 1).unwrap();
+    stand_in.ranks(5, |device, mut world| {
+        let (rank, run) = (world.rank(), |range: std::ops::Range<u64>| {
+            range.start as usize..range.end as usize
+        });
+        let (own, share) = (
+            bytes(&all[rank as usize]),
+            bytes(&total[run(counts.range(rank))]),
+        );
+        let mut go = |job: Job<'_>, data: &[u8]| {
+            execute(device, &mut world, &job.lower().unwrap(), data, None)
+        };
+        assert_eq!(
+            go(Job::reduce_scatter(shape, f32_sum, counts), &own)?,
+            share
+        );
+        assert_eq!(
+            go(Job::all_gather(shape, DType::U32, counts), &share)?,
+            bytes(&total)
+        );
+        assert_eq!(
+            go(Job::broadcast(shape, DType::U32, 23, 3), &own)?,
+            bytes(&all[3])
+        );
+        // Rank 1 holds leaves 1 and 2, which are two subtrees, and rank 2 holds none.
+        let held = bytes(&all[run(leaves.range(rank))].concat());
+        assert_eq!(
+            go(
+                Job::all_reduce(shape, f32_sum, 23).with_leaves(leaves),
+                &held
+            )?,
+            bytes(&total)
+        );
+        Ok(())
+    });
+    stand_in.clean();
+}
+
+#[test]
+fn each_exchange_is_one_batch_and_additions_run_beside_it() {
+    let (stand_in, job) = (StandIn::new(), sum(3, 4, 96).with_form(Form::Pipelined));
+    assert!(sums_right(&stand_in, job, Order::Canonical));
+    let (report, schedule) = (stand_in.clean(), job.lower().unwrap());
+    let exchanges: u64 = (0..12)
+        .map(|rank| schedule.rank(rank).unwrap().traffic().exchanges)
+        .sum();
+    assert_eq!(
+        (report.count("HcclBatchSendRecv"), report.count("HcclSend")),
+        (exchanges, 0)
+    );
+    assert!(2 * report.count("additions beside a transfer") > report.count("aclrtReduceAsync"));
+}
+
+#[test]
+fn removing_an_event_wait_is_caught() {
+    let (stand_in, job) = (StandIn::new(), sum(1, 4, 64).with_form(Form::Serial));
+    assert!(sums_right(&stand_in, job, Order::Canonical));
+    let waits = stand_in.clean().count("waits of device 0");
+    let is_caught = |&wait: &u64| {
+        stand_in.set(c"skip wait", wait);
+        sums_right(&stand_in, job, Order::Canonical);
+        stand_in
+            .report()
+            .violations
+            .iter()
+            .any(|violation| violation.starts_with("race on device 0"))
+    };
+    // The schedule's own waits and the last join are needed. Forks and joins between stages may happen to be idle.
+    let schedule = job.lower().unwrap();
+    let steps =
+        (0..schedule.stage_count()).flat_map(|stage| schedule.rank(0).unwrap().stage(stage));
+    let needed = 1 + steps.map(|step| step.after.iter().count()).sum::<usize>();
+    assert!(needed > 3 && (1..=waits).filter(is_caught).count() >= needed);
+    stand_in.set(c"skip all waits", 1);
+    assert!(
+        !sums_right(&stand_in, job, Order::Canonical),
+        "without waits the bits are wrong too"
+    );
+}
+
+#[test]
+fn what_the_device_cannot_do_is_refused_before_anything_is_queued() {
+    let (current, old) = (
+        StandIn::new(),
+        StandIn::with(&["libacl_rt.so"], Some("aclrtReduceAsync")),
+    );
+    let half = Reduction::sum(DType::F16);
+    for (stand_in, reduction, cause) in [
+        (&current, Reduction::sum(DType::F64), "cannot add f64"),
+        (
+            &current,
+            Reduction::new(DType::I64, Op::Max).unwrap(),
+            "cannot take the max of i64",
+        ),
+        (
+            &current,
+            Reduction::new(DType::F32, Op::Mean).unwrap(),
+            "cannot finish a mean of f32",
+        ),
+        (
+            &current,
+            half.accumulate_in_f32().unwrap(),
+            "cannot widen f16 to f32",
+        ),
+        (&current, half, "cannot add f16"),
+        (&old, Reduction::sum(DType::F32), "cannot add f32"),
+    ] {
+        stand_in.set(c"first generation", 1);
+        // One element leaves some ranks nothing to add, and they must refuse too.
+        let schedule = Job::all_reduce(Shape::new(1, 3).unwrap(), reduction, 1)
+            .with_form(Form::Serial)
+            .lower()
+            .unwrap();
+        for error in stand_in.ranks(3, |device, mut world| {
+            Ok(execute(device, &mut world, &schedule, &[0; 8], None).unwrap_err())
+        }) {
+            assert!(
+                matches!(error, Error::NoKernel { .. }) && error.to_string().contains(cause),
+                "{error}"
+            );
+        }
+        let report = stand_in.clean();
+        assert_eq!(
+            ["HcclBatchSendRecv", "aclrtMemcpyAsync", "aclrtRecordEvent"]
+                .map(|call| report.count(call)),
+            [0; 3]
+        );
+    }
+}
