@@ -21,8 +21,10 @@ macro_rules! pages {
 pages! {
     readme: "../README.md",
     accuracy: "accuracy.md",
+    ascend: "ascend.md",
     checkpoints: "checkpoints.md",
     determinism: "determinism.md",
+    groups: "groups.md",
     performance: "performance.md",
     planning: "planning.md",
 }

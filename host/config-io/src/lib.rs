@@ -5,6 +5,7 @@ mod error;
 pub mod input;
 mod model;
 mod profile;
+mod rank_table;
 mod runs;
 mod table;
 
@@ -12,4 +13,5 @@ pub use cluster::ClusterConfig;
 pub use error::Error;
 pub use model::ModelConfig;
 pub use profile::{format_profile, framework_named, parse_profile, read_profile};
+pub use rank_table::{RankDevice, RankServer, RankTable};
 pub use runs::{RunRow, parse_runs, read_runs};

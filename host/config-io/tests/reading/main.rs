@@ -3,6 +3,7 @@
 mod input;
 mod models;
 mod our_formats;
+mod rank_tables;
 mod runs;
 
 #[track_caller]

@@ -1,0 +1,160 @@
+//! Ascend rank tables.
+
+use proptest::prelude::*;
+use proptest::test_runner::{Config, RngSeed};
+use serde_json::{Value, from_str, json};
+use shardwright_config_io::{Error, RankDevice, RankServer, RankTable};
+use shardwright_topology::Rank;
+
+use crate::assert_refused;
+
+const STORED: &str = include_str!("../samples/rank-table-v1.json");
+
+fn parse(text: &str) -> Result<RankTable, Error> {
+    RankTable::parse(text, "ranks.json")
+}
+
+fn listing(servers: [(&str, [u32; 2]); 2]) -> String {
+    let list = servers.map(|(id, ranks)| {
+        json!({"server_id": id, "device": ranks.map(|rank| json!({"device_id": rank.to_string(), "rank_id": rank.to_string()}))})
+    });
+    json!({"status": "completed", "version": "1.0", "server_count": "2", "server_list": list})
+        .to_string()
+}
+
+#[test]
+fn f22_rank_tables() {
+    let text = listing([("a", [0, 2]), ("b", [1, 3])]);
+    let table = parse(&text).unwrap();
+    assert_eq!(
+        table,
+        parse(&listing([("b", [3, 1]), ("a", [2, 0])])).unwrap()
+    );
+    assert!(table.rank_order().eq([0, 2, 1, 3].map(Rank)));
+    assert_eq!(
+        [0, 1, 2, 3, 4].map(|rank| table.server_of(Rank(rank))),
+        [Some(0), Some(1), Some(0), Some(1), None]
+    );
+    assert_refused(
+        table.server_ends(),
+        "rank 1 of \"b\" lies between ranks of \"a\"",
+    );
+    assert_refused(table.to_json(), "servers interleave");
+    assert_refused(
+        parse(&text.replace("1.0", "2.0")),
+        "version \"2.0\" is not supported; 1.0 and 1.2 are",
+    );
+    assert_refused(
+        parse(&text.replace("completed", "initializing")),
+        "status is \"initializing\"",
+    );
+}
+
+#[test]
+fn a_stored_table_opens_and_is_written_the_same() {
+    let table = parse(STORED).unwrap();
+    assert_eq!(
+        (
+            table.server_ends().unwrap(),
+            table.servers()[1].super_pod.as_deref()
+        ),
+        (vec![2, 4], Some("0"))
+    );
+    assert_eq!(
+        from_str::<Value>(&table.to_json().unwrap()).unwrap(),
+        from_str::<Value>(STORED).unwrap()
+    );
+}
+
+#[test]
+fn other_spellings_give_the_same_table() {
+    let plain = STORED
+        .replace("\"16667\"", "16667.0")
+        .replace("\"1.2\"", "1.2")
+        .replace("\"0\"", "0");
+    let noted = STORED.replace(
+        "\"status\"",
+        "\"note\": NaN, \"group_count\": null, \"status\"",
+    );
+    for text in [
+        format!("\u{feff}{}", STORED.replace('\n', "\r\n")),
+        plain,
+        noted,
+    ] {
+        assert_eq!(parse(&text).unwrap(), parse(STORED).unwrap());
+    }
+}
+
+#[test]
+fn unsound_tables_are_refused_with_the_cause() {
+    for (from, to, cause) in [
+        (
+            "\"rank_id\": \"3\"",
+            "\"rank_id\": \"1\"",
+            "rank 1 is listed twice",
+        ),
+        (
+            "\"rank_id\": \"3\"",
+            "\"rank_id\": \"4\"",
+            "has rank 4, but 4 devices make ranks 0 to 3",
+        ),
+        (
+            "\"rank_id\": \"3\"",
+            "\"rank_id\": \"-1\"",
+            "in server_list[1].device[1], rank_id is \"-1\"",
+        ),
+        (
+            "\"device_id\": \"1\"",
+            "\"device_id\": \"0\"",
+            "lists device 0 twice",
+        ),
+        (
+            "\"server_count\": \"2\"",
+            "\"server_count\": \"3\"",
+            "server_count is 3, but server_list has 2",
+        ),
+        (
+            "\"b\",",
+            "\"c\",",
+            "names server \"b\", which server_list lacks",
+        ),
+        ("192.0.2.4", "192.0.2", "no IP address"),
+        ("16667", "70000", "below 65536"),
+    ] {
+        assert_refused(parse(&STORED.replace(from, to)), cause);
+    }
+    assert_refused(
+        parse(&listing([("a", [0, 1]), ("a", [2, 3])])),
+        "server \"a\" is listed twice",
+    );
+    assert_refused(
+        parse(&listing([("a", [0, 1]), ("b", [2, 3])]))
+            .unwrap()
+            .to_json(),
+        "rank 0 has no device_ip",
+    );
+    assert_refused(RankTable::new(vec![]), "empty");
+    assert_refused(
+        RankTable::new(vec![RankServer::new("a", vec![])]),
+        "has no device",
+    );
+}
+
+proptest! {
+    #![proptest_config(Config { rng_seed: RngSeed::Fixed(22), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn written_tables_read_back(sizes in prop::collection::vec(1..9u32, 1..5), suffix in "[\"\\\\é<a]{0,9}") {
+        let (mut servers, mut ends) = (Vec::new(), vec![0]);
+        for size in sizes {
+            let first = ends[ends.len() - 1];
+            let mut devices: Vec<_> = (0..size).map(|index| RankDevice::new(Rank(first + index), 7 - index)).collect();
+            devices.iter_mut().for_each(|device| device.ip = Some([192, 0, 2, device.rank.0 as u8].into()));
+            servers.insert(0, RankServer::new(format!("{first}{suffix}"), devices));
+            ends.push(first + size);
+        }
+        let table = RankTable::new(servers).unwrap();
+        prop_assert_eq!(table.server_ends().unwrap(), ends[1..].iter().map(|&end| u64::from(end)).collect::<Vec<_>>());
+        prop_assert_eq!(parse(&table.to_json().unwrap()).unwrap(), table);
+    }
+}
