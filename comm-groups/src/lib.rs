@@ -9,6 +9,7 @@
 #[cfg(feature = "alloc")]
 extern crate alloc;
 
+mod answers;
 mod backend;
 mod error;
 mod family;
@@ -22,6 +23,7 @@ mod plan;
 mod stored;
 mod text;
 
+pub use answers::{BufferMemory, CommunicatorId, Creation, Membership};
 pub use backend::{Backend, Communicators};
 pub use error::{FamilyError, LayoutError, PlanError, RealizeError};
 pub use family::Family;
@@ -30,7 +32,7 @@ pub use members::Members;
 pub use meshes::{Meshes, Parallelism};
 pub use options::{ExpansionMode, Options, Platform, Settings};
 pub use order::AxisOrder;
-pub use plan::{BufferMemory, CommunicatorId, Creation, Membership, Plan};
+pub use plan::Plan;
 pub use text::Text;
 
 pub use shardwright_topology::{Bytes, Mesh, Rank};

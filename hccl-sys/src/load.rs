@@ -113,7 +113,12 @@ impl Library {
                 match unsafe { libloading::Library::new(&file) } {
                     Ok(library) => opened.push((file, Box::leak(Box::new(library)))),
                     Err(cause) => {
-                        tried.push((file, cause.to_string()));
+                        // The loader repeats the file's name.
+                        let cause =
+                            cause
+                                .to_string()
+                                .replacen(&format!("{}: ", file.display()), "", 1);
+                        tried.push((file, cause));
                         return false;
                     }
                 }

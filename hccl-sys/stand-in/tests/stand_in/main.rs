@@ -8,6 +8,7 @@ mod ascend_check;
 mod bits;
 mod failures;
 mod harness;
+mod kernels;
 mod loading;
 mod ownership;
 mod strictness;
