@@ -15,6 +15,7 @@ from torch.multiprocessing.spawn import start_processes
 
 BATCHES = 15
 BATCH_SECONDS = 0.01
+WARM_UP_SECONDS = 0.15
 
 
 def _on_ranks(ranks: int, work: Callable[[int], Any]) -> Any:
@@ -47,10 +48,11 @@ def _batch(buffer: torch.Tensor, calls: int) -> float:
 
 
 def _median_seconds(size: int) -> float:
-    buffer, calls = torch.ones(size // 4), 2
-    _batch(buffer, calls)
-    while _batch(buffer, calls) * calls < BATCH_SECONDS / 2:
-        calls *= 2
+    buffer, calls, warm = torch.ones(size // 4), 1, 0.0
+    while warm < WARM_UP_SECONDS:
+        each = _batch(buffer, calls)
+        warm += each * calls
+        calls = max(1, min(int(BATCH_SECONDS / each), 4 * calls))
     return statistics.median(_batch(buffer, calls) for _ in range(BATCHES))
 
 

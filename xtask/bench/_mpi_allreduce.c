@@ -9,7 +9,7 @@
 #include <string.h>
 
 enum { BATCHES = 15 };
-static const double BATCH_SECONDS = 0.01;
+static const double BATCH_SECONDS = 0.01, WARM_UP_SECONDS = 0.15;
 
 static double batch(const void *input, float *output, int count, int calls) {
     MPI_Barrier(MPI_COMM_WORLD);
@@ -29,9 +29,12 @@ static double median_seconds(int in_place, int count) {
     float *input = malloc(sizeof(float) * count), *output = malloc(sizeof(float) * count);
     for (int i = 0; i < count; i++) input[i] = output[i] = 1.0f + i % 7;
     const void *source = in_place ? MPI_IN_PLACE : input;
-    int calls = 2;
-    batch(source, output, count, calls);
-    while (batch(source, output, count, calls) * calls < BATCH_SECONDS / 2) calls *= 2;
+    int calls = 1;
+    for (double warm = 0; warm < WARM_UP_SECONDS;) {
+        double seconds = batch(source, output, count, calls), fitting = BATCH_SECONDS / seconds;
+        warm += seconds * calls;
+        calls = fitting < 1 ? 1 : fitting > 4.0 * calls ? 4 * calls : fitting;
+    }
     double times[BATCHES];
     for (int i = 0; i < BATCHES; i++) times[i] = batch(source, output, count, calls);
     qsort(times, BATCHES, sizeof(double), ascending);

@@ -95,6 +95,12 @@ impl Call {
         self
     }
 
+    /// As `==`, in registers: a vector comparison would stall on words that were just stored.
+    #[inline]
+    pub(crate) fn is(self, other: Self) -> bool {
+        (0..4).all(|word| self.0[word] == other.0[word])
+    }
+
     pub(crate) fn with_leaves(mut self, leaves: Partition<'_>) -> Self {
         self.0[2] = leaves.total();
         self.with_runs(leaves)

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use bytemuck::{cast_slice, cast_slice_mut};
-use shardwright_det_pipeline::{Collective, Order, Partition, Reduction, Shape};
+use shardwright_det_pipeline::{Collective, Partition, Shape};
 
 use crate::transport::{Endpoint, Request};
 use crate::{Accumulator, Call, Element, Error, Options, Reduce, Registered};
@@ -158,11 +158,8 @@ impl Communicator {
         buffer: &mut [T],
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
-        self.0.run(
-            reducing::<T>(buffer.len(), None, how.into()),
-            None,
-            cast_slice_mut(buffer),
-        )
+        self.0
+            .all_reduce(T::DTYPE, how.into(), None, cast_slice_mut(buffer))
     }
 
     /// Writes the reduction of every rank's `input` to `output`.
@@ -173,8 +170,9 @@ impl Communicator {
         output: &mut [T],
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
-        self.0.run(
-            reducing::<T>(input.len(), None, how.into()),
+        self.0.all_reduce(
+            T::DTYPE,
+            how.into(),
             Some(cast_slice(input)),
             cast_slice_mut(output),
         )
@@ -197,7 +195,7 @@ impl Communicator {
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
         self.0.run(
-            reducing::<T>(buffer.len(), Some(counts), how.into()),
+            Request::reducing(T::DTYPE, buffer.len(), Some(counts), how.into()),
             None,
             cast_slice_mut(buffer),
         )
@@ -211,7 +209,7 @@ impl Communicator {
         counts: Partition<'_>,
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
-        let request = reducing::<T>(input.len(), Some(counts), how.into());
+        let request = Request::reducing(T::DTYPE, input.len(), Some(counts), how.into());
         self.0
             .run(request, Some(cast_slice(input)), cast_slice_mut(output))
     }
@@ -233,19 +231,20 @@ impl Communicator {
         counts: Option<Partition<'_>>,
         output: &mut [T],
     ) -> Result<(), Error> {
-        let request = reducing::<T>(leaves.elements, counts, leaves.how).and_then(|request| {
-            let deal = leaves.deal()?;
-            if deal.range(self.rank()) != leaves.leaves() {
-                return Err(Error::Setup(
-                    "the accumulator was made for another rank".into(),
-                ));
-            }
-            leaves.partial_sums()?;
-            Ok(Request {
-                leaves: Some(deal),
-                ..request
-            })
-        });
+        let request =
+            Request::reducing(T::DTYPE, leaves.elements, counts, leaves.how).and_then(|request| {
+                let deal = leaves.deal()?;
+                if deal.range(self.rank()) != leaves.leaves() {
+                    return Err(Error::Setup(
+                        "the accumulator was made for another rank".into(),
+                    ));
+                }
+                leaves.partial_sums()?;
+                Ok(Request {
+                    leaves: Some(deal),
+                    ..request
+                })
+            });
         self.0.run(
             request,
             Some(leaves.partial_sums().unwrap_or_default()),
@@ -262,8 +261,9 @@ impl Communicator {
         counts: Partition<'_>,
     ) -> Result<(), Error> {
         self.0.run(
-            Ok(moving::<T>(
+            Ok(Request::moving(
                 Collective::AllGather,
+                T::DTYPE,
                 buffer.len(),
                 Some(counts),
             )),
@@ -279,7 +279,7 @@ impl Communicator {
         output: &mut [T],
         counts: Partition<'_>,
     ) -> Result<(), Error> {
-        let request = moving::<T>(Collective::AllGather, output.len(), Some(counts));
+        let request = Request::moving(Collective::AllGather, T::DTYPE, output.len(), Some(counts));
         self.0
             .run(Ok(request), Some(cast_slice(input)), cast_slice_mut(output))
     }
@@ -287,8 +287,9 @@ impl Communicator {
     /// Replaces `buffer` by that of `root`.
     pub fn broadcast<T: Element>(&mut self, buffer: &mut [T], root: u32) -> Result<(), Error> {
         self.0.run(
-            Ok(moving::<T>(
+            Ok(Request::moving(
                 Collective::Broadcast { root },
+                T::DTYPE,
                 buffer.len(),
                 None,
             )),
@@ -304,7 +305,7 @@ impl Communicator {
         output: &mut [T],
         root: u32,
     ) -> Result<(), Error> {
-        let request = moving::<T>(Collective::Broadcast { root }, output.len(), None);
+        let request = Request::moving(Collective::Broadcast { root }, T::DTYPE, output.len(), None);
         let input = if root == self.rank() {
             cast_slice(input)
         } else {
@@ -357,41 +358,6 @@ impl Communicator {
                 cast_slice_mut(buffer),
             )),
         )
-    }
-}
-
-#[inline]
-pub(crate) fn reducing<T: Element>(
-    len: usize,
-    counts: Option<Partition<'_>>,
-    how: Reduce,
-) -> Result<Request<'_>, Error> {
-    let collective = if counts.is_some() {
-        Collective::ReduceScatter
-    } else {
-        Collective::AllReduce
-    };
-    Ok(Request {
-        reduction: how.of(T::DTYPE)?,
-        order: how.order,
-        ..moving::<T>(collective, len, counts)
-    })
-}
-
-#[inline]
-fn moving<T: Element>(
-    collective: Collective,
-    len: usize,
-    counts: Option<Partition<'_>>,
-) -> Request<'_> {
-    let reduction = Reduction::sum(T::DTYPE);
-    Request {
-        collective,
-        reduction,
-        order: Order::Canonical,
-        elements: len as u64,
-        counts,
-        leaves: None,
     }
 }
 

@@ -4,7 +4,6 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use shardwright_det_pipeline::schedule::Operands;
 use shardwright_det_pipeline::{LeafRun, Op, Partition};
 
-use crate::communicator::reducing;
 use crate::transport::Request;
 use crate::{Communicator, Element, Error};
 
@@ -25,7 +24,7 @@ impl Communicator {
             (counts.range(self.rank()), [0.0; 2 * Operands::MAX_DEPTH], 0);
         let request =
             Error::unless_length("shard", shard.len(), own.end - own.start).and_then(|()| {
-                let request = reducing::<f64>(1, None, Op::Sum.into())?;
+                let request = Request::reducing(f64::DTYPE, 1, None, Op::Sum.into())?;
                 if counts.total() == 0 {
                     // There is no leaf, so every rank brings a zero.
                     held = 1;

@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use shardwright_det_pipeline::{DType, Op, Order, Reduction};
+use shardwright_det_pipeline::{DType, Error, Op, Order, Reduction};
 
-use crate::{Error, Simd};
+use crate::Simd;
 
 /// Settings of a communicator. None of them changes a bit of any result.
 #[derive(Clone, Copy, Debug)]
@@ -84,11 +84,11 @@ impl Reduce {
     #[inline]
     pub(crate) fn of(self, dtype: DType) -> Result<Reduction, Error> {
         let reduction = Reduction::new(dtype, self.op)?;
-        Ok(if self.wide {
-            reduction.accumulate_in_f32()?
+        if self.wide {
+            reduction.accumulate_in_f32()
         } else {
-            reduction
-        })
+            Ok(reduction)
+        }
     }
 }
 

@@ -64,7 +64,10 @@ fn main() -> ExitCode {
         Err(error) => {
             // Nothing is left to report a failure to if these two fail.
             let _ = out.flush();
-            let lines: Vec<String> = format!("{error:#}").lines().map(output::printable).collect();
+            let lines: Vec<String> = format!("{error:#}")
+                .lines()
+                .map(output::printable)
+                .collect();
             let _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n"));
             ExitCode::from(2)
         }

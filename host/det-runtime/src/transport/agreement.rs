@@ -84,13 +84,16 @@ impl Verdict {
 
 impl Endpoint {
     /// Meets all ranks of the job. Returns whether they also pass their buffers alike.
-    #[inline]
+    #[inline(always)]
     pub(super) fn agree(&mut self, call: Call, payload: &[u8]) -> Result<bool, Error> {
         self.board.post(call, payload, self.options.simd);
         self.meet()?;
         let board = &self.board;
-        let is_whole_job = board.ranks().len() == self.servers.shape().ranks() as usize;
-        if is_whole_job && board.seats().all(|seat| board.posted_call(seat) == call) {
+        if self.is_one_server
+            && board
+                .seats()
+                .all(|seat| seat == board.me || board.posted_call(seat).is(call))
+        {
             return Ok(true);
         }
         self.compare(call)

@@ -2,8 +2,8 @@
 //!
 //! # Memory ordering
 //!
-//! Barriers are numbered. A rank arrives at barrier `n` with a release store of `n` in its note
-//! `n % 2`, and leaves once acquire loads have seen `n` in everyone's. So all that any rank did
+//! Barriers are numbered. A rank arrives at barrier `n` with a release store of `n` in the note that
+//! is its own for `n`, which was last used for `n - 2`, and leaves once acquire loads have seen `n` in everyone's. So all that any rank did
 //! before a barrier happens before all that any rank does after it, and the verifier proves that
 //! the steps between two barriers do not conflict. Nobody reaches `n + 2` before all have reached
 //! `n + 1`, so what was posted with `n` stays untouched while it is read. The two halves of the
@@ -203,7 +203,16 @@ impl Board {
 
     #[inline]
     fn note(&self, seat: usize, barrier: u64) -> &Note {
-        &self.seat(seat).notes[barrier as usize % 2]
+        // Pairs of seats swap notes at every use, so that a rank writes the cache lines that it
+        // has last read, and that are still its own.
+        let swapped = seat ^ (barrier as usize >> 1 & 1);
+        &self
+            .seat(if swapped < self.ranks.len() {
+                swapped
+            } else {
+                seat
+            })
+            .notes[barrier as usize % 2]
     }
 
     #[inline]
@@ -217,7 +226,7 @@ impl Board {
     }
 
     /// Posts a call and some bytes, for the others to read between the next barrier and the one after.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self, call: Call, payload: &[u8], simd: Simd) {
         let note = self.note(self.me, self.barrier + 1);
         // SAFETY: this rank has passed a barrier since anyone read this note, and nobody reads it

@@ -7,7 +7,7 @@ use shardwright_det_pipeline::{
 use super::board::NOTE_BYTES;
 use super::stage::Buffers;
 use super::{Endpoint, Neighbours};
-use crate::{Call, Error};
+use crate::{Call, DType, Error, Reduce};
 
 /// No two ranks write to one cache line.
 const ALIGNMENT: u32 = 64;
@@ -24,7 +24,42 @@ pub struct Request<'a> {
 }
 
 impl<'a> Request<'a> {
-    #[inline]
+    /// An all-reduce, or with `counts` a reduce-scatter.
+    pub fn reducing(
+        dtype: DType,
+        len: usize,
+        counts: Option<Partition<'a>>,
+        how: Reduce,
+    ) -> Result<Self, Error> {
+        let collective = if counts.is_some() {
+            Collective::ReduceScatter
+        } else {
+            Collective::AllReduce
+        };
+        Ok(Self {
+            reduction: how.of(dtype)?,
+            order: how.order,
+            ..Self::moving(collective, dtype, len, counts)
+        })
+    }
+
+    pub fn moving(
+        collective: Collective,
+        dtype: DType,
+        len: usize,
+        counts: Option<Partition<'a>>,
+    ) -> Self {
+        let reduction = Reduction::sum(dtype);
+        Self {
+            collective,
+            reduction,
+            order: Order::Canonical,
+            elements: len as u64,
+            counts,
+            leaves: None,
+        }
+    }
+
     fn call(&self) -> Call {
         let call = Call::collective(self.collective, self.reduction, self.order, self.elements);
         let call = self.counts.map_or(call, |counts| call.with_runs(counts));
@@ -50,8 +85,35 @@ impl<'a> Request<'a> {
 }
 
 impl Endpoint {
-    /// Runs a collective; with no `input`, in place.
+    /// Runs an all-reduce of one leaf a rank; with no `input`, in place.
+    ///
+    /// A small one on one server takes well under a microsecond, so the two stages of its schedule
+    /// are written out here, and the data travels in the barrier's own cache lines.
     #[inline]
+    pub fn all_reduce(
+        &mut self,
+        dtype: DType,
+        how: Reduce,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        let leaf = input.unwrap_or(output);
+        let len = leaf.len() / dtype.size() as usize;
+        let is_small = self.is_one_server && leaf.len() <= NOTE_BYTES && leaf.len() == output.len();
+        let (Ok(reduction), true) = (how.of(dtype), is_small) else {
+            return self.run(Request::reducing(dtype, len, None, how), input, output);
+        };
+        self.check_alive()?;
+        self.agree(
+            Call::collective(Collective::AllReduce, reduction, how.order, len as u64),
+            leaf,
+        )?;
+        // SAFETY: all ranks posted this call, and so as many bytes, with the barrier just passed.
+        unsafe { self.reduce_posted(reduction, input, output) };
+        Ok(())
+    }
+
+    /// Runs a collective; with no `input`, in place.
     pub fn run(
         &mut self,
         request: Result<Request<'_>, Error>,
@@ -60,53 +122,13 @@ impl Endpoint {
     ) -> Result<(), Error> {
         self.check_alive()?;
         let request = request.map_err(|why| self.refuse(why))?;
-        let is_small = request.collective == Collective::AllReduce
-            && request.leaves.is_none()
-            && output.len() <= self.small_bytes()
-            && input.is_none_or(|input| input.len() == output.len());
-        if is_small {
-            self.run_small(&request, input, output)
-        } else {
-            self.run_stages(&request, input, output)
-        }
-    }
-
-    /// The largest all-reduce that is quicker when every rank adds all of it.
-    #[inline]
-    fn small_bytes(&self) -> usize {
-        let is_one_server = self.board.ranks().len() == self.servers.shape().ranks_of(0).len()
-            && self.servers.shape().servers() == 1;
-        if is_one_server { NOTE_BYTES } else { 0 }
-    }
-
-    /// The small form on one server, with its two stages written out and the data travelling in
-    /// the barrier's own cache lines.
-    #[inline]
-    fn run_small(
-        &mut self,
-        request: &Request<'_>,
-        input: Option<&[u8]>,
-        output: &mut [u8],
-    ) -> Result<(), Error> {
-        self.agree(request.call(), input.unwrap_or(output))?;
-        // SAFETY: all ranks posted this call, and so as many bytes, with the barrier just passed.
-        unsafe { self.reduce_posted(request.reduction, input, output) };
-        Ok(())
-    }
-
-    fn run_stages(
-        &mut self,
-        request: &Request<'_>,
-        input: Option<&[u8]>,
-        output: &mut [u8],
-    ) -> Result<(), Error> {
         let servers = self.servers.clone();
         let job = request.job(servers.shape()).with_in_place(input.is_none());
         let job = job
             .with_alignment(ALIGNMENT)
             .with_scratch_cap(self.board.half_bytes());
-        // On one server, what is too large for `run_small` is better split among the ranks.
-        let job = if servers.shape().servers() == 1 {
+        // On one server, what is too large for a note is better split among the ranks.
+        let job = if self.is_one_server {
             job.with_form(Form::Serial)
         } else {
             job

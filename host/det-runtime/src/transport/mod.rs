@@ -77,6 +77,7 @@ enum Neighbours {
 pub(crate) struct Endpoint {
     pub rank: u32,
     pub servers: Servers,
+    is_one_server: bool,
     pub options: Options,
     board: Board,
     neighbours: Neighbours,
@@ -99,6 +100,7 @@ impl Endpoint {
     ) -> Self {
         Self {
             rank,
+            is_one_server: servers.shape().servers() == 1,
             operands: stage::Operands::new(servers.shape(), board.ranks().len()),
             servers,
             options,

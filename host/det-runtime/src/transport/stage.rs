@@ -70,7 +70,7 @@ pub struct Operands {
     /// The buffers of each seat, during a call with direct access.
     neighbours: Vec<Addresses>,
     /// The tree over all seats.
-    merges: Vec<u8>,
+    all_seats: Vec<Source>,
 }
 
 // SAFETY: the pointers are only used within the call that stored them.
@@ -85,9 +85,14 @@ impl Operands {
                 .schedule(Access::ScratchOnly)
                 .ok()?;
             schedule.rank(0).ok()?.stage(1).find_map(|step| match step {
-                Step::Reduce { operands, .. } => {
-                    Some(operands.map(|operand| operand.merges).collect())
-                }
+                Step::Reduce { operands, .. } => Some(
+                    operands
+                        .map(|operand| Source {
+                            start: ptr::null(),
+                            merges: operand.merges,
+                        })
+                        .collect(),
+                ),
                 _ => None,
             })
         };
@@ -97,7 +102,7 @@ impl Operands {
             sources: Vec::with_capacity(most_sources),
             targets: Vec::with_capacity(seats + 1),
             neighbours: Vec::with_capacity(seats),
-            merges: tree_over(seats as u32).unwrap_or_default(),
+            all_seats: tree_over(seats as u32).unwrap_or_default(),
         }
     }
 }
@@ -114,15 +119,14 @@ impl Endpoint {
         input: Option<&[u8]>,
         output: &mut [u8],
     ) {
-        let Operands {
-            sources, merges, ..
-        } = &mut self.operands;
-        let (bytes, target) = (output.len(), output.as_mut_ptr());
-        sources.clear();
-        sources.extend(merges.iter().enumerate().map(|(seat, &merges)| Source {
-            start: self.board.posted_bytes(seat, bytes),
-            merges,
-        }));
+        let (sources, bytes, target) = (
+            &mut self.operands.all_seats[..],
+            output.len(),
+            output.as_mut_ptr(),
+        );
+        for (seat, source) in sources.iter_mut().enumerate() {
+            source.start = self.board.posted_bytes(seat, bytes);
+        }
         // The others are reading our copy, so the original is the one that is surely in our cache.
         sources[self.board.me].start = input.map_or(target, <[u8]>::as_ptr);
         let (source_dtype, finish) = (reduction.dtype(), Some(sources.len() as u64));

@@ -17,6 +17,8 @@ use crate::output::{Answer, Output};
 const PERIOD: usize = 65_521;
 const BATCHES: usize = 15;
 const BATCH_SECONDS: f64 = 0.01;
+/// Processors that were idle take some tens of milliseconds to settle, above all in a virtual machine.
+const WARM_UP_SECONDS: f64 = 0.15;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Collective {
@@ -162,10 +164,11 @@ impl Args {
         };
 
         // The warm-up also finds how many calls fill a batch.
-        let mut calls = 2;
-        batch(calls)?;
-        while batch(calls)? * f64::from(calls) < BATCH_SECONDS / 2.0 {
-            calls *= 2;
+        let (mut calls, mut warm) = (1, 0.0);
+        while warm < WARM_UP_SECONDS {
+            let seconds = batch(calls)?;
+            warm += seconds * f64::from(calls);
+            calls = ((BATCH_SECONDS / seconds) as u32).clamp(1, calls.saturating_mul(4));
         }
         let mut times = (0..BATCHES)
             .map(|_| batch(calls))

@@ -68,7 +68,8 @@ fn every_cluster_writes_the_oracles_bits() {
         .collect();
     assert_eq!(hash, on_disk);
     assert!(
-        read(&out, "long") == bytemuck::cast_slice::<_, u8>(&oracle::reduce(&long, Op::Sum, 1).unwrap())
+        read(&out, "long")
+            == bytemuck::cast_slice::<_, u8>(&oracle::reduce(&long, Op::Sum, 1).unwrap())
     );
     assert_eq!(read(&out, "count"), [(700 % 256) as u8]);
     for cluster in [
