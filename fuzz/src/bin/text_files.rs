@@ -3,7 +3,7 @@
 
 use shardwright_config_io::input::{parse_count, parse_size};
 use shardwright_config_io::{
-    ClusterConfig, ModelConfig, format_profile, parse_profile, parse_runs,
+    ClusterConfig, ModelConfig, RankTable, format_profile, parse_profile, parse_runs,
 };
 use shardwright_det_runtime::Launch;
 use shardwright_fuzz::shown;
@@ -15,6 +15,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     shown(parse_count(text));
     shown(ModelConfig::parse(text, "config"));
     shown(ClusterConfig::parse(text, "cluster"));
+    if let Some(written) =
+        shown(RankTable::parse(text, "rank table")).and_then(|table| shown(table.to_json()))
+    {
+        RankTable::parse(&written, "written rank table").unwrap();
+    }
     shown(Rules::default().add_toml(text, "rules"));
     if let Some(profile) = shown(parse_profile(text, "profile")) {
         parse_profile(&format_profile(&profile), "written profile").unwrap();
