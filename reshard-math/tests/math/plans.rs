@@ -1,6 +1,8 @@
 //! Sharing among replicas, collectives, scale and assembly.
 
-use shardwright_reshard_math::{Collective, ElementSize, Layout, Plan, Ranks, SourceChoice, Split};
+use shardwright_reshard_math::{
+    Collective, ElementSize, Layout, Mesh, Plan, Ranks, SourceChoice, Split,
+};
 
 use crate::layout;
 
@@ -106,6 +108,10 @@ fn assembly_accounts_for_every_piece() {
     assert_eq!(assemble(&[second, first]), Ok([1, 2, 3, 0]));
     assert_eq!(assemble(&[first]), Err(AssemblyError::Missing(1)));
     assert_eq!(
+        AssemblyError::Missing(1).to_string(),
+        "a piece from rank 1 is missing"
+    );
+    assert_eq!(
         assemble(&[first, second, first]),
         Err(AssemblyError::Unrequested(2))
     );
@@ -113,4 +119,23 @@ fn assembly_accounts_for_every_piece() {
         assemble(&[first, (second.0, first.1)]),
         Err(AssemblyError::Copy(_))
     ));
+}
+
+#[test]
+fn runs_know_how_many_are_left() {
+    let (whole, columns) = (
+        Layout::whole(&[3, 4]).unwrap(),
+        Layout::new(&[3, 4], Mesh::new(&[2]).unwrap(), &[Split::chunks(1, 0)]).unwrap(),
+    );
+    let transfer = Plan::new(&whole, &columns)
+        .unwrap()
+        .receives(1)
+        .unwrap()
+        .next()
+        .unwrap();
+    let mut runs = transfer.runs(ElementSize::from_bytes(1)).unwrap();
+    for left in (0..=3).rev() {
+        assert_eq!(runs.size_hint(), (left, Some(left)));
+        assert_eq!(runs.next().is_some(), left > 0);
+    }
 }

@@ -1,5 +1,6 @@
 //! One suite on all back ends, and faults with real processes. This binary also plays the ranks.
 
+mod calls;
 #[cfg(target_os = "linux")]
 mod faults;
 mod launchers;
