@@ -74,7 +74,14 @@ pub fn run(
             sources.is_none().then_some("the rust-src component"),
             &|| probe::on_bare_metal(shell, workspace, sources.as_deref().context("no sources")?),
         ),
-        ("package", None, &|| package(shell, workspace)),
+        // Building from the packs takes minutes, and is the `install` interop check.
+        ("package", None, &|| {
+            Ok(cmd!(
+                shell,
+                "cargo package --quiet --locked --workspace --allow-dirty --no-verify"
+            )
+            .run()?)
+        }),
         ("clippy-example", None, &|| lint_outsider(ELASTIC_TRAINING)),
         ("clippy-fuzz", lacks(&["c++"], "a C++ compiler"), &|| {
             lint_outsider(FUZZ)
@@ -123,17 +130,6 @@ pub fn run(
     }
     println!("\n{}", summary.join("\n"));
     Ok(())
-}
-
-/// Packs every crate. Building from the packs takes minutes, and is the `install` interop check.
-fn package(shell: &Shell, workspace: &Workspace) -> anyhow::Result<()> {
-    let published = workspace.crates.iter().filter(|member| member.is_published);
-    let packages = published.flat_map(|member| ["--package", &member.name]);
-    Ok(cmd!(
-        shell,
-        "cargo package --quiet --locked --allow-dirty --no-verify {packages...}"
-    )
-    .run()?)
 }
 
 fn python(shell: &Shell) -> anyhow::Result<()> {
