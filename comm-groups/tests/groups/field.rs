@@ -224,3 +224,14 @@ fn one_rank_of_a_million_allocates_nothing() {
     });
     assert_eq!(counted.count_total, 0);
 }
+
+#[test]
+fn communicators_have_numbers_of_their_own() {
+    let plan = f18(Options::default());
+    let numbers: std::collections::BTreeSet<u64> = plan
+        .creations()
+        .map(|creation| creation.id.to_u64())
+        .collect();
+    assert_eq!(numbers.len(), plan.creations().count());
+    assert!(numbers.len() > 1);
+}

@@ -4,6 +4,7 @@ mod calibration;
 mod conformance;
 mod deterministic;
 mod field_cases;
+mod fitted_form;
 mod models;
 mod physics;
 mod properties;
