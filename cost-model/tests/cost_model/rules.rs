@@ -12,7 +12,13 @@ fn rejections_say_why() {
     use Framework::{ComposerFsdp, Generic, MegatronCore, MegatronLm, Nanotron, Torchtitan};
     type Change = fn(&mut Layout);
     let (dense, sparse) = (llama_70b(), deepseek_v3());
-    let cases: [(_, _, Change, &str); 24] = [
+    let cases: [(_, _, Change, &str); 25] = [
+        (
+            dense,
+            Generic,
+            |l| (l.pp, l.vpp) = (96, 2),
+            "at most 80 chunks",
+        ),
         (dense, Generic, |l| (l.tp, l.pp, l.vpp) = (16, 3, 2), ""),
         (dense, Generic, |l| l.pp = 96, "at most 80 chunks"),
         (

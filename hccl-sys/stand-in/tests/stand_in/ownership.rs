@@ -1,6 +1,6 @@
 //! Buffers, streams, communicators and groups.
 
-use hccl_sys::schedule::{Buffers, Communicator, Config, Device, Error};
+use hccl_sys::schedule::{Buffers, Communicator, Config, Determinism, Device, Error};
 use shardwright_comm_groups::{ExpansionMode, Family, Mesh, Options, Plan, RealizeError};
 use shardwright_det_pipeline::{DType, Job, Op, Reduction, Shape};
 
@@ -172,4 +172,16 @@ fn f22_a_rank_table_gives_a_communicator_unless_servers_interleave() {
         });
         stand_in.clean();
     }
+}
+
+#[test]
+fn the_level_of_determinism_reaches_the_library() {
+    let stand_in = StandIn::new();
+    stand_in.ranks(1, |device, _| {
+        let config = Config::default()
+            .with_buffer_mib(7)
+            .with_determinism(Determinism::Strict);
+        Communicator::from_root_info(device, &device.root_info()?, 0, 1, &config).map(drop)
+    });
+    assert_eq!(stand_in.clean().count("buffer 7 mode 0 determinism 2"), 1);
 }
