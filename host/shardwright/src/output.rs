@@ -1,6 +1,8 @@
-//! Standard output, as JSON for scripts or aligned tables for people.
+//! Where results go: standard output, as JSON or aligned tables, and files that appear whole.
 
+use std::fs::File;
 use std::io::{self, BufWriter, ErrorKind, Stdout, Write};
+use std::path::Path;
 
 /// How a command that ran to its end answers: exit status 0 or 1.
 pub enum Answer {
@@ -92,10 +94,26 @@ impl Write for Output {
     }
 }
 
-/// A temporary file, to be given its name once it is whole. It gets the usual permissions.
-pub fn file_in(folder: &std::path::Path) -> io::Result<tempfile::NamedTempFile> {
-    let mut builder = tempfile::Builder::new();
-    #[cfg(unix)]
-    builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666));
-    builder.tempfile_in(folder)
+/// Replaces `path` only once all of it is written. A device or a pipe is written to, not replaced.
+pub fn write_whole(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let fill = |file: &File| {
+        let mut buffered = BufWriter::new(file);
+        write(&mut buffered).and_then(|()| buffered.flush())
+    };
+    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    if target.exists() && !target.is_file() {
+        return fill(&File::create(&target)?);
+    }
+    let folder = target
+        .parent()
+        .filter(|folder| !folder.as_os_str().is_empty())
+        .unwrap_or(Path::new("."));
+    let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
+    fill(file.as_file())?;
+    file.persist(&target)
+        .map(drop)
+        .map_err(|failure| failure.error)
 }

@@ -1,22 +1,11 @@
 //! The flags that the three commands share.
 
 use anyhow::{bail, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::TypedValueParser;
 use shardwright_config_io::input::parse_count;
 use shardwright_det_pipeline::{DType, Op, Order, Shape};
 
-/// A parser for one of `all`, by name.
-pub fn one_of<T: Copy + Send + Sync>(
-    all: &'static [T],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(all.iter().map(|&choice| name(choice))).try_map(move |given| {
-        all.iter()
-            .copied()
-            .find(|&choice| name(choice) == given)
-            .ok_or("not a choice")
-    })
-}
+use crate::planning::layout_args::one_of;
 
 pub fn dtype() -> impl TypedValueParser<Value = DType> {
     one_of(DType::ALL, DType::name)

@@ -12,10 +12,11 @@ use shardwright_det_pipeline::{
 };
 use shardwright_topology::Bytes;
 
-use super::args::{self, ReduceArgs, ShapeArgs, one_of};
+use super::args::{self, ReduceArgs, ShapeArgs};
 use super::steps::{self, Describe};
 use super::trace;
 use crate::output::{Answer, Output};
+use crate::planning::layout_args::one_of;
 
 /// The most steps, transfers and operands that are written out at once: about 2 GB.
 const MOST_ITEMS: u64 = 30_000_000;

@@ -1,7 +1,6 @@
 //! A schedule's timeline in the Chrome trace format: a process for each rank, a thread for each stream.
 
 use std::collections::BTreeSet;
-use std::io::{BufWriter, Write};
 use std::path::Path;
 
 use serde_json::json;
@@ -11,6 +10,7 @@ use shardwright_det_pipeline::lowered::EXCHANGE_STREAM;
 use shardwright_topology::{Bytes, Rank};
 
 use super::steps::in_words;
+use crate::output::write_whole;
 
 pub fn write(
     path: &Path,
@@ -41,62 +41,56 @@ pub fn write(
     let memory = cluster.cluster().device().memory_bandwidth();
     let spans = listing.timeline(transfer_seconds, |bytes| memory.time_for(Bytes(bytes)).0)?;
 
-    let folder = path
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
-    let mut file = BufWriter::new(crate::output::file_in(folder)?);
-    write!(
-        file,
-        r#"{{"displayTimeUnit":"ns","otherData":{},"traceEvents":["#,
-        json!({ "cluster": cluster.name() })
-    )?;
-    let mut separator = "\n";
-    let mut event = |event: serde_json::Value| {
-        write!(file, "{}{event}", std::mem::replace(&mut separator, ",\n"))
-    };
-    let (mut named_ranks, mut named_lanes) = (BTreeSet::new(), BTreeSet::new());
-    for span in spans
-        .iter()
-        .filter(|span| only_rank.is_none_or(|rank| rank == span.rank))
-    {
-        let (rank, step) = (
-            span.rank,
-            &listing.ranks[span.rank as usize].stages[span.stage][span.step],
-        );
-        let naming = |what, name: String| json!({ "ph": "M", "name": what, "pid": rank, "tid": step.stream, "args": { "name": name } });
-        if named_ranks.insert(rank) {
-            event(naming(
-                "process_name",
-                format!(
-                    "rank {rank} (server {})",
-                    shape.server_of(rank).unwrap_or(0)
-                ),
-            ))?;
+    write_whole(path, |file| {
+        write!(
+            file,
+            r#"{{"displayTimeUnit":"ns","otherData":{},"traceEvents":["#,
+            json!({ "cluster": cluster.name() })
+        )?;
+        let mut separator = "\n";
+        let mut event = |event: serde_json::Value| {
+            write!(file, "{}{event}", std::mem::replace(&mut separator, ",\n"))
+        };
+        let (mut named_ranks, mut named_lanes) = (BTreeSet::new(), BTreeSet::new());
+        for span in spans
+            .iter()
+            .filter(|span| only_rank.is_none_or(|rank| rank == span.rank))
+        {
+            let (rank, step) = (
+                span.rank,
+                &listing.ranks[span.rank as usize].stages[span.stage][span.step],
+            );
+            let naming = |what, name: String| json!({ "ph": "M", "name": what, "pid": rank, "tid": step.stream, "args": { "name": name } });
+            if named_ranks.insert(rank) {
+                event(naming(
+                    "process_name",
+                    format!(
+                        "rank {rank} (server {})",
+                        shape.server_of(rank).unwrap_or(0)
+                    ),
+                ))?;
+            }
+            if named_lanes.insert((rank, step.stream)) {
+                let work = if step.stream == EXCHANGE_STREAM {
+                    "exchanges"
+                } else {
+                    "additions"
+                };
+                event(naming(
+                    "thread_name",
+                    format!("stream {}: {work}", step.stream),
+                ))?;
+            }
+            // Whole nanoseconds, which is what viewers keep, so that neighbours never seem to overlap.
+            let [start, end] =
+                [span.start_seconds, span.end_seconds].map(|seconds| (seconds * 1e9).round());
+            let (verb, lines) = in_words(&step.action);
+            event(json!({
+                "ph": "X", "name": verb, "pid": rank, "tid": step.stream, "ts": start / 1e3, "dur": (end - start) / 1e3,
+                "args": { "stage": span.stage, "step": span.step, "regions": lines },
+            }))?;
         }
-        if named_lanes.insert((rank, step.stream)) {
-            let work = if step.stream == EXCHANGE_STREAM {
-                "exchanges"
-            } else {
-                "additions"
-            };
-            event(naming(
-                "thread_name",
-                format!("stream {}: {work}", step.stream),
-            ))?;
-        }
-        // Whole nanoseconds, which is what viewers keep, so that neighbours never seem to overlap.
-        let [start, end] =
-            [span.start_seconds, span.end_seconds].map(|seconds| (seconds * 1e9).round());
-        let (verb, lines) = in_words(&step.action);
-        event(json!({
-            "ph": "X", "name": verb, "pid": rank, "tid": step.stream, "ts": start / 1e3, "dur": (end - start) / 1e3,
-            "args": { "stage": span.stage, "step": span.step, "regions": lines },
-        }))?;
-    }
-    writeln!(file, "\n]}}")?;
-    file.into_inner()
-        .map_err(std::io::IntoInnerError::into_error)?
-        .persist(path)?;
+        writeln!(file, "\n]}}")
+    })?;
     Ok(())
 }
