@@ -78,6 +78,11 @@ pub enum Error {
         given: u64,
         needed: u64,
     },
+    /// An all-to-all among `ranks` was given a matrix of so many `parts`.
+    #[non_exhaustive]
+    MatrixSize { parts: u32, ranks: u32 },
+    /// An all-to-all was asked to work in place.
+    AllToAllInPlace,
 }
 
 impl fmt::Display for Error {
@@ -102,6 +107,13 @@ impl fmt::Display for Error {
             ),
             Self::PartsDiffer { parts, ranks } => {
                 write!(f, "{parts} counts were given for {ranks} ranks")
+            }
+            Self::MatrixSize { parts, ranks } => write!(
+                f,
+                "an all-to-all among {ranks} ranks needs {ranks} x {ranks} counts, not {parts}"
+            ),
+            Self::AllToAllInPlace => {
+                f.write_str("an all-to-all needs an input apart from its output")
             }
             Self::NoSuchRank { rank, ranks } => {
                 write!(f, "there is no rank {rank} in a job of {ranks}")

@@ -1,44 +1,13 @@
 //! What a collective is asked to do.
 
 use core::fmt;
-use core::ops::Range;
 
 use crate::plan::{Medium, Plan};
-use crate::tree::{Subtrees, Tree};
+use crate::tree::Tree;
 use crate::{
-    Access, BufferSizes, DType, Error, LeafRun, Lowered, Order, Partition, Reduction, Schedule,
+    Access, Collective, DType, Error, LeafRun, Lowered, Order, Partition, Reduction, Schedule,
     Shape,
 };
-
-/// The kind of a job.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
-#[non_exhaustive]
-pub enum Collective {
-    /// Every rank gets the whole reduction.
-    AllReduce,
-    /// Every rank gets its own run of the reduction.
-    ReduceScatter,
-    /// Every rank gets every rank's run.
-    AllGather,
-    /// Every rank gets one rank's buffer.
-    Broadcast {
-        /// The rank that has it.
-        root: u32,
-    },
-}
-
-impl fmt::Display for Collective {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::AllReduce => f.write_str("all-reduce"),
-            Self::ReduceScatter => f.write_str("reduce-scatter"),
-            Self::AllGather => f.write_str("all-gather"),
-            Self::Broadcast { root } => write!(f, "broadcast from rank {root}"),
-        }
-    }
-}
 
 /// How the work is arranged in stages. No form changes a bit of the result.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -88,6 +57,8 @@ pub struct Job<'a> {
     pub(crate) scratch_cap: u64,
     pub(crate) alignment: u32,
     pub(crate) streams: u8,
+    pub(crate) piece_cap: u64,
+    pub(crate) pushes_results: bool,
 }
 
 impl<'a> Job<'a> {
@@ -113,12 +84,20 @@ impl<'a> Job<'a> {
             scratch_cap: u64::MAX,
             alignment: 1,
             streams: 4,
+            piece_cap: u64::MAX,
+            pushes_results: true,
         }
     }
 
     /// Reduces buffers of `elements` and gives every rank the result.
     pub const fn all_reduce(shape: Shape<'a>, reduction: Reduction, elements: u64) -> Self {
         Self::new(Collective::AllReduce, shape, reduction, elements)
+    }
+
+    /// Reduces buffers of `elements` and gives the result to `root`, which alone has an output.
+    /// The bits are those of an all-reduce.
+    pub const fn reduce(shape: Shape<'a>, reduction: Reduction, elements: u64, root: u32) -> Self {
+        Self::new(Collective::Reduce { root }, shape, reduction, elements)
     }
 
     /// Reduces buffers of `counts.total()` elements and gives each rank its run of the result.
@@ -136,12 +115,48 @@ impl<'a> Job<'a> {
 
     /// Joins each rank's run of `counts` on every rank. Bits move unchanged, NaNs too.
     pub const fn all_gather(shape: Shape<'a>, dtype: DType, counts: Partition<'a>) -> Self {
-        let job = Self::new(
-            Collective::AllGather,
-            shape,
-            Reduction::sum(dtype),
-            counts.total(),
-        );
+        Self::moving(Collective::AllGather, shape, dtype, counts)
+    }
+
+    /// Joins each rank's run of `counts` on `root`, which alone has an output.
+    pub const fn gather(shape: Shape<'a>, dtype: DType, counts: Partition<'a>, root: u32) -> Self {
+        Self::moving(Collective::Gather { root }, shape, dtype, counts)
+    }
+
+    /// Gives each rank its run of `counts` from `root`, which alone has an input.
+    pub const fn scatter(shape: Shape<'a>, dtype: DType, counts: Partition<'a>, root: u32) -> Self {
+        Self::moving(Collective::Scatter { root }, shape, dtype, counts)
+    }
+
+    /// Every rank cuts its input by `counts`, and sends run `r` to rank `r`. An output holds what
+    /// came from rank 0, then from rank 1, and so on. It is never in place.
+    pub const fn all_to_all(shape: Shape<'a>, dtype: DType, counts: Partition<'a>) -> Self {
+        Self::moving(Collective::AllToAll, shape, dtype, counts)
+    }
+
+    /// An all-to-all in which each rank cuts its input in its own way. Part `s × ranks + r` of
+    /// `matrix` is what rank `s` sends to rank `r`, and may be empty.
+    ///
+    /// ```
+    /// use shardwright_det_pipeline::{DType, Job, Partition, Shape};
+    ///
+    /// // Rank 0 keeps 2 elements and sends 1. Rank 1 sends nothing and keeps 4.
+    /// let matrix = Partition::from_ends(&[2, 3, 3, 7])?;
+    /// let schedule = Job::all_to_all_v(Shape::new(1, 2)?, DType::U8, matrix).lower()?;
+    /// assert_eq!(schedule.rank(1)?.buffer_sizes().output_bytes, 1 + 4);
+    /// # Ok::<(), shardwright_det_pipeline::Error>(())
+    /// ```
+    pub const fn all_to_all_v(shape: Shape<'a>, dtype: DType, matrix: Partition<'a>) -> Self {
+        Self::moving(Collective::AllToAllV, shape, dtype, matrix)
+    }
+
+    const fn moving(
+        collective: Collective,
+        shape: Shape<'a>,
+        dtype: DType,
+        counts: Partition<'a>,
+    ) -> Self {
+        let job = Self::new(collective, shape, Reduction::sum(dtype), counts.total());
         Self {
             counts: Some(counts),
             ..job
@@ -159,7 +174,7 @@ impl<'a> Job<'a> {
     }
 
     /// Chooses one buffer of the whole length for both input and output. A rank's own run of a
-    /// reduce-scatter or an all-gather then sits at its place in that buffer.
+    /// reduce-scatter, all-gather, gather or scatter then sits at its place in that buffer.
     pub const fn with_in_place(self, in_place: bool) -> Self {
         Self { in_place, ..self }
     }
@@ -192,6 +207,25 @@ impl<'a> Job<'a> {
     pub const fn with_scratch_cap(self, bytes: u64) -> Self {
         Self {
             scratch_cap: bytes,
+            ..self
+        }
+    }
+
+    /// Limits what a rank handles of one chunk in one pass, so that data which one stage writes is
+    /// still in a cache when the next reads it. A piece always has at least one element.
+    pub const fn with_piece_cap(self, bytes: u64) -> Self {
+        Self {
+            piece_cap: bytes,
+            ..self
+        }
+    }
+
+    /// Whether, with [`Access::Everything`], a rank writes its result into the outputs of its
+    /// neighbours, as it does by default. If not, they fetch it in one more stage, and no rank ever
+    /// writes to another's memory.
+    pub const fn with_pushed_results(self, pushes_results: bool) -> Self {
+        Self {
+            pushes_results,
             ..self
         }
     }
@@ -242,7 +276,8 @@ impl<'a> Job<'a> {
         self.reduction
     }
 
-    /// The length of the whole buffer.
+    /// The length of the whole buffer: for an all-to-all, of one rank's input, or with a matrix of
+    /// counts, of all inputs together.
     pub const fn elements(&self) -> u64 {
         self.elements
     }
@@ -270,10 +305,7 @@ impl<'a> Job<'a> {
     }
 
     pub(crate) const fn reduces(&self) -> bool {
-        matches!(
-            self.collective,
-            Collective::AllReduce | Collective::ReduceScatter
-        )
+        self.collective.reduces()
     }
 
     #[inline]
@@ -281,66 +313,6 @@ impl<'a> Job<'a> {
         match self.leaves {
             Some(leaves) => leaves,
             None => Partition::equal(self.shape.ranks(), 1),
-        }
-    }
-
-    /// The leaves of each input of `rank`.
-    #[inline]
-    pub(crate) fn input_subtrees(&self, rank: u32) -> Subtrees {
-        let leaves = self.leaves();
-        Subtrees {
-            run: leaves.range(rank),
-            total: leaves.total(),
-        }
-    }
-
-    pub(crate) const fn input_dtype(&self) -> DType {
-        match self.leaves {
-            Some(_) => self.reduction.partial_dtype(),
-            None => self.reduction.dtype(),
-        }
-    }
-
-    /// The elements that `rank` brings.
-    #[inline]
-    pub(crate) fn brought(&self, rank: u32) -> Range<u64> {
-        match (self.collective, &self.counts) {
-            (Collective::AllGather, Some(counts)) => counts.range(rank),
-            (Collective::Broadcast { root }, _) if root != rank => 0..0,
-            _ => 0..self.elements,
-        }
-    }
-
-    /// The elements of the result that `rank` gets.
-    #[inline]
-    pub(crate) fn received(&self, rank: u32) -> Range<u64> {
-        match (self.collective, &self.counts) {
-            (Collective::ReduceScatter, Some(counts)) => counts.range(rank),
-            _ => 0..self.elements,
-        }
-    }
-
-    /// The elements that the output buffer of `rank` has room for.
-    #[inline]
-    pub(crate) fn output_elements(&self, rank: u32) -> Range<u64> {
-        if self.in_place {
-            0..self.elements
-        } else {
-            self.received(rank)
-        }
-    }
-
-    pub(crate) fn buffer_sizes(&self, rank: u32, scratch_bytes: u64) -> BufferSizes {
-        let (input, output) = (self.brought(rank), self.output_elements(rank));
-        BufferSizes {
-            inputs: if self.in_place {
-                0
-            } else {
-                self.input_subtrees(rank).count() as u8
-            },
-            input_bytes: (input.end - input.start) * self.input_dtype().size(),
-            output_bytes: (output.end - output.start) * self.reduction.dtype().size(),
-            scratch_bytes,
         }
     }
 
@@ -353,7 +325,19 @@ impl<'a> Job<'a> {
 
     pub(crate) fn check(&self) -> Result<(), Error> {
         let ranks = self.shape.ranks();
-        for given in [&self.counts, &self.leaves].into_iter().flatten() {
+        let matrix = self
+            .counts
+            .filter(|_| self.collective == Collective::AllToAllV);
+        if let Some(parts) = matrix.map(|matrix| matrix.parts())
+            && ranks.checked_mul(ranks) != Some(parts)
+        {
+            return Err(Error::MatrixSize { parts, ranks });
+        }
+        if self.in_place && self.collective.is_all_to_all() {
+            return Err(Error::AllToAllInPlace);
+        }
+        let counts = self.counts.filter(|_| matrix.is_none());
+        for given in [&counts, &self.leaves].into_iter().flatten() {
             if given.parts() != ranks {
                 return Err(Error::PartsDiffer {
                     parts: given.parts(),
@@ -361,7 +345,7 @@ impl<'a> Job<'a> {
                 });
             }
         }
-        if let Collective::Broadcast { root } = self.collective {
+        if let Some(root) = self.collective.root() {
             self.shape.checked_seat(root)?;
         }
         if self.leaves.is_some() && (self.in_place || !self.reduces()) {
@@ -391,9 +375,15 @@ impl<'a> Job<'a> {
                 streams: self.streams,
             });
         }
+        // Each rank of an all-to-all brings other elements, and one rank may get them all.
+        let buffers = if self.collective == Collective::AllToAll {
+            ranks.into()
+        } else {
+            1
+        };
         match self
             .elements
-            .checked_mul(self.reduction.partial_dtype().size())
+            .checked_mul(buffers * self.reduction.partial_dtype().size())
         {
             Some(bytes) if bytes <= i64::MAX as u64 => Ok(()),
             _ => Err(self.too_long()),

@@ -7,9 +7,11 @@ extern crate alloc;
 
 mod accumulator;
 pub mod arithmetic;
+mod collective;
 mod element;
 mod error;
 mod execute;
+mod holdings;
 mod job;
 pub mod lowered;
 mod partition;
@@ -28,10 +30,11 @@ mod timeline;
 mod verify;
 
 pub use accumulator::{Accumulator, Fold, LeafRun};
+pub use collective::Collective;
 pub use element::{DType, Op, Reduction};
 pub use error::Error;
 pub use execute::{ExecuteError, Transport, execute};
-pub use job::{Collective, Form, Job};
+pub use job::{Form, Job};
 pub use lowered::Lowered;
 pub use partition::Partition;
 pub use region::{Buffer, BufferSizes, Region};

@@ -96,10 +96,12 @@ impl<'de> serde::Deserialize<'de> for Promise {
         use serde::de::Error as _;
         let promise = Self::deserialize(deserializer)?;
         let job = promise.checked_job().map_err(D::Error::custom)?;
-        let has_counts = matches!(
-            job.collective,
-            Collective::ReduceScatter | Collective::AllGather
-        );
+        let has_counts = job.collective.is_pairwise()
+            || matches!(
+                job.collective,
+                Collective::ReduceScatter | Collective::AllGather
+            );
+
         if job.counts.map(|counts| counts.total()) != has_counts.then_some(job.elements) {
             return Err(D::Error::custom(
                 "count_ends do not fit the collective and its elements",

@@ -5,9 +5,11 @@
 //! them as we have devices); a server's own block comes last. For each block, a server spreads
 //! its inputs so that one device has all of one chunk, reduces them to its maximal subtrees, and
 //! sends those to the chunk's owner, which adds up the total. Gathering runs the same routes
-//! backwards.
+//! backwards, and a reduce gathers along those that lead to its root. `broadcast` and `pairwise`
+//! have routes of their own.
 
 mod broadcast;
+mod pairwise;
 mod routes;
 mod slots;
 mod stages;
@@ -157,14 +159,18 @@ impl<'a> Plan<'a> {
                 needed: bytes_per_element,
             });
         }
-        self.piece = self.chunk.min(if most < unit {
-            most
-        } else {
-            most - most % unit
-        });
-        if job.scratch_cap == u64::MAX && self.piece < self.chunk {
+        let aligned = |most: u64| {
+            if most < unit {
+                most
+            } else {
+                most - most % unit
+            }
+        };
+        if job.scratch_cap == u64::MAX && aligned(most) < self.chunk {
             return Err(job.too_long());
         }
+        let cached = (job.piece_cap / job.reduction.dtype().size()).max(1);
+        self.piece = self.chunk.min(aligned(most.min(cached)));
         self.scratch_bytes = self.piece * bytes_per_element;
         self.stages_per_pass = self.count_stages();
         let passes = longest.div_ceil(self.piece.max(1));
@@ -184,6 +190,19 @@ impl<'a> Plan<'a> {
         self.job.shape.servers() == 1
             && self.medium != Medium::Messages
             && (self.form != Form::Small || self.is_staged())
+    }
+
+    /// The one rank that gets the result, if the job is a reduce.
+    fn only_receiver(&self) -> Option<Seat> {
+        match self.job.collective {
+            Collective::Reduce { root } => Some(self.job.shape.seat(root)),
+            _ => None,
+        }
+    }
+
+    /// Whether finished pieces wait in scratch: where outputs are out of reach, or absent.
+    fn relays_in_scratch(&self) -> bool {
+        self.is_staged() || matches!(self.job.collective, Collective::Reduce { .. })
     }
 
     fn widens(&self) -> bool {
@@ -231,6 +250,12 @@ impl<'a> Plan<'a> {
                 start..start.saturating_add(self.chunk).min(elements)
             }
         };
+        self.piece_in(chunk, pass)
+    }
+
+    /// The elements of `chunk` that `pass` handles, if any.
+    #[inline]
+    fn piece_in(&self, chunk: Range<u64>, pass: u64) -> Option<Range<u64>> {
         let start = chunk.start.saturating_add(pass * self.piece);
         (start < chunk.end).then(|| start..chunk.end.min(start.saturating_add(self.piece)))
     }

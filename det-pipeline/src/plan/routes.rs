@@ -2,6 +2,7 @@
 
 use core::ops::Range;
 
+use super::pairwise::Phase;
 use super::stages::Block;
 use super::{Medium, Plan, Stage};
 use crate::shape::Seat;
@@ -47,7 +48,7 @@ impl Plan<'_> {
         spread.max(if exchanges {
             self.server_parts
         } else {
-            gathers.into()
+            (gathers || stage.phase == Some(Phase::Move)).into()
         })
     }
 
@@ -57,6 +58,8 @@ impl Plan<'_> {
         let local = me.server_ranks();
         let ranges = if stage.exchange_all {
             [0..local.start, local.end..self.job.shape.ranks(), 0..0]
+        } else if stage.phase == Some(Phase::Move) {
+            [self.pairwise_peers(me), 0..0, 0..0]
         } else if let Some(hop) = stage.hop {
             [self.hop_peers(hop, me), 0..0, 0..0]
         } else {
@@ -88,6 +91,8 @@ impl Plan<'_> {
     pub fn route(&self, stage: &Stage, round: u8, from: Seat, to: Seat) -> Option<Route> {
         if let Some(hop) = stage.hop {
             self.hop_route(stage.pass, hop, from, to)
+        } else if stage.phase.is_some() {
+            self.pairwise_route(stage.pass, from, to)
         } else if from.server != to.server {
             match stage.fetch {
                 Some(block) => self.fetch_route(stage.pass, block, from, to),
@@ -124,6 +129,12 @@ impl Plan<'_> {
     }
 
     fn fetch_route(&self, pass: u64, block: Block, from: Seat, to: Seat) -> Option<Route> {
+        if self
+            .only_receiver()
+            .is_some_and(|root| root.server != to.server)
+        {
+            return None;
+        }
         self.owner_for(to, block).filter(|&owner| owner == from)?;
         let piece = self.piece_of(from.rank, pass)?;
         let source = self.finished(from, self.own_block(), &piece);
@@ -135,6 +146,9 @@ impl Plan<'_> {
 
     #[inline]
     fn share_route(&self, pass: u64, block: Block, from: Seat, to: Seat) -> Option<Route> {
+        if self.only_receiver().is_some_and(|root| root != to) {
+            return None;
+        }
         let piece = self.piece_of(self.owner_for(from, block)?.rank, pass)?;
         let source = self.finished(from, block, &piece);
         Some(Route {
@@ -146,7 +160,7 @@ impl Plan<'_> {
     /// Where others find the finished piece that `agent` handles in `block`.
     #[inline]
     fn finished(&self, agent: Seat, block: Block, piece: &Range<u64>) -> Region {
-        if self.is_staged() {
+        if self.relays_in_scratch() {
             self.relay(block, piece.end - piece.start)
         } else if block.distance == 0 && self.job.collective == Collective::AllGather {
             self.input(agent.rank, 0, piece)
@@ -192,8 +206,16 @@ impl Plan<'_> {
         } else {
             None
         };
+        let peers = match stage.phase {
+            None => 0..0,
+            Some(Phase::Move) => me.rank..me.rank + 1,
+            Some(Phase::Pack | Phase::Unpack) => self.pairwise_peers(me),
+        };
+        let pairwise =
+            peers.filter_map(move |peer| self.pairwise_copy(stage.pass, stage.phase?, me, peer));
         staged
             .chain(collected)
+            .chain(pairwise)
             .chain(own.filter(|route| route.source != route.target))
     }
 

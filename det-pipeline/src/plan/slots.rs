@@ -23,6 +23,12 @@ pub(super) struct Slots {
 
 impl Slots {
     pub fn new(plan: &Plan<'_>) -> Self {
+        if plan.job.collective.is_pairwise() {
+            return Self {
+                count: plan.pairwise_slot_count(),
+                ..Self::default()
+            };
+        }
         let shape = &plan.job.shape;
         let (servers, devices) = (u64::from(shape.servers()), u64::from(shape.most_devices()));
         let (reduces, staged) = (plan.job.reduces(), plan.is_staged());
@@ -62,7 +68,9 @@ impl Slots {
         let relay = arrived + senders * parts;
         let relays = match plan.job.collective {
             Collective::Broadcast { .. } if staged => plan.lanes().into(),
-            _ if staged && plan.gathers() && !plan.returns_in_slots() => blocks.min(3),
+            _ if plan.relays_in_scratch() && plan.gathers() && !plan.returns_in_slots() => {
+                blocks.min(3)
+            }
             _ => 0,
         };
         Self {

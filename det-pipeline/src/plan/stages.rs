@@ -1,5 +1,6 @@
 //! What happens when, and between which servers.
 
+use super::pairwise::Phase;
 use super::{Medium, Plan};
 use crate::shape::Seat;
 use crate::{Access, Collective, Form};
@@ -39,6 +40,8 @@ pub(crate) struct Stage {
     pub collect: bool,
     /// A step of a broadcast.
     pub hop: Option<u32>,
+    /// A step of an all-to-all, a gather or a scatter.
+    pub phase: Option<Phase>,
 }
 
 impl Plan<'_> {
@@ -120,25 +123,39 @@ impl Plan<'_> {
 
     /// Whether the final reduction itself writes to the whole server.
     pub(super) fn total_is_shared(&self) -> bool {
-        self.medium == Medium::Memory(Access::Everything) && self.job.reduces() && self.gathers()
+        self.medium == Medium::Memory(Access::Everything)
+            && self.job.pushes_results
+            && self.all_gather_a_sum()
     }
 
     /// Whether the reduction overwrites each staged input with the result. A cache line then only
     /// moves from core to core and back, and is never shared and invalidated, which halves the time.
     pub fn returns_in_slots(&self) -> bool {
         let same_type = self.job.input_dtype() == self.job.reduction.dtype();
-        self.is_staged() && self.is_fused() && self.job.reduces() && self.gathers() && same_type
+        self.is_staged() && self.is_fused() && self.all_gather_a_sum() && same_type
+    }
+
+    fn all_gather_a_sum(&self) -> bool {
+        self.job.collective == Collective::AllReduce && self.gathers()
     }
 
     pub(super) fn gathers(&self) -> bool {
         match self.job.collective {
             Collective::AllReduce => self.form != Form::Small,
-            Collective::AllGather => true,
-            Collective::ReduceScatter | Collective::Broadcast { .. } => false,
+            Collective::AllGather | Collective::Reduce { .. } => true,
+            Collective::ReduceScatter
+            | Collective::Broadcast { .. }
+            | Collective::Gather { .. }
+            | Collective::Scatter { .. }
+            | Collective::AllToAll
+            | Collective::AllToAllV => false,
         }
     }
 
     pub(super) fn count_stages(&self) -> u64 {
+        if self.job.collective.is_pairwise() {
+            return self.phases().len() as u64;
+        }
         let after = if let Collective::Broadcast { .. } = self.job.collective {
             self.hop_count().into()
         } else if !self.gathers() || (self.total_is_shared() && self.is_fused()) {
@@ -159,7 +176,9 @@ impl Plan<'_> {
         stage.pass = index / self.stages_per_pass;
         let step = index % self.stages_per_pass;
         let before_gather = self.stages_before_gather();
-        if let Some(step) = step.checked_sub(before_gather) {
+        if self.job.collective.is_pairwise() {
+            stage.phase = Some(self.phases()[step as usize]);
+        } else if let Some(step) = step.checked_sub(before_gather) {
             if self.returns_in_slots() {
                 stage.collect = true;
             } else if self.gathers() {

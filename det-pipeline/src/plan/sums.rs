@@ -164,6 +164,9 @@ impl Sum<'_> {
                 0 => plan.arrived(me, me.server, part, self.len()),
                 _ => plan.outgoing(block, part, self.len()),
             },
+            _ if plan.only_receiver().is_some_and(|root| root != me) => {
+                plan.relay(plan.own_block(), self.len())
+            }
             _ => plan.output(me.rank, &self.piece()),
         }
     }
@@ -171,7 +174,7 @@ impl Sum<'_> {
     #[inline]
     pub fn publish(&self) -> Option<Publish> {
         let plan = self.plan;
-        if !self.is_total || !plan.gathers() {
+        if !self.is_total || !plan.gathers() || plan.only_receiver().is_some() {
             None
         } else if plan.returns_in_slots() {
             let slot = plan.staged_input(plan.own_block(), self.me.device(), 0, self.len());
@@ -179,7 +182,8 @@ impl Sum<'_> {
         } else if plan.is_staged() {
             Some(Publish::Own(plan.relay(plan.own_block(), self.len())))
         } else {
-            (self.me.devices > 1).then_some(Publish::Neighbours(self.target()))
+            (plan.total_is_shared() && self.me.devices > 1)
+                .then_some(Publish::Neighbours(self.target()))
         }
     }
 

@@ -283,41 +283,55 @@ impl<'j> Memory<'j> {
 
     /// Checks that every rank has its result, after `stages` stages.
     pub fn check_results(&self, stages: usize) -> Result<(), Unsound> {
-        for rank in 0..self.job.shape.ranks() {
-            let elements = self.job.received(rank);
-            if elements.is_empty() {
-                continue;
-            }
+        let job = &self.job;
+        for rank in 0..job.shape.ranks() {
             let end = Position {
                 rank,
                 stage: stages,
                 step: 0,
             };
-            let mut region = Region {
-                buffer: Buffer::Output,
-                dtype: self.job.reduction.dtype(),
-                start: elements.start - self.job.output_elements(rank).start,
-                len: elements.end - elements.start,
-            };
-            let mut expected = elements.start;
-            for run in self.read(end, rank, region)? {
-                region.len = run.len;
-                let at = run.writer.unwrap_or(end);
-                if let Some(leaves) = run.leaves {
-                    return Err(at.blame(region, Flaw::Incomplete { leaves }));
+            if job.collective.is_all_to_all() {
+                let mut start = 0;
+                for segment in (0..job.shape.ranks()).map(|from| job.segment(from, rank)) {
+                    self.check_output(end, start, segment.clone())?;
+                    start += segment.end - segment.start;
                 }
-                if run.element != expected {
-                    return Err(at.blame(
-                        region,
-                        Flaw::Misplaced {
-                            found: run.element,
-                            expected,
-                        },
-                    ));
-                }
-                expected += run.len;
-                region.start += run.len;
+            } else {
+                let elements = job.received(rank);
+                self.check_output(
+                    end,
+                    elements.start - job.output_elements(rank).start,
+                    elements,
+                )?;
             }
+        }
+        Ok(())
+    }
+
+    /// Checks that a rank's output holds the finished `elements`, from `start` on.
+    fn check_output(&self, end: Position, start: u64, elements: Range<u64>) -> Result<(), Unsound> {
+        if elements.is_empty() {
+            return Ok(());
+        }
+        let mut region = Region {
+            buffer: Buffer::Output,
+            dtype: self.job.reduction.dtype(),
+            start,
+            len: elements.end - elements.start,
+        };
+        let mut expected = elements.start;
+        for run in self.read(end, end.rank, region)? {
+            region.len = run.len;
+            let at = run.writer.unwrap_or(end);
+            if let Some(leaves) = run.leaves {
+                return Err(at.blame(region, Flaw::Incomplete { leaves }));
+            }
+            if run.element != expected {
+                let found = run.element;
+                return Err(at.blame(region, Flaw::Misplaced { found, expected }));
+            }
+            expected += run.len;
+            region.start += run.len;
         }
         Ok(())
     }

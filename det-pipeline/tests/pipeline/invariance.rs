@@ -11,7 +11,7 @@ use crate::cluster::{run, run_dealt, run_leaves};
 use crate::ends;
 use crate::oracle::{awkward_leaves, reduce, rounded, to_bytes, value};
 
-fn reductions() -> impl Strategy<Value = Reduction> {
+pub fn reductions() -> impl Strategy<Value = Reduction> {
     let dtypes = prop_oneof![3 => select(&DType::ALL[..4]), 1 => select(DType::ALL)];
     let ops = prop_oneof![Just(Op::Sum), select(Op::ALL)];
     (dtypes, ops, any::<bool>()).prop_map(|(dtype, op, wide)| {
@@ -26,34 +26,44 @@ fn reductions() -> impl Strategy<Value = Reduction> {
 
 /// Settings that may change the steps and never the bits.
 #[derive(Clone, Copy, Debug)]
-struct Tuning {
+pub struct Tuning {
     form: Form,
     alignment: u32,
     streams: u8,
     elements_per_pass: u64,
+    piece_cap: u64,
+    pushes_results: bool,
 }
 
-fn tunings() -> impl Strategy<Value = Tuning> {
+pub fn tunings() -> impl Strategy<Value = Tuning> {
     (
         select(Form::ALL),
         select(&[1, 8, 64][..]),
         1..6u8,
         select(&[1, 2, 7, 1000][..]),
+        select(&[0, 24, u64::MAX, u64::MAX][..]),
+        any::<bool>(),
     )
-        .prop_map(|(form, alignment, streams, elements_per_pass)| Tuning {
-            form,
-            alignment,
-            streams,
-            elements_per_pass,
-        })
+        .prop_map(
+            |(form, alignment, streams, elements_per_pass, piece_cap, pushes_results)| Tuning {
+                form,
+                alignment,
+                streams,
+                elements_per_pass,
+                piece_cap,
+                pushes_results,
+            },
+        )
 }
 
 impl Tuning {
     /// The tuned job, once the verifier has accepted it in all three of its forms.
-    fn proven<'a>(self, job: Job<'a>) -> Job<'a> {
+    pub fn proven<'a>(self, job: Job<'a>) -> Job<'a> {
         let job = job
             .with_form(self.form)
             .with_alignment(self.alignment)
+            .with_piece_cap(self.piece_cap)
+            .with_pushed_results(self.pushes_results)
             .with_streams(self.streams);
         let capped = |least: Option<Error>| match least {
             Some(Error::ScratchTooSmall { needed, .. }) => (

@@ -9,6 +9,7 @@ mod field_cases;
 mod invariance;
 mod oracle;
 mod refusals;
+mod rooted_and_pairwise;
 mod stored;
 mod sweep;
 

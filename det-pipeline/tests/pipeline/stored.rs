@@ -67,6 +67,9 @@ fn schedules_of_version_1_still_open_and_verify() {
         serde_json::from_str(include_str!("../stored/lowered-v1.json")).unwrap();
     assert_eq!(lowered.job().reduction(), job().reduction());
     lowered.verify().unwrap();
+    let all_to_all: LoweredListing =
+        serde_json::from_str(include_str!("../stored/all-to-all-v1.json")).unwrap();
+    all_to_all.verify().unwrap();
     for stored in [
         include_str!("../stored/shared-v1.json"),
         include_str!("../stored/staged-v1.json"),

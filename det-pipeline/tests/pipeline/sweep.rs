@@ -11,6 +11,11 @@ fn prove_all(servers: u32, devices: u32) -> usize {
     let mut jobs = vec![
         Job::all_gather(shape, DType::F32, counts),
         Job::broadcast(shape, DType::F32, elements, ranks / 2),
+        Job::gather(shape, DType::F32, counts, ranks / 2),
+        Job::scatter(shape, DType::F32, counts, ranks / 2),
+        Job::all_reduce(shape, sum, elements)
+            .with_form(Form::Serial)
+            .with_pushed_results(false),
     ];
     for &order in Order::ALL {
         jobs.extend(Form::ALL.iter().map(|&form| {
@@ -18,16 +23,20 @@ fn prove_all(servers: u32, devices: u32) -> usize {
                 .with_order(order)
                 .with_form(form)
         }));
-        let scatter = Job::reduce_scatter(shape, sum, counts).with_order(order);
-        jobs.extend([
-            scatter.with_form(Form::Serial),
-            scatter.with_form(Form::Pipelined),
-        ]);
+        for job in [
+            Job::reduce_scatter(shape, sum, counts),
+            Job::reduce(shape, sum, elements, ranks / 2),
+        ] {
+            jobs.extend(
+                [Form::Serial, Form::Pipelined].map(|form| job.with_order(order).with_form(form)),
+            );
+        }
     }
     let mut proved = 0;
     for job in jobs
         .into_iter()
         .flat_map(|job| [job, job.with_in_place(true)])
+        .chain([Job::all_to_all(shape, DType::F32, counts)])
     {
         let shared = [Access::Everything, Access::ScratchOnly]
             .map(|access| job.schedule(access).unwrap().list().verify());

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use shardwright_det_pipeline::lowered::{Action, Batch, Direction, EXCHANGE_STREAM, Step, Streams};
-use shardwright_det_pipeline::{Buffer, BufferSizes, Collective, Job, Lowered, Op, Region};
+use shardwright_det_pipeline::{Buffer, BufferSizes, Job, Lowered, Op, Region};
 
 use super::stream::Queue;
 use super::types::{hccl_type, reduce_kind, reducible_type};
@@ -139,10 +139,7 @@ fn assign(
     kernels: Option<&dyn Kernels>,
 ) -> Result<[bool; 3], Error> {
     let (reduction, mut taken) = (job.reduction(), [false; 3]);
-    if !matches!(
-        job.collective(),
-        Collective::AllReduce | Collective::ReduceScatter
-    ) {
+    if !job.collective().reduces() {
         return Ok(taken);
     }
     let is_wide = reduction.dtype() != reduction.partial_dtype();

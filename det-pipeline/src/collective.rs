@@ -1,0 +1,90 @@
+//! The kinds of collective.
+
+use core::fmt;
+
+/// The kind of a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
+#[non_exhaustive]
+pub enum Collective {
+    /// Every rank gets the whole reduction.
+    AllReduce,
+    /// Every rank gets its own run of the reduction.
+    ReduceScatter,
+    /// Every rank gets every rank's run.
+    AllGather,
+    /// Every rank gets one rank's buffer.
+    Broadcast {
+        /// The rank that has it.
+        root: u32,
+    },
+    /// One rank gets the whole reduction.
+    Reduce {
+        /// The rank that gets it.
+        root: u32,
+    },
+    /// One rank gets every rank's run.
+    Gather {
+        /// The rank that gets them.
+        root: u32,
+    },
+    /// Every rank gets its own run of one rank's buffer.
+    Scatter {
+        /// The rank that has it.
+        root: u32,
+    },
+    /// Every rank gets its own run of every rank's buffer, and all buffers are cut alike.
+    AllToAll,
+    /// An all-to-all in which each pair of ranks has a count of its own.
+    AllToAllV,
+}
+
+impl Collective {
+    /// Whether it combines elements. The others move bits unchanged.
+    pub const fn reduces(self) -> bool {
+        matches!(
+            self,
+            Self::AllReduce | Self::ReduceScatter | Self::Reduce { .. }
+        )
+    }
+
+    /// The one rank that has all the data, or gets it.
+    pub const fn root(self) -> Option<u32> {
+        match self {
+            Self::Broadcast { root }
+            | Self::Reduce { root }
+            | Self::Gather { root }
+            | Self::Scatter { root } => Some(root),
+            Self::AllReduce
+            | Self::ReduceScatter
+            | Self::AllGather
+            | Self::AllToAll
+            | Self::AllToAllV => None,
+        }
+    }
+
+    pub(crate) const fn is_all_to_all(self) -> bool {
+        matches!(self, Self::AllToAll | Self::AllToAllV)
+    }
+
+    /// Whether each element goes from one rank to exactly one other.
+    pub(crate) const fn is_pairwise(self) -> bool {
+        self.is_all_to_all() || matches!(self, Self::Gather { .. } | Self::Scatter { .. })
+    }
+}
+
+impl fmt::Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AllReduce => f.write_str("all-reduce"),
+            Self::ReduceScatter => f.write_str("reduce-scatter"),
+            Self::AllGather => f.write_str("all-gather"),
+            Self::Broadcast { root } => write!(f, "broadcast from rank {root}"),
+            Self::Reduce { root } => write!(f, "reduce to rank {root}"),
+            Self::Gather { root } => write!(f, "gather to rank {root}"),
+            Self::Scatter { root } => write!(f, "scatter from rank {root}"),
+            Self::AllToAll | Self::AllToAllV => f.write_str("all-to-all"),
+        }
+    }
+}

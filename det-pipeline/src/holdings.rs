@@ -1,0 +1,100 @@
+//! Which elements each rank brings to a job, and which it gets.
+//!
+//! Elements are numbered by their place in the job's whole buffer. For an all-to-all, that is the
+//! inputs of all ranks one after the other.
+
+use core::ops::Range;
+
+use crate::tree::Subtrees;
+use crate::{BufferSizes, Collective, DType, Job};
+
+impl Job<'_> {
+    /// The leaves of each input of `rank`.
+    #[inline]
+    pub(crate) fn input_subtrees(&self, rank: u32) -> Subtrees {
+        let leaves = self.leaves();
+        Subtrees {
+            run: leaves.range(rank),
+            total: leaves.total(),
+        }
+    }
+
+    pub(crate) const fn input_dtype(&self) -> DType {
+        match self.leaves {
+            Some(_) => self.reduction.partial_dtype(),
+            None => self.reduction.dtype(),
+        }
+    }
+
+    /// The elements that `rank` brings.
+    #[inline]
+    pub(crate) fn brought(&self, rank: u32) -> Range<u64> {
+        use Collective::{AllGather, AllToAll, AllToAllV, Broadcast, Gather, Scatter};
+        match (self.collective, &self.counts) {
+            (AllGather | Gather { .. }, Some(counts)) => counts.range(rank),
+            (Broadcast { root } | Scatter { root }, _) if root != rank => 0..0,
+            (AllToAll | AllToAllV, _) => {
+                self.segment(rank, 0).start..self.segment(rank, self.shape.ranks() - 1).end
+            }
+            _ => 0..self.elements,
+        }
+    }
+
+    /// The elements that an all-to-all, a gather or a scatter moves between two ranks.
+    #[inline]
+    pub(crate) fn segment(&self, from: u32, to: u32) -> Range<u64> {
+        match (self.collective, &self.counts) {
+            (Collective::AllToAll, Some(counts)) => {
+                let input_start = u64::from(from) * self.elements;
+                input_start + counts.start(to)..input_start + counts.start(to + 1)
+            }
+            (Collective::AllToAllV, Some(matrix)) => matrix.range(from * self.shape.ranks() + to),
+            (Collective::Gather { root }, Some(counts)) if to == root => counts.range(from),
+            (Collective::Scatter { root }, Some(counts)) if from == root => counts.range(to),
+            _ => 0..0,
+        }
+    }
+
+    /// The elements of the result that `rank` gets. Those of an all-to-all are not consecutive, so
+    /// for it these are their places in the output.
+    #[inline]
+    pub(crate) fn received(&self, rank: u32) -> Range<u64> {
+        use Collective::{AllToAll, AllToAllV, Gather, Reduce, ReduceScatter, Scatter};
+        let ranks = self.shape.ranks();
+        match (self.collective, &self.counts) {
+            (ReduceScatter | Scatter { .. }, Some(counts)) => counts.range(rank),
+            (Reduce { root } | Gather { root }, _) if root != rank => 0..0,
+            (AllToAll, Some(counts)) => 0..u64::from(ranks) * counts.count(rank),
+            (AllToAllV, Some(matrix)) => {
+                0..(0..ranks)
+                    .map(|from| matrix.count(from * ranks + rank))
+                    .sum()
+            }
+            _ => 0..self.elements,
+        }
+    }
+
+    /// The elements that the output buffer of `rank` has room for.
+    #[inline]
+    pub(crate) fn output_elements(&self, rank: u32) -> Range<u64> {
+        if self.in_place {
+            0..self.elements
+        } else {
+            self.received(rank)
+        }
+    }
+
+    pub(crate) fn buffer_sizes(&self, rank: u32, scratch_bytes: u64) -> BufferSizes {
+        let (input, output) = (self.brought(rank), self.output_elements(rank));
+        BufferSizes {
+            inputs: if self.in_place {
+                0
+            } else {
+                self.input_subtrees(rank).count() as u8
+            },
+            input_bytes: (input.end - input.start) * self.input_dtype().size(),
+            output_bytes: (output.end - output.start) * self.reduction.dtype().size(),
+            scratch_bytes,
+        }
+    }
+}
