@@ -124,6 +124,12 @@ pub enum LayoutError {
     },
     /// The sizes multiply to more ranks than a `u32` counts.
     TooManyRanks,
+    /// A shard group does not divide the replicas.
+    #[non_exhaustive]
+    ShardGroup { shards: u32, replicas: u32 },
+    /// In this order, another axis lies between `cp` and `dp`, and a shard group would end inside a `run` of the faster.
+    #[non_exhaustive]
+    ShardGroupAcrossAxes { shards: u32, run: u32 },
 }
 
 impl fmt::Display for LayoutError {
@@ -154,6 +160,15 @@ impl fmt::Display for LayoutError {
                  put pp last in the axis order"
             ),
             Self::TooManyRanks => write!(f, "the mesh has more than {} ranks", u32::MAX),
+            Self::ShardGroup { shards, replicas } => write!(
+                f,
+                "the shard group is {shards}, which does not divide the {replicas} replicas"
+            ),
+            Self::ShardGroupAcrossAxes { shards, run } => write!(
+                f,
+                "this axis order puts replicas in runs of {run}, and a shard group of {shards} neither divides those nor \
+                 is a multiple of them; put cp and dp side by side"
+            ),
         }
     }
 }

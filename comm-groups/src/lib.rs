@@ -19,6 +19,7 @@ mod meshes;
 mod options;
 mod order;
 mod plan;
+mod sharding;
 #[cfg(feature = "serde")]
 mod stored;
 mod text;

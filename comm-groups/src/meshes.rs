@@ -1,8 +1,10 @@
 //! The dense and the expert mesh of a job, and their groups by name.
 
+use shardwright_topology::order::expert_shard_group;
 use shardwright_topology::{Mesh, Rank};
 
 use crate::order::AXES;
+use crate::sharding::{REPLICATE, SHARD, split_replicas};
 use crate::{AxisOrder, Family, LayoutError, Text};
 
 /// The degrees that a user chooses. Data parallelism takes the ranks that remain.
@@ -51,6 +53,8 @@ pub struct Meshes {
     dense: Mesh,
     expert: Mesh,
     order: AxisOrder,
+    pub(crate) shard_group: Option<u32>,
+    pub(crate) expert_shard_group: Option<u32>,
 }
 
 impl Meshes {
@@ -102,7 +106,80 @@ impl Meshes {
             dense,
             expert,
             order,
+            shard_group: None,
+            expert_shard_group: None,
         })
+    }
+
+    /// The same meshes under HSDP: `shards` neighbours among the `dp × cp` replicas share one copy of the model. Experts
+    /// are sharded within the same block of ranks.
+    ///
+    /// ```
+    /// use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism, Rank};
+    ///
+    /// let meshes = Meshes::new(16, Parallelism::default(), AxisOrder::default())?.with_shard_group(8)?;
+    /// let group = |name| meshes.family(name).map(|family| family.group_of(Rank(9)).unwrap().1.to_string());
+    /// assert_eq!(group("dp-shard")?, "8-15");
+    /// assert_eq!(group("dp-replicate")?, "1, 9");
+    /// # Ok::<(), shardwright_comm_groups::LayoutError>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `shards` is 0 or does not divide the replicas, or the order parts `cp` from `dp` where it cannot follow.
+    pub fn with_shard_group(self, shards: u32) -> Result<Self, LayoutError> {
+        split_replicas(&self.dense, shards)?;
+        Ok(Self {
+            shard_group: Some(shards),
+            ..self
+        })
+    }
+
+    /// Sets how many of an expert's `edp` replicas share one copy of it, whatever the shard group is.
+    ///
+    /// # Errors
+    /// If `shards` is 0 or does not divide `edp`.
+    pub fn with_expert_shard_group(self, shards: u32) -> Result<Self, LayoutError> {
+        split_replicas(&self.expert, shards)?;
+        Ok(Self {
+            expert_shard_group: Some(shards),
+            ..self
+        })
+    }
+
+    /// How many replicas share one copy of the dense layers: all `dp × cp`, unless a shard group is set.
+    pub fn shard_group(&self) -> u32 {
+        self.shard_group
+            .unwrap_or_else(|| self.dp() * size(&self.dense, "cp"))
+    }
+
+    /// How many replicas share one copy of an expert.
+    pub fn expert_shard_group(&self) -> u32 {
+        self.expert_shard_group.unwrap_or_else(|| {
+            let block = self.shard_group() * size(&self.dense, "tp");
+            let replica = size(&self.expert, "tp") * size(&self.expert, "ep");
+            expert_shard_group(block, replica, self.edp())
+        })
+    }
+
+    /// The dense mesh as FSDP sees it, with the axes `dp-shard` and `dp-replicate` in place of `cp` and `dp`.
+    pub fn sharded_dense(&self) -> Mesh {
+        split_replicas(&self.dense, self.shard_group()).unwrap_or(self.dense)
+    }
+
+    /// The same for the experts' mesh.
+    pub fn sharded_expert(&self) -> Mesh {
+        split_replicas(&self.expert, self.expert_shard_group()).unwrap_or(self.expert)
+    }
+
+    /// The names that HSDP adds to the usual ones. Experts have their own only where their mesh differs.
+    pub(crate) fn hsdp_names(&self) -> &'static [&'static str] {
+        let names = &[SHARD, REPLICATE, "edp-shard", "edp-replicate"];
+        let Parallelism { tp, ep, etp, .. } = self.degrees();
+        match (self.shard_group, self.expert_shard_group) {
+            (None, None) => &[],
+            (_, None) if ep == 1 && etp == Some(tp) => &names[..2],
+            _ => names,
+        }
     }
 
     /// The number of ranks.
@@ -153,6 +230,8 @@ impl Meshes {
     /// |---|---|
     /// | `tp`, `cp`, `dp`, `pp`, or several joined in any order, as in `dp-cp` | along those axes of the dense mesh |
     /// | a name with `ep`, `etp` or `edp` in it | along the expert mesh, where `tp` and `dp` mean `etp` and `edp` |
+    /// | `dp-shard`, `dp-replicate` | the replicas that share one copy of the dense layers; the ranks that hold the same shard of it |
+    /// | `edp-shard`, `edp-replicate` | the same for experts |
     /// | `embedding` | the first and the last rank of each pipeline |
     /// | `first-stage`, `last-stage` | one group: all the ranks of that stage |
     ///
@@ -173,6 +252,9 @@ impl Meshes {
             "embedding" => Some(self.family("pp")?.ends()),
             "first-stage" => stage(0),
             "last-stage" => stage(self.world() - 1),
+            SHARD | REPLICATE => Family::along(&self.sharded_dense(), &[name]).ok(),
+            "edp-shard" => Family::along(&self.sharded_expert(), &[SHARD]).ok(),
+            "edp-replicate" => Family::along(&self.sharded_expert(), &[REPLICATE]).ok(),
             _ => None,
         };
         if let Some(family) = special {

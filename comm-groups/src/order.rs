@@ -2,11 +2,14 @@
 
 use core::{fmt, str::FromStr};
 
-use shardwright_topology::Mesh;
+use shardwright_topology::{Mesh, ParallelAxis, order};
 
 use crate::{LayoutError, Text};
 
-pub(crate) const AXES: [&str; 5] = ["tp", "cp", "ep", "dp", "pp"];
+pub(crate) const AXES: [&str; 5] = {
+    let [a, b, c, d, e] = order::AXES;
+    [a.name(), b.name(), c.name(), d.name(), e.name()]
+};
 
 /// Which axes vary fastest, written as Megatron does: the default is `tp-cp-ep-dp-pp`. An axis of size 1 may be left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,7 +34,13 @@ impl AxisOrder {
     /// # Errors
     /// If a size is 0, an axis larger than 1 is left out, or there are too many ranks.
     pub fn mesh(&self, tp: u32, cp: u32, ep: u32, dp: u32, pp: u32) -> Result<Mesh, LayoutError> {
-        let sizes = [tp, cp, ep, dp, pp];
+        let sizes = order::AXES.map(|axis| match axis {
+            ParallelAxis::Tp => tp,
+            ParallelAxis::Cp => cp,
+            ParallelAxis::Ep => ep,
+            ParallelAxis::Dp => dp,
+            ParallelAxis::Pp => pp,
+        });
         let axes = self
             .axes
             .map(|axis| (AXES[usize::from(axis)], sizes[usize::from(axis)]));

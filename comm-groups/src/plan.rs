@@ -83,7 +83,7 @@ impl<'a> Plan<'a> {
         Ok(plan)
     }
 
-    /// Adds the families of [`Meshes::USUAL`].
+    /// Adds the families of [`Meshes::USUAL`], and those of HSDP if the meshes have a shard group.
     ///
     /// # Errors
     /// As [`add`](Self::add).
@@ -91,6 +91,7 @@ impl<'a> Plan<'a> {
         self.add_all(
             Meshes::USUAL
                 .iter()
+                .chain(meshes.hsdp_names())
                 .filter_map(|&name| Some((name, meshes.family(name).ok()?))),
             Options::default(),
         )

@@ -55,6 +55,10 @@ struct StoredMeshes {
     world: u32,
     degrees: Parallelism,
     order: AxisOrder,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    shard_group: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    expert_shard_group: Option<u32>,
 }
 
 impl Serialize for Meshes {
@@ -63,6 +67,8 @@ impl Serialize for Meshes {
             world: self.world(),
             degrees: self.degrees(),
             order: self.order(),
+            shard_group: self.shard_group,
+            expert_shard_group: self.expert_shard_group,
         }
         .serialize(serializer)
     }
@@ -71,6 +77,13 @@ impl Serialize for Meshes {
 impl<'de> Deserialize<'de> for Meshes {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let stored = StoredMeshes::deserialize(deserializer)?;
-        Self::new(stored.world, stored.degrees, stored.order).map_err(D::Error::custom)
+        let mut meshes = Self::new(stored.world, stored.degrees, stored.order);
+        if let Some(shards) = stored.shard_group {
+            meshes = meshes.and_then(|meshes| meshes.with_shard_group(shards));
+        }
+        if let Some(shards) = stored.expert_shard_group {
+            meshes = meshes.and_then(|meshes| meshes.with_expert_shard_group(shards));
+        }
+        meshes.map_err(D::Error::custom)
     }
 }

@@ -1,5 +1,7 @@
 //! The time that communication takes, before any of it is hidden.
 
+use shardwright_topology::ParallelAxis::{Cp, Ep, Pp, Tp};
+
 use crate::network::{Price, Route};
 use crate::split::{HALF, Replicas, Split};
 use crate::{Experts, Precision, Zero};
@@ -32,7 +34,7 @@ impl Split<'_> {
 
     /// One all-reduce of the residual stream over `tp`, or a gather and a scatter.
     pub fn tp_all_reduce(&self) -> f64 {
-        let route = Route::new(self.planner, self.layout.tp, 1);
+        let route = Route::new(self.planner, self.layout.tp, self.dense_stride(Tp));
         if self.layout.sequence_parallel {
             2.0 * route.ring().of(self.stream_bytes())
         } else {
@@ -45,16 +47,16 @@ impl Split<'_> {
             tp: 2.0 * tp_all_reduce,
             ..LayerExchange::default()
         };
-        let (tp, ring) = (self.layout.tp, self.layout.cp / self.ulysses);
+        let (stride, ring) = (self.dense_stride(Cp), self.layout.cp / self.ulysses);
         let kv_bytes = HALF * self.tokens * self.exchanged_kv_width();
         if self.ulysses > 1 {
-            let price = Route::new(self.planner, self.ulysses, tp).all_to_all(1.0);
+            let price = Route::new(self.planner, self.ulysses, stride).all_to_all(1.0);
             exchange.ulysses =
                 3.0 * price.latency + price.of(HALF * self.tokens * self.query_width() + kv_bytes);
         }
         if ring > 1 {
             exchange.ring = f64::from(ring - 1)
-                * Route::new(self.planner, ring, tp * self.ulysses)
+                * Route::new(self.planner, ring, stride * self.ulysses)
                     .neighbour()
                     .of(kv_bytes);
         }
@@ -64,7 +66,7 @@ impl Split<'_> {
     pub fn expert_exchange(&self, dense: &LayerExchange, experts: &Experts) -> LayerExchange {
         let (ep, etp) = (self.layout.ep, self.layout.etp);
         let bytes = HALF * self.expert_rows * self.hidden();
-        let route = Route::new(self.planner, ep, etp);
+        let route = Route::new(self.planner, ep, self.expert_stride(Ep));
         // A token crosses the network once for each server that it visits, however many experts it
         // meets there.
         let (servers, top_k) = (
@@ -93,7 +95,11 @@ impl Split<'_> {
         };
         let inside_experts = if ep == 1 { bytes / top_k } else { bytes };
         LayerExchange {
-            tp: over_tp + 2.0 * Route::new(self.planner, etp, 1).ring().of(inside_experts),
+            tp: over_tp
+                + 2.0
+                    * Route::new(self.planner, etp, self.expert_stride(Tp))
+                        .ring()
+                        .of(inside_experts),
             ep: 2.0 * route.all_to_all(visited / top_k).of(sent),
             ..*dense
         }
@@ -101,8 +107,7 @@ impl Split<'_> {
 
     /// The link between neighbouring stages.
     pub fn pipeline_link(&self) -> Price {
-        let pp = self.layout.pp;
-        Route::new(self.planner, pp, self.planner.job().devices / pp).neighbour()
+        Route::new(self.planner, self.layout.pp, self.dense_stride(Pp)).neighbour()
     }
 
     /// Passing one micro-batch to the next stage. Each `tp` rank sends its own slice.

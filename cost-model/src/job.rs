@@ -60,6 +60,13 @@ impl Job {
             determinism: None,
         }
     }
+
+    /// The global batch of a job that names none: the least that holds 4M tokens and gives each
+    /// device a power of two of sequences, so that many layouts divide it.
+    pub fn usual_batch(devices: u32, seq_len: u32) -> u32 {
+        let sequences = (1u32 << 22).div_ceil(seq_len.max(1));
+        devices.saturating_mul(sequences.div_ceil(devices.max(1)).next_power_of_two())
+    }
 }
 
 /// Why a [`Job`] cannot run on a cluster.

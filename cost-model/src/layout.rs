@@ -99,6 +99,9 @@ pub struct Layout {
     /// The expert-parallel degree.
     pub ep: u32,
     /// The tensor-parallel degree inside a routed expert. A dense model ignores it.
+    ///
+    /// It is a degree like the others, and 1 by default. [`Space::pinned_layout`](crate::Space::pinned_layout)
+    /// and the conversion from `Parallelism` make one that is left open equal to `tp`.
     pub etp: u32,
     /// What data parallelism shards.
     pub zero: Zero,

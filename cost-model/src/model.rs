@@ -269,7 +269,10 @@ impl Model {
         match a.qk_norm {
             QkNorm::None => {}
             QkNorm::Shared => weights.copied += 2 * self.norm(head),
-            QkNorm::PerHead => weights.copied += (heads + kv_heads) * self.norm(head),
+            QkNorm::PerHead => {
+                weights.cut += heads * self.norm(head);
+                weights.kv += kv_heads * self.norm(head);
+            }
         }
         weights.cut += heads * u64::from(a.attention_sinks);
         weights.copied += hidden * u64::from(a.biases.attention_output);

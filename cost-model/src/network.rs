@@ -4,9 +4,9 @@
 //! its own share of a server's network. A group with several members in a server pools their
 //! shares.
 
+use shardwright_topology::factor::gcd;
 use shardwright_topology::{Levels, Wiring};
 
-use crate::split::gcd;
 use crate::{Constant, Planner};
 
 /// A cost of the form `latency + bytes × per_byte`, in seconds.

@@ -7,9 +7,10 @@ use shardwright_topology::{Bytes, Cluster, Flops, Seconds};
 use crate::compute::Rates;
 use crate::model::Weights;
 use crate::split::Split;
-use crate::stages::{Blocks, Dealer};
+use crate::stages::Blocks;
 use crate::{
-    Constant, Estimate, Job, JobError, Layout, MemoryUse, Model, Precision, Profile, Rejection,
+    Constant, Determinism, Estimate, Job, JobError, Layout, MemoryUse, Model, Precision, Profile,
+    Rejection, Stages,
 };
 
 /// What no layout changes, worked out once.
@@ -202,7 +203,7 @@ impl Planner {
             mfu: ideal / f64::from(self.job.devices) / time.total().0,
             time,
             memory,
-            empty_stages: Dealer::new(split).starves(split.layout.pp),
+            empty_stages: split.dealing().starves(),
             usable_memory: self.usable_memory(),
         }
     }
@@ -223,8 +224,30 @@ impl Planner {
         &self,
         layout: &Layout,
     ) -> Result<impl ExactSizeIterator<Item = Range<u32>> + use<>, Rejection> {
-        let dealer = Dealer::new(&Split::new(self, layout)?);
-        Ok((0..layout.pp * layout.vpp).map(move |chunk| dealer.layers(chunk)))
+        Ok(self.stages(layout)?.chunks())
+    }
+
+    /// How the profile's framework deals the layers of a layout.
+    ///
+    /// # Errors
+    /// As [`Planner::estimate`].
+    pub fn stages(&self, layout: &Layout) -> Result<Stages<'static>, Rejection> {
+        Ok(Split::new(self, layout)?.dealing())
+    }
+
+    /// The tokens that the job trains on in a second, at an estimate's pace.
+    pub fn tokens_per_second(&self, estimate: &Estimate) -> f64 {
+        f64::from(self.job.seq_len) * f64::from(self.job.global_batch) / estimate.time.total().0
+    }
+
+    /// The same job, with its gradients summed by the deterministic collectives, or by the vendor's.
+    #[must_use]
+    pub fn with_determinism(&self, determinism: Option<Determinism>) -> Self {
+        let job = Job {
+            determinism,
+            ..self.job
+        };
+        Self { job, ..*self }
     }
 
     /// The peak memory of one pipeline stage, or `None` past the last. An [`Estimate`] has that of

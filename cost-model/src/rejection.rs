@@ -44,6 +44,12 @@ pub enum Rejection {
         framework: Framework,
         what: &'static str,
     },
+    /// A list of stage layers does not have one size for each of the `pp × vpp` chunks.
+    #[non_exhaustive]
+    StageCount { given: usize, pp: u32, vpp: u32 },
+    /// A list of stage layers does not add up to the model's.
+    #[non_exhaustive]
+    StageLayers { total: u64, layers: u32 },
 }
 
 impl fmt::Display for Rejection {
@@ -84,6 +90,15 @@ impl fmt::Display for Rejection {
                     "pp × vpp is {chunks}, but the layers can be dealt to at most {max} chunks"
                 )
             }
+            Self::StageCount { given, pp, vpp } => write!(
+                f,
+                "the stage layers list {given} chunks, but pp {pp} × vpp {vpp} is {}",
+                u64::from(pp) * u64::from(vpp)
+            ),
+            Self::StageLayers { total, layers } => write!(
+                f,
+                "the stage layers add up to {total}, but the model has {layers} layers"
+            ),
             Self::NoExperts => f.write_str("ep is above 1, but the model has no experts"),
             Self::NoHostLink => {
                 f.write_str("offloading needs a host link, and the cluster has none")

@@ -2,10 +2,9 @@
 
 use crate::rejection::divide;
 use crate::split::Split;
-use crate::stages::Dealer;
 use crate::{
     ContextExchange, Framework, Layout, Model, Offload, PipelineSchedule, Recompute, Rejection,
-    Zero,
+    Stages, Zero,
 };
 
 fn whole_blocks(
@@ -103,18 +102,7 @@ impl Split<'_> {
         if self.layout.sequence_parallel {
             divide(seq_len, "tokens of a sequence", "tp × cp", &[tp, cp])?;
         }
-        // When interleaving, the embedding and the loss may each be a chunk of their own.
-        let max = if vpp > 1 && pp <= model.layers {
-            model.layers + 2
-        } else {
-            model.layers
-        };
-        if pp * vpp > max {
-            return Err(Rejection::TooManyChunks {
-                chunks: (pp * vpp).into(),
-                max,
-            });
-        }
+        Stages::even(model.layers, pp, vpp)?;
         if vpp > 1 {
             divide(
                 self.micro_batches,
@@ -124,14 +112,6 @@ impl Split<'_> {
             )?;
         }
         Ok(())
-    }
-
-    /// How many layers short the model is of filling every chunk equally.
-    fn spare_layers(&self) -> u32 {
-        self.model()
-            .layers
-            .next_multiple_of(self.layout.pp * self.layout.vpp)
-            - self.model().layers
     }
 
     /// The first feature of the layout that the framework lacks.
@@ -234,7 +214,7 @@ impl Split<'_> {
                     "a shard group that cp does not divide",
                 ),
                 (
-                    vpp > 2 && self.spare_layers() > 1 + model.layers.div_ceil(pp * vpp),
+                    vpp > 2 && self.dealing().shortfall() > 1 + model.layers.div_ceil(pp * vpp),
                     "so uneven an interleaved pipeline",
                 ),
                 (offloads, "offloading of this kind"),
@@ -258,7 +238,7 @@ impl Split<'_> {
                 basic().or(uneven).or_else(megatron)
             }
             Framework::Nanotron => basic().or_else(|| {
-                let starved = Dealer::new(self).starves(pp);
+                let starved = self.dealing().starves();
                 first(&[
                     (vpp > 1, "an interleaved pipeline"),
                     (starved, "a pipeline with empty stages"),

@@ -1,5 +1,7 @@
 //! The fastest layouts that fit and would start.
 
+use core::cmp::Ordering;
+
 use shardwright_topology::Bytes;
 
 use crate::compute::seconds_per_layer_flop;
@@ -25,13 +27,37 @@ fn key(estimate: &Estimate) -> (f64, Bytes) {
     (estimate.time.total().0, estimate.memory.total())
 }
 
+/// Faster first, then smaller. Of two equal ones the earlier find comes first: a search has no
+/// memory but the caller's slice, so it borrows `micro_batches` to number its finds.
+fn compare(a: &Estimate, b: &Estimate) -> Ordering {
+    let ((a_time, a_memory), (b_time, b_memory)) = (key(a), key(b));
+    let by_cost = a_time.total_cmp(&b_time).then(a_memory.cmp(&b_memory));
+    by_cost.then(a.micro_batches.cmp(&b.micro_batches))
+}
+
+/// Moves the entry at `parent` down a heap whose slowest entry is on top.
+fn sift_down(heap: &mut [Estimate], mut parent: usize) {
+    loop {
+        let children = 2 * parent + 1..heap.len().min(2 * parent + 3);
+        match children.max_by(|&a, &b| compare(&heap[a], &heap[b])) {
+            Some(child) if compare(&heap[child], &heap[parent]).is_gt() => {
+                heap.swap(parent, child);
+                parent = child;
+            }
+            _ => return,
+        }
+    }
+}
+
 struct Search<'a> {
+    /// In the order found until it is full, and from then on a heap with the slowest first.
     best: &'a mut [Estimate],
     report: SearchReport,
     limit: Bytes,
     /// Seconds that the layers' products take in a step, however they are split.
     products: f64,
     any_fits: bool,
+    finds: u32,
     /// The parameters and their state overflow as they now lie, so no micro-batch can help.
     state_overflows: bool,
     /// A layout that was too slow without recomputation, and so is with it.
@@ -54,7 +80,7 @@ impl Search<'_> {
         }
         let to_beat = self
             .best
-            .last()
+            .first()
             .filter(|_| self.report.found == self.best.len())
             .map(key);
         // The margin keeps rounding from pruning a tie.
@@ -85,12 +111,24 @@ impl Search<'_> {
         if too_long(own.0) && split.layout == plain && plain.offload != Offload::Activations {
             self.too_slow = Some(plain);
         }
-        if !self.best.is_empty() && to_beat.is_none_or(|worst| own < worst) {
-            let place = self.best[..self.report.found].partition_point(|other| key(other) <= own);
-            self.report.found = (self.report.found + 1).min(self.best.len());
-            self.best
-                .copy_within(place..self.report.found - 1, place + 1);
-            self.best[place] = estimate;
+        self.keep(estimate);
+    }
+
+    fn keep(&mut self, mut estimate: Estimate) {
+        estimate.micro_batches = self.finds;
+        self.finds = self.finds.saturating_add(1);
+        let room = self.best.len();
+        if self.report.found < room {
+            self.best[self.report.found] = estimate;
+            self.report.found += 1;
+            if self.report.found == room {
+                (0..room / 2)
+                    .rev()
+                    .for_each(|parent| sift_down(self.best, parent));
+            }
+        } else if room > 0 && compare(&estimate, &self.best[0]).is_lt() {
+            self.best[0] = estimate;
+            sift_down(self.best, 0);
         }
     }
 }
@@ -107,16 +145,29 @@ impl Planner {
             limit: Bytes(self.usable_memory().0.saturating_sub(space.headroom.0)),
             products: self.least_product_time(),
             any_fits: false,
+            finds: 0,
             state_overflows: false,
             too_slow: None,
         };
         let rejection = self.walk(space, |split, blocks, new_state| {
             search.visit(split, blocks, new_state)
         });
+        let found = &mut search.best[..search.report.found];
+        found.sort_unstable_by(compare);
+        for estimate in found {
+            estimate.micro_batches =
+                self.job().global_batch / estimate.dp / estimate.layout.micro_batch;
+        }
         SearchReport {
             rejection: rejection.filter(|_| search.report.searched == 0),
             ..search.report
         }
+    }
+
+    /// The fastest layout that fits and would start. If there is none, [`Planner::search`] says why.
+    pub fn best(&self, space: &Space) -> Option<Estimate> {
+        let mut best = [Estimate::default()];
+        (self.search(space, &mut best).found == 1).then_some(best[0])
     }
 
     /// Estimates every layout of `space` that would start, whether or not it fits.

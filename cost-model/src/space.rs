@@ -9,7 +9,7 @@ use crate::split::Split;
 use crate::stages::Blocks;
 use crate::{
     ContextExchange, Framework, Layout, Offload, PipelineSchedule, Planner, Recompute, Rejection,
-    Zero,
+    Stages, Zero,
 };
 
 /// The layouts to search: each `Some` pins a choice, and each `None` leaves it open.
@@ -212,7 +212,7 @@ impl Planner {
         let even = |&vpp: &u32| {
             space.vpp.is_some()
                 || vpp == 1
-                || model.layers.next_multiple_of(pp * vpp) - model.layers <= 3
+                || Stages::dealt(model.layers, pp, vpp, None).shortfall() <= 3
         };
         // Under a pipeline ZeRO-3 is ZeRO-1 with more memory, and is of use only where ZeRO-1 is
         // not on offer.

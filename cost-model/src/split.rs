@@ -1,5 +1,9 @@
 //! A layout whose arithmetic works out, and what follows from it.
 
+use shardwright_topology::ParallelAxis::{self, Cp, Dp, Ep, Pp, Tp};
+use shardwright_topology::factor::gcd;
+use shardwright_topology::order;
+
 use crate::rejection::divide;
 use crate::{ContextExchange, Layout, Offload, Planner, Rejection};
 
@@ -40,11 +44,28 @@ pub(crate) struct Split<'a> {
     pub expert_rows: f64,
 }
 
-pub(crate) fn gcd(mut a: u32, mut b: u32) -> u32 {
-    while b != 0 {
-        (a, b) = (b, a % b);
+impl Layout {
+    /// How many ranks lie between neighbours along an axis of the dense mesh.
+    pub(crate) fn dense_stride(&self, axis: ParallelAxis, dp: u32) -> u32 {
+        order::stride(axis, |axis| match axis {
+            Tp => self.tp,
+            Cp => self.cp,
+            Ep => 1,
+            Dp => dp,
+            Pp => self.pp,
+        })
     }
-    a
+
+    /// The same in the experts' mesh.
+    pub(crate) fn expert_stride(&self, axis: ParallelAxis, edp: u32) -> u32 {
+        order::stride(axis, |axis| match axis {
+            Tp => self.etp,
+            Cp => 1,
+            Ep => self.ep,
+            Dp => edp,
+            Pp => self.pp,
+        })
+    }
 }
 
 impl<'a> Split<'a> {
@@ -98,7 +119,7 @@ impl<'a> Split<'a> {
         let dense = Replicas {
             count: dp * cp,
             shards,
-            stride: tp,
+            stride: layout.dense_stride(Cp, dp),
         };
         let experts = match model.experts {
             None if ep > 1 => return Err(Rejection::NoExperts),
@@ -111,12 +132,10 @@ impl<'a> Split<'a> {
                     "ep × etp",
                     &[ep, etp],
                 )?;
-                // Experts are sharded within the same block of ranks as the other parameters.
-                let shards = gcd(count, (shards * tp / (ep * etp)).max(1));
                 Replicas {
                     count,
-                    shards,
-                    stride: ep * etp,
+                    shards: order::expert_shard_group(shards * tp, ep * etp, count),
+                    stride: layout.expert_stride(Dp, count),
                 }
             }
         };
@@ -172,6 +191,14 @@ impl<'a> Split<'a> {
 
     pub fn constant(&self, constant: crate::Constant) -> f64 {
         self.planner.profile().get(constant)
+    }
+
+    pub fn dense_stride(&self, axis: ParallelAxis) -> u32 {
+        self.layout.dense_stride(axis, self.dp)
+    }
+
+    pub fn expert_stride(&self, axis: ParallelAxis) -> u32 {
+        self.layout.expert_stride(axis, self.experts.count)
     }
 
     pub fn hidden(&self) -> f64 {

@@ -2,61 +2,9 @@
 
 use core::ops::Range;
 
+use crate::Stages;
 use crate::model::Weights;
 use crate::split::Split;
-
-/// Deals the layers to the `pp × vpp` chunks. Chunk `c` runs on stage `c % pp`.
-#[derive(Clone, Copy)]
-pub(crate) struct Dealer {
-    layers: u32,
-    chunks: u32,
-    /// The fewest layers in a chunk, and the first of the chunks that have one more.
-    fewest: u32,
-    first_longer: u32,
-    /// A chunk's share of the work in layers, when the projection to the vocabulary counts as work.
-    balanced_share: Option<f64>,
-}
-
-impl Dealer {
-    pub fn new(split: &Split) -> Self {
-        let (layers, chunks) = (split.model().layers, split.layout.pp * split.layout.vpp);
-        let planner = split.planner;
-        let balanced = planner.profile().framework().balances_stages();
-        Self {
-            layers,
-            chunks,
-            fewest: layers / chunks,
-            // Odd layers go late, where fewer micro-batches are in flight, but not beside the loss.
-            first_longer: chunks - 1 - layers % chunks,
-            balanced_share: balanced
-                .then(|| (f64::from(layers) + planner.counts.head_in_layers) / f64::from(chunks)),
-        }
-    }
-
-    fn start(&self, chunk: u32) -> u32 {
-        match self.balanced_share {
-            _ if chunk == self.chunks => self.layers,
-            // A chunk ends with the layer that brings the work so far up to its share.
-            Some(share) if chunk > 0 => ((share * f64::from(chunk) - 0.01) as u32 + 1)
-                .max(chunk)
-                .min(self.layers),
-            _ => chunk * self.fewest + chunk.saturating_sub(self.first_longer),
-        }
-    }
-
-    /// Whether a stage would have nothing to do. When work is balanced, the head and the loss can
-    /// each fill one.
-    pub fn starves(&self, pp: u32) -> bool {
-        pp > self.layers
-            || (self.balanced_share.is_some()
-                && self.chunks > 3
-                && self.layers(self.chunks - 3).is_empty())
-    }
-
-    pub fn layers(&self, chunk: u32) -> Range<u32> {
-        self.start(chunk)..self.start(chunk + 1)
-    }
-}
 
 /// What one stage holds.
 #[derive(Clone, Copy)]
@@ -75,7 +23,7 @@ impl Contents {
 
 /// A run of neighbouring stages with equal contents.
 #[derive(Clone, Copy)]
-pub(crate) struct Stages {
+pub(crate) struct EqualStages {
     pub index: u32,
     pub count: u32,
     pub contents: Contents,
@@ -146,6 +94,13 @@ impl Blocks {
 }
 
 impl Split<'_> {
+    /// How the framework deals the layers.
+    pub fn dealing(&self) -> Stages<'static> {
+        let balances = self.planner.profile().framework().balances_stages();
+        let head = balances.then_some(self.planner.counts.head_in_layers);
+        Stages::dealt(self.model().layers, self.layout.pp, self.layout.vpp, head)
+    }
+
     /// What some chunks hold together. `first` and `last` say whether they include the model's two
     /// ends.
     pub fn contents(
@@ -174,30 +129,27 @@ impl Split<'_> {
 
     /// Every stage, with neighbours that must be equal joined, so that a long pipeline is as quick
     /// to price as a short one.
-    pub fn stages(&self) -> impl Iterator<Item = Stages> {
-        let (dealer, pp, vpp) = (Dealer::new(self), self.layout.pp, self.layout.vpp);
+    pub fn stages(&self) -> impl Iterator<Item = EqualStages> {
+        let (dealer, pp, vpp) = (self.dealing(), self.layout.pp, self.layout.vpp);
         let leading = self
             .model()
             .experts
             .map_or(0, |experts| experts.leading_dense_layers);
-        let (first_longer, mut next) = (dealer.first_longer % pp, 0);
+        let (first_longer, mut next) = (dealer.first_longer_stage(), 0);
         core::iter::from_fn(move || {
             let index = next;
             if index == pp {
                 return None;
             }
             let (first, last) = (index == 0, index == pp - 1);
-            next = match first
-                || last
-                || dealer.balanced_share.is_some()
-                || dealer.start(index) < leading
-            {
-                true => index + 1,
-                false if index < first_longer => first_longer,
-                false => pp - 1,
+            next = match first_longer {
+                _ if first || last || dealer.start(index) < leading => index + 1,
+                None => index + 1,
+                Some(longer) if index < longer => longer,
+                Some(_) => pp - 1,
             };
             let chunks = (0..vpp).map(|round| dealer.layers(round * pp + index));
-            Some(Stages {
+            Some(EqualStages {
                 index,
                 count: next - index,
                 contents: self.contents(chunks, first, last),

@@ -6,7 +6,7 @@ use alloc::vec::Vec;
 use shardwright_topology::Seconds;
 
 use crate::split::Split;
-use crate::stages::{Blocks, Dealer};
+use crate::stages::Blocks;
 use crate::time::Timer;
 use crate::{Layout, PipelineSchedule, Planner, Rejection};
 
@@ -63,7 +63,7 @@ impl Planner {
     pub fn timeline(&self, layout: &Layout, most: u32) -> Result<Vec<Pass>, Rejection> {
         let split = Split::new(self, layout)?;
         split.check()?;
-        let (blocks, dealer) = (Blocks::new(&split), Dealer::new(&split));
+        let (blocks, dealer) = (Blocks::new(&split), split.dealing());
         let timer = Timer::new(&split, &blocks);
         let (pp, chunks) = (layout.pp, layout.pp * layout.vpp);
         let micro_batches = split

@@ -22,6 +22,8 @@ mod shape;
 mod streams;
 mod tree;
 
+#[cfg(feature = "comm-groups")]
+mod groups;
 #[cfg(feature = "alloc")]
 mod listing;
 #[cfg(feature = "alloc")]
@@ -42,6 +44,8 @@ pub use schedule::{Access, Schedule};
 pub use shape::Shape;
 pub use tree::Order;
 
+#[cfg(feature = "comm-groups")]
+pub use groups::UnequalServers;
 #[cfg(feature = "alloc")]
 pub use listing::{Listing, LoweredListing, RankListing, ScheduleListing};
 #[cfg(feature = "alloc")]

@@ -222,6 +222,25 @@ impl Iterator for Runs {
         Some(run)
     }
 
+    /// Takes time in the number of dimensions, so that a copy can start anywhere.
+    fn nth(&mut self, skipped: usize) -> Option<Run> {
+        let mut carry = skipped as u64;
+        self.remaining = self.remaining.saturating_sub(carry);
+        if self.remaining == 0 {
+            return None;
+        }
+        for wheel in self.wheels.iter_mut().take_while(|wheel| wheel.count > 0) {
+            self.next.source -= wheel.turned * wheel.source;
+            self.next.target -= wheel.turned * wheel.target;
+            carry += wheel.turned;
+            wheel.turned = carry % wheel.count;
+            carry /= wheel.count;
+            self.next.source += wheel.turned * wheel.source;
+            self.next.target += wheel.turned * wheel.target;
+        }
+        self.next()
+    }
+
     fn size_hint(&self) -> (usize, Option<usize>) {
         let remaining = usize::try_from(self.remaining).ok();
         (remaining.unwrap_or(usize::MAX), remaining)

@@ -13,7 +13,11 @@ mod error;
 mod layout;
 mod list;
 mod mesh;
+#[cfg(feature = "topology")]
+mod named;
 mod notation;
+#[cfg(feature = "det-pipeline")]
+mod partition;
 mod plan;
 mod region;
 mod sends;

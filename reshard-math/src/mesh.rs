@@ -98,9 +98,21 @@ pub struct Ranks<'a> {
 
 #[derive(Clone, Copy, Debug)]
 enum Order<'a> {
-    Strided { first: u32, stride: u32 },
+    Strided {
+        first: u32,
+        stride: u32,
+    },
     Ascending(&'a [u32]),
     Any(&'a [u32]),
+    #[cfg(feature = "topology")]
+    Borrowed(&'a dyn RankList),
+}
+
+/// Another crate's mesh or group. The bounds keep [`Ranks`] as free to share as it is without one.
+#[cfg(feature = "topology")]
+pub(crate) trait RankList: core::fmt::Debug + Sync + core::panic::RefUnwindSafe {
+    fn rank(&self, position: u32) -> Option<u32>;
+    fn position(&self, rank: u32) -> Option<u32>;
 }
 
 impl<'a> Ranks<'a> {
@@ -175,7 +187,15 @@ impl<'a> Ranks<'a> {
                 .iter()
                 .position(|&r| r == rank)
                 .map(|found| found as u32),
+            #[cfg(feature = "topology")]
+            Order::Borrowed(list) => list.position(rank),
         }
+    }
+
+    #[cfg(feature = "topology")]
+    pub(crate) fn borrowed(list: &'a dyn RankList, count: u32) -> Self {
+        let order = Order::Borrowed(list);
+        Self { count, order }
     }
 
     pub(crate) fn identity(mesh: &Mesh) -> Self {
@@ -196,6 +216,8 @@ impl<'a> Ranks<'a> {
         match self.order {
             Order::Strided { first, stride } => first + position * stride,
             Order::Ascending(ranks) | Order::Any(ranks) => ranks[position as usize],
+            #[cfg(feature = "topology")]
+            Order::Borrowed(list) => list.rank(position).unwrap_or_default(),
         }
     }
 

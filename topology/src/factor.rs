@@ -56,3 +56,12 @@ pub fn divisors(
         .map(move |d| n / d);
     small.chain(large).filter(move |d| range.contains(d))
 }
+
+/// The greatest common divisor, which for 0 and `n` is `n`.
+#[inline]
+pub fn gcd(mut a: u32, mut b: u32) -> u32 {
+    while b != 0 {
+        (a, b) = (b, a % b);
+    }
+    a
+}

@@ -14,6 +14,7 @@ mod levels;
 mod machine;
 mod mapped;
 mod mesh;
+pub mod order;
 mod placement;
 mod preset;
 #[cfg(feature = "serde")]
@@ -28,6 +29,8 @@ pub use levels::Levels;
 pub use machine::{Link, Machine, Wiring};
 pub use mapped::MappedMesh;
 pub use mesh::{AxisName, Coordinates, Mesh};
-pub use placement::{AttentionKind, Degrees, ParallelAxis, Placement};
+#[allow(deprecated)]
+pub use placement::Degrees;
+pub use placement::{AttentionKind, ParallelAxis, Placement};
 pub use preset::{Figure, Preset, Provenance};
 pub use units::{Bandwidth, Bytes, Elements, FlopRate, Flops, Seconds};

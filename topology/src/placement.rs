@@ -1,5 +1,7 @@
 //! Spreading parallel degrees over a machine's levels.
 
+#![allow(deprecated, reason = "this is where `Degrees` is kept working")]
+
 use core::num::NonZeroU32;
 
 use crate::{LevelError, Levels, Mesh, MeshError, factor};
@@ -26,7 +28,7 @@ impl ParallelAxis {
     pub const ALL: [Self; 5] = [Self::Tp, Self::Ep, Self::Cp, Self::Dp, Self::Pp];
 
     /// `"tp"`, `"ep"`, `"cp"`, `"dp"` or `"pp"`.
-    pub fn name(self) -> &'static str {
+    pub const fn name(self) -> &'static str {
         ["tp", "ep", "cp", "dp", "pp"][self as usize]
     }
 }
@@ -35,6 +37,9 @@ impl ParallelAxis {
 ///
 /// All five multiply into the device count. If experts live on data-parallel ranks, give `dp / ep`
 /// as `dp`.
+#[deprecated(
+    note = "it counts `ep` as one more factor of the devices, but experts are a second mesh over the same ranks; use `shardwright_comm_groups::Meshes`"
+)]
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Degrees([NonZeroU32; 5]);
 
@@ -96,6 +101,7 @@ impl Levels {
     /// leave slots idle.
     ///
     /// ```
+    /// # #![allow(deprecated)]
     /// use shardwright_topology::{Degrees, Levels, ParallelAxis::{Dp, Tp}};
     ///
     /// let levels = Levels::new(&[Some(16), Some(24), None])?;
@@ -106,6 +112,9 @@ impl Levels {
     ///
     /// # Errors
     /// If something is left after the last level.
+    #[deprecated(
+        note = "it takes `Degrees`; `Levels::crossed` says which level an axis of a mesh crosses"
+    )]
     pub fn assign(&self, degrees: Degrees) -> Result<Placement, LevelError> {
         let mut unplaced = degrees.0;
         let mut factors = [[1; Self::MAX]; 5];
@@ -136,6 +145,9 @@ impl Levels {
     ///
     /// # Errors
     /// If the job is larger than the machine.
+    #[deprecated(
+        note = "its order of ranks is not Megatron's; give `Levels::crossed` a mesh of `shardwright_comm_groups::Meshes`"
+    )]
     pub fn crossed_when_packed(
         &self,
         degrees: Degrees,

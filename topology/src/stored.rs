@@ -1,5 +1,7 @@
 //! The serialised forms. Reading one goes through the validating constructors.
 
+#![allow(deprecated, reason = "`Degrees` must go on working")]
+
 use heapless::Vec;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};

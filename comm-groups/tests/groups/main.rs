@@ -2,6 +2,7 @@
 
 mod conformance;
 mod field;
+mod hsdp;
 mod properties;
 mod realize;
 #[cfg(feature = "serde")]

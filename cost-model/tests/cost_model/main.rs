@@ -1,6 +1,7 @@
 //! Tests of the public API.
 
 mod calibration;
+mod carrying_out;
 mod conformance;
 mod deterministic;
 mod field_cases;

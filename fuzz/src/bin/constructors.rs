@@ -1,4 +1,6 @@
 //! What a constructor of the core accepts, at any size, answers its queries consistently.
+
+#![allow(deprecated, reason = "`Degrees` must go on working")]
 #![no_main]
 
 use shardwright_comm_groups as groups;

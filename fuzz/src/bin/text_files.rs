@@ -3,7 +3,7 @@
 
 use shardwright_config_io::input::{parse_count, parse_size};
 use shardwright_config_io::{
-    ClusterConfig, ModelConfig, RankTable, format_profile, parse_profile, parse_runs,
+    ClusterConfig, ModelConfig, RankTable, SavedLayout, format_profile, parse_profile, parse_runs,
 };
 use shardwright_det_runtime::Launch;
 use shardwright_fuzz::shown;
@@ -23,6 +23,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     shown(Rules::default().add_toml(text, "rules"));
     if let Some(profile) = shown(parse_profile(text, "profile")) {
         parse_profile(&format_profile(&profile), "written profile").unwrap();
+    }
+    if let Some(saved) = shown(SavedLayout::parse(text, "layout")) {
+        SavedLayout::parse(&saved.to_json(), "written layout").unwrap();
     }
     for row in shown(parse_runs(text, "runs")).unwrap_or_default() {
         let estimate = shown(row.run).and_then(|run| shown(run.planner.estimate(&run.layout)));

@@ -23,6 +23,15 @@ pub(super) fn hccl_type(dtype: DType) -> Result<HcclDataType, Error> {
     })
 }
 
+/// For calling the bindings directly with a schedule's element type.
+impl TryFrom<DType> for HcclDataType {
+    type Error = Error;
+
+    fn try_from(dtype: DType) -> Result<Self, Error> {
+        hccl_type(dtype)
+    }
+}
+
 /// HCCL's own reductions have no average, and only some types.
 pub(super) fn hccl_op(dtype: DType, op: Op) -> Result<HcclReduceOp, Error> {
     match op {

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use serde_json::{Map, Value};
 use shardwright_topology::{
     Bandwidth, Bytes, Cluster, Device, FlopRate, HardwareError, HostLink, HostLinkSettings, Levels,
     Link, Machine, Preset, Seconds, Wiring,
@@ -20,11 +21,20 @@ use crate::input::{CONFIG_LIMIT, Fields, parse_toml, read_text, unknown_name};
 /// assert_eq!(config.cluster().machine().levels().per_server(), Some(4));
 /// # Ok::<(), shardwright_config_io::Error>(())
 /// ```
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug)]
 pub struct ClusterConfig {
     name: String,
     cluster: Cluster,
     preset: Option<&'static Preset>,
+    /// The keys of its file, which a saved layout carries along.
+    file: Option<Map<String, Value>>,
+}
+
+/// How a file spells a cluster makes no difference.
+impl PartialEq for ClusterConfig {
+    fn eq(&self, other: &Self) -> bool {
+        (&self.name, self.cluster, self.preset) == (&other.name, other.cluster, other.preset)
+    }
 }
 
 impl ClusterConfig {
@@ -36,17 +46,32 @@ impl ClusterConfig {
         let path = name_or_path.as_ref();
         let name = path.display().to_string();
         let named_like_a_file = path.extension().is_some() || path.components().count() > 1;
-        match preset(&name) {
-            Ok(preset) => Ok(Self {
-                name,
-                cluster: preset.cluster(),
-                preset: Some(preset),
-            }),
+        match Self::of_preset(&name) {
+            Ok(config) => Ok(config),
             Err(_) if named_like_a_file || path.is_file() => {
                 Self::parse(&read_text(path, CONFIG_LIMIT)?, &name)
             }
             Err(problem) => Err(Error::invalid("not a preset or a file", problem)),
         }
+    }
+
+    pub(crate) fn of_preset(name: &str) -> Result<Self, String> {
+        let preset = preset(name)?;
+        Ok(Self {
+            name: name.to_owned(),
+            cluster: preset.cluster(),
+            preset: Some(preset),
+            file: None,
+        })
+    }
+
+    /// The preset's name, or the keys of the file.
+    pub(crate) fn to_value(&self) -> Value {
+        let Some(mut keys) = self.file.clone() else {
+            return self.name.clone().into();
+        };
+        keys.insert("name".to_owned(), self.name.clone().into());
+        keys.into()
     }
 
     /// Reads the text of a cluster file. Errors name `place`.
@@ -55,7 +80,10 @@ impl ClusterConfig {
     /// If a key is unknown or missing, or a figure is out of range.
     pub fn parse(text: &str, place: &str) -> Result<Self, Error> {
         let value = parse_toml(text, place)?;
-        let file = Fields::new(&value, place)?;
+        Self::from_fields(&Fields::new(&value, place)?, place)
+    }
+
+    pub(crate) fn from_fields(file: &Fields, place: &str) -> Result<Self, Error> {
         file.only(&["name", "base", "devices", "device", "level", "host_link"])?;
         let preset = file
             .text("base")?
@@ -68,8 +96,7 @@ impl ClusterConfig {
             (None, Some(base)) => *base.device(),
             (None, None) => return Err(file.error("give a [device] table, or a preset as base")),
         };
-        let mut cluster =
-            Cluster::new(machine(&file, base.as_ref().map(Cluster::machine))?, device);
+        let mut cluster = Cluster::new(machine(file, base.as_ref().map(Cluster::machine))?, device);
         if let Some(devices) = file.count("devices")? {
             cluster = cluster
                 .or_devices(devices)
@@ -79,6 +106,7 @@ impl ClusterConfig {
             name: file.text("name")?.unwrap_or(place).to_owned(),
             cluster,
             preset,
+            file: Some(file.entries().clone()),
         })
     }
 

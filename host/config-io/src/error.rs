@@ -2,7 +2,7 @@
 
 use shardwright_topology::Bytes;
 
-/// Why a file could not be read. `place` names the file, and the line if it holds several records.
+/// Why a file could not be read or written. `place` names the file, and the line if it holds several records.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "fields are named for what they carry")]
@@ -30,6 +30,13 @@ pub enum Error {
     #[error("{place}: {problem}")]
     #[non_exhaustive]
     Invalid { place: String, problem: String },
+    /// The operating system refused to write.
+    #[error("cannot write {place}: {cause}")]
+    #[non_exhaustive]
+    Write {
+        place: String,
+        cause: std::io::Error,
+    },
 }
 
 impl Error {

@@ -3,15 +3,21 @@
 mod cluster;
 mod error;
 pub mod input;
+mod job;
+mod links;
 mod model;
+pub mod output;
 mod profile;
 mod rank_table;
 mod runs;
+mod saved;
 mod table;
 
 pub use cluster::ClusterConfig;
 pub use error::Error;
+pub use links::{CrossedLink, Links};
 pub use model::ModelConfig;
-pub use profile::{format_profile, framework_named, parse_profile, read_profile};
+pub use profile::{format_profile, framework_named, parse_profile, read_profile, write_profile};
 pub use rank_table::{RankDevice, RankServer, RankTable};
 pub use runs::{RunRow, parse_runs, read_runs};
+pub use saved::SavedLayout;

@@ -2,10 +2,11 @@
 
 use std::path::Path;
 
+use serde_json::{Value, json};
 use shardwright_cost_model::{Constant, Framework, Profile};
 
-use crate::Error;
 use crate::input::{CONFIG_LIMIT, Fields, parse_json, parse_toml, read_text};
+use crate::{Error, output};
 
 const VERSION: u32 = 1;
 
@@ -45,7 +46,10 @@ pub fn parse_profile(text: &str, place: &str) -> Result<Profile, Error> {
     } else {
         parse_toml(text, place)?
     };
-    let file = Fields::new(&value, place)?;
+    from_fields(&Fields::new(&value, place)?)
+}
+
+pub(crate) fn from_fields(file: &Fields) -> Result<Profile, Error> {
     if let Some(version) = file.count("version")?.filter(|&version| version != VERSION) {
         return Err(file.error(format!(
             "this is a profile of version {version}; only version {VERSION} can be read"
@@ -91,4 +95,26 @@ pub fn format_profile(profile: &Profile) -> String {
         "version = {VERSION}\nframework = \"{}\"\n\n[constants]\n{constants}",
         profile.framework()
     )
+}
+
+pub(crate) fn to_value(profile: &Profile) -> Value {
+    let constants: Value = Constant::ALL
+        .iter()
+        .map(|&constant| (constant.name(), profile.get(constant)))
+        .collect();
+    json!({"version": VERSION, "framework": profile.framework(), "constants": constants})
+}
+
+/// Writes a profile as TOML, or as JSON if the name ends in `.json`. The file appears whole or not
+/// at all.
+///
+/// # Errors
+/// If the operating system refuses.
+pub fn write_profile(path: impl AsRef<Path>, profile: &Profile) -> Result<(), Error> {
+    let path = path.as_ref();
+    let text = match path.extension() {
+        Some(extension) if extension == "json" => format!("{:#}\n", to_value(profile)),
+        _ => format_profile(profile),
+    };
+    output::write_text(path, &text)
 }

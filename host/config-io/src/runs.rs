@@ -210,7 +210,7 @@ fn named<T: Copy + ToString>(row: &Fields, key: &str, all: &[T]) -> Result<Optio
     )
 }
 
-fn layout(row: &Fields) -> Result<Layout, Error> {
+pub(crate) fn layout(row: &Fields) -> Result<Layout, Error> {
     let degree = |key| Ok::<_, Error>(row.count(key)?.unwrap_or(1));
     let mut layout = Layout::default();
     (layout.tp, layout.cp, layout.pp) = (degree("tp")?, degree("cp")?, degree("pp")?);
@@ -234,7 +234,7 @@ fn layout(row: &Fields) -> Result<Layout, Error> {
     Ok(layout)
 }
 
-fn job(row: &Fields, layout: &Layout, dp: Option<u32>) -> Result<Job, Error> {
+pub(crate) fn job(row: &Fields, layout: &Layout, dp: Option<u32>) -> Result<Job, Error> {
     let product = dp.and_then(|dp| {
         [layout.tp, layout.cp, layout.pp]
             .into_iter()

@@ -64,11 +64,8 @@ fn main() -> ExitCode {
         Err(error) => {
             // Nothing is left to report a failure to if these two fail.
             let _ = out.flush();
-            let lines: Vec<String> = format!("{error:#}")
-                .lines()
-                .map(output::printable)
-                .collect();
-            let _ = writeln!(std::io::stderr(), "error: {}", lines.join("\n"));
+            let message = output::printable(&format!("{error:#}"));
+            let _ = writeln!(std::io::stderr(), "error: {message}");
             ExitCode::from(2)
         }
     }

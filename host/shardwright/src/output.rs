@@ -1,8 +1,14 @@
-//! Where results go: standard output, as JSON or aligned tables, and files that appear whole.
+//! Where results go: standard output, as JSON or aligned tables that are written as they are made.
 
-use std::fs::File;
+use std::borrow::Borrow;
 use std::io::{self, BufWriter, ErrorKind, Stdout, Write};
-use std::path::Path;
+
+use serde::{Serialize, Serializer};
+
+pub use shardwright_config_io::output::write_whole;
+
+/// The rows that settle the widths of a table's columns. Later ones can only widen them.
+const MEASURED_ROWS: usize = 10_000;
 
 /// How a command that ran to its end answers: exit status 0 or 1.
 pub enum Answer {
@@ -26,55 +32,113 @@ impl Output {
         self.wants_json
     }
 
-    /// Prints one value on one line.
-    pub fn json(&mut self, value: &impl serde::Serialize) -> io::Result<()> {
-        serde_json::to_writer(&mut *self, value)?;
+    /// Prints one value on one line. It stops early if the reader has gone.
+    pub fn json(&mut self, value: &impl Serialize) -> io::Result<()> {
+        let mut serializer = serde_json::Serializer::with_formatter(&mut self.stdout, Printable);
+        ignore_closed_pipe(value.serialize(&mut serializer).map_err(Into::into), ())?;
         writeln!(self)
     }
 
-    /// Prints aligned columns. Those whose cells all start with a digit align right.
-    pub fn table(&mut self, header: &[&str], rows: &[Vec<String>]) -> io::Result<()> {
-        let header: Vec<String> = header.iter().map(|&title| title.to_owned()).collect();
-        let rows: Vec<Vec<String>> = rows
-            .iter()
-            .map(|row| row.iter().map(|cell| printable(cell)).collect())
+    /// Prints aligned columns. Those whose cells all start with a digit align right. It holds only
+    /// the first rows, and stops early if the reader has gone.
+    pub fn table(
+        &mut self,
+        header: &[&str],
+        rows: impl IntoIterator<Item = impl Borrow<Vec<String>>>,
+    ) -> io::Result<()> {
+        let mut rows = rows.into_iter().map(|row| {
+            let cells = row.borrow().iter().map(|cell| printable(cell));
+            cells.collect::<Vec<_>>()
+        });
+        let first: Vec<_> = rows.by_ref().take(MEASURED_ROWS).collect();
+        let mut columns: Vec<Column> = (0..header.len())
+            .map(|column| Column::of(first.iter().filter_map(|row| row.get(column))))
             .collect();
-        let columns: Vec<(usize, bool)> = (0..header.len())
-            .map(|column| {
-                let cells = || rows.iter().filter_map(|row| row.get(column));
-                let width = cells()
-                    .chain([&header[column]])
-                    .map(|cell| cell.chars().count());
-                let numeric =
-                    cells().all(|cell| cell.starts_with(|c: char| c.is_ascii_digit() || c == '-'));
-                (width.max().unwrap_or(0), numeric)
-            })
-            .collect();
-        for row in std::iter::once(&header).chain(&rows) {
-            let cells = row.iter().zip(&columns).map(|(cell, &(width, numeric))| {
-                if numeric {
-                    format!("{cell:>width$}")
-                } else {
-                    format!("{cell:<width$}")
-                }
-            });
-            writeln!(self, "{}", cells.collect::<Vec<_>>().join("  ").trim_end())?;
-        }
-        Ok(())
+        let header = header.iter().map(|&title| title.to_owned()).collect();
+        let mut lines = std::iter::once(header).chain(first).chain(rows);
+        let written = lines.try_for_each(|cells: Vec<String>| {
+            let cells = cells.iter().zip(&mut columns);
+            let cells: Vec<_> = cells.map(|(cell, column)| column.pad(cell)).collect();
+            writeln!(self.stdout, "{}", cells.join("  ").trim_end())
+        });
+        ignore_closed_pipe(written, ())
     }
 }
 
-/// Escapes control characters, so that a name from a file cannot drive the terminal.
+struct Column {
+    width: usize,
+    is_numeric: bool,
+}
+
+impl Column {
+    fn of<'a>(mut cells: impl Iterator<Item = &'a String> + Clone) -> Self {
+        let widths = cells.clone().map(|cell| cell.chars().count());
+        Self {
+            width: widths.max().unwrap_or(0),
+            is_numeric: cells
+                .all(|cell| cell.starts_with(|c: char| c.is_ascii_digit() || c == '-')),
+        }
+    }
+
+    fn pad(&mut self, cell: &str) -> String {
+        let len = cell.chars().count();
+        self.width = self.width.max(len);
+        let padding = " ".repeat(self.width - len);
+        if self.is_numeric {
+            padding + cell
+        } else {
+            cell.to_owned() + &padding
+        }
+    }
+}
+
+/// A JSON list whose items are made as they are written.
+pub struct Streamed<I>(pub I);
+
+impl<I: Iterator<Item: Serialize> + Clone> Serialize for Streamed<I> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.clone())
+    }
+}
+
+/// Control characters, line and paragraph separators, and the invisible characters that hide or
+/// reorder text. The joiners are left alone, since some scripts spell with them.
+fn drives_terminal(c: char) -> bool {
+    c.is_control()
+        || matches!(
+            c,
+            '\u{61c}' | '\u{200b}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{feff}'
+        )
+}
+
+/// Escapes what could drive the terminal, so that a name from a file stays a name.
 pub fn printable(text: &str) -> String {
     let mut shown = String::with_capacity(text.len());
     for c in text.chars() {
-        if c.is_control() {
+        if drives_terminal(c) {
             shown.extend(c.escape_default());
         } else {
             shown.push(c);
         }
     }
     shown
+}
+
+/// Compact JSON that spells those characters as escapes, which every parser reads back as they were.
+struct Printable;
+
+impl serde_json::ser::Formatter for Printable {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        writer: &mut W,
+        mut text: &str,
+    ) -> io::Result<()> {
+        while let Some((at, c)) = text.char_indices().find(|&(_, c)| drives_terminal(c)) {
+            write!(writer, "{}\\u{:04x}", &text[..at], u32::from(c))?;
+            text = &text[at + c.len_utf8()..];
+        }
+        writer.write_all(text.as_bytes())
+    }
 }
 
 fn ignore_closed_pipe<T>(result: io::Result<T>, instead: T) -> io::Result<T> {
@@ -92,28 +156,4 @@ impl Write for Output {
     fn flush(&mut self) -> io::Result<()> {
         ignore_closed_pipe(self.stdout.flush(), ())
     }
-}
-
-/// Replaces `path` only once all of it is written. A device or a pipe is written to, not replaced.
-pub fn write_whole(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> io::Result<()> {
-    let fill = |file: &File| {
-        let mut buffered = BufWriter::new(file);
-        write(&mut buffered).and_then(|()| buffered.flush())
-    };
-    let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    if target.exists() && !target.is_file() {
-        return fill(&File::create(&target)?);
-    }
-    let folder = target
-        .parent()
-        .filter(|folder| !folder.as_os_str().is_empty())
-        .unwrap_or(Path::new("."));
-    let file = tempfile::Builder::new().make_in(folder, |path| File::create_new(path))?;
-    fill(file.as_file())?;
-    file.persist(&target)
-        .map(drop)
-        .map_err(|failure| failure.error)
 }

@@ -1,5 +1,7 @@
 //! Tests of the public API.
 
+#[cfg(all(feature = "comm-groups", feature = "det-pipeline"))]
+mod bridges;
 mod conformance;
 mod field_cases;
 mod oracle;

@@ -139,3 +139,24 @@ fn runs_know_how_many_are_left() {
         assert_eq!(runs.next().is_some(), left > 0);
     }
 }
+
+#[test]
+fn skipping_runs_lands_where_stepping_does() {
+    use shardwright_reshard_math::{ElementSize, Region, Runs, Shape, Window};
+    let window = |shape: [u64; 4], start: [u64; 4]| {
+        let region = Region::new(&start, &[3, 1, 4, 2]).unwrap();
+        Window::new(Shape::new(&shape).unwrap(), region).unwrap()
+    };
+    let (source, target) = (
+        window([4, 2, 5, 3], [1, 1, 0, 1]),
+        window([3, 1, 6, 2], [0, 0, 2, 0]),
+    );
+    let runs = Runs::new(ElementSize::from_bytes(2), &source, &target).unwrap();
+    let all: Vec<_> = runs.clone().collect();
+    assert_eq!(all.len(), 12);
+    for (first, second) in (0..14).flat_map(|first| (0..14).map(move |second| (first, second))) {
+        let mut runs = runs.clone();
+        assert_eq!(runs.nth(first), all.get(first).copied());
+        assert_eq!(runs.nth(second), all.get(first + 1 + second).copied());
+    }
+}

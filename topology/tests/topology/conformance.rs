@@ -1,5 +1,7 @@
 //! Every case of the stored vectors.
 
+#![allow(deprecated, reason = "`Degrees` must go on working")]
+
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 

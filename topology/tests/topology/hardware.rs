@@ -1,5 +1,7 @@
 //! Placements, factors, units and presets.
 
+#![allow(deprecated, reason = "`Degrees` must go on working")]
+
 use std::num::NonZeroU32;
 
 use proptest::prelude::*;

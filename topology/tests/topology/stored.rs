@@ -1,5 +1,7 @@
 //! Serialised forms round-trip, and invalid ones are refused.
 
+#![allow(deprecated, reason = "`Degrees` must go on working")]
+
 use serde_json::{from_str, from_value, json, to_value};
 use shardwright_topology::{Cluster, Degrees, Group, Levels, Mesh, ParallelAxis, Preset, Rank};
 

@@ -47,6 +47,10 @@ impl<'a> Fields<'a> {
         self.map.get(key).filter(|value| !value.is_null())
     }
 
+    pub(crate) fn entries(&self) -> &'a Map<String, Value> {
+        self.map
+    }
+
     /// Whether the key is there, and null.
     pub fn is_null(&self, key: &str) -> bool {
         self.map.get(key).is_some_and(Value::is_null)

@@ -18,6 +18,12 @@ pub const CONFIG_LIMIT: Bytes = Bytes(16 << 20);
 /// If it cannot be read or is too large.
 pub fn read_text(path: &Path, limit: Bytes) -> Result<String, Error> {
     let place = path.display().to_string();
+    if path
+        .metadata()
+        .is_ok_and(|file| file.is_file() && file.len() > limit.0)
+    {
+        return Err(Error::TooLarge { place, limit });
+    }
     let mut bytes = Vec::new();
     if let Err(cause) = File::open(path)
         .and_then(|file| file.take(limit.0.saturating_add(1)).read_to_end(&mut bytes))

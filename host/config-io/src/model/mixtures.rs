@@ -23,15 +23,17 @@ fn narrow(config: &mut Reader, count: u32, top_k: u32, width: u32) -> Result<Exp
 
 /// Gives the experts to the layers that `is_sparse` picks. If it picks none, the model is dense.
 fn place(
+    config: &mut Reader,
     mut model: Architecture,
     mut experts: Experts,
     is_sparse: impl Fn(u32) -> bool,
 ) -> Architecture {
     // The cap keeps an absurd layer count quick; the model's own check refuses it.
-    let mut sparse =
-        (0..model.layers.min(1 << 13)).filter(|&layer| experts.routed > 0 && is_sparse(layer));
-    if let Some(first) = sparse.next() {
-        experts.other_dense_layers = model.layers - first - 1 - sparse.count() as u32;
+    config.expert_layers = (0..model.layers.min(1 << 13))
+        .filter(|&layer| experts.routed > 0 && is_sparse(layer))
+        .collect();
+    if let Some(&first) = config.expert_layers.first() {
+        experts.other_dense_layers = model.layers - first - config.expert_layers.len() as u32;
         experts.leading_dense_layers = first;
         model.experts = Some(experts);
     }
@@ -45,11 +47,8 @@ fn everywhere(
     count: u32,
     top_k: u32,
 ) -> Result<Architecture, Error> {
-    Ok(place(
-        model,
-        routed(config, count, top_k, model.mlp_width)?,
-        |_| true,
-    ))
+    let experts = routed(config, count, top_k, model.mlp_width)?;
+    Ok(place(config, model, experts, |_| true))
 }
 
 pub fn mixtral(config: &mut Reader) -> Result<Architecture, Error> {
@@ -73,11 +72,11 @@ pub fn gpt_oss(config: &mut Reader) -> Result<Architecture, Error> {
     everywhere(config, model, 128, 4)
 }
 
-fn qwen(config: &Reader, model: Architecture, experts: Experts) -> Result<Architecture, Error> {
+fn qwen(config: &mut Reader, model: Architecture, experts: Experts) -> Result<Architecture, Error> {
     let step = config.count("decoder_sparse_step", 1)?;
     let dense = config.fields.counts("mlp_only_layers")?.unwrap_or_default();
     let dense: std::collections::BTreeSet<u32> = dense.into_iter().collect();
-    Ok(place(model, experts, |layer| {
+    Ok(place(config, model, experts, |layer| {
         (layer + 1).is_multiple_of(step) && !dense.contains(&layer)
     }))
 }
@@ -96,7 +95,7 @@ pub fn qwen3(config: &mut Reader) -> Result<Architecture, Error> {
 
 /// DeepSeek's arrangement: shared experts as wide as the routed ones, after some dense layers.
 fn with_shared(
-    config: &Reader,
+    config: &mut Reader,
     model: Architecture,
     mut experts: Experts,
     shared: u32,
@@ -110,7 +109,7 @@ fn with_shared(
         config.count("first_k_dense_replace", dense)?,
         config.count("moe_layer_freq", 1)?,
     );
-    Ok(place(model, experts, |layer| {
+    Ok(place(config, model, experts, |layer| {
         layer >= dense && layer.is_multiple_of(period)
     }))
 }
@@ -168,7 +167,7 @@ pub fn llama4(config: &mut Reader) -> Result<Architecture, Error> {
         .fields
         .counts("moe_layers")?
         .map(std::collections::BTreeSet::from_iter);
-    Ok(place(model, experts, |layer| {
+    Ok(place(config, model, experts, |layer| {
         listed
             .as_ref()
             .map_or((layer + 1).is_multiple_of(step), |listed| {

@@ -23,6 +23,7 @@ pub struct ModelConfig {
     model_type: &'static str,
     max_positions: Option<u32>,
     warnings: Vec<String>,
+    expert_layers: Vec<u32>,
 }
 
 impl ModelConfig {
@@ -97,6 +98,7 @@ impl ModelConfig {
             model_type: family.name,
             max_positions: reader.given(&reader::POSITIONS).ok().flatten(),
             warnings: reader.warnings,
+            expert_layers: reader.expert_layers,
         })
     }
 
@@ -114,6 +116,11 @@ impl ModelConfig {
     /// ...
     pub fn model_type(&self) -> &'static str {
         self.model_type
+    }
+
+    /// Whether a layer has experts in place of an MLP.
+    pub fn has_experts(&self, layer: u32) -> bool {
+        self.expert_layers.binary_search(&layer).is_ok()
     }
 
     /// The longest sequence that the config provides for.

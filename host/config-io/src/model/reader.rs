@@ -25,6 +25,8 @@ pub struct Reader<'a> {
     /// A nested `text_config` leaves out default values as a matter of course.
     omits_defaults: bool,
     pub warnings: Vec<String>,
+    /// The layers that have experts, ascending.
+    pub expert_layers: Vec<u32>,
 }
 
 impl<'a> Reader<'a> {
@@ -34,6 +36,7 @@ impl<'a> Reader<'a> {
             family,
             omits_defaults,
             warnings: Vec::new(),
+            expert_layers: Vec::new(),
         }
     }
 

@@ -5,6 +5,7 @@ mod models;
 mod our_formats;
 mod rank_tables;
 mod runs;
+mod saved_layouts;
 
 #[track_caller]
 fn assert_refused<T: std::fmt::Debug>(

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use shardwright_reshard_io::{Difference, TensorInfo, ValueDifference};
 
 use super::{SourceArgs, counted, progress_bar, size};
-use crate::output::{Answer, Output};
+use crate::output::{Answer, Output, Streamed};
 
 /// People get this many rows; JSON has all.
 const MAX_ROWS: usize = 50;
@@ -31,8 +31,15 @@ impl Args {
         drop(bar);
 
         if out.wants_json() {
-            let listed: Vec<_> = differences.iter().map(as_json).collect();
-            out.json(&json!({"identical": differences.is_empty(), "differences": listed}))?;
+            #[derive(serde::Serialize)]
+            struct Report<D> {
+                identical: bool,
+                differences: D,
+            }
+            out.json(&Report {
+                identical: differences.is_empty(),
+                differences: Streamed(differences.iter().map(as_json)),
+            })?;
         } else if differences.is_empty() {
             writeln!(
                 out,
@@ -45,7 +52,7 @@ impl Args {
                 .iter()
                 .take(MAX_ROWS)
                 .map(|difference| vec![difference.tensor().into(), in_words(difference)]);
-            out.table(&["tensor", "difference"], &rows.collect::<Vec<_>>())?;
+            out.table(&["tensor", "difference"], rows)?;
             let rest = if differences.len() > MAX_ROWS {
                 "; --json lists them all"
             } else {

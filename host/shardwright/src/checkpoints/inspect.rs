@@ -80,13 +80,10 @@ impl Args {
                 format!("{:?}", tensor.shape()),
                 size(tensor.bytes()),
             ];
-            cells.into_iter().chain(hashes.next()).collect()
+            cells.into_iter().chain(hashes.next()).collect::<Vec<_>>()
         });
         let header = ["tensor", "dtype", "shape", "size", "sha256"];
-        out.table(
-            &header[..4 + usize::from(self.sha256)],
-            &rows.collect::<Vec<_>>(),
-        )?;
+        out.table(&header[..4 + usize::from(self.sha256)], rows)?;
         writeln!(
             out,
             "\n{}, {}, stored as {format}",

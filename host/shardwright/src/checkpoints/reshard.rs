@@ -134,7 +134,7 @@ fn show_plan(out: &mut Output, plan: &Reshard<'_>) -> std::io::Result<()> {
     });
     out.table(
         &["tensors", "count", "shape", "largest shard", "placement"],
-        &rows.collect::<Vec<_>>(),
+        rows,
     )?;
     writeln!(out)?;
     let rows = plan.files().iter().map(|file| {
@@ -145,9 +145,6 @@ fn show_plan(out: &mut Output, plan: &Reshard<'_>) -> std::io::Result<()> {
             file.transfers.to_string(),
         ]
     });
-    out.table(
-        &["file", "tensors", "size", "transfers"],
-        &rows.collect::<Vec<_>>(),
-    )?;
+    out.table(&["file", "tensors", "size", "transfers"], rows)?;
     writeln!(out)
 }

@@ -109,7 +109,7 @@ impl Args {
             };
             out.table(
                 &["size", "time", "bus bandwidth", "wrong elements"],
-                &rows.iter().map(cells).collect::<Vec<_>>(),
+                rows.iter().map(cells),
             )?;
         }
         Ok(if rows.iter().all(|row| row.wrong == 0) {

@@ -2,6 +2,8 @@
 
 mod args;
 mod bench;
+mod group;
+mod listing;
 mod ranks;
 mod schedule;
 mod steps;

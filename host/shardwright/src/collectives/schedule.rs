@@ -1,27 +1,23 @@
 //! `schedule`: the steps of a collective as a table, as JSON, proven or as a trace.
 
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::ops::Range;
+use std::path::PathBuf;
 
 use anyhow::{Context, bail, ensure};
-use serde::Serialize;
 use shardwright_config_io::ClusterConfig;
-use shardwright_config_io::input::{parse_count, parse_size, read_json};
+use shardwright_config_io::input::{parse_count, parse_size};
 use shardwright_det_pipeline::{
-    Access, DType, Form, Job, Listing, LoweredListing, Partition, ScheduleListing, Unsound,
+    Access, DType, Form, Job, LoweredListing, Partition, ScheduleListing, Shape,
 };
-use shardwright_topology::Bytes;
 
 use super::args::{self, ReduceArgs, ShapeArgs};
-use super::steps::{self, Describe};
+use super::group::{Group, GroupArgs};
+use super::listing::{self, Findings, MOST_ITEMS, Stored};
 use super::trace;
 use crate::output::{Answer, Output};
 use crate::planning::layout_args::one_of;
 
-/// The most steps, transfers and operands that are written out at once: about 2 GB.
-const MOST_ITEMS: u64 = 30_000_000;
-/// A table of more steps shows one rank.
-const MOST_STEPS_OF_ALL_RANKS: usize = 400;
+const USUAL_CLUSTER: &str = "ascend-a2";
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Collective {
@@ -47,6 +43,8 @@ pub struct Args {
     collective: Option<Collective>,
     #[command(flatten)]
     shape: ShapeArgs,
+    #[command(flatten)]
+    saved: GroupArgs,
     /// The length of the whole buffer, which a reduce-scatter or all-gather splits evenly
     #[arg(long, value_name = "N", value_parser = parse_size, required_unless_present = "load")]
     elements: Option<u64>,
@@ -64,9 +62,9 @@ pub struct Args {
     /// Write a timeline that Perfetto opens, with one lane for each stream
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// The preset or TOML file whose links time the trace
-    #[arg(long, value_name = "CLUSTER", default_value = "ascend-a2")]
-    cluster: PathBuf,
+    /// The preset or TOML file whose links time the trace [default: the layout's, or ascend-a2]
+    #[arg(long, value_name = "CLUSTER")]
+    cluster: Option<PathBuf>,
     /// How ranks reach each other's data
     #[arg(long, value_enum, default_value = "messages")]
     transport: Transport,
@@ -96,51 +94,60 @@ pub struct Args {
     load: Option<PathBuf>,
 }
 
-/// What `--json` prints: a listing, and what was found out about it.
-#[derive(Serialize)]
-struct Report<'a, S> {
-    tree: Option<String>,
-    verified: bool,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    unsound: Option<String>,
-    #[serde(flatten)]
-    listing: &'a Listing<S>,
-}
-
 impl Args {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
-        let cluster = ClusterConfig::load(&self.cluster)?;
-        let lowered = match &self.load {
-            Some(path) => match load(path)? {
-                Stored::Lowered(lowered) => lowered,
-                Stored::Shared(shared) => return self.show_shared(out, shared),
-            },
-            None => {
-                let job = self.job()?;
-                let access = match self.transport {
-                    Transport::Messages => None,
-                    Transport::Shared => Some(Access::Everything),
-                    Transport::Staged => Some(Access::ScratchOnly),
-                };
-                if let Some(access) = access {
-                    let schedule = job.schedule(access)?;
-                    let ranks = self.listed_ranks(out, &job, schedule.stage_count())?;
-                    return self.show_shared(out, schedule.list_ranks(ranks));
-                }
-                let schedule = job.lower()?;
-                schedule.list_ranks(self.listed_ranks(out, &job, schedule.stage_count())?)
-            }
-        };
-        let verdict = (self.verify || self.trace.is_some()).then(|| lowered.verify());
-        if let (Some(path), Some(Ok(()))) = (&self.trace, &verdict) {
-            trace::write(path, &lowered, &cluster, self.rank)
-                .with_context(|| path.display().to_string())?;
+        let cluster = self.cluster.as_ref().map(ClusterConfig::load).transpose()?;
+        let group = self.saved.load(cluster.as_ref())?;
+        let group = group.as_ref();
+        let cluster = cluster.as_ref().or(group.map(|group| &group.cluster));
+        if let Some(path) = &self.load {
+            return match listing::load(path)? {
+                Stored::Lowered(lowered) => self.show_lowered(out, lowered, cluster, None),
+                Stored::Shared(shared) => self.show_shared(out, shared, None),
+            };
         }
-        self.show(out, lowered, verdict)
+
+        let job = self.job(match group {
+            Some(group) => Shape::from_ends(&group.server_ends)?,
+            None => self.shape.shape()?,
+        })?;
+        let access = match self.transport {
+            Transport::Messages => None,
+            Transport::Shared => Some(Access::Everything),
+            Transport::Staged => Some(Access::ScratchOnly),
+        };
+        let findings = self.findings(group);
+        if let Some(access) = access {
+            let schedule = job.schedule(access)?;
+            let ranks = self.listed_ranks(out, &job, schedule.stage_count())?;
+            if self.needs_all_ranks() {
+                return self.show_shared(out, schedule.list_ranks(ranks), group);
+            }
+            return findings.show_each(out, ranks, |ranks| schedule.list_ranks(ranks));
+        }
+        let schedule = job.lower()?;
+        let ranks = self.listed_ranks(out, &job, schedule.stage_count())?;
+        if self.needs_all_ranks() {
+            return self.show_lowered(out, schedule.list_ranks(ranks), cluster, group);
+        }
+        findings.show_each(out, ranks, |ranks| schedule.list_ranks(ranks))
     }
 
-    fn job(&self) -> anyhow::Result<Job<'_>> {
-        let (shape, reduction) = (self.shape.shape()?, self.reduce.reduction(self.dtype)?);
+    /// A proof, and so a trace, holds the steps of every rank at once.
+    fn needs_all_ranks(&self) -> bool {
+        self.verify || self.trace.is_some()
+    }
+
+    fn findings<'a>(&self, group: Option<&'a Group>) -> Findings<'a> {
+        Findings {
+            group,
+            verdict: None,
+            only_rank: self.rank,
+        }
+    }
+
+    fn job<'a>(&self, shape: Shape<'a>) -> anyhow::Result<Job<'a>> {
+        let reduction = self.reduce.reduction(self.dtype)?;
         let elements = self.elements.unwrap_or(0);
         let counts = Partition::even(elements, shape.ranks())?;
         let mut job = match self.collective {
@@ -162,14 +169,9 @@ impl Args {
             .with_scratch_cap(self.scratch.unwrap_or(u64::MAX)))
     }
 
-    /// The ranks whose steps are needed, if they fit in memory.
-    fn listed_ranks(
-        &self,
-        out: &Output,
-        job: &Job<'_>,
-        stages: u64,
-    ) -> anyhow::Result<std::ops::Range<u32>> {
-        let (shape, needs_all) = (job.shape(), self.verify || self.trace.is_some());
+    /// The ranks whose steps are needed, if they are not too many.
+    fn listed_ranks(&self, out: &Output, job: &Job<'_>, stages: u64) -> anyhow::Result<Range<u32>> {
+        let (shape, needs_all) = (job.shape(), self.needs_all_ranks());
         let per_stage = 4 * u64::from(shape.ranks().div_ceil(shape.servers()));
         let per_rank = stages
             .saturating_mul(per_stage)
@@ -185,11 +187,7 @@ impl Args {
             "even for one rank, {}",
             too_many(per_rank)
         );
-        ensure!(
-            job.leaf_count() <= MOST_ITEMS,
-            "a tree of {} leaves is too large to write out",
-            job.leaf_count()
-        );
+        listing::check_leaves(job)?;
         Ok(match self.rank {
             Some(rank) if !needs_all => rank..rank.saturating_add(1),
             _ if all <= MOST_ITEMS => 0..shape.ranks(),
@@ -207,115 +205,35 @@ impl Args {
         })
     }
 
-    fn show_shared(&self, out: &mut Output, listing: ScheduleListing) -> anyhow::Result<Answer> {
+    fn show_lowered(
+        &self,
+        out: &mut Output,
+        listing: LoweredListing,
+        cluster: Option<&ClusterConfig>,
+        group: Option<&Group>,
+    ) -> anyhow::Result<Answer> {
+        let mut findings = self.findings(group);
+        findings.verdict = self.needs_all_ranks().then(|| listing.verify());
+        if let (Some(path), Some(Ok(()))) = (&self.trace, &findings.verdict) {
+            let usual = ClusterConfig::load(USUAL_CLUSTER)?;
+            trace::write(path, &listing, cluster.unwrap_or(&usual), self.rank)
+                .with_context(|| path.display().to_string())?;
+        }
+        findings.show_whole(out, listing)
+    }
+
+    fn show_shared(
+        &self,
+        out: &mut Output,
+        listing: ScheduleListing,
+        group: Option<&Group>,
+    ) -> anyhow::Result<Answer> {
         ensure!(
             self.trace.is_none(),
             "--trace shows streams, which only `--transport messages` has"
         );
-        let verdict = self.verify.then(|| listing.verify());
-        self.show(out, listing, verdict)
+        let mut findings = self.findings(group);
+        findings.verdict = self.verify.then(|| listing.verify());
+        findings.show_whole(out, listing)
     }
-
-    fn show<S: Serialize + Describe>(
-        &self,
-        out: &mut Output,
-        mut listing: Listing<S>,
-        verdict: Option<Result<(), Unsound>>,
-    ) -> anyhow::Result<Answer> {
-        if let Some(rank) = self.rank {
-            let ranks = listing.job().shape().ranks();
-            listing.ranks.retain(|listed| listed.rank == rank);
-            ensure!(
-                !listing.ranks.is_empty(),
-                "there is no rank {rank} in a job of {ranks}"
-            );
-        }
-        let tree = listing.job().bracketing().map(|tree| tree.to_string());
-        let unsound = verdict
-            .clone()
-            .and_then(Result::err)
-            .map(|flaw| flaw.to_string());
-        let (verified, answer) = (
-            verdict == Some(Ok(())),
-            if unsound.is_some() {
-                Answer::No
-            } else {
-                Answer::Yes
-            },
-        );
-        if out.wants_json() {
-            out.json(&Report {
-                tree,
-                verified,
-                unsound,
-                listing: &listing,
-            })?;
-            return Ok(answer);
-        }
-
-        let rows: usize = listing
-            .ranks
-            .iter()
-            .flat_map(|rank| &rank.stages)
-            .map(Vec::len)
-            .sum();
-        if rows > MOST_STEPS_OF_ALL_RANKS {
-            listing.ranks.truncate(1);
-        }
-        let job = listing.job();
-        let (dtype, shape) = (job.reduction().dtype(), job.shape());
-        writeln!(
-            out,
-            "{} of {} {dtype} on {}",
-            job.collective(),
-            job.elements(),
-            args::describe(&shape)
-        )?;
-        if let Some(tree) = tree {
-            writeln!(
-                out,
-                "tree: {}",
-                if tree.len() <= 1000 {
-                    &tree
-                } else {
-                    "too long for a table; --json has it"
-                }
-            )?;
-        }
-        writeln!(out, "scratch: {} a rank\n", Bytes(listing.scratch_bytes))?;
-        steps::table(out, &listing)?;
-        if self.rank.is_none() && listing.ranks.len() < shape.ranks() as usize {
-            writeln!(
-                out,
-                "\nThat is one rank of {}; --rank shows another.",
-                shape.ranks()
-            )?;
-        }
-        match unsound {
-            Some(flaw) => writeln!(out, "\nunsound: {flaw}")?,
-            None if verified => writeln!(
-                out,
-                "\nverified: no deadlock, race or bad read, and every element is as promised"
-            )?,
-            None => {}
-        }
-        Ok(answer)
-    }
-}
-
-enum Stored {
-    Lowered(LoweredListing),
-    Shared(ScheduleListing),
-}
-
-fn load(path: &Path) -> anyhow::Result<Stored> {
-    let stored = read_json(path, Bytes(1 << 30))?;
-    let listing = match stored
-        .pointer("/job/access")
-        .is_none_or(serde_json::Value::is_null)
-    {
-        true => serde_json::from_value(stored).map(Stored::Lowered),
-        false => serde_json::from_value(stored).map(Stored::Shared),
-    };
-    listing.with_context(|| format!("{} is not a schedule", path.display()))
 }

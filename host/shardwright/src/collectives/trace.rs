@@ -5,9 +5,10 @@ use std::path::Path;
 
 use serde_json::json;
 use shardwright_config_io::ClusterConfig;
+use shardwright_cost_model::transfer_time;
 use shardwright_det_pipeline::LoweredListing;
 use shardwright_det_pipeline::lowered::EXCHANGE_STREAM;
-use shardwright_topology::{Bytes, Rank};
+use shardwright_topology::Bytes;
 
 use super::steps::in_words;
 use crate::output::write_whole;
@@ -19,25 +20,9 @@ pub fn write(
     only_rank: Option<u32>,
 ) -> anyhow::Result<()> {
     let (job, machine) = (listing.job(), cluster.cluster().machine());
-    let (shape, levels, links) = (job.shape(), machine.levels(), machine.links());
-    let transfer_seconds = |from: u32, to: u32, bytes| {
-        // Each server of the schedule stands on one of the cluster's, however many devices that has.
-        let [from, to] = [from, to].map(|rank| shape.server_of(rank).unwrap_or(0));
-        let first_device =
-            |server: u32| Rank(server.saturating_mul(levels.per_server().unwrap_or(1)));
-        let level = levels
-            .level_between(first_device(from), first_device(to))
-            .unwrap_or(links.len() - 1);
-        // A batch within a server has a transfer with every other device, and they share the link.
-        let sharers = if from == to {
-            shape.ranks_of(from).len() - 1
-        } else {
-            1
-        };
-        let link = links[level];
-        link.latency().0
-            + link.bandwidth().time_for(Bytes(bytes)).0 * sharers as f64 / link.efficiency()
-    };
+    let shape = job.shape();
+    let transfer_seconds =
+        |from, to, bytes| transfer_time(machine, &shape, from, to, Bytes(bytes)).0;
     let memory = cluster.cluster().device().memory_bandwidth();
     let spans = listing.timeline(transfer_seconds, |bytes| memory.time_for(Bytes(bytes)).0)?;
 

@@ -1,17 +1,15 @@
 //! `groups`.
 
-mod links;
 mod report;
 
 use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
-use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism, Plan, Platform, Rank};
-use shardwright_config_io::{ClusterConfig, RankTable};
+use shardwright_comm_groups::{AxisOrder, Meshes, Plan, Platform, Rank};
+use shardwright_config_io::{ClusterConfig, Links, RankTable, SavedLayout};
 
 use crate::output::{Answer, Output};
-use crate::planning::layout_args::{LayoutArgs, positive};
-use links::Links;
+use crate::planning::layout_args::{FinerArgs, LayoutArgs, positive};
 use report::Report;
 
 /// The groups are listed, so the output grows with the job.
@@ -28,6 +26,9 @@ pub struct Args {
     /// Devices in the job; a rank table or a cluster file may give them instead
     #[arg(long, value_name = "N", value_parser = positive)]
     devices: Option<u32>,
+    /// A layout that `plan --output` saved, with its devices and cluster
+    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = ["LayoutArgs", "FinerArgs", "axis_order"])]
+    saved_layout: Option<PathBuf>,
     /// An Ascend rank table, which says which server holds each rank
     #[arg(long, value_name = "FILE")]
     rank_table: Option<PathBuf>,
@@ -56,6 +57,23 @@ pub struct Args {
     profile: Option<PathBuf>,
     #[command(flatten)]
     layout: LayoutArgs,
+    #[command(flatten)]
+    finer: FinerArgs,
+}
+
+impl Args {
+    fn meshes(&self, devices: u32, saved: Option<&SavedLayout>) -> anyhow::Result<Meshes> {
+        if let Some(saved) = saved {
+            saved.check_ranks(devices)?;
+            return Ok(*saved.meshes());
+        }
+        let layout = self.layout.space(&self.finer).pinned_layout();
+        let meshes = Meshes::new(devices, layout.into(), self.axis_order)?;
+        Ok(match layout.shard_group {
+            Some(shards) => meshes.with_shard_group(shards)?,
+            None => meshes,
+        })
+    }
 }
 
 impl Command {
@@ -63,11 +81,20 @@ impl Command {
         let Self::Groups(args) = self;
         let table = args.rank_table.as_ref().map(RankTable::read).transpose()?;
         let cluster = args.cluster.as_ref().map(ClusterConfig::load).transpose()?;
-        let listed = table.as_ref().map(RankTable::ranks);
-        let devices = args.devices.or(listed).or(cluster
+        let saved = args
+            .saved_layout
             .as_ref()
-            .and_then(|cluster| cluster.cluster().devices()));
-        let devices = devices.context("--devices or --rank-table is required")?;
+            .map(SavedLayout::read)
+            .transpose()?;
+        let cluster = cluster
+            .as_ref()
+            .or(saved.as_ref().map(SavedLayout::cluster));
+        let cluster = cluster.map(ClusterConfig::cluster);
+        let listed = table.as_ref().map(RankTable::ranks);
+        let devices = (args.devices.or(listed))
+            .or(saved.as_ref().map(|saved| saved.meshes().world()))
+            .or(cluster.and_then(|cluster| cluster.devices()))
+            .context("--devices or --rank-table is required, or else --layout")?;
         if let Some(listed) = listed {
             ensure!(
                 listed == devices,
@@ -85,36 +112,17 @@ impl Command {
                 devices - 1
             );
         }
-        let LayoutArgs {
-            tp,
-            cp,
-            pp,
-            ep,
-            etp,
-            ..
-        } = args.layout;
-        let [tp, cp, pp, ep] = [tp, cp, pp, ep].map(|degree| degree.unwrap_or(1));
-        let meshes = Meshes::new(
-            devices,
-            Parallelism {
-                tp,
-                cp,
-                pp,
-                ep,
-                etp,
-            },
-            args.axis_order,
-        )?;
+        let meshes = args.meshes(devices, saved.as_ref())?;
         let mut plan = Plan::with_defaults(devices, args.buffer_mib, Platform::default())?;
         plan.add_usual(&meshes)?;
         for name in &args.also {
             plan.add(name, meshes.family(name)?)?;
         }
-        let links = Links::new(
-            devices,
-            table.as_ref(),
-            cluster.as_ref().map(ClusterConfig::cluster),
-        )?;
+        let links = match (&table, cluster) {
+            (Some(table), _) => Some(Links::of_table(table, cluster)?),
+            (None, Some(cluster)) => Some(Links::in_order(devices, cluster)?),
+            (None, None) => None,
+        };
         let report = Report {
             meshes,
             plan: &plan,

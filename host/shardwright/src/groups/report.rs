@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 use shardwright_comm_groups::{CommunicatorId, Family, Members, Meshes, Plan, Rank};
+use shardwright_config_io::{CrossedLink, Links};
 
-use super::links::{Link, Links};
-use crate::output::Output;
+use crate::output::{Output, Streamed};
 
 /// Groups shown for each name and link, unless all are asked for.
 const FIRST_FEW: usize = 4;
@@ -24,19 +24,36 @@ struct PerGroup<'r, F>(&'r Report<'r>, F);
 
 impl<T: Serialize, F: Fn(Members<'static>) -> T> Serialize for PerGroup<'_, F> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        struct Lazy<I>(I);
-        impl<I: Iterator<Item: Serialize> + Clone> Serialize for Lazy<I> {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.collect_seq(self.0.clone())
-            }
-        }
         let Self(report, value) = self;
         serializer.collect_map(
             report
                 .families()
-                .map(|(name, family)| (name, Lazy(report.shown(family).map(value)))),
+                .map(|(name, family)| (name, Streamed(report.shown(family).map(value)))),
         )
     }
+}
+
+#[derive(Serialize)]
+struct LinkJson {
+    level: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    gb_per_s: Option<f64>,
+}
+
+impl From<CrossedLink> for LinkJson {
+    fn from(link: CrossedLink) -> Self {
+        Self {
+            level: link.level(),
+            gb_per_s: link.bandwidth().map(|rate| rate.gb_per_s()),
+        }
+    }
+}
+
+/// One row of the table: the groups of one name that cross the same link.
+struct Row {
+    link: Option<CrossedLink>,
+    count: u32,
+    listed: Vec<Members<'static>>,
 }
 
 impl Report<'_> {
@@ -98,10 +115,11 @@ impl Report<'_> {
                 },
             }),
             groups: PerGroup(self, |members| members),
-            links: self
-                .links
-                .as_ref()
-                .map(|links| PerGroup(self, |members| links.crossed_by(members))),
+            links: self.links.as_ref().map(|links| {
+                PerGroup(self, |members| {
+                    links.crossed_by(members).map(LinkJson::from)
+                })
+            }),
         })
     }
 
@@ -124,32 +142,43 @@ impl Report<'_> {
         }
     }
 
-    pub fn table(&self, out: &mut Output, all: bool) -> io::Result<()> {
-        let mut rows = Vec::new();
-        for (name, family) in self.families() {
-            // For each link: its groups' number, and those to list.
-            let mut by_link = Vec::<(_, u32, Vec<Members<'_>>)>::new();
-            for group in self.shown(family) {
-                let link = self
-                    .links
-                    .as_ref()
-                    .and_then(|links| links.crossed_by(group));
-                match by_link.iter_mut().find(|row| row.0 == link) {
-                    Some((_, count, listed)) => {
-                        *count += 1;
-                        listed.extend((listed.len() < FIRST_FEW).then_some(group));
-                    }
-                    None => by_link.push((link, 1, vec![group])),
+    /// A row for each group, made as it is asked for.
+    fn each_group(&self, family: &Family<'static>) -> impl Iterator<Item = Row> {
+        self.shown(family).map(|group| Row {
+            link: self.links.and_then(|links| links.crossed_by(group)),
+            count: 1,
+            listed: vec![group],
+        })
+    }
+
+    /// A row for each link.
+    fn each_link(&self, family: &Family<'static>) -> Vec<Row> {
+        let mut rows: Vec<Row> = Vec::new();
+        for next in self.each_group(family) {
+            match rows.iter_mut().find(|row| row.link == next.link) {
+                Some(row) if row.listed.len() == FIRST_FEW => row.count += 1,
+                Some(row) => {
+                    row.count += 1;
+                    row.listed.extend(next.listed);
                 }
-                if all {
-                    rows.extend(by_link.drain(..).map(|row| self.row(name, row)));
-                }
+                None => rows.push(next),
             }
-            rows.extend(by_link.into_iter().map(|row| self.row(name, row)));
         }
+        rows
+    }
+
+    pub fn table(&self, out: &mut Output, all: bool) -> io::Result<()> {
+        let rows = self.families().flat_map(|(name, family)| {
+            let rows: Box<dyn Iterator<Item = Row>> = if all {
+                Box::new(self.each_group(family))
+            } else {
+                Box::new(self.each_link(family).into_iter())
+            };
+            rows.map(|row| self.cells(name, row))
+        });
         let mut header = vec!["name", "groups", "size", "communicator", "link", "ranks"];
         header.retain(|&title| title != "link" || self.links.is_some());
-        out.table(&header, &rows)?;
+        out.table(&header, rows)?;
         let memory = self.plan.buffer_memory(self.device());
         writeln!(
             out,
@@ -161,10 +190,14 @@ impl Report<'_> {
         )
     }
 
-    fn row(
+    fn cells(
         &self,
         name: &str,
-        (link, count, listed): (Option<Link>, u32, Vec<Members<'_>>),
+        Row {
+            link,
+            count,
+            listed,
+        }: Row,
     ) -> Vec<String> {
         let mut ranks: Vec<_> = listed.iter().map(|group| format!("[{group}]")).collect();
         ranks.extend((listed.len() < count as usize).then(|| "…".to_owned()));

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use shardwright_config_io::{format_profile, read_runs};
+use shardwright_config_io::{read_runs, write_profile};
 use shardwright_cost_model::{Accuracy, Constant, Framework, Profile, Run};
 
 use super::estimate::warn_once;
 use super::job_args::ProfileArgs;
 use super::layout_args::one_of;
 use super::report::{percent, warn};
-use super::save::save;
+use super::save::check_not_input;
 use crate::output::{Answer, Output, printable};
 
 #[derive(clap::Args)]
@@ -97,16 +97,8 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         .iter()
         .map(|&constant| (constant.name(), fitted.get(constant)))
         .collect();
-    let text = match args.output.extension() {
-        Some(extension) if extension == "json" => {
-            format!(
-                "{:#}\n",
-                json!({"version": 1, "framework": fitted.framework(), "constants": constants})
-            )
-        }
-        _ => format_profile(&fitted),
-    };
-    save(&args.output, &text, &args.runs)?;
+    check_not_input(&args.output, std::slice::from_ref(&args.runs))?;
+    write_profile(&args.output, &fitted)?;
 
     let (before, after) = (start.accuracy(&runs), fitted.accuracy(&runs));
     if out.wants_json() {
@@ -126,7 +118,7 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
     };
     out.table(
         &["constant", "before", "after", "meaning"],
-        &Constant::ALL.iter().map(row).collect::<Vec<_>>(),
+        Constant::ALL.iter().map(row),
     )?;
     writeln!(out)?;
     let figures = |accuracy: Accuracy| {
@@ -149,7 +141,7 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
     });
     out.table(
         &[&format!("on these {} runs", runs.len()), "before", "after"],
-        &rows.collect::<Vec<_>>(),
+        rows,
     )?;
     writeln!(
         out,

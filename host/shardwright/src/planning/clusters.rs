@@ -69,7 +69,7 @@ pub fn run(out: &mut Output) -> anyhow::Result<Answer> {
         });
         std::iter::once(preset.name().to_owned())
             .chain(cells)
-            .collect()
+            .collect::<Vec<_>>()
     };
     let header = [
         "cluster",
@@ -83,7 +83,7 @@ pub fn run(out: &mut Output) -> anyhow::Result<Answer> {
         "reached",
         "host GiB/s",
     ];
-    out.table(&header, &Preset::all().iter().map(row).collect::<Vec<_>>())?;
+    out.table(&header, Preset::all().iter().map(row))?;
     writeln!(
         out,
         "\nFor one device, in one direction. m: measured, p: published, s: second-hand, a: assumed.\n"

@@ -6,24 +6,30 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use serde_json::{Value, json};
-use shardwright_config_io::{RunRow, read_runs};
-use shardwright_cost_model::{Estimate, Profile, Rejection, Run};
+use shardwright_config_io::{RunRow, SavedLayout, read_runs};
+use shardwright_cost_model::{Estimate, Layout, Profile, Rejection, Run};
 
-use super::caveats;
 use super::job_args::{JobArgs, ProfileArgs, Setup};
 use super::layout_args::{FinerArgs, LayoutArgs};
 use super::report::{self, duration, estimate_json, gib, percent, warn};
+use super::{caveats, save};
 use crate::output::{Answer, Output};
 
 #[derive(clap::Args)]
 #[group(skip)]
 pub struct Args {
     /// A Hugging Face config.json, or a folder that holds one
-    #[arg(required_unless_present = "runs")]
+    #[arg(required_unless_present_any = ["runs", "saved_layout"])]
     model: Option<PathBuf>,
     /// Estimate every row of a table of runs (JSON lines or CSV)
     #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "JobArgs", "LayoutArgs", "FinerArgs"])]
     runs: Option<PathBuf>,
+    /// A layout that `plan --output` saved, with its model and job; job flags amend that
+    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = ["runs", "LayoutArgs", "FinerArgs"])]
+    saved_layout: Option<PathBuf>,
+    /// Save the layout with its job, for the --layout of other commands
+    #[arg(long, short, value_name = "FILE", conflicts_with = "runs")]
+    output: Option<PathBuf>,
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
@@ -38,11 +44,14 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
     if let Some(runs) = &args.runs {
         return table_of_runs(runs, args.profile.load()?.as_ref(), out);
     }
-    let setup = args.job.load(
-        args.model.as_ref().context("give a model or --runs")?,
-        &args.profile,
-    )?;
-    let layout = args.layout.space(&args.finer).pinned_layout();
+    let (setup, layout) = match &args.saved_layout {
+        Some(path) => from_saved(path, args)?,
+        None => {
+            let model = args.model.as_ref().context("give a model or --runs")?;
+            let setup = args.job.load(model, &args.profile)?;
+            (setup, args.layout.space(&args.finer).pinned_layout())
+        }
+    };
     let estimate = setup
         .planner
         .estimate(&layout)
@@ -54,12 +63,32 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
             }
             _ => rejection.into(),
         })?;
+    if let Some(path) = &args.output {
+        save::layout(path, &layout, &setup)?;
+    }
     if out.wants_json() {
         out.json(&estimate_json(&setup.planner, &estimate))?;
     } else {
         describe(&setup, &estimate, out)?;
     }
     Ok(Answer::Yes)
+}
+
+fn from_saved(path: &Path, args: &Args) -> anyhow::Result<(Setup, Layout)> {
+    let saved = SavedLayout::read(path)?;
+    let mut setup = args
+        .job
+        .load_over(&saved, args.model.as_deref(), &args.profile)?;
+    setup.inputs.push(path.to_owned());
+    let priced: Vec<u32> = setup.planner.stages(saved.layout())?.sizes().collect();
+    if priced != saved.stage_layers() {
+        warn(format!(
+            "the estimate is for stages of {priced:?} layers, as its framework deals them, and {} has {:?}",
+            path.display(),
+            saved.stage_layers()
+        ));
+    }
+    Ok((setup, *saved.layout()))
 }
 
 fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Result<()> {
@@ -87,7 +116,7 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Res
         .chain([("total", step)]);
     let rows =
         times.map(|(name, part)| vec![name.to_owned(), duration(part), percent(part.0 / step.0)]);
-    out.table(&["step", "time", "share"], &rows.collect::<Vec<_>>())?;
+    out.table(&["step", "time", "share"], rows)?;
     writeln!(out)?;
     let sizes = estimate
         .memory
@@ -97,9 +126,9 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Res
     let rows = sizes
         .chain([("total", peak)])
         .map(|(name, size)| vec![name.to_owned(), gib(size), percent(size / peak)]);
-    out.table(&["memory", "size", "share"], &rows.collect::<Vec<_>>())?;
+    out.table(&["memory", "size", "share"], rows)?;
 
-    let rate = report::rounded(report::tokens_per_second(planner, estimate));
+    let rate = report::rounded(planner.tokens_per_second(estimate));
     writeln!(
         out,
         "\nMFU {}, {rate} tokens a second.",

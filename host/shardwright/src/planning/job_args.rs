@@ -4,14 +4,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 use shardwright_config_io::input::unknown_name;
-use shardwright_config_io::{ClusterConfig, ModelConfig, framework_named, read_profile};
+use shardwright_config_io::{
+    ClusterConfig, ModelConfig, SavedLayout, framework_named, read_profile,
+};
 use shardwright_cost_model::{Determinism, Framework, Job, Planner, Precision, Profile};
 
 use super::layout_args::{one_of, positive};
 use super::report::warn;
-
-/// The default global batch holds at least this many tokens.
-const USUAL_TOKENS: u32 = 1 << 22;
 
 fn framework(name: &str) -> Result<Framework, String> {
     let known: Vec<_> = Framework::ALL
@@ -92,15 +91,13 @@ pub struct Setup {
     pub planner: Planner,
     pub model_name: String,
     pub cluster: ClusterConfig,
+    /// The files that it was read from, which no output may replace.
+    pub inputs: Vec<PathBuf>,
 }
 
 impl JobArgs {
     pub fn load(&self, model: &Path, profile: &ProfileArgs) -> anyhow::Result<Setup> {
-        let config = ModelConfig::read(model)?;
-        config
-            .warnings()
-            .iter()
-            .for_each(|warning| warn(format!("{}: {warning}", model.display())));
+        let config = read_model(model)?;
         let cluster = self
             .cluster
             .as_ref()
@@ -110,53 +107,85 @@ impl JobArgs {
             .devices
             .or(cluster.cluster().devices())
             .context("--devices is required")?;
-        let limit = config
-            .max_positions()
-            .filter(|&limit| limit > 0)
-            .unwrap_or(u32::MAX);
-        let seq_len = self.seq_len.unwrap_or(limit.min(4096));
-        if seq_len > limit {
+        let job = self.amend(config.usual_job(&cluster, devices, self.seq_len));
+        if let Some(limit) = config.max_positions()
+            && (1..job.seq_len).contains(&limit)
+        {
             warn(format!(
-                "the config provides for sequences of {limit} tokens, not {seq_len}"
+                "the config provides for sequences of {limit} tokens, not {}",
+                job.seq_len
             ));
         }
-        let usual_batch = devices.saturating_mul(
-            USUAL_TOKENS
-                .div_ceil(seq_len)
-                .div_ceil(devices)
-                .next_power_of_two(),
-        );
-
-        let mut job = Job::bf16(devices, seq_len, self.global_batch.unwrap_or(usual_batch));
-        let lacks_bf16 = cluster
-            .preset()
-            .is_some_and(|preset| preset.name() == "v100");
-        let usual = if lacks_bf16 {
-            Precision::Fp16
-        } else {
-            Precision::Bf16
-        };
-        job.precision = self.precision.unwrap_or(usual);
-        job.expert_skew = self.expert_skew.unwrap_or(job.expert_skew);
-        (job.flash_attention, job.overlap) = (!self.no_flash_attention, !self.no_overlap);
-        job.determinism = self.deterministic.map(|leaves| {
-            let mut mode = Determinism::default();
-            (mode.micro_batch_leaves, mode.wide) =
-                (leaves == Leaves::MicroBatches, self.accumulate.is_some());
-            mode
-        });
-        let planner = Planner::new(
-            config.model(),
-            cluster.cluster(),
-            &job,
-            &profile.load()?.unwrap_or_default(),
-        )?;
+        let constants = profile.load()?.unwrap_or_default();
         Ok(Setup {
-            planner,
+            planner: Planner::new(config.model(), cluster.cluster(), &job, &constants)?,
             model_name: model_name(model),
             cluster,
+            inputs: self.inputs(Some(model), profile),
         })
     }
+
+    /// The job of a saved layout, with whatever the flags say instead.
+    pub fn load_over(
+        &self,
+        saved: &SavedLayout,
+        model: Option<&Path>,
+        profile: &ProfileArgs,
+    ) -> anyhow::Result<Setup> {
+        let planned = saved.planner();
+        let config = model.map(read_model).transpose()?;
+        let given = config.as_ref().map_or(planned.model(), ModelConfig::model);
+        saved.check_model(given)?;
+        if let Some(devices) = self.devices {
+            saved.check_ranks(devices)?;
+        }
+        let cluster = self.cluster.as_ref().map(ClusterConfig::load).transpose()?;
+        let cluster = cluster.unwrap_or_else(|| saved.cluster().clone());
+        let job = self.amend(*planned.job());
+        let constants = profile.load()?.unwrap_or(*planned.profile());
+        Ok(Setup {
+            planner: Planner::new(given, cluster.cluster(), &job, &constants)?,
+            model_name: model.map_or_else(|| saved.model_name().to_owned(), model_name),
+            cluster,
+            inputs: self.inputs(model, profile),
+        })
+    }
+
+    fn amend(&self, mut job: Job) -> Job {
+        job.seq_len = self.seq_len.unwrap_or(job.seq_len);
+        job.global_batch = self.global_batch.unwrap_or(job.global_batch);
+        job.precision = self.precision.unwrap_or(job.precision);
+        job.expert_skew = self.expert_skew.unwrap_or(job.expert_skew);
+        job.flash_attention &= !self.no_flash_attention;
+        job.overlap &= !self.no_overlap;
+        if let Some(leaves) = self.deterministic {
+            let mut mode = Determinism::default();
+            mode.micro_batch_leaves = leaves == Leaves::MicroBatches;
+            mode.wide = self.accumulate.is_some();
+            job.determinism = Some(mode);
+        }
+        job
+    }
+
+    fn inputs(&self, model: Option<&Path>, profile: &ProfileArgs) -> Vec<PathBuf> {
+        let config = model.map(|model| {
+            if model.is_dir() {
+                model.join("config.json")
+            } else {
+                model.to_owned()
+            }
+        });
+        let inputs = [config, self.cluster.clone(), profile.profile.clone()];
+        inputs.into_iter().flatten().collect()
+    }
+}
+
+fn read_model(path: &Path) -> anyhow::Result<ModelConfig> {
+    let config = ModelConfig::read(path)?;
+    for warning in config.warnings() {
+        warn(format!("{}: {warning}", path.display()));
+    }
+    Ok(config)
 }
 
 /// Its name in the Hugging Face cache, or else the file's, or the folder's for a plain `config.json`.

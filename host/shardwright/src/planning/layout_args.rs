@@ -57,7 +57,7 @@ pub struct LayoutArgs {
     pub recompute: Option<Recompute>,
 }
 
-/// The rarer choices of a layout, which change its cost but not its groups.
+/// The rarer choices of a layout.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Layout")]
 pub struct FinerArgs {

@@ -3,21 +3,18 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::bail;
+use anyhow::{bail, ensure};
+use serde::Serialize;
 use serde_json::{Value, json};
 use shardwright_config_io::input::parse_size;
-use shardwright_cost_model::{Estimate, Offload, SearchReport, Space};
+use shardwright_cost_model::{Estimate, Launch, Offload, SearchReport, Space, Trainer};
 use shardwright_topology::Bytes;
 
 use super::job_args::{JobArgs, ProfileArgs, Setup};
-use super::launch::{self, Launch};
 use super::layout_args::{FinerArgs, LayoutArgs, positive};
 use super::report::{self, estimate_json, gib, warn};
-use super::{caveats, page, save::save};
-use crate::output::{Answer, Output};
-
-/// About the median error of the memory estimate: a layout with less to spare may well not fit.
-const THIN_HEADROOM: f64 = 0.05;
+use super::{caveats, launch, page, save};
+use crate::output::{Answer, Output, Streamed, printable};
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -27,6 +24,9 @@ pub struct Args {
     /// How many layouts to show
     #[arg(long, value_name = "K", default_value = "10", value_parser = positive)]
     top: u32,
+    /// Save the best layout with its job, for the --layout of other commands
+    #[arg(long, short, value_name = "FILE")]
+    output: Option<PathBuf>,
     /// Also write the plan as one self-contained page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
@@ -71,8 +71,7 @@ impl Plan {
             best.usable_memory.gib(),
             planner.cluster().device().memory().gib(),
         );
-        let enough = (usable * THIN_HEADROOM).ceil();
-        let thin = (best.headroom_gib() < usable * THIN_HEADROOM).then(|| {
+        let thin = best.advised_headroom().map(Bytes::gib).map(|enough| {
             format!("The first layout's headroom is within the estimate's error; --headroom {enough}GiB keeps clear of it.")
         });
         let headroom = format!(
@@ -93,6 +92,13 @@ impl Plan {
 }
 
 pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
+    if let (Some(layout), Some(page)) = (&args.output, &args.html) {
+        ensure!(
+            layout != page,
+            "--output and --html are both {}",
+            page.display()
+        );
+    }
     let setup = args.job.load(&args.model, &args.profile)?;
     let mut space = args.layout.space(&args.finer);
     space.headroom = args.headroom;
@@ -114,11 +120,18 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         if args.html.is_some() {
             warn("no page is written, since nothing fits");
         }
+        if args.output.is_some() {
+            warn("no layout is saved, since nothing fits");
+        }
         nothing_fits(&setup, &space, &search, out)?;
         return Ok(Answer::No);
     };
 
-    let launches = launch::for_each_framework(&setup.planner, &space, best);
+    if let Some(path) = &args.output {
+        save::layout(path, &best.layout, &setup)?;
+    }
+    let launch = |&trainer| setup.planner.launch(trainer, &best.layout, &space);
+    let launches = Trainer::ALL.iter().map(launch).collect();
     let plan = Plan {
         setup,
         space,
@@ -127,37 +140,60 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         launches,
     };
     if let Some(path) = &args.html {
-        let input = if args.model.is_dir() {
-            args.model.join("config.json")
-        } else {
-            args.model.clone()
-        };
-        save(path, &page::render(&plan)?, &input)?;
+        save::text(path, &page::render(&plan)?, &plan.setup)?;
     }
     if out.wants_json() {
-        let mut answer = summary_json(&plan.setup, plan.searched, &plan.layouts);
-        answer["launch"] = plan
-            .launches
-            .iter()
-            .map(|launch| (launch.name, launch.json()))
+        let launches = plan.launches.iter();
+        let launches: Value = launches
+            .map(|launch| (launch.trainer.name(), launch::json(launch)))
             .collect();
-        out.json(&answer)?;
+        let rest = json!({"launch": launches});
+        out.json(&summary_json(
+            &plan.setup,
+            plan.searched,
+            &plan.layouts,
+            rest,
+        ))?;
     } else {
         describe(&plan, out)?;
+        if let Some(path) = &args.output {
+            let path = printable(&path.display().to_string());
+            writeln!(
+                out,
+                "\nSaved the first layout as {path}; pass it as --layout."
+            )?;
+        }
     }
     Ok(Answer::Yes)
 }
 
-fn summary_json(setup: &Setup, searched: u64, layouts: &[Estimate]) -> Value {
+/// `rest` is an object with the keys that come last.
+fn summary_json(setup: &Setup, searched: u64, layouts: &[Estimate], rest: Value) -> impl Serialize {
+    #[derive(Serialize)]
+    struct Summary<L> {
+        parameters: u64,
+        seq_len: u32,
+        global_batch: u32,
+        searched: u64,
+        layouts: L,
+        unmeasured: Vec<String>,
+        #[serde(flatten)]
+        rest: Value,
+    }
     let planner = &setup.planner;
-    json!({
-        "parameters": planner.model().parameters(),
-        "seq_len": planner.job().seq_len,
-        "global_batch": planner.job().global_batch,
-        "searched": searched,
-        "layouts": layouts.iter().map(|estimate| estimate_json(planner, estimate)).collect::<Value>(),
-        "unmeasured": caveats::unmeasured(setup, layouts),
-    })
+    Summary {
+        parameters: planner.model().parameters().0,
+        seq_len: planner.job().seq_len,
+        global_batch: planner.job().global_batch,
+        searched,
+        layouts: Streamed(
+            layouts
+                .iter()
+                .map(|estimate| estimate_json(planner, estimate)),
+        ),
+        unmeasured: caveats::unmeasured(setup, layouts),
+        rest,
+    }
 }
 
 fn describe(plan: &Plan, out: &mut Output) -> anyhow::Result<()> {
@@ -173,10 +209,10 @@ fn describe(plan: &Plan, out: &mut Output) -> anyhow::Result<()> {
         plan.searched
     )?;
     let (header, rows) = report::ranking(&plan.layouts);
-    out.table(&header, &rows)?;
+    out.table(&header, rows)?;
     writeln!(out, "\n{}", plan.notes().join("\n"))?;
     for launch in &plan.launches {
-        writeln!(out, "\n{}", launch.heading())?;
+        writeln!(out, "\n{}", launch::heading(launch))?;
         for line in launch.shell_lines() {
             writeln!(out, "  {line}")?;
         }
@@ -195,10 +231,9 @@ fn nothing_fits(
     };
     let short = space.headroom.gib() - nearest.headroom_gib();
     if out.wants_json() {
-        let mut answer = summary_json(setup, search.searched, &[]);
-        answer["nearest"] = estimate_json(&setup.planner, &nearest);
-        answer["misses_by_gib"] = short.into();
-        return Ok(out.json(&answer)?);
+        let nearest = estimate_json(&setup.planner, &nearest);
+        let rest = json!({"nearest": nearest, "misses_by_gib": short});
+        return Ok(out.json(&summary_json(setup, search.searched, &[], rest))?);
     }
     writeln!(
         out,

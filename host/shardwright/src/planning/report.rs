@@ -41,7 +41,7 @@ pub fn estimate_json(planner: &Planner, estimate: &Estimate) -> Value {
         "offload": layout.offload,
         "parameters": planner.model().parameters(),
         "step_seconds": estimate.time.total(),
-        "tokens_per_second": tokens_per_second(planner, estimate),
+        "tokens_per_second": planner.tokens_per_second(estimate),
         "peak_memory_gib": estimate.memory.total().gib(),
         "headroom_gib": estimate.headroom_gib(),
         "fits": estimate.fits(),
@@ -50,11 +50,6 @@ pub fn estimate_json(planner: &Planner, estimate: &Estimate) -> Value {
         "time": estimate.time,
         "memory": estimate.memory.parts().map(|(name, size)| (name, size.gib())).collect::<Value>(),
     })
-}
-
-pub fn tokens_per_second(planner: &Planner, estimate: &Estimate) -> f64 {
-    f64::from(planner.job().seq_len) * f64::from(planner.job().global_batch)
-        / estimate.time.total().0
 }
 
 pub fn duration(Seconds(seconds): Seconds) -> String {
@@ -109,7 +104,7 @@ pub fn subtitle(planner: &Planner) -> String {
 }
 
 /// Numbered layouts as a header and rows. Columns that say nothing for any of them are left out.
-pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, Vec<Vec<String>>) {
+pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item = Vec<String>>) {
     type Cell = fn(&Estimate) -> String;
     let any = |matters: fn(&Estimate) -> bool| layouts.iter().any(matters);
     let columns: [(&str, bool, Cell); 15] = [
@@ -145,30 +140,23 @@ pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, Vec<Vec<String>>) {
         ("memory", true, |e| gib(e.memory.total().gib())),
         ("headroom", true, |e| gib(e.headroom_gib())),
     ];
-    let shown = || columns.iter().filter(|column| column.1);
-    let row = |(place, estimate): (usize, &Estimate)| {
+    let shown: Vec<_> = columns.into_iter().filter(|column| column.1).collect();
+    let header = std::iter::once("#").chain(shown.iter().map(|column| column.0));
+    let header = header.collect();
+    let row = move |(place, estimate): (usize, &Estimate)| {
         std::iter::once(place.to_string())
-            .chain(shown().map(|column| column.2(estimate)))
+            .chain(shown.iter().map(|column| column.2(estimate)))
             .collect()
     };
-    (
-        std::iter::once("#")
-            .chain(shown().map(|column| column.0))
-            .collect(),
-        (1..).zip(layouts).map(row).collect(),
-    )
+    (header, (1..).zip(layouts).map(row))
 }
 
 /// What the same layout would take with Shardwright's collectives, if the job uses the vendor's.
 pub fn cost_of_identical_bits(planner: &Planner, estimate: &Estimate) -> Option<String> {
-    let mut job = *planner.job();
-    if job.determinism.replace(Determinism::default()).is_some()
-        || estimate.dp * estimate.layout.cp == 1
-    {
+    if planner.job().determinism.is_some() || estimate.dp * estimate.layout.cp == 1 {
         return None;
     }
-    let deterministic =
-        Planner::new(planner.model(), planner.cluster(), &job, planner.profile()).ok()?;
+    let deterministic = planner.with_determinism(Some(Determinism::default()));
     let time = deterministic.estimate(&estimate.layout).ok()?.time.total();
     let change = 100.0 * (time.0 / estimate.time.total().0 - 1.0);
     Some(format!(

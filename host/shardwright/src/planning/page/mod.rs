@@ -55,7 +55,6 @@ fn table(plan: &Plan) -> String {
     };
     let (header, rows) = report::ranking(&plan.layouts);
     let body: String = rows
-        .iter()
         .map(|row| cells("td", &mut row.iter().map(String::as_str)))
         .collect();
     let notes: String = plan
@@ -87,7 +86,7 @@ pub fn render(plan: &Plan) -> anyhow::Result<String> {
         ("MFU", percent(best.mfu)),
         (
             "tokens a second",
-            report::rounded(report::tokens_per_second(planner, best)),
+            report::rounded(planner.tokens_per_second(best)),
         ),
         ("memory headroom", gib(best.headroom_gib())),
     ];
@@ -110,7 +109,7 @@ pub fn render(plan: &Plan) -> anyhow::Result<String> {
     let flags = plan.launches.iter().map(|launch| {
         format!(
             "<p>{}</p><pre>{}</pre>",
-            escape(&launch.heading()),
+            escape(&super::launch::heading(launch)),
             escape(&launch.shell_lines().join("\n"))
         )
     });

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use shardwright_topology::{Mesh, Rank};
+use shardwright_topology::Rank;
 
 use super::{COLOURS, Plan, section};
 
@@ -15,17 +15,9 @@ fn stage_colour(stage: u32) -> &'static str {
 
 pub fn chart(plan: &Plan) -> anyhow::Result<String> {
     let (planner, best) = (&plan.setup.planner, &plan.layouts[0]);
-    let (layout, devices, levels) = (
-        &best.layout,
-        planner.job().devices,
-        planner.cluster().machine().levels(),
-    );
-    let mesh = Mesh::fastest_first(&[
-        ("tp", layout.tp),
-        ("cp", layout.cp),
-        ("dp", best.dp),
-        ("pp", layout.pp),
-    ])?;
+    let devices = planner.job().devices;
+    let levels = planner.cluster().machine().levels();
+    let meshes = best.meshes()?;
     let per_server = levels.per_server().unwrap_or(devices).min(devices);
     let servers = devices.div_ceil(per_server);
     let shown = (MOST_DEVICES / per_server).clamp(1, servers);
@@ -52,8 +44,8 @@ pub fn chart(plan: &Plan) -> anyhow::Result<String> {
         )?;
         for (device, rank) in (0..per_server.min(MOST_DEVICES)).zip(server * per_server..devices) {
             let (x, y) = (left + device % across * CELL, top + device / across * CELL);
-            let at = mesh.coordinates(Rank(rank))?;
-            let [pp, dp, cp, tp] = [at[0], at[1], at[2], at[3]];
+            let at = |axis| meshes.dense().coordinate(Rank(rank), axis);
+            let [pp, dp, cp, tp] = [at("pp")?, at("dp")?, at("cp")?, at("tp")?];
             let (colour, opacity) = (stage_colour(pp), if dp % 2 == 0 { "1" } else { ".65" });
             write!(
                 svg,
@@ -73,25 +65,15 @@ pub fn chart(plan: &Plan) -> anyhow::Result<String> {
     }
     svg += "</svg><ul>";
 
-    let experts = planner.model().architecture().experts.map(|_| {
-        let replicas = devices / layout.pp / layout.ep / layout.etp;
-        Mesh::fastest_first(&[
-            ("etp", layout.etp),
-            ("ep", layout.ep),
-            ("edp", replicas),
-            ("pp", layout.pp),
-        ])
-    });
-    let expert_axes = experts
-        .transpose()?
-        .into_iter()
-        .flat_map(|mesh| ["etp", "ep"].map(|axis| (mesh, axis)));
-    for (mesh, axis) in ["tp", "cp", "dp", "pp"]
-        .map(|axis| (mesh, axis))
-        .into_iter()
-        .chain(expert_axes)
-    {
-        if let Some(level) = levels.crossed(&mesh, &[axis])? {
+    let dense = ["tp", "cp", "dp", "pp"].map(|axis| (axis, meshes.dense(), axis));
+    let experts = [
+        ("etp", meshes.expert(), "tp"),
+        ("ep", meshes.expert(), "ep"),
+    ];
+    let has_experts = planner.model().architecture().experts.is_some();
+    let experts = experts.into_iter().filter(|_| has_experts);
+    for (name, mesh, axis) in dense.into_iter().chain(experts) {
+        if let Some(level) = levels.crossed(mesh, &[axis])? {
             let place = if level == 0 {
                 "stay inside a server"
             } else {
@@ -102,7 +84,7 @@ pub fn chart(plan: &Plan) -> anyhow::Result<String> {
                 .gb_per_s();
             write!(
                 svg,
-                "<li>{axis} groups of {} {place}, at {rate} GB/s a device.</li>",
+                "<li>{name} groups of {} {place}, at {rate} GB/s a device.</li>",
                 mesh.axis_size(axis)?
             )?;
         }

@@ -1,8 +1,11 @@
 //! torchtitan's flags for a layout.
 
-use shardwright_cost_model::{Estimate, Layout, PipelineSchedule, Planner, Precision, Recompute};
+use alloc::string::ToString;
+use alloc::vec::Vec;
+use alloc::{format, vec};
 
 use super::Flag;
+use crate::{Estimate, Layout, PipelineSchedule, Planner, Precision, Recompute};
 
 pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
     let (layout, job, model) = (
@@ -47,7 +50,9 @@ pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
         _ => "1F1B",
     };
     // It deals layers evenly, counting the two ends as so many layers.
-    let spare = model.layers.next_multiple_of(pp * vpp) - model.layers;
+    let spare = planner
+        .stages(layout)
+        .map_or(0, |stages| stages.shortfall());
     parallelism(pp > 1, "pipeline_parallel_schedule", &schedule);
     parallelism(
         pp > 1,

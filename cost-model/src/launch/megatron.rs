@@ -1,19 +1,15 @@
 //! Megatron-LM's flags for a layout.
 
-use shardwright_cost_model::{
-    ContextExchange, Estimate, Layout, Offload, Planner, Precision, Recompute, Zero,
-};
+use alloc::borrow::ToOwned;
+use alloc::string::String;
+use alloc::vec::Vec;
+use alloc::{format, vec};
 
 use super::Flag;
+use crate::{ContextExchange, Estimate, Layout, Offload, Planner, Precision, Recompute, Zero};
 
 /// Such as `Et*2|(t*3|)*6t*2L`: the embedding, each chunk's layers, and the loss.
-fn stages(planner: &Planner, layout: &Layout) -> String {
-    let sizes: Vec<usize> = planner
-        .chunks(layout)
-        .into_iter()
-        .flatten()
-        .map(|layers| layers.len())
-        .collect();
+fn pipeline_layout(sizes: &[usize]) -> String {
     let layers = |count: usize| {
         if count == 0 {
             String::new()
@@ -21,7 +17,7 @@ fn stages(planner: &Planner, layout: &Layout) -> String {
             format!("t*{count}")
         }
     };
-    let [first, middle @ .., last] = &sizes[..] else {
+    let [first, middle @ .., last] = sizes else {
         return String::new();
     };
     let runs = middle.chunk_by(|a, b| a == b).map(|run| match run.len() {
@@ -57,14 +53,16 @@ pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
         flag!["--pipeline-model-parallel-size", pp],
     ];
     let mut add = |applies: bool, flag: Flag| flags.extend(applies.then_some(flag));
-    let even = model.layers.is_multiple_of(pp * vpp);
+    let chunks = planner.chunks(layout).into_iter().flatten();
+    let sizes: Vec<usize> = chunks.map(|layers| layers.len()).collect();
+    let even = sizes.iter().all(|&size| size == sizes[0]);
     add(
         even && vpp > 1,
         flag!["--num-virtual-stages-per-pipeline-rank", vpp],
     );
     add(
         !even,
-        flag!["--pipeline-model-parallel-layout", stages(planner, layout)],
+        flag!["--pipeline-model-parallel-layout", pipeline_layout(&sizes)],
     );
     let splits_tokens = tp > 1 && layout.sequence_parallel;
     add(splits_tokens, flag!["--sequence-parallel"]);

@@ -1,0 +1,111 @@
+//! What a reader should know before trusting an estimate.
+
+use core::fmt;
+
+use shardwright_topology::{Bytes, Preset};
+
+use crate::{ContextExchange, Estimate, Offload, PipelineSchedule, Planner, Zero};
+
+/// The presets on which the runs behind the built-in profiles were measured.
+const MEASURED_CLUSTERS: [&str; 7] = [
+    "a100-40g",
+    "a100-80g",
+    "h100-sxm",
+    "h100-96g-500w",
+    "h200",
+    "b200",
+    "ascend-a2",
+];
+
+/// The largest of those runs.
+const MOST_MEASURED_DEVICES: u32 = 8192;
+
+/// About the median error of the memory estimate.
+const MEMORY_ERROR: f64 = 0.05;
+
+/// Something about a job or a layout that few or none of the runs behind the built-in profiles have.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Caveat {
+    /// The hardware is not that of a preset with measured runs.
+    Cluster,
+    /// The model is a mixture of experts.
+    Experts,
+    /// The job is larger than any measured one.
+    Scale,
+    /// Gradients are summed by the deterministic collectives.
+    Determinism,
+    /// A layout uses ZeRO-2.
+    Zero2,
+    /// A layout has a shard group.
+    Hsdp,
+    /// A layout mixes Ulysses and ring attention.
+    HybridContext,
+    /// A pipeline runs in GPipe's order.
+    GPipe,
+    /// A layout keeps something in the host's memory.
+    Offload,
+}
+
+/// A few words that follow "little or no measurement backs the estimate for".
+impl fmt::Display for Caveat {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cluster => "this cluster",
+            Self::Experts => "mixtures of experts",
+            Self::Scale => "more than 8,192 devices",
+            Self::Determinism => "deterministic collectives",
+            Self::Zero2 => "ZeRO-2",
+            Self::Hsdp => "HSDP",
+            Self::HybridContext => "hybrid context parallelism",
+            Self::GPipe => "GPipe",
+            Self::Offload => "offloading",
+        })
+    }
+}
+
+impl Planner {
+    /// The caveats of this job, and of any of these estimates, each once.
+    pub fn caveats(&self, estimates: &[Estimate]) -> impl Iterator<Item = Caveat> + Clone + use<> {
+        let hardware = (self.cluster().machine(), self.cluster().device());
+        let is_measured = MEASURED_CLUSTERS
+            .iter()
+            .filter_map(|name| Some(Preset::named(name).ok()?.cluster()))
+            .any(|preset| (preset.machine(), preset.device()) == hardware);
+        let any = |has: fn(&crate::Layout) -> bool| estimates.iter().any(|e| has(&e.layout));
+        [
+            (Caveat::Cluster, !is_measured),
+            (
+                Caveat::Experts,
+                self.model().architecture().experts.is_some(),
+            ),
+            (Caveat::Scale, self.job().devices > MOST_MEASURED_DEVICES),
+            (Caveat::Determinism, self.job().determinism.is_some()),
+            (Caveat::Zero2, any(|layout| layout.zero == Zero::Gradients)),
+            (Caveat::Hsdp, any(|layout| layout.shard_group.is_some())),
+            (
+                Caveat::HybridContext,
+                any(|layout| layout.cp > 1 && layout.cp_exchange == ContextExchange::Hybrid),
+            ),
+            (
+                Caveat::GPipe,
+                any(|layout| layout.pp > 1 && layout.schedule == PipelineSchedule::GPipe),
+            ),
+            (
+                Caveat::Offload,
+                any(|layout| layout.offload != Offload::None),
+            ),
+        ]
+        .into_iter()
+        .filter_map(|(caveat, applies)| applies.then_some(caveat))
+    }
+}
+
+impl Estimate {
+    /// If the headroom is within the estimate's usual error, so that the layout may well not fit: a
+    /// [`Space::headroom`](crate::Space::headroom), in whole GiB, that keeps clear of that.
+    pub fn advised_headroom(&self) -> Option<Bytes> {
+        let error = self.usable_memory.gib() * MEMORY_ERROR;
+        (self.headroom_gib() < error).then(|| Bytes::from_gib(libm::ceil(error) as u32))
+    }
+}

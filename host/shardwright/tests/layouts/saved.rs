@@ -1,0 +1,148 @@
+//! `--output` and `--layout`.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::Scratch;
+
+const MIXTRAL: &str =
+    "examples/mixtral-8x7b.json --cluster h100-sxm --devices 48 --global-batch 192";
+const FLAGS: &str = "--tp 2 --pp 2 --ep 4 --etp 1 --zero 3 --shard-group 4";
+
+fn with_layout() -> Scratch {
+    let scratch = Scratch::new();
+    scratch.text(&format!("estimate {MIXTRAL} {FLAGS} --output saved.json"));
+    scratch
+}
+
+#[test]
+fn a_saved_plan_estimates_as_its_first_layout() {
+    let scratch = Scratch::new();
+    let job = "examples/qwen2.5-7b.json --cluster examples/cluster.toml --framework nanotron";
+    let plan = scratch.json(&format!(
+        "plan {job} --seq-len 2k --deterministic --output saved.json"
+    ));
+    for again in ["", &format!(" {job}")] {
+        let estimate = scratch.json(&format!("estimate --layout saved.json{again}"));
+        assert_eq!(estimate, plan["layouts"][0]);
+    }
+}
+
+#[test]
+fn job_flags_amend_a_saved_job() {
+    let scratch = with_layout();
+    let amended = "--seq-len 8k --no-overlap --framework torchtitan";
+    assert_eq!(
+        scratch.json(&format!("estimate --layout saved.json {amended}")),
+        scratch.json(&format!("estimate {MIXTRAL} {FLAGS} {amended}"))
+    );
+}
+
+#[test]
+fn stages_that_the_estimate_does_not_price_get_a_warning() {
+    let output = with_layout().run("estimate --layout saved.json --framework nanotron");
+    let warning = String::from_utf8(output.stderr).unwrap();
+    assert!(
+        warning.contains("[17, 15]") && warning.contains("[16, 16]"),
+        "{warning}"
+    );
+}
+
+#[test]
+fn a_saved_layout_has_the_groups_of_its_flags() {
+    let scratch = with_layout();
+    let groups = scratch.json("groups --layout saved.json");
+    let from_flags = format!("groups --cluster h100-sxm --devices 48 {FLAGS}");
+    assert_eq!(groups, scratch.json(&from_flags));
+    assert_eq!(groups["groups"]["dp-shard"][0], json!([0, 2, 4, 6]));
+    assert_eq!(groups["groups"]["dp-replicate"][0], json!([0, 8, 16]));
+    assert_eq!(groups["groups"]["edp-shard"][0], json!([0, 4]));
+}
+
+#[test]
+fn a_named_group_is_scheduled_on_the_servers_that_it_lies_on() {
+    let scratch = Scratch::new();
+    let job = "examples/llama-3-8b.json --cluster h100-sxm --devices 24";
+    scratch.text(&format!("estimate {job} --pp 2 --output saved.json"));
+    let schedule = "schedule all-reduce --elements 100 --verify";
+    for (group, first, servers) in [("", 0, "8,4"), (" --group dp --group-of 13", 12, "4,8")] {
+        let mut ours = scratch.json(&format!("{schedule} --layout saved.json{group}"));
+        let group = ours.as_object_mut().unwrap().remove("group").unwrap();
+        assert_eq!(
+            group["ranks"],
+            json!((first..first + 12).collect::<Vec<_>>())
+        );
+        assert_eq!(
+            ours,
+            scratch.json(&format!("{schedule} --per-server {servers}"))
+        );
+    }
+
+    let stored = scratch.text(&format!(
+        "{schedule} --layout saved.json --trace trace.json --json"
+    ));
+    fs::write(scratch.path("steps.json"), stored).unwrap();
+    assert_eq!(
+        scratch.json("schedule --load steps.json --verify")["verified"],
+        true
+    );
+    assert!(
+        fs::read_to_string(scratch.path("trace.json"))
+            .unwrap()
+            .contains("h100-sxm")
+    );
+    scratch.refuses(
+        &format!("{schedule} --layout saved.json --group xp"),
+        "no axis \"xp\"",
+    );
+    scratch.refuses(
+        &format!("{schedule} --layout saved.json --group-of 24"),
+        "24 ranks holds rank 24",
+    );
+}
+
+#[test]
+fn a_layout_that_does_not_suit_is_refused_with_both_figures() {
+    let scratch = with_layout();
+    for (command, cause) in [
+        ("estimate --devices 64", "for 48 ranks, but there are 64"),
+        ("groups --devices 64", "for 48 ranks, but there are 64"),
+        (
+            "groups --rank-table examples/rank-table.json",
+            "for 48 ranks, but there are 16",
+        ),
+        ("estimate examples/llama-3-70b.json", "32 layers, not 80"),
+        ("estimate examples/llama-3-8b.json", "8 experts, not 0"),
+        ("estimate --tp 4", "cannot be used with"),
+        ("groups --shard-group 2", "cannot be used with"),
+        (
+            "schedule all-reduce --elements 4 --ranks 2",
+            "cannot be used with",
+        ),
+    ] {
+        scratch.refuses(&format!("{command} --layout saved.json"), cause);
+    }
+    scratch.refuses(
+        "groups --layout examples/llama-3-8b.json",
+        "not a saved layout",
+    );
+}
+
+#[test]
+fn a_layout_replaces_no_input_and_is_not_saved_when_nothing_fits() {
+    let scratch = Scratch::new();
+    let cluster = "base = 'v100'\ndevices = 2";
+    fs::write(scratch.path("lab.toml"), cluster).unwrap();
+    let plan = "plan examples/tiny-llama --cluster lab.toml --tp 1 --output";
+    scratch.refuses(&format!("{plan} lab.toml"), "lab.toml is the input");
+    assert_eq!(
+        fs::read_to_string(scratch.path("lab.toml")).unwrap(),
+        cluster
+    );
+
+    let output =
+        scratch.run("plan examples/llama-3-70b.json --cluster lab.toml --output saved.json");
+    assert_eq!(output.status.code(), Some(1));
+    assert!(!scratch.path("saved.json").exists());
+}
