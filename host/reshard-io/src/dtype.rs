@@ -2,7 +2,11 @@
 
 use std::fmt;
 
+use shardwright_cost_model::Precision;
+use shardwright_det_pipeline::DType;
 use shardwright_reshard_math::ElementSize;
+
+use crate::Error;
 
 macro_rules! dtypes {
     ($($variant:ident $name:literal $bits:literal,)*) => {
@@ -55,5 +59,50 @@ dtypes! {
 impl fmt::Display for Dtype {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(self.name())
+    }
+}
+
+/// The types that both a file and a reduction have.
+const REDUCIBLE: [(Dtype, DType); 12] = [
+    (Dtype::F64, DType::F64),
+    (Dtype::F32, DType::F32),
+    (Dtype::F16, DType::F16),
+    (Dtype::Bf16, DType::Bf16),
+    (Dtype::I8, DType::I8),
+    (Dtype::I16, DType::I16),
+    (Dtype::I32, DType::I32),
+    (Dtype::I64, DType::I64),
+    (Dtype::U8, DType::U8),
+    (Dtype::U16, DType::U16),
+    (Dtype::U32, DType::U32),
+    (Dtype::U64, DType::U64),
+];
+
+/// Fails for the types that can be stored but not summed, such as fp8 and booleans.
+impl TryFrom<Dtype> for DType {
+    type Error = Error;
+
+    fn try_from(dtype: Dtype) -> Result<Self, Error> {
+        let found = REDUCIBLE.iter().find(|pair| pair.0 == dtype);
+        let refusal = || Error::options(format!("{dtype} cannot be reduced"));
+        found.map(|pair| pair.1).ok_or_else(refusal)
+    }
+}
+
+/// Every type of today's reductions converts. One that a later release adds might not.
+impl TryFrom<DType> for Dtype {
+    type Error = Error;
+
+    fn try_from(dtype: DType) -> Result<Self, Error> {
+        let found = REDUCIBLE.iter().find(|pair| pair.1 == dtype);
+        let refusal = || Error::options(format!("{dtype} cannot be stored"));
+        found.map(|pair| pair.0).ok_or_else(refusal)
+    }
+}
+
+/// The type of a job's weights. Under fp8 only the products are narrower.
+impl From<Precision> for Dtype {
+    fn from(precision: Precision) -> Self {
+        Self::try_from(DType::from(precision)).expect("a 16-bit float")
     }
 }

@@ -13,6 +13,9 @@ pub(crate) const CONFIG_NAME: &str = "config.json";
 /// Every fact is optional, so that only a rule which needs one asks for a config.
 #[derive(Debug, Default)]
 pub(crate) struct Model {
+    pub has_config: bool,
+    /// All its sizes, if its family is known.
+    pub known: Option<shardwright_cost_model::Model>,
     pub model_type: String,
     pub layers: Option<u32>,
     pub heads: Option<u32>,
@@ -58,7 +61,7 @@ impl Model {
         Self::stated(model_type, &fields, &top)
     }
 
-    fn known(config: &ModelConfig) -> Self {
+    pub fn known(config: &ModelConfig) -> Self {
         let model = config.model().architecture();
         let [hidden, vocab, mlp] = [model.hidden, model.vocab, model.mlp_width].map(u64::from);
         let [queries, keys] =
@@ -84,6 +87,8 @@ impl Model {
             ]);
         }
         Self {
+            has_config: true,
+            known: Some(*config.model()),
             model_type: config.model_type().into(),
             layers: Some(model.layers),
             heads: Some(model.heads),
@@ -114,6 +119,7 @@ impl Model {
             .transpose()?;
         let is_latent = count("kv_lora_rank")?.is_some();
         Ok(Self {
+            has_config: true,
             model_type: model_type.into(),
             layers: count("num_hidden_layers")?,
             heads,

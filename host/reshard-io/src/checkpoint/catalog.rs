@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::{Dtype, Format, TensorInfo};
 
 /// Far above any model, and low enough to refuse before memory runs out.
-const MAX_TENSORS: usize = 4_000_000;
+pub(crate) const MAX_TENSORS: usize = 4_000_000;
 
 /// What a file says about the shape of the whole tensor.
 #[derive(Clone, Copy)]

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use sha2::{Digest, Sha256};
 use shardwright_reshard_math::{Layout, Region, Shard, Window};
 
-pub(crate) use catalog::{Catalog, Extent};
+pub(crate) use catalog::{Catalog, Extent, MAX_TENSORS};
 pub(crate) use read::Buffers;
 pub(crate) use sources::Sources;
 

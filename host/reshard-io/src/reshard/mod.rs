@@ -1,8 +1,7 @@
 //! Writing a checkpoint again in another layout.
 
 mod companions;
-mod grid;
-mod placement;
+mod options;
 mod staging;
 mod write;
 
@@ -13,50 +12,12 @@ use shardwright_reshard_math::Shard;
 
 use crate::error::{Error, Result};
 use crate::formats::{index, manifest};
+use crate::model::Model;
+use crate::placement::Table;
 use crate::safetensors::header::MAX_HEADER_BYTES;
-use crate::{Checkpoint, Rules, TensorInfo, parallel};
-use placement::Placements;
+use crate::{Checkpoint, TensorInfo, parallel};
+pub use options::ReshardOptions;
 use staging::Staging;
-
-/// The layout to write. With no degree at all, it is a whole Hugging Face checkpoint.
-///
-/// There are `tp * lcm(ep, fsdp) * pp` ranks, with `tp` fastest and `pp` slowest.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct ReshardOptions {
-    /// Tensor parallelism, which cuts tensors by the rules and pads the vocabulary.
-    pub tp: Option<u32>,
-    /// Pipeline parallelism, which deals out whole layers.
-    pub pp: Option<u32>,
-    /// Expert parallelism, which deals out whole experts.
-    pub ep: Option<u32>,
-    /// Cuts the first dimension of whatever a rank would hold, by PyTorch's rule.
-    pub fsdp: Option<u32>,
-    /// The split rules; the built-in ones by default.
-    pub rules: Rules,
-    /// With `tp`, the vocabulary is padded to a multiple of both this and `tp`; 64 by default.
-    pub vocab_multiple: u64,
-    /// The most data in one file of a whole checkpoint, unless one tensor has more; 50 GB by default.
-    pub max_file_bytes: u64,
-    /// Whether to replace a checkpoint that is already at the destination.
-    pub replace: bool,
-}
-
-impl Default for ReshardOptions {
-    fn default() -> Self {
-        let (tp, pp, ep, fsdp, rules) = Default::default();
-        Self {
-            tp,
-            pp,
-            ep,
-            fsdp,
-            rules,
-            vocab_multiple: 64,
-            max_file_bytes: 50_000_000_000,
-            replace: false,
-        }
-    }
-}
 
 /// One safetensors file of the output.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -83,7 +44,8 @@ pub struct Reshard<'a> {
     source: &'a Checkpoint,
     destination: PathBuf,
     replace: bool,
-    placements: Placements,
+    placements: Table,
+    notes: Vec<String>,
     files: Vec<OutputFile>,
 }
 
@@ -100,22 +62,32 @@ impl<'a> Reshard<'a> {
     ) -> Result<Self> {
         let destination =
             staging::check_destination(source, destination.as_ref(), options.replace)?;
-        let placements = Placements::new(source, options)?;
+        let sharding = options.checked_sharding()?;
+        // Joining and FSDP need no config, so one that cannot be read does not stop them.
+        let needs_model = sharding.needs_split_rules()
+            || sharding.separates_experts()
+            || sharding.meshes.degrees().pp > 1
+            || sharding.stage_layers.is_some();
+        let model = if needs_model {
+            Model::of(source)?
+        } else {
+            Model::default()
+        };
+        let tensors = Vec::from_iter(source.tensors());
+        let placements = Table::new(&tensors, &model, &sharding, &options.rules)?;
+        if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
+            placements.require_experts("etp", etp)?;
+        }
         let mut plan = Self {
             source,
             destination,
             replace: options.replace,
             placements,
+            notes: model.warnings,
             files: Vec::new(),
         };
-        let outline: Vec<_> = if options
-            .tp
-            .or(options.pp)
-            .or(options.ep)
-            .or(options.fsdp)
-            .is_some()
-        {
-            let ranks = plan.placements.grid.ranks();
+        let outline: Vec<_> = if options.wants_rank_files() {
+            let ranks = plan.placements.ranks();
             (0..ranks)
                 .map(|rank| {
                     (
@@ -161,7 +133,7 @@ impl<'a> Reshard<'a> {
 
     /// Warnings for the user, such as what a config left to be assumed.
     pub fn notes(&self) -> &[String] {
-        &self.placements.notes
+        &self.notes
     }
 
     /// Each tensor, with the shape of its largest shard and a few words on how it is dealt out.
@@ -196,10 +168,10 @@ impl<'a> Reshard<'a> {
 
     /// A file's tensors by number, with its shard of each.
     fn contents(&self, file: &OutputFile) -> impl Iterator<Item = (usize, Shard<'_>)> {
-        let rank = file.rank.unwrap_or(0);
+        let on_rank = self.placements.on_rank(file.rank.unwrap_or(0));
         file.candidates
             .clone()
-            .filter_map(move |tensor| Some((tensor, self.placements.shard(tensor, rank)?)))
+            .filter_map(move |tensor| Some((tensor, on_rank.shard(tensor)?)))
     }
 
     fn measure(&self, mut file: OutputFile) -> Result<OutputFile> {

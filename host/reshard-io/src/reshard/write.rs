@@ -77,8 +77,8 @@ impl Reshard<'_> {
     fn start(&self, folder: &Path, planned: &OutputFile, for_torch: bool) -> Result<Output> {
         let (tensors, rank) = (&self.source.tensors, planned.rank.unwrap_or(0));
         let metadata = if planned.rank.is_some() {
-            let grid = &self.placements.grid;
-            let mut manifest = Manifest::new(rank, grid.ranks(), grid.degrees());
+            let placements = &self.placements;
+            let mut manifest = Manifest::new(rank, placements.ranks(), placements.degrees.clone());
             self.contents(planned).for_each(|(tensor, shard)| {
                 manifest.add(tensors[tensor].info.name().into(), &shard)
             });
@@ -120,7 +120,8 @@ impl Reshard<'_> {
 
     fn shard(&self, tensor: usize, rank: u32) -> Shard<'_> {
         self.placements
-            .shard(tensor, rank)
+            .on_rank(rank)
+            .shard(tensor)
             .expect("a file lists only its own tensors")
     }
 

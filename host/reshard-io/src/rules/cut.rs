@@ -3,15 +3,18 @@
 use shardwright_reshard_math::{Part, Split};
 
 use super::{Heads, Kind, Name, Role, Rule};
+use crate::TensorInfo;
 use crate::model::Model;
-use crate::{Checkpoint, TensorInfo};
 
 /// A sentence about one tensor; the caller adds its name.
 type Problem = String;
 
 pub(crate) struct Cutter<'a> {
-    pub checkpoint: &'a Checkpoint,
+    /// Sorted by name.
+    pub tensors: &'a [&'a TensorInfo],
     pub model: &'a Model,
+    /// What the user calls `tp`.
+    pub degree: &'static str,
     pub tp: u32,
     pub axis: usize,
     pub vocab_multiple: u64,
@@ -50,10 +53,12 @@ impl Cutter<'_> {
             (_, None) => return Err(self.no_rule(name)),
             (Role::Parameter, Some((rule, exact))) => self.cut(shape, name, rule, exact)?,
             (Role::Scales(weight), Some((rule, exact))) => {
-                let weight = self
-                    .checkpoint
-                    .tensor(weight)
-                    .ok_or_else(|| format!("it scales {weight:?}, which is not there"))?;
+                let found = self
+                    .tensors
+                    .binary_search_by(|other| other.name().cmp(weight));
+                let found =
+                    found.map_err(|_| format!("it scales {weight:?}, which is not there"))?;
+                let weight = self.tensors[found];
                 self.scales(
                     tensor,
                     weight.shape(),
@@ -88,8 +93,8 @@ impl Cutter<'_> {
                 }
             })
             .collect();
-        let family = match (self.checkpoint.config(), self.model.model_type.as_str()) {
-            (None, _) => " (there is no config.json to name the model)".into(),
+        let family = match (self.model.has_config, self.model.model_type.as_str()) {
+            (false, _) => " (there is no config.json to name the model)".into(),
             (_, family) => format!(" for model type {family:?}"),
         };
         format!(
@@ -154,8 +159,8 @@ impl Cutter<'_> {
                 String::new()
             };
             return Err(format!(
-                "tp {} cannot evenly split the {len} elements of dimension {dim}{parts}",
-                self.tp
+                "{} {} cannot evenly split the {len} elements of dimension {dim}{parts}",
+                self.degree, self.tp
             ));
         }
         Ok((0..parts)
@@ -259,8 +264,8 @@ impl Cutter<'_> {
         let in_blocks = sections.iter().map(|&Section { len, pieces }| match len / u64::from(pieces) {
             share if share.is_multiple_of(side) => Ok(Section { len: len / side, pieces }),
             share => Err(format!(
-                "tp {} gives each rank {share} of {len} elements in dimension {dim}, which is not a whole number of fp8 blocks of {side}",
-                self.tp
+                "{} {} gives each rank {share} of {len} elements in dimension {dim}, which is not a whole number of fp8 blocks of {side}",
+                self.degree, self.tp
             )),
         });
         Ok(Cut::Sections(dim, in_blocks.collect::<Result<_, _>>()?))

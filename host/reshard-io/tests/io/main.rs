@@ -3,7 +3,9 @@
 mod damage;
 mod families;
 mod field_cases;
+mod one_layout;
 mod output;
+mod placements;
 mod properties;
 mod rule_files;
 mod runtime;

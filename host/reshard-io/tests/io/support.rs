@@ -68,12 +68,16 @@ pub fn config(model_type: &str, changes: Value) -> Value {
 pub fn degrees(words: &str) -> ReshardOptions {
     let mut options = ReshardOptions::default();
     for pair in words.split_whitespace().collect::<Vec<_>>().chunks(2) {
-        let degree = Some(pair[1].parse().unwrap());
+        let numbers: Vec<u32> = pair[1].split(',').map(|n| n.parse().unwrap()).collect();
+        let degree = Some(numbers[0]);
         match pair[0] {
             "tp" => options.tp = degree,
             "pp" => options.pp = degree,
             "ep" => options.ep = degree,
             "fsdp" => options.fsdp = degree,
+            "etp" => options.etp = degree,
+            "vpp" => options.vpp = degree,
+            "stage-layers" => options.stage_layers = Some(numbers),
             other => panic!("no degree {other}"),
         }
     }

@@ -5,27 +5,46 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use serde_json::json;
-use shardwright_config_io::input::parse_size;
-use shardwright_reshard_io::{Error, Reshard, ReshardOptions};
+use shardwright_config_io::SavedLayout;
+use shardwright_config_io::input::{parse_count, parse_size};
+use shardwright_reshard_io::{Error, Reshard, ReshardOptions, Sharding};
 
 use super::{SourceArgs, counted, progress_bar, size, warn};
 use crate::output::{Answer, Output, printable};
 
+const DEGREES: [&str; 7] = ["tp", "pp", "vpp", "stage_layers", "ep", "etp", "fsdp"];
+
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("pads").args(["tp", "saved_layout"]))]
 pub struct Args {
     /// A checkpoint folder, or one safetensors file
     src: PathBuf,
     /// The folder to create; with no degree, it gets a whole Hugging Face checkpoint
     dst: PathBuf,
+    /// A layout that `plan --output` saved, in place of the degrees; each of its ranks gets a file
+    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = DEGREES, conflicts_with = "max_file_size")]
+    saved_layout: Option<PathBuf>,
+    /// With --layout: leave out the data-parallel replicas, whose files would only be copies
+    #[arg(long, requires = "saved_layout", conflicts_with_all = DEGREES)]
+    no_replicas: bool,
     /// Tensor-parallel degree: cuts tensors by the split rules
     #[arg(long, value_name = "N")]
     tp: Option<u32>,
     /// Pipeline-parallel degree: deals out layers
     #[arg(long, value_name = "N")]
     pp: Option<u32>,
+    /// Model chunks on each pipeline stage; chunk c goes to stage c mod pp
+    #[arg(long, value_name = "N")]
+    vpp: Option<u32>,
+    /// The layers in each of the pp x vpp chunks, in the model's order [default: dealt evenly]
+    #[arg(long, value_name = "A,B,...", value_delimiter = ',', value_parser = parse_count)]
+    stage_layers: Option<Vec<u32>>,
     /// Expert-parallel degree: deals out experts
     #[arg(long, value_name = "N")]
     ep: Option<u32>,
+    /// Tensor-parallel degree inside a routed expert [default: --tp]
+    #[arg(long, value_name = "N")]
+    etp: Option<u32>,
     /// FSDP degree: cuts the first dimension of any checkpoint
     #[arg(long, value_name = "N")]
     fsdp: Option<u32>,
@@ -36,10 +55,10 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     rules: Vec<PathBuf>,
     /// Pad the vocabulary to a multiple of this and of --tp [default: 64; Megatron's is 128 x tp]
-    #[arg(long, value_name = "N", requires = "tp", value_parser = clap::value_parser!(u64).range(1..=1 << 24))]
+    #[arg(long, value_name = "N", requires = "pads", value_parser = clap::value_parser!(u64).range(1..=1 << 24))]
     vocab_multiple: Option<u64>,
     /// The most data in one file of a whole checkpoint [default: 50GB]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with_all = ["tp", "pp", "ep", "fsdp"])]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with_all = DEGREES)]
     max_file_size: Option<u64>,
     /// Replace the checkpoint that is already at DST, with everything in its folder
     #[arg(long)]
@@ -52,6 +71,16 @@ impl Args {
     fn options(&self) -> Result<ReshardOptions, Error> {
         let mut options = ReshardOptions::default();
         (options.tp, options.pp, options.ep, options.fsdp) = (self.tp, self.pp, self.ep, self.fsdp);
+        (options.etp, options.vpp) = (self.etp, self.vpp);
+        options.stage_layers.clone_from(&self.stage_layers);
+        if let Some(path) = &self.saved_layout {
+            let mut sharding = Sharding::saved(&SavedLayout::read(path)?);
+            if self.no_replicas {
+                sharding = sharding.without_replicas()?;
+            }
+            sharding.vocab_multiple = self.vocab_multiple.unwrap_or(sharding.vocab_multiple);
+            options.sharding = Some(sharding);
+        }
         options.vocab_multiple = self.vocab_multiple.unwrap_or(options.vocab_multiple);
         options.max_file_bytes = self.max_file_size.unwrap_or(options.max_file_bytes);
         options.replace = self.force;

@@ -146,3 +146,50 @@ fn a_layout_replaces_no_input_and_is_not_saved_when_nothing_fits() {
     assert_eq!(output.status.code(), Some(1));
     assert!(!scratch.path("saved.json").exists());
 }
+
+#[test]
+fn a_saved_layout_is_resharded_as_its_flags_are_with_a_file_for_every_rank() {
+    let scratch = Scratch::new();
+    let job = "examples/tiny-llama --cluster ascend-a3 --devices 8";
+    scratch.text(&format!(
+        "plan {job} --tp 2 --pp 2 --vpp 2 --zero 1 --output saved.json"
+    ));
+    let file = |folder: &str, rank: u32, ranks: u32| {
+        fs::read(scratch.path(&format!(
+            "{folder}/rank-{rank:05}-of-{ranks:05}.safetensors"
+        )))
+        .unwrap()
+    };
+    let reshard = "reshard examples/tiny-llama";
+    assert_eq!(
+        scratch.json(&format!("{reshard} all --layout saved.json"))["files"],
+        8
+    );
+    assert_eq!(
+        scratch.json("diff examples/tiny-llama all")["identical"],
+        true
+    );
+
+    scratch.text(&format!(
+        "{reshard} one --layout saved.json --no-replicas --vocab-multiple 8"
+    ));
+    scratch.text(&format!(
+        "{reshard} flags --tp 2 --vpp 2 --stage-layers 0,1,1,0 --vocab-multiple 8"
+    ));
+    assert!((0..4).all(|rank| file("one", rank, 4) == file("flags", rank, 4)));
+
+    scratch.refuses(
+        &format!("{reshard} out --layout saved.json --pp 2"),
+        "cannot be used with",
+    );
+    scratch.refuses(
+        &format!("{reshard} out --no-replicas --tp 2"),
+        "--no-replicas",
+    );
+    let other = with_layout();
+    other.refuses(
+        &format!("{reshard} out --layout saved.json"),
+        "32 layers, not 2",
+    );
+    assert!(!other.path("out").exists());
+}
