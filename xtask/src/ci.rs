@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use xshell::{Shell, cmd};
 
 use crate::workspace::{Workspace, runs};
-use crate::{edges, probe};
+use crate::{edges, probe, python};
 
 /// Crates outside the workspace, so that their dependencies stay out of the default build.
 const ELASTIC_TRAINING: &str = "examples/elastic-training/Cargo.toml";
@@ -25,6 +25,8 @@ pub fn run(
     only: &[String],
     require_all: bool,
 ) -> anyhow::Result<()> {
+    // The native module uses Python's stable interface, so checking it needs no interpreter.
+    let _without_python = shell.push_env("PYO3_NO_PYTHON", "1");
     let lacks = |command: &[&str], what| (!runs(shell, command)).then_some(what);
     let no_mpi =
         lacks(&["mpirun"], "Open MPI").or(lacks(&["mpicc"], "Open MPI's headers and libclang"));
@@ -39,7 +41,7 @@ pub fn run(
         let target = &workspace.target;
         Ok(cmd!(shell, "cargo clippy --locked --all-targets --manifest-path {manifest} --target-dir {target} -- -D warnings").run()?)
     };
-    let steps: [Step<'_>; 12] = [
+    let steps: [Step<'_>; 13] = [
         ("format", None, &|| {
             cmd!(shell, "cargo fmt --all --check").run()?;
             [ELASTIC_TRAINING, FUZZ].iter().try_for_each(|manifest| {
@@ -89,8 +91,11 @@ pub fn run(
         (
             "python",
             lacks(&["ruff"], "ruff").or(lacks(&["mypy"], "mypy")),
-            &|| python(shell),
+            &|| python::lint_scripts(shell),
         ),
+        ("wheel", python::wheel_needs(shell, workspace), &|| {
+            python::test_wheel(shell, workspace)
+        }),
         ("deny", lacks(&["cargo", "deny"], "cargo-deny"), &|| {
             Ok(cmd!(
                 shell,
@@ -130,20 +135,4 @@ pub fn run(
     }
     println!("\n{}", summary.join("\n"));
     Ok(())
-}
-
-fn python(shell: &Shell) -> anyhow::Result<()> {
-    cmd!(shell, "ruff check").run()?;
-    cmd!(shell, "ruff format --check").run()?;
-    // One folder at a time, since scripts in two folders may share a name.
-    let files = cmd!(shell, "ruff check --show-files").read()?;
-    let scripts = files
-        .lines()
-        .filter(|file| file.ends_with(".py"))
-        .map(std::path::Path::new);
-    let folders: std::collections::BTreeSet<_> =
-        scripts.filter_map(std::path::Path::parent).collect();
-    folders
-        .iter()
-        .try_for_each(|folder| Ok(cmd!(shell, "mypy {folder}").run()?))
 }

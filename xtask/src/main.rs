@@ -4,6 +4,7 @@ mod ci;
 mod edges;
 mod fuzz;
 mod probe;
+mod python;
 mod scripts;
 mod workspace;
 

@@ -107,11 +107,9 @@ fn build_binary(shell: &Shell, workspace: &Workspace) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// The command that runs `script`, once its requirements are installed. `SHARDWRIGHT_VENV` names
-/// an environment to use in place of our own.
+/// The command that runs `script`, once its requirements are installed.
 fn python<'a>(shell: &'a Shell, workspace: &Workspace, script: &Path) -> anyhow::Result<Cmd<'a>> {
-    let venv = std::env::var_os("SHARDWRIGHT_VENV")
-        .map_or_else(|| workspace.tools().join("venv"), PathBuf::from);
+    let venv = workspace.venv();
     let python = venv.join("bin/python");
     if !python.exists() {
         cmd!(shell, "python3 -m venv {venv}")

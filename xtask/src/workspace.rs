@@ -92,6 +92,13 @@ impl Workspace {
         self.root.join("target/tools")
     }
 
+    /// The Python environment of the scripts and of the wheel's tests. `SHARDWRIGHT_VENV` names one
+    /// to use in place of our own.
+    pub fn venv(&self) -> PathBuf {
+        std::env::var_os("SHARDWRIGHT_VENV")
+            .map_or_else(|| self.tools().join("venv"), PathBuf::from)
+    }
+
     /// Compiles a Cargo subcommand, unless it is installed.
     pub fn install(&self, shell: &Shell, tool: &str) -> anyhow::Result<()> {
         if !runs(shell, &["cargo", tool.trim_start_matches("cargo-")]) {

@@ -1,0 +1,40 @@
+"""PyTorch training that keeps its bits when the cluster changes.
+
+import shardwright.torch as sw
+
+leaves = sw.Leaves(model, 24)
+for step in range(steps):
+    for leaf in leaves:
+        sw.seed_leaf(step, leaf)
+        leaves.backward(model(**batch(step, leaf)).loss)
+    sw.clip_grad_norm_(model, 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+from shardwright.torch._collectives import all_gather, all_reduce, barrier, broadcast, reduce, reduce_scatter
+from shardwright.torch._data import LeafSampler, seed_leaf
+from shardwright.torch._fingerprint import FingerprintLog, fingerprint
+from shardwright.torch._hazards import ReproducibilityWarning
+from shardwright.torch._leaves import Leaves
+from shardwright.torch._norm import clip_grad_norm_
+from shardwright.torch._pieces import full_tensors
+from shardwright.torch._tensor_parallel import tensor_parallel
+
+__all__ = [
+    "FingerprintLog",
+    "LeafSampler",
+    "Leaves",
+    "ReproducibilityWarning",
+    "all_gather",
+    "all_reduce",
+    "barrier",
+    "broadcast",
+    "clip_grad_norm_",
+    "fingerprint",
+    "full_tensors",
+    "reduce",
+    "reduce_scatter",
+    "seed_leaf",
+    "tensor_parallel",
+]

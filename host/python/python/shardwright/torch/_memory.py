@@ -1,0 +1,67 @@
+"""Memory that is kept from one step to the next, and the views of it that a schedule names."""
+
+import torch
+from torch import Tensor
+
+from shardwright.torch._kernels import DTYPES, as_bytes
+
+CPU = torch.device("cpu")
+_SMALLEST_BYTES = 1 << 16
+_MOST_VIEWS = 1024
+
+Span = tuple[int, int, int, str]
+"""The number of a buffer, a first byte, a number of bytes, and the name of a type."""
+
+
+class Views(dict[Span, Tensor]):
+    """Parts of a contiguous tensor from element `start` on. Each is made once, as that takes microseconds."""
+
+    def __init__(self, tensor: Tensor, start: int = 0) -> None:
+        self.tensor = tensor
+        self._start = start * tensor.element_size()
+
+    def __missing__(self, span: Span) -> Tensor:
+        _, start, size, name = span
+        tensor, dtype = self.tensor, DTYPES[name]
+        start += self._start
+        if tensor.dtype == dtype:
+            view = tensor.as_strided((size // dtype.itemsize,), (1,), tensor.storage_offset() + start // dtype.itemsize)
+        else:
+            view = as_bytes(tensor).narrow(0, start, size).view(dtype)
+        if len(self) == _MOST_VIEWS:
+            self.clear()
+        self[span] = view
+        return view
+
+
+class Pool:
+    """Reuses CPU memory that no tensor refers to any more.
+
+    Accelerators have such a cache already. On a CPU, fresh memory takes a page fault for every 4 KiB, which costs
+    several times as much as adding a gradient to it.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[int, list[torch.UntypedStorage]] = {}
+        self._used: set[int] = set()
+
+    def empty(self, elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        size = elements * dtype.itemsize
+        if device != CPU or size < _SMALLEST_BYTES:
+            return torch.empty(elements, dtype=dtype, device=device)
+        # Sizes within an eighth of each other share their blocks.
+        step = 1 << (size.bit_length() - 4)
+        size = -(-size // step) * step
+        blocks = self._blocks.setdefault(size, [])
+        block = next((block for block in blocks if torch._C._storage_Use_Count(block._cdata) == 1), None)
+        if block is None:
+            block = torch.UntypedStorage(size, device=CPU)
+            blocks.append(block)
+        self._used.add(id(block))
+        return torch.empty(0, dtype=dtype, device=CPU).set_(block, 0, (elements,), (1,))
+
+    def trim(self) -> None:
+        """Lets go of the blocks that were not needed since the last call."""
+        for blocks in self._blocks.values():
+            blocks[:] = [block for block in blocks if id(block) in self._used]
+        self._used.clear()

@@ -1,0 +1,22 @@
+//! Which leaves a rank holds, and when it adds them.
+
+use pyo3::prelude::*;
+use shardwright_det_pipeline::{LeafRun, Partition};
+
+use crate::arguments::value_error;
+
+/// The start and end of each of `parts` consecutive runs of `total` items.
+#[pyfunction]
+pub fn even_runs(total: u64, parts: u32) -> PyResult<Vec<(u64, u64)>> {
+    let partition = Partition::even(total, parts).map_err(value_error)?;
+    let runs = (0..parts).map(|part| partition.range(part));
+    Ok(runs.map(|run| (run.start, run.end)).collect())
+}
+
+/// For each leaf of `start..end`, how often the top two partial sums merge once it is pushed.
+#[pyfunction]
+pub fn merges(start: u64, end: u64, total: u64) -> PyResult<Vec<u32>> {
+    let run = LeafRun::new(start..end, total).map_err(value_error)?;
+    let folds = run.leaves().filter_map(|leaf| run.fold(leaf));
+    Ok(folds.map(|fold| fold.merges.into()).collect())
+}

@@ -1,0 +1,18 @@
+//! `shardwright._native`: the Rust crates, as the Python package needs them.
+//!
+//! Nothing here is public in Python, and nothing links to PyTorch. `_native.pyi` has the types.
+
+mod arguments;
+mod leaves;
+mod schedule;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;
+    module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
+    module.add_function(wrap_pyfunction!(schedule::lower, module)?)?;
+    Ok(())
+}

@@ -1,0 +1,118 @@
+"""A SmolLM2 training step with `Leaves` beside the stock step, on 2 ranks over Gloo: time and peak memory."""
+
+import argparse
+import contextlib
+import ctypes
+import os
+import re
+import statistics
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from _ranks import on_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+from transformers import AutoModelForCausalLM
+
+import shardwright.torch as sw
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+RANKS = 2
+
+
+def wrapped(how: str) -> Any:
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    if how == "DDP":
+        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+    mesh = init_device_mesh("cpu", (RANKS,))
+    for module in [*model.model.layers, model]:
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+def steps(how: str, count: int, tokens: int) -> dict[str, Callable[[], None]]:
+    """The contenders share one model and one optimizer, so that they can take turns."""
+    model = wrapped(how)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
+    leaves = sw.Leaves(model, count)
+    batches = torch.randint(49152, (count, 1, tokens), generator=torch.Generator().manual_seed(0))
+
+    def loss(leaf: int) -> Any:
+        return model(input_ids=batches[leaf], labels=batches[leaf], use_cache=False).loss
+
+    def update(clip: Callable[..., object]) -> None:
+        clip(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def ours() -> None:
+        for leaf in leaves:
+            leaves.backward(loss(leaf))
+        update(sw.clip_grad_norm_)
+
+    def stock(reduces_once: bool) -> None:
+        own = range(dist.get_rank(), count, RANKS)
+        for leaf in own:
+            reduces = leaf == own[-1] or not reduces_once
+            if how != "DDP":
+                model.set_requires_gradient_sync(reduces)
+            with model.no_sync() if how == "DDP" and not reduces else contextlib.nullcontext():
+                (loss(leaf) / len(own)).backward()
+        update(torch.nn.utils.clip_grad_norm_)
+
+    if how == "DDP":
+        return {"stock": partial(stock, True), "`Leaves`": ours}
+    return {"stock": partial(stock, False), "stock, whole gradients kept": partial(stock, True), "`Leaves`": ours}
+
+
+def seconds(step: Callable[[], None]) -> float:
+    dist.barrier()
+    start = time.perf_counter()
+    step()
+    dist.barrier()
+    return time.perf_counter() - start
+
+
+def peak_gib(step: Callable[[], None]) -> float:
+    """The highest resident size of any rank, after giving back what other contenders left in the allocator."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    step()
+    peak = torch.tensor(int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]))
+    dist.all_reduce(peak, dist.ReduceOp.MAX)
+    return int(peak) / (1 << 20)
+
+
+def measure(how: str, args: argparse.Namespace, _: int) -> dict[str, tuple[float, float]]:
+    contenders = steps(how, args.leaves, args.tokens)
+    # The first step makes the optimizer's state, and those that measure memory warm each contender up.
+    contenders["stock"]()
+    peaks = {name: peak_gib(step) for name, step in contenders.items()}
+    rounds = [{name: seconds(step) for name, step in contenders.items()} for _ in range(args.rounds)]
+    return {name: (statistics.median(one[name] for one in rounds), peaks[name]) for name in contenders}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--wrappers", nargs="+", choices=["DDP", "FSDP2"], default=["DDP", "FSDP2"])
+    parser.add_argument("--leaves", type=int, choices=range(RANKS, 65, RANKS), default=12)
+    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+    os.environ["OMP_NUM_THREADS"] = "1"
+    print(f"| {args.leaves} leaves of {args.tokens} tokens | Step | Of stock's time | Peak memory of a rank |")
+    print("|---|---|---|---|")
+    for how in args.wrappers:
+        results = on_ranks(RANKS, partial(measure, how, args))
+        for name, (taken, peak) in results.items():
+            print(f"| {how}, {name} | {taken:.2f} s | {taken / results['stock'][0]:.2f} | {peak:.2f} GiB |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
