@@ -25,6 +25,7 @@ pages! {
     checkpoints: "checkpoints.md",
     determinism: "determinism.md",
     groups: "groups.md",
+    layouts: "layouts.md",
     performance: "performance.md",
     planning: "planning.md",
 }

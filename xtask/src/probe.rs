@@ -12,6 +12,9 @@ use crate::workspace::{Crate, Workspace};
 
 pub const BARE_METAL: &str = "thumbv7em-none-eabihf";
 
+/// It uses the core crates and their bridges together, and is held to the same proof.
+const NO_STD_EXAMPLE: &str = "examples/no-std";
+
 /// Features of `hccl-sys` that exist to use the operating system.
 const STD_FEATURES: [&str; 2] = ["load", "schedule"];
 
@@ -69,7 +72,8 @@ fn for_each_probe(
 ) -> anyhow::Result<()> {
     let (folder, target) = (shell.create_temp_dir()?, workspace.target.join("probe"));
     let manifest = folder.path().join("Cargo.toml");
-    for member in workspace.crates.iter().filter(|member| member.is_core()) {
+    let is_probed = |member: &&Crate| member.is_core() || member.folder == NO_STD_EXAMPLE;
+    for member in workspace.crates.iter().filter(is_probed) {
         for features in sets(member) {
             println!("{} {features:?}", member.folder);
             write(

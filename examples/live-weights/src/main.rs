@@ -1,108 +1,84 @@
 //! Weight sync, as in reinforcement learning: six ranks train with FSDP, and the last four of them
-//! also serve with tensor parallelism. No rank ever holds a whole matrix.
+//! also serve with tensor parallelism, under an inference engine's fused names. No rank ever holds a
+//! whole matrix.
 //!
 //! Run it with `cargo run -p live-weights`.
 
-mod sync;
-
-use anyhow::ensure;
+use anyhow::Context;
+use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
+use shardwright_config_io::ModelConfig;
 use shardwright_det_runtime::{Communicator, Options, Shape};
-use shardwright_reshard_math::{
-    ElementSize, Layout, Mesh, Part, Plan, Ranks, Shard, SourceChoice, Split,
-};
+use shardwright_reshard_io::{Checkpoint, Dtype, Placements, Sharding};
+use shardwright_weight_sync::{Naming, Side, SyncPlan, Traffic};
 
-use sync::{Sent, Weight, sync};
-
+const MODEL: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tiny-llama");
 const TRAINERS: u32 = 6;
 const TP: u32 = 4;
-const BUCKET_BYTES: usize = 64 << 10;
+const BUCKET_BYTES: usize = 1 << 10;
+const STEPS: u32 = 3;
 
-/// Each matrix of a small model, as it is trained and as it is served.
-fn layouts() -> anyhow::Result<Vec<[Layout; 2]>> {
-    let kv = Part::heads(128, 2);
-    let matrices = [
-        ([1001, 512], Split::padded(0, 0, 64)),
-        (
-            [768, 512],
-            Split::fused(0, 0, &[Part::heads(512, 8), kv, kv])?,
-        ),
-        ([512, 512], Split::chunks(1, 0)),
-        ([2816, 512], Split::fused(0, 0, &[Part::even(1408); 2])?),
-        ([512, 1408], Split::chunks(1, 0)),
-    ];
-    let both = |(shape, split): ([u64; 2], Split)| {
-        Ok([
-            Layout::rows(&shape, TRAINERS)?,
-            Layout::new(&shape, Mesh::new(&[TP])?, &[split])?,
-        ])
+fn placements(config: &ModelConfig, ranks: u32, tp: u32, fsdp: bool) -> anyhow::Result<Placements> {
+    let degrees = Parallelism {
+        tp,
+        ..Default::default()
     };
-    matrices.into_iter().map(both).collect()
+    let mut sharding = Sharding::new(Meshes::new(ranks, degrees, AxisOrder::default())?);
+    sharding.fsdp = fsdp;
+    Ok(Placements::new(config, Dtype::Bf16, &sharding)?)
 }
 
-/// A shard in which each element tells where it belongs, followed by zeros for any padding.
-fn labelled(matrix: usize, shard: Option<Shard<'_>>) -> Vec<u32> {
-    let Some(shard) = shard else {
-        return Vec::new();
-    };
-    let label =
-        |row: u64, column: u64| (matrix as u32 + 1) << 28 | (row as u32) << 14 | column as u32;
-    let rows = shard.ranges(0).flatten();
-    let mut elements: Vec<u32> = rows
-        .flat_map(|row| {
-            shard
-                .ranges(1)
-                .flatten()
-                .map(move |column| label(row, column))
-        })
+fn run_rank(
+    mut world: Communicator,
+    trained: &Placements,
+    served: &Placements,
+) -> anyhow::Result<Traffic> {
+    let fused = Naming::default()
+        .fuse(&["q_proj", "k_proj", "v_proj"], "qkv_proj", 0)
+        .fuse(&["gate_proj", "up_proj"], "gate_up_proj", 0);
+    let engine = Side::new(served)
+        .starting_at(TRAINERS - TP)
+        .with_naming(fused);
+    let mut plan = SyncPlan::new(&Side::new(trained), &engine, BUCKET_BYTES, &mut world)?;
+
+    // Each trainer reads only its own shards from the checkpoint.
+    let checkpoint = Checkpoint::open(MODEL)?;
+    let mut weights = Vec::new();
+    for array in plan.sources() {
+        let shard = trained
+            .tensor(array.name())
+            .and_then(|tensor| tensor.shard(world.rank()));
+        let shard = shard.context("the plan lists only this rank's shards")?;
+        let mut bytes = vec![0; array.bytes() as usize];
+        checkpoint.load_shard(array.name(), array.dtype(), &shard, &mut bytes)?;
+        weights.push(bytes);
+    }
+    let arrays = plan.targets().iter();
+    let mut served: Vec<_> = arrays
+        .map(|array| vec![0; array.bytes() as usize])
         .collect();
-    elements.resize(shard.shape().elements() as usize, 0);
-    elements
+
+    for _ in 0..STEPS {
+        // In place of an optimizer, this changes the lowest bit of every weight.
+        weights
+            .iter_mut()
+            .flatten()
+            .step_by(2)
+            .for_each(|byte| *byte ^= 1);
+        plan.run(&weights, &mut served, &mut world)?;
+        plan.verify(&weights, &served, &mut world)?;
+    }
+    Ok(plan.traffic())
 }
 
-fn run_rank(mut world: Communicator, layouts: &[[Layout; 2]]) -> anyhow::Result<Sent> {
-    let (rank, mut held) = (world.rank(), Vec::new());
-    for (matrix, [trained, served]) in layouts.iter().enumerate() {
-        let (trainers, servers) = (
-            Ranks::starting_at(trained.mesh(), 0)?,
-            Ranks::starting_at(served.mesh(), TRAINERS - TP)?,
-        );
-        let plan = Plan::new(trained, served)?
-            .with_ranks(trainers, servers)?
-            .with_choice(SourceChoice::Spread);
-        let room = plan
-            .target_shard(rank)
-            .map_or(0, |shard| shard.shape().elements());
-        held.push((
-            plan,
-            labelled(matrix, plan.source_shard(rank)),
-            vec![0u32; room as usize],
-        ));
-    }
-    let weights = held.iter_mut().map(|(plan, source, target)| Weight {
-        plan: *plan,
-        element: ElementSize::from_bytes(4),
-        source: bytemuck::cast_slice(source),
-        target: bytemuck::cast_slice_mut(target),
-    });
-    let sent = sync(&mut world, &mut weights.collect::<Vec<_>>(), BUCKET_BYTES)?;
-    for (matrix, (plan, _, target)) in held.iter().enumerate() {
-        ensure!(
-            *target == labelled(matrix, plan.target_shard(rank)),
-            "rank {rank} has a wrong shard of matrix {matrix}"
-        );
-    }
-    Ok(sent)
-}
-
-fn run() -> anyhow::Result<Vec<Sent>> {
-    let (layouts, ranks) = (
-        layouts()?,
-        Communicator::threads(Shape::new(1, TRAINERS)?, &Options::default())?,
-    );
+fn run() -> anyhow::Result<Vec<Traffic>> {
+    let config = ModelConfig::read(MODEL)?;
+    let trained = placements(&config, TRAINERS, 1, true)?;
+    let served = placements(&config, TP, TP, false)?;
+    let ranks = Communicator::threads(Shape::new(1, TRAINERS)?, &Options::default())?;
     std::thread::scope(|scope| {
         let threads: Vec<_> = ranks
             .into_iter()
-            .map(|world| scope.spawn(|| run_rank(world, &layouts)))
+            .map(|world| scope.spawn(|| run_rank(world, &trained, &served)))
             .collect();
         threads
             .into_iter()
@@ -112,23 +88,26 @@ fn run() -> anyhow::Result<Vec<Sent>> {
 }
 
 fn main() -> anyhow::Result<()> {
-    for (
-        rank,
-        Sent {
-            bytes,
-            largest_message,
-        },
-    ) in run()?.into_iter().enumerate()
-    {
-        println!("rank {rank} sent {bytes} bytes, in messages of at most {largest_message}");
+    for (rank, traffic) in run()?.into_iter().enumerate() {
+        let Traffic {
+            sent,
+            received,
+            copied,
+            ..
+        } = traffic;
+        println!("rank {rank} sends {sent} bytes a step, receives {received} and copies {copied}");
     }
-    println!("every served shard is right");
+    println!("every served shard matched its digest at each of {STEPS} steps");
     Ok(())
 }
 
 #[test]
-fn every_shard_arrives_in_buckets_under_the_limit() {
-    for sent in run().unwrap() {
-        assert!(sent.bytes > BUCKET_BYTES && sent.largest_message == BUCKET_BYTES);
+fn every_trainer_sends_and_only_the_servers_receive() {
+    for (rank, traffic) in (0..).zip(run().unwrap()) {
+        assert!(traffic.sent > 0);
+        assert_eq!(
+            traffic.received > BUCKET_BYTES as u64,
+            rank >= TRAINERS - TP
+        );
     }
 }

@@ -64,3 +64,16 @@ pub(super) fn reduce_kind(op: Op) -> aclrtReduceKind {
         Op::Max => ACL_RT_MEMCPY_SDMA_AUTOMATIC_MAX,
     }
 }
+
+#[test]
+fn every_element_type_has_its_own_number_in_hccl() {
+    let numbers: Vec<_> = DType::ALL
+        .iter()
+        .map(|&dtype| HcclDataType::try_from(dtype).unwrap())
+        .collect();
+    assert!((1..numbers.len()).all(|at| !numbers[..at].contains(&numbers[at])));
+    assert_eq!(
+        HcclDataType::try_from(DType::Bf16).unwrap(),
+        HCCL_DATA_TYPE_BFP16
+    );
+}

@@ -158,3 +158,41 @@ proptest! {
         prop_assert_eq!(parse(&table.to_json().unwrap()).unwrap(), table);
     }
 }
+
+#[test]
+fn a_group_is_cut_where_its_members_change_servers() {
+    use shardwright_comm_groups::Family;
+    use shardwright_config_io::Links;
+    let table = |servers: &[&[u32]]| {
+        let devices = |ranks: &[u32]| {
+            ranks
+                .iter()
+                .map(|&rank| RankDevice::new(Rank(rank), rank))
+                .collect()
+        };
+        let servers = servers
+            .iter()
+            .map(|ranks| RankServer::new(format!("s{}", ranks[0]), devices(ranks)));
+        RankTable::new(servers.collect()).unwrap()
+    };
+    let every_other = |world| {
+        Family::strided(world, 2, world / 2, 2)
+            .unwrap()
+            .get(0)
+            .unwrap()
+    };
+    let unequal = table(&[&[0, 1, 2, 3, 4], &[5], &[6, 7]]);
+    let links = Links::of_table(&unequal, None).unwrap();
+    assert_eq!(links.server_ends(every_other(8)).unwrap(), [3, 4]);
+    assert_eq!(links.crossed_by(every_other(8)).unwrap().level(), 1);
+    assert_eq!(links.crossed_by(every_other(6)).unwrap().level(), 0);
+    assert_eq!(links.crossed_by(every_other(10)), None);
+    assert_refused(
+        links.server_ends(every_other(10)),
+        "holds rank 8, but the job has 8",
+    );
+
+    let interleaved = table(&[&[0, 2], &[1, 3]]);
+    let links = Links::of_table(&interleaved, None).unwrap();
+    assert_refused(links.server_ends(every_other(4)), "servers interleave");
+}

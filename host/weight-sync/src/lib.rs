@@ -1,0 +1,17 @@
+#![doc = include_str!("../README.md")]
+#![forbid(unsafe_code)]
+
+mod digest;
+mod error;
+mod naming;
+mod plan;
+mod route;
+mod side;
+mod stream;
+mod transport;
+
+pub use error::Error;
+pub use naming::Naming;
+pub use plan::{SyncPlan, Traffic};
+pub use side::Side;
+pub use transport::{AllToAll, TransportError};

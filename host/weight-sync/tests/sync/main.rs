@@ -1,0 +1,5 @@
+//! Syncs among threads, judged against whole tensors that only the tests hold.
+
+mod failures;
+mod moving;
+mod support;
