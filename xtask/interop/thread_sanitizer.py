@@ -14,16 +14,16 @@ from _cargo import passed, test_with_own_std
 TARGET = f"{platform.machine()}-unknown-linux-gnu"
 VARIABLES = {"RUSTFLAGS": "-Zsanitizer=thread", "TSAN_OPTIONS": "halt_on_error=1"}
 TESTS = ["--test", "runtime", "--", "threads::", "--skip", "every_shape", "--skip", "impossible_settings"]
-ARRIVAL = "arrival.store(barrier, Release)"
+ARRIVAL = "arrival.store(self.arrival, Release)"
 
 
 def weakened_copy(root: Path) -> None:
     for file in subprocess.check_output(["git", "ls-files", "-z"], text=True).split("\0")[:-1]:
         (root / file).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(file, root / file)
-    board = root / "host/det-runtime/src/transport/board.rs"
-    assert ARRIVAL in board.read_text()
-    board.write_text(board.read_text().replace(ARRIVAL, ARRIVAL.replace("Release", "Relaxed")))
+    barrier = root / "host/det-runtime/src/local/barrier.rs"
+    assert ARRIVAL in barrier.read_text()
+    barrier.write_text(barrier.read_text().replace(ARRIVAL, ARRIVAL.replace("Release", "Relaxed")))
 
 
 def main() -> None:

@@ -51,7 +51,7 @@ impl<T: Element> Accumulator<T> {
             run,
             next_leaf: run.leaves().start,
             simd,
-            stack: crate::transport::zeroed(needed.saturating_add(spare.unwrap_or(0)))?,
+            stack: crate::local::zeroed(needed.saturating_add(spare.unwrap_or(0)))?,
             element: PhantomData,
         })
     }
@@ -66,7 +66,7 @@ impl<T: Element> Accumulator<T> {
     /// # Errors
     /// The leaf has the wrong length, or all leaves are in. Nothing has changed then.
     pub fn push(&mut self, leaf: &[T]) -> Result<(), Error> {
-        Error::unless_length("leaf", leaf.len(), self.elements as u64)?;
+        Error::check_length("leaf", leaf.len(), self.elements as u64)?;
         let fold = self
             .run
             .fold(self.next_leaf)
@@ -87,6 +87,18 @@ impl<T: Element> Accumulator<T> {
     /// Forgets the leaves, to start on the next step. A reduction does this by itself.
     pub fn clear(&mut self) {
         self.next_leaf = self.leaves().start;
+    }
+
+    /// Writes the result of an accumulator that has been given all leaves of its sum.
+    pub(crate) fn finish_alone(&self, target: &mut [T]) -> Result<(), Error> {
+        let target = bytemuck::cast_slice_mut(target);
+        self.simd.finish(
+            self.reduction,
+            self.leaves().end,
+            target,
+            self.partial_sums()?,
+        );
+        Ok(())
     }
 
     pub(crate) fn deal(&self) -> Result<Partition<'_>, Error> {

@@ -1,363 +1,146 @@
-//! The one API of all back ends. It checks arguments and leaves the rest to the transport.
+//! The one API of all back ends. It checks arguments and leaves the rest to `execute` and `protocol`.
+
+#![allow(
+    clippy::missing_errors_doc,
+    reason = "the type's documentation covers all calls"
+)]
+
+mod bytes;
+mod messages;
+mod moves;
+mod reductions;
+mod start;
 
 use std::fmt;
+use std::sync::{Arc, Weak};
 
-use bytemuck::{cast_slice, cast_slice_mut};
-use shardwright_det_pipeline::{Collective, Partition, Shape};
+use shardwright_det_pipeline::Shape;
 
-use crate::transport::{Endpoint, Request};
-use crate::{Accumulator, Call, Element, Error, Options, Reduce, Registered};
+use crate::execute::Executor;
+use crate::protocol::{Call, Endpoint, Fault, Group};
+use crate::{Element, Error, Registered};
+pub use bytes::Operation;
+pub use messages::Transfer;
+pub use start::Store;
 
 /// One rank's handle on a group of ranks.
 ///
 /// All ranks make the same collective calls in the same order, and each call blocks until its
-/// result is there. Every call takes ordinary slices or [`Registered`] buffers, and allocates
-/// nothing after the first.
+/// result is there; [`into_background`](Self::into_background) lets them overlap other work. Every
+/// call takes ordinary slices or [`Registered`] buffers. A collective allocates nothing after the
+/// first.
 ///
 /// # Errors
 /// Any call fails if its arguments are invalid on some rank, if ranks disagree about it, or if a
 /// rank is gone or stalls. [`Error`] says what state each leaves behind.
-pub struct Communicator(pub(crate) Endpoint);
+pub struct Communicator {
+    pub(crate) executor: Executor,
+    /// Room for lists of counts, kept so that calls need not allocate.
+    lists: Vec<u64>,
+}
 
-#[allow(
-    clippy::missing_errors_doc,
-    reason = "the type's documentation covers all calls"
-)]
 impl Communicator {
-    /// One communicator for each rank of `shape`, to be moved to a thread each.
-    ///
-    /// # Errors
-    /// There are more than 4,096 ranks, or their scratch does not fit in memory.
-    pub fn threads(shape: Shape<'_>, options: &Options) -> Result<Vec<Self>, Error> {
-        Ok(Endpoint::threads(shape, options)?
-            .into_iter()
-            .map(Self)
-            .collect())
-    }
-
-    /// Joins the other processes of this user, on this machine, that give the same `job` name.
-    /// Nothing of the job appears in a file system, and nothing outlives it.
-    ///
-    /// # Errors
-    /// A rank does not arrive in time, dies, comes twice or has other settings; the name is in use;
-    /// there is too little memory; or the system is not Linux.
-    pub fn shared_memory(
-        job: &str,
-        rank: u32,
-        shape: Shape<'_>,
-        options: &Options,
-    ) -> Result<Self, Error> {
-        Endpoint::shared_memory(job, rank, shape, options).map(Self)
-    }
-
-    /// As [`shared_memory`](Self::shared_memory), with the rank, size and name that
-    /// [`Launch::from_env`](crate::Launch::from_env) finds. With no launcher, this is a job of one.
-    ///
-    /// # Errors
-    /// Also, the variables are invalid, name no job, or describe one on several machines.
-    pub fn from_launcher(options: &Options) -> Result<Self, Error> {
-        let Some(launch) = crate::Launch::from_env()?.filter(|launch| launch.ranks > 1) else {
-            return Ok(Self::threads(Shape::new(1, 1)?, options)?.remove(0));
-        };
-        let ranks = launch.ranks;
-        if let Some(here) = launch.local_ranks.filter(|&here| here != ranks) {
-            return Err(Error::Setup(format!(
-                "{here} of the job's {ranks} ranks are on this machine: use the MPI back end to reach the others"
-            )));
+    pub(crate) fn new(endpoint: Endpoint) -> Self {
+        Self {
+            executor: Executor::new(endpoint),
+            lists: Vec::new(),
         }
-        let unnamed = || {
-            Error::Setup(
-                "the launcher does not identify its job: set SHARDWRIGHT_JOB to a name of your own"
-                    .into(),
-            )
-        };
-        Self::shared_memory(
-            &launch.job.ok_or_else(unnamed)?,
-            launch.rank,
-            Shape::new(1, ranks)?,
-            options,
-        )
     }
 
-    /// Joins `MPI_COMM_WORLD`, starting MPI unless the program has. Each run of consecutive ranks
-    /// on one machine is a server and shares memory; servers exchange messages.
-    ///
-    /// # Errors
-    /// MPI or the shared memory cannot be set up.
-    #[cfg(feature = "mpi")]
-    pub fn mpi(options: &Options) -> Result<Self, Error> {
-        Self::mpi_with_servers(options, |_| 0)
+    #[inline]
+    pub(crate) fn group(&self) -> &Arc<Group> {
+        &self.executor.endpoint.group
     }
 
-    /// As [`mpi`](Self::mpi), but ranks only share memory if `server_of(rank)` is equal too. So
-    /// `|rank| rank / 4` makes one machine act as servers of four, and `|rank| rank` turns shared
-    /// memory off.
-    ///
-    /// # Errors
-    /// As for [`mpi`](Self::mpi).
-    #[cfg(feature = "mpi")]
-    pub fn mpi_with_servers(
-        options: &Options,
-        server_of: impl FnOnce(u32) -> u32,
-    ) -> Result<Self, Error> {
-        Endpoint::mpi(options, server_of).map(Self)
+    /// This rank.
+    pub fn rank(&self) -> u32 {
+        self.group().roster.rank
+    }
+
+    /// The number of ranks.
+    pub fn ranks(&self) -> u32 {
+        self.group().roster.ranks()
+    }
+
+    /// Which ranks share a server.
+    pub fn shape(&self) -> Shape<'_> {
+        self.group().roster.shape()
     }
 
     /// A communicator for some of the ranks, numbered in the order given. Exactly those ranks call
     /// this, with the same list. Registered buffers serve both communicators.
     ///
+    /// It waits for the other members, except on the thread that called [`threads`](Self::threads),
+    /// which can thus cut the subgroups of all ranks before it hands them out.
+    ///
+    #[doc = example!(on 4 ranks)]
+    /// let pair = [world.rank() / 2 * 2, world.rank() / 2 * 2 + 1];
+    /// let mut value = [world.rank()];
+    /// world.subgroup(&pair)?.all_reduce(&mut value, Op::Sum)?;
+    /// assert_eq!(value, [pair[0] + pair[1]]);
+    #[doc = example!(end)]
+    ///
     /// # Errors
     /// Also, a rank is out of range or listed twice, or the caller is not listed.
     pub fn subgroup(&mut self, ranks: &[u32]) -> Result<Self, Error> {
-        self.0.subgroup(ranks).map(Self)
+        self.executor.endpoint.subgroup(ranks).map(Self::new)
     }
 
-    /// This rank.
-    pub fn rank(&self) -> u32 {
-        self.0.rank
-    }
-
-    /// The number of ranks.
-    pub fn ranks(&self) -> u32 {
-        self.shape().ranks()
-    }
-
-    /// Which ranks share a server.
-    pub fn shape(&self) -> Shape<'_> {
-        self.0.servers.shape()
-    }
-
-    /// A zeroed buffer that the other ranks of the machine can reach, so that a collective on it,
-    /// or on part of it, copies nothing. That takes effect when all ranks pass such buffers. Only
-    /// the caller takes part in this call.
+    /// A zeroed buffer that the other ranks of the machine can read, so that a collective on it, or
+    /// on part of it, needs no copy in between. That takes effect when all ranks are on one machine
+    /// and pass such buffers. Only the caller takes part in this call.
+    ///
+    #[doc = example!(on 2 ranks)]
+    /// let mut gradients = world.allocate::<f32>(1 << 20)?;
+    /// gradients.fill(1.0);
+    /// world.all_reduce(&mut gradients, Op::Sum)?;
+    /// assert_eq!(gradients[77], 2.0);
+    #[doc = example!(end)]
     ///
     /// # Errors
     /// There is too little memory.
     pub fn allocate<T: Element>(&self, len: usize) -> Result<Registered<T>, Error> {
-        self.0.allocate(len)
-    }
-
-    /// An accumulator for this rank's run of `leaves`, each of `len` elements. Use
-    /// [`Partition::even`] unless some ranks are faster.
-    ///
-    /// # Errors
-    /// There is no leaf, the type has no such reduction, or there is too little memory.
-    pub fn accumulator<T: Element>(
-        &self,
-        leaves: Partition<'_>,
-        len: usize,
-        how: impl Into<Reduce>,
-    ) -> Result<Accumulator<T>, Error> {
-        Accumulator::new(leaves, self.rank(), len, how.into(), self.0.options.simd)
-    }
-
-    /// Replaces `buffer` by its reduction over all ranks.
-    #[inline]
-    pub fn all_reduce<T: Element>(
-        &mut self,
-        buffer: &mut [T],
-        how: impl Into<Reduce>,
-    ) -> Result<(), Error> {
-        self.0
-            .all_reduce(T::DTYPE, how.into(), None, cast_slice_mut(buffer))
-    }
-
-    /// Writes the reduction of every rank's `input` to `output`.
-    #[inline]
-    pub fn all_reduce_into<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        how: impl Into<Reduce>,
-    ) -> Result<(), Error> {
-        self.0.all_reduce(
-            T::DTYPE,
-            how.into(),
-            Some(cast_slice(input)),
-            cast_slice_mut(output),
-        )
-    }
-
-    /// Writes the reduction of the leaves of all ranks to `output`, and clears the accumulator.
-    pub fn all_reduce_leaves<T: Element>(
-        &mut self,
-        leaves: &mut Accumulator<T>,
-        output: &mut [T],
-    ) -> Result<(), Error> {
-        self.reduce_leaves(leaves, None, output)
-    }
-
-    /// Reduces this rank's run of `counts` in `buffer`, and leaves the rest as it is.
-    pub fn reduce_scatter<T: Element>(
-        &mut self,
-        buffer: &mut [T],
-        counts: Partition<'_>,
-        how: impl Into<Reduce>,
-    ) -> Result<(), Error> {
-        self.0.run(
-            Request::reducing(T::DTYPE, buffer.len(), Some(counts), how.into()),
-            None,
-            cast_slice_mut(buffer),
-        )
-    }
-
-    /// Writes this rank's run of `counts`, of the reduction of every rank's `input`, to `output`.
-    pub fn reduce_scatter_into<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        counts: Partition<'_>,
-        how: impl Into<Reduce>,
-    ) -> Result<(), Error> {
-        let request = Request::reducing(T::DTYPE, input.len(), Some(counts), how.into());
-        self.0
-            .run(request, Some(cast_slice(input)), cast_slice_mut(output))
-    }
-
-    /// Writes this rank's run of `counts`, of the reduction of the leaves of all ranks, to
-    /// `output`, and clears the accumulator.
-    pub fn reduce_scatter_leaves<T: Element>(
-        &mut self,
-        leaves: &mut Accumulator<T>,
-        output: &mut [T],
-        counts: Partition<'_>,
-    ) -> Result<(), Error> {
-        self.reduce_leaves(leaves, Some(counts), output)
-    }
-
-    fn reduce_leaves<T: Element>(
-        &mut self,
-        leaves: &mut Accumulator<T>,
-        counts: Option<Partition<'_>>,
-        output: &mut [T],
-    ) -> Result<(), Error> {
-        let request =
-            Request::reducing(T::DTYPE, leaves.elements, counts, leaves.how).and_then(|request| {
-                let deal = leaves.deal()?;
-                if deal.range(self.rank()) != leaves.leaves() {
-                    return Err(Error::Setup(
-                        "the accumulator was made for another rank".into(),
-                    ));
-                }
-                leaves.partial_sums()?;
-                Ok(Request {
-                    leaves: Some(deal),
-                    ..request
-                })
-            });
-        self.0.run(
-            request,
-            Some(leaves.partial_sums().unwrap_or_default()),
-            cast_slice_mut(output),
-        )?;
-        leaves.clear();
-        Ok(())
-    }
-
-    /// Fills `buffer` with every rank's run of `counts`; this rank's is there already.
-    pub fn all_gather<T: Element>(
-        &mut self,
-        buffer: &mut [T],
-        counts: Partition<'_>,
-    ) -> Result<(), Error> {
-        self.0.run(
-            Ok(Request::moving(
-                Collective::AllGather,
-                T::DTYPE,
-                buffer.len(),
-                Some(counts),
-            )),
-            None,
-            cast_slice_mut(buffer),
-        )
-    }
-
-    /// Joins every rank's `input`, of the length that `counts` gives it, in `output`.
-    pub fn all_gather_into<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        counts: Partition<'_>,
-    ) -> Result<(), Error> {
-        let request = Request::moving(Collective::AllGather, T::DTYPE, output.len(), Some(counts));
-        self.0
-            .run(Ok(request), Some(cast_slice(input)), cast_slice_mut(output))
-    }
-
-    /// Replaces `buffer` by that of `root`.
-    pub fn broadcast<T: Element>(&mut self, buffer: &mut [T], root: u32) -> Result<(), Error> {
-        self.0.run(
-            Ok(Request::moving(
-                Collective::Broadcast { root },
-                T::DTYPE,
-                buffer.len(),
-                None,
-            )),
-            None,
-            cast_slice_mut(buffer),
-        )
-    }
-
-    /// Writes the `input` of `root` to `output`. The inputs of other ranks are ignored.
-    pub fn broadcast_into<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        root: u32,
-    ) -> Result<(), Error> {
-        let request = Request::moving(Collective::Broadcast { root }, T::DTYPE, output.len(), None);
-        let input = if root == self.rank() {
-            cast_slice(input)
-        } else {
-            &[][..]
-        };
-        self.0.run(Ok(request), Some(input), cast_slice_mut(output))
+        self.group().check_owner()?;
+        self.group().machine().allocate(len)
     }
 
     /// Returns once every rank has called it.
+    ///
+    #[doc = example!(on 3 ranks)]
+    /// static ARRIVED: std::sync::Mutex<u32> = std::sync::Mutex::new(0);
+    /// *ARRIVED.lock().unwrap() += 1;
+    /// world.barrier()?;
+    /// assert_eq!(*ARRIVED.lock().unwrap(), 3);
+    #[doc = example!(end)]
     pub fn barrier(&mut self) -> Result<(), Error> {
-        self.0.barrier()
+        self.group().check_usable()?;
+        self.executor.endpoint.agree(Call::BARRIER, &[]).map(drop)
     }
 
-    /// Sends `data` to another rank, and returns once that has asked for it. Two ranks that both
-    /// send first would wait for each other: use [`send_receive`](Self::send_receive).
-    pub fn send<T: Element>(&mut self, data: &[T], to: u32) -> Result<(), Error> {
-        self.0.transfer(
-            Some((to, Call::message(T::DTYPE, data.len()), cast_slice(data))),
-            None,
-        )
+    /// Takes the place of a collective call that this rank cannot make, for a reason that only the
+    /// caller knows. The other ranks get [`Error::Refused`] at once, and do not wait for it.
+    pub fn refuse(&mut self) {
+        self.executor
+            .endpoint
+            .refuse(Error::Refused { rank: self.rank() });
     }
 
-    /// Fills `buffer` with the next message from another rank, which must have its type and length.
-    pub fn receive<T: Element>(&mut self, buffer: &mut [T], from: u32) -> Result<(), Error> {
-        self.0.transfer(
-            None,
-            Some((
-                from,
-                Call::message(T::DTYPE, buffer.len()),
-                cast_slice_mut(buffer),
-            )),
-        )
-    }
-
-    /// Sends and receives at once, as in a ring or a swap. If one of the two is a mismatch, the
-    /// other still takes place.
-    pub fn send_receive<T: Element>(
-        &mut self,
-        data: &[T],
-        to: u32,
-        buffer: &mut [T],
-        from: u32,
-    ) -> Result<(), Error> {
-        let send = (to, Call::message(T::DTYPE, data.len()), cast_slice(data));
-        self.0.transfer(
-            Some(send),
-            Some((
-                from,
-                Call::message(T::DTYPE, buffer.len()),
-                cast_slice_mut(buffer),
-            )),
-        )
+    /// A handle by which another thread can end this communicator's calls.
+    ///
+    #[doc = example!(on 2 ranks)]
+    /// let interrupter = world.interrupter();
+    /// if world.rank() == 0 {
+    ///     std::thread::spawn(move || interrupter.interrupt());
+    /// }
+    /// // Nobody sends, so without the interruption both would wait.
+    /// let message = world.start_receive(vec![0u8; 4], 1 - world.rank(), 0).wait();
+    /// match world.rank() {
+    ///     0 => assert!(matches!(message.unwrap_err().error, Error::Interrupted)),
+    ///     _ => assert!(matches!(message.unwrap_err().error, Error::Gone { rank: 0, .. })),
+    /// }
+    #[doc = example!(end)]
+    pub fn interrupter(&self) -> Interrupter {
+        Interrupter(Arc::downgrade(self.group()))
     }
 }
 
@@ -367,5 +150,19 @@ impl fmt::Debug for Communicator {
             .field("rank", &self.rank())
             .field("ranks", &self.ranks())
             .finish_non_exhaustive()
+    }
+}
+
+/// Ends the calls of a communicator from any thread. [`Communicator::interrupter`] makes one.
+#[derive(Clone, Debug)]
+pub struct Interrupter(Weak<Group>);
+
+impl Interrupter {
+    /// Makes the current and all later calls fail with [`Error::Interrupted`]. To the other ranks,
+    /// this one is gone.
+    pub fn interrupt(&self) {
+        if let Some(group) = self.0.upgrade().filter(|group| group.check_owner().is_ok()) {
+            group.fail(Fault::interrupted(group.own_world_rank()));
+        }
     }
 }

@@ -1,7 +1,11 @@
 //! The types that can be reduced.
 
+use std::fmt;
+
 use half::{bf16, f16};
-use shardwright_det_pipeline::DType;
+use shardwright_det_pipeline::{DType, Op};
+
+use crate::{Error, Reduce};
 
 /// A type that collectives take: the floats, including [`f16`](struct@f16) and [`bf16`], and the
 /// integers of 8 to 64 bits.
@@ -33,6 +37,68 @@ elements!(
     u32 = U32,
     u64 = U64
 );
+
+/// The type of the elements in a buffer of bytes, for [`run_bytes`](crate::Communicator::run_bytes).
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ElementType {
+    /// A real number or an integer.
+    Number(DType),
+    /// One byte, 0 or 1. As in PyTorch, a sum or a maximum is "or", and a minimum is "and".
+    Bool,
+    /// A real and an imaginary part, each of this type. It has a sum and a mean.
+    Complex(DType),
+}
+
+impl ElementType {
+    /// The type of the numbers that an element is stored as.
+    pub const fn part(self) -> DType {
+        match self {
+            Self::Number(dtype) | Self::Complex(dtype) => dtype,
+            Self::Bool => DType::U8,
+        }
+    }
+
+    /// Bytes in one element.
+    pub const fn size(self) -> u64 {
+        match self {
+            Self::Number(_) | Self::Bool => self.part().size(),
+            Self::Complex(part) => 2 * part.size(),
+        }
+    }
+
+    /// The reduction of the [`part`](Self::part)s that amounts to `how` on the elements. Use it to
+    /// feed such elements to an [`Accumulator`](crate::Accumulator).
+    ///
+    /// # Errors
+    /// Booleans have no mean, and complex numbers no minimum or maximum.
+    #[inline]
+    pub fn reduce_parts(self, how: Reduce) -> Result<Reduce, Error> {
+        match (self, how.op) {
+            (Self::Bool, Op::Mean) | (Self::Complex(_), Op::Min | Op::Max) => {
+                Err(Error::Setup(format!("{self} has no {}", how.op)))
+            }
+            (Self::Bool, Op::Sum) => Ok(Reduce { op: Op::Max, ..how }),
+            _ => Ok(how),
+        }
+    }
+}
+
+impl From<DType> for ElementType {
+    fn from(dtype: DType) -> Self {
+        Self::Number(dtype)
+    }
+}
+
+impl fmt::Display for ElementType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Number(dtype) => dtype.fmt(f),
+            Self::Bool => f.write_str("bool"),
+            Self::Complex(part) => write!(f, "complex {part}"),
+        }
+    }
+}
 
 /// Evaluates an expression with a type name bound to the [`Element`] of a [`DType`] that is only
 /// known at run time.

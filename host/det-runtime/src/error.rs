@@ -8,8 +8,9 @@ use crate::Call;
 ///
 /// After [`Job`](Self::Job), [`Length`](Self::Length), [`Mismatch`](Self::Mismatch) and
 /// [`Refused`](Self::Refused) no buffer has changed, and the communicator goes on working. After
-/// [`Gone`](Self::Gone) and [`Timeout`](Self::Timeout) the output holds nothing of use, and every
-/// later call fails in the same way.
+/// [`Gone`](Self::Gone), [`Timeout`](Self::Timeout) and [`Interrupted`](Self::Interrupted) the
+/// output holds nothing of use, and every later call on that communicator fails in the same way.
+/// Whatever the error, no other rank writes to the caller's buffers once the call has returned.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each variant's line names its fields")]
@@ -38,14 +39,20 @@ pub enum Error {
     #[error("rank {rank} refused its own arguments to this call")]
     #[non_exhaustive]
     Refused { rank: u32 },
-    /// A `rank` that was needed has died, failed or dropped its communicator.
-    #[error("rank {rank} is gone: it died, failed or closed its communicator")]
+    /// A `rank` that was needed has died, failed or dropped its communicator. The `note` is empty,
+    /// or ends the message with what else is known.
+    #[error("rank {rank} is gone: it died, failed or closed its communicator{note}")]
     #[non_exhaustive]
-    Gone { rank: u32 },
-    /// A `rank` stalled or never arrived within the `timeout`.
-    #[error("rank {rank} did not arrive within {timeout:?}")]
+    Gone { rank: u32, note: String },
+    /// A `rank` stalled or never arrived within the `timeout`. Where ranks wait for each other in a
+    /// chain, this is the one at its end. If that is not in the group, the `note` names it.
+    #[error("rank {rank} did not arrive within {timeout:?}{note}")]
     #[non_exhaustive]
-    Timeout { rank: u32, timeout: Duration },
+    Timeout {
+        rank: u32,
+        timeout: Duration,
+        note: String,
+    },
     /// So many bytes of shared memory are `needed`, and fewer are `available`.
     #[error("too little shared memory: {needed} bytes are needed and {available} are available")]
     #[non_exhaustive]
@@ -62,10 +69,17 @@ pub enum Error {
         doing: &'static str,
         cause: std::io::Error,
     },
+    /// The caller ended the wait, through an [`Interrupter`](crate::Interrupter) or
+    /// [`Options::with_interrupt`](crate::Options::with_interrupt). To the others, this rank is gone.
+    #[error("the call was interrupted")]
+    Interrupted,
+    /// The communicator belongs to the process that this one was forked from.
+    #[error("a forked child cannot use its parent's communicator")]
+    Forked,
 }
 
 impl Error {
-    pub(crate) fn unless_length(what: &'static str, given: usize, needed: u64) -> Result<(), Self> {
+    pub(crate) fn check_length(what: &'static str, given: usize, needed: u64) -> Result<(), Self> {
         let given = given as u64;
         if given == needed {
             Ok(())
@@ -78,11 +92,33 @@ impl Error {
         }
     }
 
-    #[cfg(any(target_os = "linux", feature = "mpi"))]
     pub(crate) fn system<E: Into<std::io::Error>>(doing: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System {
             doing,
             cause: cause.into(),
         }
+    }
+}
+
+/// The error of work that owned a buffer, together with that buffer. `?` turns it into an [`Error`].
+#[derive(thiserror::Error)]
+#[error("{error}")]
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, in the state that the error describes.
+    pub buffer: B,
+}
+
+impl<B> std::fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
     }
 }

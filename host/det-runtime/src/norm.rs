@@ -4,7 +4,8 @@ use bytemuck::{cast_slice, cast_slice_mut};
 use shardwright_det_pipeline::schedule::Operands;
 use shardwright_det_pipeline::{LeafRun, Op, Partition};
 
-use crate::transport::Request;
+use crate::execute::{Pattern, Request};
+use crate::protocol::{Description, Kind};
 use crate::{Communicator, Element, Error};
 
 impl Communicator {
@@ -13,6 +14,11 @@ impl Communicator {
     /// Each square, in f64, is one leaf of the canonical tree. So the bits depend on the tensor
     /// alone, and not on how it is cut.
     ///
+    #[doc = example!(on 2 ranks)]
+    /// let shard = [[3.0f32], [4.0]][world.rank() as usize];
+    /// assert_eq!(world.sum_of_squares(&shard, Partition::even(2, 2)?)?.sqrt(), 5.0);
+    #[doc = example!(end)]
+    ///
     /// # Errors
     /// As for any call. Also, the tensor has more than `u32::MAX` elements.
     pub fn sum_of_squares<T: Element + Into<f64>>(
@@ -20,30 +26,31 @@ impl Communicator {
         shard: &[T],
         counts: Partition<'_>,
     ) -> Result<f64, Error> {
-        let (own, mut partial_sums, mut held) =
-            (counts.range(self.rank()), [0.0; 2 * Operands::MAX_DEPTH], 0);
+        let own = counts.range(self.rank());
+        let mut partial_sums = [0.0; 2 * Operands::MAX_DEPTH];
+        // With no element there is no leaf, so every rank brings one zero.
+        let mut held = usize::from(counts.total() == 0);
         let request =
-            Error::unless_length("shard", shard.len(), own.end - own.start).and_then(|()| {
-                let request = Request::reducing(f64::DTYPE, 1, None, Op::Sum.into())?;
-                if counts.total() == 0 {
-                    // There is no leaf, so every rank brings a zero.
-                    held = 1;
-                    return Ok(request);
+            Error::check_length("shard", shard.len(), own.end - own.start).and_then(|()| {
+                let mut request = Request::new(
+                    Pattern::AllReduce { len: 1 },
+                    f64::DTYPE.into(),
+                    Op::Sum.into(),
+                )?;
+                if counts.total() > 0 {
+                    for leaves in LeafRun::new(own.clone(), counts.total())?.subtrees() {
+                        let elements =
+                            (leaves.start - own.start) as usize..(leaves.end - own.start) as usize;
+                        partial_sums[held] = squares(&shard[elements]);
+                        held += 1;
+                    }
+                    request = request.with_leaves(counts);
                 }
-                for leaves in LeafRun::new(own.clone(), counts.total())?.subtrees() {
-                    partial_sums[held] = squares(
-                        &shard[(leaves.start - own.start) as usize
-                            ..(leaves.end - own.start) as usize],
-                    );
-                    held += 1;
-                }
-                Ok(Request {
-                    leaves: Some(counts),
-                    ..request
-                })
+                let call = Description::new(Kind::SumOfSquares, T::DTYPE.into(), counts.total());
+                Ok(request.within(call, Some(counts)))
             });
         let mut sum = [0.0];
-        self.0.run(
+        self.executor.run(
             request,
             Some(cast_slice(&partial_sums[..held])),
             cast_slice_mut(&mut sum),

@@ -1,10 +1,13 @@
 //! Settings of a communicator, and of one reduction.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use shardwright_det_pipeline::{DType, Error, Op, Order, Reduction};
 
 use crate::Simd;
+
+/// The longest that a waiting rank sleeps before it looks for dead ranks and interruptions.
+pub(crate) const NAP: Duration = Duration::from_millis(20);
 
 /// Settings of a communicator. None of them changes a bit of any result.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +16,8 @@ pub struct Options {
     pub(crate) timeout: Duration,
     pub(crate) scratch_bytes: u64,
     pub(crate) simd: Simd,
+    interrupt: Option<fn() -> bool>,
+    pub(crate) has_unique_job_name: bool,
 }
 
 impl Default for Options {
@@ -21,6 +26,8 @@ impl Default for Options {
             timeout: Duration::from_secs(600),
             scratch_bytes: 4 << 20,
             simd: Simd::detect(),
+            interrupt: None,
+            has_unique_job_name: false,
         }
     }
 }
@@ -37,7 +44,8 @@ impl Options {
     }
 
     /// The scratch of each rank, whatever the size of a message; 4 MiB by default, and the same on
-    /// all ranks. A rank also takes 0.3 MiB for flags, small messages and its outbox.
+    /// all ranks. All groups of a rank share it, unless they run calls at the same time. A rank
+    /// also takes 0.25 MiB for messages, and 33 KiB for each group.
     pub fn with_scratch_bytes(self, scratch_bytes: u64) -> Self {
         Self {
             scratch_bytes,
@@ -49,6 +57,79 @@ impl Options {
     pub fn with_simd(self, simd: Simd) -> Self {
         Self { simd, ..self }
     }
+
+    /// A question that a waiting thread asks about every 20 ms, start-up included. Once it answers
+    /// true, the wait ends with [`Error::Interrupted`](crate::Error::Interrupted). It may read a
+    /// flag that a signal handler sets, or ask an interpreter whether Ctrl-C was pressed.
+    pub fn with_interrupt(self, is_interrupted: fn() -> bool) -> Self {
+        Self {
+            interrupt: Some(is_interrupted),
+            ..self
+        }
+    }
+
+    /// Promises that no earlier launch had this job's name, as when it holds a random number.
+    /// Start-up then does not wait to see whether one of its ranks is a leftover.
+    pub fn with_unique_job_name(self) -> Self {
+        Self {
+            has_unique_job_name: true,
+            ..self
+        }
+    }
+
+    /// Starts the clock for one wait.
+    pub(crate) fn deadline(&self) -> Deadline {
+        let start = Instant::now();
+        Deadline {
+            start,
+            timeout: self.timeout,
+            interrupt: self.interrupt,
+            last_asked: start,
+        }
+    }
+}
+
+/// When one wait must end: at the timeout, or when the caller interrupts it.
+pub(crate) struct Deadline {
+    start: Instant,
+    timeout: Duration,
+    interrupt: Option<fn() -> bool>,
+    last_asked: Instant,
+}
+
+impl Deadline {
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.start.elapsed()
+    }
+
+    pub fn remaining(&self) -> Duration {
+        self.timeout.saturating_sub(self.waited())
+    }
+
+    pub fn restart(&mut self) {
+        self.start = Instant::now();
+    }
+
+    pub fn is_interrupted(&mut self) -> bool {
+        let Some(is_interrupted) = self.interrupt.filter(|_| self.last_asked.elapsed() >= NAP)
+        else {
+            return false;
+        };
+        self.last_asked = Instant::now();
+        is_interrupted()
+    }
+
+    #[cfg(target_os = "linux")]
+    pub fn has_passed(&mut self) -> Result<bool, crate::Error> {
+        if self.is_interrupted() {
+            return Err(crate::Error::Interrupted);
+        }
+        Ok(self.remaining().is_zero())
+    }
 }
 
 /// How to reduce. These three choices, and the leaves, decide the bits.
@@ -57,9 +138,9 @@ impl Options {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[must_use]
 pub struct Reduce {
-    op: Op,
+    pub(crate) op: Op,
     pub(crate) order: Order,
-    wide: bool,
+    pub(crate) wide: bool,
 }
 
 impl Reduce {

@@ -4,6 +4,7 @@
 
 use shardwright_det_pipeline::arithmetic;
 
+use crate::hash::mix;
 use crate::{DType, Element, Error, Order, Reduce, bf16, f16};
 
 /// The reduction of `leaves`. Only the HCCL order looks at `per_server`, the ranks in a server.
@@ -28,7 +29,7 @@ pub fn reduce<T: Element>(
     shardwright_det_pipeline::LeafRun::new(0..0, leaves.len() as u64)?;
     let mut result = leaves[0].as_ref().to_vec();
     for leaf in leaves {
-        Error::unless_length("leaf", leaf.as_ref().len(), result.len() as u64)?;
+        Error::check_length("leaf", leaf.as_ref().len(), result.len() as u64)?;
     }
     // Adds neighbours level by level, carrying an odd last item up unchanged.
     let tree = |sums: &mut [Vec<u8>]| {
@@ -109,11 +110,6 @@ pub fn awkward_leaf<T: Element>(seed: u64, len: usize) -> Vec<T> {
 
 /// SplitMix64.
 fn random(seed: u64, index: u64) -> u64 {
-    let mix = |x: u64| {
-        let x = (x ^ x >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let x = (x ^ x >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        x ^ x >> 31
-    };
     mix(mix(seed).wrapping_add((index + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15)))
 }
 

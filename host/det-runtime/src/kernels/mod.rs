@@ -177,6 +177,26 @@ impl Simd {
         }
     }
 
+    /// Turns `sum`, the partial sum of all `leaves`, into the result in `target`.
+    pub(crate) fn finish(self, reduction: Reduction, leaves: u64, target: &mut [u8], sum: &[u8]) {
+        let source_dtype = reduction.partial_dtype();
+        let len = sum.len() / source_dtype.size() as usize;
+        let target = &mut target[..len * reduction.dtype().size() as usize];
+        let tree = Tree {
+            reduction,
+            source_dtype,
+            finish: Some(leaves),
+            sources: &[Source {
+                start: sum.as_ptr(),
+                merges: 0,
+            }],
+            targets: &[target.as_mut_ptr()],
+            len,
+        };
+        // SAFETY: a tree of one operand, and a distinct target that was just cut to its length.
+        unsafe { self.reduce(&tree) }
+    }
+
     /// Adds the partial sum `last` to the top of `stack`, that to the one below, and so on, in one
     /// pass that leaves the result at the bottom.
     pub(crate) fn collapse(self, reduction: Reduction, stack: &mut [u8], last: &[u8]) {

@@ -7,16 +7,25 @@ use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use shardwright_det_runtime::{Communicator, Error, Launch, Op, Options, Shape};
 
 use crate::processes::{Process, new_job};
-use crate::{Test, suite};
+use crate::{Test, start_up, suite};
 
 pub const TESTS: &[Test] = &[
     ("the_suite", the_suite),
+    (
+        "every_pair_of_different_calls_is_refused_on_both_sides",
+        pairs,
+    ),
+    ("a_chain_of_receives_blames_its_end", a_chain),
+    (
+        "a_rank_that_dies_before_a_subgroup_is_named",
+        death_before_a_subgroup,
+    ),
     ("a_killed_rank_is_named_by_all_others", a_killed_rank),
     (
         "a_stalled_rank_is_named_at_the_timeout_and_fails_when_it_wakes",
         a_stalled_rank,
     ),
-    ("f17_a_rank_that_exits_is_named", a_rank_that_exits),
+    ("a_rank_that_exits_is_named", a_rank_that_exits),
     (
         "a_rank_that_never_arrives_is_named",
         a_rank_that_never_arrives,
@@ -35,11 +44,17 @@ pub const TESTS: &[Test] = &[
 pub fn play(role: &str) {
     let (role, argument) = role.split_once(' ').unwrap_or((role, ""));
     let launch = Launch::from_env().unwrap().unwrap();
-    let impatient = Options::default().with_timeout(Duration::from_secs(3));
+    // Only the ranks that just add up their process ids start apart, as a leftover would.
+    let patient = if role == "sum" {
+        Options::default()
+    } else {
+        Options::default().with_unique_job_name()
+    };
+    let impatient = patient.with_timeout(Duration::from_secs(3));
     let options = if argument.contains("impatient") {
         impatient
     } else {
-        Options::default()
+        patient
     };
     if argument.contains("poor") {
         setrlimit(
@@ -54,15 +69,34 @@ pub fn play(role: &str) {
     let outcome = (|| match role {
         "suite" => {
             let shape = Shape::from_ends(suite::SHAPES[argument.parse::<usize>().unwrap()])?;
-            suite::run(&mut Communicator::shared_memory(
+            let mut world = Communicator::shared_memory(
                 &launch.job.unwrap(),
                 launch.rank,
                 shape,
                 &suite::options(),
-            )?);
+            )?;
+            suite::calls::calls_allocate_nothing_after_the_first(&mut world);
+            suite::run(&mut world);
             Ok(())
         }
+        "pairs" => Communicator::from_launcher(&options).map(|mut world| {
+            suite::pairs::all_pairs(&mut world);
+            suite::pairs::sequences(&mut world);
+        }),
+        "chain" => {
+            let mut world = Communicator::from_launcher(&options)?;
+            if launch.rank + 1 == launch.ranks {
+                std::thread::sleep(Duration::from_secs(600));
+            }
+            world.receive(&mut [0u8], launch.rank + 1)
+        }
+        "subgroup" => Communicator::from_launcher(&options)?
+            .subgroup(&[0, 1, 2])
+            .map(drop),
         "sum" => {
+            if argument == "announced" {
+                println!("joining");
+            }
             let mut id = [u64::from(std::process::id())];
             Communicator::from_launcher(&options)?
                 .all_reduce(&mut id, Op::Sum)
@@ -72,7 +106,8 @@ pub fn play(role: &str) {
         "allocate" => Communicator::from_launcher(&options)?
             .allocate::<u8>(1 << 50)
             .map(drop),
-        _ => sum_for_ever(&mut Communicator::from_launcher(&options)?, argument),
+        _ => start_up::play(role)
+            .unwrap_or_else(|| sum_for_ever(&mut Communicator::from_launcher(&options)?, argument)),
     })();
     println!(
         "{}",
@@ -128,7 +163,7 @@ fn running(role: &str, ranks: u32) -> Vec<Process> {
 }
 
 #[track_caller]
-fn all_say(ranks: &mut [Process], message: &str) {
+pub fn all_say(ranks: &mut [Process], message: &str) {
     for rank in ranks {
         let line = rank.line();
         assert!(
@@ -144,6 +179,29 @@ fn the_suite() {
             &mut Process::job(&format!("suite {index}"), ends[ends.len() - 1] as u32),
             "done",
         );
+    }
+}
+
+fn pairs() {
+    all_say(&mut Process::job("pairs", 2), "done");
+}
+
+fn a_chain() {
+    all_say(
+        &mut Process::job("chain impatient", 5)[..4],
+        "rank 4 did not arrive within 3s",
+    );
+}
+
+fn death_before_a_subgroup() {
+    for victim in [0, 2] {
+        let job = new_job();
+        let role = |rank| if rank == victim { "exit" } else { "subgroup" };
+        let mut ranks: Vec<_> = (0..3)
+            .map(|rank| Process::rank(role(rank), &job, rank, 3))
+            .collect();
+        let _victim = ranks.remove(victim as usize);
+        all_say(&mut ranks, &format!("rank {victim} is gone"));
     }
 }
 
@@ -201,8 +259,8 @@ fn a_rank_that_never_arrives() {
 }
 
 /// The descriptors of a process that are our segments.
-fn segments(process: &Process) -> Vec<std::path::PathBuf> {
-    let descriptors = std::fs::read_dir(format!("/proc/{}/fd", process.id()))
+pub fn segments(process: u32) -> Vec<std::path::PathBuf> {
+    let descriptors = std::fs::read_dir(format!("/proc/{process}/fd"))
         .unwrap()
         .map(|entry| entry.unwrap().path());
     let is_segment = |path: &std::path::PathBuf| {
@@ -219,8 +277,8 @@ fn a_kill_during_start_up() {
             Process::rank("sum", &job, 0, 3),
             Process::rank("sum", &job, 1, 3),
         ];
-        // The host has its heap twice, the board, and the heap of the rank that has greeted it.
-        while segments(&waiting[0]).len() < 4 {
+        // The second rank has the job's memory once the first has heard from it.
+        while segments(waiting[1].id()).is_empty() {
             std::thread::sleep(Duration::from_millis(5));
         }
         drop(waiting.remove(victim));
@@ -246,11 +304,17 @@ fn segments_are_private() {
                 .all(|line| line.ends_with("/memfd:shardwright (deleted)")),
         "{shared:#?}"
     );
-    let modes: Vec<u32> = segments(&job[1])
+    let modes: Vec<u32> = segments(job[1].id())
         .iter()
         .map(|path| path.metadata().unwrap().permissions().mode() & 0o777)
         .collect();
-    assert_eq!(modes, [0o600; 3]);
+    assert_eq!(modes, [0o600; 2]);
+    // The registered buffers of the other rank are mapped, and only for reading.
+    assert!(
+        maps.lines()
+            .any(|line| line.contains(" r--s ") && line.contains("shardwright")),
+        "{maps}"
+    );
 }
 
 fn two_jobs() {

@@ -1,6 +1,5 @@
 //! One suite on all back ends, and faults with real processes. This binary also plays the ranks.
 
-mod calls;
 #[cfg(target_os = "linux")]
 mod faults;
 mod launchers;
@@ -8,6 +7,8 @@ mod launchers;
 mod over_mpi;
 #[cfg(target_os = "linux")]
 mod processes;
+#[cfg(target_os = "linux")]
+mod start_up;
 mod suite;
 mod threads;
 
@@ -32,12 +33,15 @@ fn main() {
         if let Some(role) = role.strip_prefix("mpi ") {
             return over_mpi::play(role);
         }
+        processes::give_up_root();
         return faults::play(&role);
     }
     let mut all = trials("threads", threads::TESTS);
     all.extend(trials("launchers", launchers::TESTS));
     #[cfg(target_os = "linux")]
     all.extend(trials("processes", faults::TESTS));
+    #[cfg(target_os = "linux")]
+    all.extend(trials("start_up", start_up::TESTS));
     #[cfg(feature = "mpi")]
     all.extend(trials("mpi", over_mpi::TESTS));
     libtest_mimic::run(&Arguments::from_args(), all).exit();

@@ -7,6 +7,19 @@ use std::sync::atomic::{AtomicU32, Ordering};
 /// Set in a rank's process: what it is to do.
 pub const ROLE: &str = "SHARDWRIGHT_TEST_ROLE";
 
+/// Root is exempt from limits that users meet, so a rank runs as nobody.
+#[allow(unsafe_code)]
+pub fn give_up_root() {
+    const NOBODY: u32 = 65534;
+    if rustix::process::geteuid().is_root() {
+        // SAFETY: these calls take no pointers, and the process has only this thread.
+        assert!(unsafe { libc::setgid(NOBODY) == 0 && libc::setuid(NOBODY) == 0 });
+        // Changing the user hides a process's descriptors from itself.
+        rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::Dumpable)
+            .unwrap();
+    }
+}
+
 pub fn new_job() -> String {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     format!(
@@ -25,7 +38,7 @@ pub struct Process {
 impl Process {
     pub fn start(command: &mut Command) -> Self {
         let mut child = command
-            .stdin(Stdio::piped())
+            .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
@@ -35,17 +48,32 @@ impl Process {
         }
     }
 
-    /// One rank, with the variables that `torchrun` would give it.
-    pub fn rank(role: &str, job: &str, rank: u32, ranks: u32) -> Self {
+    /// One rank, whose environment has nothing but these variables.
+    pub fn with_variables<'a>(
+        role: &str,
+        variables: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Self {
         let mut command = Command::new(std::env::current_exe().unwrap());
-        command
-            .env(ROLE, role)
-            .env("TORCHELASTIC_RUN_ID", job)
-            .env_remove("SHARDWRIGHT_JOB");
+        let library_path = std::env::vars_os().filter(|(name, _)| name == "LD_LIBRARY_PATH");
         Self::start(
             command
-                .env("RANK", rank.to_string())
-                .env("WORLD_SIZE", ranks.to_string()),
+                .env_clear()
+                .envs(library_path)
+                .env(ROLE, role)
+                .envs(variables),
+        )
+    }
+
+    /// One rank, with the variables that `torchrun` would give it.
+    pub fn rank(role: &str, job: &str, rank: u32, ranks: u32) -> Self {
+        let (rank, ranks) = (rank.to_string(), ranks.to_string());
+        Self::with_variables(
+            role,
+            [
+                ("TORCHELASTIC_RUN_ID", job),
+                ("RANK", &rank),
+                ("WORLD_SIZE", &ranks),
+            ],
         )
     }
 

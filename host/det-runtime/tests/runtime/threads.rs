@@ -18,6 +18,28 @@ pub const TESTS: &[Test] = &[
         "all_reduce_equals_the_oracle_on_every_shape_to_5_by_9",
         every_shape,
     ),
+    (
+        "every_pair_of_different_calls_is_refused_on_both_sides",
+        pairs,
+    ),
+    (
+        "one_odd_call_among_three_is_refused_on_all",
+        pairs_among_three,
+    ),
+    ("sequences_of_calls_never_mix", sequences),
+    (
+        "one_thread_can_cut_the_subgroups_of_all_ranks",
+        subgroups_on_one_thread,
+    ),
+    (
+        "a_timeout_follows_waits_through_other_groups",
+        a_chain_through_groups,
+    ),
+    ("every_kind_of_wait_can_be_interrupted", interruptions),
+    (
+        "work_whose_handle_is_forgotten_still_ends_well",
+        forgotten_handles,
+    ),
     ("a_rank_that_leaves_is_named_at_once", a_rank_that_leaves),
     (
         "a_late_rank_finds_the_job_failed_and_touches_nothing",
@@ -46,12 +68,135 @@ fn on_threads<R: Send>(
 
 fn the_suite() {
     for ends in suite::SHAPES {
-        on_threads(
-            Shape::from_ends(ends).unwrap(),
-            suite::options(),
-            suite::run,
-        );
+        on_threads(Shape::from_ends(ends).unwrap(), suite::options(), |world| {
+            suite::calls::calls_allocate_nothing_after_the_first(world);
+            suite::run(world);
+        });
     }
+}
+
+fn pairs() {
+    on_threads(
+        Shape::new(1, 2).unwrap(),
+        suite::options(),
+        suite::pairs::all_pairs,
+    );
+}
+
+fn pairs_among_three() {
+    on_threads(
+        Shape::new(1, 3).unwrap(),
+        suite::options(),
+        suite::pairs::all_pairs,
+    );
+}
+
+fn sequences() {
+    on_threads(
+        Shape::new(1, 2).unwrap(),
+        suite::options(),
+        suite::pairs::sequences,
+    );
+}
+
+fn subgroups_on_one_thread() {
+    let mut ranks = Communicator::threads(Shape::new(1, 2).unwrap(), &suite::options()).unwrap();
+    let groups: Vec<_> = ranks
+        .iter_mut()
+        .map(|world| world.subgroup(&[1, 0]).unwrap())
+        .collect();
+    assert_eq!([groups[0].rank(), groups[1].rank()], [1, 0]);
+    std::thread::scope(|scope| {
+        for mut group in groups {
+            scope.spawn(move || group.barrier().unwrap());
+        }
+    });
+}
+
+/// Rank 0 waits for rank 1, which waits in another group for rank 2, which does nothing.
+fn a_chain_through_groups() {
+    let all_failed = std::sync::Barrier::new(3);
+    let options = Options::default().with_timeout(Duration::from_secs(3));
+    let errors = on_threads(Shape::new(1, 3).unwrap(), options, |world| {
+        let lists = [[0, 1], [1, 2]]
+            .into_iter()
+            .filter(|list| list.contains(&world.rank()));
+        let mut groups: Vec<_> = lists
+            .collect::<Vec<_>>()
+            .iter()
+            .map(|list| world.subgroup(list).unwrap())
+            .collect();
+        let error = (world.rank() < 2).then(|| {
+            // The rank that is further from the culprit is the first to give up.
+            std::thread::sleep(Duration::from_millis(500) * world.rank());
+            groups
+                .last_mut()
+                .unwrap()
+                .barrier()
+                .unwrap_err()
+                .to_string()
+        });
+        all_failed.wait();
+        error.unwrap_or_default()
+    });
+    assert_eq!(
+        errors[0],
+        "rank 1 did not arrive within 3s, because of rank 2 of the whole job, which it waited for in another group"
+    );
+    assert_eq!(
+        errors[1],
+        "rank 1 did not arrive within 3s (it is rank 2 of the whole job)"
+    );
+}
+
+fn interruptions() {
+    let waits: [fn(Communicator) -> Result<(), Error>; 4] = [
+        |mut world| world.all_reduce(&mut [0; 9000], Op::Sum),
+        |mut world| world.receive(&mut [0u8], 1),
+        |mut world| Ok(world.start_send(vec![0u8], 1, 0).wait().map(drop)?),
+        |world| {
+            Ok(world
+                .into_background()?
+                .start((), |world, ()| world.barrier())
+                .wait()?)
+        },
+    ];
+    for (wait, by_handle) in waits
+        .into_iter()
+        .flat_map(|wait| [(wait, false), (wait, true)])
+    {
+        let options = if by_handle {
+            Options::default()
+        } else {
+            Options::default().with_interrupt(|| true)
+        };
+        let [waiting, mut idle] = Communicator::threads(Shape::new(1, 2).unwrap(), &options)
+            .unwrap()
+            .try_into()
+            .unwrap();
+        let interrupter = waiting.interrupter();
+        let waiter = std::thread::spawn(move || wait(waiting));
+        if by_handle {
+            std::thread::sleep(Duration::from_millis(30));
+            interrupter.interrupt();
+        }
+        assert!(matches!(waiter.join().unwrap(), Err(Error::Interrupted)));
+        assert!(matches!(idle.barrier(), Err(Error::Gone { rank: 0, .. })));
+    }
+}
+
+fn forgotten_handles() {
+    on_threads(Shape::new(1, 2).unwrap(), suite::options(), |world| {
+        let background = world.subgroup(&[0, 1]).unwrap().into_background().unwrap();
+        std::mem::forget(background.start(vec![1u32; 9000], |group, buffer| {
+            group.all_reduce(buffer, Op::Sum)
+        }));
+        std::mem::forget(world.start_send(vec![5u8; 100_000], 1 - world.rank(), 0));
+        let mut received = vec![0u8; 100_000];
+        world.receive(&mut received, 1 - world.rank()).unwrap();
+        assert!(received == [5; 100_000]);
+        background.into_inner().barrier().unwrap();
+    });
 }
 
 fn the_suite_on_portable_kernels() {

@@ -1,0 +1,205 @@
+//! The collectives that add.
+
+use bytemuck::{cast_slice, cast_slice_mut};
+
+use super::Operation;
+use crate::execute::{Pattern, Request};
+use crate::{Accumulator, Communicator, Element, Error, Partition, Reduce};
+
+impl Communicator {
+    /// Replaces `buffer` by its reduction over all ranks.
+    ///
+    #[doc = example!(on 3 ranks)]
+    /// let mut loss = [world.rank() as f32, 10.0];
+    /// world.all_reduce(&mut loss, Op::Mean)?;
+    /// assert_eq!(loss, [1.0, 10.0]);
+    #[doc = example!(end)]
+    #[inline]
+    pub fn all_reduce<T: Element>(
+        &mut self,
+        buffer: &mut [T],
+        how: impl Into<Reduce>,
+    ) -> Result<(), Error> {
+        self.executor
+            .all_reduce(T::DTYPE.into(), how.into(), None, cast_slice_mut(buffer))
+    }
+
+    /// Writes the reduction of every rank's `input` to `output`.
+    #[inline]
+    pub fn all_reduce_into<T: Element>(
+        &mut self,
+        input: &[T],
+        output: &mut [T],
+        how: impl Into<Reduce>,
+    ) -> Result<(), Error> {
+        self.executor.all_reduce(
+            T::DTYPE.into(),
+            how.into(),
+            Some(cast_slice(input)),
+            cast_slice_mut(output),
+        )
+    }
+
+    /// Reduces this rank's run of `counts` in `buffer`, and leaves the rest as it is.
+    ///
+    #[doc = example!(on 2 ranks)]
+    /// let mut buffer = [1, 2, 3];
+    /// world.reduce_scatter(&mut buffer, Partition::even(3, 2)?, Op::Sum)?;
+    /// assert_eq!(buffer, [[2, 4, 3], [1, 2, 6]][world.rank() as usize]);
+    #[doc = example!(end)]
+    pub fn reduce_scatter<T: Element>(
+        &mut self,
+        buffer: &mut [T],
+        counts: Partition<'_>,
+        how: impl Into<Reduce>,
+    ) -> Result<(), Error> {
+        self.run_typed(
+            Operation::ReduceScatter {
+                counts,
+                how: how.into(),
+            },
+            None,
+            buffer,
+        )
+    }
+
+    /// Writes this rank's run of `counts`, of the reduction of every rank's `input`, to `output`.
+    pub fn reduce_scatter_into<T: Element>(
+        &mut self,
+        input: &[T],
+        output: &mut [T],
+        counts: Partition<'_>,
+        how: impl Into<Reduce>,
+    ) -> Result<(), Error> {
+        self.run_typed(
+            Operation::ReduceScatter {
+                counts,
+                how: how.into(),
+            },
+            Some(input),
+            output,
+        )
+    }
+
+    /// Replaces the `buffer` of `root` by the reduction over all ranks. The others keep theirs.
+    ///
+    #[doc = example!(on 3 ranks)]
+    /// let mut tokens = [100];
+    /// world.reduce(&mut tokens, 0, Op::Sum)?;
+    /// assert_eq!(tokens, [if world.rank() == 0 { 300 } else { 100 }]);
+    #[doc = example!(end)]
+    pub fn reduce<T: Element>(
+        &mut self,
+        buffer: &mut [T],
+        root: u32,
+        how: impl Into<Reduce>,
+    ) -> Result<(), Error> {
+        self.run_typed(
+            Operation::Reduce {
+                root,
+                how: how.into(),
+            },
+            None,
+            buffer,
+        )
+    }
+
+    /// Writes the reduction of every rank's `input` to the `output` of `root`. The outputs of other
+    /// ranks are ignored.
+    pub fn reduce_into<T: Element>(
+        &mut self,
+        input: &[T],
+        output: &mut [T],
+        root: u32,
+        how: impl Into<Reduce>,
+    ) -> Result<(), Error> {
+        self.run_typed(
+            Operation::Reduce {
+                root,
+                how: how.into(),
+            },
+            Some(input),
+            output,
+        )
+    }
+
+    /// An accumulator for this rank's run of `leaves`, each of `len` elements. Use
+    /// [`Partition::even`] unless some ranks are faster.
+    ///
+    /// # Errors
+    /// There is no leaf, the type has no such reduction, or there is too little memory.
+    pub fn accumulator<T: Element>(
+        &self,
+        leaves: Partition<'_>,
+        len: usize,
+        how: impl Into<Reduce>,
+    ) -> Result<Accumulator<T>, Error> {
+        Accumulator::new(
+            leaves,
+            self.rank(),
+            len,
+            how.into(),
+            self.group().options().simd,
+        )
+    }
+
+    /// Writes the reduction of the leaves of all ranks to `output`, and clears the accumulator.
+    ///
+    #[doc = example!(on 3 ranks)]
+    /// let mut gradients = world.accumulator(Partition::even(8, 3)?, 1, Op::Mean)?;
+    /// for micro_batch in gradients.leaves() {
+    ///     gradients.push(&[micro_batch as f32])?;
+    /// }
+    /// let mut mean = [0.0];
+    /// world.all_reduce_leaves(&mut gradients, &mut mean)?;
+    /// assert_eq!(mean, [3.5]);
+    #[doc = example!(end)]
+    pub fn all_reduce_leaves<T: Element>(
+        &mut self,
+        leaves: &mut Accumulator<T>,
+        output: &mut [T],
+    ) -> Result<(), Error> {
+        self.reduce_leaves(
+            Pattern::AllReduce {
+                len: leaves.elements as u64,
+            },
+            leaves,
+            output,
+        )
+    }
+
+    /// Writes this rank's run of `counts`, of the reduction of the leaves of all ranks, to
+    /// `output`, and clears the accumulator.
+    pub fn reduce_scatter_leaves<T: Element>(
+        &mut self,
+        leaves: &mut Accumulator<T>,
+        output: &mut [T],
+        counts: Partition<'_>,
+    ) -> Result<(), Error> {
+        Error::check_length("leaf", leaves.elements, counts.total())
+            .map_err(|why| self.executor.endpoint.refuse(why))?;
+        self.reduce_leaves(Pattern::ReduceScatter { counts }, leaves, output)
+    }
+
+    fn reduce_leaves<T: Element>(
+        &mut self,
+        pattern: Pattern<'_>,
+        leaves: &mut Accumulator<T>,
+        output: &mut [T],
+    ) -> Result<(), Error> {
+        let request = leaves.deal().and_then(|deal| {
+            if deal.range(self.rank()) != leaves.leaves() {
+                return Err(Error::Setup(
+                    "the accumulator was made for another rank".into(),
+                ));
+            }
+            leaves.partial_sums()?;
+            Ok(Request::new(pattern, T::DTYPE.into(), leaves.how)?.with_leaves(deal))
+        });
+        let input = leaves.partial_sums().unwrap_or_default();
+        self.executor
+            .run(request, Some(input), cast_slice_mut(output))?;
+        leaves.clear();
+        Ok(())
+    }
+}

@@ -1,0 +1,270 @@
+//! Running one collective: choosing how the ranks reach each other's data, and the loop over stages.
+//!
+//! Another rank's memory is only found through an [`Agreed`], every pointer is checked against the
+//! length of its buffer, and a [`Call`](crate::Call) that ends early, by an error or a panic, first
+//! makes sure that nobody will write to the caller's memory afterwards.
+
+mod buffers;
+mod inline;
+mod request;
+mod stage;
+
+use std::sync::Arc;
+
+use shardwright_det_pipeline::{Access, Form, Job, Schedule};
+
+use crate::Error;
+use crate::local::Block;
+use crate::protocol::{Agreed, Endpoint, Fault, Group, Route};
+use buffers::{Buffers, Neighbours};
+use inline::InlineSum;
+pub use request::{Pattern, Request};
+use stage::{Operands, Stage};
+
+/// No two ranks write to one cache line.
+const ALIGNMENT: u32 = 64;
+/// Where processes fetch each other's results, a piece is at most this, so that it is still cached.
+const FETCHED_PIECE_BYTES: u64 = 256 << 10;
+/// A piece may be one message, and MPI counts its bytes in an `int`.
+const MAX_PIECE_BYTES: u64 = 256 << 20;
+
+pub struct Executor {
+    pub endpoint: Endpoint,
+    inline: InlineSum,
+    operands: Operands,
+    neighbours: Neighbours,
+}
+
+/// A call during which other ranks may reach this one's scratch and buffers.
+///
+/// Dropping it unfinished fails the group. Threads are then waited for, since they write to each
+/// other's buffers. Other processes and the network only ever write to the scratch, which is retired.
+struct Exposure<'g> {
+    group: &'g Group,
+    scratch: Option<Block>,
+}
+
+impl Exposure<'_> {
+    /// Ends a call in which no rank will touch another's memory any more.
+    fn finish(mut self) {
+        self.scratch
+            .take()
+            .into_iter()
+            .for_each(|scratch| self.group.machine().return_scratch(scratch));
+    }
+}
+
+impl Drop for Exposure<'_> {
+    fn drop(&mut self) {
+        let Some(scratch) = self.scratch.take() else {
+            return;
+        };
+        let group = self.group;
+        group.state.end_work(group.roster.own_index());
+        // The fault is recorded, and the wait done, before anything that could panic.
+        let fault = Fault::gone(group.own_world_rank());
+        let is_first = group.state.record_fault(fault.encode());
+        if group.machine().ranks_are_threads() {
+            group.state.wait_until_nobody_works();
+        }
+        group.machine().retire_scratch(scratch);
+        group.announce_fault(is_first);
+    }
+}
+
+impl Executor {
+    pub fn new(endpoint: Endpoint) -> Self {
+        let roster = &endpoint.group.roster;
+        Self {
+            inline: InlineSum::new(roster),
+            operands: Operands::new(roster),
+            neighbours: Neighbours::new(roster),
+            endpoint,
+        }
+    }
+
+    /// Runs a collective; with no `input`, in place. A rank whose `request` is an error still takes
+    /// part, so that the others learn of it.
+    pub fn run(
+        &mut self,
+        request: Result<Request<'_>, Error>,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        let group = self.endpoint.group.clone();
+        group.check_usable()?;
+        let prepared = request.and_then(|request| Prepared::new(&group, request, input, output));
+        let prepared = prepared.map_err(|why| self.endpoint.refuse(why))?;
+        let scratch = group
+            .machine()
+            .take_scratch()
+            .map_err(|why| self.endpoint.refuse(why))?;
+        let exposure = Exposure {
+            group: &group,
+            scratch: Some(scratch.clone()),
+        };
+        let result = self.run_prepared(&group, &prepared, &scratch);
+        // Without a fault, all ranks have either finished or refused the call before touching data.
+        if result.is_ok() || group.state.fault() == 0 {
+            exposure.finish();
+        }
+        result
+    }
+
+    fn run_prepared(
+        &mut self,
+        group: &Arc<Group>,
+        prepared: &Prepared<'_>,
+        scratch: &Block,
+    ) -> Result<(), Error> {
+        let Prepared {
+            request,
+            job,
+            schedule,
+            buffers,
+            route,
+        } = prepared;
+        let Self {
+            endpoint,
+            operands,
+            neighbours,
+            ..
+        } = self;
+        let mut stage = Stage {
+            group,
+            buffers,
+            scratch,
+            operands,
+        };
+        // The first stage of a staged call only fills our scratch, so the agreement is its barrier.
+        if *route == Route::Staged {
+            stage.fill_scratch(schedule);
+        }
+        let addresses = buffers.addresses(scratch);
+        let mut agreed = endpoint.agree(
+            request.description.encode(*route),
+            bytemuck::bytes_of(&addresses.encode()),
+        )?;
+        let is_direct = *route != Route::Staged && !agreed.routes_are_mixed();
+        neighbours
+            .find(&agreed, group, is_direct)
+            .inspect_err(|_| drop(group.fail(Fault::gone(group.own_world_rank()))))?;
+        if is_direct {
+            return run_stages(
+                &mut stage,
+                &mut agreed,
+                neighbours,
+                schedule,
+                0..schedule.stage_count(),
+                true,
+            );
+        }
+        // A rank with private buffers has already copied its input to scratch. Do the same, then
+        // continue on the staged path.
+        let staged = if *route == Route::Staged {
+            *schedule
+        } else {
+            job.schedule(Access::ScratchOnly)?
+        };
+        if *route != Route::Staged {
+            stage.fill_scratch(&staged);
+        }
+        if agreed.routes_are_mixed() {
+            agreed.barrier()?;
+        }
+        run_stages(
+            &mut stage,
+            &mut agreed,
+            neighbours,
+            &staged,
+            1..staged.stage_count(),
+            !staged.passes_end_locally(),
+        )
+    }
+}
+
+/// A request that this rank has found valid.
+struct Prepared<'a> {
+    request: Request<'a>,
+    job: Job<'a>,
+    schedule: Schedule<'a>,
+    buffers: Buffers<'a>,
+    route: Route,
+}
+
+impl<'a> Prepared<'a> {
+    fn new(
+        group: &'a Group,
+        request: Request<'a>,
+        input: Option<&'a [u8]>,
+        output: &'a mut [u8],
+    ) -> Result<Self, Error> {
+        let shape = group.roster.shape();
+        let machine = group.machine();
+        let mut job = request
+            .job(shape)
+            .with_in_place(input.is_none())
+            .with_alignment(ALIGNMENT)
+            .with_scratch_cap(machine.scratch_bytes() / 2)
+            .with_piece_cap(MAX_PIECE_BYTES);
+        // On one server, what is too large to go with the agreement is better split among the ranks.
+        if shape.servers() == 1 {
+            job = job.with_form(Form::Serial);
+        }
+        let buffers = Buffers::new(group, input, output);
+        let (route, schedule) = if !buffers.are_reachable() {
+            (Route::Staged, job.schedule(Access::ScratchOnly)?)
+        } else {
+            let route = if input.is_none() {
+                Route::DirectInPlace
+            } else {
+                Route::Direct
+            };
+            let direct = match machine.ranks_are_threads() {
+                true => job,
+                false => job
+                    .with_pushed_results(false)
+                    .with_piece_cap(FETCHED_PIECE_BYTES),
+            };
+            (route, direct.schedule(Access::Everything)?)
+        };
+        buffers.check_lengths(&schedule, group.roster.rank)?;
+        Ok(Self {
+            request,
+            job,
+            schedule,
+            buffers,
+            route,
+        })
+    }
+}
+
+/// Runs `stages`, with a barrier between those of one pass.
+///
+/// A pass that others may still be reading is followed by one in the other half of the scratch, so
+/// passes need no barrier between them. If `ends_remotely`, a last barrier tells each rank that the
+/// others are done with its buffers and its scratch.
+fn run_stages(
+    stage: &mut Stage<'_>,
+    agreed: &mut Agreed<'_>,
+    neighbours: &Neighbours,
+    schedule: &Schedule<'_>,
+    stages: std::ops::Range<u64>,
+    ends_remotely: bool,
+) -> Result<(), Error> {
+    let mut half = 0;
+    for index in stages.clone() {
+        // SAFETY: all ranks agreed on the call and its route, so they run this same loop on this
+        // same schedule, and `neighbours` was found through that agreement.
+        unsafe { stage.run(agreed, neighbours, schedule, index, half)? };
+        if !(index + 1).is_multiple_of(schedule.stages_per_pass()) {
+            agreed.barrier()?;
+        } else if ends_remotely {
+            half ^= 1;
+        }
+    }
+    if ends_remotely && !stages.is_empty() {
+        agreed.barrier()?;
+    }
+    Ok(())
+}

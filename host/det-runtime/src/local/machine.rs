@@ -1,0 +1,245 @@
+//! What a rank shares with the other ranks of its machine, once for all its groups.
+
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, Mutex};
+
+use super::inbox::Inbox;
+#[cfg(target_os = "linux")]
+use super::shm::Segments;
+use super::{Block, Registered, SharedState, Span, SubgroupRegistry};
+use crate::{Element, Error, lock};
+
+/// Each barrier reads a flag of every rank, so there is a limit.
+const MAX_RANKS: usize = 4096;
+
+/// The two kinds of memory that a rank shows to the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Area {
+    /// The library's own: inboxes, the shared state of groups, and scratch.
+    Internal,
+    /// Callers' buffers. A process maps those of the others for reading only, so the kernel itself
+    /// keeps a late peer from writing to memory whose borrow has ended.
+    Buffers,
+}
+
+pub(super) enum Memory {
+    /// Threads reach all of each other's memory.
+    Threads(Arc<SubgroupRegistry>),
+    #[cfg(target_os = "linux")]
+    Processes(Arc<Segments>),
+}
+
+/// A mapping of one area of all ranks, as far as a communicator has needed it.
+#[derive(Default)]
+pub struct Window(Option<Block>);
+
+/// One rank's view of its machine. The ranks there are numbered from zero.
+pub struct Machine {
+    pub(super) memory: Memory,
+    inboxes: Block,
+    ranks: usize,
+    me: usize,
+    scratch_bytes: u64,
+    /// A call takes one and puts it back, so a rank has as many as it has had calls at one time.
+    idle_scratch: Mutex<Vec<Block>>,
+    retired_scratch: Mutex<Vec<Block>>,
+}
+
+impl Machine {
+    pub(super) fn inbox_bytes(ranks: usize) -> u64 {
+        (ranks * size_of::<Inbox>()) as u64
+    }
+
+    pub fn check_size(ranks: usize) -> Result<(), Error> {
+        if ranks > MAX_RANKS {
+            return Err(Error::Setup(format!(
+                "{ranks} ranks on one machine are more than {MAX_RANKS}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    /// `inboxes` is used for nothing else, by this rank or any other.
+    pub(super) unsafe fn new(
+        memory: Memory,
+        inboxes: Block,
+        ranks: usize,
+        me: usize,
+        scratch_bytes: u64,
+    ) -> Result<Self, Error> {
+        assert!(inboxes.span().len() as u64 >= Self::inbox_bytes(ranks));
+        // It is used in two halves, which must not share a cache line.
+        let scratch_bytes = (scratch_bytes & !1)
+            .checked_next_multiple_of(256)
+            .ok_or_else(|| {
+                Error::Setup(format!("a scratch of {scratch_bytes} bytes is too large"))
+            })?;
+        let machine = Self {
+            memory,
+            inboxes,
+            ranks,
+            me,
+            scratch_bytes,
+            idle_scratch: Mutex::default(),
+            retired_scratch: Mutex::default(),
+        };
+        // A job that has too little memory should fail now, and not in its first large call.
+        machine.return_scratch(machine.take_scratch()?);
+        Ok(machine)
+    }
+
+    /// The views of `ranks` threads of this process.
+    pub fn of_threads(ranks: usize, scratch_bytes: u64) -> Result<Vec<Self>, Error> {
+        Self::check_size(ranks)?;
+        let inboxes = Block::private(Self::inbox_bytes(ranks))?;
+        let registry = Arc::new(SubgroupRegistry::default());
+        let view = |me| {
+            let memory = Memory::Threads(registry.clone());
+            // SAFETY: the block is new, and only these views get it.
+            unsafe { Self::new(memory, inboxes.clone(), ranks, me, scratch_bytes) }
+        };
+        (0..ranks).map(view).collect()
+    }
+
+    /// Where threads find each other's subgroups; `None` among processes.
+    pub fn registry(&self) -> Option<&SubgroupRegistry> {
+        match &self.memory {
+            Memory::Threads(registry) => Some(registry),
+            #[cfg(target_os = "linux")]
+            Memory::Processes(_) => None,
+        }
+    }
+
+    pub fn ranks_are_threads(&self) -> bool {
+        self.registry().is_some()
+    }
+
+    /// Whether a rank has ended, or dropped everything of the job. A thread cannot end unseen.
+    pub fn has_died(&self, rank: usize) -> bool {
+        match (&self.memory, rank) {
+            (Memory::Threads(_), _) => false,
+            #[cfg(target_os = "linux")]
+            (Memory::Processes(segments), rank) => segments.has_died(rank),
+        }
+    }
+
+    pub fn inbox(&self, rank: usize) -> &Inbox {
+        assert!(rank < self.ranks);
+        // SAFETY: `new` checked that all inboxes fit, and their fields are atomics or cells.
+        unsafe { &*self.inboxes.span().as_ptr().cast::<Inbox>().add(rank) }
+    }
+
+    pub fn own_inbox(&self) -> &Inbox {
+        self.inbox(self.me)
+    }
+
+    pub fn set_last_fault(&self, fault: u64) {
+        self.own_inbox().last_fault.0.store(fault, Release);
+    }
+
+    pub fn last_fault(&self, rank: usize) -> u64 {
+        self.inbox(rank).last_fault.0.load(Acquire)
+    }
+
+    /// A new block that lives until `holders` ranks have dropped it.
+    fn create(&self, bytes: u64, holders: usize) -> Result<Block, Error> {
+        match (&self.memory, holders) {
+            (Memory::Threads(_), _) => Block::private(bytes),
+            #[cfg(target_os = "linux")]
+            (Memory::Processes(segments), holders) => {
+                segments.create(Area::Internal, bytes, holders)
+            }
+        }
+    }
+
+    /// The state of a new group, which each of the other `members` attaches once.
+    pub fn create_state(&self, members: usize) -> Result<SharedState, Error> {
+        let block = self.create(SharedState::bytes(members), members)?;
+        // SAFETY: the block is new, and its handle is only given out as that of a state.
+        Ok(unsafe { SharedState::new(block, members) })
+    }
+
+    /// The state that another process created for this rank and others.
+    pub fn attach_state(&self, handle: u64, members: usize) -> Result<SharedState, Error> {
+        match (&self.memory, handle, members) {
+            (Memory::Threads(_), ..) => unreachable!("threads find their groups in the registry"),
+            #[cfg(target_os = "linux")]
+            (Memory::Processes(segments), handle, members) => {
+                let block = segments.attach(handle, SharedState::bytes(members))?;
+                // SAFETY: its creator counted this rank as a holder, so the block is still a state.
+                Ok(unsafe { SharedState::new(block, members) })
+            }
+        }
+    }
+
+    pub fn scratch_bytes(&self) -> u64 {
+        self.scratch_bytes
+    }
+
+    pub fn take_scratch(&self) -> Result<Block, Error> {
+        let idle = lock(&self.idle_scratch).pop();
+        idle.map_or_else(|| self.create(self.scratch_bytes, 1), Ok)
+    }
+
+    pub fn return_scratch(&self, scratch: Block) {
+        lock(&self.idle_scratch).push(scratch);
+    }
+
+    /// Keeps the scratch of a failed call from ever being used again, as a late peer may write to it.
+    pub fn retire_scratch(&self, scratch: Block) {
+        lock(&self.retired_scratch).push(scratch);
+    }
+
+    pub fn allocate<T: Element>(&self, len: usize) -> Result<Registered<T>, Error> {
+        match &self.memory {
+            #[cfg(target_os = "linux")]
+            Memory::Processes(segments) if len > 0 => {
+                let bytes = (len as u64).saturating_mul(T::DTYPE.size());
+                let block = segments.create(Area::Buffers, bytes, 1)?;
+                // SAFETY: the block is new, and other processes can only read this area.
+                Ok(unsafe { Registered::shared(block) })
+            }
+            _ => Registered::private(len),
+        }
+    }
+
+    /// What the other ranks find a caller's buffer by, if they can reach it.
+    pub fn locate(&self, buffer: Span) -> Option<u64> {
+        match &self.memory {
+            Memory::Threads(_) => Some(buffer.address()),
+            #[cfg(target_os = "linux")]
+            Memory::Processes(segments) => segments.locate(buffer),
+        }
+    }
+
+    /// The memory that another rank posted the `handle` of. It stays mapped while `window` is
+    /// unchanged, and only a call of `widen` changes that.
+    pub fn resolve(&self, window: &Window, area: Area, handle: u64, len: u64) -> Span {
+        if self.ranks_are_threads() {
+            return Span::at_address(handle, len);
+        }
+        let whole = window.0.as_ref().map_or(Span::EMPTY, Block::span);
+        let span = whole.slice(handle..handle + len);
+        match area {
+            Area::Internal => span,
+            Area::Buffers => span.read_only(),
+        }
+    }
+
+    /// Makes `window` cover the first `extent` bytes of an area.
+    pub fn widen(&self, window: &mut Window, area: Area, extent: u64) -> Result<(), Error> {
+        let covered = window
+            .0
+            .as_ref()
+            .map_or(0, |block| block.span().len() as u64);
+        match (&self.memory, area) {
+            #[cfg(target_os = "linux")]
+            (Memory::Processes(segments), area) if covered < extent => {
+                window.0 = Some(segments.map_start(area, extent)?);
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,248 @@
+//! Ranks that are processes of one machine.
+//!
+//! A job has two memfds, one for each [`Area`], however many ranks and groups it has. They are
+//! passed over a socket in the abstract namespace. Neither has a name in any file system, so the
+//! kernel frees them with the last process, however that ends.
+
+mod free_list;
+mod liveness;
+mod segment;
+mod socket;
+
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Relaxed};
+use std::sync::{Arc, Mutex};
+
+use rustix::mm::ProtFlags;
+
+use super::machine::Memory;
+use super::{Area, Block, Machine, Owner, Span};
+use crate::{Error, lock};
+use free_list::FreeList;
+use liveness::LockedFile;
+use segment::Mapping;
+pub use socket::{Listener, Socket};
+
+/// A multiple of every page size that Linux uses.
+const GRANULE: u64 = 64 << 10;
+/// A block is followed by the number of ranks that still hold it.
+const HOLDER_COUNT_BYTES: u64 = 8;
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// One process's view of a job's shared memory.
+pub struct Segments {
+    internal: LockedFile,
+    buffers: OwnedFd,
+    /// The first page of `internal`, which counts the bytes that have been handed out of each area.
+    header: Mapping,
+    /// For each area, ranges that this process has freed and will use again.
+    free: [Mutex<FreeList>; 2],
+    /// This process's registered buffers: their addresses, and their offsets in the area.
+    registered: Mutex<Vec<(Range<usize>, u64)>>,
+    owner: Owner,
+}
+
+/// The mapping behind a block. The last rank to drop its own gives the range back.
+struct Allocation {
+    segments: Arc<Segments>,
+    area: Area,
+    offset: u64,
+    mapping: Mapping,
+}
+
+/// The length of a block with its count of holders.
+fn with_holder_count(bytes: u64) -> u64 {
+    bytes.saturating_add(2 * HOLDER_COUNT_BYTES - 1) & !(HOLDER_COUNT_BYTES - 1)
+}
+
+impl Machine {
+    /// Creates the shared memory of `ranks` processes, as the first of them.
+    pub fn create_shared(ranks: usize, scratch_bytes: u64) -> Result<Self, Error> {
+        let internal = segment::create()?;
+        segment::reserve(&internal, 0, GRANULE)?;
+        let segments = Segments::new([internal, segment::create()?], 0)?;
+        segments.used(Area::Internal).store(GRANULE, Relaxed);
+        let inboxes = segments.create(Area::Internal, Self::inbox_bytes(ranks), ranks)?;
+        // SAFETY: the block is new, and the other ranks attach it as their inboxes.
+        unsafe {
+            Self::new(
+                Memory::Processes(segments),
+                inboxes,
+                ranks,
+                0,
+                scratch_bytes,
+            )
+        }
+    }
+
+    /// Joins the shared memory that the first process sent the `descriptors` of.
+    pub fn join_shared(
+        descriptors: [OwnedFd; 2],
+        ranks: usize,
+        me: usize,
+        scratch_bytes: u64,
+    ) -> Result<Self, Error> {
+        let segments = Segments::new(descriptors, me)?;
+        let inboxes = segments.attach(GRANULE, Self::inbox_bytes(ranks))?;
+        // SAFETY: the inboxes are the first block after the header, and every rank is a holder.
+        unsafe {
+            Self::new(
+                Memory::Processes(segments),
+                inboxes,
+                ranks,
+                me,
+                scratch_bytes,
+            )
+        }
+    }
+
+    /// What another process needs to join; nothing among threads.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.memory {
+            Memory::Threads(_) => Vec::new(),
+            Memory::Processes(segments) => {
+                vec![segments.internal.file().as_fd(), segments.buffers.as_fd()]
+            }
+        }
+    }
+}
+
+impl Segments {
+    fn new([internal, buffers]: [OwnedFd; 2], me: usize) -> Result<Arc<Self>, Error> {
+        let internal = LockedFile::new(internal, me)?;
+        Ok(Arc::new(Self {
+            header: Mapping::new(internal.file(), 0, GRANULE, READ_WRITE)?,
+            internal,
+            buffers,
+            free: Default::default(),
+            registered: Mutex::default(),
+            owner: Owner::this_process(),
+        }))
+    }
+
+    fn file(&self, area: Area) -> &OwnedFd {
+        match area {
+            Area::Internal => self.internal.file(),
+            Area::Buffers => &self.buffers,
+        }
+    }
+
+    fn used(&self, area: Area) -> &AtomicU64 {
+        // SAFETY: the header is page-aligned, and all processes only use it as these two atomics.
+        let counters = unsafe { self.header.start().cast::<[AtomicU64; 2]>().as_ref() };
+        &counters[area as usize]
+    }
+
+    pub(super) fn has_died(&self, rank: usize) -> bool {
+        !self.internal.is_held_by(rank)
+    }
+
+    /// A zeroed block that stays until `holders` ranks have dropped it.
+    pub(super) fn create(
+        self: &Arc<Self>,
+        area: Area,
+        bytes: u64,
+        holders: usize,
+    ) -> Result<Block, Error> {
+        segment::check_room(0, bytes)?;
+        let len = with_holder_count(bytes);
+        let whole_granules = len.checked_next_multiple_of(GRANULE).unwrap_or(u64::MAX);
+        let reused = lock(&self.free[area as usize]).take(whole_granules);
+        let offset = reused.unwrap_or_else(|| self.used(area).fetch_add(whole_granules, Relaxed));
+        let allocation = segment::reserve(self.file(area), offset, len)
+            .and_then(|()| self.map(area, offset, len))
+            .inspect_err(|_| self.release(area, offset, len))?;
+        allocation.holders().store(holders as u64, Relaxed);
+        if area == Area::Buffers {
+            let address = allocation.mapping.start().addr().get();
+            lock(&self.registered).push((address..address + bytes as usize, offset));
+        }
+        Ok(allocation.into_block(bytes))
+    }
+
+    /// An internal block whose creator counted this rank among its holders.
+    pub(super) fn attach(self: &Arc<Self>, offset: u64, bytes: u64) -> Result<Block, Error> {
+        Ok(self
+            .map(Area::Internal, offset, with_holder_count(bytes))?
+            .into_block(bytes))
+    }
+
+    fn map(self: &Arc<Self>, area: Area, offset: u64, len: u64) -> Result<Allocation, Error> {
+        let mapping = Mapping::new(self.file(area), offset, len, READ_WRITE)?;
+        Ok(Allocation {
+            segments: self.clone(),
+            area,
+            offset,
+            mapping,
+        })
+    }
+
+    fn release(&self, area: Area, offset: u64, len: u64) {
+        let len = len.next_multiple_of(GRANULE);
+        // A range that still holds old data is never handed out again.
+        if segment::release(self.file(area), offset, len) {
+            lock(&self.free[area as usize]).insert(offset..offset + len);
+        }
+    }
+
+    /// Maps at least the first `extent` bytes of an area, in which all ranks' blocks lie.
+    pub(super) fn map_start(&self, area: Area, extent: u64) -> Result<Block, Error> {
+        let access = match area {
+            Area::Internal => READ_WRITE,
+            Area::Buffers => ProtFlags::READ,
+        };
+        // Room to grow costs only addresses: the part past the file's end is never touched.
+        let len = extent.next_power_of_two().max(64 << 20);
+        let mapping = Mapping::new(self.file(area), 0, len, access)?;
+        // SAFETY: a mapping is page-aligned, and lasts until it is dropped.
+        Ok(unsafe { Block::new(mapping.start(), mapping.len(), 0, Arc::new(mapping)) })
+    }
+
+    /// The offset of `buffer`, if it lies in a registered one. An empty buffer lies anywhere.
+    pub(super) fn locate(&self, buffer: Span) -> Option<u64> {
+        if buffer.len() == 0 {
+            return Some(0);
+        }
+        lock(&self.registered)
+            .iter()
+            .find_map(|(addresses, offset)| {
+                let skipped = buffer.as_ptr().addr().checked_sub(addresses.start)?;
+                (skipped + buffer.len() <= addresses.len()).then_some(offset + skipped as u64)
+            })
+    }
+}
+
+impl Allocation {
+    fn holders(&self) -> &AtomicU64 {
+        let place = self.mapping.len() - HOLDER_COUNT_BYTES as usize;
+        // SAFETY: these are the mapping's last eight bytes, aligned and outside the block itself.
+        unsafe { self.mapping.start().add(place).cast().as_ref() }
+    }
+
+    fn into_block(self, bytes: u64) -> Block {
+        // SAFETY: a mapping is page-aligned, and this one is longer than `bytes`.
+        unsafe {
+            Block::new(
+                self.mapping.start(),
+                bytes as usize,
+                self.offset,
+                Arc::new(self),
+            )
+        }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        if self.segments.owner.is_parent() || self.holders().fetch_sub(1, AcqRel) > 1 {
+            return;
+        }
+        if self.area == Area::Buffers {
+            lock(&self.segments.registered).retain(|&(_, offset)| offset != self.offset);
+        }
+        self.segments
+            .release(self.area, self.offset, self.mapping.len() as u64);
+    }
+}
