@@ -1,11 +1,8 @@
-//! Opening inputs, and writing a file that appears whole or not at all.
+//! Opening inputs, and finding files and folders.
 
-use std::fs::{self, File, Permissions};
-use std::io::{self, ErrorKind};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
-
-use tempfile::NamedTempFile;
 
 use crate::error::{At, Error, Result};
 
@@ -76,33 +73,6 @@ pub(crate) fn parent(path: &Path) -> &Path {
     path.parent()
         .filter(|parent| !parent.as_os_str().is_empty())
         .unwrap_or(Path::new("."))
-}
-
-/// A hidden file beside `path`, removed if it is dropped.
-pub(crate) fn draft(path: &Path) -> Result<NamedTempFile> {
-    let mut builder = tempfile::Builder::new();
-    builder
-        .prefix(".shardwright-")
-        .suffix(".partial")
-        .permissions(Permissions::from_mode(0o666));
-    builder.tempfile_in(parent(path)).at(path)
-}
-
-pub(crate) fn publish(draft: NamedTempFile, path: &Path, replace: bool) -> Result<()> {
-    draft.as_file().sync_all().at(path)?;
-    let published = if replace {
-        draft.persist(path)
-    } else {
-        draft.persist_noclobber(path)
-    };
-    match published.map_err(io::Error::from) {
-        Err(error) if error.kind() == ErrorKind::AlreadyExists => {
-            return Err(Error::Exists { path: path.into() });
-        }
-        other => other.at(path)?,
-    };
-    sync_folder(parent(path));
-    Ok(())
 }
 
 /// Makes a rename durable where the file system can; some cannot sync a folder.

@@ -1,5 +1,6 @@
 //! The safetensors format.
 
+mod draft;
 pub(crate) mod header;
 mod reader;
 mod writer;

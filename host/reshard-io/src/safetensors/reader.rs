@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use super::header::Header;
@@ -13,8 +13,29 @@ use crate::{TensorInfo, files};
 #[derive(Debug)]
 pub struct TensorFile {
     path: PathBuf,
-    file: File,
+    /// `None` if each read opens it anew.
+    file: Option<File>,
+    version: Version,
     header: Header,
+}
+
+/// What tells a file from another that has since taken its name or its place.
+#[derive(Debug, PartialEq, Eq)]
+struct Version {
+    inode: u64,
+    len: u64,
+    modified: std::time::SystemTime,
+}
+
+impl Version {
+    fn of(file: &File) -> std::io::Result<Self> {
+        let metadata = file.metadata()?;
+        Ok(Self {
+            inode: metadata.ino(),
+            len: metadata.len(),
+            modified: metadata.modified()?,
+        })
+    }
 }
 
 impl TensorFile {
@@ -27,9 +48,28 @@ impl TensorFile {
         let (file, len) = files::open(path)?;
         Ok(Self {
             header: Header::read(path, &file, len)?,
-            file,
+            version: Version::of(&file).at(path)?,
+            file: Some(file),
             path: path.into(),
         })
+    }
+
+    /// Closes the file and keeps its header, for a caller with more files than it may hold open.
+    /// Each [`read`](Self::read) then opens it again, and fails if it has changed.
+    #[must_use]
+    pub fn without_descriptor(self) -> Self {
+        Self { file: None, ..self }
+    }
+
+    fn reopen(&self) -> Result<File> {
+        let (file, _) = files::open(&self.path)?;
+        if Version::of(&file).at(&self.path)? != self.version {
+            return Err(Error::invalid(
+                &self.path,
+                "it has changed since its header was read",
+            ));
+        }
+        Ok(file)
     }
 
     /// The tensors, sorted by name.
@@ -61,8 +101,13 @@ impl TensorFile {
                 format!("{len} bytes from byte {offset} pass its end, at {bytes}"),
             ));
         }
-        self.file
-            .read_exact_at(buffer, entry.offset + offset)
-            .at(&self.path)
+        let mut read = |file: &File| {
+            file.read_exact_at(buffer, entry.offset + offset)
+                .at(&self.path)
+        };
+        match &self.file {
+            Some(file) => read(file),
+            None => read(&self.reopen()?),
+        }
     }
 }

@@ -6,17 +6,16 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use tempfile::NamedTempFile;
-
+use super::draft::Draft;
 use super::header::{self, Metadata};
+use crate::TensorInfo;
 use crate::error::{At, Error, Result};
-use crate::{TensorInfo, files};
 
 /// Writes a safetensors file that appears whole or not at all. Dropping it leaves nothing.
 #[derive(Debug)]
 pub struct TensorFileWriter {
     path: PathBuf,
-    draft: NamedTempFile,
+    draft: Draft,
     /// The bytes of the file that each tensor has yet to fill.
     unwritten: BTreeMap<Arc<str>, Range<u64>>,
 }
@@ -43,8 +42,8 @@ impl TensorFileWriter {
         metadata: &Metadata,
     ) -> Result<Self> {
         tensors.sort_by_key(|tensor| (header::alignment_order(tensor.dtype), tensor.name.clone()));
-        let draft = files::draft(path)?;
-        let mut start = header::write(path, draft.as_file(), metadata, tensors.iter().cloned())?;
+        let draft = Draft::beside(path)?;
+        let mut start = header::write(path, &draft.file, metadata, tensors.iter().cloned())?;
         let mut unwritten = BTreeMap::new();
         for tensor in &tensors {
             if unwritten
@@ -79,7 +78,7 @@ impl TensorFileWriter {
             ));
         }
         self.draft
-            .as_file()
+            .file
             .write_all_at(bytes, room.start)
             .at(&self.path)?;
         room.start += len;
@@ -109,6 +108,6 @@ impl TensorFileWriter {
                 format!("{} bytes were never written", room.end - room.start),
             ));
         }
-        files::publish(self.draft, &self.path, replace)
+        self.draft.publish(&self.path, replace)
     }
 }

@@ -11,6 +11,18 @@ pub fn dtype() -> impl TypedValueParser<Value = DType> {
     one_of(DType::ALL, DType::name)
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Collective {
+    AllReduce,
+    ReduceScatter,
+    Reduce,
+    AllGather,
+    Broadcast,
+    AllToAll,
+    Gather,
+    Scatter,
+}
+
 #[derive(clap::Args)]
 pub struct ShapeArgs {
     /// How many servers
@@ -43,11 +55,8 @@ impl ShapeArgs {
                             sizes.len()
                         );
                     }
-                    let ends = sizes.iter().scan(0, |end, &size| {
-                        *end += u64::from(size);
-                        Some(*end)
-                    });
-                    Shape::from_ends(self.ends.get_or_init(|| ends.collect()))?
+                    let sizes = sizes.iter().map(|&size| size.into());
+                    Shape::from_ends(self.ends.get_or_init(|| running_totals(sizes)))?
                 }
             },
         )
@@ -98,6 +107,15 @@ impl ReduceArgs {
             how
         }
     }
+}
+
+/// Totals that overflow stay at the greatest number, which every job refuses.
+pub fn running_totals(counts: impl Iterator<Item = u64>) -> Vec<u64> {
+    let add = |end: &mut u64, count| {
+        *end = end.saturating_add(count);
+        Some(*end)
+    };
+    counts.scan(0, add).collect()
 }
 
 /// As `2 servers x 3`.

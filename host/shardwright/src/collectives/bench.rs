@@ -1,30 +1,24 @@
 //! `bench`: the time of a collective, and whether every bit of it is right.
 
 use std::io::Write;
+use std::ops::DerefMut;
 use std::time::Instant;
 
 use anyhow::ensure;
 use serde::Serialize;
 use shardwright_config_io::input::parse_size;
-use shardwright_det_runtime::{Communicator, DType, Element, Op, Partition, oracle, with_element};
+use shardwright_det_runtime::{Communicator, DType, Element, Op, with_element};
 use shardwright_topology::Bytes;
 
-use super::args::{self, ReduceArgs};
+use super::args::{self, Collective, ReduceArgs};
 use super::ranks::RankArgs;
+use super::workload::Workload;
 use crate::output::{Answer, Output};
 
-/// The data repeats after this prime number of elements, which keeps the oracle quick.
-const PERIOD: usize = 65_521;
 const BATCHES: usize = 15;
 const BATCH_SECONDS: f64 = 0.01;
 /// Processors that were idle take some tens of milliseconds to settle, above all in a virtual machine.
 const WARM_UP_SECONDS: f64 = 0.15;
-
-#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Collective {
-    AllReduce,
-    ReduceScatter,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum Buffers {
@@ -39,7 +33,7 @@ pub struct Args {
     collective: Collective,
     #[command(flatten)]
     ranks: RankArgs,
-    /// Sizes of the whole buffer, such as 8,4k,64MiB
+    /// Sizes of the whole buffer, or of each rank's input to an all-to-all, such as 8,4k,64MiB
     #[arg(long, value_name = "SIZES", default_value = "8,4096,1048576", value_parser = parse_size, value_delimiter = ',')]
     bytes: Vec<u64>,
     /// The type of the elements
@@ -120,44 +114,17 @@ impl Args {
     }
 
     fn measure<T: Element>(&self, world: &mut Communicator, bytes: u64) -> anyhow::Result<Row> {
-        let (len, ranks, rank) = (
-            usize::try_from(bytes / T::DTYPE.size())?,
-            world.ranks(),
-            world.rank(),
-        );
-        let (mut private, mut registered) = (Vec::new(), None);
-        let buffer: &mut [T] = match self.buffers {
-            Buffers::Registered => registered.insert(world.allocate(len)?),
-            Buffers::Private => {
-                private
-                    .try_reserve_exact(len)
-                    .map_err(|_| anyhow::anyhow!("no memory for a buffer of {bytes} bytes"))?;
-                private.resize(len, T::zeroed());
-                &mut private
-            }
-        };
-        let (how, counts) = (
-            self.reduce.how(T::DTYPE),
-            Partition::even(len as u64, ranks)?,
-        );
-        let call = |world: &mut Communicator, buffer: &mut [T]| match self.collective {
-            Collective::AllReduce => world.all_reduce(buffer, how),
-            Collective::ReduceScatter => world.reduce_scatter(buffer, counts, how),
-        };
-        let leaves: Vec<Vec<T>> = (0..ranks)
-            .map(|rank| oracle::sample_leaf(rank.into(), len.min(PERIOD)))
-            .collect();
-        let fill = |buffer: &mut [T]| {
-            buffer
-                .iter_mut()
-                .zip(leaves[rank as usize].iter().cycle())
-                .for_each(|(to, from)| *to = *from);
-        };
-        fill(buffer);
+        let len = usize::try_from(bytes / T::DTYPE.size())?;
+        let how = self.reduce.how(T::DTYPE);
+        let workload = Workload::<T>::new(world, self.collective, len, how)?;
+        let mut whole = self.allocate::<T>(world, len)?;
+        let mut received = self.allocate::<T>(world, workload.separate_output_len())?;
+        let (buffer, output) = (&mut whole[..], &mut received[..]);
+        workload.fill(buffer);
         let mut batch = |calls: u32| -> anyhow::Result<f64> {
             world.barrier()?;
             let start = Instant::now();
-            (0..calls).try_for_each(|_| call(world, buffer))?;
+            (0..calls).try_for_each(|_| workload.call(world, buffer, output))?;
             let mut seconds = [start.elapsed().as_secs_f64() / f64::from(calls)];
             world.all_reduce(&mut seconds, Op::Max)?;
             Ok(seconds[0])
@@ -176,26 +143,37 @@ impl Args {
         times.sort_by(f64::total_cmp);
         let seconds = times[BATCHES / 2];
 
-        fill(buffer);
-        call(world, buffer)?;
-        let expected = oracle::reduce(&leaves, how, world.shape().ranks_of(0).len() as u32)?;
-        let (result, crossings) = match self.collective {
-            Collective::AllReduce => (0..len as u64, 2.0),
-            Collective::ReduceScatter => (counts.range(rank), 1.0),
-        };
-        let differs = |&index: &u64| {
-            bytemuck::bytes_of(&buffer[index as usize])
-                != bytemuck::bytes_of(&expected[index as usize % PERIOD])
-        };
-        let mut wrong = [result.filter(differs).count() as u64];
+        workload.fill(buffer);
+        output.fill(T::zeroed());
+        workload.call(world, buffer, output)?;
+        let mut wrong = [workload.count_wrong(world, buffer, output)?];
         world.all_reduce(&mut wrong, Op::Sum)?;
-        let bus_bytes = crossings * f64::from(ranks - 1) / f64::from(ranks) * bytes as f64;
         Ok(Row {
             bytes,
             seconds,
-            bus_gb_per_s: bus_bytes / seconds / 1e9,
+            bus_gb_per_s: workload.bus_factor() * bytes as f64 / seconds / 1e9,
             wrong: wrong[0],
         })
+    }
+
+    fn allocate<T: Element>(
+        &self,
+        world: &Communicator,
+        len: usize,
+    ) -> anyhow::Result<Box<dyn DerefMut<Target = [T]>>> {
+        if self.buffers == Buffers::Registered {
+            return Ok(Box::new(world.allocate(len)?));
+        }
+        let mut private = Vec::new();
+        let refusal = |_| {
+            anyhow::anyhow!(
+                "no memory for a buffer of {} bytes",
+                len as u64 * T::DTYPE.size()
+            )
+        };
+        private.try_reserve_exact(len).map_err(refusal)?;
+        private.resize(len, T::zeroed());
+        Ok(Box::new(private))
     }
 }
 

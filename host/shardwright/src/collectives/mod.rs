@@ -9,6 +9,8 @@ mod schedule;
 mod steps;
 mod sum;
 mod trace;
+mod workers;
+mod workload;
 
 use crate::output::{Answer, Output};
 

@@ -1,17 +1,13 @@
 //! Running one function on every rank of a back end.
 
-use std::hash::{BuildHasher, RandomState};
 use std::mem::ManuallyDrop;
-use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow};
-use shardwright_det_runtime::{Communicator, Error, Options, Shape, Simd};
+use shardwright_det_runtime::{Communicator, Error, Options, Simd};
 
 use super::args::ShapeArgs;
-
-/// Tells a process that we started its rank and its job.
-const WORKER: &str = "SHARDWRIGHT_WORKER";
+use super::workers::on_processes;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Backend {
@@ -61,30 +57,19 @@ impl RankArgs {
             .with_simd(self.simd());
         let run_one =
             |mut world: Communicator| Ok(Some(work(&mut world)?).filter(|_| world.rank() == 0));
-        match (self.backend, std::env::var(WORKER)) {
-            (Backend::Threads, _) => on_threads(
+        match self.backend {
+            Backend::Threads => on_threads(
                 Communicator::threads(self.shape.shape()?, &options)?,
                 run_one,
             ),
-            (Backend::Mpi, _) => {
+            Backend::Mpi => {
                 // Ending MPI would wait for the other ranks. After an error, leaving without it
                 // makes `mpirun` end them.
                 let mut world = ManuallyDrop::new(self.join_mpi(&options)?);
                 let result = work(&mut world)?;
                 Ok(Some(result).filter(|_| ManuallyDrop::into_inner(world).rank() == 0))
             }
-            (Backend::Shm, Ok(worker)) => {
-                let (rank, job) = worker
-                    .split_once(' ')
-                    .with_context(|| format!("{WORKER} is malformed"))?;
-                run_one(Communicator::shared_memory(
-                    job,
-                    rank.parse()?,
-                    self.shape.shape()?,
-                    &options,
-                )?)
-            }
-            (Backend::Shm, Err(_)) => on_processes(self.shape.shape()?, &options, run_one),
+            Backend::Shm => on_processes(self.shape.shape()?, options, run_one),
         }
     }
 
@@ -117,7 +102,7 @@ impl RankArgs {
 }
 
 /// The rank whose failure caused this error on another.
-fn culprit(error: &anyhow::Error) -> Option<u32> {
+pub fn culprit(error: &anyhow::Error) -> Option<u32> {
     match error.downcast_ref() {
         Some(&(Error::Gone { rank, .. } | Error::Refused { rank, .. })) => Some(rank),
         _ => None,
@@ -150,67 +135,4 @@ fn on_threads<R: Send>(
             .map_or(2, |error| u8::from(culprit(error).is_some()))
     });
     results.swap_remove(0)
-}
-
-/// Processes that end with this one's interest in them.
-struct Workers(Vec<Child>);
-
-impl Drop for Workers {
-    fn drop(&mut self) {
-        for worker in &mut self.0 {
-            // It may have ended by itself, and there is nothing else to do about a failure.
-            let _ = worker.kill().and_then(|()| worker.wait());
-        }
-    }
-}
-
-/// Plays rank 0, and runs this same command line again for each other rank.
-fn on_processes<R>(
-    shape: Shape<'_>,
-    options: &Options,
-    run_one: impl Fn(Communicator) -> anyhow::Result<Option<R>>,
-) -> anyhow::Result<Option<R>> {
-    const MOST: u32 = 1024;
-    anyhow::ensure!(
-        shape.ranks() <= MOST,
-        "{} ranks are more than the {MOST} processes that this command starts",
-        shape.ranks()
-    );
-    let job = format!(
-        "{}-{:x}",
-        std::process::id(),
-        RandomState::new().hash_one(0)
-    );
-    let mut workers = Workers(Vec::new());
-    for rank in 1..shape.ranks() {
-        let mut command = Command::new(std::env::current_exe()?);
-        command
-            .args(std::env::args_os().skip(1))
-            .env(WORKER, format!("{rank} {job}"));
-        let started = command
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::piped())
-            .spawn();
-        workers
-            .0
-            .push(started.with_context(|| format!("could not start rank {rank}"))?);
-    }
-    let result = Communicator::shared_memory(&job, 0, shape, options)
-        .map_err(Into::into)
-        .and_then(run_one);
-    if let Some(rank @ 1..) = result.as_ref().err().and_then(culprit) {
-        let said = workers
-            .0
-            .swap_remove(rank as usize - 1)
-            .wait_with_output()?
-            .stderr;
-        if let Some(cause) = String::from_utf8_lossy(&said)
-            .trim()
-            .strip_prefix("error: ")
-        {
-            return Err(anyhow!("rank {rank}: {cause}"));
-        }
-    }
-    result
 }

@@ -10,7 +10,7 @@ use shardwright_det_pipeline::{
     Access, DType, Form, Job, LoweredListing, Partition, ScheduleListing, Shape,
 };
 
-use super::args::{self, ReduceArgs, ShapeArgs};
+use super::args::{self, Collective, ReduceArgs, ShapeArgs};
 use super::group::{Group, GroupArgs};
 use super::listing::{self, Findings, MOST_ITEMS, Stored};
 use super::trace;
@@ -18,14 +18,6 @@ use crate::output::{Answer, Output};
 use crate::planning::layout_args::one_of;
 
 const USUAL_CLUSTER: &str = "ascend-a2";
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Collective {
-    AllReduce,
-    ReduceScatter,
-    AllGather,
-    Broadcast,
-}
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Transport {
@@ -45,9 +37,13 @@ pub struct Args {
     shape: ShapeArgs,
     #[command(flatten)]
     saved: GroupArgs,
-    /// The length of the whole buffer, which a reduce-scatter or all-gather splits evenly
-    #[arg(long, value_name = "N", value_parser = parse_size, required_unless_present = "load")]
+    /// The length of the whole buffer, or of each rank's input to an all-to-all; it is split evenly
+    #[arg(long, value_name = "N", value_parser = parse_size, required_unless_present_any = ["load", "counts"])]
     elements: Option<u64>,
+    /// Unequal counts in place of --elements: one for each rank, or for an all-to-all, what rank 0
+    /// sends to each rank, then rank 1, and so on
+    #[arg(long, value_name = "N,N,...", value_parser = parse_size, value_delimiter = ',', conflicts_with = "elements")]
+    counts: Vec<u64>,
     /// The type of the elements
     #[arg(long, default_value = "f32", value_parser = args::dtype())]
     dtype: DType,
@@ -77,7 +73,7 @@ pub struct Args {
     /// One buffer for input and output
     #[arg(long)]
     in_place: bool,
-    /// The root of a broadcast
+    /// The root of a broadcast, reduce, gather or scatter
     #[arg(long, value_name = "R", default_value = "0", value_parser = parse_count)]
     root: u32,
     /// The most scratch of a rank, such as 64MiB
@@ -90,7 +86,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "4")]
     streams: u8,
     /// Take the steps from a file that --json wrote, perhaps edited, instead of making them
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["collective", "elements", "ranks", "servers", "per_server"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["collective", "elements", "counts", "ranks", "servers", "per_server"])]
     load: Option<PathBuf>,
 }
 
@@ -107,10 +103,12 @@ impl Args {
             };
         }
 
-        let job = self.job(match group {
+        let shape = match group {
             Some(group) => Shape::from_ends(&group.server_ends)?,
             None => self.shape.shape()?,
-        })?;
+        };
+        let ends = args::running_totals(self.counts.iter().copied());
+        let job = self.job(shape, &ends)?;
         let access = match self.transport {
             Transport::Messages => None,
             Transport::Shared => Some(Access::Everything),
@@ -146,15 +144,28 @@ impl Args {
         }
     }
 
-    fn job<'a>(&self, shape: Shape<'a>) -> anyhow::Result<Job<'a>> {
-        let reduction = self.reduce.reduction(self.dtype)?;
-        let elements = self.elements.unwrap_or(0);
-        let counts = Partition::even(elements, shape.ranks())?;
-        let mut job = match self.collective {
-            Some(Collective::AllReduce) | None => Job::all_reduce(shape, reduction, elements),
-            Some(Collective::ReduceScatter) => Job::reduce_scatter(shape, reduction, counts),
-            Some(Collective::AllGather) => Job::all_gather(shape, self.dtype, counts),
-            Some(Collective::Broadcast) => Job::broadcast(shape, self.dtype, elements, self.root),
+    /// `ends` are the running totals of `--counts`.
+    fn job<'a>(&self, shape: Shape<'a>, ends: &'a [u64]) -> anyhow::Result<Job<'a>> {
+        let Self { dtype, root, .. } = *self;
+        let reduction = self.reduce.reduction(dtype)?;
+        let counts = match self.elements {
+            Some(elements) => Partition::even(elements, shape.ranks())?,
+            None => Partition::from_ends(ends)?,
+        };
+        let whole = || {
+            self.elements
+                .context("this collective has no --counts: give --elements")
+        };
+        let mut job = match self.collective.unwrap_or(Collective::AllReduce) {
+            Collective::AllReduce => Job::all_reduce(shape, reduction, whole()?),
+            Collective::ReduceScatter => Job::reduce_scatter(shape, reduction, counts),
+            Collective::Reduce => Job::reduce(shape, reduction, whole()?, root),
+            Collective::AllGather => Job::all_gather(shape, dtype, counts),
+            Collective::Broadcast => Job::broadcast(shape, dtype, whole()?, root),
+            Collective::AllToAll if ends.is_empty() => Job::all_to_all(shape, dtype, counts),
+            Collective::AllToAll => Job::all_to_all_v(shape, dtype, counts),
+            Collective::Gather => Job::gather(shape, dtype, counts, root),
+            Collective::Scatter => Job::scatter(shape, dtype, counts, root),
         };
         if let Some(leaves) = self.leaves {
             job = job.with_leaves(Partition::even(leaves, shape.ranks())?);
@@ -172,7 +183,13 @@ impl Args {
     /// The ranks whose steps are needed, if they are not too many.
     fn listed_ranks(&self, out: &Output, job: &Job<'_>, stages: u64) -> anyhow::Result<Range<u32>> {
         let (shape, needs_all) = (job.shape(), self.needs_all_ranks());
-        let per_stage = 4 * u64::from(shape.ranks().div_ceil(shape.servers()));
+        // In these, a rank may have a transfer with every other.
+        let is_pairwise = matches!(
+            self.collective,
+            Some(Collective::AllToAll | Collective::Gather | Collective::Scatter)
+        );
+        let servers = if is_pairwise { 1 } else { shape.servers() };
+        let per_stage = 4 * u64::from(shape.ranks().div_ceil(servers));
         let per_rank = stages
             .saturating_mul(per_stage)
             .saturating_add(4 * u64::from(shape.servers()));

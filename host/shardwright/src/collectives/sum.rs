@@ -5,8 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use sha2::{Digest, Sha256};
-use shardwright_det_runtime::{Communicator, DType, Element, Partition, with_element};
-use shardwright_reshard_io::{TensorFile, TensorFileWriter, TensorInfo};
+use shardwright_det_runtime::{
+    Communicator, DType, Element, ElementType, Partition, Reduce, with_element,
+};
+use shardwright_reshard_io::{Dtype, TensorFile, TensorFileWriter, TensorInfo};
 
 use super::args::{self, ReduceArgs};
 use super::ranks::RankArgs;
@@ -14,8 +16,6 @@ use crate::output::{Answer, Output, printable};
 
 /// Tensors are reduced in windows of this size, so memory does not grow with them.
 const WINDOW_BYTES: u64 = 2 << 20;
-/// Leaves past this many are opened anew for each window, to stay within the limit on open files.
-const OPEN_LEAVES: u64 = 512;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -56,7 +56,7 @@ impl Args {
     }
 
     /// The tensors that every file has, by name.
-    fn checked_tensors(&self) -> anyhow::Result<Vec<(TensorInfo, DType)>> {
+    fn checked_tensors(&self) -> anyhow::Result<Vec<Tensor>> {
         let (first_path, first) = (self.files[0].display(), TensorFile::open(&self.files[0])?);
         let output = self.output.canonicalize().ok();
         ensure!(
@@ -92,14 +92,20 @@ impl Args {
                 );
             }
         }
-        let with_dtype = |tensor: &TensorInfo| {
-            let dtype = DType::ALL
-                .iter()
-                .find(|dtype| dtype.name().eq_ignore_ascii_case(tensor.dtype().name()));
-            let &dtype = dtype.ok_or_else(|| anyhow!("{} cannot be reduced", tensor.dtype()))?;
-            self.reduce
-                .reduction(dtype)
-                .map(|_| (tensor.clone(), dtype))
+        let with_dtype = |info: &TensorInfo| {
+            let element = match info.dtype() {
+                Dtype::Bool => ElementType::Bool,
+                Dtype::C64 => ElementType::Complex(DType::F32),
+                number => DType::try_from(number)?.into(),
+            };
+            let part = element.part();
+            let how = element.reduce_parts(self.reduce.how(part))?;
+            self.reduce.reduction(part)?;
+            anyhow::Ok(Tensor {
+                info: info.clone(),
+                part,
+                how,
+            })
         };
         let tensors = first.tensors().map(|tensor| {
             with_dtype(tensor).with_context(|| format!("{first_path}: tensor {:?}", tensor.name()))
@@ -108,11 +114,7 @@ impl Args {
     }
 
     /// One rank's work. Rank 0 writes the result.
-    fn reduce_files(
-        &self,
-        world: &mut Communicator,
-        tensors: &[(TensorInfo, DType)],
-    ) -> anyhow::Result<String> {
+    fn reduce_files(&self, world: &mut Communicator, tensors: &[Tensor]) -> anyhow::Result<String> {
         let deal = Partition::even(self.files.len() as u64, world.ranks())?;
         // Refuse an order that does not fit even when there is no element to reduce.
         let nothing = shardwright_det_pipeline::Job::all_reduce(
@@ -124,29 +126,34 @@ impl Args {
             .with_leaves(deal)
             .with_order(self.reduce.order)
             .lower()?;
+        let kept_open = spare_descriptors(world.ranks());
         let leaves = deal.range(world.rank()).map(|leaf| {
-            let path = self.files[leaf as usize].as_path();
-            Ok((
-                path,
-                (leaf < OPEN_LEAVES)
-                    .then(|| TensorFile::open(path))
-                    .transpose()?,
-            ))
+            let file = TensorFile::open(&self.files[leaf as usize])?;
+            Ok(if leaf < kept_open {
+                file
+            } else {
+                file.without_descriptor()
+            })
         });
         let leaves = leaves.collect::<anyhow::Result<Vec<_>>>()?;
-        let infos = tensors.iter().map(|(tensor, _)| tensor.clone());
+        let infos = tensors.iter().map(|tensor| tensor.info.clone());
         let mut writer = (world.rank() == 0)
             .then(|| TensorFileWriter::create(&self.output, infos))
             .transpose()?;
-        for (tensor, dtype) in tensors {
+        for Tensor {
+            info: tensor,
+            part,
+            how,
+        } in tensors
+        {
             for offset in (0..tensor.bytes()).step_by(WINDOW_BYTES as usize) {
                 let window = Window {
                     name: tensor.name(),
                     offset,
                     bytes: WINDOW_BYTES.min(tensor.bytes() - offset),
                 };
-                with_element!(*dtype, T => {
-                    let result: Vec<T> = self.reduce_window(world, deal, &leaves, &window)?;
+                with_element!(*part, T => {
+                    let result: Vec<T> = window.reduce(world, deal, &leaves, *how)?;
                     if let Some(writer) = &mut writer {
                         writer.append(window.name, bytemuck::cast_slice(&result))?;
                     }
@@ -158,33 +165,22 @@ impl Args {
         world.barrier()?;
         Ok(args::describe(&world.shape()))
     }
+}
 
-    fn reduce_window<T: Element>(
-        &self,
-        world: &mut Communicator,
-        deal: Partition<'_>,
-        leaves: &[(&Path, Option<TensorFile>)],
-        window: &Window<'_>,
-    ) -> anyhow::Result<Vec<T>> {
-        let mut buffer = vec![T::zeroed(); (window.bytes / T::DTYPE.size()) as usize];
-        let mut sums = world.accumulator(deal, buffer.len(), self.reduce.how(T::DTYPE))?;
-        for (path, file) in leaves {
-            let mut read = |file: &TensorFile| {
-                file.read(
-                    window.name,
-                    window.offset,
-                    bytemuck::cast_slice_mut(&mut buffer),
-                )
-            };
-            match file {
-                Some(file) => read(file)?,
-                None => read(&TensorFile::open(path)?)?,
-            }
-            sums.push(&buffer)?;
-        }
-        world.all_reduce_leaves(&mut sums, &mut buffer)?;
-        Ok(buffer)
-    }
+/// How many leaves may stay open. Rank 0 needs two descriptors for each process that it starts.
+fn spare_descriptors(ranks: u32) -> u64 {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+    limit
+        .unwrap_or(u64::MAX)
+        .saturating_sub(2 * u64::from(ranks) + 32)
+        / 2
+}
+
+/// A tensor that every file has, and how the numbers that it is stored as are reduced.
+struct Tensor {
+    info: TensorInfo,
+    part: DType,
+    how: Reduce,
 }
 
 /// Part of a tensor.
@@ -192,6 +188,29 @@ struct Window<'a> {
     name: &'a str,
     offset: u64,
     bytes: u64,
+}
+
+impl Window<'_> {
+    fn reduce<T: Element>(
+        &self,
+        world: &mut Communicator,
+        deal: Partition<'_>,
+        leaves: &[TensorFile],
+        how: Reduce,
+    ) -> anyhow::Result<Vec<T>> {
+        let mut buffer = vec![T::zeroed(); (self.bytes / T::DTYPE.size()) as usize];
+        let mut sums = world.accumulator(deal, buffer.len(), how)?;
+        for file in leaves {
+            file.read(
+                self.name,
+                self.offset,
+                bytemuck::cast_slice_mut(&mut buffer),
+            )?;
+            sums.push(&buffer)?;
+        }
+        world.all_reduce_leaves(&mut sums, &mut buffer)?;
+        Ok(buffer)
+    }
 }
 
 fn sha256(path: &Path) -> std::io::Result<String> {

@@ -1,5 +1,7 @@
 //! `schedule`, `sum` and `bench`, as a user runs them.
 
+#[cfg(target_os = "linux")]
+mod processes;
 mod schedule;
 mod sum;
 
@@ -63,6 +65,64 @@ fn bench_checks_every_bit_on_both_back_ends() {
         );
         assert!(column("seconds")[0] > 0.0 && column("bus_gb_per_s")[2] > 0.0);
     }
+}
+
+#[test]
+fn every_collective_can_be_timed_and_proved() {
+    for name in [
+        "reduce",
+        "all-gather",
+        "broadcast",
+        "all-to-all",
+        "gather",
+        "scatter",
+    ] {
+        // Three ranks share the first size equally, and not the second.
+        let rows = json_lines(
+            Path::new("."),
+            &format!("bench {name} --per-server 1,2 --backend shm --bytes 12,400004"),
+        );
+        assert!(
+            rows.len() == 2 && rows.iter().all(|row| row["wrong"] == 0),
+            "{name}"
+        );
+        for transport in ["messages", "shared", "staged"] {
+            let line = format!(
+                "schedule {name} --per-server 1,2 --elements 7 --root 2 --transport {transport} --verify"
+            );
+            let (status, output, errors) = run(Path::new("."), &line);
+            assert!(
+                status == 0 && output.starts_with(name),
+                "{line}: {output} {errors}"
+            );
+        }
+    }
+}
+
+#[test]
+fn an_all_to_all_takes_a_matrix_of_counts() {
+    let listing = &json_lines(
+        Path::new("."),
+        "schedule all-to-all --ranks 3 --counts 2,0,1,0,0,3,1,0,0 --verify",
+    )[0];
+    // Rank 1 sends its three elements to rank 2, and gets nothing.
+    let transfers = listing["ranks"][1]["stages"][0][0]["action"]["exchange"]
+        .as_array()
+        .unwrap();
+    let [only] = &transfers[..] else {
+        panic!("{transfers:?}")
+    };
+    assert!(only["direction"] == "send" && only["peer"] == 2 && only["region"]["len"] == 3);
+    refused(
+        Path::new("."),
+        "schedule all-to-all --ranks 3 --counts 2,0,1",
+        "needs 3 x 3 counts, not 3",
+    );
+    refused(
+        Path::new("."),
+        "schedule all-reduce --ranks 2 --counts 2,1",
+        "give --elements",
+    );
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::{json_lines, refused};
 /// More than one window of `sum`.
 const LONG: usize = 600_001;
 
-fn write(path: &Path, tensors: &[(&str, Dtype, &[u64], &[u8])]) {
+pub fn write(path: &Path, tensors: &[(&str, Dtype, &[u64], &[u8])]) {
     let infos = tensors
         .iter()
         .map(|&(name, dtype, shape, _)| TensorInfo::new(name, dtype, shape).unwrap());
@@ -22,7 +22,7 @@ fn write(path: &Path, tensors: &[(&str, Dtype, &[u64], &[u8])]) {
     file.finish().unwrap();
 }
 
-fn read(path: &Path, name: &str) -> Vec<u8> {
+pub fn read(path: &Path, name: &str) -> Vec<u8> {
     let file = TensorFile::open(path).unwrap();
     let mut bytes = vec![0; file.tensor(name).unwrap().bytes() as usize];
     file.read(name, 0, &mut bytes).unwrap();
@@ -85,6 +85,45 @@ fn every_cluster_writes_the_oracles_bits() {
 }
 
 #[test]
+fn masks_and_complex_numbers_are_reduced() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    for (name, used, z) in [
+        ("a", [1, 0, 0], [1.0f32, 2.0]),
+        ("b", [0, 0, 1], [0.5, -4.0]),
+        ("c", [1, 0, 0], [0.0, 0.0]),
+    ] {
+        write(&folder.join(name), &[("used", Dtype::Bool, &[3], &used)]);
+        write(
+            &folder.join(name.to_uppercase()),
+            &[("z", Dtype::C64, &[1], bytemuck::cast_slice(&z))],
+        );
+    }
+    for (op, expected) in [("max", [1, 0, 1]), ("sum", [1, 0, 1]), ("min", [0, 0, 0])] {
+        json_lines(
+            folder,
+            &format!("sum a b c --output out --op {op} --ranks 3"),
+        );
+        assert_eq!(read(&folder.join("out"), "used"), expected, "{op}");
+    }
+    json_lines(folder, "sum A B C --output out --ranks 2");
+    assert_eq!(
+        read(&folder.join("out"), "z"),
+        bytemuck::cast_slice::<f32, u8>(&[1.5, -2.0])
+    );
+    refused(
+        folder,
+        "sum a b --output out --op mean --ranks 1",
+        "bool has no mean",
+    );
+    refused(
+        folder,
+        "sum A B --output out --op max --ranks 1",
+        "complex f32 has no max",
+    );
+}
+
+#[test]
 fn bad_input_is_refused_and_the_output_is_kept() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
@@ -97,7 +136,7 @@ fn bad_input_is_refused_and_the_output_is_kept() {
         &folder.join("more"),
         &[
             ("w", Dtype::I32, &[2], &[0; 8]),
-            ("x", Dtype::Bool, &[], &[0]),
+            ("x", Dtype::F8E4M3, &[], &[0]),
         ],
     );
     std::fs::write(folder.join("out"), "earlier").unwrap();
@@ -111,7 +150,10 @@ fn bad_input_is_refused_and_the_output_is_kept() {
             "more has a tensor \"x\" that a lacks",
         ),
         ("more a --output out", "a lacks the tensor \"x\" of more"),
-        ("more --output out", "tensor \"x\": BOOL cannot be reduced"),
+        (
+            "more --output out",
+            "tensor \"x\": F8_E4M3 cannot be reduced",
+        ),
         ("a gone --output out", "gone"),
         (
             "a a --op mean --output out",
