@@ -1,6 +1,6 @@
 //! A rank that panics or stalls while others hold the addresses of its buffers, and it of theirs.
 
-use std::sync::mpsc::channel;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use super::BEFORE_STAGE;
@@ -19,7 +19,8 @@ fn two_threads(options: &Options) -> [Communicator; 2] {
 fn a_panic_frees_no_buffer_that_another_thread_is_using() {
     let [mut steady, mut doomed] = two_threads(&Options::default());
     let (is_working, has_started) = channel();
-    let (has_freed, was_freed) = channel();
+    let (has_freed, was_freed) = channel::<()>();
+    let (verdict, waited) = channel();
     let doomed = std::thread::spawn(move || {
         // Locals are dropped last to first, so this reports once the buffer is gone.
         let _report = has_freed;
@@ -32,14 +33,17 @@ fn a_panic_frees_no_buffer_that_another_thread_is_using() {
     });
     BEFORE_STAGE.set(Some(Box::new(move || {
         is_working.send(()).unwrap();
-        let waited: Result<(), _> = was_freed.recv_timeout(Duration::from_millis(300));
-        assert_eq!(waited, Err(std::sync::mpsc::RecvTimeoutError::Timeout));
+        // If the buffer is freed meanwhile, the stage goes on to use it, which a sanitizer sees.
+        verdict
+            .send(was_freed.recv_timeout(Duration::from_millis(300)))
+            .unwrap();
     })));
     let error = steady
         .all_reduce(&mut vec![1.0f32; LEN], Op::Sum)
         .unwrap_err();
     assert!(matches!(error, Error::Gone { rank: 1, .. }), "{error}");
     assert!(doomed.join().is_err());
+    assert_eq!(waited.recv().unwrap(), Err(RecvTimeoutError::Timeout));
 }
 
 #[test]
