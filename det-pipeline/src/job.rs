@@ -58,7 +58,6 @@ pub struct Job<'a> {
     pub(crate) alignment: u32,
     pub(crate) streams: u8,
     pub(crate) piece_cap: u64,
-    pub(crate) pushes_results: bool,
 }
 
 impl<'a> Job<'a> {
@@ -85,7 +84,6 @@ impl<'a> Job<'a> {
             alignment: 1,
             streams: 4,
             piece_cap: u64::MAX,
-            pushes_results: true,
         }
     }
 
@@ -216,16 +214,6 @@ impl<'a> Job<'a> {
     pub const fn with_piece_cap(self, bytes: u64) -> Self {
         Self {
             piece_cap: bytes,
-            ..self
-        }
-    }
-
-    /// Whether, with [`Access::Everything`], a rank writes its result into the outputs of its
-    /// neighbours, as it does by default. If not, they fetch it in one more stage, and no rank ever
-    /// writes to another's memory.
-    pub const fn with_pushed_results(self, pushes_results: bool) -> Self {
-        Self {
-            pushes_results,
             ..self
         }
     }

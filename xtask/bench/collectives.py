@@ -42,8 +42,9 @@ def output(command: list[str], **variables: str) -> list[str]:
 def mpirun(ranks: int, arguments: list[str]) -> list[str]:
     local = "--oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo".split()
     as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    # Without this setting, Open MPI maps and faults in a new temporary buffer on every large call.
-    return output(["mpirun", *local, *as_root, "-n", str(ranks), *arguments], MALLOC_MMAP_MAX_="0")
+    # Without both settings, Open MPI may map and fault in a new temporary buffer on every large call.
+    keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
+    return output(["mpirun", *local, *as_root, "-n", str(ranks), *arguments], **keep_memory)
 
 
 def time_ours(run: Callable[[list[str]], list[str]], flags: list[str]) -> list[float]:

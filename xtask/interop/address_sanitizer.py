@@ -1,7 +1,7 @@
 """AddressSanitizer finds no use of freed memory after a fault, and does find one once a guard is taken out.
 
 It watches the heap: the buffers of threads, and those that the loopback network still holds after a
-rank is killed or cut off. It cannot see into memory that processes share, which the kernel guards.
+rank is killed or cut off. It cannot see into memory that processes share; a test of its own covers that.
 """
 
 import platform
@@ -15,7 +15,7 @@ TARGET = f"{platform.machine()}-unknown-linux-gnu"
 VARIABLES = {"RUSTFLAGS": "-Zsanitizer=address", "ASAN_OPTIONS": "detect_leaks=0"}
 FAULTS = ["--lib", "--", "in_a_stage", "at_any_step", "--test-threads=1"]
 THREADS = ["--test", "runtime", "--", "threads::", "--skip", "every_shape", "--skip", "impossible_settings"]
-GUARD = ("host/det-runtime/src/execute/mod.rs", "group.state.wait_until_nobody_works();", "")
+GUARD = ("host/det-runtime/src/local/machine.rs", "while !is_revoked &&", "while is_revoked &&")
 
 
 def main() -> None:

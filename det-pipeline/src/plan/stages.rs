@@ -123,9 +123,7 @@ impl Plan<'_> {
 
     /// Whether the final reduction itself writes to the whole server.
     pub(super) fn total_is_shared(&self) -> bool {
-        self.medium == Medium::Memory(Access::Everything)
-            && self.job.pushes_results
-            && self.all_gather_a_sum()
+        self.medium == Medium::Memory(Access::Everything) && self.all_gather_a_sum()
     }
 
     /// Whether the reduction overwrites each staged input with the result. A cache line then only

@@ -182,8 +182,7 @@ impl Sum<'_> {
         } else if plan.is_staged() {
             Some(Publish::Own(plan.relay(plan.own_block(), self.len())))
         } else {
-            (plan.total_is_shared() && self.me.devices > 1)
-                .then_some(Publish::Neighbours(self.target()))
+            (self.me.devices > 1).then_some(Publish::Neighbours(self.target()))
         }
     }
 

@@ -32,7 +32,6 @@ pub struct Tuning {
     streams: u8,
     elements_per_pass: u64,
     piece_cap: u64,
-    pushes_results: bool,
 }
 
 pub fn tunings() -> impl Strategy<Value = Tuning> {
@@ -42,16 +41,14 @@ pub fn tunings() -> impl Strategy<Value = Tuning> {
         1..6u8,
         select(&[1, 2, 7, 1000][..]),
         select(&[0, 24, u64::MAX, u64::MAX][..]),
-        any::<bool>(),
     )
         .prop_map(
-            |(form, alignment, streams, elements_per_pass, piece_cap, pushes_results)| Tuning {
+            |(form, alignment, streams, elements_per_pass, piece_cap)| Tuning {
                 form,
                 alignment,
                 streams,
                 elements_per_pass,
                 piece_cap,
-                pushes_results,
             },
         )
 }
@@ -63,7 +60,6 @@ impl Tuning {
             .with_form(self.form)
             .with_alignment(self.alignment)
             .with_piece_cap(self.piece_cap)
-            .with_pushed_results(self.pushes_results)
             .with_streams(self.streams);
         let capped = |least: Option<Error>| match least {
             Some(Error::ScratchTooSmall { needed, .. }) => (

@@ -13,9 +13,6 @@ fn prove_all(servers: u32, devices: u32) -> usize {
         Job::broadcast(shape, DType::F32, elements, ranks / 2),
         Job::gather(shape, DType::F32, counts, ranks / 2),
         Job::scatter(shape, DType::F32, counts, ranks / 2),
-        Job::all_reduce(shape, sum, elements)
-            .with_form(Form::Serial)
-            .with_pushed_results(false),
     ];
     for &order in Order::ALL {
         jobs.extend(Form::ALL.iter().map(|&form| {

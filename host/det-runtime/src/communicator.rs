@@ -86,9 +86,10 @@ impl Communicator {
         self.executor.endpoint.subgroup(ranks).map(Self::new)
     }
 
-    /// A zeroed buffer that the other ranks of the machine can read, so that a collective on it, or
+    /// A zeroed buffer that the other ranks of the machine can reach, so that a collective on it, or
     /// on part of it, needs no copy in between. That takes effect when all ranks are on one machine
-    /// and pass such buffers. Only the caller takes part in this call.
+    /// and pass such buffers; for an all-reduce, a part must also start and end on a page boundary
+    /// or with the buffer. Only the caller takes part in this call.
     ///
     #[doc = example!(on 2 ranks)]
     /// let mut gradients = world.allocate::<f32>(1 << 20)?;

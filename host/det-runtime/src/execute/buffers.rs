@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use shardwright_det_pipeline::Schedule;
 
 use crate::Error;
-use crate::local::{Area, Block, Span, Window};
+use crate::local::{Area, Block, Location, Span, Window};
 use crate::protocol::{Agreed, Group, Roster};
 
 /// One rank's three buffers.
@@ -17,14 +17,7 @@ pub struct Spans {
     pub scratch: Span,
 }
 
-/// Where a buffer is, for another rank of the machine.
-#[derive(Clone, Copy, Default)]
-struct Location {
-    handle: u64,
-    len: u64,
-}
-
-/// What a rank posts with its call.
+/// What a rank posts with its call. Others may write to its scratch, and never to its input.
 pub struct Addresses {
     scratch: u64,
     input: Location,
@@ -32,29 +25,38 @@ pub struct Addresses {
 }
 
 impl Addresses {
-    const BYTES: usize = size_of::<[u64; 5]>();
+    const BYTES: usize = size_of::<[u64; 6]>();
 
-    pub fn encode(&self) -> [u64; 5] {
+    pub fn encode(&self) -> [u64; 6] {
         let Self {
             scratch,
             input,
             output,
         } = *self;
-        [scratch, input.handle, input.len, output.handle, output.len]
+        [
+            scratch,
+            input.handle,
+            input.len,
+            output.handle,
+            output.len,
+            output.is_writable.into(),
+        ]
     }
 
     fn decode(bytes: &[u8]) -> Self {
-        let [scratch, input, input_len, output, output_len] =
-            bytemuck::pod_read_unaligned::<[u64; 5]>(bytes);
+        let [scratch, input, input_len, output, output_len, is_writable] =
+            bytemuck::pod_read_unaligned::<[u64; 6]>(bytes);
         Self {
             scratch,
             input: Location {
                 handle: input,
                 len: input_len,
+                is_writable: false,
             },
             output: Location {
                 handle: output,
                 len: output_len,
+                is_writable: is_writable != 0,
             },
         }
     }
@@ -71,32 +73,50 @@ pub struct Buffers<'a> {
 }
 
 impl<'a> Buffers<'a> {
-    pub fn new(group: &Group, input: Option<&'a [u8]>, output: &'a mut [u8]) -> Self {
+    /// `is_pushed_to` says whether, on the direct route, other ranks would write to the output.
+    pub fn new(
+        group: &Group,
+        input: Option<&'a [u8]>,
+        output: &'a mut [u8],
+        is_pushed_to: bool,
+    ) -> Self {
         let is_in_place = input.is_none();
         let input = Span::reading(input.unwrap_or_default());
         let output = Span::writing(output);
-        let locate = |span: Span| {
-            Some(Location {
-                handle: group.machine().locate(span)?,
-                len: span.len() as u64,
-            })
+        let locate = || {
+            let machine = group.machine();
+            let output = machine
+                .locate(output)
+                .filter(|output| output.is_writable || !is_pushed_to)?;
+            Some([
+                machine.locate(input)?,
+                Location {
+                    is_writable: is_pushed_to,
+                    ..output
+                },
+            ])
         };
         // A network must never be given a caller's memory, so a call that crosses one is staged.
-        let locations = group
-            .roster
-            .is_all_local()
-            .then(|| Some([locate(input)?, locate(output)?]));
+        let locations = group.roster.is_all_local().then(locate).flatten();
         Self {
             input,
             output,
             is_in_place,
-            locations: locations.flatten(),
+            locations,
             borrow: PhantomData,
         }
     }
 
     pub fn are_reachable(&self) -> bool {
         self.locations.is_some()
+    }
+
+    /// What other ranks are allowed to write to.
+    pub fn writable_by_others(&self) -> Span {
+        match self.locations {
+            Some([_, output]) if output.is_writable => self.output,
+            _ => Span::EMPTY,
+        }
     }
 
     pub fn addresses(&self, scratch: &Block) -> Addresses {
@@ -151,38 +171,40 @@ impl Neighbours {
         is_direct: bool,
     ) -> Result<(), Error> {
         let machine = group.machine();
-        let scratch_bytes = machine.scratch_bytes();
-        let posted = (0..group.roster.local.len())
-            .map(|member| Addresses::decode(agreed.posted_bytes(member, Addresses::BYTES)));
+        let len = machine.scratch_bytes();
+        let members = 0..group.roster.local.len();
+        let posted =
+            members.map(|member| Addresses::decode(agreed.posted_bytes(member, Addresses::BYTES)));
         self.spans.clear();
         // Widening moves a window, so all of that comes before any span is taken from one.
-        for Addresses {
-            scratch,
-            input,
-            output,
-        } in posted.clone()
-        {
-            machine.widen(&mut self.internal, Area::Internal, scratch + scratch_bytes)?;
-            if is_direct {
-                let extent = (input.handle + input.len).max(output.handle + output.len);
-                machine.widen(&mut self.buffers, Area::Buffers, extent)?;
+        for rank in posted.clone() {
+            machine.widen(&mut self.internal, Area::Internal, rank.scratch + len)?;
+            for buffer in [rank.input, rank.output].into_iter().filter(|_| is_direct) {
+                machine.widen(&mut self.buffers, Area::Buffers, buffer.handle + buffer.len)?;
             }
         }
-        let buffer = |Location { handle, len }| match is_direct {
-            true => machine.resolve(&self.buffers, Area::Buffers, handle, len),
-            false => Span::EMPTY,
+        let buffer = |location| {
+            if is_direct {
+                machine.resolve(&self.buffers, location)
+            } else {
+                Span::EMPTY
+            }
         };
-        self.spans.extend(posted.map(
-            |Addresses {
-                 scratch,
-                 input,
-                 output,
-             }| Spans {
-                input: buffer(input).read_only(),
-                output: buffer(output),
-                scratch: machine.resolve(&self.internal, Area::Internal, scratch, scratch_bytes),
-            },
-        ));
+        let scratch = |handle| {
+            machine.resolve(
+                &self.internal,
+                Location {
+                    handle,
+                    len,
+                    is_writable: true,
+                },
+            )
+        };
+        self.spans.extend(posted.map(|rank| Spans {
+            input: buffer(rank.input),
+            output: buffer(rank.output),
+            scratch: scratch(rank.scratch),
+        }));
         Ok(())
     }
 

@@ -11,7 +11,7 @@ mod stage;
 
 use std::sync::Arc;
 
-use shardwright_det_pipeline::{Access, Form, Job, Schedule};
+use shardwright_det_pipeline::{Access, Collective, Form, Job, Schedule};
 
 use crate::Error;
 use crate::local::Block;
@@ -23,8 +23,8 @@ use stage::{Operands, Stage};
 
 /// No two ranks write to one cache line.
 const ALIGNMENT: u32 = 64;
-/// Where processes fetch each other's results, a piece is at most this, so that it is still cached.
-const FETCHED_PIECE_BYTES: u64 = 256 << 10;
+/// Within a machine, a staged piece is at most this, so that it is still cached when it is read.
+const STAGED_PIECE_BYTES: u64 = 256 << 10;
 /// A piece may be one message, and MPI counts its bytes in an `int`.
 const MAX_PIECE_BYTES: u64 = 256 << 20;
 
@@ -37,10 +37,11 @@ pub struct Executor {
 
 /// A call during which other ranks may reach this one's scratch and buffers.
 ///
-/// Dropping it unfinished fails the group. Threads are then waited for, since they write to each
-/// other's buffers. Other processes and the network only ever write to the scratch, which is retired.
+/// Dropping it unfinished fails the group. The caller's buffers are then taken back from ranks that
+/// may still be at work, and the scratch, which is all that a network touches, is retired.
 struct Exposure<'g> {
     group: &'g Group,
+    buffers: &'g Buffers<'g>,
     scratch: Option<Block>,
 }
 
@@ -61,12 +62,15 @@ impl Drop for Exposure<'_> {
         };
         let group = self.group;
         group.state.end_work(group.roster.own_index());
-        // The fault is recorded, and the wait done, before anything that could panic.
+        // The fault is recorded, and the buffers are safe, before anything that could panic.
         let fault = Fault::gone(group.own_world_rank());
         let is_first = group.state.record_fault(fault.encode());
-        if group.machine().ranks_are_threads() {
-            group.state.wait_until_nobody_works();
-        }
+        // SAFETY: this is the output as it was located, and the call still has it borrowed.
+        unsafe {
+            group
+                .machine()
+                .take_back(&group.state, self.buffers.writable_by_others())
+        };
         group.machine().retire_scratch(scratch);
         group.announce_fault(is_first);
     }
@@ -101,6 +105,7 @@ impl Executor {
             .map_err(|why| self.endpoint.refuse(why))?;
         let exposure = Exposure {
             group: &group,
+            buffers: &prepared.buffers,
             scratch: Some(scratch.clone()),
         };
         let result = self.run_prepared(&group, &prepared, &scratch);
@@ -164,7 +169,7 @@ impl Executor {
         let staged = if *route == Route::Staged {
             *schedule
         } else {
-            job.schedule(Access::ScratchOnly)?
+            schedule_for(job, Access::ScratchOnly, group)?
         };
         if *route != Route::Staged {
             stage.fill_scratch(&staged);
@@ -205,29 +210,24 @@ impl<'a> Prepared<'a> {
             .job(shape)
             .with_in_place(input.is_none())
             .with_alignment(ALIGNMENT)
-            .with_scratch_cap(machine.scratch_bytes() / 2)
-            .with_piece_cap(MAX_PIECE_BYTES);
+            .with_scratch_cap(machine.scratch_bytes() / 2);
         // On one server, what is too large to go with the agreement is better split among the ranks.
         if shape.servers() == 1 {
             job = job.with_form(Form::Serial);
         }
-        let buffers = Buffers::new(group, input, output);
-        let (route, schedule) = if !buffers.are_reachable() {
-            (Route::Staged, job.schedule(Access::ScratchOnly)?)
-        } else {
-            let route = if input.is_none() {
-                Route::DirectInPlace
-            } else {
-                Route::Direct
-            };
-            let direct = match machine.ranks_are_threads() {
-                true => job,
-                false => job
-                    .with_pushed_results(false)
-                    .with_piece_cap(FETCHED_PIECE_BYTES),
-            };
-            (route, direct.schedule(Access::Everything)?)
+        // Only an all-reduce writes its result straight to the other ranks' outputs.
+        let buffers = Buffers::new(
+            group,
+            input,
+            output,
+            job.collective() == Collective::AllReduce,
+        );
+        let (route, access) = match (buffers.are_reachable(), input) {
+            (false, _) => (Route::Staged, Access::ScratchOnly),
+            (true, Some(_)) => (Route::Direct, Access::Everything),
+            (true, None) => (Route::DirectInPlace, Access::Everything),
         };
+        let schedule = schedule_for(&job, access, group)?;
         buffers.check_lengths(&schedule, group.roster.rank)?;
         Ok(Self {
             request,
@@ -237,6 +237,16 @@ impl<'a> Prepared<'a> {
             route,
         })
     }
+}
+
+fn schedule_for<'a>(job: &Job<'a>, access: Access, group: &Group) -> Result<Schedule<'a>, Error> {
+    let is_staged_locally = access == Access::ScratchOnly && group.roster.is_all_local();
+    let piece_cap = if is_staged_locally {
+        STAGED_PIECE_BYTES
+    } else {
+        MAX_PIECE_BYTES
+    };
+    Ok(job.with_piece_cap(piece_cap).schedule(access)?)
 }
 
 /// Runs `stages`, with a barrier between those of one pass.

@@ -140,12 +140,10 @@ impl SharedState {
         self.member(index).is_working.0.store(false, Release);
     }
 
-    /// After a fault is recorded, waits until no member touches the memory of others. Only threads
-    /// may call it: a process can be stopped or killed in the middle of its work.
-    pub fn wait_until_nobody_works(&self) {
-        while (0..self.members).any(|index| self.member(index).is_working.0.load(SeqCst)) {
-            std::thread::yield_now();
-        }
+    /// Whether a member may be touching the memory of others. Once a fault is recorded and this has
+    /// been false, none ever will.
+    pub fn is_anyone_working(&self) -> bool {
+        (0..self.members).any(|index| self.member(index).is_working.0.load(SeqCst))
     }
 
     /// Notes where member `me` runs, and returns whether any of `others` may run there too.

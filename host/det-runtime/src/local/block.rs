@@ -1,6 +1,7 @@
 //! Raw memory: blocks that keep it alive, and spans that point into it and know their length.
 
 use std::ops::Range;
+use std::panic::RefUnwindSafe;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -22,7 +23,7 @@ pub struct Block {
     len: usize,
     /// What another rank of the machine finds it by: an address, or an offset in a segment.
     pub handle: u64,
-    _owner: Arc<dyn Send + Sync>,
+    _owner: Arc<dyn Send + Sync + RefUnwindSafe>,
 }
 
 // SAFETY: a block only hands out raw pointers, and whoever follows them answers for races.
@@ -37,7 +38,7 @@ impl Block {
         start: NonNull<u8>,
         len: usize,
         handle: u64,
-        owner: Arc<dyn Send + Sync>,
+        owner: Arc<dyn Send + Sync + RefUnwindSafe>,
     ) -> Self {
         Self {
             start,

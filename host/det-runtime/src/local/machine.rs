@@ -17,9 +17,18 @@ const MAX_RANKS: usize = 4096;
 pub enum Area {
     /// The library's own: inboxes, the shared state of groups, and scratch.
     Internal,
-    /// Callers' buffers. A process maps those of the others for reading only, so the kernel itself
-    /// keeps a late peer from writing to memory whose borrow has ended.
+    /// Callers' registered buffers.
     Buffers,
+}
+
+/// Where some memory is, for another rank of the machine.
+#[derive(Clone, Copy, Default)]
+pub struct Location {
+    /// An address among threads, and an offset in an area among processes.
+    pub handle: u64,
+    pub len: u64,
+    /// Others may only write to what its owner can take back from them.
+    pub is_writable: bool,
 }
 
 pub(super) enum Memory {
@@ -197,7 +206,7 @@ impl Machine {
             Memory::Processes(segments) if len > 0 => {
                 let bytes = (len as u64).saturating_mul(T::DTYPE.size());
                 let block = segments.create(Area::Buffers, bytes, 1)?;
-                // SAFETY: the block is new, and other processes can only read this area.
+                // SAFETY: the block is new, and others only write to it while a call borrows it.
                 Ok(unsafe { Registered::shared(block) })
             }
             _ => Registered::private(len),
@@ -205,26 +214,55 @@ impl Machine {
     }
 
     /// What the other ranks find a caller's buffer by, if they can reach it.
-    pub fn locate(&self, buffer: Span) -> Option<u64> {
+    pub fn locate(&self, buffer: Span) -> Option<Location> {
         match &self.memory {
-            Memory::Threads(_) => Some(buffer.address()),
+            Memory::Threads(_) => Some(Location {
+                handle: buffer.address(),
+                len: buffer.len() as u64,
+                is_writable: true,
+            }),
             #[cfg(target_os = "linux")]
-            Memory::Processes(segments) => segments.locate(buffer),
+            Memory::Processes(segments) => lock(&segments.registered).locate(buffer),
         }
     }
 
-    /// The memory that another rank posted the `handle` of. It stays mapped while `window` is
+    /// After a fault is recorded in `state`, makes sure that no member will write to `output` again.
+    ///
+    /// # Safety
+    /// `output` was located as writable, or is empty, and the caller has it borrowed mutably.
+    pub unsafe fn take_back(&self, state: &SharedState, output: Span) {
+        let is_revoked = match (&self.memory, output) {
+            // A thread's work ends by itself, and it may be reading our input too.
+            (Memory::Threads(_), _) => false,
+            #[cfg(target_os = "linux")]
+            (Memory::Processes(segments), output) => {
+                // SAFETY: this is our caller's promise.
+                !state.is_anyone_working() || unsafe { lock(&segments.registered).revoke(output) }
+            }
+        };
+        while !is_revoked && state.is_anyone_working() {
+            std::thread::yield_now();
+        }
+    }
+
+    /// The memory at a location that another rank posted. It stays mapped while `window` is
     /// unchanged, and only a call of `widen` changes that.
-    pub fn resolve(&self, window: &Window, area: Area, handle: u64, len: u64) -> Span {
-        if self.ranks_are_threads() {
-            return Span::at_address(handle, len);
-        }
-        let whole = window.0.as_ref().map_or(Span::EMPTY, Block::span);
-        let span = whole.slice(handle..handle + len);
-        match area {
-            Area::Internal => span,
-            Area::Buffers => span.read_only(),
-        }
+    pub fn resolve(&self, window: &Window, location: Location) -> Span {
+        let Location {
+            handle,
+            len,
+            is_writable,
+        } = location;
+        let span = if self.ranks_are_threads() {
+            Span::at_address(handle, len)
+        } else {
+            window
+                .0
+                .as_ref()
+                .map_or(Span::EMPTY, Block::span)
+                .slice(handle..handle + len)
+        };
+        if is_writable { span } else { span.read_only() }
     }
 
     /// Makes `window` cover the first `extent` bytes of an area.

@@ -18,7 +18,7 @@ pub use barrier::{Barrier, MAX_POSTED_BYTES, SharedState};
 pub use block::{Block, Span, zeroed};
 pub use fork::Owner;
 pub use inbox::PACKET_BYTES;
-pub use machine::{Area, Machine, Window};
+pub use machine::{Area, Location, Machine, Window};
 pub use registered::Registered;
 pub use threads::{Forming, Membership, SubgroupRegistry};
 pub use wait::{Doorbell, spin_until};

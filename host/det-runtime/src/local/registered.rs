@@ -1,4 +1,4 @@
-//! Buffers that the other ranks of a machine can read in place.
+//! Buffers that the other ranks of a machine can reach.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::OnceLock;
@@ -9,13 +9,24 @@ use crate::{Element, Error};
 /// A buffer from [`Communicator::allocate`](crate::Communicator::allocate), used as a slice. It
 /// may outlive the communicator.
 ///
-/// Other processes can read it, and never write to it. A forked child gets a copy of its own when
-/// it first uses the buffer, so nothing that it does there reaches the parent.
+/// Other processes only write to it during a call that has it borrowed. If that fails while one of
+/// them may still be at work, the buffer is moved to private memory, where it goes on working as an
+/// ordinary one. A forked child gets a copy of its own when it first uses the buffer, so nothing
+/// that it does there reaches the parent.
 pub struct Registered<T> {
     shared: Option<(Block, Owner)>,
     /// The elements among threads, and in a forked child.
     private: OnceLock<Vec<T>>,
 }
+
+// Programs may rely on these, and a change of the fields could lose them unnoticed.
+const _: fn() = || {
+    fn has_auto_traits<
+        T: Send + Sync + Unpin + std::panic::UnwindSafe + std::panic::RefUnwindSafe,
+    >() {
+    }
+    has_auto_traits::<Registered<f32>>();
+};
 
 impl<T: Element> Registered<T> {
     pub(super) fn private(len: usize) -> Result<Self, Error> {
@@ -26,7 +37,7 @@ impl<T: Element> Registered<T> {
     }
 
     /// # Safety
-    /// Nothing else writes to the block.
+    /// Nothing else writes to the block, except during a call that borrows it mutably.
     #[cfg(target_os = "linux")]
     pub(super) unsafe fn shared(block: Block) -> Self {
         Self {
@@ -56,8 +67,8 @@ impl<T: Element> Deref for Registered<T> {
 
     fn deref(&self) -> &[T] {
         match self.shared_elements() {
-            // SAFETY: the block is page-aligned and initialised, any bits are a `T`, and the only
-            // way to write to it is through `deref_mut`.
+            // SAFETY: the block is page-aligned and initialised, any bits are a `T`, and whoever
+            // writes to it, here or in another process, does so under a borrow from `deref_mut`.
             Some(elements) => unsafe { &*elements },
             None => self.private.get().map_or(&[], Vec::as_slice),
         }

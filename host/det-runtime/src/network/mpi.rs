@@ -136,7 +136,7 @@ impl Library {
 
     /// The right to call MPI.
     fn enter(&self) -> io::Result<MutexGuard<'_, ()>> {
-        if is_finalized() {
+        if self.main_thread.is_none() && is_finalized() {
             return Err(io::Error::other(HAS_ENDED));
         }
         self.check_thread().map_err(io::Error::other)?;

@@ -73,8 +73,11 @@ fn a_thread_that_times_out_keeps_its_buffer_until_the_slow_one_is_done_with_it()
 /// given up and taken new memory.
 #[test]
 fn a_process_that_wakes_after_a_timeout_writes_to_nothing_that_is_in_use() {
-    for is_registered in [true, false] {
-        let job = format!("late writer {} {is_registered}", std::process::id());
+    for (is_registered, is_kept) in [(true, true), (true, false), (false, true)] {
+        let job = format!(
+            "late writer {} {is_registered} {is_kept}",
+            std::process::id()
+        );
         let join = |rank, seconds| {
             let options = Options::default().with_timeout(Duration::from_secs(seconds));
             let world =
@@ -96,15 +99,21 @@ fn a_process_that_wakes_after_a_timeout_writes_to_nothing_that_is_in_use() {
                 sum(&mut world, &mut registered)
             });
             let (mut world, mut registered) = join(0, 2);
-            let alone = world.subgroup(&[0]).unwrap();
+            let mut alone = world.subgroup(&[0]).unwrap();
+            let next_scratch = |alone: &Communicator| {
+                let scratch = alone.group().machine().take_scratch().unwrap();
+                alone.group().machine().return_scratch(scratch.clone());
+                scratch.handle
+            };
+            let exposed = next_scratch(&alone);
             assert!(matches!(
                 sum(&mut world, &mut registered),
                 Err(Error::Timeout { rank: 1, .. })
             ));
             registered.fill(0);
             drop(world);
-            let scratch = alone.group().machine().take_scratch().unwrap().handle;
-            let mut fresh = vec![registered];
+            assert_ne!(next_scratch(&alone), exposed);
+            let mut fresh = Vec::from_iter(Some(registered).filter(|_| is_kept));
             fresh.push(alone.allocate(LEN).unwrap());
             wake.send(()).unwrap();
             assert!(matches!(
@@ -112,8 +121,9 @@ fn a_process_that_wakes_after_a_timeout_writes_to_nothing_that_is_in_use() {
                 Err(Error::Timeout { rank: 1, .. })
             ));
             assert!(fresh.iter().all(|buffer| **buffer == [0; LEN]));
-            // The first scratch of each rank follows the inboxes, and a later one is another range.
-            assert!(scratch > 2 * alone.group().machine().scratch_bytes());
+            fresh[0][1] = 5;
+            alone.all_reduce(&mut fresh[0], Op::Sum).unwrap();
+            assert_eq!(fresh[0][..3], [0, 5, 0]);
         });
     }
 }

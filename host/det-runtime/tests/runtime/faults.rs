@@ -309,12 +309,6 @@ fn segments_are_private() {
         .map(|path| path.metadata().unwrap().permissions().mode() & 0o777)
         .collect();
     assert_eq!(modes, [0o600; 2]);
-    // The registered buffers of the other rank are mapped, and only for reading.
-    assert!(
-        maps.lines()
-            .any(|line| line.contains(" r--s ") && line.contains("shardwright")),
-        "{maps}"
-    );
 }
 
 fn two_jobs() {

@@ -4,12 +4,12 @@
 //! passed over a socket in the abstract namespace. Neither has a name in any file system, so the
 //! kernel frees them with the last process, however that ends.
 
+mod buffers;
 mod free_list;
 mod liveness;
 mod segment;
 mod socket;
 
-use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
@@ -18,8 +18,9 @@ use std::sync::{Arc, Mutex};
 use rustix::mm::ProtFlags;
 
 use super::machine::Memory;
-use super::{Area, Block, Machine, Owner, Span};
+use super::{Area, Block, Machine, Owner};
 use crate::{Error, lock};
+use buffers::BufferTable;
 use free_list::FreeList;
 use liveness::LockedFile;
 use segment::Mapping;
@@ -27,7 +28,7 @@ pub use socket::{Listener, Socket};
 
 /// A multiple of every page size that Linux uses.
 const GRANULE: u64 = 64 << 10;
-/// A block is followed by the number of ranks that still hold it.
+/// An internal block is followed by the number of ranks that still hold it.
 const HOLDER_COUNT_BYTES: u64 = 8;
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
@@ -39,8 +40,7 @@ pub struct Segments {
     header: Mapping,
     /// For each area, ranges that this process has freed and will use again.
     free: [Mutex<FreeList>; 2],
-    /// This process's registered buffers: their addresses, and their offsets in the area.
-    registered: Mutex<Vec<(Range<usize>, u64)>>,
+    pub(super) registered: Mutex<BufferTable>,
     owner: Owner,
 }
 
@@ -113,7 +113,7 @@ impl Segments {
     fn new([internal, buffers]: [OwnedFd; 2], me: usize) -> Result<Arc<Self>, Error> {
         let internal = LockedFile::new(internal, me)?;
         Ok(Arc::new(Self {
-            header: Mapping::new(internal.file(), 0, GRANULE, READ_WRITE)?,
+            header: Mapping::new(internal.file(), 0, GRANULE)?,
             internal,
             buffers,
             free: Default::default(),
@@ -147,17 +147,23 @@ impl Segments {
         holders: usize,
     ) -> Result<Block, Error> {
         segment::check_room(0, bytes)?;
-        let len = with_holder_count(bytes);
+        let len = if area == Area::Internal {
+            with_holder_count(bytes)
+        } else {
+            bytes
+        };
         let whole_granules = len.checked_next_multiple_of(GRANULE).unwrap_or(u64::MAX);
         let reused = lock(&self.free[area as usize]).take(whole_granules);
         let offset = reused.unwrap_or_else(|| self.used(area).fetch_add(whole_granules, Relaxed));
         let allocation = segment::reserve(self.file(area), offset, len)
             .and_then(|()| self.map(area, offset, len))
             .inspect_err(|_| self.release(area, offset, len))?;
-        allocation.holders().store(holders as u64, Relaxed);
-        if area == Area::Buffers {
-            let address = allocation.mapping.start().addr().get();
-            lock(&self.registered).push((address..address + bytes as usize, offset));
+        let address = allocation.mapping.start().addr().get();
+        match area {
+            Area::Internal => allocation.holders().store(holders as u64, Relaxed),
+            Area::Buffers => {
+                lock(&self.registered).insert(address..address + bytes as usize, offset)
+            }
         }
         Ok(allocation.into_block(bytes))
     }
@@ -170,7 +176,7 @@ impl Segments {
     }
 
     fn map(self: &Arc<Self>, area: Area, offset: u64, len: u64) -> Result<Allocation, Error> {
-        let mapping = Mapping::new(self.file(area), offset, len, READ_WRITE)?;
+        let mapping = Mapping::new(self.file(area), offset, len)?;
         Ok(Allocation {
             segments: self.clone(),
             area,
@@ -189,40 +195,24 @@ impl Segments {
 
     /// Maps at least the first `extent` bytes of an area, in which all ranks' blocks lie.
     pub(super) fn map_start(&self, area: Area, extent: u64) -> Result<Block, Error> {
-        let access = match area {
-            Area::Internal => READ_WRITE,
-            Area::Buffers => ProtFlags::READ,
-        };
         // Room to grow costs only addresses: the part past the file's end is never touched.
         let len = extent.next_power_of_two().max(64 << 20);
-        let mapping = Mapping::new(self.file(area), 0, len, access)?;
+        let mapping = Mapping::new(self.file(area), 0, len)?;
         // SAFETY: a mapping is page-aligned, and lasts until it is dropped.
         Ok(unsafe { Block::new(mapping.start(), mapping.len(), 0, Arc::new(mapping)) })
-    }
-
-    /// The offset of `buffer`, if it lies in a registered one. An empty buffer lies anywhere.
-    pub(super) fn locate(&self, buffer: Span) -> Option<u64> {
-        if buffer.len() == 0 {
-            return Some(0);
-        }
-        lock(&self.registered)
-            .iter()
-            .find_map(|(addresses, offset)| {
-                let skipped = buffer.as_ptr().addr().checked_sub(addresses.start)?;
-                (skipped + buffer.len() <= addresses.len()).then_some(offset + skipped as u64)
-            })
     }
 }
 
 impl Allocation {
     fn holders(&self) -> &AtomicU64 {
+        assert!(self.area == Area::Internal);
         let place = self.mapping.len() - HOLDER_COUNT_BYTES as usize;
         // SAFETY: these are the mapping's last eight bytes, aligned and outside the block itself.
         unsafe { self.mapping.start().add(place).cast().as_ref() }
     }
 
     fn into_block(self, bytes: u64) -> Block {
-        // SAFETY: a mapping is page-aligned, and this one is longer than `bytes`.
+        // SAFETY: a mapping is page-aligned, and this one has at least `bytes`.
         unsafe {
             Block::new(
                 self.mapping.start(),
@@ -236,13 +226,23 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.segments.owner.is_parent() || self.holders().fetch_sub(1, AcqRel) > 1 {
+        let Self {
+            segments,
+            area,
+            offset,
+            mapping,
+        } = &*self;
+        if segments.owner.is_parent() {
             return;
         }
-        if self.area == Area::Buffers {
-            lock(&self.segments.registered).retain(|&(_, offset)| offset != self.offset);
+        let len = mapping.len() as u64;
+        match area {
+            Area::Internal if self.holders().fetch_sub(1, AcqRel) > 1 => {}
+            // A late peer may still write there, so the pages are freed and the range is not.
+            Area::Buffers if !lock(&segments.registered).remove(*offset) => {
+                segment::release(&segments.buffers, *offset, len);
+            }
+            _ => segments.release(*area, *offset, len),
         }
-        self.segments
-            .release(self.area, self.offset, self.mapping.len() as u64);
     }
 }

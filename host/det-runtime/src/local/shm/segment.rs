@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, fallocate, fchmod, memfd_create};
-use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+use rustix::mm::{MapFlags, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Error;
@@ -88,14 +88,14 @@ unsafe impl Send for Mapping {}
 unsafe impl Sync for Mapping {}
 
 impl Mapping {
-    pub fn new(segment: &OwnedFd, offset: u64, len: u64, access: ProtFlags) -> Result<Self, Error> {
+    pub fn new(segment: &OwnedFd, offset: u64, len: u64) -> Result<Self, Error> {
         let len = usize::try_from(len).unwrap_or(usize::MAX);
         // SAFETY: the kernel picks an unused address, so no existing memory is affected.
         let start = unsafe {
             mmap(
                 std::ptr::null_mut(),
                 len,
-                access,
+                super::READ_WRITE,
                 MapFlags::SHARED,
                 segment,
                 offset,
