@@ -28,4 +28,5 @@ pages! {
     layouts: "layouts.md",
     performance: "performance.md",
     planning: "planning.md",
+    runtime: "runtime.md",
 }
