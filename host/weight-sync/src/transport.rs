@@ -47,18 +47,7 @@ impl AllToAll for shardwright_det_runtime::Communicator {
         output: &mut [u8],
         receive_counts: &[usize],
     ) -> std::result::Result<(), TransportError> {
-        let (rank, ranks) = (Self::rank(self), Self::ranks(self));
-        let part = |counts: &[usize], peer: u32| {
-            let start: usize = counts[..peer as usize].iter().sum();
-            start..start + counts[peer as usize]
-        };
-        output[part(receive_counts, rank)].copy_from_slice(&input[part(send_counts, rank)]);
-        for shift in 1..ranks {
-            let (to, from) = ((rank + shift) % ranks, (rank + ranks - shift) % ranks);
-            let (leaving, arriving) = (part(send_counts, to), part(receive_counts, from));
-            self.send_receive(&input[leaving], to, &mut output[arriving], from)?;
-        }
-        Ok(())
+        Ok(self.all_to_all_v(input, send_counts, output, receive_counts)?)
     }
 }
 
