@@ -1,16 +1,20 @@
 //! The ways to make a job's first communicator.
 
+use std::cell::Cell;
 use std::io;
+use std::time::Duration;
 
 use shardwright_det_pipeline::Shape;
 
-use crate::protocol::startup::{self, JobName};
+use crate::protocol::startup::{self, JobName, Waiting};
 use crate::{Communicator, Error, Launch, Options};
+
+const OVERDUE: Duration = Duration::from_secs(3);
 
 /// A key-value store that all ranks of a job reach, such as PyTorch's, for
 /// [`Communicator::from_store`].
 pub trait Store {
-    /// Sets a key, which is not set yet.
+    /// Sets a key, or replaces its value.
     ///
     /// # Errors
     /// The store failed, which ends the start-up.
@@ -106,14 +110,21 @@ impl Communicator {
         launch.check_one_host()?;
         let unnamed =
             "the launcher does not identify its job: set SHARDWRIGHT_JOB to a name of your own";
-        let first_host = launch.first_host();
+        // Looking up a host may be slow, so it is done once, and only when rank 0 is overdue.
+        let has_looked = Cell::new(false);
+        let check = |waiting| match waiting {
+            Waiting::ForFirstRank(waited) if waited > OVERDUE && !has_looked.replace(true) => {
+                launch.check_first_host()
+            }
+            _ => Ok(()),
+        };
         let job = JobName {
             text: launch
                 .job
                 .as_deref()
                 .ok_or_else(|| Error::Setup(unnamed.into()))?,
             may_be_reused: !options.has_unique_job_name && launch.name_may_be_reused(),
-            first_host: first_host.as_deref(),
+            check: &check,
         };
         startup::shared_memory(job, launch.rank, Shape::new(1, launch.ranks)?, options)
             .map(Self::new)

@@ -125,11 +125,17 @@ impl Launch {
         is_by_hand || variables.has("SHARDWRIGHT_JOB")
     }
 
-    /// Where rank 0 runs, if the variables say so and do not say that all ranks are here.
-    pub(crate) fn first_host(&self) -> Option<String> {
-        Variables(&from_environment)
+    /// Refuses a job whose rank 0 is known to run on another machine.
+    pub(crate) fn check_first_host(&self) -> Result<(), Error> {
+        let address = Variables(&from_environment)
             .text("MASTER_ADDR")
-            .filter(|_| self.local_ranks.is_none())
+            .filter(|_| self.local_ranks.is_none());
+        match address.filter(|address| host::is_elsewhere(address)) {
+            Some(address) => Err(host::several_hosts(&format!(
+                "rank 0 is at {address:?}, which is not this host"
+            ))),
+            None => Ok(()),
+        }
     }
 }
 

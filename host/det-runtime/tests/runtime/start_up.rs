@@ -269,10 +269,24 @@ fn stores() {
     assert_eq!(start(&table, &[0, 1, 2], Options::default()), ["done"; 3]);
     assert!(start(&table, &[1], Options::default())[0].contains("a prefix of its own"));
     let impatient = Options::default().with_timeout(Duration::from_secs(1));
-    assert_eq!(
-        start(&Table::default(), &[0, 1], impatient),
-        ["rank 2 did not arrive within 1s"; 2]
+    let errors = start(&Table::default(), &[0, 1], impatient);
+    assert!(
+        errors
+            .iter()
+            .all(|error| error.starts_with("rank 2 did not arrive within 1s")),
+        "{errors:?}"
     );
+    // Rank 1 gives up while rank 2 is still to come, and rank 0 does not wait ten minutes for that.
+    let table = Table::default();
+    std::thread::scope(|scope| {
+        let first = scope.spawn(|| start(&table, &[0], Options::default()));
+        while table.get("shardwright/job").unwrap().is_none() {
+            std::thread::yield_now();
+        }
+        start(&table, &[1], Options::default().with_interrupt(|| true));
+        assert!(first.join().unwrap()[0].starts_with("rank 1 is gone"));
+    });
+    assert!(start(&table, &[2], Options::default())[0].starts_with("rank 0 is gone"));
     let interrupted = Options::default().with_interrupt(|| true);
     assert_eq!(
         start(&Table::default(), &[1], interrupted),

@@ -27,8 +27,16 @@ pub struct JobName<'a> {
     pub text: &'a str,
     /// Whether an earlier launch may have used it, and left a rank behind.
     pub may_be_reused: bool,
-    /// The address at which the launcher says that rank 0 runs.
-    pub first_host: Option<&'a str>,
+    /// Asked again and again during the rendezvous. An error says why it can never succeed.
+    pub check: &'a dyn Fn(Waiting) -> Result<(), Error>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Waiting {
+    /// This is the first rank, and it is listening.
+    ForOthers,
+    /// This rank has found nobody listening, for so long.
+    ForFirstRank(std::time::Duration),
 }
 
 impl<'a> JobName<'a> {
@@ -37,7 +45,7 @@ impl<'a> JobName<'a> {
         Self {
             text,
             may_be_reused: false,
-            first_host: None,
+            check: &|_| Ok(()),
         }
     }
 }

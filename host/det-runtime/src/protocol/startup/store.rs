@@ -1,88 +1,60 @@
-//! Start-up through a key-value store: rank 0 hears where everyone runs, and names the job.
+//! Start-up through a key-value store, which only has to tell the others where rank 0 listens.
 
+use std::cell::Cell;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shardwright_det_pipeline::Shape;
 
-use super::{JobName, shared_memory};
+use super::{JobName, Waiting, shared_memory};
 use crate::launch::host::{Host, fresh_name};
-use crate::options::{Deadline, NAP};
+use crate::options::NAP;
 use crate::protocol::Endpoint;
 use crate::{Error, Options, Store};
 
-const DECISION_KEY: &str = "shardwright/job";
-/// Rank 0 knows who is missing, so the others wait this much longer for it to say so.
-const GRACE: Duration = Duration::from_secs(1);
+const INVITATION_KEY: &str = "shardwright/job";
+/// Why a rank cannot follow the invitation.
+const OBJECTION_KEY: &str = "shardwright/objection";
 
 #[derive(Serialize, Deserialize)]
-struct Presence {
-    ranks: u32,
+struct Invitation {
+    job: String,
     host: Host,
 }
 
-#[derive(Serialize, Deserialize)]
-enum Decision {
-    Start { job: String },
-    Late(u32),
-    Refused(String),
+fn get(store: &dyn Store, key: &str) -> Result<Option<Vec<u8>>, Error> {
+    store.get(key).map_err(Error::system("read from the store"))
 }
 
-fn presence_key(rank: u32) -> String {
-    format!("shardwright/rank/{rank}")
-}
-
-fn put(store: &dyn Store, key: &str, value: &impl Serialize) -> Result<(), Error> {
-    let bytes = postcard::to_extend(value, Vec::new()).expect("a vector takes any value");
+fn set(store: &dyn Store, key: &str, value: &[u8]) -> Result<(), Error> {
     store
-        .set(key, &bytes)
+        .set(key, value)
         .map_err(Error::system("write to the store"))
 }
 
-/// `None` if the key is not set by the deadline.
-fn await_key<T: for<'de> Deserialize<'de>>(
-    store: &dyn Store,
-    key: &str,
-    deadline: &mut Deadline,
-) -> Result<Option<T>, Error> {
+fn check_objection(store: &dyn Store) -> Result<(), Error> {
+    let objection = get(store, OBJECTION_KEY)?;
+    objection.map_or(Ok(()), |why| {
+        Err(Error::Setup(String::from_utf8_lossy(&why).into_owned()))
+    })
+}
+
+fn await_invitation(store: &dyn Store, options: &Options) -> Result<Invitation, Error> {
+    let mut deadline = options.deadline();
     loop {
-        if let Some(bytes) = store
-            .get(key)
-            .map_err(Error::system("read from the store"))?
-        {
-            let foreign = |_| {
-                Error::Setup(format!(
-                    "the store's key {key:?} was not written by this version"
-                ))
-            };
-            return postcard::from_bytes(&bytes).map(Some).map_err(foreign);
+        if let Some(bytes) = get(store, INVITATION_KEY)? {
+            return postcard::from_bytes(&bytes)
+                .map_err(|_| Error::Setup("the ranks run different versions".into()));
         }
         if deadline.has_passed()? {
-            return Ok(None);
+            return Err(Error::Timeout {
+                rank: 0,
+                timeout: options.timeout,
+                note: String::new(),
+            });
         }
         std::thread::sleep((deadline.waited() / 4).clamp(Duration::from_micros(200), NAP));
     }
-}
-
-fn decide(store: &dyn Store, own: &Presence, deadline: &mut Deadline) -> Result<Decision, Error> {
-    for rank in 1..own.ranks {
-        let Some(other) = await_key::<Presence>(store, &presence_key(rank), deadline)? else {
-            return Ok(Decision::Late(rank));
-        };
-        if other.ranks != own.ranks {
-            let (first, second) = (own.ranks, other.ranks);
-            return Ok(Decision::Refused(format!(
-                "rank 0 is one of {first} ranks, and rank {rank} of {second}"
-            )));
-        }
-        if other.host.id != own.host.id {
-            return Ok(Decision::Refused(format!(
-                "rank 0 is on host {:?} and rank {rank} on host {:?}, or in another container: shared memory needs all ranks on one",
-                own.host.name, other.host.name
-            )));
-        }
-    }
-    Ok(Decision::Start { job: fresh_name() })
 }
 
 pub fn from_store(
@@ -92,41 +64,51 @@ pub fn from_store(
     options: &Options,
 ) -> Result<Endpoint, Error> {
     let shape = Shape::new(1, ranks)?;
-    if rank >= ranks {
-        return Err(Error::Setup(format!(
-            "there is no rank {rank} in a job of {ranks}"
-        )));
-    }
-    let own_key = presence_key(rank);
-    if store
-        .get(&own_key)
-        .map_err(Error::system("read from the store"))?
-        .is_some()
-    {
+    let own_key = format!("shardwright/rank/{rank}");
+    if get(store, &own_key)?.is_some() {
         return Err(Error::Setup(format!(
             "the store has the key {own_key:?} already: give each communicator a prefix of its own"
         )));
     }
-    let own = Presence {
-        ranks,
-        host: Host::this_one(),
+    set(store, &own_key, b"taken")?;
+
+    let here = Host::this_one();
+    let invitation = match rank {
+        0 => Invitation {
+            job: fresh_name(),
+            host: Host::this_one(),
+        },
+        _ => await_invitation(store, options)?,
     };
-    put(store, &own_key, &own)?;
-    let decision = if rank == 0 {
-        let decision = decide(store, &own, &mut options.deadline())?;
-        put(store, DECISION_KEY, &decision)?;
-        decision
-    } else {
-        let mut deadline = options.with_timeout(options.timeout + GRACE).deadline();
-        await_key(store, DECISION_KEY, &mut deadline)?.unwrap_or(Decision::Late(0))
-    };
-    match decision {
-        Decision::Start { job } => shared_memory(JobName::unique(&job), rank, shape, options),
-        Decision::Late(rank) => Err(Error::Timeout {
-            rank,
-            timeout: options.timeout,
-            note: String::new(),
-        }),
-        Decision::Refused(why) => Err(Error::Setup(why)),
+    if invitation.host.id != here.id {
+        let why = format!(
+            "rank 0 is on host {:?} and rank {rank} on host {:?}, or in another container: shared memory needs all ranks on one",
+            invitation.host.name, here.name
+        );
+        set(store, OBJECTION_KEY, why.as_bytes())?;
+        return Err(Error::Setup(why));
     }
+    let has_invited = Cell::new(false);
+    let check = |waiting| match waiting {
+        Waiting::ForOthers if has_invited.replace(true) => check_objection(store),
+        Waiting::ForOthers => {
+            let bytes =
+                postcard::to_extend(&invitation, Vec::new()).expect("a vector takes any value");
+            set(store, INVITATION_KEY, &bytes)
+        }
+        // Rank 0 listened before it invited us, so it has given up or died.
+        Waiting::ForFirstRank(_) => check_objection(store).and(Err(Error::Gone {
+            rank: 0,
+            note: String::new(),
+        })),
+    };
+    shared_memory(
+        JobName {
+            check: &check,
+            ..JobName::unique(&invitation.job)
+        },
+        rank,
+        shape,
+        options,
+    )
 }

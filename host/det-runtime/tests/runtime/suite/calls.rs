@@ -5,7 +5,7 @@ use std::time::Duration;
 use shardwright_det_runtime::oracle::awkward_leaf;
 use shardwright_det_runtime::{Communicator, Error, Op, Order, Partition, Reduce};
 
-use super::assert_bits;
+use super::{assert_bits, has_equal_servers};
 
 pub fn calls_in_a_row_never_mix(world: &mut Communicator) {
     let (rank, ranks) = (world.rank(), world.ranks());
@@ -51,9 +51,7 @@ pub fn ranks_that_disagree_all_see_both_sides(world: &mut Communicator) {
             "all-reduce of 5 f32 (sum, hccl order)",
         ),
     ];
-    let equal_servers =
-        world.shape().ranks_of(0).len() as u32 * world.shape().servers() == world.ranks();
-    for (odd_call, description) in &odd_calls[..if equal_servers { 7 } else { 6 }] {
+    for (odd_call, description) in &odd_calls[..if has_equal_servers(world) { 7 } else { 6 }] {
         let mut data = vec![1.0; 9000];
         let result = if world.rank() == last {
             odd_call(world, &mut data)

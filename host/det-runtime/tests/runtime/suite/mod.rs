@@ -60,6 +60,12 @@ pub fn assert_bits<T: Element>(found: &[T], expected: &[T], what: impl std::fmt:
     );
 }
 
+/// The HCCL order needs them.
+fn has_equal_servers(world: &Communicator) -> bool {
+    let shape = world.shape();
+    (0..shape.servers()).all(|server| shape.ranks_of(server).len() == shape.ranks_of(0).len())
+}
+
 /// One leaf for each rank, and their reduction.
 fn leaves_and_result<T: Element>(
     world: &Communicator,
@@ -125,9 +131,6 @@ fn fixed_reductions_keep_their_hashes(world: &mut Communicator) {
 }
 
 fn reductions_equal_the_oracle<T: Element>(world: &mut Communicator) {
-    let shape = world.shape();
-    let equal_servers =
-        (0..shape.servers()).all(|server| shape.ranks_of(server).len() == shape.ranks_of(0).len());
     let mut modes = vec![
         Reduce::new(Op::Sum),
         Reduce::new(if T::DTYPE.size() % 4 == 0 {
@@ -142,7 +145,7 @@ fn reductions_equal_the_oracle<T: Element>(world: &mut Communicator) {
             .then_some(Reduce::new(Op::Mean).accumulate_in_f32()),
     );
     modes.extend(
-        (T::DTYPE.is_float() && equal_servers)
+        (T::DTYPE.is_float() && has_equal_servers(world))
             .then_some(Reduce::new(Op::Sum).with_order(Order::Hccl)),
     );
     let lengths: &[usize] = if T::DTYPE.is_float() {

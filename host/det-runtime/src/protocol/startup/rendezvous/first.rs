@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Greeting, JobName, LINGER, Message, Refusal, receive, send};
+use super::{Greeting, JobName, LINGER, Message, Refusal, Waiting, receive, send};
 use crate::Error;
 use crate::local::Machine;
 use crate::local::shm::{Listener, Socket};
@@ -78,6 +78,12 @@ pub fn gather(
         }
         if deadline.is_interrupted() {
             return Err(Error::Interrupted);
+        }
+        if gathering.refusal.is_none()
+            && let Err(error) = (job.check)(Waiting::ForOthers)
+        {
+            gathering.refuse(Refusal::because_of(&error, ranks[0]));
+            gathering.machine = Err(error);
         }
         let (readable, newcomer) =
             listener.wait(gathering.guests.iter().map(|guest| &guest.socket), NAP)?;

@@ -12,8 +12,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shardwright_det_pipeline::Shape;
 
-use super::JobName;
-use crate::launch::host::{self, Host, ProcessTimes};
+use super::{JobName, Waiting};
+use crate::launch::host::{Host, ProcessTimes};
 use crate::local::Machine;
 use crate::local::shm::{Listener, Socket};
 use crate::options::{Deadline, NAP};
@@ -24,8 +24,6 @@ const PROTOCOL: u64 = 2;
 /// How long a failed rendezvous stays open to tell latecomers why.
 const LINGER: Duration = Duration::from_secs(2);
 const RETRY: Duration = Duration::from_millis(2);
-/// After waiting this long for rank 0, a rank checks whether that is on another host.
-const PATIENCE_WITH_FIRST_HOST: Duration = Duration::from_secs(3);
 
 /// What must be equal on all ranks.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -85,6 +83,7 @@ impl Refusal {
     fn because_of(error: &Error, rank: u32) -> Self {
         match *error {
             Error::OutOfMemory { needed, available } => Self::OutOfMemory { needed, available },
+            Error::Setup(ref why) => Self::Misfit(why.chars().take(200).collect()),
             _ => Self::Gone(rank),
         }
     }
@@ -153,7 +152,6 @@ pub fn meet(
         process: std::process::id(),
         times: ProcessTimes::now(),
     };
-    let mut first_host = job.first_host;
     loop {
         if me == 0
             && let Some(listener) = Listener::bind(job.text)?
@@ -168,12 +166,7 @@ pub fn meet(
         if deadline.has_passed()? {
             return Err(Refusal::Late(ranks[0]).into_error(deadline));
         }
-        let address = first_host.take_if(|_| deadline.waited() > PATIENCE_WITH_FIRST_HOST);
-        if let Some(address) = address.filter(|address| host::is_elsewhere(address)) {
-            return Err(host::several_hosts(&format!(
-                "rank 0 is at {address:?}, which is not this host"
-            )));
-        }
+        (job.check)(Waiting::ForFirstRank(deadline.waited()))?;
         std::thread::sleep((deadline.waited() / 8).clamp(RETRY, NAP));
     }
 }
