@@ -28,5 +28,6 @@ pages! {
     layouts: "layouts.md",
     performance: "performance.md",
     planning: "planning.md",
+    pytorch: "pytorch.md",
     runtime: "runtime.md",
 }

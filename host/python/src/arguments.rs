@@ -10,18 +10,37 @@ pub fn value_error(error: impl Display) -> PyErr {
     PyValueError::new_err(error.to_string())
 }
 
-pub fn dtype(name: &str) -> PyResult<DType> {
-    let found = DType::ALL.iter().find(|dtype| dtype.name() == name);
-    found
-        .copied()
-        .ok_or_else(|| value_error(format!("there is no element type {name:?}")))
+/// The fields of `shardwright.torch._program.Job`.
+#[derive(FromPyObject)]
+pub struct Request {
+    pub collective: String,
+    #[pyo3(from_py_with = dtype)]
+    pub dtype: DType,
+    #[pyo3(from_py_with = op)]
+    pub op: Op,
+    pub wide: bool,
+    pub elements: u64,
+    pub in_place: bool,
+    pub root: u32,
+    pub counts: Option<Vec<u64>>,
+    pub received_counts: Option<Vec<u64>>,
+    pub leaves: Option<Vec<u64>>,
 }
 
-pub fn op(name: &str) -> PyResult<Op> {
-    let found = Op::ALL.iter().find(|op| op.name() == name);
+fn dtype(name: &Bound<'_, PyAny>) -> PyResult<DType> {
+    named(name, DType::ALL)
+}
+
+fn op(name: &Bound<'_, PyAny>) -> PyResult<Op> {
+    named(name, Op::ALL)
+}
+
+fn named<T: Copy + Display>(name: &Bound<'_, PyAny>, choices: &[T]) -> PyResult<T> {
+    let name: String = name.extract()?;
+    let found = choices.iter().find(|choice| choice.to_string() == name);
     found
         .copied()
-        .ok_or_else(|| value_error(format!("there is no operation {name:?}")))
+        .ok_or_else(|| value_error(format!("{name:?} is not a known type or operation")))
 }
 
 /// The running totals of `counts`, which is how a `Partition` takes them.

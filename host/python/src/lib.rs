@@ -3,8 +3,12 @@
 //! Nothing here is public in Python, and nothing links to PyTorch. `_native.pyi` has the types.
 
 mod arguments;
+mod communicator;
 mod leaves;
+#[allow(unsafe_code)]
+mod memory;
 mod schedule;
+mod waiting;
 
 use pyo3::prelude::*;
 
@@ -14,5 +18,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::lower, module)?)?;
+    module.add_class::<communicator::Call>()?;
+    module.add_class::<communicator::Communicator>()?;
+    module.add_class::<communicator::Transfer>()?;
     Ok(())
 }

@@ -4,24 +4,10 @@ use pyo3::prelude::*;
 use shardwright_det_pipeline::lowered::{Action, Batch, Direction};
 use shardwright_det_pipeline::{Buffer, Job, Partition, Reduction, Region, Shape};
 
-use crate::arguments::{self, ends, value_error};
+use crate::arguments::{Request, ends, value_error};
 
 /// Chunks start on cache lines, and so at addresses that any device's kernels accept.
 const ALIGNMENT_BYTES: u32 = 64;
-
-/// The fields of `shardwright.torch._schedule.Job`.
-#[derive(FromPyObject)]
-pub struct Request {
-    collective: String,
-    dtype: String,
-    op: String,
-    wide: bool,
-    elements: u64,
-    in_place: bool,
-    root: u32,
-    counts: Option<Vec<u64>>,
-    leaves: Option<Vec<u64>>,
-}
 
 /// A buffer's place in `[output, scratch, *inputs]`, the first byte, the bytes, and the type.
 type Span = (usize, u64, u64, &'static str);
@@ -68,8 +54,8 @@ pub fn lower(
 
 impl Request {
     fn build<'a>(&self, shape: Shape<'a>, count_ends: &'a [u64]) -> PyResult<Job<'a>> {
-        let dtype = arguments::dtype(&self.dtype)?;
-        let mut reduction = Reduction::new(dtype, arguments::op(&self.op)?).map_err(value_error)?;
+        let Self { dtype, root, .. } = *self;
+        let mut reduction = Reduction::new(dtype, self.op).map_err(value_error)?;
         if self.wide {
             reduction = reduction.accumulate_in_f32().map_err(value_error)?;
         }
@@ -78,7 +64,10 @@ impl Request {
             "all_reduce" => Ok(Job::all_reduce(shape, reduction, self.elements)),
             "reduce_scatter" => Ok(Job::reduce_scatter(shape, reduction, counts()?)),
             "all_gather" => Ok(Job::all_gather(shape, dtype, counts()?)),
-            "broadcast" => Ok(Job::broadcast(shape, dtype, self.elements, self.root)),
+            "broadcast" => Ok(Job::broadcast(shape, dtype, self.elements, root)),
+            "reduce" => Ok(Job::reduce(shape, reduction, self.elements, root)),
+            "gather" => Ok(Job::gather(shape, dtype, counts()?, root)),
+            "scatter" => Ok(Job::scatter(shape, dtype, counts()?, root)),
             other => Err(value_error(format!("there is no collective {other:?}"))),
         }
     }

@@ -16,11 +16,13 @@ import torch
 import torch.distributed as dist
 
 import shardwright.torch as sw
+from shardwright.torch import _group, _schedule
 
 DEADLINE_SECONDS = 240
+GONE = "(?i)connection|gone|broken pipe|pair closure"
 HAS_BACK_END = hasattr(dist, "BackendBase")
 needs_back_end = pytest.mark.skipif(not HAS_BACK_END, reason="this PyTorch has no back ends in Python")
-BACK_ENDS = ["gloo"]
+BACK_ENDS = ["gloo", pytest.param("shardwright", marks=needs_back_end)]
 
 
 def on_ranks(count, work, backend="gloo", *, may_die=(), before=None, timeout=DEADLINE_SECONDS):
@@ -74,9 +76,19 @@ def on_ranks(count, work, backend="gloo", *, may_die=(), before=None, timeout=DE
     return results
 
 
+def on_machines(sizes):
+    """Puts the ranks on machines of these sizes, with segments so small that a tensor needs several."""
+
+    def before(rank):
+        machine = [index for index, size in enumerate(sizes) for _ in range(size)][rank]
+        _group.machine = lambda: f"machine {machine}"
+        _schedule.CPU_SEGMENT_BYTES = 1 << 13
+
+    return before
+
+
 def interrupt_soon():
     """Sends this process a Ctrl-C in half a second."""
-    signal.signal(signal.SIGALRM, lambda *_: None)
     pid = os.getpid()
     if os.fork() == 0:
         time.sleep(0.5)

@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 
 import shardwright.torch as sw
-from harness import BACK_ENDS, assert_same_bits, interrupt_soon, mean, on_ranks, spread, tree
-from shardwright.torch import _group, _kernels, _schedule
+from harness import BACK_ENDS, GONE, assert_same_bits, interrupt_soon, mean, on_machines, on_ranks, spread, tree
+from shardwright.torch import _group, _kernels
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 pytestmark = pytest.mark.parametrize("backend", BACK_ENDS)
@@ -23,24 +23,13 @@ def post_on_one_stream(group, transfers):
     return []
 
 
-def on_machines(sizes):
-    """Puts the ranks on machines of these sizes, with segments so small that a tensor needs several."""
-
-    def before(rank):
-        machine = [index for index, size in enumerate(sizes) for _ in range(size)][rank]
-        _group.machine = lambda: f"machine {machine}"
-        _schedule.CPU_SEGMENT_BYTES = 1 << 13
-        if sizes in ([3], [2, 1, 2]):
-            _group.Group.post = post_on_one_stream
-
-    return before
-
-
 @pytest.mark.parametrize("machines", [[1], [2], [3], [1, 1, 1], [2, 1, 2], [3, 3]])
 def test_reductions_have_the_canonical_bits(machines, backend):
     ranks = sum(machines)
 
     def work(rank):
+        if machines in ([3], [2, 1, 2]):
+            _group.Group.post = post_on_one_stream
         for dtype, length in [*itertools.product(FLOATS, [37]), (torch.float32, 20011), (torch.bfloat16, 9001)]:
             leaves = [spread(leaf, (length,), dtype) for leaf in range(ranks)]
             wanted = {
@@ -153,14 +142,17 @@ def test_a_subgroup_names_its_root_by_the_global_rank(backend):
     assert on_ranks(3, work, backend) == [0, 4, 4]
 
 
-def test_mismatched_calls_raise_on_every_rank_and_change_nothing(backend):
+@pytest.mark.parametrize("is_first_call", [True, False])
+def test_mismatched_calls_raise_on_every_rank_and_change_nothing(is_first_call, backend):
     def work(rank):
+        if not is_first_call:
+            sw.all_reduce(torch.ones(1))
         odd = rank == 2
         for call, said in [
             (lambda x: sw.all_reduce(x[: 3 + odd]), "all_reduce of 3 f32.* rank 2 called all_reduce of 4 f32"),
             (lambda x: sw.all_reduce(x.view(torch.int32) if odd else x), "f32.* rank 2 .*i32"),
             (lambda x: sw.all_reduce(x, "max" if odd else "sum"), "sum.* rank 2 .*max"),
-            (lambda x: sw.broadcast(x, int(odd)), "from 0.* rank 2 .*from 1"),
+            (lambda x: sw.broadcast(x, int(odd)), "root 0.* rank 2 .*root 1"),
             (lambda x: sw.barrier() if odd else sw.all_reduce(x), "rank 2 called barrier"),
         ]:
             tensor = torch.full((5,), rank + 1.0)
@@ -199,16 +191,17 @@ def test_a_killed_rank_raises_on_the_others(backend):
             time.sleep(0.3)
             os.kill(os.getpid(), 9)
         start = time.monotonic()
-        with pytest.raises(RuntimeError, match="(?i)connection|gone|broken pipe"):
+        with pytest.raises(RuntimeError, match=GONE):
             sw.all_reduce(torch.ones(1 << 18))
         assert time.monotonic() - start < 30
 
     on_ranks(3, work, backend, may_die=[1])
 
 
-def test_ctrl_c_ends_a_wait_and_releases_the_other_rank(backend, tmp_path):
+@pytest.mark.parametrize("machines", [[2], [1, 1]])
+def test_ctrl_c_ends_a_wait_and_releases_the_other_rank(machines, backend, tmp_path):
     def work(rank):
-        sw.barrier()
+        sw.all_reduce(torch.ones(1))
         if rank == 0:
             interrupt_soon()
             with pytest.raises(KeyboardInterrupt):
@@ -217,8 +210,8 @@ def test_ctrl_c_ends_a_wait_and_releases_the_other_rank(backend, tmp_path):
         else:
             while not (tmp_path / "interrupted").exists():
                 time.sleep(0.05)
-            with pytest.raises(RuntimeError, match="(?i)connection|gone|broken pipe"):
+            with pytest.raises(RuntimeError, match=GONE):
                 for _ in range(2):
                     sw.all_reduce(torch.ones(4))
 
-    on_ranks(2, work, backend)
+    on_ranks(2, work, backend, before=on_machines(machines))

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import shardwright.torch as sw
-from harness import BACK_ENDS, assert_same_bits, on_ranks
+from harness import BACK_ENDS, GONE, assert_same_bits, on_ranks
 from models import Network, tokens, whole, wrap
 
 
@@ -165,7 +165,7 @@ def test_a_rank_killed_in_a_step_raises_on_the_others(how, backend):
     def work(rank):
         model = wrap(Network(), how)
         leaves = sw.Leaves(model, 6)
-        with pytest.raises(RuntimeError, match="(?i)connection|gone|broken pipe"):
+        with pytest.raises(RuntimeError, match=GONE):
             for passes, leaf in enumerate(leaves):
                 if rank == 1 and passes == 1:
                     os._exit(9)

@@ -1,11 +1,43 @@
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from datetime import timedelta
+from typing import Any, TypeAlias, final
 
+__all__ = ["__version__", "even_runs", "merges", "lower", "Call", "Communicator", "Transfer"]
 __version__: str
 
+_Memory: TypeAlias = tuple[object, int, int]
 _Span: TypeAlias = tuple[int, int, int, str]
 _Step: TypeAlias = list[tuple[bool, int, _Span]] | tuple[str, _Span, _Span, int | None]
 
 def even_runs(total: int, parts: int) -> list[tuple[int, int]]: ...
 def merges(start: int, end: int, total: int) -> list[int]: ...
 def lower(job: Any, servers: Sequence[int], rank: int, scratch_cap: int) -> tuple[int, list[list[_Step]]]: ...
+
+@final
+class Call:
+    def __new__(cls, job: Any) -> Call: ...
+
+@final
+class Communicator:
+    def __new__(
+        cls,
+        store: Any,
+        rank: int,
+        ranks: int,
+        timeout: timedelta,
+        scratch_bytes: int | None = None,
+        limit: timedelta | None = None,
+    ) -> Communicator: ...
+    def run(
+        self, call: Call, output: _Memory, input: _Memory | None = None, limit: timedelta | None = None
+    ) -> None: ...
+    def refuse(self) -> None: ...
+    def all_equal(self, value: int) -> bool: ...
+    def send(self, memory: _Memory, peer: int, tag: int) -> Transfer: ...
+    def receive(self, memory: _Memory, peer: int | None, tag: int) -> Transfer: ...
+    def abort(self) -> None: ...
+    def close(self) -> None: ...
+
+@final
+class Transfer:
+    def wait(self, limit: timedelta) -> int | None: ...

@@ -12,6 +12,7 @@ for step in range(steps):
     optimizer.zero_grad()
 """
 
+from shardwright.torch import _backend
 from shardwright.torch._collectives import all_gather, all_reduce, barrier, broadcast, reduce, reduce_scatter
 from shardwright.torch._data import LeafSampler, seed_leaf
 from shardwright.torch._fingerprint import FingerprintLog, fingerprint
@@ -38,3 +39,5 @@ __all__ = [
     "seed_leaf",
     "tensor_parallel",
 ]
+
+_backend.register()

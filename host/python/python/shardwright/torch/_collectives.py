@@ -1,6 +1,7 @@
 """Collectives with the canonical bits, on any process group and device."""
 
 import contextlib
+import functools
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from shardwright import _native
 from shardwright.torch._group import Group
 from shardwright.torch._kernels import NAMES, NARROW
-from shardwright.torch._schedule import Job, run
+from shardwright.torch._program import Job
+from shardwright.torch._schedule import run
 
 _OPS = {"sum": "sum", "mean": "mean", "avg": "mean", "min": "min", "max": "max"}
 
@@ -37,8 +39,8 @@ def all_reduce(
     """
     ranks = Group.of(group)
     with ranks.checking("all_reduce"):
-        job = reduction("all_reduce", tensor, op, accumulate)._replace(in_place=True)
-    ranks.agree(f"{job} ({tensor.dtype})")
+        job = _job("all_reduce", tensor, op, accumulate)
+    ranks.agree(job, tensor.dtype)
     with writable(tensor) as buffer:
         run(ranks, job, buffer, agreed=True)
 
@@ -59,10 +61,10 @@ def reduce_scatter(
     """
     ranks = Group.of(group)
     with ranks.checking("reduce_scatter"):
-        job = reduction("reduce_scatter", input, op, accumulate)
+        job = _job("reduce_scatter", input, op, accumulate)
         counts = _counts(ranks, output, input, counts)
-    job = job._replace(counts=tuple(count * (2 if input.is_complex() else 1) for count in counts))
-    ranks.agree(f"{job} ({input.dtype})")
+    job = job._replace(in_place=False, counts=tuple(count * (2 if input.is_complex() else 1) for count in counts))
+    ranks.agree(job, input.dtype)
     with writable(output, is_read=False) as buffer:
         run(ranks, job, buffer, [readable(input, beside=buffer)], agreed=True)
 
@@ -78,12 +80,10 @@ def reduce(
     """As `all_reduce`, but only the tensor of `dst`, a rank of the whole job, changes."""
     ranks = Group.of(group)
     with ranks.checking("reduce"):
-        job = reduction("reduce_scatter", tensor, op, accumulate)
-        root = ranks.group_rank(dst)
-    job = job._replace(in_place=True, counts=tuple(job.elements * (rank == root) for rank in range(ranks.size)))
-    ranks.agree(f"{job} ({tensor.dtype})")
-    with writable(tensor if ranks.rank == root else tensor.detach().clone()) as buffer:
-        run(ranks, job, buffer, agreed=True)
+        job = _job("reduce", tensor, op, accumulate)._replace(in_place=False, root=ranks.group_rank(dst))
+    ranks.agree(job, tensor.dtype)
+    with writable(tensor if ranks.rank == job.root else tensor.new_empty(0), is_read=False) as buffer:
+        run(ranks, job, buffer, [readable(tensor, beside=buffer)], agreed=True)
 
 
 def all_gather(
@@ -94,7 +94,7 @@ def all_gather(
     with ranks.checking("all_gather"):
         sizes = tuple(count * input.element_size() for count in _counts(ranks, input, output, counts))
     job = Job("all_gather", "u8", sum(sizes), counts=sizes)
-    ranks.agree(f"{job} ({input.dtype})")
+    ranks.agree(job, input.dtype)
     with writable(output, is_read=False) as buffer:
         run(ranks, job, buffer, [readable(input, beside=buffer)], agreed=True)
 
@@ -105,7 +105,7 @@ def broadcast(tensor: Tensor, src: int = 0, group: dist.ProcessGroup | None = No
     with ranks.checking("broadcast"):
         check_dense(tensor)
         job = Job("broadcast", "u8", tensor.nbytes, in_place=True, root=ranks.group_rank(src))
-    ranks.agree(f"{job} ({tensor.dtype})")
+    ranks.agree(job, tensor.dtype)
     with contextlib.nullcontext(readable(tensor)) if ranks.rank == job.root else writable(tensor, False) as buffer:
         run(ranks, job, buffer, agreed=True)
 
@@ -125,13 +125,20 @@ def reduce_in_place(ranks: Group, tensor: Tensor, op: str) -> None:
         run(ranks, job, tensor)
 
 
-def reduction(collective: str, tensor: Tensor, op: Any, accumulate: torch.dtype | None = None) -> Job:
-    """The job that reduces `tensor`. Booleans count as bytes, and complex numbers as pairs."""
+def _job(collective: str, tensor: Tensor, op: Any, accumulate: torch.dtype | None) -> Job:
     check_dense(tensor)
-    name = _OPS.get(op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", "").lower())
+    name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", repr(op)).lower()
+    return reduction(collective, tensor.dtype, tensor.numel(), name, accumulate)
+
+
+@functools.lru_cache(maxsize=1024)
+def reduction(
+    collective: str, dtype: torch.dtype, elements: int, op: str, accumulate: torch.dtype | None = None
+) -> Job:
+    """A job that reduces in place. Booleans count as bytes, and complex numbers as pairs."""
+    name = _OPS.get(op)
     if name is None:
         raise ValueError(f"op must be 'sum', 'mean', 'min' or 'max', not {op!r}")
-    dtype, elements = tensor.dtype, tensor.numel()
     if name == "mean" and not (dtype.is_floating_point or dtype.is_complex):
         raise TypeError(f"{dtype} has no mean")
     if dtype.is_complex:
@@ -142,7 +149,7 @@ def reduction(collective: str, tensor: Tensor, op: Any, accumulate: torch.dtype 
         dtype, name = torch.uint8, "min" if name == "min" else "max"
     if dtype not in NAMES:
         raise TypeError(f"{dtype} cannot be reduced")
-    return Job(collective, NAMES[dtype], elements, name, wide=partial_dtype(dtype, accumulate) != dtype)
+    return Job(collective, NAMES[dtype], elements, name, partial_dtype(dtype, accumulate) != dtype, in_place=True)
 
 
 def partial_dtype(dtype: torch.dtype, accumulate: torch.dtype | None) -> torch.dtype:
@@ -179,7 +186,7 @@ def _counts(ranks: Group, part: Tensor, whole: Tensor, given: Sequence[int] | No
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor's memory holds its elements as they are, in order."""
-    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+    return tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def readable(tensor: Tensor, beside: Tensor | None = None) -> Tensor:
@@ -194,13 +201,15 @@ def _overlap(one: Tensor, other: Tensor) -> bool:
     return one.data_ptr() < other.data_ptr() + other.nbytes and other.data_ptr() < one.data_ptr() + one.nbytes
 
 
-@contextlib.contextmanager
-def writable(tensor: Tensor, is_read: bool = True) -> Iterator[Tensor]:
+def writable(tensor: Tensor, is_read: bool = True) -> contextlib.AbstractContextManager[Tensor]:
     """One run of memory whose contents end up in `tensor`."""
-    tensor = tensor.detach()
     if is_plain(tensor):
-        yield tensor
-        return
+        return contextlib.nullcontext(tensor.detach() if tensor.requires_grad else tensor)
+    return _staged(tensor.detach(), is_read)
+
+
+@contextlib.contextmanager
+def _staged(tensor: Tensor, is_read: bool) -> Iterator[Tensor]:
     buffer = readable(tensor) if is_read else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     yield buffer
     tensor.copy_(buffer)

@@ -1,12 +1,16 @@
 """What collectives need from a process group: messages, a check that the ranks agree, and waits that Ctrl-C ends."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
+import operator
 import os
+import secrets
 import socket
+import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -15,13 +19,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright.torch._memory import CPU, Views
+from shardwright import _native
+from shardwright.torch._memory import CPU, Scratch
 
 # Our messages stay apart from the program's own on back ends that match by tag.
 TAG = 0x53570001
 _UNUSED_TAG = TAG + 1
 _SIGNAL_INTERVAL = timedelta(milliseconds=100)
 _DESCRIPTION_BYTES = 512
+_SHORT_BYTES = 1 << 16
+_IS_SEND = operator.itemgetter(0)
+_SHARING_LIMIT = timedelta(seconds=10)
+SMALL_SCRATCH_BYTES = 1 << 16
 
 Transfer = tuple[bool, int, Tensor]
 """Whether it is a send, the peer's rank in the group, and the memory."""
@@ -31,11 +40,24 @@ Transfer = tuple[bool, int, Tensor]
 class _Memory:
     """What is kept from one call on a group to the next. It must not refer to the group, which it would keep alive."""
 
+    rank: int = 0
+    size: int = 1
+    reaches_hosts: bool = False
+    is_ours: bool = False
     servers: tuple[int, ...] | None = None
-    scratch: dict[tuple[int, bool], Views] = field(default_factory=dict)
+    shared: _native.Communicator | None = None
+    """Compares calls in microseconds, where all ranks are on one machine. Gloo takes hundreds."""
+    scratch: dict[bool, Scratch] = field(default_factory=dict)
 
 
 _memories: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Memory]" = weakref.WeakKeyDictionary()
+
+
+def _remember(group: Any) -> _Memory:
+    reaches_hosts = CPU in group._device_types
+    is_ours = reaches_hosts and hasattr(group._get_backend(CPU), "run_job")
+    servers = (1,) if group.size() == 1 else None
+    return _memories.setdefault(group, _Memory(group.rank(), group.size(), reaches_hosts, is_ours, servers))
 
 
 class Group:
@@ -43,15 +65,20 @@ class Group:
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
-        self.rank = 0 if process_group is None else process_group.rank()
-        self.size = 1 if process_group is None else process_group.size()
-        self._memory = _Memory() if process_group is None else _memories.setdefault(process_group, _Memory())
+        memory = _Memory(servers=(1,)) if process_group is None else _memories.get(process_group)
+        self._memory: _Memory = memory or _remember(process_group)
+        self.rank = self._memory.rank
+        self.size = self._memory.size
+        self.reaches_hosts = self._memory.reaches_hosts
+        """Whether it can move CPU tensors."""
+        self.is_ours = self._memory.is_ours
+        """Whether the shardwright back end is what moves them."""
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> "Group":
         """The group that a caller means: by default all ranks, which is this process where there is no job."""
         if group is None:
-            return cls(dist.group.WORLD if dist.is_initialized() else None)
+            return cls(dist.group.WORLD)
         if group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"rank {dist.get_rank()} is not a member of this process group")
         return cls(group)
@@ -66,18 +93,24 @@ class Group:
         return ranks.index(rank)
 
     @property
-    def reaches_hosts(self) -> bool:
-        """Whether it can move CPU tensors."""
-        return self.process_group is not None and CPU in self.process_group._device_types
+    def host_backend(self) -> Any:
+        return self.process_group._get_backend(CPU) if self.process_group is not None and self.reaches_hosts else None
 
-    def agree(self, call: str) -> None:
+    def agree(self, *call: Hashable) -> None:
         """Raises on every rank unless all give the same description of their call.
 
         Only hosts take part, so no device waits. A group that cannot move CPU tensors is not checked.
         """
-        if self.size == 1 or not self.reaches_hosts or len(set(self._swap([digest(call)]).view(-1).tolist())) == 1:
+        if self.size == 1 or not self.reaches_hosts:
             return
-        text = call.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
+        described, value = _describe(call)
+        if self._memory.shared is None:
+            is_agreed = len(set(self._swap([value]).view(-1).tolist())) == 1
+        else:
+            is_agreed = self._memory.shared.all_equal(value)
+        if is_agreed:
+            return
+        text = described.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
         calls = [bytes(row).decode(errors="replace").strip() for row in self._swap(list(text)).tolist()]
         other = next((rank for rank, theirs in enumerate(calls) if theirs != calls[0]), self.size - 1)
         raise RuntimeError(
@@ -85,17 +118,11 @@ class Group:
             f"and rank {self.global_rank(other)} called {calls[other]}"
         )
 
-    @contextlib.contextmanager
-    def checking(self, name: str) -> Iterator[None]:
-        """Where this rank's arguments are refused inside, the other ranks' `agree` raises too."""
-        try:
-            yield
-        except (TypeError, ValueError) as error:
-            with contextlib.suppress(RuntimeError):
-                self.agree(f"{name} with bad arguments ({error})")
-            raise
+    def checking(self, name: str) -> "_Checking":
+        """Where this rank's arguments are refused inside the `with` block, the other ranks' `agree` raises too."""
+        return _Checking(self, name)
 
-    def _swap(self, values: list[int]) -> Tensor:
+    def _swap(self, values: Sequence[int]) -> Tensor:
         """Every rank's values, a row each. An all-to-all takes one round, and an all-gather one for each rank."""
         sent = torch.tensor([values] * self.size, device=CPU)
         received = torch.empty_like(sent)
@@ -112,26 +139,42 @@ class Group:
             machines = [torch.empty_like(own) for _ in range(self.size)]
             self.wait(dist.all_gather(machines, own, group=self.process_group, async_op=True), device)
             self._memory.servers = runs(torch.cat(machines).tolist())
+            if device == CPU and len(self._memory.servers) == 1:
+                self._share_memory()
         return self._memory.servers
 
-    def scratch(self, lane: int, size: int, device: torch.device) -> Views:
+    def _share_memory(self) -> None:
+        """Ranks that cannot share memory, such as those of different users, go on comparing calls through the group."""
+        assert self.process_group is not None
+        fresh = int(self._swap([secrets.randbits(63)])[0])
+        store = dist.PrefixStore(
+            f"shardwright {fresh}", dist.distributed_c10d._get_process_group_store(self.process_group)
+        )
+        timeout = getattr(getattr(self.host_backend, "options", None), "_timeout", dist.default_pg_timeout)
+        shared = None
+        with contextlib.suppress(RuntimeError):
+            shared = _native.Communicator(store, self.rank, self.size, timeout, SMALL_SCRATCH_BYTES, _SHARING_LIMIT)
+        if self._swap([int(shared is not None)]).all():
+            self._memory.shared = shared
+
+    def scratch(self, size: int, device: torch.device) -> Scratch:
         """Accelerators cache their allocations. On the CPU, new memory would take page faults in every call."""
         if device != CPU:
-            return Views(torch.empty(size, dtype=torch.int8, device=device))
+            return Scratch(size, device)
         # What is made in inference mode cannot be written to outside it.
-        kept, key = self._memory.scratch, (lane, torch.is_inference_mode_enabled())
-        if key not in kept or kept[key].tensor.numel() < size:
-            kept[key] = Views(torch.empty(size, dtype=torch.int8, device=CPU))
-        return kept[key]
+        kept, mode = self._memory.scratch, torch.is_inference_mode_enabled()
+        if mode not in kept or kept[mode].size < size:
+            kept[mode] = Scratch(size, CPU)
+        return kept[mode]
 
     def post(self, transfers: Sequence[Transfer]) -> list[Any]:
         """Starts one batch of sends and receives, and returns what to wait for."""
-        group = self.process_group
-        if group is None or not transfers[0][2].is_cpu:
+        group, first = self.process_group, transfers[0][2]
+        if group is None or not first.is_cpu:
             return self.post_as_batch(transfers)
-        # Back ends for CPUs have no batches, and take less time when their receives are posted first.
-        works = [group.recv([tensor], peer, TAG) for is_send, peer, tensor in transfers if not is_send]
-        return works + [group.send([tensor], peer, TAG) for is_send, peer, tensor in transfers if is_send]
+        # Back ends for CPUs have no batches. Gloo is fastest with short sends first, and otherwise with receives first.
+        ordered = sorted(transfers, key=_IS_SEND, reverse=first.nbytes <= _SHORT_BYTES)
+        return [(group.send if is_send else group.recv)([tensor], peer, TAG) for is_send, peer, tensor in ordered]
 
     def post_as_batch(self, transfers: Sequence[Transfer]) -> list[Any]:
         """NCCL and HCCL need the transfers together. They lack some types, but both have bytes."""
@@ -143,31 +186,50 @@ class Group:
 
     def wait(self, work: Any, device: torch.device) -> None:
         """Waits for one of PyTorch's own collectives."""
-        if device == CPU and self._gloo() is not None:
-            with self.closing_on_interrupt():
-                wait_for_gloo(work)
-        else:
-            work.wait()
-
-    @contextlib.contextmanager
-    def closing_on_interrupt(self) -> Iterator[None]:
-        """A rank that leaves in mid-call closes Gloo's connections, or the others would wait for it."""
         try:
-            yield
-        except (KeyboardInterrupt, SystemExit):
-            if (gloo := self._gloo()) is not None:
-                close_gloo(gloo)
+            if device == CPU and isinstance(self.host_backend, dist.ProcessGroupGloo):
+                wait_for_gloo(work)
+            else:
+                work.wait()
+        except BaseException:
+            self.abandon(device)
             raise
 
-    def _gloo(self) -> Any:
-        if self.process_group is None or not self.reaches_hosts:
-            return None
-        backend = self.process_group._get_backend(CPU)
-        return backend if isinstance(backend, dist.ProcessGroupGloo) else None
+    def abandon(self, device: torch.device) -> None:
+        """A rank that leaves in mid-call breaks its connections, or the others would wait for it."""
+        if device != CPU:
+            return
+        if self._memory.shared is not None:
+            self._memory.shared.abort()
+        if isinstance(backend := self.host_backend, dist.ProcessGroupGloo):
+            close_gloo(backend)
+        elif self.is_ours:
+            backend.abort()
 
 
-def wait_for_gloo(work: Any) -> None:
+@dataclass
+class _Checking:
+    ranks: Group
+    name: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        if error is not None and isinstance(error, TypeError | ValueError):
+            with contextlib.suppress(RuntimeError):
+                self.ranks.agree(f"{self.name} with bad arguments ({error})")
+
+
+@functools.lru_cache(maxsize=1024)
+def _describe(call: tuple[Hashable, ...]) -> tuple[str, int]:
+    text = ", ".join(map(str, call))
+    return text, digest(text)
+
+
+def wait_for_gloo(work: Any, limit: timedelta | None = None) -> None:
     """Gloo's own wait ignores signals, so this one comes up for them. It serves collectives, and not sends."""
+    start = time.monotonic()
     while True:
         try:
             work.wait(_SIGNAL_INTERVAL)
@@ -176,6 +238,8 @@ def wait_for_gloo(work: Any) -> None:
             if work.is_completed():
                 work.wait()
                 return
+        if limit is not None and time.monotonic() - start > limit.total_seconds():
+            raise RuntimeError(f"timed out after {limit}, waiting for the other ranks")
 
 
 def close_gloo(gloo: Any) -> None:

@@ -13,25 +13,26 @@ Span = tuple[int, int, int, str]
 """The number of a buffer, a first byte, a number of bytes, and the name of a type."""
 
 
-class Views(dict[Span, Tensor]):
-    """Parts of a contiguous tensor from element `start` on. Each is made once, as that takes microseconds."""
+def view(tensor: Tensor, span: Span) -> Tensor:
+    """A part of a contiguous tensor."""
+    _, start, size, name = span
+    dtype = DTYPES[name]
+    if tensor.dtype == dtype:
+        return tensor.as_strided((size // dtype.itemsize,), (1,), tensor.storage_offset() + start // dtype.itemsize)
+    return as_bytes(tensor).narrow(0, start, size).view(dtype)
 
-    def __init__(self, tensor: Tensor, start: int = 0) -> None:
-        self.tensor = tensor
-        self._start = start * tensor.element_size()
+
+class Scratch(dict[Span, Tensor]):
+    """Working memory, which keeps its views, as making one takes microseconds."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self.size = size
+        self._bytes = torch.empty(size, dtype=torch.int8, device=device)
 
     def __missing__(self, span: Span) -> Tensor:
-        _, start, size, name = span
-        tensor, dtype = self.tensor, DTYPES[name]
-        start += self._start
-        if tensor.dtype == dtype:
-            view = tensor.as_strided((size // dtype.itemsize,), (1,), tensor.storage_offset() + start // dtype.itemsize)
-        else:
-            view = as_bytes(tensor).narrow(0, start, size).view(dtype)
         if len(self) == _MOST_VIEWS:
             self.clear()
-        self[span] = view
-        return view
+        return self.setdefault(span, view(self._bytes, span))
 
 
 class Pool:

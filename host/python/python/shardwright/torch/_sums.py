@@ -10,7 +10,8 @@ from shardwright.torch import _kernels
 from shardwright.torch._collectives import partial_dtype
 from shardwright.torch._group import Group
 from shardwright.torch._memory import Pool
-from shardwright.torch._schedule import Job, run
+from shardwright.torch._program import Job
+from shardwright.torch._schedule import run
 
 _BUCKET_BYTES = 32 << 20
 # In elements. Each total then starts as well aligned as a tensor of its own would.

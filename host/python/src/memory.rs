@@ -1,0 +1,60 @@
+//! The memory of tensors, which Python names by address and length.
+//!
+//! The module does not link to PyTorch, so it cannot check an address. Its only caller is the
+//! package's own `_backend`, which passes `data_ptr()` and `nbytes` of contiguous CPU tensors.
+
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+
+use pyo3::prelude::*;
+
+use crate::arguments::value_error;
+
+/// A run of bytes, with the object that keeps it allocated.
+#[derive(FromPyObject)]
+pub struct Memory(
+    #[allow(dead_code, reason = "it is only held")] Py<PyAny>,
+    usize,
+    usize,
+);
+
+impl Memory {
+    /// Refuses a tensor without storage, such as a parameter that FSDP2 has freed.
+    pub fn check(&self) -> PyResult<()> {
+        if self.1 == 0 && self.2 > 0 {
+            return Err(value_error("the tensor has no memory"));
+        }
+        Ok(())
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.1.max(other.1) < (self.1 + self.2).min(other.1 + other.2)
+    }
+
+    fn parts(&self) -> (*mut u8, usize) {
+        match NonNull::new(std::ptr::with_exposed_provenance_mut(self.1)) {
+            Some(start) => (start.as_ptr(), self.2),
+            None => (NonNull::dangling().as_ptr(), 0),
+        }
+    }
+}
+
+impl Deref for Memory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        let (start, len) = self.parts();
+        // SAFETY: the tensor that we hold owns these bytes, and `torch.distributed` forbids
+        // changing or freeing a tensor until its call has ended.
+        unsafe { std::slice::from_raw_parts(start, len) }
+    }
+}
+
+impl DerefMut for Memory {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        let (start, len) = self.parts();
+        // SAFETY: the tensor that we hold owns these bytes, `torch.distributed` forbids reading an
+        // output until its call has ended, and a call refuses an input that overlaps its output.
+        unsafe { std::slice::from_raw_parts_mut(start, len) }
+    }
+}
