@@ -102,7 +102,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wrappers", nargs="+", choices=["DDP", "FSDP2"], default=["DDP", "FSDP2"])
     parser.add_argument("--leaves", type=int, choices=range(RANKS, 65, RANKS), default=12)
-    parser.add_argument("--tokens", type=int, default=128)
+    parser.add_argument("--tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"

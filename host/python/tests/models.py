@@ -10,6 +10,15 @@ from torch.utils.checkpoint import checkpoint
 
 VOCABULARY, WIDTH = 23, 14
 
+# FSDP2 of PyTorch 2.6 is for accelerators only. To run on a CPU it needs two methods that have nothing to do, and a
+# copy that does not count as a change of the parameters.
+IS_EARLY_FSDP = not hasattr(torch.cpu.Stream, "record_event")
+if IS_EARLY_FSDP:
+    torch.cpu.Stream.record_event = lambda _: torch.cpu.Event()
+    torch.cpu.Stream.wait_event = lambda *_: None
+    split_copy = torch.split_with_sizes_copy
+    torch.split_with_sizes_copy = lambda *given, dim, out: split_copy(*given, dim=dim, out=[one.data for one in out])
+
 
 class Block(nn.Module):
     """A mixture of experts, in which a leaf uses only some."""

@@ -11,7 +11,7 @@ from torch.distributed.tensor import Shard
 
 import shardwright.torch as sw
 from harness import BACK_ENDS, assert_same_bits, mean, on_ranks, tree
-from models import Network, tokens, whole, wrap
+from models import IS_EARLY_FSDP, Network, tokens, whole, wrap
 
 STEPS = 2
 CLUSTERS = [("plain", 1), ("plain", 2), ("ddp", 3), ("fsdp", 1), ("fsdp", 3), ("hsdp", 4)]
@@ -138,8 +138,9 @@ def test_a_subgroup_trains_by_itself():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(("how", "ranks"), [("ddp", 2), ("fsdp", 3)])
 def test_activation_checkpointing(how, ranks, reentrant):
-    results = on_ranks(ranks, lambda _: with_leaves(wrap(Network(reentrant), how), 5))
-    assert_all_equal(results, reference(Network(reentrant), 5))
+    # The early FSDP2 does not gather a block for its second reentrant recomputation.
+    build = functools.partial(Network, reentrant, repeats=not (IS_EARLY_FSDP and reentrant))
+    assert_all_equal(on_ranks(ranks, lambda _: with_leaves(wrap(build(), how), 5)), reference(build(), 5))
 
 
 @pytest.mark.parametrize(("how", "ranks"), [("ddp", 3), ("fsdp", 2)])

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwright.torch as sw
 from harness import BACK_ENDS, GONE, assert_same_bits, on_ranks
-from models import Network, tokens, whole, wrap
+from models import IS_EARLY_FSDP, Network, tokens, whole, wrap
 
 
 def one_step(model, leaves):
@@ -36,6 +36,9 @@ def test_every_leaf_is_kept_by_one_rank(how):
 
 @pytest.mark.parametrize("how", ["ddp", "fsdp"])
 def test_stock_training_works_before_and_after_the_loop(how):
+    if how == "fsdp" and IS_EARLY_FSDP:
+        pytest.skip("this Gloo adds where FSDP2 asks it for a mean")
+
     def work(rank):
         model, found = wrap(nn.Linear(2, 1, bias=False), how), []
         leaves = sw.Leaves(model, 3)
