@@ -138,9 +138,10 @@ def test_a_subgroup_trains_by_itself():
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize(("how", "ranks"), [("ddp", 2), ("fsdp", 3)])
 def test_activation_checkpointing(how, ranks, reentrant):
-    # The early FSDP2 does not gather a block for its second reentrant recomputation.
-    build = functools.partial(Network, reentrant, repeats=not (IS_EARLY_FSDP and reentrant))
-    assert_all_equal(on_ranks(ranks, lambda _: with_leaves(wrap(build(), how), 5)), reference(build(), 5))
+    if how == "fsdp" and reentrant and IS_EARLY_FSDP:
+        pytest.skip("this FSDP2 calls CUDA after a reentrant checkpoint")
+    results = on_ranks(ranks, lambda _: with_leaves(wrap(Network(reentrant), how), 5))
+    assert_all_equal(results, reference(Network(reentrant), 5))
 
 
 @pytest.mark.parametrize(("how", "ranks"), [("ddp", 3), ("fsdp", 2)])

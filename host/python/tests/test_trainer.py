@@ -7,7 +7,7 @@ from torch.utils.data import IterableDataset
 
 import shardwright.torch as sw
 from harness import assert_same_bits, on_ranks
-from models import causal_lm
+from models import IS_EARLY_FSDP, causal_lm
 
 transformers = pytest.importorskip("transformers")
 from shardwright.transformers import Trainer  # noqa: E402
@@ -100,6 +100,8 @@ def alone(tmp_path_factory):
 
 @pytest.mark.parametrize(("how", "ranks"), [("ddp", 2), ("ddp", 3), ("transformers", 3), ("accelerate", 2)])
 def test_weights_and_logs_do_not_depend_on_the_ranks(how, ranks, alone, tmp_path):
+    if how == "transformers" and IS_EARLY_FSDP:
+        pytest.skip("transformers shards only on a later PyTorch")
     assert len(alone["logs"]) == 5
     assert_same_bits(launched(ranks, lambda: train(tmp_path, how)), [alone] * ranks)
 

@@ -180,6 +180,11 @@ class _Step:
         self._backward = BackwardPass()
         self._scalars: Bundle | None = None
         self._is_weighted = False
+        for ddp in wrappers.ddp:
+            # DDP would broadcast its buffers in the first forward pass, after we have noted their values.
+            if ddp.will_sync_module_buffers():
+                ddp._sync_buffers()
+            ddp.require_forward_param_sync = False
         self._buffers = Buffers(wrappers.model, self.rounds)
         self._sources: list[ShardedGradients | WholeGradient] = [
             *(ShardedGradients(units, self.rounds, accumulate) for units in wrappers.tied_units()),
