@@ -6,7 +6,7 @@
 
 use shardwright_topology::Device;
 
-use crate::network::{Price, Route};
+use crate::estimate::network::{Price, Route};
 use crate::volume::Volume;
 
 /// How gradients are summed when their bits must not depend on the cluster.

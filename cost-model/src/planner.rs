@@ -4,10 +4,10 @@ use core::ops::Range;
 
 use shardwright_topology::{Bytes, Cluster, Flops, Seconds};
 
-use crate::compute::Rates;
+use crate::estimate::compute::Rates;
+use crate::estimate::contents::Blocks;
+use crate::estimate::split::Split;
 use crate::model::Weights;
-use crate::split::Split;
-use crate::stages::Blocks;
 use crate::{
     Constant, Determinism, Estimate, Job, JobError, Layout, MemoryUse, Model, Precision, Profile,
     Rejection, Stages,

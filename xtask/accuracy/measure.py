@@ -180,7 +180,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description="Cross-validate the planner on measured runs.")
     parser.add_argument("runs", type=Path)
     parser.add_argument("--plot", type=Path, help="draw predicted against measured")
-    parser.add_argument("--fitted", type=Path, help="fit all runs, and write cost-model/src/fitted.rs here")
+    parser.add_argument("--fitted", type=Path, help="fit all runs, and write cost-model/src/profile/fitted.rs here")
     arguments = parser.parse_args()
     rows = [json.loads(line) for line in arguments.runs.read_text().splitlines() if line.strip()]
     if arguments.fitted:

@@ -4,7 +4,7 @@ mod calibration;
 mod carrying_out;
 mod conformance;
 mod deterministic;
-mod field_cases;
+mod divisibility;
 mod fitted_form;
 mod models;
 mod physics;

@@ -5,9 +5,9 @@ use alloc::vec::Vec;
 
 use shardwright_topology::Seconds;
 
-use crate::split::Split;
-use crate::stages::Blocks;
-use crate::time::Timer;
+use crate::estimate::contents::Blocks;
+use crate::estimate::split::Split;
+use crate::estimate::time::Timer;
 use crate::{Layout, PipelineSchedule, Planner, Rejection};
 
 /// One micro-batch going through one chunk, in one direction.

@@ -2,8 +2,8 @@
 
 use shardwright_topology::ParallelAxis::{Cp, Ep, Pp, Tp};
 
-use crate::network::{Price, Route};
-use crate::split::{HALF, Replicas, Split};
+use crate::estimate::network::{Price, Route};
+use crate::estimate::split::{HALF, Replicas, Split};
 use crate::{Experts, Precision, Zero};
 
 /// Seconds of communication in one layer's forward pass. The backward pass repeats each, and the

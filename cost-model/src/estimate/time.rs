@@ -2,11 +2,11 @@
 
 use shardwright_topology::{Bytes, Seconds};
 
-use crate::compute::{Compute, Forward};
-use crate::exchange::{DataParallel, LayerExchange};
-use crate::memory::Activations;
-use crate::split::{HALF, Split};
-use crate::stages::{Blocks, Contents, Parameters};
+use crate::estimate::compute::{Compute, Forward};
+use crate::estimate::contents::{Blocks, Contents, Parameters};
+use crate::estimate::exchange::{DataParallel, LayerExchange};
+use crate::estimate::memory::Activations;
+use crate::estimate::split::{HALF, Split};
 use crate::{Constant, Offload, Recompute, StepTime, Zero};
 
 /// Parameters a second that Adam updates on one device's share of a host's cores. Assumed.

@@ -2,7 +2,7 @@
 
 use shardwright_topology::Device;
 
-use crate::split::{HALF, Split};
+use crate::estimate::split::{HALF, Split};
 use crate::{Constant, Precision, Recompute};
 
 /// Seconds that a kernel takes to fill the device and drain again.

@@ -3,8 +3,8 @@
 use core::ops::Range;
 
 use crate::Stages;
+use crate::estimate::split::Split;
 use crate::model::Weights;
-use crate::split::Split;
 
 /// What one stage holds.
 #[derive(Clone, Copy)]

@@ -1,5 +1,16 @@
 //! What a layout costs.
 
+pub(crate) mod caveats;
+pub(crate) mod compute;
+pub(crate) mod contents;
+pub(crate) mod exchange;
+pub(crate) mod memory;
+pub(crate) mod network;
+pub(crate) mod split;
+pub(crate) mod time;
+#[cfg(feature = "alloc")]
+pub(crate) mod timeline;
+
 use shardwright_topology::{Bytes, Seconds};
 
 use crate::Layout;

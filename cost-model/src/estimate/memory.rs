@@ -2,8 +2,8 @@
 
 use shardwright_topology::Bytes;
 
-use crate::split::{HALF, Split};
-use crate::stages::{Blocks, Contents, Parameters};
+use crate::estimate::contents::{Blocks, Contents, Parameters};
+use crate::estimate::split::{HALF, Split};
 use crate::{Constant, MemoryUse, Offload, PipelineSchedule, Recompute, Zero};
 
 /// Master weights and Adam's two moments, in f32.

@@ -1,12 +1,14 @@
 //! The fastest layouts that fit and would start.
 
+pub(crate) mod space;
+
 use core::cmp::Ordering;
 
 use shardwright_topology::Bytes;
 
-use crate::compute::seconds_per_layer_flop;
-use crate::split::Split;
-use crate::stages::Blocks;
+use crate::estimate::compute::seconds_per_layer_flop;
+use crate::estimate::contents::Blocks;
+use crate::estimate::split::Split;
 use crate::{Estimate, Layout, Offload, Planner, Recompute, Rejection, Space};
 
 /// How a search went.

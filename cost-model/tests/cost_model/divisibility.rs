@@ -1,4 +1,4 @@
-//! Failures reported against other systems.
+//! Sizes that the degrees do not divide neatly: KV heads, fp8 blocks, device counts and experts.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use crate::models::{deepseek_v3, on_h100};
 use crate::{changed, layout};
 
 #[test]
-fn f5_a_rank_holds_a_whole_kv_head_when_tp_exceeds_them() {
+fn a_rank_holds_a_whole_kv_head_when_tp_exceeds_them() {
     let weights = |kv_heads| {
         let model = changed(Architecture::dense(1, 2048, 16, 8192, 1024), |model| {
             model.kv_heads = kv_heads
@@ -27,7 +27,7 @@ fn f5_a_rank_holds_a_whole_kv_head_when_tp_exceeds_them() {
 }
 
 #[test]
-fn f8_plans_leave_out_cuts_through_fp8_blocks() {
+fn plans_leave_out_cuts_through_fp8_blocks() {
     let dense = changed(Architecture::dense(4, 7168, 128, 18_432, 1024), |model| {
         model.head_dim = 128
     });
@@ -59,7 +59,7 @@ fn f8_plans_leave_out_cuts_through_fp8_blocks() {
 }
 
 #[test]
-fn f9_awkward_device_counts() {
+fn device_counts_with_odd_factors_still_get_plans() {
     let model = changed(Architecture::dense(28, 896, 28, 3584, 32_000), |model| {
         model.kv_heads = 4
     });
@@ -89,7 +89,7 @@ fn f9_awkward_device_counts() {
 }
 
 #[test]
-fn f20_experts_have_their_own_divisors() {
+fn experts_have_their_own_divisors() {
     let mut model = Architecture::dense(32, 4096, 32, 14_336, 32_000);
     (model.kv_heads, model.experts) = (8, Some(Experts::routed(8, 2, 14_336)));
     let planner = on_h100(model, Job::bf16(8, 4096, 8));

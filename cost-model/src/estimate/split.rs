@@ -4,7 +4,7 @@ use shardwright_topology::ParallelAxis::{self, Cp, Dp, Ep, Pp, Tp};
 use shardwright_topology::factor::gcd;
 use shardwright_topology::order;
 
-use crate::rejection::divide;
+use crate::rules::rejection::divide;
 use crate::{ContextExchange, Layout, Offload, Planner, Rejection};
 
 /// Bytes of a weight or an activation.

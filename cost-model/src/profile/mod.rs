@@ -1,5 +1,9 @@
 //! The constants that describe a framework.
 
+pub(crate) mod calibrate;
+mod fitted;
+pub(crate) mod framework;
+
 use core::fmt;
 use core::ops::RangeInclusive;
 
@@ -118,7 +122,7 @@ impl Profile {
     pub fn of(framework: Framework) -> Self {
         Self {
             framework,
-            values: crate::fitted::values(framework),
+            values: fitted::values(framework),
         }
     }
 

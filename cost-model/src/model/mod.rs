@@ -1,5 +1,7 @@
 //! A checked architecture, and its parameter counts.
 
+pub(crate) mod architecture;
+
 use core::fmt;
 
 use shardwright_topology::{AttentionKind, Elements};

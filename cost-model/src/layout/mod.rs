@@ -1,5 +1,7 @@
 //! The choices that split a job over its devices.
 
+pub(crate) mod stages;
+
 use core::fmt;
 
 named_enum! {

@@ -4,9 +4,9 @@ use core::num::NonZeroU32;
 
 use shardwright_topology::{Bytes, factor};
 
+use crate::estimate::contents::Blocks;
+use crate::estimate::split::Split;
 use crate::rules::check_tp;
-use crate::split::Split;
-use crate::stages::Blocks;
 use crate::{
     ContextExchange, Framework, Layout, Offload, PipelineSchedule, Planner, Recompute, Rejection,
     Stages, Zero,

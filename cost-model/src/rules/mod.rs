@@ -1,7 +1,9 @@
 //! What a framework insists on before it starts.
 
-use crate::rejection::divide;
-use crate::split::Split;
+pub(crate) mod rejection;
+
+use crate::estimate::split::Split;
+use crate::rules::rejection::divide;
 use crate::{
     ContextExchange, Framework, Layout, Model, Offload, PipelineSchedule, Recompute, Rejection,
     Stages, Zero,
