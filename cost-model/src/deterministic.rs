@@ -118,8 +118,8 @@ impl Determinism {
         let (of_rank, of_server) = self.partial_sums(servers, route.per_server, micro_batches);
         let (mut price, gathers) = (Price::default(), f64::from(to_all));
         for hop in route.hops() {
-            // Ranks exchange directly, one round for each other server, and the two levels run side
-            // by side.
+            // Ranks exchange directly, one round for each other server. An executor queues all
+            // exchanges on one stream, so the levels take turns, where a vendor's run side by side.
             let inside = hop.outer <= route.per_server;
             let peers =
                 f64::from(hop.outer - hop.inner) / f64::from(hop.inner.min(route.per_server));
@@ -128,9 +128,7 @@ impl Determinism {
                 false => (peers / f64::from(route.size), peers, of_server),
             };
             price.latency += (1.0 + gathers) * rounds * hop.link.latency;
-            price.per_byte = price
-                .per_byte
-                .max((sums + gathers) * share * hop.link.per_byte);
+            price.per_byte += (sums + gathers) * share * hop.link.per_byte;
         }
         // Operands land in scratch and are added in a pass of their own, which a ring folds into
         // its transfers.

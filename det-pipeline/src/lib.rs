@@ -27,6 +27,8 @@ mod groups;
 #[cfg(feature = "alloc")]
 mod listing;
 #[cfg(feature = "alloc")]
+pub mod queueing;
+#[cfg(feature = "alloc")]
 mod timeline;
 #[cfg(feature = "alloc")]
 mod verify;

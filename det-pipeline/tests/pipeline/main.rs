@@ -7,6 +7,7 @@ mod costs;
 mod damage;
 mod field_cases;
 mod invariance;
+mod lockstep;
 mod oracle;
 mod refusals;
 mod rooted_and_pairwise;

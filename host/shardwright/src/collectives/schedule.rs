@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, bail, ensure};
 use shardwright_config_io::ClusterConfig;
 use shardwright_config_io::input::{parse_count, parse_size};
+use shardwright_det_pipeline::queueing::Queueing;
 use shardwright_det_pipeline::{
     Access, DType, Form, Job, LoweredListing, Partition, ScheduleListing, Shape,
 };
@@ -61,6 +62,10 @@ pub struct Args {
     /// The preset or TOML file whose links time the trace [default: the layout's, or ascend-a2]
     #[arg(long, value_name = "CLUSTER")]
     cluster: Option<PathBuf>,
+    /// How exchanges become calls of HCCL, as the trace shows them. When given, --verify also
+    /// proves that they end under HCCL's operator retry [default: collectives]
+    #[arg(long, value_parser = one_of(Queueing::ALL, Queueing::name))]
+    queueing: Option<Queueing>,
     /// How ranks reach each other's data
     #[arg(long, value_enum, default_value = "messages")]
     transport: Transport,
@@ -230,10 +235,14 @@ impl Args {
         group: Option<&Group>,
     ) -> anyhow::Result<Answer> {
         let mut findings = self.findings(group);
-        findings.verdict = self.needs_all_ranks().then(|| listing.verify());
+        findings.verdict = match self.queueing {
+            Some(queueing) if self.verify => Some(listing.verify_lockstep(queueing)),
+            _ => self.needs_all_ranks().then(|| listing.verify()),
+        };
         if let (Some(path), Some(Ok(()))) = (&self.trace, &findings.verdict) {
             let usual = ClusterConfig::load(USUAL_CLUSTER)?;
-            trace::write(path, &listing, cluster.unwrap_or(&usual), self.rank)
+            let queued = listing.queued(self.queueing.unwrap_or_default())?;
+            trace::write(path, &queued, cluster.unwrap_or(&usual), self.rank)
                 .with_context(|| path.display().to_string())?;
         }
         findings.show_whole(out, listing)

@@ -88,6 +88,17 @@ fn a_stored_schedule_is_verified_again_and_a_damaged_one_is_a_negative_answer() 
 }
 
 #[test]
+fn a_proof_under_operator_retry_finds_the_batch_that_deadlocks() {
+    let line =
+        "schedule all-reduce --servers 2 --per-server 2 --elements 256Ki --verify --queueing";
+    let status = |queueing| run(Path::new("."), &format!("{line} {queueing}")).0;
+    assert_eq!(
+        ["collectives", "by-distance", "one-batch"].map(status),
+        [0, 0, 1]
+    );
+}
+
+#[test]
 fn a_trace_has_a_lane_for_each_stream_and_follows_the_links() {
     let folder = tempfile::tempdir().unwrap();
     let end_on = |cluster: &str| {
