@@ -23,7 +23,7 @@ fn listing(servers: [(&str, [u32; 2]); 2]) -> String {
 }
 
 #[test]
-fn f22_rank_tables() {
+fn interleaved_servers_can_be_read_but_not_run() {
     let text = listing([("a", [0, 2]), ("b", [1, 3])]);
     let table = parse(&text).unwrap();
     assert_eq!(
@@ -138,6 +138,111 @@ fn unsound_tables_are_refused_with_the_cause() {
         RankTable::new(vec![RankServer::new("a", vec![])]),
         "has no device",
     );
+}
+
+/// Three servers of one device each, in two super-pods.
+fn with_fail_over() -> Value {
+    let server = |rank: u32| {
+        json!({"server_id": format!("s{rank}"), "device": [{
+            "device_id": "0", "rank_id": rank.to_string(), "super_device_id": (rank % 2).to_string(),
+            "device_ip": format!("192.0.2.{rank},198.51.100.{rank}"), "device_port": "16666",
+            "backup_device_ip": format!("192.0.2.{}", rank ^ 1), "backup_device_port": "16667", "host_port": "16668",
+        }]})
+    };
+    json!({
+        "status": "completed", "version": "1.2", "server_count": "3", "server_list": [server(0), server(1), server(2)],
+        "super_pod_list": [pod("a", &[0, 1]), pod("b", &[2])],
+    })
+}
+
+fn pod(id: &str, servers: &[u32]) -> Value {
+    let list: Value = servers
+        .iter()
+        .map(|server| json!({"server_id": format!("s{server}")}))
+        .collect();
+    json!({"super_pod_id": id, "server_list": list})
+}
+
+#[test]
+fn several_addresses_and_fail_over_fields_are_written_back() {
+    let written = parse(&with_fail_over().to_string())
+        .unwrap()
+        .to_json()
+        .unwrap();
+    assert_eq!(from_str::<Value>(&written).unwrap(), with_fail_over());
+}
+
+#[test]
+fn what_hccl_refuses_is_refused_and_never_written() {
+    for (pointer, value, cause) in [
+        (
+            "/server_list/2/device/0/device_ip",
+            json!("198.51.100.0"),
+            "198.51.100.0 is repeated, for ranks 0 and 2",
+        ),
+        (
+            "/server_list/1/device/0/device_ip",
+            json!("2001:db8::1"),
+            "IPv4 and IPv6 are mixed",
+        ),
+        (
+            "/server_list/1/device/0/super_device_id",
+            json!(""),
+            "rank 1 is in a super-pod and has no super_device_id",
+        ),
+        (
+            "/server_list/1/device/0/super_device_id",
+            json!("0"),
+            "super_device_id 0 is repeated in super-pod \"a\"",
+        ),
+        (
+            "/super_pod_list",
+            json!([pod("a", &[0, 1])]),
+            "server \"s2\" is in no super-pod",
+        ),
+    ] {
+        let mut text = with_fail_over();
+        *text.pointer_mut(pointer).unwrap() = value;
+        let table = parse(&text.to_string()).unwrap();
+        assert_refused(table.check(), cause);
+        assert_refused(table.to_json(), cause);
+    }
+    let mut text = with_fail_over();
+    text["super_pod_list"] = json!([pod("a", &[0, 2]), pod("b", &[1])]);
+    text["server_list"][2]["device"][0]["super_device_id"] = json!("2");
+    assert_refused(
+        parse(&text.to_string()).unwrap().check(),
+        "super-pods interleave: rank 2",
+    );
+}
+
+#[test]
+fn the_older_template_gives_the_same_table() {
+    let instance = |rank: u32| {
+        let server = ["a", "b"][rank as usize / 2];
+        json!({"rank_id": rank.to_string(), "server_id": server, "devices": [{"device_id": rank.to_string()}]})
+    };
+    let group = json!({"instance_count": "4", "instance_list": ([2, 0, 3, 1].map(instance))});
+    let text =
+        json!({"status": "completed", "group_count": "1", "group_list": [group]}).to_string();
+    assert_eq!(
+        parse(&text).unwrap(),
+        parse(&listing([("a", [0, 1]), ("b", [2, 3])])).unwrap()
+    );
+    assert_refused(
+        parse(&text.replace("\"4\"", "\"5\"")),
+        "instance_count is 5, but instance_list has 4",
+    );
+    assert_refused(
+        parse(&text.replace("rank_id", "pod_name")),
+        "instance_list[0], rank_id is missing",
+    );
+}
+
+#[test]
+fn a_table_of_prefill_and_decode_devices_is_named_as_such() {
+    let text = json!({"version": "1.2", "status": "completed", "prefill_device_list": [], "decode_device_list": []});
+    assert_refused(parse(&text.to_string()), "vllm-ascend's table");
 }
 
 proptest! {

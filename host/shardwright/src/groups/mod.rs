@@ -80,6 +80,7 @@ impl Command {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
         let Self::Groups(args) = self;
         let table = args.rank_table.as_ref().map(RankTable::read).transpose()?;
+        table.as_ref().map(RankTable::check).transpose()?;
         let cluster = args.cluster.as_ref().map(ClusterConfig::load).transpose()?;
         let saved = args
             .saved_layout

@@ -86,7 +86,19 @@ fn each_group_has_its_own_link() {
 }
 
 #[test]
-fn f22_an_interleaved_table_places_the_ranks_and_warns() {
+fn a_table_that_hccl_refuses_for_its_addresses_is_refused() {
+    let devices =
+        [0, 1].map(|rank| json!({"device_id": rank, "rank_id": rank, "device_ip": "192.0.2.1"}));
+    let table = json!({"status": "completed", "version": "1.0", "server_list": [{"server_id": "a", "device": devices}]});
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, table.to_string()).unwrap();
+    let output = groups(&format!("--rank-table {}", file.path().display()));
+    assert_eq!(output.status.code(), Some(2));
+    assert!(String::from_utf8_lossy(&output.stderr).contains("192.0.2.1 is repeated"));
+}
+
+#[test]
+fn an_interleaved_table_places_the_ranks_and_warns() {
     let list = [[1, 3], [0, 2]].map(|ranks| json!({"server_id": ranks[0], "device": ranks.map(|rank| json!({"device_id": rank, "rank_id": rank}))}));
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(
