@@ -150,6 +150,12 @@ enums! {
         ACL_RT_MEMCPY_SDMA_AUTOMATIC_MIN = 12,
         ACL_RT_MEMCPY_SDMA_AUTOMATIC_EQUAL = 13,
     }
+    /// What floating-point arithmetic does when it overflows.
+    aclrtFloatOverflowMode {
+        ACL_RT_OVERFLOW_MODE_SATURATION = 0,
+        ACL_RT_OVERFLOW_MODE_INFNAN = 1,
+        ACL_RT_OVERFLOW_MODE_UNDEF = 2,
+    }
     /// Whether an event has been reached.
     aclrtEventRecordedStatus {
         ACL_EVENT_RECORDED_STATUS_NOT_READY = 0,

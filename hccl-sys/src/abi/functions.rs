@@ -124,6 +124,7 @@ functions! {
     fn aclrtSetDevice(deviceId: i32) -> aclError;
     fn aclrtGetDevice(deviceId: *mut i32) -> aclError;
     fn aclrtResetDevice(deviceId: i32) -> aclError;
+    fn aclrtGetDeviceSatMode(mode: *mut aclrtFloatOverflowMode) -> aclError;
     fn aclrtSynchronizeDevice() -> aclError;
     fn aclrtGetCurrentContext(context: *mut aclrtContext) -> aclError;
     fn aclrtSetCurrentContext(context: aclrtContext) -> aclError;

@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 use std::rc::Rc;
 
 use super::error::release;
-use super::stream::{Resource, User};
+use super::ownership::{Resource, Users};
 use super::{Device, Error};
 use crate::{ACL_MEM_MALLOC_HUGE_FIRST, ACL_MEMCPY_DEVICE_TO_HOST, ACL_MEMCPY_HOST_TO_DEVICE};
 
@@ -18,7 +18,7 @@ pub(super) struct Allocation {
     pointer: *mut c_void,
     size: usize,
     is_ours: bool,
-    user: User,
+    users: Users,
     device: Device,
 }
 
@@ -66,7 +66,7 @@ impl Device {
             pointer,
             size,
             is_ours,
-            user: User::default(),
+            users: Users::default(),
             device: self.clone(),
         }))
     }
@@ -86,11 +86,11 @@ impl DeviceBuffer {
     /// Waits for the work queued on the buffer, then overwrites it.
     ///
     /// # Errors
-    /// If `bytes` has another size, or that work or the copy fails.
+    /// If `bytes` has another size, that work or the copy fails, or the buffer was in a call that failed and
+    /// that call's communicator still exists.
     pub fn write(&mut self, bytes: &[u8]) -> Result<(), Error> {
         self.expect("buffer", bytes.len() as u64)?;
-        self.0.user.is_abandoned.set(false);
-        self.0.user.wait()?;
+        self.0.users.wait_to_overwrite()?;
         // SAFETY: the sizes are equal, and no work is queued on the buffer.
         unsafe { self.0.device.copy_in(self.as_raw(), bytes) }
     }
@@ -100,7 +100,7 @@ impl DeviceBuffer {
     /// # Errors
     /// If that work or the copy fails.
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
-        self.0.user.wait()?;
+        self.0.users.wait()?;
         // SAFETY: the buffer has this size, and no work is queued on it.
         unsafe { self.0.device.copy_out(self.as_raw(), self.0.size) }
     }
@@ -153,8 +153,8 @@ impl Device {
 }
 
 impl Resource for Allocation {
-    fn user(&self) -> &User {
-        &self.user
+    fn users(&self) -> &Users {
+        &self.users
     }
 }
 

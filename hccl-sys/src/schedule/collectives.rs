@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use shardwright_det_pipeline::{DType, Op};
 
-use super::stream::{Queue, Resource};
+use super::ownership::Resource;
+use super::stream::Queue;
 use super::types::{hccl_op, hccl_type};
 use super::{Communicator, DeviceBuffer, Error, Stream};
 use crate::{HCCL_DATA_TYPE_INT8 as BYTES, Library};
@@ -17,7 +18,7 @@ use crate::{HCCL_DATA_TYPE_INT8 as BYTES, Library};
 )]
 impl Communicator {
     /// Writes the reduction of every rank's `input` to `output`.
-    pub fn all_reduce(
+    pub fn all_reduce_vendor_order(
         &mut self,
         input: &DeviceBuffer,
         output: &mut DeviceBuffer,
@@ -36,13 +37,13 @@ impl Communicator {
         self.enqueue(&[input, output], stream, |library, queue| unsafe {
             call!(
                 library,
-                HcclAllReduce(from, to, count, dtype, op, comm, queue.lane(0))
+                HcclAllReduce(from, to, count, dtype, op, comm, queue.lane_for_peers())
             )
         })
     }
 
     /// Writes this rank's equal share of the reduction of every rank's `input` to `output`.
-    pub fn reduce_scatter(
+    pub fn reduce_scatter_vendor_order(
         &mut self,
         input: &DeviceBuffer,
         output: &mut DeviceBuffer,
@@ -61,9 +62,39 @@ impl Communicator {
         self.enqueue(&[input, output], stream, |library, queue| unsafe {
             call!(
                 library,
-                HcclReduceScatter(from, to, count, dtype, op, comm, queue.lane(0))
+                HcclReduceScatter(from, to, count, dtype, op, comm, queue.lane_for_peers())
             )
         })
+    }
+
+    /// The earlier name of [`all_reduce_vendor_order`](Self::all_reduce_vendor_order).
+    #[deprecated(
+        note = "its bits depend on the cluster: say so with `all_reduce_vendor_order`, or keep them with `all_reduce_canonical`"
+    )]
+    pub fn all_reduce(
+        &mut self,
+        input: &DeviceBuffer,
+        output: &mut DeviceBuffer,
+        dtype: DType,
+        op: Op,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        self.all_reduce_vendor_order(input, output, dtype, op, stream)
+    }
+
+    /// The earlier name of [`reduce_scatter_vendor_order`](Self::reduce_scatter_vendor_order).
+    #[deprecated(
+        note = "its bits depend on the cluster: say so with `reduce_scatter_vendor_order`, or keep them with `execute`"
+    )]
+    pub fn reduce_scatter(
+        &mut self,
+        input: &DeviceBuffer,
+        output: &mut DeviceBuffer,
+        dtype: DType,
+        op: Op,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        self.reduce_scatter_vendor_order(input, output, dtype, op, stream)
     }
 
     /// Joins every rank's `input` in `output`.
@@ -79,7 +110,7 @@ impl Communicator {
         self.enqueue(&[input, output], stream, |library, queue| unsafe {
             call!(
                 library,
-                HcclAllGather(from, to, input.size(), BYTES, comm, queue.lane(0))
+                HcclAllGather(from, to, input.size(), BYTES, comm, queue.lane_for_peers())
             )
         })
     }
@@ -104,7 +135,7 @@ impl Communicator {
                     BYTES,
                     root,
                     self.as_raw(),
-                    queue.lane(0)
+                    queue.lane_for_peers()
                 )
             )
         })
@@ -123,7 +154,7 @@ impl Communicator {
                     BYTES,
                     to,
                     self.as_raw(),
-                    queue.lane(0)
+                    queue.lane_for_peers()
                 )
             )
         })
@@ -147,7 +178,7 @@ impl Communicator {
                     BYTES,
                     from,
                     self.as_raw(),
-                    queue.lane(0)
+                    queue.lane_for_peers()
                 )
             )
         })
@@ -157,7 +188,7 @@ impl Communicator {
     pub fn barrier(&mut self, stream: &Stream) -> Result<(), Error> {
         // SAFETY: both handles are live.
         self.enqueue(&[], stream, |library, queue| unsafe {
-            call!(library, HcclBarrier(self.as_raw(), queue.lane(0)))
+            call!(library, HcclBarrier(self.as_raw(), queue.lane_for_peers()))
         })
     }
 
@@ -170,10 +201,17 @@ impl Communicator {
         let buffers = buffers
             .iter()
             .map(|buffer| buffer.0.clone() as Rc<dyn Resource>);
-        stream.enqueue(
-            buffers.chain([self.handle.clone() as Rc<dyn Resource>]),
-            |queue| work(queue.device.library(), queue),
-        )
+        let teams = self
+            .prepared
+            .iter()
+            .flat_map(|prepared| prepared.teams())
+            .map(|(_, team)| team);
+        let communicators = teams
+            .chain([self])
+            .map(|communicator| communicator.handle.clone() as Rc<dyn Resource>);
+        stream.enqueue(buffers.chain(communicators), |queue| {
+            work(queue.device.library(), queue)
+        })
     }
 
     fn check_peer(&self, peer: u32) -> Result<(), Error> {
@@ -188,7 +226,7 @@ impl Communicator {
     }
 }
 
-fn elements(buffer: &DeviceBuffer, dtype: DType) -> Result<u64, Error> {
+pub(super) fn elements(buffer: &DeviceBuffer, dtype: DType) -> Result<u64, Error> {
     match buffer.size() {
         size if size.is_multiple_of(dtype.size()) => Ok(size / dtype.size()),
         size => Err(Error::Invalid(format!(

@@ -1,102 +1,16 @@
 //! Making and owning communicators.
 
-use std::ffi::{CString, c_char};
+use std::cell::RefCell;
+use std::ffi::CString;
 use std::path::Path;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
-use shardwright_comm_groups::ExpansionMode;
-
 use super::error::release;
-use super::stream::{Resource, User};
-use super::{Device, Error};
+use super::links::Prepared;
+use super::ownership::{Resource, Users};
+use super::{Config, Device, Error, Queueing};
 use crate::abi::*;
-
-/// How repeatable HCCL's own collectives are. Our schedules do not depend on it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Determinism {
-    /// The fastest algorithm.
-    Off = 0,
-    /// The same bits from run to run.
-    Repeatable = 1,
-    /// A fixed order, where the hardware has one.
-    Strict = 2,
-}
-
-/// Settings of a new communicator. What is not set comes from HCCL's environment variables.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Config {
-    buffer_mib: Option<u32>,
-    determinism: Option<Determinism>,
-    mode: ExpansionMode,
-    name: String,
-}
-
-impl Config {
-    /// Sets the size of the staging buffer. The communicator takes twice that.
-    pub fn with_buffer_mib(self, mib: u32) -> Self {
-        Self {
-            buffer_mib: Some(mib),
-            ..self
-        }
-    }
-
-    /// Sets the determinism of HCCL's own collectives.
-    pub fn with_determinism(self, determinism: Determinism) -> Self {
-        Self {
-            determinism: Some(determinism),
-            ..self
-        }
-    }
-
-    /// Sets where operations are planned.
-    pub fn with_mode(self, mode: ExpansionMode) -> Self {
-        Self { mode, ..self }
-    }
-
-    /// Sets a name of up to 127 bytes that no other communicator has.
-    pub fn with_name(self, name: impl Into<String>) -> Self {
-        Self {
-            name: name.into(),
-            ..self
-        }
-    }
-
-    pub(super) fn to_raw(&self, device: &Device) -> Result<HcclCommConfig, Error> {
-        // SAFETY: it takes nothing.
-        let capability = unsafe { device.library().HcclGetCommConfigCapability() }.unwrap_or(0);
-        let mut raw = HcclCommConfig::new(capability);
-        if self.buffer_mib == Some(0) {
-            return Err(Error::Invalid(
-                "a communicator's buffer needs at least 1 MiB".into(),
-            ));
-        }
-        if self.name.len() >= raw.hcclCommName.len() || self.name.contains('\0') {
-            return Err(Error::Invalid(format!(
-                "{:?} is no communicator name: use up to 127 bytes and no NUL",
-                self.name
-            )));
-        }
-        if self.mode != ExpansionMode::Default
-            && capability <= HCCL_COMM_CONFIG_OP_EXPANSION_MODE.0.unsigned_abs()
-        {
-            return Err(Error::Invalid(
-                "this HCCL is too old to give a communicator its own expansion mode".into(),
-            ));
-        }
-        raw.hcclBufferSize = self.buffer_mib.unwrap_or(raw.hcclBufferSize);
-        raw.hcclDeterministic = self
-            .determinism
-            .map_or(raw.hcclDeterministic, |level| level as u32);
-        raw.hcclOpExpansionMode = self.mode.code();
-        for (slot, byte) in raw.hcclCommName.iter_mut().zip(self.name.bytes()) {
-            *slot = c_char::from_ne_bytes([byte]);
-        }
-        Ok(raw)
-    }
-}
 
 /// One rank's handle on a group of devices. It is destroyed once this is dropped and no queued work uses it.
 ///
@@ -108,13 +22,20 @@ pub struct Communicator {
     rank: u32,
     ranks: u32,
     name: String,
+    pub(super) queueing: Queueing,
+    pub(super) is_fully_linked: bool,
+    pub(super) prepared: Vec<Prepared>,
 }
 
-#[derive(Debug)]
+/// The global communicator that another was cut from, and the ranks that its members have there.
+type Parent = (Rc<Handle>, Vec<u32>);
+
 pub(super) struct Handle {
     raw: HcclComm,
-    user: User,
-    pub parent: Option<Rc<Handle>>,
+    users: Users,
+    late_targets: RefCell<Vec<Rc<dyn Resource>>>,
+    is_borrowed: bool,
+    pub parent: Option<Parent>,
     pub device: Device,
 }
 
@@ -143,10 +64,11 @@ impl Communicator {
                 HcclCommInitRootInfoConfig(ranks, root, rank, &config, &mut raw)
             )
         }?;
-        Self::adopt(device, raw, None)
+        Self::adopt(device, raw, None, false)?.connected()
     }
 
-    /// Joins the ranks of a rank table, and blocks until all have come.
+    /// Joins the ranks of a rank table, and blocks until all have come. A device has one such communicator
+    /// at a time; if a framework holds it, [borrow](Self::borrow_raw) that.
     ///
     /// # Errors
     /// If the file is missing or HCCL refuses it, as it does when servers' ranks interleave; or as for root info.
@@ -174,18 +96,76 @@ impl Communicator {
                 HcclCommInitClusterInfoConfig(path.as_ptr(), rank, &mut config, &mut raw)
             )
         }?;
-        Self::adopt(device, raw, None)
+        Self::adopt(device, raw, None, false)?.connected()
     }
 
-    /// Takes a handle that HCCL has just returned.
-    pub(super) fn adopt(
+    /// Wraps a communicator that something else owns, such as a framework's. It is never destroyed
+    /// here. All its ranks call this together, as it makes the links that schedules need.
+    ///
+    /// Only a global communicator can be cut into teams, so this one starts out queueing
+    /// [by distance](Queueing::ByDistance).
+    ///
+    /// # Errors
+    /// If HCCL does not know the handle, or a rank does not come in time.
+    ///
+    /// # Safety
+    /// `raw` is a communicator of this device. It stays valid, and its owner has no work under way on
+    /// it but on the streams that are passed here, until the result and those streams are dropped.
+    pub unsafe fn borrow_raw(device: &Device, raw: HcclComm) -> Result<Self, Error> {
+        let mut borrowed = Self::adopt(device, raw, None, true)?;
+        borrowed.set_queueing(Queueing::ByDistance);
+        borrowed.connected()
+    }
+
+    /// A communicator for some `members` of this one, this rank among them. They all give the same `id`.
+    pub(super) fn cut(&self, members: &[u32], id: u64, config: &Config) -> Result<Self, Error> {
+        let place = members
+            .iter()
+            .position(|&member| member == self.rank)
+            .expect("a member") as u32;
+        // HCCL only cuts from a global communicator.
+        let (global, mut ranks) = match &self.handle.parent {
+            Some((global, ranks)) => (
+                global,
+                members
+                    .iter()
+                    .map(|&member| ranks[member as usize])
+                    .collect(),
+            ),
+            None => (&self.handle, members.to_vec()),
+        };
+        let device = &self.handle.device;
+        let mut config = config.to_raw(device)?;
+        let (size, mut parent, mut raw) = (ranks.len() as u32, global.raw, null_mut());
+        // SAFETY: the parent is live, the list has `size` ranks, and it writes one handle.
+        unsafe {
+            call!(
+                device.library(),
+                HcclCreateSubCommConfig(
+                    &mut parent,
+                    size,
+                    ranks.as_mut_ptr(),
+                    id,
+                    place,
+                    &mut config,
+                    &mut raw
+                )
+            )
+        }?;
+        Self::adopt(device, raw, Some((global.clone(), ranks)), false)?.connected()
+    }
+
+    fn adopt(
         device: &Device,
         raw: HcclComm,
-        parent: Option<Rc<Handle>>,
+        parent: Option<Parent>,
+        is_borrowed: bool,
     ) -> Result<Self, Error> {
         let handle = Rc::new(Handle {
             raw,
-            user: User::default(),
+            users: Users::default(),
+            late_targets: RefCell::default(),
+            is_borrowed,
             parent,
             device: device.clone(),
         });
@@ -207,7 +187,18 @@ impl Communicator {
             rank,
             ranks,
             name,
+            queueing: Queueing::default(),
+            is_fully_linked: false,
+            prepared: Vec::new(),
         })
+    }
+
+    /// Chooses how schedules hand their exchanges to HCCL. All ranks must choose alike.
+    ///
+    /// The default uses HCCL's own all-to-all and all-gather. For that, the first schedule of a shape
+    /// cuts up to two more communicators, each of which takes 128 MiB of the device.
+    pub fn set_queueing(&mut self, queueing: Queueing) {
+        self.queueing = queueing;
     }
 
     /// This rank.
@@ -243,14 +234,32 @@ impl Communicator {
 }
 
 impl Resource for Handle {
-    fn user(&self) -> &User {
-        &self.user
+    fn users(&self) -> &Users {
+        &self.users
+    }
+
+    fn late_targets(&self) -> Option<&RefCell<Vec<Rc<dyn Resource>>>> {
+        Some(&self.late_targets)
+    }
+}
+
+impl std::fmt::Debug for Handle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.raw.fmt(f)
     }
 }
 
 impl Drop for Handle {
     fn drop(&mut self) {
         // SAFETY: a stream with work on it, or a communicator cut from it, would still hold it.
-        release(|| unsafe { call!(self.device.library(), HcclCommDestroy(self.raw)) });
+        let is_gone = !self.is_borrowed
+            && release(|| unsafe { call!(self.device.library(), HcclCommDestroy(self.raw)) });
+        for buffer in self.late_targets.take() {
+            if is_gone {
+                buffer.users().late_writers.update(|count| count - 1);
+            } else {
+                std::mem::forget(buffer);
+            }
+        }
     }
 }

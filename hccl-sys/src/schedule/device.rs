@@ -5,11 +5,14 @@ use std::ptr::null;
 use std::rc::{Rc, Weak};
 use std::time::Duration;
 
-use shardwright_det_pipeline::DType;
+use shardwright_det_pipeline::{DType, Op};
 
 use super::error::{release, text};
 use super::{Error, types};
-use crate::{ACL_ERROR_REPEAT_INITIALIZE, HcclRootInfo, Library};
+use crate::{
+    ACL_ERROR_REPEAT_INITIALIZE, ACL_RT_OVERFLOW_MODE_INFNAN, ACL_RT_OVERFLOW_MODE_UNDEF,
+    HcclRootInfo, Library,
+};
 
 thread_local!(static CURRENT: RefCell<Weak<Binding>> = const { RefCell::new(Weak::new()) });
 
@@ -77,7 +80,8 @@ impl Device {
         &self.0.chip
     }
 
-    /// Sets how long any wait for a stream may last: ten minutes at first, and at most 24 days.
+    /// Sets how long any wait for a stream may last: ten minutes at first, and at most 24 days. Set one above half an
+    /// hour before making communicators, which are told of it then.
     pub fn set_timeout(&self, timeout: Duration) {
         self.0
             .timeout_ms
@@ -86,12 +90,50 @@ impl Device {
 
     /// Whether the device itself can add elements of this type, and take their minimum and maximum.
     pub fn can_reduce(&self, dtype: DType) -> bool {
-        let model = self.chip().strip_prefix("Ascend910");
-        let is_first_generation =
-            matches!(model, Some("" | "A" | "B" | "ProA" | "ProB" | "PremiumA"));
-        self.library().has("aclrtReduceAsync")
-            && types::reducible_type(dtype).is_some()
-            && (dtype == DType::F32 || !is_first_generation)
+        Op::ALL.iter().all(|&op| self.can_combine(dtype, op))
+    }
+
+    /// Whether the device itself gives the promised bits for one step of this reduction. It never
+    /// does for floats while it [saturates](Self::saturates).
+    pub fn can_combine(&self, dtype: DType, op: Op) -> bool {
+        let adds = matches!(op, Op::Sum | Op::Mean);
+        let chip_can = if self.is_first_910() {
+            adds && dtype == DType::F32
+        } else if self.is_310() {
+            adds && matches!(dtype, DType::F32 | DType::F16 | DType::I16)
+        } else {
+            types::reducible_type(dtype).is_some()
+        };
+        chip_can
+            && self.library().has("aclrtReduceAsync")
+            && !(dtype.is_float() && self.saturates())
+    }
+
+    /// Whether the device turns infinities into the largest finite value, and NaNs into zero. A
+    /// framework can change this at any time, so it is asked anew. If the runtime will not say, only
+    /// chips that start out with infinities and NaNs are taken to keep them.
+    pub fn saturates(&self) -> bool {
+        let mut mode = ACL_RT_OVERFLOW_MODE_UNDEF;
+        // SAFETY: it writes one mode.
+        match unsafe { call!(self.library(), aclrtGetDeviceSatMode(&mut mode)) } {
+            Err(Error::Load(_)) => self.is_first_910() || self.is_310(),
+            asked => asked.is_err() || mode != ACL_RT_OVERFLOW_MODE_INFNAN,
+        }
+    }
+
+    fn is_first_910(&self) -> bool {
+        matches!(
+            self.chip().strip_prefix("Ascend910"),
+            Some("" | "A" | "B" | "ProA" | "ProB" | "PremiumA")
+        )
+    }
+
+    fn is_310(&self) -> bool {
+        self.chip().starts_with("Ascend310")
+    }
+
+    pub(super) fn has_batches(&self) -> bool {
+        !self.is_310()
     }
 
     /// Makes this rank the meeting point of a new communicator. Carry the result to the other ranks.

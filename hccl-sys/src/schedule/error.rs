@@ -43,6 +43,8 @@ pub enum Error {
     NoKernel {
         kernel: Kernel,
         reduction: Reduction,
+        /// Whether the cause is that the device is in saturation mode.
+        saturates: bool,
     },
     /// One of the caller's kernels failed.
     Kernel(Box<dyn std::error::Error + Send + Sync>),
@@ -89,7 +91,11 @@ impl fmt::Display for Error {
                 colon(detail)
             ),
             Self::Invalid(why) => f.write_str(why),
-            Self::NoKernel { kernel, reduction } => {
+            Self::NoKernel {
+                kernel,
+                reduction,
+                saturates,
+            } => {
                 let (leaf, partial) = (reduction.dtype(), reduction.partial_dtype());
                 match (kernel, reduction.op()) {
                     (Kernel::Combine, Op::Sum | Op::Mean) => {
@@ -103,6 +109,9 @@ impl fmt::Display for Error {
                     }
                     (Kernel::Finish, op) => write!(f, "the device cannot finish a {op} of {leaf}"),
                 }?;
+                if *saturates {
+                    f.write_str(" in saturation mode, which loses infinities and NaNs")?;
+                }
                 f.write_str("; pass HostKernels or your own to execute_with")
             }
             Self::Kernel(error) => write!(f, "a kernel failed: {error}"),

@@ -3,13 +3,19 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use shardwright_det_pipeline::lowered::{Action, Batch, Direction, EXCHANGE_STREAM, Step, Streams};
-use shardwright_det_pipeline::{Buffer, BufferSizes, Job, Lowered, Op, Region};
+use shardwright_det_pipeline::lowered::{Action, Batch, EXCHANGE_STREAM, Step, Streams};
+use shardwright_det_pipeline::{Buffer, BufferSizes, Job, Lowered, Op, Reduction, Region, Shape};
 
+use super::collectives::elements;
 use super::stream::Queue;
-use super::types::{hccl_type, reduce_kind, reducible_type};
-use super::{Communicator, Device, DeviceBuffer, Error, Kernel, Kernels, Launch, Stream};
+use super::types::{reduce_kind, reducible_type};
+use super::{
+    Communicator, Device, DeviceBuffer, Error, HostKernels, Kernel, Kernels, Launch, Stream,
+};
 use crate::abi::*;
+
+/// The runtime refuses more than 4 GiB in one call.
+const MOST_BYTES_IN_AN_ADDITION: u64 = 2 << 30;
 
 /// A rank's memory for one schedule, of the sizes that its
 /// [`buffer_sizes`](shardwright_det_pipeline::lowered::RankLowered::buffer_sizes) gives.
@@ -42,7 +48,7 @@ impl Buffers<'_> {
     }
 
     /// The address and size of a region.
-    fn locate(&self, region: Region) -> (*mut c_void, usize) {
+    pub(super) fn locate(&self, region: Region) -> (*mut c_void, usize) {
         let buffer: &DeviceBuffer = match region.buffer {
             Buffer::Input(part) => self.inputs[usize::from(part)],
             Buffer::Output => self.output,
@@ -61,15 +67,17 @@ impl Buffers<'_> {
 }
 
 impl Communicator {
-    /// Queues this rank's part of `schedule`, and returns without waiting.
+    /// Queues this rank's part of `schedule`, and returns without waiting. The first schedule of a shape may wait for
+    /// the other ranks, to make its links. Call [`confirm`](Self::confirm) before trusting the result.
     ///
-    /// Exchanges run on `stream`, one batch each. Additions run beside them on helper streams, and whatever is queued on
-    /// `stream` afterwards sees the result. NaNs, and the sign of a zero minimum or maximum, are the device's.
+    /// Exchanges run on `stream`, as [`set_queueing`](Self::set_queueing) says. Additions run beside them on helper
+    /// streams, and whatever is queued on `stream` afterwards sees the result.
+    /// NaNs, and the sign of a zero minimum or maximum, are the device's.
     ///
     /// # Errors
     /// Before anything is queued, if the schedule is for another number of ranks, a buffer has the wrong size, or the
-    /// reduction needs arithmetic that the device lacks: a mean, a wide sum, or a type that
-    /// [`Device::can_reduce`] denies. Later, if a call fails.
+    /// reduction needs arithmetic that the device lacks: a mean, a wide sum, or a step that
+    /// [`Device::can_combine`] denies. Later, if a call fails.
     pub fn execute(
         &mut self,
         schedule: &Lowered<'_>,
@@ -94,7 +102,7 @@ impl Communicator {
     }
 
     fn run(
-        &self,
+        &mut self,
         schedule: &Lowered<'_>,
         buffers: &Buffers<'_>,
         stream: &Stream,
@@ -113,22 +121,72 @@ impl Communicator {
                 ))
             })?;
         buffers.check(steps.buffer_sizes())?;
-        hccl_type(job.reduction().dtype())?;
-        let taken = assign(job, &self.handle.device, kernels.as_deref())?;
+        let device = &self.handle.device;
+        if self.ranks() > 1 && !device.has_batches() {
+            return Err(Error::Invalid(format!(
+                "{} has no batches of sends and receives, which schedules need",
+                device.chip()
+            )));
+        }
+        let taken = assign(job, device, kernels.as_deref())?;
+        self.prepare(job)?;
         stream.0.grow(schedule.stream_count())?;
         let used = [buffers.inputs, &[buffers.output, buffers.scratch]].concat();
         self.enqueue(&used, stream, |_, queue| {
             let mut run = Run {
-                comm: self.as_raw(),
-                job,
+                communicator: self,
+                schedule,
                 buffers,
                 queue,
                 kernels,
                 taken,
-                items: Vec::new(),
             };
-            (0..schedule.stage_count()).try_for_each(|stage| run.stage(steps.stage(stage)))
+            (0..schedule.stage_count()).try_for_each(|stage| run.stage(stage, steps.stage(stage)))
         })
+    }
+
+    /// Waits for `stream`, and then for all ranks to say that their work has succeeded too.
+    ///
+    /// A device carries on after a failed addition and sends its wrong sum on, which only its own
+    /// rank learns of. So a result of [`execute`](Self::execute) is known to be right after this.
+    ///
+    /// # Errors
+    /// This rank's failure; or a timeout, as a rank that has failed stays away.
+    pub fn confirm(&mut self, stream: &Stream) -> Result<(), Error> {
+        stream.synchronize()?;
+        self.barrier(stream)?;
+        stream.synchronize()
+    }
+
+    /// Replaces `buffer` by its reduction over all ranks in the canonical order, whose bits do not
+    /// depend on the cluster, and [confirms](Self::confirm) it. `shape` says which ranks share a server.
+    ///
+    /// It takes up to 256 MiB of scratch, and does on the host what the device cannot. To avoid
+    /// either, or the wait, use [`execute`](Self::execute).
+    ///
+    /// # Errors
+    /// As for those two calls.
+    pub fn all_reduce_canonical(
+        &mut self,
+        buffer: &mut DeviceBuffer,
+        shape: Shape<'_>,
+        reduction: Reduction,
+        stream: &Stream,
+    ) -> Result<(), Error> {
+        let job = Job::all_reduce(shape, reduction, elements(buffer, reduction.dtype())?);
+        let job = job
+            .with_in_place(true)
+            .with_alignment(64)
+            .with_scratch_cap(256 << 20);
+        let schedule = job.lower().map_err(|why| Error::Invalid(why.to_string()))?;
+        let scratch = &mut self.handle.device.allocate(schedule.scratch_bytes())?;
+        let buffers = Buffers {
+            inputs: &[],
+            output: buffer,
+            scratch,
+        };
+        self.execute_with(&schedule, buffers, stream, &mut HostKernels::Fallback)?;
+        self.confirm(stream)
     }
 }
 
@@ -146,7 +204,7 @@ fn assign(
     let needs = [
         Some((
             Kernel::Combine,
-            device.can_reduce(reduction.partial_dtype()),
+            device.can_combine(reduction.partial_dtype(), reduction.op()),
         )),
         is_wide.then_some((Kernel::Convert, false)),
         Some((Kernel::Finish, !is_wide && reduction.op() != Op::Mean)),
@@ -155,7 +213,13 @@ fn assign(
         taken[kernel as usize] =
             kernels.is_some_and(|kernels| kernels.takes(kernel, reduction, device_can));
         if !taken[kernel as usize] && !device_can {
-            return Err(Error::NoKernel { kernel, reduction });
+            let saturates =
+                kernel == Kernel::Combine && reduction.dtype().is_float() && device.saturates();
+            return Err(Error::NoKernel {
+                kernel,
+                reduction,
+                saturates,
+            });
         }
     }
     Ok(taken)
@@ -163,24 +227,28 @@ fn assign(
 
 /// One call's state. The queue holds the communicator and the buffers.
 struct Run<'r, 'k> {
-    comm: HcclComm,
-    job: &'r Job<'r>,
+    communicator: &'r Communicator,
+    schedule: &'r Lowered<'r>,
     buffers: &'r Buffers<'r>,
     queue: &'r Queue,
     kernels: Option<&'k mut dyn Kernels>,
     taken: [bool; 3],
-    items: Vec<HcclSendRecvItem>,
 }
 
 impl Run<'_, '_> {
     /// Helpers start where the exchange stream stood before the stage, so that they overlap its exchanges, and it joins them at the end.
-    fn stage<'s>(&mut self, steps: impl Iterator<Item = Step<Batch<'s>>>) -> Result<(), Error> {
+    fn stage<'s>(
+        &mut self,
+        index: u64,
+        steps: impl Iterator<Item = Step<Batch<'s>>>,
+    ) -> Result<(), Error> {
         let mut steps = steps.peekable();
         if steps.peek().is_some() {
             self.queue.mark_fork()?;
         }
         // The helpers that have started, and those that no other stream has waited for since their last step.
         let (mut started, mut open) = (1u32 << EXCHANGE_STREAM, 0u32);
+        let mut exchanges = 0;
         for Step {
             stream,
             after,
@@ -199,7 +267,10 @@ impl Run<'_, '_> {
             open = open & !after | 1 << stream;
             let lane = self.queue.lane(stream);
             match action {
-                Action::Exchange(batch) => self.exchange(&batch, lane),
+                Action::Exchange(_) => {
+                    exchanges += 1;
+                    self.exchange(index, exchanges - 1)
+                }
                 Action::Copy { source, target } => self.copy(source, target, lane),
                 Action::Combine { source, target } => {
                     self.compute(Kernel::Combine, source, target, lane)
@@ -217,29 +288,18 @@ impl Run<'_, '_> {
             .try_for_each(|helper| self.queue.follow(EXCHANGE_STREAM, helper))
     }
 
-    fn exchange(&mut self, batch: &Batch<'_>, lane: aclrtStream) -> Result<(), Error> {
-        self.items.clear();
-        for transfer in batch.transfers() {
-            self.items.push(HcclSendRecvItem {
-                sendRecvType: if transfer.direction == Direction::Send {
-                    HCCL_SEND
-                } else {
-                    HCCL_RECV
-                },
-                buf: self.buffers.locate(transfer.region).0,
-                count: transfer.region.len,
-                dataType: hccl_type(transfer.region.dtype)?,
-                remoteRank: transfer.peer,
-            });
-        }
-        let (items, count) = (self.items.as_mut_ptr(), self.items.len() as u32);
-        // SAFETY: each item lies within a held buffer, and the list is read before the call returns.
-        unsafe {
-            call!(
-                self.queue.device.library(),
-                HcclBatchSendRecv(items, count, self.comm, lane)
-            )
-        }
+    fn exchange(&self, stage: u64, exchange: usize) -> Result<(), Error> {
+        let Self {
+            communicator,
+            schedule,
+            buffers,
+            queue,
+            ..
+        } = self;
+        let calls = schedule.calls(communicator.rank(), stage, exchange, communicator.queueing);
+        calls.iter().try_for_each(|call| {
+            communicator.queue_call(call, &schedule.job().shape(), buffers, queue)
+        })
     }
 
     fn copy(&self, source: Region, target: Region, lane: aclrtStream) -> Result<(), Error> {
@@ -261,14 +321,17 @@ impl Run<'_, '_> {
         lane: aclrtStream,
     ) -> Result<(), Error> {
         let ((from, size), to) = (self.buffers.locate(source), self.buffers.locate(target));
-        let (device, reduction) = (&self.queue.device, self.job.reduction());
+        let (device, reduction) = (&self.queue.device, self.schedule.job().reduction());
         if let Some(kernels) = self
             .kernels
             .as_deref_mut()
             .filter(|_| self.taken[kernel as usize])
         {
-            let (leaves, elements, source) =
-                (self.job.leaf_count(), source.len, (from.cast_const(), size));
+            let (leaves, elements, source) = (
+                self.schedule.job().leaf_count(),
+                source.len,
+                (from.cast_const(), size),
+            );
             return kernels.launch(&Launch {
                 kernel,
                 reduction,
@@ -280,24 +343,27 @@ impl Run<'_, '_> {
                 device,
             });
         }
-        match (kernel, reducible_type(target.dtype)) {
-            (Kernel::Finish, _) => self.copy(source, target, lane),
-            // SAFETY: both regions lie within held buffers and have `size` bytes, which is what this function counts.
-            (Kernel::Combine, Some(dtype)) => unsafe {
-                call!(
-                    device.library(),
-                    aclrtReduceAsync(
-                        to.0,
-                        from,
-                        size as u64,
-                        reduce_kind(reduction.op()),
-                        dtype,
-                        lane,
-                        null_mut()
+        let (Kernel::Combine, Some(dtype)) = (kernel, reducible_type(target.dtype)) else {
+            assert!(
+                kernel == Kernel::Finish,
+                "`assign` found a kernel for every other step"
+            );
+            return self.copy(source, target, lane);
+        };
+        let kind = reduce_kind(reduction.op());
+        (0..size as u64)
+            .step_by(MOST_BYTES_IN_AN_ADDITION as usize)
+            .try_for_each(|start| {
+                let bytes = MOST_BYTES_IN_AN_ADDITION.min(size as u64 - start);
+                let [to, from] =
+                    [to.0, from].map(|region| region.wrapping_byte_add(start as usize));
+                // SAFETY: both parts lie within held buffers and have so many bytes, which is what this function counts.
+                unsafe {
+                    call!(
+                        device.library(),
+                        aclrtReduceAsync(to, from, bytes, kind, dtype, lane, null_mut())
                     )
-                )
-            },
-            _ => Err(Error::NoKernel { kernel, reduction }),
-        }
+                }
+            })
     }
 }

@@ -50,38 +50,33 @@ impl Backend for Communicator {
         let world = self.name().bytes().fold(0u32, |hash, byte| {
             hash.wrapping_mul(31).wrapping_add(byte.into())
         });
-        let device = &self.handle.device;
-        let mut config = Config::default()
+        let config = Config::default()
             .with_buffer_mib(creation.settings.buffer_mib)
             .with_mode(creation.settings.mode)
-            .with_name(format!("{}_{world:08x}", creation.name()))
-            .to_raw(device)?;
-        let position = creation.members.position(Rank(self.rank()));
-        let mut ranks: Vec<u32> = position.map_or_else(Vec::new, |_| {
-            creation.members.ranks().map(|rank| rank.0).collect()
-        });
-        let (list, id) = position.map_or((null_mut(), NO_MEMBER), |_| {
-            (ranks.as_mut_ptr(), creation.id.to_u64())
-        });
+            .with_name(format!("{}_{world:08x}", creation.name()));
+        if creation.members.position(Rank(self.rank())).is_some() {
+            let members: Vec<u32> = creation.members.ranks().map(|rank| rank.0).collect();
+            return self.cut(&members, creation.id.to_u64(), &config).map(Some);
+        }
+        let device = &self.handle.device;
+        let mut config = config.to_raw(device)?;
         let (size, mut parent, mut raw) = (creation.members.size(), self.as_raw(), null_mut());
-        // SAFETY: the parent is live; the list has `size` ranks, or is null beside the id that says so.
+        // SAFETY: the parent is live, and the list may be null beside the id that says so.
         unsafe {
             call!(
                 device.library(),
                 HcclCreateSubCommConfig(
                     &mut parent,
                     size,
-                    list,
-                    id,
-                    position.unwrap_or(0),
+                    null_mut(),
+                    NO_MEMBER,
+                    0,
                     &mut config,
                     &mut raw
                 )
             )
         }?;
-        position
-            .map(|_| Self::adopt(device, raw, Some(self.handle.clone())))
-            .transpose()
+        Ok(None)
     }
 
     fn name(&self) -> Option<&str> {

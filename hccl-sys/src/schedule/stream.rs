@@ -7,6 +7,7 @@ use std::ptr::null_mut;
 use std::rc::{Rc, Weak};
 
 use super::error::release;
+use super::ownership::{Resource, Users};
 use super::{Device, Error};
 use crate::{ACL_EVENT_SYNC, aclrtEvent, aclrtStream};
 
@@ -16,39 +17,22 @@ use crate::{ACL_EVENT_SYNC, aclrtEvent, aclrtStream};
 /// for the work, or abandons it if the stream has failed. A schedule forks helper streams from it and joins them again.
 pub struct Stream(pub(super) Rc<Queue>);
 
-/// A buffer or a communicator, which one stream uses at a time.
-pub(super) trait Resource {
-    fn user(&self) -> &User;
-}
-
-/// The stream that last queued work on a resource.
-#[derive(Debug, Default)]
-pub(super) struct User {
-    queue: RefCell<Weak<Queue>>,
-    /// Its stream was dropped with the work undone.
-    pub is_abandoned: Cell<bool>,
-}
-
-impl User {
-    fn last(&self) -> Result<Option<Rc<Queue>>, Error> {
-        if self.is_abandoned.get() {
-            return Err(Error::StreamFailed);
-        }
-        Ok(self.queue.borrow().upgrade())
-    }
-
-    pub fn wait(&self) -> Result<(), Error> {
-        self.last()?.map_or(Ok(()), |queue| queue.synchronize())
-    }
-}
+/// Another stream, and whether it has failed, which is still known once it is gone.
+type Source = (Weak<Queue>, Rc<Cell<bool>>);
 
 pub(super) struct Queue {
     /// The caller's stream, then the helpers.
     lanes: RefCell<Vec<aclrtStream>>,
     /// One for forking, then one for each lane. A wait binds to the latest record, so they are reused.
     events: RefCell<Vec<aclrtEvent>>,
-    held: RefCell<HashMap<*const User, Rc<dyn Resource>>>,
-    has_failed: Cell<bool>,
+    held: RefCell<HashMap<*const Users, Rc<dyn Resource>>>,
+    /// The streams whose results this one has read since it was last synchronised.
+    sources: RefCell<Vec<Source>>,
+    has_failed: Rc<Cell<bool>>,
+    /// Whether it has queued anything since then by which a peer writes to this device.
+    awaits_peers: Cell<bool>,
+    /// Whether lane 0 belongs to the caller.
+    is_borrowed: bool,
     pub device: Device,
 }
 
@@ -58,11 +42,30 @@ impl Device {
     /// # Errors
     /// If the device has no stream or event left.
     pub fn stream(&self) -> Result<Stream, Error> {
+        self.new_stream(None)
+    }
+
+    /// Wraps a stream that something else owns, such as a framework's current one. It is never
+    /// destroyed here, so if its work fails, the memory of that work is never freed.
+    ///
+    /// # Errors
+    /// If the device has no event left.
+    ///
+    /// # Safety
+    /// `stream` is one of this device, and stays valid until the result is dropped.
+    pub unsafe fn borrow_stream(&self, stream: aclrtStream) -> Result<Stream, Error> {
+        self.new_stream(Some(stream))
+    }
+
+    fn new_stream(&self, borrowed: Option<aclrtStream>) -> Result<Stream, Error> {
         let queue = Queue {
-            lanes: RefCell::default(),
+            lanes: RefCell::new(borrowed.into_iter().collect()),
             events: RefCell::default(),
             held: RefCell::default(),
-            has_failed: Cell::new(false),
+            sources: RefCell::default(),
+            has_failed: Rc::default(),
+            awaits_peers: Cell::new(false),
+            is_borrowed: borrowed.is_some(),
             device: self.clone(),
         };
         queue.grow(1)?;
@@ -92,16 +95,27 @@ impl Stream {
     ) -> Result<(), Error> {
         self.0.guard(|| {
             for resource in resources {
-                let last = resource.user().last()?;
-                if let Some(last) = last.filter(|last| !Rc::ptr_eq(last, &self.0)) {
-                    last.guard(|| last.mark_fork())?;
-                    self.0.wait(0, last.events.borrow()[0])?;
+                for other in resource
+                    .users()
+                    .queues()?
+                    .iter()
+                    .filter(|other| !Rc::ptr_eq(other, &self.0))
+                {
+                    other.guard(|| other.mark_fork())?;
+                    self.0.wait(0, other.events.borrow()[0])?;
+                    let mut sources = self.0.sources.borrow_mut();
+                    if !sources
+                        .iter()
+                        .any(|(_, has_failed)| Rc::ptr_eq(has_failed, &other.has_failed))
+                    {
+                        sources.push((Rc::downgrade(other), other.has_failed.clone()));
+                    }
                 }
-                resource.user().queue.replace(Rc::downgrade(&self.0));
+                resource.users().add(&self.0);
                 self.0
                     .held
                     .borrow_mut()
-                    .insert(resource.user(), resource.clone());
+                    .insert(resource.users(), resource.clone());
             }
             work(&self.0)
         })
@@ -149,6 +163,12 @@ impl Queue {
         self.lanes.borrow()[usize::from(lane)]
     }
 
+    /// Lane 0, for a call that involves other ranks.
+    pub fn lane_for_peers(&self) -> aclrtStream {
+        self.awaits_peers.set(true);
+        self.lane(0)
+    }
+
     /// Notes how far lane 0 has been queued.
     pub fn mark_fork(&self) -> Result<(), Error> {
         self.record(0, self.events.borrow()[0])
@@ -186,20 +206,52 @@ impl Queue {
         }
     }
 
-    fn synchronize(&self) -> Result<(), Error> {
-        // Whatever queues on a helper joins it to lane 0 again, or fails the stream.
-        // SAFETY: the handle is live.
-        self.guard(|| unsafe { self.device.wait_for(self.lane(0)) })?;
-        for resource in self.held.take().into_values() {
-            resource.user().queue.replace_with(|last| {
-                if std::ptr::eq(last.as_ptr(), self) {
-                    Weak::new()
-                } else {
-                    last.clone()
-                }
-            });
+    /// A stream carries on after a failed task, and only a wait for that very stream reports it. So
+    /// the helpers are waited for too, although lane 0 has joined them.
+    fn wait_for_lanes(&self) -> Result<(), Error> {
+        // SAFETY: the handles of our lanes are live.
+        let wait = |&lane: &aclrtStream| unsafe { self.device.wait_for(lane) };
+        self.guard(|| self.lanes.borrow().iter().try_for_each(wait))
+    }
+
+    pub fn synchronize(&self) -> Result<(), Error> {
+        self.wait_for_lanes()?;
+        self.awaits_peers.set(false);
+        // What was computed from the results of a failed stream is worthless too.
+        for (source, has_failed) in self.sources.take() {
+            let outcome = match source.upgrade() {
+                Some(source) => source.synchronize(),
+                None if has_failed.get() => Err(Error::StreamFailed),
+                None => Ok(()),
+            };
+            outcome.inspect_err(|_| self.has_failed.set(true))?;
         }
+        self.held
+            .take()
+            .into_values()
+            .for_each(|resource| resource.users().remove(self));
         Ok(())
+    }
+
+    /// Marks all that the stream holds as spoilt. A receive runs on a stream of its communicator,
+    /// which outlives ours, so that communicator now keeps the buffers.
+    fn abandon_work(&self) {
+        let held = self.held.borrow();
+        held.values()
+            .for_each(|resource| resource.users().is_abandoned.set(true));
+        let buffers = held
+            .values()
+            .filter(|resource| resource.late_targets().is_none());
+        for targets in held
+            .values()
+            .filter_map(|resource| resource.late_targets())
+            .filter(|_| self.awaits_peers.get())
+        {
+            for buffer in buffers.clone() {
+                buffer.users().late_writers.update(|count| count + 1);
+                targets.borrow_mut().push(buffer.clone());
+            }
+        }
     }
 }
 
@@ -218,18 +270,13 @@ impl Device {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        let (device, lanes) = (self.device.clone(), self.lanes.take());
-        let library = device.library();
-        // SAFETY: the handles are live.
-        let is_idle = !self.has_failed.get()
-            && lanes
-                .iter()
-                .all(|&lane| unsafe { device.wait_for(lane) }.is_ok());
-        for resource in self.held.borrow().values().filter(|_| !is_idle) {
-            resource.user().is_abandoned.set(true);
+        let is_idle = self.synchronize().is_ok();
+        if !is_idle {
+            self.abandon_work();
         }
+        let library = self.device.library();
         let destroy = |&lane: &aclrtStream| {
-            // SAFETY: the handle is live, and is destroyed without force only when it has no work.
+            // SAFETY: the handle is live and ours, and is destroyed without force only when it has no work.
             release(|| unsafe {
                 if is_idle {
                     call!(library, aclrtDestroyStream(lane))
@@ -238,21 +285,19 @@ impl Drop for Queue {
                 }
             })
         };
-        if lanes
-            .iter()
-            .rev()
-            .map(destroy)
-            .filter(|&is_gone| !is_gone)
-            .count()
-            > 0
-            && !is_idle
-        {
-            // Work may yet run, so it must find its memory.
-            std::mem::forget(self.held.take());
+        let lanes = self.lanes.take();
+        let ours = &lanes[usize::from(self.is_borrowed)..];
+        let destroyed = ours.iter().rev().filter(|lane| destroy(lane)).count();
+        if !is_idle && destroyed < lanes.len() {
+            // Work may yet run, so it must find its memory, and nobody may count on what that holds.
+            for resource in self.held.take().into_values() {
+                resource.users().late_writers.update(|count| count + 1);
+                std::mem::forget(resource);
+            }
             return;
         }
         for event in self.events.take() {
-            // SAFETY: the handle is live, and the streams that record it are gone.
+            // SAFETY: the handle is live, and the streams that record it are gone or idle.
             release(|| unsafe { call!(library, aclrtDestroyEvent(event)) });
         }
     }

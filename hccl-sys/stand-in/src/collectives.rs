@@ -1,17 +1,18 @@
-//! Queuing collectives and transfers.
+//! Queuing collectives.
 
-use std::collections::BTreeSet;
 use std::ffi::c_void;
+use std::ops::Range;
 
 use hccl_sys::*;
 use shardwright_det_pipeline::{DType, Op, Reduction};
 
-use crate::control::{Outcome, refuse, require};
+use crate::control::{Locked, Outcome, refuse, require};
+use crate::links::link;
 use crate::runtime::reads_and_writes;
 use crate::state::{Access, State};
-use crate::work::{Call, Item, Pattern, Seat, Work};
+use crate::work::{Call, Pattern, Seat, Work};
 
-fn element(dtype: HcclDataType) -> Outcome<DType> {
+pub fn element(dtype: HcclDataType) -> Outcome<DType> {
     use DType::*;
     let known = [I8, I16, I32, F16, F32, I64, U64, U8, U16, U32, F64, Bf16]
         .get(dtype.0 as usize)
@@ -19,7 +20,7 @@ fn element(dtype: HcclDataType) -> Outcome<DType> {
     known.ok_or_else(|| refuse(HCCL_E_NOT_SUPPORT, "there is no such type"))
 }
 
-fn size(count: u64, dtype: HcclDataType) -> Outcome<usize> {
+pub fn size(count: u64, dtype: HcclDataType) -> Outcome<usize> {
     require(count < 1 << 35, HCCL_E_PARA, "the count is too large")?;
     Ok((count * element(dtype)?.size()) as usize)
 }
@@ -37,14 +38,14 @@ fn reduction(dtype: HcclDataType, op: HcclReduceOp) -> Outcome<Reduction> {
 }
 
 impl State {
-    fn seat(&mut self, comm: HcclComm, stream: aclrtStream) -> Outcome<Seat> {
+    pub fn seat(&mut self, comm: HcclComm, stream: aclrtStream) -> Outcome<Seat> {
         require(!stream.is_null(), HCCL_E_PTR, "the stream is null")?;
         let comm = self.comm(comm)?;
         comm.streams.insert(stream.addr());
         Ok(comm.seat)
     }
 
-    fn enqueue_on(
+    pub fn enqueue_on(
         &mut self,
         comm: HcclComm,
         stream: aclrtStream,
@@ -113,127 +114,115 @@ impl State {
         )
     }
 
-    fn enqueue_transfers(
+    fn enqueue_all_to_all_v(
         &mut self,
-        given: &[HcclSendRecvItem],
-        is_batch: bool,
+        sides: [Side; 2],
         comm: HcclComm,
         stream: aclrtStream,
     ) -> Outcome {
-        if !is_batch && given[0].count == 0 {
-            return Ok(());
-        }
-        let (seat, mut items, mut ends) = (
-            self.seat(comm, stream)?,
-            Vec::<Item>::new(),
-            BTreeSet::new(),
-        );
-        for item in given {
-            let (sends, peer) = (item.sendRecvType == HCCL_SEND, item.remoteRank);
-            require(!item.buf.is_null(), HCCL_E_PTR, "a buffer is null")?;
-            require(
-                peer < seat.ranks && (sends || item.sendRecvType == HCCL_RECV),
-                HCCL_E_PARA,
-                "a peer or direction is out of range",
-            )?;
-            require(
-                is_batch || peer != seat.rank,
-                HCCL_E_NOT_SUPPORT,
-                "a rank cannot send to itself",
-            )?;
-            require(
-                ends.insert((sends, peer)),
-                HCCL_E_PARA,
-                "a batch has one send and one receive for each peer",
-            )?;
-            let bytes = self.on_device(item.buf.addr(), size(item.count, item.dataType)?, 1)?;
-            let clashes = |other: &Item| {
-                !(sends && other.sends)
-                    && other.bytes.start < bytes.end
-                    && bytes.start < other.bytes.end
-            };
-            require(
-                !items.iter().any(clashes),
-                HCCL_E_PARA,
-                "a batch receives into memory that it also uses",
-            )?;
-            items.push(Item {
-                sends,
-                peer,
-                bytes,
-                dtype: item.dataType.0,
-            });
-        }
+        let seat = self.seat(comm, stream)?;
+        let [sends, receives] = sides.map(|side| side.parts(self, seat.ranks));
+        let (sends, receives) = (sends?, receives?);
+        let stretch = |side: Side, parts: &[Range<usize>]| {
+            side.base..parts.iter().map(|part| part.end).max().unwrap_or(0)
+        };
+        let (sent, received) = (stretch(sides[0], &sends), stretch(sides[1], &receives));
         require(
-            ends.contains(&(true, seat.rank)) == ends.contains(&(false, seat.rank)),
+            sent.end <= received.start || received.end <= sent.start,
             HCCL_E_PARA,
-            "items to oneself must pair up",
+            "the two buffers overlap",
         )?;
-        let accesses = items
+        let accesses = sends
             .iter()
-            .map(|item| Access {
-                bytes: item.bytes.clone(),
-                writes: !item.sends,
-            })
+            .zip(&receives)
+            .flat_map(|(send, receive)| reads_and_writes(send, receive))
             .collect();
         self.enqueue_on(
             comm,
             stream,
-            Work::Transfers {
+            Work::AllToAllV {
                 seat,
-                is_batch,
-                items,
+                sends,
+                receives,
             },
             accesses,
         )
     }
 }
 
+/// The sending or the receiving arguments of `HcclAlltoAllV`.
+#[derive(Clone, Copy)]
+struct Side {
+    base: usize,
+    counts: *const u64,
+    offsets: *const u64,
+    dtype: HcclDataType,
+}
+
+impl Side {
+    fn parts(self, state: &mut State, ranks: u32) -> Outcome<Vec<Range<usize>>> {
+        require(
+            !self.counts.is_null() && !self.offsets.is_null(),
+            HCCL_E_PTR,
+            "a list is null",
+        )?;
+        // SAFETY: the C caller passes lists with a number for each rank.
+        let [counts, offsets] = [self.counts, self.offsets]
+            .map(|list| unsafe { std::slice::from_raw_parts(list, ranks as usize) });
+        let part = |(&count, &offset)| match size(count, self.dtype)? {
+            0 => Ok(0..0),
+            bytes => state.on_device(self.base + size(offset, self.dtype)?, bytes, 1),
+        };
+        counts.iter().zip(offsets).map(part).collect()
+    }
+}
+
+/// The first collective of a communicator makes its links, and so waits for all its ranks.
+fn linked(mut state: Locked, comm: HcclComm) -> Outcome<Locked> {
+    let seat = state.comm(comm)?.seat;
+    link(state, seat, false, (0..seat.ranks).collect())
+}
+
 type Buffer = *mut c_void;
 
 export! {
     fn HcclAllReduce(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        state.enqueue_collective(reduction(dtype, op).map(Pattern::AllReduce), [from, to], count, dtype, comm, stream)
+        linked(state, comm)?.enqueue_collective(reduction(dtype, op).map(Pattern::AllReduce), [from, to], count, dtype, comm, stream)
     }
     fn HcclReduce(
         state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp, root: u32, comm: HcclComm, stream: aclrtStream
     ) -> HcclResult {
-        state.enqueue_collective(reduction(dtype, op).map(|how| Pattern::Reduce(how, root)), [from, to], count, dtype, comm, stream)
+        linked(state, comm)?.enqueue_collective(reduction(dtype, op).map(|how| Pattern::Reduce(how, root)), [from, to], count, dtype, comm, stream)
     }
     fn HcclReduceScatter(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        state.enqueue_collective(reduction(dtype, op).map(Pattern::ReduceScatter), [from, to], count, dtype, comm, stream)
+        linked(state, comm)?.enqueue_collective(reduction(dtype, op).map(Pattern::ReduceScatter), [from, to], count, dtype, comm, stream)
     }
     fn HcclAllGather(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        state.enqueue_collective(Ok(Pattern::AllGather), [from, to], count, dtype, comm, stream)
+        linked(state, comm)?.enqueue_collective(Ok(Pattern::AllGather), [from, to], count, dtype, comm, stream)
     }
     fn HcclBroadcast(state, buffer: Buffer, count: u64, dtype: HcclDataType, root: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        state.enqueue_collective(Ok(Pattern::Broadcast(root)), [buffer, buffer], count, dtype, comm, stream)
+        linked(state, comm)?.enqueue_collective(Ok(Pattern::Broadcast(root)), [buffer, buffer], count, dtype, comm, stream)
     }
     fn HcclScatter(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, root: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        state.enqueue_collective(Ok(Pattern::Scatter(root)), [from, to], count, dtype, comm, stream)
+        linked(state, comm)?.enqueue_collective(Ok(Pattern::Scatter(root)), [from, to], count, dtype, comm, stream)
     }
     fn HcclAlltoAll(
         state, from: *const c_void, count: u64, dtype: HcclDataType, to: *const c_void, their_count: u64, their_dtype: HcclDataType,
         comm: HcclComm, stream: aclrtStream
     ) -> HcclResult {
         require((count, dtype) == (their_count, their_dtype), HCCL_E_PARA, "the two counts or types differ")?;
-        state.enqueue_collective(Ok(Pattern::AllToAll), [from, to], count, dtype, comm, stream)
+        linked(state, comm)?.enqueue_collective(Ok(Pattern::AllToAll), [from, to], count, dtype, comm, stream)
+    }
+    fn HcclAlltoAllV(
+        state, from: *const c_void, counts: *const c_void, offsets: *const c_void, dtype: HcclDataType, to: *const c_void,
+        their_counts: *const c_void, their_offsets: *const c_void, their_dtype: HcclDataType, comm: HcclComm, stream: aclrtStream
+    ) -> HcclResult {
+        let sending = Side { base: from.addr(), counts: counts.cast(), offsets: offsets.cast(), dtype };
+        let receiving = Side { base: to.addr(), counts: their_counts.cast(), offsets: their_offsets.cast(), dtype: their_dtype };
+        linked(state, comm)?.enqueue_all_to_all_v([sending, receiving], comm, stream)
     }
     fn HcclBarrier(state, comm: HcclComm, stream: aclrtStream) -> HcclResult {
         let (seat, call) = (state.seat(comm, stream)?, Call { pattern: Pattern::AllGather, size: 0, dtype: 0 });
-        state.enqueue_on(comm, stream, Work::Collective { seat, call, source: 0..0, target: 0..0 }, vec![])
-    }
-    fn HcclSend(state, buf: Buffer, count: u64, dataType: HcclDataType, remoteRank: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        state.enqueue_transfers(&[HcclSendRecvItem { sendRecvType: HCCL_SEND, buf, count, dataType, remoteRank }], false, comm, stream)
-    }
-    fn HcclRecv(state, buf: Buffer, count: u64, dataType: HcclDataType, remoteRank: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        state.enqueue_transfers(&[HcclSendRecvItem { sendRecvType: HCCL_RECV, buf, count, dataType, remoteRank }], false, comm, stream)
-    }
-    fn HcclBatchSendRecv(state, items: *mut HcclSendRecvItem, count: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        if count == 0 {
-            return Ok(());
-        }
-        require(!items.is_null(), HCCL_E_PTR, "the items are null")?;
-        state.enqueue_transfers(std::slice::from_raw_parts(items, count as usize), true, comm, stream)
+        linked(state, comm)?.enqueue_on(comm, stream, Work::Collective { seat, call, source: 0..0, target: 0..0 }, vec![])
     }
 }

@@ -1,25 +1,40 @@
-//! Making communicators. Each call blocks until all its ranks have made it.
+//! Making communicators. A global one waits for all its ranks, and one that is cut from it for none.
 
 use std::collections::BTreeSet;
 use std::ffi::{CStr, c_char};
-use std::time::Duration;
 
 use hccl_sys::*;
 use serde_json::Value;
 
 use crate::control::{Locked, Outcome, device, put, refuse, require};
+use crate::links::CONNECT_TIMEOUT;
 use crate::state::State;
 use crate::work::{Seat, wait};
-
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Comm {
     pub seat: Seat,
     /// Every stream that it has used.
     pub streams: BTreeSet<usize>,
+    /// Whether operator retry is on, which makes its batches run in lockstep.
+    pub retries: bool,
     device: i32,
     name: String,
-    parent: Option<usize>,
+    origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Origin {
+    RootInfo,
+    RankTable,
+    CutFrom(usize),
+}
+
+#[derive(Default)]
+struct Settings {
+    name: String,
+    retries: bool,
+    /// What else the ranks must agree on, as text.
+    terms: String,
 }
 
 /// The ranks that have come to make one communicator, and what they must agree on.
@@ -40,8 +55,7 @@ impl State {
     }
 }
 
-/// The name in a configuration, and its other settings as text.
-unsafe fn settings(state: &mut State, config: *const HcclCommConfig) -> Outcome<(String, String)> {
+unsafe fn settings(state: &mut State, config: *const HcclCommConfig) -> Outcome<Settings> {
     // SAFETY: the C caller's promise.
     let config = unsafe { config.as_ref() }
         .ok_or_else(|| refuse(HCCL_E_PTR, "the configuration is null"))?;
@@ -72,21 +86,34 @@ unsafe fn settings(state: &mut State, config: *const HcclCommConfig) -> Outcome<
         config.hcclOpExpansionMode
     );
     state.count(&terms);
-    Ok((name.to_string_lossy().into(), terms))
+    let retries = config
+        .hcclRetryEnable
+        .map(|byte| byte.to_ne_bytes()[0])
+        .windows(4)
+        .any(|level| level == b"L1:1");
+    Ok(Settings {
+        name: name.to_string_lossy().into(),
+        retries,
+        terms,
+    })
 }
 
 fn join(
     mut state: Locked,
     key: String,
-    (name, terms): (String, String),
+    Settings {
+        name,
+        retries,
+        terms,
+    }: Settings,
     rank: u32,
     ranks: u32,
-    parent: Option<usize>,
+    origin: Origin,
 ) -> Outcome<HcclComm> {
     let (device, group, terms) = (
         device()?,
         state.handle(1),
-        format!("{ranks} {name} {terms}"),
+        format!("{ranks} {name} {retries} {terms}"),
     );
     require(rank < ranks, HCCL_E_PARA, "the rank is out of range")?;
     require(
@@ -96,6 +123,15 @@ fn join(
             .all(|comm| (comm.device, &comm.name) != (device, &name)),
         HCCL_E_PARA,
         "the name is in use",
+    )?;
+    let has_table = state
+        .comms
+        .values()
+        .any(|comm| (comm.device, comm.origin) == (device, Origin::RankTable));
+    require(
+        origin != Origin::RankTable || !has_table,
+        HCCL_E_UNAVAIL,
+        "this device has a rank table's communicator already",
     )?;
     let meeting = state
         .meetings
@@ -122,7 +158,9 @@ fn join(
     };
     state.changed();
     let all_came = |state: &State| state.meetings[&key].arrived.len() == ranks as usize;
-    let mut state = wait(state, Some(CONNECT_TIMEOUT), HCCL_E_TIMEOUT, all_came)?;
+    if !matches!(origin, Origin::CutFrom(_)) {
+        state = wait(state, Some(CONNECT_TIMEOUT), HCCL_E_TIMEOUT, all_came)?;
+    }
     let (handle, name) = (
         state.handle(1),
         if name.is_empty() {
@@ -139,7 +177,8 @@ fn join(
             streams: BTreeSet::new(),
             device,
             name,
-            parent,
+            retries,
+            origin,
         },
     );
     Ok(handle as HcclComm)
@@ -148,7 +187,7 @@ fn join(
 unsafe fn join_root(
     state: Locked,
     root: *const HcclRootInfo,
-    settings: (String, String),
+    settings: Settings,
     rank: u32,
     ranks: u32,
 ) -> Outcome<HcclComm> {
@@ -167,7 +206,7 @@ unsafe fn join_root(
         settings,
         rank,
         ranks,
-        None,
+        Origin::RootInfo,
     )
 }
 
@@ -195,7 +234,7 @@ fn ranks_in(path: &str) -> Option<u32> {
 unsafe fn join_table(
     state: Locked,
     path: *const c_char,
-    settings: (String, String),
+    settings: Settings,
     rank: u32,
 ) -> Outcome<HcclComm> {
     require(!path.is_null(), HCCL_E_PTR, "the path is null")?;
@@ -206,11 +245,11 @@ unsafe fn join_table(
         .ok_or_else(|| refuse(HCCL_E_PARA, "the rank table is unsound"))?;
     join(
         state,
-        format!("{path} {}", settings.0),
+        format!("{path} {}", settings.name),
         settings,
         rank,
         ranks,
-        None,
+        Origin::RankTable,
     )
 }
 
@@ -244,21 +283,23 @@ export! {
         }
         require(!parent.is_null() && !list.is_null(), HCCL_E_PTR, "the parent or the ranks are null")?;
         let (list, world) = (std::slice::from_raw_parts(list, ranks as usize), state.comm(*parent)?);
-        require(world.parent.is_none(), HCCL_E_NOT_SUPPORT, "only a global communicator can be cut")?;
-        let world = world.seat;
+        require(!matches!(world.origin, Origin::CutFrom(_)), HCCL_E_NOT_SUPPORT, "only a global communicator can be cut")?;
+        let (world, retries) = (world.seat, world.retries);
         let is_sound = list.get(rank as usize) == Some(&world.rank) && list.iter().all(|&rank| rank < world.ranks);
         require(is_sound && id != 0xffff_ffff, HCCL_E_PARA, "the new rank must be the caller's index in the list")?;
-        let (name, terms) = settings(&mut state, config)?;
+        let own = settings(&mut state, config)?;
+        let settings = Settings { name: own.name, retries: retries || own.retries, terms: format!("{} {list:?}", own.terms) };
         let key = format!("{} {id}", world.group);
-        put(comm, join(state, key, (name, format!("{terms} {list:?}")), rank, ranks, Some((*parent).addr()))?)
+        put(comm, join(state, key, settings, rank, ranks, Origin::CutFrom((*parent).addr()))?)
     }
     fn HcclCommDestroy(state, comm: HcclComm) -> HcclResult {
         let (seat, handle) = (state.comm(comm)?.seat, comm.addr());
         state.touch(handle..handle + 1, true, "a communicator was destroyed")?;
-        if state.comms.values().any(|other| other.parent == Some(handle)) {
+        if state.comms.values().any(|other| other.origin == Origin::CutFrom(handle)) {
             state.violations.push("a communicator was destroyed before one cut from it".into());
         }
         state.seats.remove(&(seat.group, seat.rank));
+        state.streams.remove(&handle);
         state.comms.remove(&handle);
         Ok(())
     }

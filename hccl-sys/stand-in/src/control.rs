@@ -3,10 +3,11 @@
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char};
 use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::time::Duration;
 
 use hccl_sys::*;
 
-use crate::state::State;
+use crate::state::{CHANGED, State};
 
 pub type Locked = MutexGuard<'static, State>;
 
@@ -109,12 +110,7 @@ extern "C" fn aclGetRecentErrMsg() -> *const c_char {
 
 #[unsafe(no_mangle)]
 extern "C" fn aclrtGetSocName() -> *const c_char {
-    if lock().option("first generation") {
-        c"Ascend910A"
-    } else {
-        c"Ascend910B3"
-    }
-    .as_ptr()
+    lock().chip().name().as_ptr()
 }
 
 #[unsafe(no_mangle)]
@@ -127,9 +123,20 @@ extern "C" fn HcclGetCommConfigCapability() -> u32 {
     if lock().option("old config") { 4 } else { 12 }
 }
 
-/// Sets `seed`; `threads`, the number that will call, which lets a hopeless wait time out at once; `leave`, when one of
-/// them is done; `fail after`, for this thread; `skip wait`, the number of the event wait of device 0 to ignore;
-/// or one of the switches `skip all waits`, `first generation`, `old config` and `wrong sums`.
+/// Steers the stand-in until the next report.
+///
+/// | Key | Effect |
+/// |---|---|
+/// | `seed` | seeds the order in which work runs |
+/// | `threads` | how many will call, which lets a hopeless wait time out at once |
+/// | `leave` | one of them is done |
+/// | `be late` | this thread stays away for longer than links wait, but not than streams do |
+/// | `fail after` | this thread makes so many calls, and the next fails |
+/// | `fail addition`, `skip wait` | the number of the addition that fails, or the event wait that is ignored, on device 0 |
+/// | `first generation`, `310P`, `old config` | another chip than an A2; an older HCCL |
+/// | `lockstep`, `saturation` | operator retry, or saturation mode, is on |
+/// | `hollow memory` | blocks above 1 GiB are granted, and hold nothing |
+/// | `skip all waits`, `wrong sums`, `hidden saturation` | faults that the tests must notice |
 #[unsafe(no_mangle)]
 unsafe extern "C" fn StandInSet(key: *const c_char, value: u64) {
     let mut state = lock();
@@ -139,6 +146,16 @@ unsafe extern "C" fn StandInSet(key: *const c_char, value: u64) {
         "threads" => state.threads = Some(value),
         "leave" => {
             state.threads = state.threads.map(|threads| threads - 1);
+            state.changed();
+        }
+        "be late" => {
+            while state.threads != Some(state.stuck + 1) {
+                state = CHANGED
+                    .wait_timeout(state, Duration::from_millis(1))
+                    .unwrap()
+                    .0;
+            }
+            state.absences += 1;
             state.changed();
         }
         "fail after" => FAIL_AFTER.set(Some(value)),
@@ -161,6 +178,7 @@ extern "C" fn StandInReport() -> *const c_char {
     );
     state.options.clear();
     state.meetings.clear();
+    state.link_ends.clear();
     state.host_clocks.clear();
     keep(serde_json::json!({"violations": violations, "live": live, "counts": counts}).to_string())
 }

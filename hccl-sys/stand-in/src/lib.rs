@@ -1,7 +1,8 @@
 //! A shared library with the symbols of HCCL and ACL, in which each thread plays a rank.
 //!
 //! It is as awkward as the documents allow. Work runs only while someone waits for it, in a random order that respects
-//! streams and events. A send blocks until it is received. Device addresses cannot be dereferenced. Misuse that a real
+//! streams and events. A send blocks until it is received, and a batch serves one peer at a time. Links are made at
+//! first use. A failed task is reported on its own stream only. Device addresses cannot be dereferenced. Misuse that a real
 //! library might let pass, such as a race between streams, is noted as a violation. The `StandIn*` functions steer it.
 //!
 //! Each exported function is unsafe on the terms of the C function that it imitates.
@@ -27,10 +28,13 @@ macro_rules! export {
     )*};
 }
 
+mod chip;
 mod collectives;
 mod communicators;
 mod control;
+mod links;
 mod runtime;
 mod state;
+mod transfers;
 mod unsupported;
 mod work;

@@ -11,7 +11,9 @@ use crate::control::{DEVICE, Locked, Outcome, device, put, refuse, require};
 use crate::state::{Access, Block, Clock, Event, State, Stream, merge};
 use crate::work::{Work, wait};
 
-const DEVICES: i32 = 64;
+const DEVICES: i32 = 128;
+/// A device holds blocks up to this size. Larger ones are refused, or hollow.
+const MOST_BYTES_IN_A_BLOCK: usize = 1 << 30;
 const INVALID: aclError = ACL_ERROR_RT_PARAM_INVALID;
 
 fn synchronize(state: Locked, clock: Clock, timeout_ms: i32) -> Outcome<Locked> {
@@ -31,7 +33,14 @@ fn synchronize(state: Locked, clock: Clock, timeout_ms: i32) -> Outcome<Locked> 
 
 fn drain(mut state: Locked, stream: aclrtStream, timeout_ms: i32) -> Outcome<Locked> {
     let clock = state.stream(stream.addr())?.clock.clone();
-    synchronize(state, clock, timeout_ms)
+    let mut state = synchronize(state, clock, timeout_ms)?;
+    let has_failed = std::mem::take(&mut state.stream(stream.addr())?.has_failed);
+    require(
+        !has_failed,
+        ACL_ERROR_RT_INTERNAL_ERROR,
+        "a task of this stream failed",
+    )?;
+    Ok(state)
 }
 
 pub fn reads_and_writes(source: &Range<usize>, target: &Range<usize>) -> Vec<Access> {
@@ -74,8 +83,7 @@ impl State {
             .filter(|block| block.device == device);
         let size = block
             .ok_or_else(|| refuse(INVALID, "no such block was allocated"))?
-            .bytes
-            .len();
+            .size;
         self.touch(start..start + size, true, "memory was freed")?;
         self.memory.remove(&start);
         Ok(())
@@ -179,6 +187,10 @@ export! {
     fn aclrtGetDevice(_state, id: *mut i32) -> aclError {
         put(id, device()?)
     }
+    fn aclrtGetDeviceSatMode(state, mode: *mut aclrtFloatOverflowMode) -> aclError {
+        device()?;
+        put(mode, if state.saturates() { ACL_RT_OVERFLOW_MODE_SATURATION } else { ACL_RT_OVERFLOW_MODE_INFNAN })
+    }
     fn aclrtResetDevice(state, id: i32) -> aclError {
         require(device()? == id, ACL_ERROR_RT_INVALID_DEVICEID, "this thread has another device")?;
         DEVICE.set(None);
@@ -207,7 +219,8 @@ export! {
     }
     fn aclrtDestroyStreamForce(state, stream: aclrtStream) -> aclError {
         state.stream(stream.addr())?;
-        state.streams.remove(&stream.addr());
+        let destroyed = state.streams.remove(&stream.addr()).unwrap();
+        state.orphan_receives(destroyed);
         Ok(())
     }
     fn aclrtSynchronizeStream(state, stream: aclrtStream) -> aclError {
@@ -256,17 +269,18 @@ export! {
 
     fn aclrtMalloc(state, pointer: *mut *mut c_void, size: usize, _policy: aclrtMemMallocPolicy) -> aclError {
         require(size > 0, ACL_ERROR_INVALID_PARAM, "the size is 0")?;
-        require(size <= 1 << 30, ACL_ERROR_RT_MEMORY_ALLOCATION, "the device is out of memory")?;
+        let is_hollow = size > MOST_BYTES_IN_A_BLOCK;
+        require(!is_hollow || state.option("hollow memory"), ACL_ERROR_RT_MEMORY_ALLOCATION, "the device is out of memory")?;
         let (device, start) = (Some(device()?), state.handle(size));
         put(pointer, start as *mut c_void)?;
-        state.memory.insert(start, Block { bytes: vec![0xa5; size], device });
+        state.memory.insert(start, Block { size, bytes: vec![0xa5; if is_hollow { 0 } else { size }], device });
         Ok(())
     }
     fn aclrtMallocHost(state, pointer: *mut *mut c_void, size: usize) -> aclError {
         require(size > 0, ACL_ERROR_INVALID_PARAM, "the size is 0")?;
         let mut bytes = vec![0xa5u8; size];
         put(pointer, bytes.as_mut_ptr().cast())?;
-        state.memory.insert(bytes.as_ptr().addr(), Block { bytes, device: None });
+        state.memory.insert(bytes.as_ptr().addr(), Block { size, bytes, device: None });
         Ok(())
     }
     fn aclrtFree(state, pointer: *mut c_void) -> aclError {
@@ -299,13 +313,14 @@ export! {
         stream: aclrtStream, reserved: *mut c_void
     ) -> aclError {
         let types = [(0, DType::F32), (1, DType::F16), (2, DType::I8), (3, DType::I32), (6, DType::I16), (27, DType::Bf16)];
-        let offered = if state.option("first generation") { &types[..1] } else { &types };
         let op = [(10, Op::Sum), (11, Op::Max), (12, Op::Min)].into_iter().find(|op| op.0 == kind.0);
-        let (Some(&(_, dtype)), Some((_, op))) = (offered.iter().find(|known| known.0 == dtype.0), op) else {
+        let known = types.into_iter().find(|known| known.0 == dtype.0).zip(op).map(|(dtype, op)| (dtype.1, op.1));
+        let Some((dtype, op)) = known.filter(|&(dtype, op)| state.chip().can_combine(dtype, op)) else {
             return Err(refuse(ACL_ERROR_RT_FEATURE_NOT_SUPPORT, "the device has no such reduction"));
         };
         let (size, width) = (size as usize, dtype.size() as usize);
         require(reserved.is_null() && size > 0 && size.is_multiple_of(width), INVALID, "the count is in bytes")?;
+        require(size <= 4 << 30, INVALID, "one call adds at most 4 GiB")?;
         require(from.addr().abs_diff(to.addr()) >= size, INVALID, "the operands overlap")?;
         let (source, target) = (state.on_device(from.addr(), size, width)?, state.on_device(to.addr(), size, width)?);
         let (accesses, reduction) = (reads_and_writes(&source, &target), Reduction::new(dtype, op).unwrap());

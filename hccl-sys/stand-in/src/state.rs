@@ -1,6 +1,6 @@
 //! Memory, streams and events, and the vector clocks that find races between streams.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 use std::sync::Condvar;
 
@@ -8,6 +8,7 @@ use hccl_sys::*;
 
 use crate::communicators::{Comm, Meeting};
 use crate::control::{Outcome, device, refuse, require};
+use crate::links::LinkEnd;
 use crate::work::Work;
 
 pub static CHANGED: Condvar = Condvar::new();
@@ -29,7 +30,17 @@ pub struct Access {
     pub writes: bool,
 }
 
+impl Access {
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        (self.writes || other.writes)
+            && self.bytes.start < other.bytes.end
+            && other.bytes.start < self.bytes.end
+    }
+}
+
 pub struct Block {
+    pub size: usize,
+    /// Empty in a hollow block, which lets a test use gigabytes that it never looks at.
     pub bytes: Vec<u8>,
     /// `None` for pinned memory of the host.
     pub device: Option<i32>,
@@ -40,6 +51,8 @@ pub struct Stream {
     pub device: i32,
     pub queue: VecDeque<Work>,
     pub done: u64,
+    /// A task has failed, which only a wait for this very stream reports.
+    pub has_failed: bool,
     pub clock: Clock,
     /// What the operations touch that the host has not seen finish, each with its number.
     pub accesses: Vec<(u64, Access)>,
@@ -63,6 +76,9 @@ pub struct State {
     /// The handle of each rank of each group.
     pub seats: BTreeMap<(usize, u32), usize>,
     pub meetings: BTreeMap<String, Meeting>,
+    pub link_ends: BTreeSet<LinkEnd>,
+    /// Rises whenever a thread has stayed away for longer than links wait.
+    pub absences: u64,
     /// What each device's host thread has seen finish.
     pub host_clocks: BTreeMap<i32, Clock>,
     last_handle: usize,
@@ -107,7 +123,7 @@ impl State {
     /// The block that holds all these bytes, and where they start in it.
     pub fn block(&mut self, bytes: &Range<usize>) -> Option<(&mut Block, usize)> {
         let (&base, block) = self.memory.range_mut(..=bytes.start).next_back()?;
-        (bytes.end - base <= block.bytes.len()).then_some((block, bytes.start - base))
+        (bytes.end - base <= block.size).then_some((block, bytes.start - base))
     }
 
     /// Checks that bytes are aligned and on this thread's device.
@@ -135,14 +151,21 @@ impl State {
     }
 
     pub fn read(&mut self, bytes: &Range<usize>) -> Vec<u8> {
-        let found = self
-            .block(bytes)
-            .map(|(block, at)| block.bytes[at..at + bytes.len()].to_vec());
+        let found = self.block(bytes).map(|(block, at)| {
+            block
+                .bytes
+                .get(at..at + bytes.len())
+                .unwrap_or_default()
+                .to_vec()
+        });
         found.unwrap_or_else(|| vec![0xdd; bytes.len()])
     }
 
     pub fn write(&mut self, start: usize, bytes: &[u8]) {
-        if let Some((block, at)) = self.block(&(start..start + bytes.len())) {
+        if let Some((block, at)) = self
+            .block(&(start..start + bytes.len()))
+            .filter(|(block, _)| !block.bytes.is_empty())
+        {
             block.bytes[at..at + bytes.len()].copy_from_slice(bytes);
         }
     }
@@ -178,12 +201,7 @@ impl State {
     }
 
     fn check_race(&mut self, here: i32, clock: &Clock, new: &Access, what: &str) {
-        let clashes = |old: &Access| {
-            (old.writes || new.writes)
-                && old.bytes.start < new.bytes.end
-                && new.bytes.start < old.bytes.end
-        };
-        if self.unordered(here, clock).any(clashes) {
+        if self.unordered(here, clock).any(|old| old.clashes_with(new)) {
             self.violations.push(format!(
                 "race on device {here}: {what} while other work on the same object is queued"
             ));

@@ -14,7 +14,7 @@ macro_rules! unsupported {
 
 unsupported! {
     HCCL_E_NOT_SUPPORT.0;
-    HcclSetConfig HcclGetConfig HcclReduceScatterV HcclAllGatherV HcclAlltoAllVC HcclAlltoAllV HcclCommInitAll
+    HcclSetConfig HcclGetConfig HcclReduceScatterV HcclAllGatherV HcclAlltoAllVC HcclCommInitAll
     HcclCommSuspend HcclCommResume HcclCommSetMemoryRange HcclCommUnsetMemoryRange HcclCommActivateCommMemory
     HcclCommDeactivateCommMemory HcclCommWorkingDevNicSet HcclGroupStart HcclGroupEnd
 }

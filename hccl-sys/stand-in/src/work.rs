@@ -5,8 +5,10 @@ use std::time::{Duration, Instant};
 
 use shardwright_det_pipeline::{Reduction, arithmetic};
 
+use crate::chip::saturate;
 use crate::control::{Locked, Outcome, Status, refuse};
 use crate::state::{CHANGED, State};
+use crate::transfers::Transfers;
 
 #[derive(Clone, Debug)]
 pub enum Work {
@@ -28,10 +30,12 @@ pub enum Work {
         number: u64,
     },
     /// It ends when all its items have found their partners.
-    Transfers {
+    Transfers(Transfers),
+    /// It ends as a collective does. Both lists have a part for each rank.
+    AllToAllV {
         seat: Seat,
-        is_batch: bool,
-        items: Vec<Item>,
+        sends: Vec<Range<usize>>,
+        receives: Vec<Range<usize>>,
     },
     /// It ends when it is first on a stream of every rank. All must give the same `call`.
     Collective {
@@ -48,14 +52,6 @@ pub struct Seat {
     pub group: usize,
     pub rank: u32,
     pub ranks: u32,
-}
-
-#[derive(Clone, Debug)]
-pub struct Item {
-    pub sends: bool,
-    pub peer: u32,
-    pub bytes: Range<usize>,
-    pub dtype: i32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -105,22 +101,42 @@ impl State {
                 source,
                 target,
                 reduction,
-            } => {
-                let mut sum = self.read(&target);
-                arithmetic::combine(reduction, &mut sum, &self.read(&source));
-                sum[0] ^= u8::from(self.option("wrong sums"));
-                self.write(target.start, &sum);
+            } => self.reduce(handle, &source, &target, reduction),
+            Work::Transfers(transfers) if !transfers.is_done() => {
+                return self.deliver(handle, &transfers);
             }
-            Work::Transfers {
-                seat,
-                is_batch,
-                items,
-            } if !items.is_empty() => return self.transfer(handle, seat, is_batch, &items),
+            Work::AllToAllV { seat, .. } => return self.all_to_all_v(seat),
             Work::Collective { seat, call, .. } => return self.collective(seat, call),
-            Work::Wait { .. } | Work::Transfers { .. } => {}
+            Work::Wait { .. } | Work::Transfers(_) => {}
         }
         self.finish(handle);
         true
+    }
+
+    /// The stream carries on after a failed addition, and only remembers it.
+    fn reduce(
+        &mut self,
+        handle: usize,
+        source: &Range<usize>,
+        target: &Range<usize>,
+        reduction: Reduction,
+    ) {
+        let number =
+            (self.streams[&handle].device == 0).then(|| self.count("additions of device 0"));
+        if number.is_some() && number.as_ref() == self.options.get("fail addition") {
+            self.streams.get_mut(&handle).unwrap().has_failed = true;
+            return;
+        }
+        *self.counts.entry("bytes added".into()).or_default() += target.len() as u64;
+        let mut sum = self.read(target);
+        arithmetic::combine(reduction, &mut sum, &self.read(source));
+        if self.saturates() || self.option("hidden saturation") {
+            saturate(reduction.dtype(), &mut sum);
+        }
+        if self.option("wrong sums") {
+            sum[0] ^= 1;
+        }
+        self.write(target.start, &sum);
     }
 
     fn finish(&mut self, handle: usize) {
@@ -130,12 +146,13 @@ impl State {
     }
 
     /// The stream on which a rank's operation of this communicator is first, and that operation.
-    fn front(&self, seat: Seat) -> Option<(usize, &Work)> {
+    pub fn front(&self, seat: Seat) -> Option<(usize, &Work)> {
         let comm = self.comms.get(self.seats.get(&(seat.group, seat.rank))?)?;
         comm.streams
             .iter()
             .find_map(|handle| match self.streams.get(handle)?.queue.front()? {
-                work @ (Work::Transfers { seat: found, .. }
+                work @ (Work::Transfers(Transfers { seat: found, .. })
+                | Work::AllToAllV { seat: found, .. }
                 | Work::Collective { seat: found, .. })
                     if *found == seat =>
                 {
@@ -145,46 +162,31 @@ impl State {
             })
     }
 
-    fn transfer(&mut self, handle: usize, seat: Seat, is_batch: bool, items: &[Item]) -> bool {
-        let pair = items.iter().filter(|item| item.sends).find_map(|send| {
-            let (
-                other,
-                Work::Transfers {
-                    is_batch: theirs,
-                    items,
-                    ..
+    fn all_to_all_v(&mut self, seat: Seat) -> bool {
+        let parts = (0..seat.ranks).map(|rank| match self.front(Seat { rank, ..seat })? {
+            (
+                handle,
+                Work::AllToAllV {
+                    sends, receives, ..
                 },
-            ) = self.front(Seat {
-                rank: send.peer,
-                ..seat
-            })?
-            else {
-                return None;
-            };
-            let receive = items
-                .iter()
-                .find(|item| !item.sends && item.peer == seat.rank)?;
-            Some((send.clone(), other, receive.clone(), *theirs))
+            ) => Some((handle, sends.clone(), receives.clone())),
+            _ => None,
         });
-        let Some((send, other, receive, theirs)) = pair else {
+        let Some(parts) = parts.collect::<Option<Vec<_>>>() else {
             return false;
         };
-        if (send.bytes.len(), send.dtype, is_batch) == (receive.bytes.len(), receive.dtype, theirs)
-        {
-            let bytes = self.read(&send.bytes);
-            self.write(receive.bytes.start, &bytes);
-        } else {
-            self.violations.push(format!(
-                "mismatch: rank {} sends what rank {} does not expect",
-                seat.rank, send.peer
-            ));
-        }
-        for (handle, done) in [(handle, send), (other, receive)] {
-            if let Some(Work::Transfers { items, .. }) =
-                self.streams.get_mut(&handle).unwrap().queue.front_mut()
-            {
-                items.retain(|item| (item.sends, item.peer) != (done.sends, done.peer));
+        for (to, (handle, _, receives)) in parts.iter().enumerate() {
+            for (from, (_, sends, _)) in parts.iter().enumerate() {
+                if sends[to].len() == receives[from].len() {
+                    let bytes = self.read(&sends[to]);
+                    self.write(receives[from].start, &bytes);
+                } else {
+                    self.violations.push(format!(
+                        "mismatch: rank {from} sends what rank {to} does not expect"
+                    ));
+                }
             }
+            self.finish(*handle);
         }
         true
     }
@@ -244,17 +246,11 @@ impl State {
             .filter(|stream| Some(stream.device) == here)
             .filter_map(|stream| stream.queue.front());
         let lines = fronts.filter_map(|work| match work {
-            Work::Transfers { seat, items, .. } => {
-                let verb = if items.first()?.sends {
-                    "send to"
-                } else {
-                    "receive from"
-                };
-                Some(format!(
-                    "rank {} waits to {verb} rank {}",
-                    seat.rank, items[0].peer
-                ))
-            }
+            Work::Transfers(transfers) => transfers.blocker(),
+            Work::AllToAllV { seat, .. } => Some(format!(
+                "rank {} waits for all to call an all-to-all",
+                seat.rank
+            )),
             Work::Collective { seat, call, .. } => {
                 Some(format!("rank {} waits for all to call {call:?}", seat.rank))
             }

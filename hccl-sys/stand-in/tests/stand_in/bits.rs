@@ -1,6 +1,6 @@
 //! The executor's results against the oracle of `det-runtime`.
 
-use hccl_sys::schedule::{Error, HostKernels};
+use hccl_sys::schedule::HostKernels;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use shardwright_det_pipeline::{DType, Form, Job, Op, Order, Partition, Reduction, Shape};
@@ -47,12 +47,13 @@ fn sums_right(stand_in: &StandIn, job: Job<'_>, order: Order) -> bool {
 }
 
 #[test]
-fn every_shape_up_to_4_by_8_in_both_orders() {
+fn every_shape_up_to_4_by_8_in_both_orders_and_in_lockstep() {
     let stand_in = StandIn::new();
     for (servers, devices) in
         (1..=4).flat_map(|servers| (1..=8).map(move |devices| (servers, devices)))
     {
         for (turn, order) in [(0, Order::Canonical), (1, Order::Hccl)] {
+            stand_in.set(c"lockstep", 1);
             let form = Form::ALL[(servers + devices + turn) as usize % 3];
             assert!(
                 sums_right(&stand_in, sum(servers, devices, 67).with_form(form), order),
@@ -195,6 +196,27 @@ fn other_collectives_on_unequal_servers_and_several_leaves() {
             go(Job::broadcast(shape, DType::U32, 23, 3), &own)?,
             bytes(&all[3])
         );
+        assert_eq!(
+            go(Job::reduce(shape, f32_sum, 23, 4), &own)?,
+            bytes(if rank == 4 { &total } else { &[] })
+        );
+        assert_eq!(
+            go(Job::gather(shape, DType::U32, counts, 1), &share)?,
+            bytes(if rank == 1 { &total } else { &[] })
+        );
+        assert_eq!(
+            go(Job::scatter(shape, DType::U32, counts, 2), &bytes(&total))?,
+            share
+        );
+        let from_each: Vec<f32> = all
+            .iter()
+            .flat_map(|leaf| &leaf[run(counts.range(rank))])
+            .copied()
+            .collect();
+        assert_eq!(
+            go(Job::all_to_all(shape, DType::U32, counts), &own)?,
+            bytes(&from_each)
+        );
         // Rank 1 holds leaves 1 and 2, which are two subtrees, and rank 2 holds none.
         let held = bytes(&all[run(leaves.range(rank))].concat());
         assert_eq!(
@@ -210,17 +232,14 @@ fn other_collectives_on_unequal_servers_and_several_leaves() {
 }
 
 #[test]
-fn each_exchange_is_one_batch_and_additions_run_beside_it() {
-    let (stand_in, job) = (StandIn::new(), sum(3, 4, 96).with_form(Form::Pipelined));
-    assert!(sums_right(&stand_in, job, Order::Canonical));
-    let (report, schedule) = (stand_in.clean(), job.lower().unwrap());
-    let exchanges: u64 = (0..12)
-        .map(|rank| schedule.rank(rank).unwrap().traffic().exchanges)
-        .sum();
-    assert_eq!(
-        (report.count("HcclBatchSendRecv"), report.count("HcclSend")),
-        (exchanges, 0)
-    );
+fn additions_run_beside_transfers() {
+    let stand_in = StandIn::new();
+    assert!(sums_right(
+        &stand_in,
+        sum(3, 4, 96).with_form(Form::Pipelined),
+        Order::Canonical
+    ));
+    let report = stand_in.clean();
     assert!(2 * report.count("additions beside a transfer") > report.count("aclrtReduceAsync"));
 }
 
@@ -249,54 +268,4 @@ fn removing_an_event_wait_is_caught() {
         !sums_right(&stand_in, job, Order::Canonical),
         "without waits the bits are wrong too"
     );
-}
-
-#[test]
-fn what_the_device_cannot_do_is_refused_before_anything_is_queued() {
-    let (current, old) = (
-        StandIn::new(),
-        StandIn::with(&["libacl_rt.so"], Some("aclrtReduceAsync")),
-    );
-    let half = Reduction::sum(DType::F16);
-    for (stand_in, reduction, cause) in [
-        (&current, Reduction::sum(DType::F64), "cannot add f64"),
-        (
-            &current,
-            Reduction::new(DType::I64, Op::Max).unwrap(),
-            "cannot take the max of i64",
-        ),
-        (
-            &current,
-            Reduction::new(DType::F32, Op::Mean).unwrap(),
-            "cannot finish a mean of f32",
-        ),
-        (
-            &current,
-            half.accumulate_in_f32().unwrap(),
-            "cannot widen f16 to f32",
-        ),
-        (&current, half, "cannot add f16"),
-        (&old, Reduction::sum(DType::F32), "cannot add f32"),
-    ] {
-        stand_in.set(c"first generation", 1);
-        // One element leaves some ranks nothing to add, and they must refuse too.
-        let schedule = Job::all_reduce(Shape::new(1, 3).unwrap(), reduction, 1)
-            .with_form(Form::Serial)
-            .lower()
-            .unwrap();
-        for error in stand_in.ranks(3, |device, mut world| {
-            Ok(execute(device, &mut world, &schedule, &[0; 8], None).unwrap_err())
-        }) {
-            assert!(
-                matches!(error, Error::NoKernel { .. }) && error.to_string().contains(cause),
-                "{error}"
-            );
-        }
-        let report = stand_in.clean();
-        assert_eq!(
-            ["HcclBatchSendRecv", "aclrtMemcpyAsync", "aclrtRecordEvent"]
-                .map(|call| report.count(call)),
-            [0; 3]
-        );
-    }
 }

@@ -3,6 +3,8 @@
 use clap::Parser;
 use hccl_sys::Library;
 
+use serde_json::Value;
+
 use crate::ascend_check::{Args, check};
 use crate::harness::StandIn;
 
@@ -45,31 +47,65 @@ fn the_stand_in_has_the_symbols_of_the_real_libraries() {
 }
 
 #[test]
-fn ascend_check_passes_a_sound_device_and_fails_a_faulty_one() {
+fn ascend_check_passes_a_sound_device_and_fails_faulty_ones() {
     let stand_in = StandIn::new();
+    let path = stand_in.folder.path().join("report.json");
     let run = |more: &[&str]| {
+        let [library, report] = [stand_in.folder.path(), &path].map(|path| path.to_str().unwrap());
         let flags = [
             "",
             "--library",
-            stand_in.folder.path().to_str().unwrap(),
+            library,
+            "--report",
+            report,
             "--per-server=6",
             "--elements=100",
             "--repeats=2",
         ];
-        let mut out = Vec::new();
-        let is_right = check(&Args::parse_from(flags.iter().chain(more)), &mut out).unwrap();
+        let outcome = check(&Args::parse_from(flags.iter().chain(more)), &mut Vec::new());
         stand_in.clean();
-        let out = String::from_utf8(out).unwrap();
-        let row: Vec<_> = out
-            .lines()
-            .find(|line| line.starts_with("f32"))
-            .unwrap()
-            .split_whitespace()
-            .collect();
-        (is_right, row[3] == "0", row[4] == "0")
+        let report: Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+        (outcome.map_err(|error| error.to_string()), report)
     };
+    let wrong = |case: &Value| ["ours", "hccl"].map(|whose| case[whose]["differing_elements"] != 0);
+
+    let (outcome, report) = run(&["--large-mib=1"]);
+    let cases = |round: &str| report["rounds"][round]["cases"].as_array().unwrap();
+    assert_eq!(
+        (outcome, &report["machine"]["chip"]),
+        (Ok(true), &"Ascend910B3".into())
+    );
+    assert_eq!(
+        ["as configured", "retry on", "retry off", "large"].map(|round| cases(round).len()),
+        [10, 2, 1, 1]
+    );
     // The stand-in's own all-reduce adds from left to right.
-    assert_eq!([run(&[]), run(&["--hccl-order"])], [(true, true, false); 2]);
+    assert_eq!(wrong(&cases("large")[0]), [false, true]);
+    assert_eq!(
+        cases("retry off")[0]["ours"]["sha256"],
+        cases("as configured")[0]["ours"]["sha256"]
+    );
+
+    stand_in.set(c"old config", 1);
+    let (outcome, report) = run(&["--large-mib=0", "--hccl-order"]);
+    assert_eq!(outcome, Ok(true));
+    assert!(
+        report["rounds"]["retry on"]["errors"][0]
+            .to_string()
+            .contains("too old")
+    );
+
     stand_in.set(c"wrong sums", 1);
-    assert_eq!(run(&[]), (false, false, false));
+    assert_eq!(run(&["--large-mib=0"]).0, Ok(false));
+
+    // An adder that saturates although the runtime denies it is wrong only on overflow and NaNs.
+    stand_in.set(c"hidden saturation", 1);
+    let (outcome, report) = run(&["--large-mib=0"]);
+    assert_eq!(outcome, Ok(false));
+    for case in report["rounds"]["as configured"]["cases"]
+        .as_array()
+        .unwrap()
+    {
+        assert_eq!(wrong(case)[0], case["values"] != "ordinary", "{case}");
+    }
 }

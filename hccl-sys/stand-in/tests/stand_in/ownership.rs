@@ -23,7 +23,7 @@ fn work_outlives_its_handles_and_streams_take_turns() {
             device.allocate(schedule.scratch_bytes())?,
         );
         let (mut share, mut shares) = (device.allocate(4)?, device.allocate(12)?);
-        world.all_reduce(&input, &mut sums, DType::I32, Op::Sum, &streams[0])?;
+        world.all_reduce_vendor_order(&input, &mut sums, DType::I32, Op::Sum, &streams[0])?;
         world.execute(
             &schedule,
             Buffers {
@@ -33,7 +33,7 @@ fn work_outlives_its_handles_and_streams_take_turns() {
             },
             &streams[1],
         )?;
-        world.reduce_scatter(&again, &mut share, DType::I32, Op::Max, &streams[0])?;
+        world.reduce_scatter_vendor_order(&again, &mut share, DType::I32, Op::Max, &streams[0])?;
         world.all_gather(&share, &mut shares, &streams[1])?;
         world.broadcast(&mut share, 2, &streams[0])?;
         world.check()?;
@@ -63,7 +63,7 @@ fn bad_arguments_leave_the_stream_usable() {
             (run(3, &inputs), "is for 3 ranks"),
             (run(2, &[]), "0 inputs are given"),
             (run(2, &inputs), "the scratch has 0 bytes"),
-            (world.all_reduce(&input, &mut output, DType::F64, Op::Sum, &stream), "no sum of f64"),
+            (world.all_reduce_vendor_order(&input, &mut output, DType::F64, Op::Sum, &stream), "no sum of f64"),
             (world.all_gather(&input, &mut output, &stream), "8 bytes where 16"),
             (world.send(&input, world.rank(), &stream), "no peer"),
             (world.broadcast(&mut output, 2, &stream), "no peer"),
@@ -78,7 +78,7 @@ fn bad_arguments_leave_the_stream_usable() {
 }
 
 #[test]
-fn f18_a_plan_becomes_four_communicators_a_rank() {
+fn a_plan_becomes_four_communicators_a_rank() {
     let (stand_in, mut plan, all) = (
         StandIn::new(),
         Plan::new(8).unwrap(),
@@ -149,7 +149,7 @@ fn ranks_with_different_plans_all_hear_of_it() {
 }
 
 #[test]
-fn f22_a_rank_table_gives_a_communicator_unless_servers_interleave() {
+fn a_rank_table_gives_a_communicator_unless_servers_interleave() {
     let stand_in = StandIn::new();
     let path = stand_in.folder.path().join("table.json");
     for (servers, is_sound) in [([[2, 3], [0, 1]], true), ([[0, 2], [1, 3]], false)] {
@@ -172,6 +172,22 @@ fn f22_a_rank_table_gives_a_communicator_unless_servers_interleave() {
         });
         stand_in.clean();
     }
+}
+
+#[test]
+fn a_device_has_one_communicator_from_a_rank_table_at_a_time() {
+    let stand_in = StandIn::new();
+    let path = stand_in.folder.path().join("table.json");
+    let list = serde_json::json!([{"device": [{"device_id": "0", "rank_id": "0"}]}]);
+    let table = serde_json::json!({"status": "completed", "version": "1.0", "server_count": "1", "server_list": list});
+    std::fs::write(&path, table.to_string()).unwrap();
+    let device = Device::open(&stand_in.library, 0).unwrap();
+    let join =
+        |name| Communicator::from_rank_table(&device, &path, 0, &Config::default().with_name(name));
+    let first = join("first").unwrap();
+    assert!(join("second").unwrap_err().to_string().contains("already"));
+    drop(first);
+    join("third").unwrap();
 }
 
 #[test]

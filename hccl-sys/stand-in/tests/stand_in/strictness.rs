@@ -119,3 +119,73 @@ fn early_frees_concurrent_operations_and_leaks_are_reported() {
     );
     assert_eq!(report.live, 1);
 }
+
+#[test]
+fn a_first_batch_fails_when_its_peer_is_late() {
+    let (stand_in, root) = (StandIn::new(), std::sync::OnceLock::new());
+    let statuses = stand_in.threads(2, |rank| {
+        let (library, device) = (
+            &stand_in.library,
+            schedule::Device::open(&stand_in.library, rank).unwrap(),
+        );
+        let root = root.get_or_init(|| device.root_info().unwrap());
+        let (buffer, stream, mut comm) = (
+            device.allocate(1).unwrap(),
+            device.stream().unwrap(),
+            null_mut(),
+        );
+        // SAFETY: the stand-in checks device addresses and handles, and the host's pointers are valid.
+        unsafe {
+            library
+                .HcclCommInitRootInfo(2, root, rank, &mut comm)
+                .unwrap();
+            if rank == 1 {
+                stand_in.set(c"be late", 1);
+                return None;
+            }
+            let mut item = HcclSendRecvItem {
+                sendRecvType: HCCL_SEND,
+                buf: buffer.as_raw(),
+                count: 1,
+                dataType: HCCL_DATA_TYPE_INT8,
+                remoteRank: 1,
+            };
+            library
+                .HcclBatchSendRecv(&mut item, 1, comm, stream.as_raw())
+                .ok()
+        }
+    });
+    assert_eq!(statuses[0], Some(HCCL_E_TIMEOUT));
+}
+
+#[test]
+fn one_addition_takes_at_most_4_gib() {
+    let stand_in = StandIn::new();
+    stand_in.set(c"hollow memory", 1);
+    stand_in.ranks(1, |device, _| {
+        let (to, from, stream) = (
+            device.allocate(5 << 30)?,
+            device.allocate(5 << 30)?,
+            device.stream()?,
+        );
+        let sum = ACL_RT_MEMCPY_SDMA_AUTOMATIC_SUM;
+        // SAFETY: the stand-in checks device addresses and handles.
+        let add = |bytes| unsafe {
+            device.library().aclrtReduceAsync(
+                to.as_raw(),
+                from.as_raw(),
+                bytes,
+                sum,
+                ACL_FLOAT,
+                stream.as_raw(),
+                null_mut(),
+            )
+        };
+        assert_eq!(
+            [add(4 << 30)?, add((4 << 30) + 4)?],
+            [ACL_SUCCESS, ACL_ERROR_RT_PARAM_INVALID]
+        );
+        stream.synchronize()
+    });
+    stand_in.clean();
+}
