@@ -1,7 +1,7 @@
 //! Opening inputs, and finding files and folders.
 
 use std::fs::{self, File};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
 use crate::error::{At, Error, Result};
@@ -13,6 +13,52 @@ pub(crate) fn open(path: &Path) -> Result<(File, u64)> {
         return Err(Error::invalid(path, "not a regular file"));
     }
     Ok((File::open(path).at(path)?, metadata.len()))
+}
+
+/// What tells a file from another that has taken its name, and from itself after a write.
+#[derive(Debug)]
+pub(crate) struct Version {
+    inode: u64,
+    len: u64,
+    modified: (i64, i64),
+    /// Unlike the time of modification, a writer cannot set this back.
+    changed: (i64, i64),
+    links: u64,
+}
+
+impl Version {
+    pub fn of(path: &Path, file: &File) -> Result<Self> {
+        let metadata = file.metadata().at(path)?;
+        Ok(Self {
+            inode: metadata.ino(),
+            len: metadata.len(),
+            modified: (metadata.mtime(), metadata.mtime_nsec()),
+            changed: (metadata.ctime(), metadata.ctime_nsec()),
+            links: metadata.nlink(),
+        })
+    }
+
+    /// Refuses a `file` that is no longer this version. Call it after reading, since a write
+    /// changes the times before the data.
+    pub fn check(&self, path: &Path, file: &File) -> Result<()> {
+        let now = Self::of(path, file)?;
+        // Deleting or linking a file counts as a change too, but leaves its data alone.
+        let is_untouched = now.changed == self.changed || now.links != self.links;
+        if is_untouched
+            && (now.inode, now.len, now.modified) == (self.inode, self.len, self.modified)
+        {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            path,
+            "it has changed since its header was read; wait until whatever writes it has finished",
+        ))
+    }
+
+    /// The part that every machine sees alike on a shared file system.
+    pub fn portable(&self) -> String {
+        format!("{} {:?} {:?}", self.len, self.modified, self.changed)
+    }
 }
 
 /// Refuses the text that Git leaves in place of a large file.

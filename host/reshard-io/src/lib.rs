@@ -18,12 +18,12 @@ mod save;
 mod tensor;
 
 pub use checkpoint::{Checkpoint, OpenOptions};
-pub use diff::{Difference, ValueDifference};
+pub use diff::{Comparison, DiffOptions, Difference, Gap, Tolerance, ValueDifference};
 pub use dtype::Dtype;
 pub use error::Error;
 pub use formats::Format;
 pub use placement::{ExpertStorage, PlacedTensor, Placements, Sharding, model_tensors};
-pub use reshard::{OutputFile, Reshard, ReshardOptions};
+pub use reshard::{Contribution, OutputFile, Processes, Reshard, ReshardOptions};
 pub use rules::Rules;
 pub use safetensors::{TensorFile, TensorFileWriter};
 pub use save::RankShards;

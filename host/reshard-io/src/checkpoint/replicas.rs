@@ -5,8 +5,18 @@ use shardwright_reshard_math::{Region, Window};
 use super::{Buffers, Checkpoint, Piece, Tensor};
 use crate::chunks::{Chunks, corresponding};
 use crate::error::{Error, Result};
+use crate::parallel;
 
 impl Checkpoint {
+    /// As [`Checkpoint::verify_replicas`], for one of `parts` shares of the tensors.
+    pub(crate) fn verify_replicas_in(&self, part: usize, parts: usize) -> Result<()> {
+        let share = Vec::from_iter(self.tensors.iter().skip(part).step_by(parts));
+        parallel::drain(&[share.len()], |_, index, buffers| {
+            let tensor = share[index];
+            self.compare_replicas(tensor, &Region::whole(tensor.info.shape), buffers)
+        })
+    }
+
     /// Compares each further copy of anything in `region` with the first.
     pub(super) fn compare_replicas(
         &self,

@@ -1,11 +1,12 @@
 //! The data files of a checkpoint, which may outnumber the descriptors that a process can hold.
 
-use std::fs::{File, Metadata};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::error::{At, Error, Result};
+use crate::error::{At, Result};
+use crate::files::Version;
 
 /// Two open checkpoints stay within the 256 descriptors that macOS allows by default.
 const KEPT_OPEN: usize = 96;
@@ -14,14 +15,8 @@ const KEPT_OPEN: usize = 96;
 struct Source {
     path: PathBuf,
     rank: Option<u32>,
-    identity: Identity,
+    version: Version,
     kept: Option<Arc<File>>,
-}
-
-type Identity = (u64, i64, i64);
-
-fn identity(metadata: &Metadata) -> Identity {
-    (metadata.len(), metadata.mtime(), metadata.mtime_nsec())
 }
 
 #[derive(Debug, Default)]
@@ -30,12 +25,12 @@ pub(crate) struct Sources(Vec<Source>);
 impl Sources {
     /// Returns the file's number.
     pub fn add(&mut self, path: &Path, file: File, rank: Option<u32>) -> Result<u32> {
-        let identity = identity(&file.metadata().at(path)?);
+        let version = Version::of(path, &file)?;
         let kept = (self.0.len() < KEPT_OPEN).then(|| Arc::new(file));
         self.0.push(Source {
             path: path.into(),
             rank,
-            identity,
+            version,
             kept,
         });
         Ok(self.0.len() as u32 - 1)
@@ -65,13 +60,36 @@ impl Sources {
             return Ok(kept.clone());
         }
         let reopened = File::open(&source.path).at(&source.path)?;
-        if identity(&reopened.metadata().at(&source.path)?) != source.identity {
-            return Err(Error::invalid(
-                &source.path,
-                "it changed while the checkpoint was being read",
-            ));
-        }
+        source.version.check(&source.path, &reopened)?;
         Ok(Arc::new(reopened))
+    }
+
+    /// Refuses a file that was written to since it was opened, so that what was read from it may
+    /// be a mix of old and new data.
+    pub fn check_file_unchanged(&self, file: u32) -> Result<()> {
+        let source = &self.0[file as usize];
+        if source.kept.is_some() && source.path.is_file() {
+            // NFS answers from its cache until the file is opened again.
+            let _ = File::open(&source.path);
+        }
+        source.version.check(&source.path, &*self.open(file)?)
+    }
+
+    /// The same for every file. Call it after the last read.
+    pub fn check_unchanged(&self) -> Result<()> {
+        (0..self.0.len() as u32).try_for_each(|file| self.check_file_unchanged(file))
+    }
+
+    /// Text that is equal for two processes if they opened the same files in the same state.
+    pub fn versions(&self) -> String {
+        let described = self.0.iter().map(|source| {
+            format!(
+                "{:?} {}\n",
+                source.path.file_name(),
+                source.version.portable()
+            )
+        });
+        described.collect()
     }
 
     /// A function that fills a buffer from an offset in the file.

@@ -5,6 +5,12 @@ use crate::Dtype;
 /// Element `index`. Types narrower than a byte fill each byte from its low bits.
 pub(super) fn bits(dtype: Dtype, bytes: &[u8], index: u64) -> u64 {
     let width = u64::from(dtype.size().bits());
+    let at = index as usize;
+    match width {
+        16 => return u16::from_le_bytes(bytes.as_chunks().0[at]).into(),
+        32 => return u32::from_le_bytes(bytes.as_chunks().0[at]).into(),
+        _ => {}
+    }
     let (start, end) = (index * width, (index + 1) * width);
     let covering = bytes[(start / 8) as usize..end.div_ceil(8) as usize]
         .iter()
@@ -77,34 +83,77 @@ pub(super) fn distance(dtype: Dtype, a: u64, b: u64) -> Option<u64> {
         .ok()
 }
 
+/// The value of an element that is not complex. Only integers past 2^53 are rounded.
+fn real(dtype: Dtype, bits: u64) -> f64 {
+    match dtype {
+        Dtype::F64 => return f64::from_bits(bits),
+        Dtype::F32 => return f32::from_bits(bits as u32).into(),
+        Dtype::Bf16 => return f32::from_bits((bits as u32) << 16).into(),
+        _ => {}
+    }
+    let Some(ordinal) = ordinal(dtype, bits) else {
+        return f64::NAN;
+    };
+    let power_of_two = |exponent: i32| f64::from_bits(((exponent + 1023) as u64) << 52);
+    match float_format(dtype) {
+        None if dtype == Dtype::F8E8M0 => power_of_two(bits as i32 - 127),
+        None => ordinal as f64,
+        Some((_, mantissa_bits, bias)) => {
+            let (negative, magnitude) = sign_and_magnitude(dtype, bits);
+            let exponent = (magnitude >> mantissa_bits) as i32;
+            let fraction = magnitude & ((1 << mantissa_bits) - 1);
+            let significand = fraction | u64::from(exponent > 0) << mantissa_bits;
+            let value = if infinity(dtype) == Some(magnitude) {
+                f64::INFINITY
+            } else {
+                significand as f64 * power_of_two(exponent.max(1) - bias - mantissa_bits as i32)
+            };
+            if negative { -value } else { value }
+        }
+    }
+}
+
+fn is_integer(dtype: Dtype) -> bool {
+    float_format(dtype).is_none() && !matches!(dtype, Dtype::F8E8M0 | Dtype::C64)
+}
+
+/// `|a - b|` and `|b|`, for elements of any two types. Two NaNs are 0 apart, and so are equal
+/// infinities; either is infinitely far from anything else.
+pub(super) fn gap_and_size(dtypes: [Dtype; 2], a: u64, b: u64) -> (f64, f64) {
+    let apart = |a: f64, b: f64| match (a - b).abs() {
+        gap if !gap.is_nan() => gap,
+        _ if a == b || (a.is_nan() && b.is_nan()) => 0.0,
+        _ => f64::INFINITY,
+    };
+    if dtypes.contains(&Dtype::C64) {
+        let parts = |dtype, bits| match dtype {
+            Dtype::C64 => complex_parts(bits).map(|part| real(Dtype::F32, part)),
+            _ => [real(dtype, bits), 0.0],
+        };
+        let (a, b) = (parts(dtypes[0], a), parts(dtypes[1], b));
+        return (apart(a[0], b[0]).hypot(apart(a[1], b[1])), b[0].hypot(b[1]));
+    }
+    let second = real(dtypes[1], b);
+    if dtypes.into_iter().all(is_integer)
+        && let (Some(a), Some(b)) = (ordinal(dtypes[0], a), ordinal(dtypes[1], b))
+    {
+        return (a.abs_diff(b) as f64, second.abs());
+    }
+    (apart(real(dtypes[0], a), second), second.abs())
+}
+
 pub(super) fn decimal(dtype: Dtype, bits: u64) -> String {
     let Some(ordinal) = ordinal(dtype, bits) else {
         return format!("NaN ({bits:#x})");
     };
-    match (dtype, float_format(dtype)) {
-        (Dtype::C64, _) => {
+    match dtype {
+        Dtype::C64 => {
             let [real, imaginary] = complex_parts(bits).map(|part| decimal(Dtype::F32, part));
             format!("({real}, {imaginary})")
         }
-        (Dtype::F64, _) => format!("{:?}", f64::from_bits(bits)),
-        (Dtype::F8E8M0, _) => format!("{:?}", 2f64.powi(bits as i32 - 127)),
-        (_, Some((_, mantissa_bits, bias))) => {
-            let (negative, magnitude) = sign_and_magnitude(dtype, bits);
-            let (exponent, fraction) = (
-                (magnitude >> mantissa_bits) as i32,
-                magnitude & ((1 << mantissa_bits) - 1),
-            );
-            let significand = fraction | u64::from(exponent > 0) << mantissa_bits;
-            let finite =
-                significand as f64 * 2f64.powi(exponent.max(1) - bias - mantissa_bits as i32);
-            let value = if infinity(dtype) == Some(magnitude) {
-                f32::INFINITY
-            } else {
-                finite as f32
-            };
-            format!("{:?}", if negative { -value } else { value })
-        }
-        _ => ordinal.to_string(),
+        Dtype::F64 | Dtype::F8E8M0 => format!("{:?}", real(dtype, bits)),
+        _ if is_integer(dtype) => ordinal.to_string(),
+        _ => format!("{:?}", real(dtype, bits) as f32),
     }
 }
 

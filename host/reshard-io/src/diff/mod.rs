@@ -1,11 +1,36 @@
-//! Comparing two checkpoints bit for bit, whatever their sharding.
+//! Comparing two checkpoints, bit for bit or within a tolerance, whatever their sharding.
 
 mod element;
+mod values;
 
 use crate::checkpoint::{Buffers, Tensor};
-use crate::chunks::Chunks;
 use crate::error::Result;
 use crate::{Checkpoint, TensorInfo, parallel};
+pub use values::{Gap, Tolerance};
+
+/// How to compare two checkpoints.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DiffOptions {
+    /// With a tolerance, values are compared, even across types. Without one, bits and types are.
+    pub tolerance: Option<Tolerance>,
+}
+
+/// What comparing two checkpoints found.
+#[derive(Clone, Debug, Default, PartialEq)]
+#[non_exhaustive]
+pub struct Comparison {
+    /// The worst first: tensors whose values cannot be compared, and then by [`Gap::max_abs`].
+    pub differences: Vec<(Difference, Option<Gap>)>,
+    /// The tensors that differ in bits or type but are within the tolerance, the worst first.
+    pub tolerated: Vec<(TensorInfo, Gap)>,
+}
+
+/// What one tensor adds to a [`Comparison`].
+enum Finding {
+    Different(Difference, Option<Gap>),
+    Tolerated(TensorInfo, Gap),
+}
 
 /// How one tensor differs between two checkpoints.
 #[derive(Clone, Debug, PartialEq)]
@@ -16,7 +41,7 @@ pub enum Difference {
     OnlyInSecond(TensorInfo),
     /// Its type or shape in the first and in the second.
     Description(TensorInfo, TensorInfo),
-    /// Some of its elements have other bits.
+    /// Some of its elements have other bits, or lie outside the tolerance.
     Values(TensorInfo, ValueDifference),
 }
 
@@ -34,7 +59,8 @@ impl Difference {
 /// Where and how far the elements of a tensor differ.
 ///
 /// A distance counts the representable values from one to the other (units in the last place), so
-/// for integers it is their difference, and from -0 to +0 it is 0. A NaN has none.
+/// for integers it is their difference, and from -0 to +0 it is 0. A NaN has none, and neither
+/// have values of two types. Under a tolerance, only the elements outside it count as differing.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct ValueDifference {
@@ -57,72 +83,85 @@ impl Checkpoint {
     /// bytes of this checkpoint done since their last call.
     ///
     /// # Errors
-    /// If copies within either checkpoint disagree, or a read fails.
+    /// If copies within either checkpoint disagree, either changes meanwhile, or a read fails.
     pub fn diff(&self, second: &Self, progress: impl Fn(u64) + Sync) -> Result<Vec<Difference>> {
-        self.verify_replicas()?;
-        second.verify_replicas()?;
-        let mut differences = parallel::filter_map(&self.tensors, |ours, buffers| {
-            let info = || ours.info.clone();
-            let difference = match second.find(ours.info.name()) {
-                None => Difference::OnlyInFirst(info()),
-                Some(theirs) if theirs.info != ours.info => {
-                    Difference::Description(info(), theirs.info.clone())
-                }
-                Some(theirs) => {
-                    let values = compare([(self, ours), (second, theirs)], buffers, &progress)?;
-                    return Ok(values.map(|values| Difference::Values(info(), values)));
-                }
-            };
-            progress(ours.info.bytes());
-            Ok(Some(difference))
-        })?;
-        let extra = second
-            .tensors()
-            .filter(|theirs| self.find(theirs.name()).is_none());
-        differences.extend(extra.cloned().map(Difference::OnlyInSecond));
+        let found = self.compare(second, &DiffOptions::default(), progress)?;
+        let mut differences = Vec::from_iter(found.differences.into_iter().map(|pair| pair.0));
         differences.sort_by(|a, b| a.tensor().cmp(b.tensor()));
         Ok(differences)
     }
-}
 
-fn compare(
-    sides: [(&Checkpoint, &Tensor); 2],
-    buffers: &mut Buffers,
-    progress: impl Fn(u64),
-) -> Result<Option<ValueDifference>> {
-    let [(first, ours), (second, theirs)] = sides;
-    let (dtype, shape) = (ours.info.dtype, ours.info.shape);
-    let (mut found, mut before) = (None, 0);
-    for chunk in Chunks::new(shape, dtype).iter() {
-        let a = first.read_chunk(ours, &chunk, &mut buffers.first, &mut buffers.scratch)?;
-        let b = second.read_chunk(theirs, &chunk, &mut buffers.second, &mut buffers.scratch)?;
-        let elements = chunk.region.size().elements();
-        for at in 0..if a == b { 0 } else { elements } {
-            let (a, b) = (element::bits(dtype, a, at), element::bits(dtype, b, at));
-            if a != b {
-                let ulps = element::distance(dtype, a, b);
-                let found = found.get_or_insert_with(|| ValueDifference {
-                    index: unravel(before + at, &shape),
-                    first: element::decimal(dtype, a),
-                    second: element::decimal(dtype, b),
-                    ulps,
-                    max_ulps: None,
-                    elements: 0,
-                });
-                found.max_ulps = found.max_ulps.max(ulps);
-                found.elements += 1;
+    /// As [`Checkpoint::diff`], with how far apart the values are, and optionally a tolerance.
+    ///
+    /// # Errors
+    /// As [`Checkpoint::diff`].
+    pub fn compare(
+        &self,
+        second: &Self,
+        options: &DiffOptions,
+        progress: impl Fn(u64) + Sync,
+    ) -> Result<Comparison> {
+        self.verify_replicas()?;
+        second.verify_replicas()?;
+        let findings = parallel::filter_map(&self.tensors, |ours, buffers| {
+            self.compare_tensor(ours, second, options, buffers, &progress)
+        });
+        self.sources.check_unchanged()?;
+        second.sources.check_unchanged()?;
+
+        let mut found = Comparison::default();
+        for finding in findings? {
+            match finding {
+                Finding::Different(difference, gap) => found.differences.push((difference, gap)),
+                Finding::Tolerated(tensor, gap) => found.tolerated.push((tensor, gap)),
             }
         }
-        before += elements;
-        progress(chunk.bytes as u64);
+        for theirs in second.tensors() {
+            if self.find(theirs.name()).is_none() {
+                let difference = Difference::OnlyInSecond(theirs.clone());
+                found.differences.push((difference, None));
+            }
+        }
+        found.differences.sort_by(|a, b| {
+            let by_gap = match (a.1, b.1) {
+                (Some(a), Some(b)) => a.worst_first(b),
+                (a, b) => a.is_some().cmp(&b.is_some()),
+            };
+            by_gap.then_with(|| a.0.tensor().cmp(b.0.tensor()))
+        });
+        found.tolerated.sort_by(|a, b| a.1.worst_first(b.1));
+        Ok(found)
     }
-    Ok(found)
-}
 
-fn unravel(mut number: u64, shape: &[u64]) -> Vec<u64> {
-    let mut index = shape.to_vec();
-    for len in index.iter_mut().rev() {
-        (number, *len) = (number / *len, number % *len);
+    fn compare_tensor(
+        &self,
+        ours: &Tensor,
+        second: &Self,
+        options: &DiffOptions,
+        buffers: &mut Buffers,
+        progress: &impl Fn(u64),
+    ) -> Result<Option<Finding>> {
+        let info = ours.info.clone();
+        let Some(theirs) = second.find(info.name()) else {
+            progress(info.bytes());
+            return Ok(Some(Finding::Different(
+                Difference::OnlyInFirst(info),
+                None,
+            )));
+        };
+        let described = Difference::Description(info.clone(), theirs.info.clone());
+        if !values::are_comparable(&info, &theirs.info) {
+            progress(info.bytes());
+            return Ok(Some(Finding::Different(described, None)));
+        }
+        let sides = [(self, ours), (second, theirs)];
+        let found = values::compare(sides, options.tolerance, buffers, progress)?;
+        Ok(found.map(|(gap, values)| match values {
+            _ if options.tolerance.is_none() && info.dtype != theirs.info.dtype => {
+                Finding::Different(described, Some(gap))
+            }
+            Some(values) => Finding::Different(Difference::Values(info, values), Some(gap)),
+            None => Finding::Tolerated(info, gap),
+        }))
     }
-    index
 }

@@ -2,11 +2,11 @@
 
 mod companions;
 mod options;
-mod staging;
+mod output;
 mod write;
 
 use std::ops::Range;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use shardwright_reshard_math::Shard;
 
@@ -16,8 +16,10 @@ use crate::model::Model;
 use crate::placement::Table;
 use crate::safetensors::header::MAX_HEADER_BYTES;
 use crate::{Checkpoint, TensorInfo, parallel};
+use companions::Companions;
 pub use options::ReshardOptions;
-use staging::Staging;
+pub use output::{Contribution, Processes};
+use output::{Destination, Output};
 
 /// One safetensors file of the output.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
@@ -42,8 +44,10 @@ pub struct OutputFile {
 #[derive(Debug)]
 pub struct Reshard<'a> {
     source: &'a Checkpoint,
-    destination: PathBuf,
-    replace: bool,
+    destination: Destination,
+    processes: Option<Processes>,
+    settings: String,
+    companions: Companions,
     placements: Table,
     notes: Vec<String>,
     files: Vec<OutputFile>,
@@ -54,14 +58,13 @@ impl<'a> Reshard<'a> {
     ///
     /// # Errors
     /// If the degrees do not fit the model, a tensor has no rule or cannot be cut that way, or the
-    /// destination is taken or overlaps the source.
+    /// destination is taken, cannot be written or overlaps the source.
     pub fn new(
         source: &'a Checkpoint,
         destination: impl AsRef<Path>,
         options: &ReshardOptions,
     ) -> Result<Self> {
-        let destination =
-            staging::check_destination(source, destination.as_ref(), options.replace)?;
+        let destination = Destination::new(source, destination.as_ref(), options.replace)?;
         let sharding = options.checked_sharding()?;
         // Joining and FSDP need no config, so one that cannot be read does not stop them.
         let needs_model = sharding.needs_split_rules()
@@ -78,12 +81,15 @@ impl<'a> Reshard<'a> {
         if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
             placements.require_experts("etp", etp)?;
         }
+        let companions = Companions::of(source)?;
         let mut plan = Self {
             source,
             destination,
-            replace: options.replace,
+            processes: options.processes,
+            settings: options.settings(),
             placements,
-            notes: model.warnings,
+            notes: [model.warnings, companions.notes.clone()].concat(),
+            companions,
             files: Vec::new(),
         };
         let outline: Vec<_> = if options.wants_rank_files() {
@@ -116,6 +122,7 @@ impl<'a> Reshard<'a> {
             })
             .map(Some)
         })?;
+        plan.output().check(plan.processes)?;
         Ok(plan)
     }
 
@@ -156,14 +163,27 @@ impl<'a> Reshard<'a> {
     /// all. Threads call `progress` with the bytes written since their last call.
     ///
     /// # Errors
-    /// If copies within the source disagree, or a read or write fails.
+    /// If copies within the source disagree, the source changes meanwhile, or a read or write fails.
     pub fn write(&self, progress: impl Fn(u64) + Sync) -> Result<()> {
-        self.source.verify_replicas()?;
-        let staging = Staging::new(&self.destination)?;
-        self.write_tensors(staging.path(), &progress)?;
-        self.write_index(staging.path())?;
-        companions::copy(self.source, staging.path())?;
-        staging.publish(self.replace)
+        self.contribute(progress).map(drop)
+    }
+
+    /// As [`Reshard::write`], and says which part this process had in it, for a reshard that
+    /// [several](ReshardOptions::processes) share.
+    ///
+    /// # Errors
+    /// As [`Reshard::write`].
+    pub fn contribute(&self, progress: impl Fn(u64) + Sync) -> Result<Contribution> {
+        self.output().write(self.processes, &progress)
+    }
+
+    fn output(&self) -> Output<'_> {
+        let mut output = Output::new(self.source, &self.destination, &self.settings);
+        for (name, original) in &self.companions.files {
+            output.add_copy(name, original);
+        }
+        self.add_safetensors(&mut output);
+        output
     }
 
     /// A file's tensors by number, with its shard of each.

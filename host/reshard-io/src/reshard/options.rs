@@ -2,6 +2,7 @@
 
 use shardwright_comm_groups::Parallelism;
 
+use super::Processes;
 use crate::Rules;
 use crate::error::{Error, Result};
 use crate::placement::{Sharding, USUAL_VOCAB_MULTIPLE, smallest_meshes};
@@ -29,7 +30,8 @@ pub struct ReshardOptions {
     pub vocab_multiple: u64,
     /// The most data in one file of a whole checkpoint, unless one tensor has more; 50 GB by default.
     pub max_file_bytes: u64,
-    /// Whether to replace a checkpoint that is already at the destination.
+    /// Whether to replace a checkpoint that is already at the destination. A folder that holds
+    /// anything but one checkpoint and its companions is never replaced.
     pub replace: bool,
     /// Tensor parallelism inside a routed expert; `tp` by default.
     pub etp: Option<u32>,
@@ -39,6 +41,8 @@ pub struct ReshardOptions {
     pub stage_layers: Option<Vec<u32>>,
     /// A whole layout, in place of the degrees and `vocab_multiple`. Each of its ranks gets a file.
     pub sharding: Option<Sharding>,
+    /// The processes that share the work, if this is one of several.
+    pub processes: Option<Processes>,
 }
 
 impl Default for ReshardOptions {
@@ -56,11 +60,22 @@ impl Default for ReshardOptions {
             vpp: None,
             stage_layers: None,
             sharding: None,
+            processes: None,
         }
     }
 }
 
 impl ReshardOptions {
+    /// Text that is equal for two options if they give the same bytes.
+    pub(super) fn settings(&self) -> String {
+        let common = Self {
+            processes: None,
+            replace: false,
+            ..self.clone()
+        };
+        format!("{common:?}")
+    }
+
     fn has_degrees(&self) -> bool {
         let degrees = [self.tp, self.pp, self.ep, self.fsdp, self.etp, self.vpp];
         degrees.iter().any(Option::is_some) || self.stage_layers.is_some()

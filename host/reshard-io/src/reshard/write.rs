@@ -1,25 +1,23 @@
-//! Filling the output files, one cache-sized chunk at a time.
+//! Writing safetensors files, one cache-sized chunk at a time.
 
 use std::fs::File;
+use std::io::Write;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 
 use shardwright_reshard_math::{Shard, Window};
 
-use super::{OutputFile, Reshard, staging};
+use super::output::{FileWriter, Output, Target};
+use super::{OutputFile, Reshard};
 use crate::checkpoint::{Buffers, Tensor};
 use crate::chunks::{Chunk, Chunks, corresponding, narrowed};
 use crate::error::{At, Result};
 use crate::formats::index;
 use crate::formats::manifest::Manifest;
-use crate::parallel;
 use crate::safetensors::header;
 
-/// An output file whose header is written. Each chunk of each tensor is one job.
-struct Output {
-    file: File,
-    /// Where it will end up, for messages.
-    path: PathBuf,
+/// A file whose header is written. Each chunk of each tensor is one job.
+struct Writer<'a> {
+    plan: &'a Reshard<'a>,
     rank: u32,
     slots: Vec<Slot>,
     jobs: usize,
@@ -31,33 +29,38 @@ struct Slot {
     first_job: usize,
 }
 
-impl Reshard<'_> {
-    pub(super) fn write_tensors(
-        &self,
-        folder: &Path,
-        progress: &(impl Fn(u64) + Sync),
-    ) -> Result<()> {
-        let for_torch = self.placements.suit_torch();
-        for wave in self.files.chunks(parallel::threads()) {
-            let outputs = wave
-                .iter()
-                .map(|file| self.start(folder, file, for_torch))
-                .collect::<Result<Vec<_>>>()?;
-            let jobs: Vec<_> = outputs.iter().map(|output| output.jobs).collect();
-            parallel::drain(&jobs, |output, job, buffers| {
-                self.run(&outputs[output], job, buffers).map(progress)
-            })?;
-            outputs
-                .iter()
-                .try_for_each(|output| output.file.sync_all().at(&output.path))?;
-        }
-        Ok(())
+impl FileWriter for Writer<'_> {
+    fn jobs(&self) -> usize {
+        self.jobs
     }
 
-    pub(super) fn write_index(&self, folder: &Path) -> Result<()> {
-        if self.files.len() == 1 || self.files[0].rank.is_some() {
-            return Ok(());
+    fn run(&self, target: &Target, job: usize, buffers: &mut Buffers) -> Result<u64> {
+        let slot = &self.slots[self.slots.partition_point(|slot| slot.first_job <= job) - 1];
+        let tensor = &self.plan.source.tensors[slot.tensor];
+        let shard = self.plan.shard(slot.tensor, self.rank);
+        let chunk =
+            Chunks::new(*shard.shape(), tensor.info.dtype).get((job - slot.first_job) as u64);
+        let at = slot.offset + chunk.offset;
+        self.plan
+            .write_chunk(target, at, tensor, &shard, &chunk, buffers)?;
+        Ok(chunk.bytes as u64)
+    }
+}
+
+impl Reshard<'_> {
+    pub(super) fn add_safetensors<'a>(&'a self, output: &mut Output<'a>) {
+        let for_torch = self.placements.suit_torch();
+        for file in &self.files {
+            output.add_large(&file.name, move |target| {
+                self.start(target, file, for_torch)
+            });
         }
+        if self.files.len() > 1 && self.files[0].rank.is_none() {
+            output.add_small(index::NAME, |target| self.write_index(target));
+        }
+    }
+
+    fn write_index(&self, target: &Target) -> Result<()> {
         let of_file = |file: &'_ OutputFile| {
             self.source.tensors[file.candidates.clone()]
                 .iter()
@@ -68,13 +71,11 @@ impl Reshard<'_> {
             .iter()
             .flat_map(|file| of_file(file).map(|name| (name, file.name.as_str())))
             .collect();
-        staging::write_file(
-            &folder.join(index::NAME),
-            &index::encode(self.bytes(), &weight_map)[..],
-        )
+        let index = index::encode(self.bytes(), &weight_map);
+        (&target.file).write_all(&index).at(&target.path)
     }
 
-    fn start(&self, folder: &Path, planned: &OutputFile, for_torch: bool) -> Result<Output> {
+    fn start(&self, target: &Target, planned: &OutputFile, for_torch: bool) -> Result<Writer<'_>> {
         let (tensors, rank) = (&self.source.tensors, planned.rank.unwrap_or(0));
         let metadata = if planned.rank.is_some() {
             let placements = &self.placements;
@@ -95,9 +96,8 @@ impl Reshard<'_> {
                 .expect("checked when planning")
         };
 
-        let path = self.destination.join(&planned.name);
-        let file = File::create_new(folder.join(&planned.name)).at(&path)?;
-        let mut offset = header::write(&path, &file, &metadata, order.iter().map(array))?;
+        let arrays = order.iter().map(array);
+        let mut offset = header::write(&target.path, &target.file, &metadata, arrays)?;
         let (mut slots, mut jobs) = (Vec::with_capacity(order.len()), 0);
         for tensor in order {
             let array = array(&tensor);
@@ -109,9 +109,8 @@ impl Reshard<'_> {
             offset += array.bytes();
             jobs += Chunks::new(array.shape, array.dtype).count() as usize;
         }
-        Ok(Output {
-            file,
-            path,
+        Ok(Writer {
+            plan: self,
             rank,
             slots,
             jobs,
@@ -125,29 +124,9 @@ impl Reshard<'_> {
             .expect("a file lists only its own tensors")
     }
 
-    /// Returns the bytes written.
-    fn run(&self, output: &Output, job: usize, buffers: &mut Buffers) -> Result<u64> {
-        let slot = &output.slots[output.slots.partition_point(|slot| slot.first_job <= job) - 1];
-        let (tensor, shard) = (
-            &self.source.tensors[slot.tensor],
-            self.shard(slot.tensor, output.rank),
-        );
-        let chunk =
-            Chunks::new(*shard.shape(), tensor.info.dtype).get((job - slot.first_job) as u64);
-        self.write_chunk(
-            output,
-            slot.offset + chunk.offset,
-            tensor,
-            &shard,
-            &chunk,
-            buffers,
-        )?;
-        Ok(chunk.bytes as u64)
-    }
-
     fn write_chunk(
         &self,
-        output: &Output,
+        target: &Target,
         at: u64,
         tensor: &Tensor,
         shard: &Shard<'_>,
@@ -171,7 +150,7 @@ impl Reshard<'_> {
                 && copy_in_kernel(
                     &*self.source.sources.open(file)?,
                     offset,
-                    &output.file,
+                    &target.file,
                     at,
                     chunk.bytes,
                 )
@@ -182,7 +161,7 @@ impl Reshard<'_> {
             self.source
                 .read(tensor, &region, &window, out, &mut buffers.scratch)?;
         }
-        output.file.write_all_at(out, at).at(&output.path)
+        target.file.write_all_at(out, at).at(&target.path)
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::header::Header;
 use crate::error::{At, Error, Result, shown};
+use crate::files::Version;
 use crate::{TensorInfo, files};
 
 /// An open safetensors file whose header has been checked. Threads can share it.
@@ -19,25 +20,6 @@ pub struct TensorFile {
     header: Header,
 }
 
-/// What tells a file from another that has since taken its name or its place.
-#[derive(Debug, PartialEq, Eq)]
-struct Version {
-    inode: u64,
-    len: u64,
-    modified: std::time::SystemTime,
-}
-
-impl Version {
-    fn of(file: &File) -> std::io::Result<Self> {
-        let metadata = file.metadata()?;
-        Ok(Self {
-            inode: metadata.ino(),
-            len: metadata.len(),
-            modified: metadata.modified()?,
-        })
-    }
-}
-
 impl TensorFile {
     /// Opens a file and reads its header.
     ///
@@ -47,29 +29,18 @@ impl TensorFile {
         let path = path.as_ref();
         let (file, len) = files::open(path)?;
         Ok(Self {
+            version: Version::of(path, &file)?,
             header: Header::read(path, &file, len)?,
-            version: Version::of(&file).at(path)?,
             file: Some(file),
             path: path.into(),
         })
     }
 
     /// Closes the file and keeps its header, for a caller with more files than it may hold open.
-    /// Each [`read`](Self::read) then opens it again, and fails if it has changed.
+    /// Each [`read`](Self::read) then opens it again.
     #[must_use]
     pub fn without_descriptor(self) -> Self {
         Self { file: None, ..self }
-    }
-
-    fn reopen(&self) -> Result<File> {
-        let (file, _) = files::open(&self.path)?;
-        if Version::of(&file).at(&self.path)? != self.version {
-            return Err(Error::invalid(
-                &self.path,
-                "it has changed since its header was read",
-            ));
-        }
-        Ok(file)
     }
 
     /// The tensors, sorted by name.
@@ -90,7 +61,8 @@ impl TensorFile {
     /// Fills `buffer` from a tensor's row-major little-endian bytes, starting at byte `offset`.
     ///
     /// # Errors
-    /// If there is no such tensor, the range passes its end, or the read fails.
+    /// If there is no such tensor, the range passes its end, the read fails, or the file has
+    /// changed since it was opened.
     pub fn read(&self, name: &str, offset: u64, buffer: &mut [u8]) -> Result<()> {
         let missing = || Error::tensor(name, format!("not in {}", shown(&self.path)));
         let entry = self.header.find(name).ok_or_else(missing)?;
@@ -102,12 +74,13 @@ impl TensorFile {
             ));
         }
         let mut read = |file: &File| {
-            file.read_exact_at(buffer, entry.offset + offset)
-                .at(&self.path)
+            let result = file.read_exact_at(buffer, entry.offset + offset);
+            self.version.check(&self.path, file)?;
+            result.at(&self.path)
         };
         match &self.file {
             Some(file) => read(file),
-            None => read(&self.reopen()?),
+            None => read(&files::open(&self.path)?.0),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Tests of the public API.
 
+mod comparing;
 mod damage;
 mod families;
 mod field_cases;
@@ -9,5 +10,6 @@ mod placements;
 mod properties;
 mod rule_files;
 mod runtime;
+mod sharing;
 mod stored;
 mod support;

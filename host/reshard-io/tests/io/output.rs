@@ -1,25 +1,16 @@
 //! What appears at the destination, and what never does.
 
 use std::fs;
-use std::path::Path;
+use std::os::unix::fs::FileExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
 use shardwright_reshard_io::{
-    Checkpoint, Difference, Dtype, Reshard, TensorFileWriter, TensorInfo,
+    Checkpoint, Dtype, Reshard, TensorFile, TensorFileWriter, TensorInfo,
 };
 use tempfile::TempDir;
 
 use crate::support::*;
-
-fn names(folder: &Path) -> Vec<String> {
-    let mut names: Vec<_> = fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
-        .collect();
-    names.sort();
-    names
-}
 
 #[test]
 fn a_whole_checkpoint_has_an_index_and_its_companions() {
@@ -82,6 +73,7 @@ fn the_destination_is_replaced_only_if_asked_and_never_is_the_source() {
             &["overlaps the source"],
         );
     }
+    fs::remove_file(taken.path().join("link")).unwrap();
     let notes = TempDir::new().unwrap();
     fs::write(notes.path().join("thesis.txt"), "years of work").unwrap();
     refused(
@@ -140,42 +132,122 @@ fn a_single_file_is_published_only_when_full() {
 }
 
 #[test]
-fn diff_finds_the_first_element_in_any_chunk() {
-    let first = model(
-        Value::Null,
-        &[("big", &[300, 500]), ("gone", &[1]), ("shape", &[2, 3])],
-    );
-    let second = model(
-        Value::Null,
-        &[("big", &[300, 500]), ("new", &[1]), ("shape", &[3, 2])],
-    );
-    for (old, new) in [(140_003u32, 140_000u32), (149_999, 150_009)] {
-        let with_next = |value: u32| [value.to_le_bytes(), (old + 1).to_le_bytes()].concat();
-        replace(&tensor_files(&second)[0], &with_next(old), &with_next(new));
+fn a_folder_that_holds_more_than_a_checkpoint_is_never_replaced() {
+    let source = Checkpoint::open(fixture("hf-tiny-llama")).unwrap();
+    let mut options = degrees("");
+    options.replace = true;
+    for stranger in [
+        "src/main.rs",
+        ".git/HEAD",
+        "notes.txt",
+        ".env",
+        "tokenizer_notes.md",
+    ] {
+        let taken = copy_of("rank-files-v1");
+        let plan = Reshard::new(&source, &taken, &options).unwrap();
+        let path = taken.path().join(stranger);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(&path, "years of work").unwrap();
+        let named = stranger.split('/').next().unwrap();
+        refused(
+            Reshard::new(&source, &taken, &options),
+            &[named, "not be replaced"],
+        );
+        // It may also arrive while the output is being written.
+        refused(plan.write(|_| {}), &[named]);
+        assert!(path.exists());
     }
-    let differences = Checkpoint::open(&first)
+
+    let project = TempDir::new().unwrap();
+    fs::write(project.path().join("README.md"), "a project").unwrap();
+    refused(
+        Reshard::new(&source, &project, &options),
+        &["not a checkpoint"],
+    );
+    fs::write(project.path().join("x.safetensors"), "").unwrap();
+    refused(
+        Reshard::new(&source, &project, &options),
+        &["x.safetensors"],
+    );
+
+    let two_models = model(Value::Null, &[("w", &[2])]);
+    let first = two_models.path().join("model.safetensors");
+    fs::copy(first, two_models.path().join("best.safetensors")).unwrap();
+    refused(
+        Reshard::new(&source, &two_models, &options),
+        &["best.safetensors"],
+    );
+}
+
+#[test]
+fn a_damaged_checkpoint_and_an_earlier_output_are_replaced() {
+    let folder = copy_of("hf-tiny-llama");
+    fs::write(folder.path().join("evaluation.csv"), "copied along").unwrap();
+    let taken = split(&folder, "tp 2");
+    fs::write(&tensor_files(&taken)[1], "cut short").unwrap();
+    fs::write(taken.path().join("tokenizer.json"), "{}").unwrap();
+    let mut options = degrees("");
+    options.replace = true;
+    let source = Checkpoint::open(&folder).unwrap();
+    Reshard::new(&source, &taken, &options)
         .unwrap()
-        .diff(&Checkpoint::open(split(&second, "fsdp 7")).unwrap(), |_| {})
+        .write(|_| {})
         .unwrap();
-    let [
-        Difference::Values(_, values),
-        Difference::OnlyInFirst(_),
-        Difference::OnlyInSecond(_),
-        Difference::Description(..),
-    ] = &differences[..]
-    else {
-        panic!("{differences:?}");
-    };
     assert_eq!(
-        (
-            &values.index[..],
-            values.first.as_str(),
-            values.second.as_str()
-        ),
-        (&[280, 2][..], "140003", "140000")
+        source
+            .diff(&Checkpoint::open(&taken).unwrap(), |_| {})
+            .unwrap(),
+        []
     );
+}
+
+/// Changes the last byte in place, and sets the time of modification back as `cp -p` might.
+fn overwrite(path: &std::path::Path) {
+    // File times advance in ticks of up to 10 ms.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    let file = fs::File::options().write(true).open(path).unwrap();
+    let before = file.metadata().unwrap();
+    file.write_all_at(&[0x55], before.len() - 1).unwrap();
+    file.set_modified(before.modified().unwrap()).unwrap();
+}
+
+#[test]
+fn a_source_that_is_overwritten_meanwhile_is_refused() {
+    let folder = model(Value::Null, &[("a", &[4]), ("b", &[4])]);
+    let path = &tensor_files(&folder)[0];
+    let source = Checkpoint::open(&folder).unwrap();
+    let file = TensorFile::open(path).unwrap();
+    let parent = TempDir::new().unwrap();
+    let plan = Reshard::new(&source, parent.path().join("out"), &degrees("")).unwrap();
+    refused(
+        plan.write(|_| overwrite(path)),
+        &["model.safetensors", "changed"],
+    );
+    assert_eq!(names(parent.path()), [""; 0]);
+    refused(file.read("a", 0, &mut [0; 4]), &["changed"]);
+    refused(source.diff(&source, |_| {}), &["changed"]);
+}
+
+#[test]
+fn a_source_that_is_deleted_meanwhile_is_still_read() {
+    let folder = model(Value::Null, &[("a", &[4])]);
+    let source = Checkpoint::open(&folder).unwrap();
+    let output = TempDir::new().unwrap();
+    let plan = Reshard::new(&source, &output, &degrees("")).unwrap();
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    folder.close().unwrap();
+    plan.write(|_| {}).unwrap();
     assert_eq!(
-        (values.ulps, values.max_ulps, values.elements),
-        (Some(3), Some(10), 2)
+        stored(&tensor_files(&output)[0], "a").unwrap().1,
+        numbered(4)
     );
+}
+
+#[test]
+fn a_dangling_link_is_left_out_with_a_note() {
+    let folder = copy_of("hf-tiny-llama");
+    std::os::unix::fs::symlink("../blobs/gone", folder.path().join("tokenizer.json")).unwrap();
+    let source = Checkpoint::open(&folder).unwrap();
+    let plan = Reshard::new(&source, TempDir::new().unwrap(), &degrees("")).unwrap();
+    assert!(matches!(plan.notes(), [note] if note.contains("tokenizer.json")));
 }

@@ -4,10 +4,12 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
-use shardwright_reshard_io::{Difference, TensorInfo, ValueDifference};
+use shardwright_reshard_io::{
+    Comparison, DiffOptions, Difference, Gap, TensorInfo, Tolerance, ValueDifference,
+};
 
 use super::{SourceArgs, counted, progress_bar, size};
-use crate::output::{Answer, Output, Streamed};
+use crate::output::{Answer, Output, Streamed, printable};
 
 /// People get this many rows; JSON has all.
 const MAX_ROWS: usize = 50;
@@ -18,58 +20,119 @@ pub struct Args {
     first: PathBuf,
     /// The checkpoint to compare it with
     second: PathBuf,
+    /// Accept values within X + rtol * |second's value|, whatever their types
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    atol: Option<f64>,
+    /// Accept values within atol + X * |second's value|, whatever their types
+    #[arg(long, value_name = "X", allow_negative_numbers = true)]
+    rtol: Option<f64>,
 }
 
 impl Args {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
-        let (first, second) = (
-            SourceArgs::default().open(&self.first)?,
-            SourceArgs::default().open(&self.second)?,
-        );
+        let mut options = DiffOptions::default();
+        if self.atol.is_some() || self.rtol.is_some() {
+            let [absolute, relative] = [self.atol, self.rtol].map(Option::unwrap_or_default);
+            options.tolerance = Some(Tolerance::new(absolute, relative)?);
+        }
+        let first = SourceArgs::default().open(&self.first)?;
+        let second = SourceArgs::default().open(&self.second)?;
         let bar = progress_bar(first.bytes());
-        let differences = first.diff(&second, |bytes| bar.inc(bytes))?;
+        let found = first.compare(&second, &options, |bytes| bar.inc(bytes))?;
         drop(bar);
 
+        let all = format!(
+            "{}, {}",
+            counted(first.tensors().len(), "tensor"),
+            size(first.bytes())
+        );
         if out.wants_json() {
-            #[derive(serde::Serialize)]
-            struct Report<D> {
-                identical: bool,
-                differences: D,
-            }
-            out.json(&Report {
-                identical: differences.is_empty(),
-                differences: Streamed(differences.iter().map(as_json)),
-            })?;
-        } else if differences.is_empty() {
+            write_json(out, &found, options.tolerance.is_some())?;
+        } else if !found.differences.is_empty() {
+            write_differences(out, &found)?;
+        } else if let Some((worst, gap)) = found.tolerated.first() {
             writeln!(
                 out,
-                "identical: {}, {}",
-                counted(first.tensors().len(), "tensor"),
-                size(first.bytes())
+                "within the tolerance: {all}; {} not identical, the worst being {} by {}",
+                found.tolerated.len(),
+                printable(worst.name()),
+                figure(gap.max_abs),
             )?;
         } else {
-            let rows = differences
-                .iter()
-                .take(MAX_ROWS)
-                .map(|difference| vec![difference.tensor().into(), in_words(difference)]);
-            out.table(&["tensor", "difference"], rows)?;
-            let rest = if differences.len() > MAX_ROWS {
-                "; --json lists them all"
-            } else {
-                ""
-            };
-            writeln!(
-                out,
-                "\ndifferent in {}{rest}",
-                counted(differences.len(), "tensor")
-            )?;
+            writeln!(out, "identical: {all}")?;
         }
-        Ok(if differences.is_empty() {
+        Ok(if found.differences.is_empty() {
             Answer::Yes
         } else {
             Answer::No
         })
     }
+}
+
+fn write_json(out: &mut Output, found: &Comparison, has_tolerance: bool) -> std::io::Result<()> {
+    #[derive(serde::Serialize)]
+    struct Report<D, T> {
+        identical: bool,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        within_tolerance: Option<bool>,
+        differences: D,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        tolerated: Option<T>,
+    }
+    let differences = found.differences.iter();
+    let tolerated = found.tolerated.iter();
+    out.json(&Report {
+        identical: found.differences.is_empty() && found.tolerated.is_empty(),
+        within_tolerance: has_tolerance.then_some(found.differences.is_empty()),
+        differences: Streamed(
+            differences.map(|(difference, gap)| joined(as_json(difference), json!(gap))),
+        ),
+        tolerated: has_tolerance.then_some(Streamed(
+            tolerated.map(|(tensor, gap)| joined(json!({"tensor": tensor.name()}), json!(gap))),
+        )),
+    })
+}
+
+fn write_differences(out: &mut Output, found: &Comparison) -> std::io::Result<()> {
+    let row = |(difference, gap): &(Difference, Option<Gap>)| {
+        let cell = |value: Option<f64>| value.map_or("-".into(), figure);
+        vec![
+            difference.tensor().into(),
+            cell(gap.map(|gap| gap.max_abs)),
+            cell(gap.map(|gap| gap.max_rel)),
+            in_words(difference),
+        ]
+    };
+    let rows = found.differences.iter().take(MAX_ROWS).map(row);
+    out.table(&["tensor", "max abs", "max rel", "difference"], rows)?;
+    write!(
+        out,
+        "\ndifferent in {}",
+        counted(found.differences.len(), "tensor")
+    )?;
+    if !found.tolerated.is_empty() {
+        write!(
+            out,
+            ", and within the tolerance in {} more",
+            found.tolerated.len()
+        )?;
+    }
+    if found.differences.len() > MAX_ROWS {
+        write!(out, "; --json lists them all")?;
+    }
+    writeln!(out)
+}
+
+fn figure(value: f64) -> String {
+    format!("{value:.2e}")
+}
+
+/// The keys of both objects.
+fn joined(mut entry: Value, more: Value) -> Value {
+    if let (Some(entry), Value::Object(more)) = (entry.as_object_mut(), more) {
+        entry.extend(more);
+    }
+    entry
 }
 
 fn as_json(difference: &Difference) -> Value {
@@ -90,11 +153,10 @@ fn as_json(difference: &Difference) -> Value {
         }
         Difference::Values(_, values) => ("values", json!(values)),
     };
-    let mut entry = json!({"tensor": difference.tensor(), "kind": kind});
-    if let (Some(entry), Value::Object(details)) = (entry.as_object_mut(), details) {
-        entry.extend(details);
-    }
-    entry
+    joined(
+        json!({"tensor": difference.tensor(), "kind": kind}),
+        details,
+    )
 }
 
 fn in_words(difference: &Difference) -> String {

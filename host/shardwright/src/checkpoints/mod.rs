@@ -18,7 +18,7 @@ pub enum Command {
     Reshard(reshard::Args),
     /// List a checkpoint's tensors, whatever its sharding
     Inspect(inspect::Args),
-    /// Compare two checkpoints bit for bit, whatever their sharding
+    /// Compare two checkpoints bit for bit or within a tolerance, whatever their sharding
     Diff(diff::Args),
 }
 

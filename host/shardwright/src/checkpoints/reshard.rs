@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use serde_json::json;
 use shardwright_config_io::SavedLayout;
 use shardwright_config_io::input::{parse_count, parse_size};
-use shardwright_reshard_io::{Error, Reshard, ReshardOptions, Sharding};
+use shardwright_det_runtime::Launch;
+use shardwright_reshard_io::{Error, Processes, Reshard, ReshardOptions, Sharding};
 
 use super::{SourceArgs, counted, progress_bar, size, warn};
 use crate::output::{Answer, Output, printable};
@@ -60,9 +61,12 @@ pub struct Args {
     /// The most data in one file of a whole checkpoint [default: 50GB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, conflicts_with_all = DEGREES)]
     max_file_size: Option<u64>,
-    /// Replace the checkpoint that is already at DST, with everything in its folder
+    /// Replace the checkpoint that is already at DST; a folder that holds anything else is refused
     #[arg(long)]
     force: bool,
+    /// Do all the work in this process, even under srun, mpirun or torchrun
+    #[arg(long)]
+    alone: bool,
     #[command(flatten)]
     source: SourceArgs,
 }
@@ -84,10 +88,29 @@ impl Args {
         options.vocab_multiple = self.vocab_multiple.unwrap_or(options.vocab_multiple);
         options.max_file_bytes = self.max_file_size.unwrap_or(options.max_file_bytes);
         options.replace = self.force;
+        options.processes = self.processes()?;
         self.rules
             .iter()
             .try_for_each(|path| options.rules.add_file(path))?;
         Ok(options)
+    }
+
+    /// The processes that a launcher started with this one, if there are several.
+    fn processes(&self) -> Result<Option<Processes>, Error> {
+        if self.alone {
+            return Ok(None);
+        }
+        let launch = Launch::from_env().unwrap_or_else(|error| {
+            warn(
+                &self.dst,
+                &[format!("this process writes it alone, since {error}")],
+            );
+            None
+        });
+        let several = launch.filter(|launch| launch.ranks > 1);
+        several
+            .map(|launch| Processes::new(launch.rank, launch.ranks))
+            .transpose()
     }
 
     pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
@@ -102,7 +125,10 @@ impl Args {
         warn(&self.src, plan.notes());
         if !self.dry_run {
             let bar = progress_bar(plan.bytes());
-            plan.write(|bytes| bar.inc(bytes))?;
+            if !plan.contribute(|bytes| bar.inc(bytes))?.published {
+                // Another process of the job reports the result.
+                return Ok(Answer::Yes);
+            }
         }
 
         let (tensors, files) = (source.tensors().len(), plan.files());

@@ -99,7 +99,7 @@ fn diff_gives_the_index_and_the_distance() {
     fs::write(file, bytes).unwrap();
     let expected = json!({
         "tensor": "model.norm.weight", "kind": "values", "index": [15], "first": "1.0", "second": "1.0234375",
-        "ulps": 3, "max_ulps": 3, "elements": 1,
+        "ulps": 3, "max_ulps": 3, "elements": 1, "max_abs": 0.0234375, "max_rel": 0.0234375 / 1.0234375,
     });
     assert_eq!(
         report(&folder, "diff llama out", 1),
@@ -110,6 +110,17 @@ fn diff_gives_the_index_and_the_distance() {
         shown.contains("first at [15]: 1.0 and 1.0234375, 3 ULP apart"),
         "{shown}"
     );
+    assert_eq!(
+        report(&folder, "diff llama out --atol 0.02", 1)["within_tolerance"],
+        false
+    );
+    let close = report(&folder, "diff llama out --atol 0.02 --rtol 0.01", 0);
+    assert_eq!(
+        (&close["identical"], &close["differences"]),
+        (&json!(false), &json!([]))
+    );
+    assert_eq!(close["tolerated"][0]["max_abs"], 0.0234375);
+    assert_refused(&run(&folder, "diff llama out --rtol -1"), "0 or more");
 }
 
 #[test]
@@ -174,4 +185,85 @@ fn a_kill_leaves_no_output_and_the_next_run_clears_up() {
     assert_eq!(entries(&folder).len(), 2);
     report(&folder, "reshard llama out", 0);
     assert_eq!(entries(&folder), [Path::new("llama"), Path::new("out")]);
+}
+
+#[test]
+fn the_processes_of_a_launch_share_the_work_and_report_once() {
+    let launchers = [
+        ["RANK", "WORLD_SIZE"],
+        ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"],
+        ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS"],
+    ];
+    for [rank_name, size_name] in launchers {
+        let folder = scratch();
+        let start = |rank: u32| {
+            Command::new(BINARY)
+                .args("reshard llama out --tp 2 --pp 2 --json".split(' '))
+                .envs([(rank_name, rank.to_string()), (size_name, "3".into())])
+                .current_dir(&folder)
+                .stdout(std::process::Stdio::piped())
+                .spawn()
+                .unwrap()
+        };
+        let mut printed = Vec::new();
+        for process in [0, 1, 2].map(start) {
+            let output = process.wait_with_output().unwrap();
+            assert!(output.status.success());
+            printed.extend(output.stdout);
+        }
+        assert_eq!(
+            serde_json::from_slice::<Value>(&printed).unwrap()["files"],
+            4
+        );
+        assert_eq!(entries(&folder), [Path::new("llama"), Path::new("out")]);
+        report(&folder, "diff llama out", 0);
+    }
+}
+
+#[test]
+fn a_folder_under_a_parent_that_is_not_writable_is_filled_in_place() {
+    use std::os::unix::fs::{MetadataExt, PermissionsExt};
+    use std::os::unix::process::CommandExt;
+
+    let folder = TempDir::new().unwrap();
+    let set_mode = |name: &str, mode| {
+        fs::set_permissions(folder.path().join(name), fs::Permissions::from_mode(mode)).unwrap();
+    };
+    let copy = "cp -r \"$1\" llama && cp \"$0\" shardwright && mkdir -p locked/mine";
+    let model = concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/tiny-llama");
+    let copied = Command::new("sh")
+        .args(["-c", copy, BINARY, model])
+        .current_dir(&folder)
+        .status();
+    assert!(copied.unwrap().success());
+    for (name, mode) in [(".", 0o755), ("locked/mine", 0o777), ("locked", 0o555)] {
+        set_mode(name, mode);
+    }
+    let as_user = |words: &str| {
+        let mut command = Command::new(folder.path().join("shardwright"));
+        // Permissions do not bind root.
+        if folder.path().metadata().unwrap().uid() == 0 {
+            command.uid(65534).gid(65534);
+        }
+        command
+            .args(words.split(' '))
+            .current_dir(&folder)
+            .output()
+            .unwrap()
+    };
+    assert_refused(
+        &as_user("reshard llama locked/new --dry-run"),
+        "Permission denied",
+    );
+    assert!(as_user("reshard llama locked/mine --tp 2").status.success());
+    assert_refused(&as_user("reshard llama locked/mine"), "--force");
+    assert!(
+        as_user("reshard llama locked/mine --force")
+            .status
+            .success()
+    );
+    report(&folder, "diff llama locked/mine", 0);
+    let count = |name: &str| fs::read_dir(folder.path().join(name)).unwrap().count();
+    assert_eq!(count("locked/mine"), count("llama"));
+    set_mode("locked", 0o755);
 }

@@ -1,0 +1,273 @@
+//! Where an output goes: whether it may, and how a finished folder gets there.
+
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Component, Path, PathBuf};
+
+use rustix::fs::{Access, Mode};
+use tempfile::TempDir;
+
+use super::replaceable;
+use crate::error::{At, Error, Result, shown};
+use crate::{Checkpoint, files};
+
+/// In a holder: the folder that becomes the destination.
+pub(super) const OUTPUT: &str = "output";
+/// In a holder: what was at the destination, while the two change places.
+pub(super) const REPLACED: &str = "replaced";
+/// Part of the name of every hidden folder that holds unfinished work.
+const MARK: &str = ".shardwright-";
+
+#[derive(Debug)]
+pub(crate) struct Destination {
+    /// As the user spelled it.
+    given: PathBuf,
+    /// Absolute and without links.
+    path: PathBuf,
+    replace: bool,
+    /// The folder exists and cannot be renamed over, so the output is built inside it.
+    is_fixed: bool,
+}
+
+impl Destination {
+    /// Refuses a destination that overlaps the source.
+    pub fn new(source: &Checkpoint, given: &Path, replace: bool) -> Result<Self> {
+        let path = resolve(given).at(given)?;
+        let real = |path: &Path| fs::canonicalize(path).at(path);
+        let mut overlaps = path.starts_with(real(source.path())?);
+        let inputs = source.sources.paths().chain([source.path()]);
+        for input in inputs.chain(source.config()) {
+            overlaps |=
+                real(input)?.starts_with(&path) || real(files::parent(input))?.starts_with(&path);
+        }
+        if overlaps {
+            let (given, source) = (shown(given), shown(source.path()));
+            return Err(Error::options(format!(
+                "the destination {given} overlaps the source {source}, which is never changed"
+            )));
+        }
+        Ok(Self {
+            given: given.into(),
+            is_fixed: is_fixed(&path),
+            path,
+            replace,
+        })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// Refuses to write the files `names` here if the place is taken or cannot be written.
+    pub(super) fn check(&self, names: &[&str]) -> Result<()> {
+        let is_taken = match fs::symlink_metadata(&self.path) {
+            Ok(found) => !found.is_dir() || !self.contents().at(&self.given)?.is_empty(),
+            Err(_) => false,
+        };
+        if is_taken {
+            if !self.replace {
+                return Err(self.exists());
+            }
+            replaceable::check(self, names)?;
+            check_writable(&self.path).at(&self.given)?;
+        }
+        let mut ancestors = self.workplace().ancestors();
+        let nearest = ancestors.find(|folder| folder.symlink_metadata().is_ok());
+        nearest.map_or(Ok(()), |folder| check_writable(folder).at(folder))
+    }
+
+    pub(super) fn given(&self) -> &Path {
+        &self.given
+    }
+
+    fn exists(&self) -> Error {
+        Error::Exists {
+            path: self.given.clone(),
+        }
+    }
+
+    /// The names in the folder, without those that a folder to be filled in place keeps.
+    pub(super) fn contents(&self) -> io::Result<Vec<OsString>> {
+        let own = self.hidden_prefix("");
+        let stays = |name: &OsStr| name == "lost+found" || name.to_string_lossy().starts_with(&own);
+        let mut names = Vec::new();
+        for entry in fs::read_dir(&self.path)? {
+            names.push(entry?.file_name());
+        }
+        names.retain(|name| !(self.is_fixed && stays(name)));
+        names.sort_unstable();
+        Ok(names)
+    }
+
+    /// The folder that holds unfinished work, on the destination's own file system.
+    fn workplace(&self) -> &Path {
+        if self.is_fixed {
+            &self.path
+        } else {
+            files::parent(&self.path)
+        }
+    }
+
+    pub(super) fn create_workplace(&self) -> Result<&Path> {
+        let folder = self.workplace();
+        fs::create_dir_all(folder).at(folder).map(|()| folder)
+    }
+
+    /// How the names of this destination's hidden folders of one kind start.
+    pub(super) fn hidden_prefix(&self, kind: &str) -> String {
+        // A mount point may have another name on each machine, and its contents are all its own.
+        let name = self.path.file_name().filter(|_| !self.is_fixed);
+        let name = name.unwrap_or_default().to_string_lossy();
+        let short: String = name.chars().take(40).collect();
+        let dot = if short.is_empty() { "" } else { "." };
+        if short == name {
+            format!("{dot}{short}{MARK}{kind}")
+        } else {
+            format!("{dot}{short}{}{MARK}{kind}", super::shared::digest(&name))
+        }
+    }
+
+    pub(super) fn hidden_folders(&self, kind: &str) -> Vec<PathBuf> {
+        let prefix = self.hidden_prefix(kind);
+        let names = files::list(self.workplace()).unwrap_or_default();
+        let hidden = names.iter().filter(|name| name.starts_with(&prefix));
+        hidden.map(|name| self.workplace().join(name)).collect()
+    }
+
+    /// Puts the holder's output, which has the files `names`, in place. What it replaces is left
+    /// in the holder.
+    pub(super) fn publish(&self, holder: &mut TempDir, names: &[&str]) -> Result<()> {
+        // The folder may have gained files while the output was being written.
+        self.check(names)?;
+        let output = holder.path().join(OUTPUT);
+        let replaced = holder.path().join(REPLACED);
+        let moved = if self.is_fixed {
+            self.fill(&output, &replaced, names)
+        } else {
+            // A rename replaces an empty folder and nothing else.
+            match fs::rename(&output, &self.path) {
+                Err(error) if is_not_empty(&error) && self.replace => self.swap(&output, &replaced),
+                Err(error) if is_not_empty(&error) => return Err(self.exists()),
+                other => other,
+            }
+        };
+        if let Err(error) = &moved
+            && replaced.exists()
+        {
+            holder.disable_cleanup(true);
+            let problem = format!("{error}; what it held is now in {}", shown(&replaced));
+            return Err(Error::invalid(&self.given, problem));
+        }
+        files::sync_folder(self.workplace());
+        moved.at(&self.given)
+    }
+
+    fn swap(&self, output: &Path, replaced: &Path) -> io::Result<()> {
+        #[cfg(any(target_os = "linux", target_os = "macos"))]
+        {
+            use rustix::fs::{CWD, RenameFlags, renameat_with};
+            if renameat_with(CWD, output, CWD, &self.path, RenameFlags::EXCHANGE).is_ok() {
+                return Ok(());
+            }
+        }
+        // Some file systems, such as NFS, cannot exchange two names at once.
+        rename_all(&[
+            (self.path.clone(), replaced.into()),
+            (output.into(), self.path.clone()),
+        ])
+    }
+
+    /// Moves the old entries out and the new ones in, in the order of `names`.
+    fn fill(&self, output: &Path, replaced: &Path, names: &[&str]) -> io::Result<()> {
+        let mut moves = Vec::new();
+        for name in self.contents()? {
+            moves.push((self.path.join(&name), replaced.join(&name)));
+        }
+        if !moves.is_empty() {
+            fs::create_dir(replaced)?;
+        }
+        let mut seen = HashSet::new();
+        for top in names.iter().filter_map(|name| name.split('/').next()) {
+            if seen.insert(top) {
+                moves.push((output.join(top), self.path.join(top)));
+            }
+        }
+        rename_all(&moves).inspect_err(|_| _ = fs::remove_dir(replaced))
+    }
+}
+
+/// Makes every move, or tries to undo those that it made.
+fn rename_all(moves: &[(PathBuf, PathBuf)]) -> io::Result<()> {
+    for (done, (from, to)) in moves.iter().enumerate() {
+        if let Err(error) = fs::rename(from, to) {
+            let mut made = moves[..done].iter().rev();
+            let _ = made.try_for_each(|(from, to)| fs::rename(to, from));
+            return Err(error);
+        }
+    }
+    Ok(())
+}
+
+pub(super) fn is_not_empty(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists
+    )
+}
+
+fn check_writable(folder: &Path) -> io::Result<()> {
+    if !folder.metadata()?.is_dir() {
+        return Err(ErrorKind::NotADirectory.into());
+    }
+    Ok(rustix::fs::access(
+        folder,
+        Access::WRITE_OK | Access::EXEC_OK,
+    )?)
+}
+
+/// Whether `path` is a folder that has to stay: a mount point, one that this user may not rename,
+/// or the current folder, whose replacement the user's shell would not see.
+fn is_fixed(path: &Path) -> bool {
+    let parent = files::parent(path);
+    let (Ok(own), Ok(above)) = (path.metadata(), parent.metadata()) else {
+        return false;
+    };
+    let user = rustix::process::geteuid().as_raw();
+    let is_sticky = Mode::from_raw_mode(above.mode() as _).contains(Mode::SVTX);
+    own.is_dir()
+        && (own.dev() != above.dev()
+            || is_bind_mount(path)
+            || check_writable(parent).is_err()
+            || (is_sticky && ![0, own.uid(), above.uid()].contains(&user))
+            || std::env::current_dir().is_ok_and(|current| current == path))
+}
+
+/// A container's volume may be on the same device as the folder above it.
+#[cfg(target_os = "linux")]
+fn is_bind_mount(path: &Path) -> bool {
+    use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+    statx(CWD, path, AtFlags::empty(), StatxFlags::empty())
+        .is_ok_and(|found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+}
+
+#[cfg(not(target_os = "linux"))]
+fn is_bind_mount(_: &Path) -> bool {
+    false
+}
+
+/// Like `canonicalize`, for a path whose end need not exist.
+fn resolve(path: &Path) -> io::Result<PathBuf> {
+    let mut resolved = PathBuf::new();
+    for component in std::path::absolute(path)?.components() {
+        if component == Component::ParentDir {
+            resolved.pop();
+        } else {
+            resolved.push(component);
+            resolved = fs::canonicalize(&resolved).unwrap_or(resolved);
+        }
+    }
+    Ok(resolved)
+}
