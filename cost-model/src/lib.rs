@@ -39,7 +39,8 @@ pub use job::{Job, JobError, Precision};
 pub use launch::{Launch, Obstacle, Trainer};
 pub use layout::stages::Stages;
 pub use layout::{ContextExchange, Layout, Offload, PipelineSchedule, Recompute, Zero};
-pub use model::architecture::{Architecture, Biases, Experts, Latent, QkNorm, Window};
+pub use model::architecture::{Architecture, Biases, Experts, Extras, Latent, QkNorm, Window};
+pub use model::attention::{GlobalHeads, LinearAttention, Recurrence, SparseAttention};
 pub use model::{Model, ModelError};
 pub use planner::Planner;
 #[cfg(feature = "alloc")]

@@ -6,68 +6,12 @@ use shardwright_topology::{Bytes, Cluster, Flops, Seconds};
 
 use crate::estimate::compute::Rates;
 use crate::estimate::contents::Blocks;
+use crate::estimate::counts::Counts;
 use crate::estimate::split::Split;
-use crate::model::Weights;
 use crate::{
     Constant, Determinism, Estimate, Job, JobError, Layout, MemoryUse, Model, Precision, Profile,
     Rejection, Stages,
 };
-
-/// What no layout changes, worked out once.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Counts {
-    pub attention: Weights,
-    pub mlp: Weights,
-    pub expert: Weights,
-    pub beside_experts: Weights,
-    pub input: Weights,
-    pub output: Weights,
-    /// The share of expert layers among those after the leading dense ones.
-    pub expert_share: f64,
-    /// The work of the projection to the vocabulary, in mean layers.
-    pub head_in_layers: f64,
-    /// Keys that a query attends to, averaged over tokens and layers.
-    pub keys_seen: f64,
-    /// Weights in the layers that a token is multiplied by.
-    pub layer_weights: f64,
-}
-
-impl Counts {
-    fn new(model: &Model, job: &Job) -> Self {
-        let shape = model.architecture();
-        let (attention, mlp, expert, beside_experts) = (
-            model.attention(),
-            model.mlp(shape.mlp_width),
-            model.expert(),
-            model.beside_experts(),
-        );
-        let experts = shape.experts.unwrap_or_default();
-        let (layers, sparse) = (f64::from(shape.layers), f64::from(model.expert_layers()));
-        let mixture =
-            beside_experts.total() as f64 + f64::from(experts.top_k) * expert.total() as f64;
-        let layer_weights = layers * attention.total() as f64
-            + (layers - sparse) * mlp.total() as f64
-            + sparse * mixture;
-
-        let length = f64::from(job.seq_len);
-        let skipped = shape.window.map_or(0.0, |window| {
-            let beyond = (length - f64::from(window.tokens)).max(0.0);
-            f64::from(window.layers) / layers * beyond * beyond / (2.0 * length)
-        });
-        Self {
-            attention,
-            mlp,
-            expert,
-            beside_experts,
-            input: model.input(),
-            output: model.output(),
-            expert_share: sparse / f64::from(shape.layers - experts.leading_dense_layers),
-            head_in_layers: model.output().cut as f64 * layers / layer_weights,
-            keys_seen: length / 2.0 - skipped,
-            layer_weights,
-        }
-    }
-}
 
 /// Estimates, checks and searches the layouts of one job.
 #[derive(Clone, Copy, Debug)]
@@ -174,10 +118,11 @@ impl Planner {
         let widths = shape.latent.map_or(2 * shape.head_dim, |mla| {
             shape.head_dim + mla.rope_dim + mla.value_dim
         });
-        let attention = f64::from(shape.layers)
+        let attention = f64::from(shape.softmax_layers())
             * f64::from(shape.heads)
             * f64::from(widths)
-            * self.counts.keys_seen;
+            * self.counts.keys_seen
+            + f64::from(shape.layers) * self.counts.other_scores;
         let per_token = self.counts.layer_weights + self.counts.output.cut as f64 + attention;
         Flops(6.0 * per_token * f64::from(self.job.seq_len) * f64::from(self.job.global_batch))
     }

@@ -1,9 +1,11 @@
 """Checks the parameter count of every model family against building that model with transformers."""
 
+import copy
 import json
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +26,17 @@ DEEPSEEK_VARIANTS: list[Config] = [
     DEEPSEEK | {"q_lora_rank": None, "first_k_dense_replace": 1},
     DEEPSEEK | {"q_lora_rank": 56, "attention_bias": True, "qk_nope_head_dim": 32, "v_head_dim": 20},
 ]
+
+DELTA: Config = GQA | {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 24}
+DELTA |= {"linear_value_head_dim": 20, "linear_conv_kernel_dim": 3, "head_dim": 32}
+SHARED = {"num_experts": 6, "shared_expert_intermediate_size": 70}
+INDEXED: Config = DEEPSEEK | {"q_lora_rank": 56, "index_n_heads": 3, "index_head_dim": 80, "first_k_dense_replace": 2}
+GEMMA4: Config = GQA | {"head_dim": 24, "global_head_dim": 40, "num_hidden_layers": 14}
+GEMMA4_VARIANTS: list[Config] = [
+    GEMMA4 | {"num_kv_shared_layers": 5, "use_double_wide_mlp": True, "attention_bias": True},
+    GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "num_kv_shared_layers": 3},
+]
+MAMBA: Config = GQA | {"mamba_num_heads": 8, "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 16}
 
 # Beside these variants, each family is built at its default sizes, from a config that states almost nothing.
 FAMILIES: dict[str, list[Config]] = {
@@ -53,6 +66,45 @@ FAMILIES: dict[str, list[Config]] = {
     "glm4_moe": [BIASED | ROUTED | {"n_routed_experts": 8, "use_qk_norm": True, "first_k_dense_replace": 2}],
     "gpt_oss": [GQA | {"num_local_experts": 5}],
     "llama4_text": [GQA | {"num_local_experts": 5, "intermediate_size_mlp": 90, "interleave_moe_layer_step": 2}],
+    "ministral3": [GQA],
+    "qwen2_vl_text": [GQA],
+    "qwen2_5_vl_text": [GQA],
+    "qwen3_vl_text": [BIASED],
+    "qwen3_vl_moe_text": [BIASED | ROUTED | {"num_experts": 6, "mlp_only_layers": [1]}],
+    "glm4v_text": [GQA],
+    "glm4v_moe_text": [GQA | ROUTED | {"n_routed_experts": 8, "head_dim": 24, "first_k_dense_replace": 2}],
+    "olmo3": [BIASED],
+    "cohere2": [GQA | {"attention_bias": True}],
+    "exaone4": [GQA],
+    "seed_oss": [GQA, GQA | {"attention_bias": False, "attention_out_bias": True, "mlp_bias": True}],
+    "ernie4_5": [GQA, GQA | {"use_bias": True}],
+    "ernie4_5_moe": [GQA | {"moe_num_experts": 8, "moe_k": 2, "moe_layer_end_index": 4, "moe_intermediate_size": 40}],
+    "hunyuan_v1_dense": [BIASED],
+    "hunyuan_v1_moe": [BIASED | {"num_experts": 5, "moe_topk": [2] * 6}],
+    "phimoe": [GQA | {"num_local_experts": 5, "attention_bias": True, "lm_head_bias": True}],
+    "minimax": [GQA | {"num_local_experts": 5}, GQA | {"layer_types": ["linear_attention"] * 5 + ["full_attention"]}],
+    "minimax_m2": [GQA | {"num_local_experts": 9}],
+    "deepseek_v32": [INDEXED],
+    "glm4_moe_lite": [DEEPSEEK, DEEPSEEK | {"mlp_layer_types": ["dense", "sparse"] * 3}],
+    "glm_moe_dsa": [INDEXED, INDEXED | {"index_topk_pattern": "FSSFSF"}, INDEXED | {"index_topk_freq": 3}],
+    "glm5_next_text": [
+        DEEPSEEK | {"hc_mult": 3, "linear_attn_config": {"num_heads": 6, "head_dim": 20}},
+        DEEPSEEK | {"num_hidden_layers": 12, "index_topk_pattern": "FFFFFFFSFFFF"},
+    ],
+    "qwen3_next": [DELTA | ROUTED | SHARED | {"full_attention_interval": 3, "attention_bias": True}],
+    "qwen3_5_text": [DELTA],
+    "qwen3_5_moe_text": [DELTA | ROUTED | SHARED],
+    "gemma4_text": [
+        *GEMMA4_VARIANTS,
+        GEMMA4
+        | {"hidden_size_per_layer_input": 0, "enable_moe_block": True, "moe_intermediate_size": 40}
+        | {"num_experts": 6, "top_k_experts": 2},
+    ],
+    "gemma4_unified_text": GEMMA4_VARIANTS,
+    "nemotron_h": [
+        MAMBA | {"hybrid_override_pattern": "M-M*-M"},
+        MAMBA | ROUTED | {"hybrid_override_pattern": "MEM*E-", "moe_latent_size": 48, "use_conv_bias": False},
+    ],
     "gpt2": [{"n_inner": 300, "n_positions": 77}],
     "gpt_bigcode": [{}, {"multi_query": False}],
     "gpt_neox": [WIDE | {"attention_bias": False}],
@@ -70,10 +122,35 @@ FAMILIES: dict[str, list[Config]] = {
 }
 
 
+# Multimodal models, and the language model that each has by default.
+WRAPPERS = {"llava": "llama", "llava_next": "llama", "llava_next_video": "llama", "llava_onevision": "qwen2"}
+WRAPPERS |= {"glm46v": "glm4v_text"}
+WRAPPERS |= {
+    family.removesuffix("_text"): family
+    for family in FAMILIES
+    if family.endswith("_text") and family not in ("gemma3_text", "llama4_text")
+}
+# These have no usable default for a key that their released configs state.
+NEEDED: dict[str, Config] = {
+    "ministral": {"head_dim": 128},
+    "glm4_moe": {"head_dim": 128},
+    "glm4v_moe_text": {"head_dim": 128},
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+    "nemotron_h": {"hybrid_override_pattern": "ME*-M"},
+}
+
+
 def theirs(config: transformers.PretrainedConfig) -> int:
+    """The parameters of the model, or of a multimodal model's decoder and output layer."""
     with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    return sum(parameter.numel() for parameter in model.parameters())
+        if not hasattr(config, "text_config"):
+            model = transformers.AutoModelForCausalLM.from_config(config)
+            return sum(parameter.numel() for parameter in model.parameters())
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+    language = torch.nn.ModuleList([model.model.language_model, model.lm_head])
+    return sum(parameter.numel() for parameter in language.parameters())
 
 
 def ours(text: str) -> int | str:
@@ -84,26 +161,41 @@ def ours(text: str) -> int | str:
     return int(json.loads(done.stdout)["parameters"]) if done.returncode == 0 else done.stderr
 
 
-def main() -> None:
-    compared, wrong = 0, 0
+def cases() -> Iterator[tuple[str, Config]]:
     for family, variants in FAMILIES.items():
+        if family in WRAPPERS.values() and family.endswith("_text"):
+            continue
         usual = transformers.AutoConfig.for_model(family)
-        bare = {"hidden_size": usual.hidden_size, "num_hidden_layers": 5}
-        # These have no usable default for a key that their released configs state.
-        bare |= {
-            "ministral": {"head_dim": 128},
-            "glm4_moe": {"head_dim": 128},
-            "deepseek_v2": {"num_experts_per_tok": 6},
-        }.get(family, {})
-        flipped = {"tie_word_embeddings": not usual.tie_word_embeddings}
-        for stated in [bare, *(SIZES | variant for variant in variants), SIZES | variants[0] | flipped]:
-            config = transformers.AutoConfig.for_model(family, **stated)
-            expected = theirs(config)
-            for text in [json.dumps({"model_type": family} | stated), config.to_json_string()]:
-                compared += 1
-                if (count := ours(text)) != expected:
-                    wrong += 1
-                    print(f"{family} {stated}: {count}, but transformers builds {expected}")
+        yield family, {"hidden_size": usual.hidden_size, "num_hidden_layers": 5} | NEEDED.get(family, {})
+        yield from ((family, SIZES | variant) for variant in variants)
+        yield family, SIZES | variants[0] | {"tie_word_embeddings": not usual.tie_word_embeddings}
+    for wrapper, family in WRAPPERS.items():
+        yield wrapper, {"text_config": {"model_type": family} | NEEDED.get(family, {})}
+        for variant in FAMILIES[family]:
+            yield wrapper, {"text_config": SIZES | variant, "tie_word_embeddings": False}
+        yield wrapper, {"text_config": SIZES | FAMILIES[family][0], "tie_word_embeddings": True}
+
+
+def main() -> None:
+    transformers.logging.set_verbosity_error()
+    compared, wrong = 0, 0
+
+    def compare(text: str, expected: int) -> None:
+        nonlocal compared, wrong
+        compared += 1
+        if (count := ours(text)) != expected:
+            wrong += 1
+            print(f"{' '.join(text.split())[:600]}: {count}, but transformers builds {expected}")
+
+    for family, stated in cases():
+        config = transformers.AutoConfig.for_model(family, **copy.deepcopy(stated))
+        expected = theirs(config)
+        compare(json.dumps({"model_type": family} | stated), expected)
+        compare(config.to_json_string(), expected)
+    # A nested config may leave out even the depth and the width.
+    for family in FAMILIES.keys() - WRAPPERS.values() - NEEDED.keys():
+        expected = theirs(transformers.AutoConfig.for_model(family))
+        compare(json.dumps({"text_config": {"model_type": family}}), expected)
     print(f"{compared - wrong} of {compared} configs of {len(FAMILIES)} families match transformers")
     raise SystemExit(bool(wrong))
 

@@ -99,8 +99,8 @@ impl<'a> Compute<'a> {
     }
 
     /// The products of `count` MLPs that see `rows` each, and their activation function.
-    fn mlp(&self, count: f64, rows: f64, width: f64) -> (f64, f64) {
-        let (hidden, inputs) = (self.split.hidden(), self.split.mlp_inputs());
+    fn mlp(&self, count: f64, rows: f64, hidden: f64, width: f64) -> (f64, f64) {
+        let inputs = self.split.mlp_inputs();
         let up = self.products(self.per_layer_flop, count, [rows, hidden, inputs * width]);
         let down = self.products(self.per_layer_flop, count, [rows, width, hidden]);
         (
@@ -161,13 +161,18 @@ impl<'a> Compute<'a> {
             split.heads + split.kv_heads
         };
         let rotary = 4.0 * tokens * rotated * split.qk_dim;
-        let attention = self.attention_core();
-        let elementwise = HALF * (stream + rotary) * self.per_elementwise_byte;
+        let counts = &split.planner.counts;
+        let (share, per_rank) = (counts.softmax_share, tokens / f64::from(split.layout.tp));
+        let attention = share * self.attention_core()
+            + 2.0 * per_rank * counts.other_scores * self.per_flop
+                / split.constant(Constant::AttentionEfficiency);
+        let others = 2.0 * per_rank * counts.other_matrices * self.per_layer_flop;
+        let moved = stream + share * rotary + 2.0 * per_rank * counts.other_width;
         Forward {
-            matmul: down + up + output,
+            matmul: (share * (down + up + output) + others).max(0.0),
             attention,
-            elementwise,
-            repeated: attention + up,
+            elementwise: HALF * moved * self.per_elementwise_byte,
+            repeated: attention + share * up,
         }
     }
 
@@ -202,22 +207,31 @@ impl<'a> Compute<'a> {
         let (matmul, activation) = self.mlp(
             1.0,
             self.split.tokens,
+            self.split.hidden(),
             self.split.cut(self.split.model().mlp_width),
         );
-        self.layer(attention, matmul, activation, 0.0)
+        let share = self.split.planner.counts.mlp_share;
+        self.layer(attention, share * matmul, share * activation, 0.0)
     }
 
     pub fn expert_layer(&self, attention: &Forward, experts: &crate::Experts) -> Forward {
         let split = self.split;
         let local = split.local_experts();
-        let (routed, activation) = self.mlp(local, split.expert_rows / local, split.expert_width());
+        let (routed, activation) = self.mlp(
+            local,
+            split.expert_rows / local,
+            split.expert_input(),
+            split.expert_width(),
+        );
         let shared = match experts.shared_width {
             0 => (0.0, 0.0),
-            width => self.mlp(1.0, split.tokens, split.cut(width)),
+            width => self.mlp(1.0, split.tokens, split.hidden(), split.cut(width)),
         };
-        let router = self.linear(split.own_tokens, split.hidden(), experts.routed.into());
+        let outputs = experts.routed + 2 * experts.latent_width.unwrap_or(0);
+        let router = self.linear(split.own_tokens, split.hidden(), outputs.into());
         // Rows are sorted by rank and then by expert, and both are undone.
-        let sorting = 8.0 * HALF * split.expert_rows * split.hidden() * self.per_elementwise_byte;
+        let sorting =
+            8.0 * HALF * split.expert_rows * split.expert_input() * self.per_elementwise_byte;
         self.layer(
             attention,
             routed + shared.0 + router,

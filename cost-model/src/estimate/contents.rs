@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use crate::Stages;
 use crate::estimate::split::Split;
-use crate::model::Weights;
+use crate::model::weights::Weights;
 
 /// What one stage holds.
 #[derive(Clone, Copy)]
@@ -53,22 +53,18 @@ impl Blocks {
         let local = |w: Weights| {
             w.cut as f64 / tp + w.kv as f64 * split.kv_heads / kv_heads + w.copied as f64
         };
-        let attention = local(counts.attention);
+        let attention = local(counts.all_attention) / f64::from(model.layers);
         let expert =
             counts.expert.cut as f64 / f64::from(split.layout.etp) + counts.expert.copied as f64;
         Self {
-            dense_layer: attention + local(counts.mlp),
+            dense_layer: attention + counts.mlp_share * local(counts.mlp),
             expert_layer: Parameters {
                 dense: attention + local(counts.beside_experts),
                 experts: expert * split.local_experts(),
             },
             input: local(counts.input),
             output: local(counts.output),
-            tied: if model.tied_embeddings {
-                counts.input.cut as f64 / tp
-            } else {
-                0.0
-            },
+            tied: counts.tied / tp,
         }
     }
 

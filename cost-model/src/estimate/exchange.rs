@@ -65,7 +65,7 @@ impl Split<'_> {
 
     pub fn expert_exchange(&self, dense: &LayerExchange, experts: &Experts) -> LayerExchange {
         let (ep, etp) = (self.layout.ep, self.layout.etp);
-        let bytes = HALF * self.expert_rows * self.hidden();
+        let bytes = HALF * self.expert_rows * self.expert_input();
         let route = Route::new(self.planner, ep, self.expert_stride(Ep));
         // A token crosses the network once for each server that it visits, however many experts it
         // meets there.

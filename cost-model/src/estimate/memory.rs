@@ -53,8 +53,19 @@ impl Activations {
         } else {
             stream
         };
-        let streams = f64::from(model.norms_per_layer.max(2)) * stream + 2.0 * product_input;
-        let attention = streams + heads + scores + latents + traded;
+        let counts = &split.planner.counts;
+        let blocks = if model.attention_only_layers.is_some() {
+            1
+        } else {
+            2
+        };
+        let streams = f64::from(model.norms_per_layer.max(blocks)) * stream
+            + f64::from(blocks) * product_input;
+        let [heads, output, scores, latents, projected, traded] =
+            [heads, output, scores, latents, projected, traded]
+                .map(|size| size * counts.softmax_share);
+        let others = HALF * split.tokens * counts.other_width / f64::from(split.layout.tp);
+        let attention = streams + heads + scores + latents + traded + others;
 
         let factor = split.constant(Constant::ActivationFactor);
         let by_operator = framework.recomputes_by_operator();
@@ -82,12 +93,16 @@ impl Activations {
                 let shared = HALF * split.tokens * split.cut(experts.shared_width);
                 layer(
                     routed + shared,
-                    HALF * split.expert_rows * split.hidden(),
+                    HALF * split.expert_rows * split.expert_input(),
                     routed,
                 )
             });
         Self {
-            dense: layer(HALF * split.tokens * split.cut(model.mlp_width), 0.0, 0.0),
+            dense: layer(
+                HALF * split.tokens * counts.mlp_share * split.cut(model.mlp_width),
+                0.0,
+                0.0,
+            ),
             expert,
         }
     }

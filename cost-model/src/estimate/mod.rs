@@ -3,6 +3,7 @@
 pub(crate) mod caveats;
 pub(crate) mod compute;
 pub(crate) mod contents;
+pub(crate) mod counts;
 pub(crate) mod exchange;
 pub(crate) mod memory;
 pub(crate) mod network;

@@ -205,6 +205,11 @@ impl<'a> Split<'a> {
         self.model().hidden.into()
     }
 
+    /// The width of a routed expert's input and output.
+    pub fn expert_input(&self) -> f64 {
+        self.model().expert_input().into()
+    }
+
     /// One rank's share of a width that `tp` cuts.
     pub fn cut(&self, width: u32) -> f64 {
         f64::from(width) / f64::from(self.layout.tp)

@@ -1,6 +1,8 @@
 //! The shape of a decoder-only transformer, as plain data. [`Model::new`](crate::Model::new) checks
 //! it.
 
+use crate::{GlobalHeads, LinearAttention, SparseAttention};
+
 /// Multi-head latent attention. The part of a query or key head without rotary embedding is
 /// [`Architecture::head_dim`] wide.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -43,6 +45,9 @@ pub struct Experts {
     pub leading_dense_layers: u32,
     /// Later layers that keep a dense MLP, taken to be spread evenly.
     pub other_dense_layers: u32,
+    /// The width that tokens are projected to for the routed experts, if not the hidden size.
+    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "is_default"))]
+    pub latent_width: Option<u32>,
 }
 
 impl Experts {
@@ -110,6 +115,29 @@ pub enum QkNorm {
     PerHead,
 }
 
+/// Parameters that no other field of an [`Architecture`] describes, so that a family with a part
+/// of its own is still counted exactly.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(default, deny_unknown_fields)
+)]
+#[non_exhaustive]
+pub struct Extras {
+    /// In all the layers together, or below 0 where some layers lack a matrix. They are priced as
+    /// matrices that `tp` cuts, spread evenly over the layers.
+    pub layers: i64,
+    /// Beside the embedding. They take memory, and no arithmetic.
+    pub embedding: u64,
+}
+
+/// Keeps the stored form of a model without the newer parts readable by earlier releases.
+#[cfg(feature = "serde")]
+pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
 /// A decoder-only transformer. Widths count elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(
@@ -159,6 +187,25 @@ pub struct Architecture {
     pub attention_sinks: bool,
     /// The rows and columns that share a scale, if the weights are stored in fp8 blocks.
     pub fp8_block: Option<[u32; 2]>,
+    /// Whether the query projection also gives a gate for attention's output, and is twice as wide.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub gated_attention: bool,
+    /// Layers with linear attention in place of the plain kind.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub linear_attention: Option<LinearAttention>,
+    /// Attention to a chosen few of the earlier tokens.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub sparse_attention: Option<SparseAttention>,
+    /// Other heads for the layers without a sliding window.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub global_heads: Option<GlobalHeads>,
+    /// If a layer is either attention or an MLP and never both, as in Nemotron-H: how many are
+    /// attention, of any kind.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub attention_only_layers: Option<u32>,
+    /// Parameters of any other kind.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub extras: Extras,
 }
 
 impl Architecture {
@@ -186,6 +233,33 @@ impl Architecture {
             qk_norm: QkNorm::None,
             attention_sinks: false,
             fp8_block: None,
+            gated_attention: false,
+            linear_attention: None,
+            sparse_attention: None,
+            global_heads: None,
+            attention_only_layers: None,
+            extras: Extras::default(),
         }
+    }
+
+    pub(crate) fn linear_layers(&self) -> u32 {
+        self.linear_attention.map_or(0, |linear| linear.layers)
+    }
+
+    /// The layers whose attention is a softmax over keys.
+    pub(crate) fn softmax_layers(&self) -> u32 {
+        self.attention_only_layers.unwrap_or(self.layers) - self.linear_layers()
+    }
+
+    /// Those of them that have no sliding window.
+    pub(crate) fn global_layers(&self) -> u32 {
+        let windowed = self.window.map_or(0, |window| window.layers);
+        self.softmax_layers().saturating_sub(windowed)
+    }
+
+    /// The width of a routed expert's input and output.
+    pub(crate) fn expert_input(&self) -> u32 {
+        let latent = self.experts.and_then(|experts| experts.latent_width);
+        latent.unwrap_or(self.hidden)
     }
 }

@@ -1,12 +1,14 @@
 //! A checked architecture, and its parameter counts.
 
 pub(crate) mod architecture;
+pub(crate) mod attention;
+pub(crate) mod weights;
 
 use core::fmt;
 
 use shardwright_topology::{AttentionKind, Elements};
 
-use crate::{Architecture, QkNorm};
+use crate::Architecture;
 
 /// Why an [`Architecture`] was refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,23 +50,6 @@ impl fmt::Display for ModelError {
 }
 
 impl core::error::Error for ModelError {}
-
-/// The parameters of one block, by how tensor parallelism treats them.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Weights {
-    /// Cut `tp` ways.
-    pub cut: u64,
-    /// Cut by KV head, so copied once `tp` exceeds those.
-    pub kv: u64,
-    /// Whole on every rank.
-    pub copied: u64,
-}
-
-impl Weights {
-    pub fn total(self) -> u64 {
-        self.cut + self.kv + self.copied
-    }
-}
 
 /// An [`Architecture`] whose sizes are known to be sound.
 ///
@@ -124,7 +109,7 @@ impl Model {
     /// If a size is 0, the KV heads do not divide the heads, or a limit is passed: 4,096 layers,
     /// 16,384 heads or experts, widths of 2^20, a vocabulary of 2^24 and 2^50 parameters.
     pub fn new(architecture: Architecture) -> Result<Self, ModelError> {
-        // With these limits no count below can overflow before the last check.
+        // With these limits no block's count overflows, and sums over layers saturate.
         const WIDTH: u32 = 1 << 20;
         const COUNT: u32 = 1 << 14;
         let a = &architecture;
@@ -153,7 +138,47 @@ impl Model {
             check("the rotary head size", latent.rope_dim, 0, COUNT)?;
             check("the value head size", latent.value_dim, 1, COUNT)?;
         }
+        // Layers that are attention alone leave the rest to MLPs and experts.
+        let attention_only = a.attention_only_layers.unwrap_or(0);
+        check(
+            "the number of attention layers",
+            attention_only,
+            0,
+            a.layers,
+        )?;
+        if let Some(linear) = a.linear_attention {
+            let most = a.attention_only_layers.unwrap_or(a.layers);
+            check(
+                "the number of linear-attention layers",
+                linear.layers,
+                1,
+                most,
+            )?;
+            check("linear attention's key heads", linear.key_heads, 1, COUNT)?;
+            check("linear attention's key size", linear.key_dim, 1, COUNT)?;
+            check(
+                "linear attention's value heads",
+                linear.value_heads,
+                1,
+                COUNT,
+            )?;
+            check("linear attention's value size", linear.value_dim, 1, COUNT)?;
+            check("the convolution's length", linear.convolution, 0, COUNT)?;
+        }
+        if let Some(sparse) = a.sparse_attention {
+            check("the number of keys selected", sparse.top_k, 1, u32::MAX)?;
+            check("the number of indexers", sparse.indexers, 0, a.layers)?;
+            check("the indexer's heads", sparse.heads, 1, COUNT)?;
+            check("the indexer's head size", sparse.head_dim, 1, COUNT)?;
+        }
+        if let Some(global) = a.global_heads {
+            check("the global head size", global.head_dim, 1, COUNT)?;
+            check("the number of global KV heads", global.kv_heads, 1, a.heads)?;
+        }
+        let extras = a.extras.layers.unsigned_abs().max(a.extras.embedding);
+        check("the number of extra parameters", extras, 0, 1u64 << 50)?;
         if let Some(experts) = a.experts {
+            check("the experts' input width", a.expert_input(), 1, WIDTH)?;
             check("the number of experts", experts.routed, 1, COUNT)?;
             check(
                 "the number of experts a token",
@@ -168,7 +193,7 @@ impl Model {
             check(
                 "the number of dense layers among the expert layers",
                 dense,
-                0,
+                attention_only.into(),
                 a.layers - 1,
             )?;
         }
@@ -223,115 +248,5 @@ impl Model {
         self.0.experts.map_or(0, |e| {
             self.0.layers - e.leading_dense_layers - e.other_dense_layers
         })
-    }
-
-    fn parameters_with(&self, routed: u32) -> Elements {
-        let (layers, sparse) = (u64::from(self.0.layers), u64::from(self.expert_layers()));
-        let mixture = self.beside_experts().total() + u64::from(routed) * self.expert().total();
-        let dense = layers * self.attention().total()
-            + (layers - sparse) * self.mlp(self.0.mlp_width).total();
-        let tied = if self.0.tied_embeddings {
-            self.input().cut
-        } else {
-            0
-        };
-        let ends = self.input().total() + self.output().total() - tied;
-        Elements(sparse.saturating_mul(mixture).saturating_add(dense + ends))
-    }
-
-    fn norm(&self, width: u64) -> u64 {
-        width * (1 + u64::from(self.0.biases.norm))
-    }
-
-    /// A layer's attention and its norms.
-    pub(crate) fn attention(&self) -> Weights {
-        let a = &self.0;
-        let [hidden, heads, kv_heads, head] =
-            [a.hidden, a.heads, a.kv_heads, a.head_dim].map(u64::from);
-        let input = hidden + u64::from(a.biases.qkv);
-        let mut weights = match a.latent {
-            None => Weights {
-                cut: heads * head * (input + hidden),
-                kv: 2 * kv_heads * head * input,
-                copied: 0,
-            },
-            Some(latent) => {
-                let [kv_rank, rope, value] =
-                    [latent.kv_rank, latent.rope_dim, latent.value_dim].map(u64::from);
-                let q_rank = latent.q_rank.map(u64::from);
-                let up = q_rank.unwrap_or(hidden) * (head + rope) + kv_rank * (head + value);
-                let ranks = q_rank.unwrap_or(0) + kv_rank;
-                Weights {
-                    cut: heads * (up + value * hidden),
-                    kv: 0,
-                    copied: input * (ranks + rope) + ranks,
-                }
-            }
-        };
-        match a.qk_norm {
-            QkNorm::None => {}
-            QkNorm::Shared => weights.copied += 2 * self.norm(head),
-            QkNorm::PerHead => {
-                weights.cut += heads * self.norm(head);
-                weights.kv += kv_heads * self.norm(head);
-            }
-        }
-        weights.cut += heads * u64::from(a.attention_sinks);
-        weights.copied += hidden * u64::from(a.biases.attention_output);
-        weights.copied += u64::from(a.norms_per_layer) * self.norm(hidden);
-        weights
-    }
-
-    pub(crate) fn mlp(&self, width: u32) -> Weights {
-        let (hidden, width) = (u64::from(self.0.hidden), u64::from(width));
-        let (inputs, bias) = (
-            1 + u64::from(self.0.gated),
-            u64::from(self.0.biases.mlp && width > 0),
-        );
-        Weights {
-            cut: width * (inputs * (hidden + bias) + hidden),
-            kv: 0,
-            copied: hidden * bias,
-        }
-    }
-
-    /// One routed expert.
-    pub(crate) fn expert(&self) -> Weights {
-        self.mlp(self.0.experts.map_or(0, |experts| experts.width))
-    }
-
-    /// The router and the shared experts of a layer.
-    pub(crate) fn beside_experts(&self) -> Weights {
-        let (experts, hidden) = (self.0.experts.unwrap_or_default(), u64::from(self.0.hidden));
-        let mut weights = self.mlp(experts.shared_width);
-        weights.copied += u64::from(experts.routed) * (hidden + u64::from(self.0.biases.mlp));
-        weights.copied += hidden * u64::from(experts.shared_gate);
-        weights
-    }
-
-    /// The vocabulary's matrix, and the projection between its width and the hidden size.
-    fn embedding(&self) -> Weights {
-        let a = &self.0;
-        let cut = u64::from(a.vocab) * u64::from(a.embedding_width.unwrap_or(a.hidden));
-        Weights {
-            cut,
-            kv: 0,
-            copied: u64::from(a.embedding_width.unwrap_or(0)) * u64::from(a.hidden),
-        }
-    }
-
-    /// What comes before the first layer.
-    pub(crate) fn input(&self) -> Weights {
-        let mut weights = self.embedding();
-        weights.copied += u64::from(self.0.learned_positions) * u64::from(self.0.hidden);
-        weights
-    }
-
-    /// What comes after the last layer, with its own copy of a tied embedding.
-    pub(crate) fn output(&self) -> Weights {
-        let mut weights = self.embedding();
-        weights.cut += u64::from(self.0.vocab) * u64::from(self.0.biases.logits);
-        weights.copied += u64::from(self.0.outer_norms) * self.norm(self.0.hidden.into());
-        weights
     }
 }

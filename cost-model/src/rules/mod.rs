@@ -41,7 +41,27 @@ pub(crate) fn check_tp(model: &Model, tp: u32) -> Result<(), Rejection> {
             kv_heads: shape.kv_heads,
         });
     }
-    if model.expert_layers() < shape.layers {
+    if let Some(linear) = shape.linear_attention {
+        divide(
+            linear.key_heads,
+            "key heads of linear attention",
+            "tp",
+            &[tp],
+        )?;
+        divide(
+            linear.value_heads,
+            "value heads of linear attention",
+            "tp",
+            &[tp],
+        )?;
+    }
+    if let Some(kv_heads) = shape.global_heads.map(|heads| heads.kv_heads)
+        && !kv_heads.is_multiple_of(tp)
+        && !tp.is_multiple_of(kv_heads)
+    {
+        return Err(Rejection::KvHeads { tp, kv_heads });
+    }
+    if model.mlp_layers() > 0 {
         divide(shape.mlp_width, "rows of the MLP", "tp", &[tp])?;
         whole_blocks(model, "the MLP", shape.mlp_width.into(), tp)?;
     }

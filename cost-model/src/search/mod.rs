@@ -185,12 +185,9 @@ impl Planner {
         // Norms and biases are among the weights but need no product, so all that is copied is left
         // out.
         let top_k = shape.experts.map_or(0, |experts| u64::from(experts.top_k));
-        let copied = counts.attention.copied
-            + counts.mlp.copied
-            + counts.beside_experts.copied
-            + top_k * counts.expert.copied;
-        6.0 * (counts.layer_weights - f64::from(shape.layers) * copied as f64)
-            * tokens
-            * seconds_per_layer_flop(self)
+        let copied =
+            counts.mlp.copied + counts.beside_experts.copied + top_k * counts.expert.copied;
+        let copied = counts.all_attention.copied as f64 + f64::from(shape.layers) * copied as f64;
+        6.0 * (counts.layer_weights - copied) * tokens * seconds_per_layer_flop(self)
     }
 }

@@ -155,6 +155,13 @@ impl<'a> Fields<'a> {
         self.convert(key, "text", Value::as_str)
     }
 
+    /// A list of strings.
+    pub(crate) fn texts(&self, key: &str) -> Result<Option<Vec<&'a str>>, Error> {
+        self.convert(key, "a list of names", |value| {
+            value.as_array()?.iter().map(Value::as_str).collect()
+        })
+    }
+
     /// The value that goes with one of some names, in either case.
     ///
     /// # Errors

@@ -1,6 +1,6 @@
 //! Mixture-of-experts families.
 
-use shardwright_cost_model::{Architecture, Experts, Latent, QkNorm, Window};
+use shardwright_cost_model::{Architecture, Experts, QkNorm, Window};
 
 use super::modern;
 use super::reader::{EXPERTS, Reader};
@@ -10,19 +10,27 @@ fn routed(config: &mut Reader, count: u32, top_k: u32, width: u32) -> Result<Exp
     let count = config.size(&EXPERTS, count)?;
     Ok(Experts::routed(
         count,
-        config.size(&["num_experts_per_tok", "experts_per_token"], top_k)?,
+        config.size(
+            &[
+                "num_experts_per_tok",
+                "experts_per_token",
+                "top_k_experts",
+                "moe_k",
+            ],
+            top_k,
+        )?,
         width,
     ))
 }
 
 /// Experts whose width is `moe_intermediate_size`.
-fn narrow(config: &mut Reader, count: u32, top_k: u32, width: u32) -> Result<Experts, Error> {
+pub fn narrow(config: &mut Reader, count: u32, top_k: u32, width: u32) -> Result<Experts, Error> {
     let width = config.size(&["moe_intermediate_size"], width)?;
     routed(config, count, top_k, width)
 }
 
 /// Gives the experts to the layers that `is_sparse` picks. If it picks none, the model is dense.
-fn place(
+pub fn place(
     config: &mut Reader,
     mut model: Architecture,
     mut experts: Experts,
@@ -41,7 +49,7 @@ fn place(
 }
 
 /// Experts as wide as the MLP, in every layer.
-fn everywhere(
+pub fn everywhere(
     config: &mut Reader,
     model: Architecture,
     count: u32,
@@ -72,7 +80,11 @@ pub fn gpt_oss(config: &mut Reader) -> Result<Architecture, Error> {
     everywhere(config, model, 128, 4)
 }
 
-fn qwen(config: &mut Reader, model: Architecture, experts: Experts) -> Result<Architecture, Error> {
+pub fn qwen(
+    config: &mut Reader,
+    model: Architecture,
+    experts: Experts,
+) -> Result<Architecture, Error> {
     let step = config.count("decoder_sparse_step", 1)?;
     let dense = config.fields.counts("mlp_only_layers")?.unwrap_or_default();
     let dense: std::collections::BTreeSet<u32> = dense.into_iter().collect();
@@ -93,8 +105,13 @@ pub fn qwen3(config: &mut Reader) -> Result<Architecture, Error> {
     qwen(config, model, experts)
 }
 
+pub fn qwen3_vl(config: &mut Reader) -> Result<Architecture, Error> {
+    let (model, experts) = (modern::qwen3(config)?, narrow(config, 60, 4, 1408)?);
+    qwen(config, model, experts)
+}
+
 /// DeepSeek's arrangement: shared experts as wide as the routed ones, after some dense layers.
-fn with_shared(
+pub fn with_shared(
     config: &mut Reader,
     model: Architecture,
     mut experts: Experts,
@@ -109,43 +126,84 @@ fn with_shared(
         config.count("first_k_dense_replace", dense)?,
         config.count("moe_layer_freq", 1)?,
     );
-    Ok(place(config, model, experts, |layer| {
+    let sparse = config.layers_of("mlp_layer_types", &["sparse"], |layer| {
         layer >= dense && layer.is_multiple_of(period)
+    })?;
+    Ok(place(config, model, experts, |layer| {
+        sparse[layer as usize]
     }))
 }
 
-fn latent(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = modern::llama(config)?;
-    model.head_dim = config.size(&["qk_nope_head_dim"], 128)?;
-    model.kv_heads = model.heads;
-    model.latent = Some(Latent {
-        q_rank: config
-            .nullable("q_lora_rank", Some(1536))?
-            .filter(|&rank| rank > 0),
-        kv_rank: config.size(&["kv_lora_rank"], 512)?,
-        rope_dim: config.size(&["qk_rope_head_dim"], 64)?,
-        value_dim: config.size(&["v_head_dim"], 128)?,
-    });
-    Ok(model)
-}
-
-pub fn deepseek_v2(config: &mut Reader) -> Result<Architecture, Error> {
-    let (model, experts) = (latent(config)?, narrow(config, 64, 6, 1407)?);
-    with_shared(config, model, experts, 2, 0)
-}
-
-pub fn deepseek_v3(config: &mut Reader) -> Result<Architecture, Error> {
-    let (model, experts) = (latent(config)?, narrow(config, 256, 8, 2048)?);
-    with_shared(config, model, experts, 1, 3)
+fn glm(config: &mut Reader, bias: bool) -> Result<Architecture, Error> {
+    let (mut model, experts) = (config.sizes()?, narrow(config, 128, 8, 1408)?);
+    model.biases.qkv = config.flag("attention_bias", bias)?;
+    with_shared(config, model, experts, 1, 1)
 }
 
 pub fn glm4(config: &mut Reader) -> Result<Architecture, Error> {
-    let (mut model, experts) = (config.sizes()?, narrow(config, 128, 8, 1408)?);
-    model.biases.qkv = config.flag("attention_bias", false)?;
+    let mut model = glm(config, false)?;
     if config.flag("use_qk_norm", false)? {
         model.qk_norm = QkNorm::Shared;
     }
-    with_shared(config, model, experts, 1, 1)
+    Ok(model)
+}
+
+pub fn glm4v(config: &mut Reader) -> Result<Architecture, Error> {
+    glm(config, true)
+}
+
+pub fn minimax_m2(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = config.sizes()?;
+    model.qk_norm = QkNorm::PerHead;
+    everywhere(config, model, 256, 8)
+}
+
+pub fn phi(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = modern::llama(config)?;
+    model.biases.norm = true;
+    model.biases.logits = config.flag("lm_head_bias", false)?;
+    model.window = config.window(None, model.layers)?;
+    everywhere(config, model, 16, 2)
+}
+
+pub fn ernie(config: &mut Reader) -> Result<Architecture, Error> {
+    let (model, mut experts) = (modern::ernie(config)?, narrow(config, 64, 6, 1536)?);
+    let shared = config.count("moe_num_shared_experts", 2)?;
+    experts.shared_width = experts.width.saturating_mul(shared);
+    let first = config.count("moe_layer_start_index", 1)?;
+    let last = match config.fields.number("moe_layer_end_index")? {
+        Some(last) if last >= 0.0 => last as u32,
+        _ => u32::MAX,
+    };
+    let step = config.count("moe_layer_interval", 1)?;
+    let mut model = place(config, model, experts, |layer| {
+        (first..=last).contains(&layer) && (layer + 1).is_multiple_of(step)
+    });
+    // Its routers' balancing biases are parameters, where other families keep them as buffers.
+    model.extras.layers = config.expert_layers.len() as i64 * i64::from(experts.routed);
+    Ok(model)
+}
+
+pub fn hunyuan(config: &mut Reader) -> Result<Architecture, Error> {
+    let model = modern::qwen3(config)?;
+    // These may be given once, or once for each layer.
+    let size = |key| match config.fields.get(key).filter(|value| value.is_array()) {
+        None => config.count(key, 1),
+        Some(_) => match config.fields.counts(key)?.as_deref() {
+            Some([first, rest @ ..]) if rest.iter().all(|size| size == first) => Ok(*first),
+            _ => Err(config
+                .fields
+                .error(format!("{key} must be the same in every layer"))),
+        },
+    };
+    let count = if config.fields.get("num_experts").is_some() {
+        "num_experts"
+    } else {
+        EXPERTS[0]
+    };
+    let mut experts = Experts::routed(size(count)?, size("moe_topk")?, model.mlp_width);
+    experts.shared_width = model.mlp_width;
+    Ok(place(config, model, experts, |_| true))
 }
 
 pub fn llama4(config: &mut Reader) -> Result<Architecture, Error> {

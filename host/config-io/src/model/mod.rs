@@ -2,8 +2,12 @@
 
 mod classic;
 mod families;
+mod gemma4;
+mod hybrids;
+mod latent;
 mod mixtures;
 mod modern;
+mod names;
 mod reader;
 
 use std::path::Path;
@@ -11,8 +15,9 @@ use std::path::Path;
 use shardwright_cost_model::Model;
 
 use crate::Error;
-use crate::input::{CONFIG_LIMIT, Fields, did_you_mean, parse_json, read_text};
-use families::{FAMILIES, Family};
+use crate::input::{CONFIG_LIMIT, Fields, parse_json, read_text};
+use families::{FAMILIES, Family, Tying};
+use names::{family, wrapper};
 use reader::Reader;
 
 /// A model read from a Hugging Face `config.json`. Of a multimodal model, only the language model
@@ -85,12 +90,15 @@ impl ModelConfig {
     fn of_family(fields: &Fields, top: &Fields, family: &'static Family) -> Result<Self, Error> {
         let mut reader = Reader::new(fields, family, top.get("text_config").is_some());
         let mut architecture = (family.read)(&mut reader)?;
-        if let Some(tied) = fields
-            .flag("tie_word_embeddings")?
-            .or(top.flag("tie_word_embeddings")?)
-        {
-            architecture.tied_embeddings = tied;
-        }
+        let inner = fields.flag("tie_word_embeddings")?;
+        let outer = top.flag("tie_word_embeddings")?;
+        let usual = architecture.tied_embeddings;
+        architecture.tied_embeddings = match wrapper(top)?.map(|wrapper| wrapper.tying) {
+            Some(Tying::Either) => outer == Some(true) || inner.unwrap_or(usual),
+            Some(Tying::Outer(default)) => outer.or(inner).unwrap_or(default),
+            None => inner.or(outer).unwrap_or(usual),
+        };
+        architecture.tied_embeddings &= family.defaults.may_tie;
         architecture.fp8_block = fp8_block(top)?;
         reader.warn_of_unread_experts(&architecture);
         Ok(Self {
@@ -102,7 +110,7 @@ impl ModelConfig {
         })
     }
 
-    /// Every `model_type` that can be read.
+    /// Every family of language models that can be read. So can a multimodal model around one.
     pub fn model_types() -> impl Iterator<Item = &'static str> {
         FAMILIES.iter().map(|family| family.name)
     }
@@ -132,34 +140,6 @@ impl ModelConfig {
     pub fn warnings(&self) -> &[String] {
         &self.warnings
     }
-}
-
-fn family(fields: &Fields, top: &Fields) -> Result<&'static Family, Error> {
-    let Some(given) = fields.text("model_type")?.or(top.text("model_type")?) else {
-        let class = top
-            .get("architectures")
-            .and_then(|list| list[0].as_str())
-            .unwrap_or_default()
-            .to_lowercase();
-        let stem = class
-            .strip_suffix("forcausallm")
-            .or(class.strip_suffix("lmheadmodel"));
-        let family = FAMILIES
-            .iter()
-            .find(|family| Some(family.name.replace('_', "").as_str()) == stem);
-        return family.ok_or_else(|| {
-            fields.error("model_type is missing; is this a Hugging Face config.json?")
-        });
-    };
-    FAMILIES.iter().find(|family| family.name.eq_ignore_ascii_case(given.trim())).ok_or_else(|| {
-        let known: Vec<_> = ModelConfig::model_types().collect();
-        let hint = did_you_mean(given, &known).map(|name| format!(" (did you mean {name:?}?)")).unwrap_or_default();
-        fields.error(format!(
-            "unknown architecture: model_type is {given:?}{hint}. If it is built like one of these, \
-             set model_type to that one in a copy: {}",
-            known.join(", ")
-        ))
-    })
 }
 
 fn fp8_block(top: &Fields) -> Result<Option<[u32; 2]>, Error> {

@@ -102,3 +102,41 @@ pub fn cohere(config: &mut Reader) -> Result<Architecture, Error> {
     }
     Ok(model)
 }
+
+/// Every fourth layer attends to the whole sequence, and the others to 4,096 tokens.
+fn mostly_windowed(config: &Reader, mut model: Architecture) -> Result<Architecture, Error> {
+    model.window = config.window(Some(4096), model.layers - model.layers / 4)?;
+    Ok(model)
+}
+
+pub fn olmo3(config: &mut Reader) -> Result<Architecture, Error> {
+    olmo2(config).and_then(|model| mostly_windowed(config, model))
+}
+
+pub fn cohere2(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = llama(config)?;
+    model.norms_per_layer = 1;
+    mostly_windowed(config, model)
+}
+
+pub fn exaone4(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = config.sizes()?;
+    model.qk_norm = QkNorm::Shared;
+    mostly_windowed(config, model)
+}
+
+pub fn seed(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = llama(config)?;
+    model.biases.qkv = config.flag("attention_bias", true)?;
+    model.biases.attention_output = config.flag("attention_out_bias", false)?;
+    Ok(model)
+}
+
+pub fn ernie(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = config.sizes()?;
+    let bias = config.flag("use_bias", false)?;
+    model.biases.qkv = bias;
+    model.biases.attention_output = bias;
+    model.biases.mlp = bias;
+    Ok(model)
+}

@@ -17,7 +17,17 @@ pub const POSITIONS: [&str; 4] = [
     "max_seq_len",
     "n_ctx",
 ];
-pub const EXPERTS: [&str; 3] = ["num_local_experts", "num_experts", "n_routed_experts"];
+pub const EXPERTS: [&str; 4] = [
+    "num_local_experts",
+    "num_experts",
+    "n_routed_experts",
+    "moe_num_experts",
+];
+
+/// How many layers are of a kind.
+pub fn how_many(layers: &[bool]) -> u32 {
+    layers.iter().map(|&is| u32::from(is)).sum()
+}
 
 pub struct Reader<'a> {
     pub fields: &'a Fields<'a>,
@@ -47,8 +57,37 @@ impl<'a> Reader<'a> {
             .transpose()
     }
 
-    fn required(&self, keys: &[&str]) -> Result<u32, Error> {
-        self.fields.required(keys[0], |_, _| self.given(keys))
+    /// A size without which only a nested `text_config` describes a model.
+    fn required(&self, keys: &[&str], default: u32) -> Result<u32, Error> {
+        let default = self.omits_defaults.then_some(default);
+        self.fields
+            .required(keys[0], |_, _| Ok(self.given(keys)?.or(default)))
+    }
+
+    fn layers(&self) -> Result<u32, Error> {
+        self.required(&LAYERS, self.family.defaults.layers)
+    }
+
+    /// Whether each layer is of one of some `kinds`, by the list under `key` or else by `usual`.
+    pub fn layers_of(
+        &self,
+        key: &str,
+        kinds: &[&str],
+        usual: impl Fn(u32) -> bool,
+    ) -> Result<Vec<bool>, Error> {
+        // The cap keeps an absurd layer count quick; the model's own check refuses it.
+        let layers = self.layers()?.min(1 << 13);
+        let Some(listed) = self.fields.texts(key)? else {
+            return Ok((0..layers).map(usual).collect());
+        };
+        // A model cut to fewer layers often keeps the whole list.
+        match listed.get(..layers as usize) {
+            Some(listed) => Ok(listed.iter().map(|kind| kinds.contains(kind)).collect()),
+            None => Err(self.fields.error(format!(
+                "{key} lists {} layers, but the model has {layers}",
+                listed.len()
+            ))),
+        }
     }
 
     /// A size that real configs state, so that falling back on the family's default deserves a
@@ -83,8 +122,14 @@ impl<'a> Reader<'a> {
 
     /// The sizes that every family has, in a model of Llama's style.
     pub fn sizes(&mut self) -> Result<Architecture, Error> {
+        self.required(&HIDDEN, 0)?;
+        self.sizes_of(self.layers()?)
+    }
+
+    /// The same, for a family that counts its layers in another way.
+    pub fn sizes_of(&mut self, layers: u32) -> Result<Architecture, Error> {
         let defaults = self.family.defaults;
-        let (hidden, layers) = (self.required(&HIDDEN)?, self.required(&LAYERS)?);
+        let hidden = self.required(&HIDDEN, defaults.hidden)?;
         let heads = self.size(&HEADS, defaults.heads)?;
         let mlp_width = match defaults.mlp_width {
             Some(width) => self.size(&MLP_WIDTH, width)?,
@@ -139,7 +184,7 @@ impl<'a> Reader<'a> {
         // A model cut to fewer layers often keeps the whole list.
         let layers = listed
             .map_or(usual_layers, |types| sliding(types) as u32)
-            .min(self.required(&LAYERS)?);
+            .min(self.layers()?);
         let tokens = self.nullable("sliding_window", default)?;
         Ok(tokens
             .filter(|&tokens| tokens > 0 && layers > 0)

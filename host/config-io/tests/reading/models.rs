@@ -235,3 +235,73 @@ fn nothing_is_guessed_quietly() {
     assert!(warnings(json!({"vocab_size": null})).contains("no vocab_size; using 32000"));
     assert!(warnings(json!({"num_experts": 8})).contains("mentions 8 experts"));
 }
+
+#[test]
+fn a_multimodal_config_gives_its_language_model() {
+    let count = |config: Value| parse(&config).unwrap().model().parameters().0;
+    let llava = json!({"model_type": "llava", "text_config": {"model_type": "llama", "vocab_size": 32_064}});
+    assert_eq!(count(llava), 6_738_939_904);
+    let text = config(
+        "qwen3_vl_moe_text",
+        [94, 4096, 64, 4, 12_288, 151_936],
+        json!({"head_dim": 128, "moe_intermediate_size": 1536, "num_experts": 128, "num_experts_per_tok": 8}),
+    );
+    assert_eq!(
+        count(json!({"model_type": "qwen3_vl_moe", "text_config": text})),
+        235_093_634_560
+    );
+    // Older configs have the language model's sizes at the top.
+    let flat = config("qwen2_5_vl", [28, 3584, 28, 4, 18_944, 152_064], json!({}));
+    assert_eq!(count(flat), 7_615_616_512);
+}
+
+#[test]
+fn a_hint_is_for_a_slip_and_never_for_another_architecture() {
+    let hint = |name: &str| {
+        let error = parse(&llama(json!({"model_type": name})))
+            .unwrap_err()
+            .to_string();
+        Some(
+            error
+                .split_once("did you mean \"")?
+                .1
+                .split_once('"')?
+                .0
+                .to_owned(),
+        )
+    };
+    for (slip, meant) in [
+        ("qewn3", "qwen3"),
+        ("gpt-oss", "gpt_oss"),
+        ("deepseek_v3.2", "deepseek_v32"),
+        ("gema4", "gemma4"),
+    ] {
+        assert_eq!(hint(slip).as_deref(), Some(meant));
+    }
+    for other in [
+        "deepseek_v4",
+        "gemma3n",
+        "gpt_neo",
+        "mllama",
+        "llada",
+        "mistral4",
+        "qwen4",
+        "xglm",
+        "qwen",
+        "nemotron",
+        "deepseek_v23",
+    ] {
+        assert_eq!(hint(other), None, "{other}");
+    }
+}
+
+#[test]
+fn lists_of_layer_kinds_are_checked() {
+    let short = json!({"model_type": "qwen3_next", "layer_types": ["linear_attention"]});
+    assert_refused(
+        parse(&llama(short)),
+        "layer_types lists 1 layers, but the model has 32",
+    );
+    let odd = json!({"model_type": "nemotron_h", "hybrid_override_pattern": "M-X"});
+    assert_refused(parse(&llama(odd)), "hybrid_override_pattern has 'X'");
+}
