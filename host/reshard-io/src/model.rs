@@ -2,11 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
+use serde_json::Value;
 use shardwright_config_io::ModelConfig;
 use shardwright_config_io::input::{self, CONFIG_LIMIT, Fields};
 
-use crate::Checkpoint;
 use crate::error::{At, Error, Result, shown};
+use crate::placement::Decoder;
+use crate::{Checkpoint, Rules};
 
 pub(crate) const CONFIG_NAME: &str = "config.json";
 
@@ -23,11 +25,13 @@ pub(crate) struct Model {
     /// `None` also for latent attention, whose projections differ in width.
     pub head_dim: Option<u32>,
     pub experts: Option<u32>,
-    pub tied_embeddings: bool,
+    pub hidden: Option<u32>,
+    /// `None` if neither the config nor its family says.
+    pub tied_embeddings: Option<bool>,
     pub fp8_block: Option<[u32; 2]>,
     pub warnings: Vec<String>,
     /// The shapes of weights, by the end of their names.
-    shapes: Vec<(&'static str, Vec<u64>)>,
+    pub shapes: Vec<(&'static str, Vec<u64>)>,
 }
 
 pub(crate) fn find_config(folder: &Path, given: Option<&Path>) -> Result<Option<PathBuf>> {
@@ -47,11 +51,16 @@ impl Model {
         let Some(path) = checkpoint.config() else {
             return Ok(Self::default());
         };
-        let error = match ModelConfig::read(path) {
-            Ok(config) => return Ok(Self::known(&config)),
+        let read = ModelConfig::read(path);
+        let (json, place) = (input::read_json(path, CONFIG_LIMIT)?, shown(path));
+        let error = match read {
+            Ok(config) => {
+                let mut model = Self::known(&config);
+                model.fp8_block = model.fp8_block.or(block_structure(&json));
+                return Ok(model);
+            }
             Err(error) => error,
         };
-        let (json, place) = (input::read_json(path, CONFIG_LIMIT)?, shown(path));
         let top = Fields::new(&json, &place)?;
         let fields = top.object("text_config")?.unwrap_or_else(|| top.clone());
         let model_type = fields.text("model_type")?.unwrap_or_default();
@@ -78,9 +87,12 @@ impl Model {
             ("mlp.up_proj", vec![mlp, hidden]),
             ("mlp.down_proj", vec![hidden, mlp]),
         ];
-        if model.latent.is_none() {
+        if model.latent.is_none() && model.global_heads.is_none() {
             shapes.extend([
-                ("self_attn.q_proj", vec![queries, hidden]),
+                (
+                    "self_attn.q_proj",
+                    vec![queries * (1 + u64::from(model.gated_attention)), hidden],
+                ),
                 ("self_attn.k_proj", vec![keys, hidden]),
                 ("self_attn.v_proj", vec![keys, hidden]),
                 ("self_attn.o_proj", vec![hidden, queries]),
@@ -95,7 +107,8 @@ impl Model {
             kv_heads: Some(model.kv_heads),
             head_dim: model.latent.is_none().then_some(model.head_dim),
             experts: model.experts.map(|experts| experts.routed),
-            tied_embeddings: model.tied_embeddings,
+            hidden: Some(model.hidden),
+            tied_embeddings: Some(model.tied_embeddings),
             fp8_block: model.fp8_block,
             warnings: config.warnings().to_vec(),
             shapes,
@@ -127,23 +140,42 @@ impl Model {
             head_dim: head_dim.filter(|_| !is_latent),
             tied_embeddings: fields
                 .flag("tie_word_embeddings")?
-                .or(top.flag("tie_word_embeddings")?)
-                .unwrap_or(false),
+                .or(top.flag("tie_word_embeddings")?),
+            hidden: count("hidden_size")?,
             fp8_block: block.flatten().and_then(|sides| sides.try_into().ok()),
             ..Self::default()
         })
     }
 }
 
+/// compressed-tensors states the block of its fp8 scales with each group of layers.
+fn block_structure(config: &Value) -> Option<[u32; 2]> {
+    let groups = config["quantization_config"]["config_groups"].as_object()?;
+    let mut blocks = groups.values().filter_map(|group| {
+        serde_json::from_value(group["weights"]["block_structure"].clone()).ok()
+    });
+    let first = blocks.next()?;
+    blocks.all(|other| other == first).then_some(first)
+}
+
 /// Refuses shapes that were inferred from shards and are smaller than the config says.
 pub(crate) fn check_inferred_shapes(checkpoint: &Checkpoint) -> Result<()> {
     // Joining needs no config, so one that cannot be read only means that there is no check.
     let model = Model::of(checkpoint).unwrap_or_default();
+    let rules = Rules::builtin().for_model(&model.model_type);
+    let decoder = Decoder::find(checkpoint.tensors(), &rules, None);
     for tensor in checkpoint.tensors() {
         let (name, found) = (tensor.name(), tensor.shape());
         let Some(module) = name.strip_suffix(".weight") else {
             continue;
         };
+        let ruling = rules.find(name);
+        if ruling.is_set_aside || decoder.is_other_stack(&ruling.name) {
+            continue;
+        }
+        // A quantised weight may pack several inputs into one element.
+        let is_quantised = checkpoint.tensor(&format!("{name}_scale")).is_some();
+        let compared = found.len().min(if is_quantised { 1 } else { 2 });
         let names_it = |ending: &str| {
             module
                 .strip_suffix(ending)
@@ -151,7 +183,7 @@ pub(crate) fn check_inferred_shapes(checkpoint: &Checkpoint) -> Result<()> {
         };
         if let Some((_, expected)) = model.shapes.iter().find(|(ending, _)| names_it(ending))
             && found.len() == expected.len()
-            && found != expected
+            && found[..compared] != expected[..compared]
             && found
                 .iter()
                 .zip(expected)

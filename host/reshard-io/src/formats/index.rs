@@ -1,7 +1,8 @@
 //! A Hugging Face folder: whole tensors in several files, and an index that says which is where.
 
-use std::collections::BTreeMap;
-use std::path::Path;
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 use shardwright_config_io::input;
@@ -9,8 +10,8 @@ use shardwright_config_io::input;
 use super::shards;
 use crate::checkpoint::Catalog;
 use crate::error::{Error, Result};
-use crate::safetensors::header::Header;
-use crate::{Format, files};
+use crate::safetensors::header::{Entry, Header};
+use crate::{Format, Rules, files};
 
 pub(crate) const NAME: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -44,11 +45,28 @@ fn tensors_by_file(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
 }
 
 pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
-    for (relative, names) in tensors_by_file(index_path)? {
-        let path = files::beside(index_path, &relative, &names[0])?;
-        let opened =
-            files::open(&path).and_then(|(file, len)| Ok((Header::read(&path, &file, len)?, file)));
-        let (header, file) = opened.map_err(|error| error.while_seeking(&names[0]))?;
+    // transformers looks for the single file first, and `save_pretrained` leaves the other form
+    // behind when a model is saved again.
+    let is_by_folder = catalog.path() != index_path;
+    let single = index_path.with_file_name(SINGLE_FILE);
+    let by_file = tensors_by_file(index_path);
+    let lists_single = |by_file: &BTreeMap<_, _>| by_file.contains_key(SINGLE_FILE);
+    if is_by_folder
+        && index_path.ends_with(NAME)
+        && single.is_file()
+        && !by_file.as_ref().is_ok_and(lists_single)
+    {
+        catalog.notes.push(format!(
+            "{NAME} is from another save, and was passed over for {SINGLE_FILE}, which is what transformers loads; name the index to read it"
+        ));
+        return read_single(catalog, &single, None);
+    }
+
+    let by_file = by_file?;
+    let mut known: HashSet<String> = by_file.values().flatten().cloned().collect();
+    for (relative, names) in &by_file {
+        let path = files::beside(index_path, relative, &names[0])?;
+        let (header, file) = open(&path).map_err(|error| error.while_seeking(&names[0]))?;
         if shards::holds_parts(&header) {
             let problem = format!(
                 "the index lists it for the whole of tensor {:?}, but it holds one rank's shards",
@@ -56,35 +74,105 @@ pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
             );
             return Err(Error::invalid(&path, problem));
         }
-        let file = catalog.sources.add(&path, file, None)?;
-        for name in &names {
-            let absent = || {
-                Error::invalid(
-                    &path,
-                    format!("it lacks tensor {name:?}, which the index puts here"),
-                )
-            };
-            let entry = header.find(name).ok_or_else(absent)?;
-            catalog.place_whole(file, &entry.info, entry.offset)?;
+        if let Some(name) = names.iter().find(|name| header.find(name).is_none()) {
+            let problem = format!("it lacks tensor {name:?}, which the index puts here");
+            return Err(Error::invalid(&path, problem));
         }
-        let is_listed = |name: &str| {
-            names
-                .binary_search_by(|listed| listed.as_str().cmp(name))
-                .is_ok()
-        };
-        if let Some(stray) = header
-            .entries
-            .iter()
-            .map(|entry| entry.info.name())
-            .find(|name| !is_listed(name))
-        {
-            let count = header.entries.len() - names.len();
-            catalog.notes.push(format!(
-                "the index leaves out {count} of the tensors in {relative:?}, such as {stray:?}"
-            ));
+        let file = catalog.sources.add(&path, file, None)?;
+        let (mut unlisted, mut elsewhere) = (Vec::new(), Vec::new());
+        for Entry { info, offset } in &header.entries {
+            if names
+                .binary_search_by(|listed| listed.as_str().cmp(info.name()))
+                .is_err()
+            {
+                if !known.insert(info.name().into()) {
+                    elsewhere.push(info.name());
+                    continue;
+                }
+                unlisted.push(info.name());
+            }
+            catalog.place_whole(file, info, *offset)?;
+        }
+        for (strays, fate) in [
+            (unlisted, "were read all the same"),
+            (elsewhere, "were taken from another file"),
+        ] {
+            catalog.notes.extend(strays.first().map(|stray| {
+                let count = strays.len();
+                format!("the index leaves out {count} of the tensors in {relative:?}, such as {stray:?}; they {fate}")
+            }));
         }
     }
+    if is_by_folder {
+        read_side_files(catalog, files::parent(index_path), known)?;
+    }
     Ok(Format::Safetensors)
+}
+
+/// A folder whose model is in the one file `path`.
+pub(super) fn read_single(
+    catalog: &mut Catalog,
+    path: &Path,
+    ranks: Option<u32>,
+) -> Result<Format> {
+    let format = shards::read(catalog, &[path.into()], ranks)?;
+    if catalog.unreadable.is_none() {
+        let (header, _) = open(path)?;
+        let known = header.entries.iter().map(|entry| entry.info.name().into());
+        read_side_files(catalog, files::parent(path), known.collect())?;
+    }
+    Ok(format)
+}
+
+fn open(path: &Path) -> Result<(Header, File)> {
+    let (file, len) = files::open(path)?;
+    Ok((Header::read(path, &file, len)?, file))
+}
+
+/// Adds the files that hold only a prediction layer or a tower which the model's `known` tensors
+/// lack. Any other may be the same weights under other names, or another model, and gets a note.
+fn read_side_files(catalog: &mut Catalog, folder: &Path, mut known: HashSet<String>) -> Result<()> {
+    const SHOWN: usize = 10;
+    let read: HashSet<PathBuf> = catalog.sources.paths().map(Path::to_owned).collect();
+    let rules = Rules::builtin().for_model("");
+    let mut passed_over = Vec::new();
+    for name in files::list(folder)? {
+        let path = folder.join(&name);
+        if !super::is_tensor_file(&name) || shards::is_named_as_shard(&name) || read.contains(&path)
+        {
+            continue;
+        }
+        let is_named_so = name.split(['-', '_', '.']).any(|word| word == "mtp");
+        let belongs = |entry: &Entry| {
+            let tensor = entry.info.name();
+            !known.contains(tensor) && (is_named_so || rules.find(tensor).is_set_aside)
+        };
+        match open(&path) {
+            Ok((header, file))
+                if header.entries.iter().all(belongs) && !shards::holds_parts(&header) =>
+            {
+                let file = catalog.sources.add(&path, file, None)?;
+                for Entry { info, offset } in &header.entries {
+                    catalog.place_whole(file, info, *offset)?;
+                    known.insert(info.name().into());
+                }
+                catalog.notes.push(format!(
+                    "the tensors of {name:?} were read as part of the model"
+                ));
+            }
+            _ => passed_over.push(format!("{name:?}")),
+        }
+    }
+    if !passed_over.is_empty() {
+        let more = passed_over.len().saturating_sub(SHOWN);
+        passed_over.truncate(SHOWN);
+        passed_over.extend((more > 0).then(|| format!("and {more} more")));
+        catalog.notes.push(format!(
+            "other safetensors files were passed over, as they are no part of this model: {}",
+            passed_over.join(", ")
+        ));
+    }
+    Ok(())
 }
 
 pub(crate) fn file_name(number: usize, count: usize) -> String {

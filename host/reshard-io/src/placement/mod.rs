@@ -1,16 +1,19 @@
 //! Which boxes of which tensors each rank holds.
 
+mod decoder;
 mod grid;
 mod placer;
 mod sharding;
 mod table;
 mod tensors;
+mod uncovered;
 
 use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
 use shardwright_config_io::ModelConfig;
 use shardwright_det_pipeline::Partition;
 use shardwright_reshard_math::{Layout, Ranks, Shard};
 
+pub(crate) use decoder::Decoder;
 pub use sharding::Sharding;
 pub(crate) use sharding::{USUAL_VOCAB_MULTIPLE, smallest_meshes};
 pub(crate) use table::Table;

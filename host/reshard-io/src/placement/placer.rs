@@ -3,11 +3,11 @@
 use shardwright_cost_model::Stages;
 use shardwright_reshard_math::{Layout, Split};
 
-use super::Sharding;
 use super::grid::{EP_AXIS, FSDP_AXIS, Grid, Holders, OnStages, Part, TP_AXIS};
+use super::{Decoder, Sharding};
 use crate::error::{Error, Result};
 use crate::model::Model;
-use crate::rules::{Cutter, Kind, Name, Role, Rule, Stage};
+use crate::rules::{Cutter, ModelRules, Name, Refusal, Role, Rule, Ruling, Stage};
 use crate::{Rules, TensorInfo};
 
 /// Deals out the experts of a stacked tensor.
@@ -15,9 +15,9 @@ pub(super) const BY_EXPERT: Split = Split::balanced(0, EP_AXIS);
 
 pub(super) struct Placer<'a> {
     sharding: &'a Sharding,
-    rules: &'a Rules,
+    pub rules: ModelRules<'a>,
     grid: &'a Grid,
-    model: &'a Model,
+    decoder: Decoder<'a>,
     dense: Cutter<'a>,
     expert: Cutter<'a>,
     pub stages: Stages<'a>,
@@ -40,14 +40,24 @@ impl<'a> Placer<'a> {
         if let (Some(saved), Some(known)) = (&sharding.saved, &model.known) {
             saved.check_model(known)?;
         }
-        let count_in_names = |number: fn(&Name<'_>) -> Option<u32>| {
-            let numbers = tensors.iter().filter_map(|t| number(&Name::new(t.name())));
+        let rules = rules.for_model(&model.model_type);
+        let decoder = match grid.pp() {
+            1 => Decoder::default(),
+            _ => Decoder::find(tensors.iter().copied(), &rules, model.tied_embeddings),
+        };
+        let count_in_names = |number: &dyn Fn(&'a str) -> Option<u32>| {
+            let numbers = tensors.iter().filter_map(|tensor| number(tensor.name()));
             numbers.max().map_or(0, |last| last.saturating_add(1))
+        };
+        let decoder_layer = |tensor| {
+            let Ruling { name, stage, .. } = rules.find(tensor);
+            name.layer()
+                .filter(|_| stage.is_none() && !decoder.is_other_stack(&name))
         };
         let layers = || {
             model
                 .layers
-                .unwrap_or_else(|| count_in_names(|name| name.layer()))
+                .unwrap_or_else(|| count_in_names(&decoder_layer))
         };
         let (pp, vpp) = (grid.pp(), sharding.vpp);
         let stages = match &sharding.stage_layers {
@@ -64,7 +74,7 @@ impl<'a> Placer<'a> {
         };
         let separates_experts = sharding.separates_experts();
         let named_experts = if separates_experts {
-            count_in_names(|name| name.expert())
+            count_in_names(&|name| Name::new(name).expert())
         } else {
             0
         };
@@ -81,7 +91,7 @@ impl<'a> Placer<'a> {
             sharding,
             rules,
             grid,
-            model,
+            decoder,
             dense: cutter("tp", degrees.tp),
             expert: match sharding.etp() {
                 etp if etp == degrees.tp => cutter("tp", etp),
@@ -98,27 +108,29 @@ impl<'a> Placer<'a> {
         })
     }
 
-    pub fn place(&self, tensor: &TensorInfo) -> Result<(Layout, Holders), String> {
-        let name = Name::new(tensor.name());
-        let found = self.rules.find(&name, &self.model.model_type);
-        let rule = found.map(|(rule, _)| rule);
+    pub fn place(
+        &self,
+        tensor: &TensorInfo,
+        ruling: &Ruling<'_>,
+    ) -> Result<(Layout, Holders), Refusal> {
+        let (name, rule) = (&ruling.name, ruling.rule);
         let is_one_number =
             tensor.shape.is_empty() || (name.role == Role::Number && tensor.shape.elements() == 1);
 
-        let part = self.part(tensor, &name, rule, is_one_number)?;
+        let part = self.part(tensor, name, rule, is_one_number)?;
         let mut splits = Vec::from_iter((part == Part::Experts).then_some(BY_EXPERT));
         if self.needs_split_rules {
             let cutter = match part {
                 Part::Dense => &self.dense,
                 Part::Experts | Part::Expert(_) => &self.expert,
             };
-            splits.extend(cutter.split(tensor, &name, found)?);
+            splits.extend(cutter.split(tensor, ruling)?);
         }
         if self.sharding.fsdp && !tensor.shape.is_empty() {
             splits.push(Split::chunks(0, FSDP_AXIS));
         }
         let holders = Holders {
-            stages: self.on_stages(&name, rule, is_one_number)?,
+            stages: self.on_stages(ruling, is_one_number)?,
             part,
         };
         let layout = Layout::new(tensor.shape(), self.grid.mesh(holders), &splits);
@@ -131,7 +143,7 @@ impl<'a> Placer<'a> {
         name: &Name<'_>,
         rule: Option<&Rule>,
         is_one_number: bool,
-    ) -> Result<Part, String> {
+    ) -> Result<Part, Refusal> {
         if !self.separates_experts {
             Ok(Part::Dense)
         } else if let Some(expert) = name.expert() {
@@ -141,10 +153,7 @@ impl<'a> Placer<'a> {
             self.check_experts(tensor.shape[0], 0)?;
             Ok(Part::Experts)
         } else if name.mentions_experts() && rule.is_none() && !is_one_number {
-            Err(
-                "it has no expert's number in its name, and no rule with stacked_experts covers it"
-                    .into(),
-            )
+            Err(Refusal::NoExpert)
         } else {
             Ok(Part::Dense)
         }
@@ -172,23 +181,19 @@ impl<'a> Placer<'a> {
         }
     }
 
-    fn on_stages(
-        &self,
-        name: &Name<'_>,
-        rule: Option<&Rule>,
-        is_one_number: bool,
-    ) -> Result<OnStages, String> {
-        let is_tied =
-            self.model.tied_embeddings && rule.is_some_and(|rule| rule.kind == Kind::Vocabulary);
-        Ok(match (rule.and_then(|rule| rule.stage), name.layer()) {
+    pub fn on_stages(&self, ruling: &Ruling<'_>, is_one_number: bool) -> Result<OnStages, Refusal> {
+        Ok(match (ruling.stage, ruling.name.layer()) {
             _ if self.grid.pp() == 1 => OnStages::All,
-            (Some(Stage::First), _) if is_tied => OnStages::FirstAndLast,
+            _ if self.decoder.is_tied(ruling) => OnStages::FirstAndLast,
             (Some(Stage::First), _) => OnStages::One(0),
             (Some(Stage::Last), _) => OnStages::One(self.grid.pp() - 1),
             (Some(Stage::All), _) => OnStages::All,
+            (None, Some(_)) if self.decoder.is_other_stack(&ruling.name) => {
+                return Err(Refusal::NoStage);
+            }
             (None, Some(layer)) => OnStages::One(self.stages.stage_of(layer)),
             (None, None) if is_one_number => OnStages::All,
-            (None, None) => return Err("it is in no numbered layer, and no rule gives it a stage (\"first\", \"last\" or \"all\")".into()),
+            (None, None) => return Err(Refusal::NoStage),
         })
     }
 }

@@ -9,9 +9,11 @@ use shardwright_reshard_math::{Layout, Runs, Shard, Window};
 use super::Sharding;
 use super::grid::{FSDP_AXIS, Grid, Holders, OnStages, Part, RankCoordinates, TP_AXIS};
 use super::placer::{BY_EXPERT, Placer};
+use super::uncovered::Uncovered;
 use crate::error::{Error, Result};
 use crate::formats::manifest::{self, Degrees};
 use crate::model::Model;
+use crate::rules::Refusal;
 use crate::{Rules, TensorInfo};
 
 #[derive(Clone, Debug)]
@@ -91,12 +93,22 @@ impl Table {
         let mut builder = Builder::new(&sharding.meshes);
         let grid = builder.table.grid.clone();
         let placer = Placer::new(tensors, model, sharding, rules, &grid)?;
+        let mut uncovered = Uncovered::default();
         for tensor in tensors {
-            let (layout, holders) = placer
-                .place(tensor)
-                .map_err(|problem| Error::tensor(tensor.name(), problem))?;
-            builder.push(tensor, layout, Ranks::Planned(holders))?;
+            let ruling = placer.rules.find(tensor.name());
+            match placer.place(tensor, &ruling) {
+                Ok((layout, holders)) => builder.push(tensor, layout, Ranks::Planned(holders))?,
+                Err(Refusal::Other(problem)) => return Err(Error::tensor(tensor.name(), problem)),
+                Err(lack) => {
+                    // One rule file should settle everything, so also say if it needs a stage.
+                    if let Err(Refusal::NoStage) = placer.on_stages(&ruling, false) {
+                        uncovered.add(tensor, &ruling.name, Refusal::NoStage);
+                    }
+                    uncovered.add(tensor, &ruling.name, lack);
+                }
+            }
         }
+        uncovered.refuse(model)?;
         let mut table = builder.finish();
         table.degrees = degrees(sharding, &placer.stages);
         match sharding.meshes.degrees().ep {

@@ -23,8 +23,20 @@ enum Style {
     Llama,
     /// Llama's, with the projections of attention and of the MLP each fused.
     Phi3,
+    /// Llama's, with the projections of the MLP fused.
+    Glm,
+    /// Llama's, with a row for each head in the norms of queries and keys.
+    Cohere,
+    /// Llama's, with other names for those norms, for the router and for the shared expert.
+    Hunyuan,
+    /// Llama's attention, and GPT-2's names in the MLP.
+    Starcoder2,
     /// Llama's, with experts under `block_sparse_moe`.
     Mixtral,
+    /// Mixtral's, with a bias beside the router.
+    MiniMax,
+    /// Llama's, with experts that are always stacked, as `[experts, in, out]` and with biases.
+    GptOss,
     /// Llama's, with a bias beside the router that steers it and is not trained.
     BiasedRouter,
     Gpt2,
@@ -37,19 +49,33 @@ const GEMMA_NORMS: &[&str] = &[
     "pre_feedforward_layernorm",
     "post_feedforward_layernorm",
 ];
+const GLM4_NORMS: &[&str] = &[
+    "input_layernorm",
+    "post_attention_layernorm",
+    "post_self_attn_layernorm",
+    "post_mlp_layernorm",
+];
 const OLMO2_NORMS: &[&str] = &["post_attention_layernorm", "post_feedforward_layernorm"];
 
-/// Each family whose tensors the built-in rules cut, with its style and the norms of a layer.
+/// Each family whose tensors can be listed, with its style and the norms of a layer.
 #[rustfmt::skip]
 const FAMILIES: &[(&[&str], Style, &[&str])] = &[
     (&["llama", "mistral", "ministral", "granite", "smollm3", "qwen2", "qwen3", "gemma"], Style::Llama, USUAL_NORMS),
     (&["qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2"], Style::Llama, USUAL_NORMS),
     (&["gemma2", "gemma3", "gemma3_text"], Style::Llama, GEMMA_NORMS),
     (&["olmo"], Style::Llama, &[]),
-    (&["olmo2"], Style::Llama, OLMO2_NORMS),
+    (&["olmo2", "olmo3", "exaone4"], Style::Llama, OLMO2_NORMS),
+    (&["ministral3", "seed_oss", "ernie4_5"], Style::Llama, USUAL_NORMS),
+    (&["glm"], Style::Glm, USUAL_NORMS),
+    (&["glm4"], Style::Glm, GLM4_NORMS),
+    (&["cohere", "cohere2"], Style::Cohere, &["input_layernorm"]),
+    (&["hunyuan_v1_dense", "hunyuan_v1_moe"], Style::Hunyuan, USUAL_NORMS),
+    (&["starcoder2"], Style::Starcoder2, USUAL_NORMS),
+    (&["minimax_m2"], Style::MiniMax, USUAL_NORMS),
+    (&["gpt_oss"], Style::GptOss, USUAL_NORMS),
     (&["phi3"], Style::Phi3, USUAL_NORMS),
     (&["mixtral"], Style::Mixtral, USUAL_NORMS),
-    (&["deepseek_v3", "kimi_k2", "glm4_moe"], Style::BiasedRouter, USUAL_NORMS),
+    (&["deepseek_v3", "kimi_k2", "glm4_moe", "glm4_moe_lite"], Style::BiasedRouter, USUAL_NORMS),
     (&["gpt2"], Style::Gpt2, &["ln_1", "ln_2"]),
 ];
 
@@ -69,7 +95,7 @@ const FAMILIES: &[(&[&str], Style, &[&str])] = &[
 /// ```
 ///
 /// # Errors
-/// If the built-in rules do not cover the family, or it has more than 4,000,000 tensors.
+/// If the family is one whose tensors cannot be listed, or it has more than 4,000,000 tensors.
 pub fn model_tensors(
     config: &ModelConfig,
     dtype: Dtype,
@@ -207,13 +233,23 @@ impl List<'_> {
         for &(name, width) in projections {
             self.linear(at, name, [width, hidden], model.biases.qkv)?;
         }
-        let norms: &[_] = match model.qk_norm {
-            QkNorm::Shared => &[("q_norm", head), ("k_norm", head)],
-            QkNorm::PerHead => &[("q_norm", queries), ("k_norm", keys)],
-            _ => &[],
+        let norms = match self.style {
+            Style::Hunyuan => ["query_layernorm", "key_layernorm"],
+            _ => ["q_norm", "k_norm"],
         };
-        for &(name, width) in norms {
-            self.norm(&format!("{at}.{name}"), width)?;
+        for (name, heads) in norms.into_iter().zip([model.heads, model.kv_heads]) {
+            let (module, heads) = (format!("{at}.{name}"), u64::from(heads));
+            match model.qk_norm {
+                QkNorm::Shared => self.norm(&module, head)?,
+                QkNorm::PerHead if self.style == Style::Cohere => {
+                    self.add(&module, "weight", &[heads, head])?
+                }
+                QkNorm::PerHead => self.norm(&module, heads * head)?,
+                _ => {}
+            }
+        }
+        if model.attention_sinks {
+            self.add(at, "sinks", &[model.heads.into()])?;
         }
         self.linear(
             at,
@@ -256,8 +292,9 @@ impl List<'_> {
     fn mlp(&mut self, at: &str, width: u32) -> Result<()> {
         let (hidden, width, bias) = (self.hidden(), u64::from(width), self.model.biases.mlp);
         let (inputs, output): (&[_], _) = match self.style {
-            Style::Phi3 => (&[("gate_up_proj", 2 * width)], "down_proj"),
-            Style::Mixtral => (&[("w1", width), ("w3", width)], "w2"),
+            Style::Starcoder2 => (&[("c_fc", width)], "c_proj"),
+            Style::Phi3 | Style::Glm => (&[("gate_up_proj", 2 * width)], "down_proj"),
+            Style::Mixtral | Style::MiniMax => (&[("w1", width), ("w3", width)], "w2"),
             _ => (&[("gate_proj", width), ("up_proj", width)], "down_proj"),
         };
         for &(name, width) in inputs {
@@ -268,14 +305,39 @@ impl List<'_> {
 
     fn mixture(&mut self, layer: &str, experts: Experts, storage: ExpertStorage) -> Result<()> {
         let at = match (self.style, storage) {
-            (Style::Mixtral, ExpertStorage::Separate) => format!("{layer}.block_sparse_moe"),
+            (Style::Mixtral | Style::MiniMax, ExpertStorage::Separate) => {
+                format!("{layer}.block_sparse_moe")
+            }
             _ => format!("{layer}.mlp"),
         };
         let [routed, width] = [experts.routed, experts.width].map(u64::from);
         let hidden = self.hidden();
-        self.linear(&at, "gate", [routed, hidden], false)?;
-        if self.style == Style::BiasedRouter {
-            self.add(&at, "gate.e_score_correction_bias", &[routed])?;
+        if self.style == Style::GptOss {
+            self.linear(&at, "router", [routed, hidden], true)?;
+            for (name, inputs, outputs) in [("gate_up", hidden, 2 * width), ("down", width, hidden)]
+            {
+                self.add(
+                    &at,
+                    &format!("experts.{name}_proj"),
+                    &[routed, inputs, outputs],
+                )?;
+                self.add(
+                    &at,
+                    &format!("experts.{name}_proj_bias"),
+                    &[routed, outputs],
+                )?;
+            }
+            return Ok(());
+        }
+        let (router, shared) = match self.style {
+            Style::Hunyuan => ("gate.wg", "shared_mlp"),
+            _ => ("gate", "shared_experts"),
+        };
+        self.linear(&at, router, [routed, hidden], false)?;
+        match self.style {
+            Style::BiasedRouter => self.add(&at, "gate.e_score_correction_bias", &[routed])?,
+            Style::MiniMax => self.add(&at, "e_score_correction_bias", &[routed])?,
+            _ => {}
         }
         match storage {
             ExpertStorage::Separate => (0..routed).try_for_each(|expert| {
@@ -290,7 +352,7 @@ impl List<'_> {
             self.linear(&at, "shared_expert_gate", [1, hidden], false)?;
             self.mlp(&format!("{at}.shared_expert"), experts.shared_width)?;
         } else if experts.shared_width > 0 {
-            self.mlp(&format!("{at}.shared_experts"), experts.shared_width)?;
+            self.mlp(&format!("{at}.{shared}"), experts.shared_width)?;
         }
         Ok(())
     }

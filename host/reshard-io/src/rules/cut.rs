@@ -2,12 +2,28 @@
 
 use shardwright_reshard_math::{Part, Split};
 
-use super::{Heads, Kind, Name, Role, Rule};
+use super::name::Side;
+use super::{Kind, Role, Rule, Ruling};
 use crate::TensorInfo;
 use crate::model::Model;
 
 /// A sentence about one tensor; the caller adds its name.
-type Problem = String;
+pub(super) type Problem = String;
+
+/// Why a tensor cannot be placed. A rule file cures all but the last.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Refusal {
+    NoSplit,
+    NoExpert,
+    NoStage,
+    Other(Problem),
+}
+
+impl From<Problem> for Refusal {
+    fn from(problem: Problem) -> Self {
+        Self::Other(problem)
+    }
+}
 
 pub(crate) struct Cutter<'a> {
     /// Sorted by name.
@@ -21,12 +37,13 @@ pub(crate) struct Cutter<'a> {
 }
 
 /// A part of `len` elements that makes `pieces` different shards.
-struct Section {
-    len: u64,
-    pieces: u32,
+#[derive(PartialEq)]
+pub(super) struct Section {
+    pub len: u64,
+    pub pieces: u32,
 }
 
-enum Cut {
+pub(super) enum Cut {
     Whole,
     Padded(usize),
     Sections(usize, Vec<Section>),
@@ -37,32 +54,38 @@ impl Cutter<'_> {
     pub fn split(
         &self,
         tensor: &TensorInfo,
-        name: &Name<'_>,
-        rule: Option<(&Rule, bool)>,
-    ) -> Result<Option<Split>, Problem> {
-        let (shape, is_one_number) = (tensor.shape(), tensor.shape.elements() == 1);
-        let pads = rule.is_some_and(|(rule, _)| rule.kind == Kind::Vocabulary);
-        let cut = match (name.role, rule) {
-            _ if shape.is_empty() || (self.tp == 1 && !pads) => Cut::Whole,
-            (Role::Number, _) if is_one_number => Cut::Whole,
-            (_, Some((rule, _))) if rule.kind == Kind::Copy => Cut::Whole,
-            (Role::Packed, _) => return Err("packed integer formats cannot be split".into()),
+        ruling: &Ruling<'_>,
+    ) -> Result<Option<Split>, Refusal> {
+        let shape = tensor.shape();
+        let kind = ruling.rule.and_then(|rule| rule.kind);
+        let cut = match (ruling.name.role, ruling.rule) {
+            _ if shape.is_empty() || kind == Some(Kind::Copy) => Cut::Whole,
+            _ if self.tp == 1 && kind != Some(Kind::Vocabulary) => Cut::Whole,
+            (Role::Copied, _) => Cut::Whole,
+            (Role::Number, _) if tensor.shape.elements() == 1 => Cut::Whole,
             (Role::Number, _) => {
-                return Err(format!("it should be one number, but has shape {shape:?}"));
+                return Err(format!("it should be one number, but has shape {shape:?}").into());
             }
-            (_, None) => return Err(self.no_rule(name)),
-            (Role::Parameter, Some((rule, exact))) => self.cut(shape, name, rule, exact)?,
-            (Role::Scales(weight), Some((rule, exact))) => {
-                let found = self
-                    .tensors
-                    .binary_search_by(|other| other.name().cmp(weight));
-                let found =
-                    found.map_err(|_| format!("it scales {weight:?}, which is not there"))?;
-                let weight = self.tensors[found];
+            (Role::Packed, _) => {
+                return Err(Refusal::Other(
+                    "packed integer formats cannot be split".into(),
+                ));
+            }
+            (_, None) => return Err(Refusal::NoSplit),
+            (Role::Parameter | Role::PerOutput, Some(rule)) => {
+                self.parameter(tensor, ruling, rule)?
+            }
+            (Role::Adapter(side), Some(rule)) => self.adapter(tensor, side, rule)?,
+            (Role::Scales(name), Some(rule)) => {
+                let weight = self
+                    .tensor(name)
+                    .or_else(|| self.tensor(&format!("{name}_packed")));
+                let weight =
+                    weight.ok_or_else(|| format!("it scales {name:?}, which is not there"))?;
                 self.scales(
                     tensor,
                     weight.shape(),
-                    self.cut(weight.shape(), name, rule, exact)?,
+                    self.parameter(weight, ruling, rule)?,
                 )?
             }
         };
@@ -76,77 +99,94 @@ impl Cutter<'_> {
                     .collect();
                 Split::fused(dim, self.axis, &parts)
                     .map(Some)
-                    .map_err(|error| error.to_string())
+                    .map_err(|error| error.to_string().into())
             }
         }
     }
 
-    fn no_rule(&self, name: &Name<'_>) -> Problem {
-        let module = name.module();
-        let ending = module[module.len().saturating_sub(2)..].iter();
-        let ending: Vec<_> = ending
-            .map(|&part| {
-                if part.parse::<u32>().is_ok() {
-                    "*"
-                } else {
-                    part
-                }
-            })
-            .collect();
-        let family = match (self.model.has_config, self.model.model_type.as_str()) {
-            (false, _) => " (there is no config.json to name the model)".into(),
-            (_, family) => format!(" for model type {family:?}"),
-        };
-        format!(
-            "no split rule covers it{family}; give a rule file with [[rule]], match = {:?} and split = \"column\", \"row\" or \"copy\"",
-            ending.join(".")
-        )
+    pub(super) fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        let found = self
+            .tensors
+            .binary_search_by(|other| other.name().cmp(name));
+        Some(self.tensors[found.ok()?])
     }
 
-    fn cut(
+    fn parameter(
         &self,
-        shape: &[u64],
-        name: &Name<'_>,
+        tensor: &TensorInfo,
+        ruling: &Ruling<'_>,
         rule: &Rule,
-        exact: bool,
     ) -> Result<Cut, Problem> {
+        let (shape, name) = (tensor.shape(), &ruling.name);
         // A rule that names the bias itself says how to cut the bias, not its weight.
-        let follows_weight = name.ends_with("bias") && !exact;
+        let follows_weight =
+            name.role == Role::PerOutput || (name.ends_with("bias") && !ruling.is_exact);
         let first = usize::from(rule.stacked_experts);
-        let is_vector = follows_weight
-            || rule.kind == Kind::HeadNorm
-            || (!name.ends_with("weight") && shape.len() == 1);
+        let is_norm = rule.kind == Some(Kind::HeadNorm);
+        let is_vector =
+            follows_weight || is_norm || (!name.ends_with("weight") && shape.len() == 1);
         let dims = first + if is_vector { 1 } else { 2 };
-        let dim = match (rule.kind, rule.dim) {
-            (Kind::Row, _) if follows_weight => return Ok(Cut::Whole),
-            (Kind::HeadNorm, _)
-                if self
-                    .model
-                    .head_dim
-                    .is_some_and(|width| shape == [u64::from(width)]) =>
-            {
+        let is_row = rule.kind == Some(Kind::Row);
+        let dim = match rule.dim {
+            _ if is_row && follows_weight => return Ok(Cut::Whole),
+            // These are as wide as the embedding, not as long as the vocabulary.
+            _ if name.role == Role::PerOutput && ruling.is_vocabulary_on(super::Stage::First) => {
                 return Ok(Cut::Whole);
             }
-            (_, Some(dim)) if !follows_weight => dim,
+            _ if is_norm && self.is_one_head(shape, rule) => return Ok(Cut::Whole),
+            Some(dim) if !follows_weight => dim,
+            // It has a row for each head.
+            _ if is_norm && shape.len() == 2 => 0,
             _ if shape.len() != dims => {
                 return Err(format!(
                     "its rule is for {dims} dimensions, but its shape is {shape:?}; flat buffers cannot be split"
                 ));
             }
-            (Kind::Row, _) => dims - 1,
+            _ if is_vector => first,
+            _ if is_row != self.is_transposed(&shape[first..], rule) => first + 1,
             _ => first,
         };
-        let is_flat = rule.is_builtin && shape.len() != dims;
-        let len = *shape.get(dim).filter(|_| !is_flat).ok_or_else(|| {
-            format!("its rule cuts dimension {dim} of a matrix, but its shape is {shape:?}")
-        })?;
-        if rule.kind == Kind::Vocabulary {
+        if dim >= shape.len() || (rule.is_builtin && shape.len() == 1 && !is_vector) {
+            return Err(format!(
+                "its rule cuts dimension {dim} of a matrix, but its shape is {shape:?}"
+            ));
+        }
+        self.along(tensor, dim, rule)
+    }
+
+    /// Whether a matrix is stored `[in, out]`, going by the side that has the hidden size.
+    fn is_transposed(&self, matrix: &[u64], rule: &Rule) -> bool {
+        let uncut = usize::from(rule.kind != Some(Kind::Row));
+        rule.may_be_transposed
+            && (self.model.hidden.map(u64::from))
+                .is_some_and(|hidden| matrix[uncut] != hidden && matrix[1 - uncut] == hidden)
+    }
+
+    /// An adapter's matrix is cut if it faces the side of its layer that is cut. It is stored the
+    /// same way round whichever way the layer is.
+    fn adapter(&self, tensor: &TensorInfo, side: Side, rule: &Rule) -> Result<Cut, Problem> {
+        if tensor.shape.len() != 2 || rule.stacked_experts {
+            return Err(
+                "only adapters on a single linear layer or an embedding can be split".into(),
+            );
+        }
+        match (side, rule.kind) {
+            (Side::Inputs, Some(Kind::Row)) | (Side::Tokens, Some(Kind::Vocabulary)) => {
+                self.along(tensor, 1, rule)
+            }
+            (Side::Outputs, Some(Kind::Column | Kind::Vocabulary)) => self.along(tensor, 0, rule),
+            _ => Ok(Cut::Whole),
+        }
+    }
+
+    fn along(&self, tensor: &TensorInfo, dim: usize, rule: &Rule) -> Result<Cut, Problem> {
+        if rule.kind == Some(Kind::Vocabulary) {
             return Ok(Cut::Padded(dim));
         }
         let sections = if rule.heads.is_empty() {
-            self.equal_sections(len, dim, rule.parts)
+            self.equal_sections(tensor.shape[dim], dim, rule.parts)
         } else {
-            self.head_sections(len, dim, rule)
+            self.head_sections(tensor, dim, rule)
         };
         sections.map(|sections| Cut::Sections(dim, sections))
     }
@@ -169,105 +209,5 @@ impl Cutter<'_> {
                 pieces: self.tp,
             })
             .collect())
-    }
-
-    fn head_sections(&self, len: u64, dim: usize, rule: &Rule) -> Result<Vec<Section>, Problem> {
-        let counts = rule
-            .heads
-            .iter()
-            .map(|&heads| self.head_count(heads))
-            .collect::<Result<Vec<_>, _>>()?;
-        let total: u64 = counts.iter().copied().map(u64::from).sum();
-        let expected = self
-            .model
-            .head_dim
-            .filter(|_| rule.is_builtin)
-            .map(u64::from);
-        if !len.is_multiple_of(total) || expected.is_some_and(|width| len / total != width) {
-            let width = expected.map_or("equal width".into(), |width| width.to_string());
-            return Err(format!(
-                "dimension {dim} has {len} elements, which is not {total} heads of {width}"
-            ));
-        }
-        Ok(counts
-            .iter()
-            .map(|&heads| Section {
-                len: len / total * u64::from(heads),
-                pieces: heads.min(self.tp),
-            })
-            .collect())
-    }
-
-    fn head_count(&self, heads: Heads) -> Result<u32, Problem> {
-        let (count, kind) = match heads {
-            Heads::Query => (self.model.heads, "query heads"),
-            Heads::Kv => (self.model.kv_heads, "KV heads"),
-            Heads::Count(count) => (Some(count), "heads"),
-        };
-        let count = count
-            .ok_or_else(|| format!("it is cut by {kind}, and no config.json gives their number"))?;
-        match self.tp {
-            tp if count.is_multiple_of(tp) => Ok(count),
-            tp if heads == Heads::Query => {
-                Err(format!("tp {tp} does not divide the {count} {kind}"))
-            }
-            tp if tp.is_multiple_of(count) => Ok(count),
-            tp => Err(format!(
-                "tp {tp} neither divides the {count} {kind} nor is a multiple of them"
-            )),
-        }
-    }
-
-    /// Scales are per block, per channel or per tensor, and follow their weight's cut.
-    fn scales(&self, scales: &TensorInfo, weight: &[u64], cut: Cut) -> Result<Cut, Problem> {
-        let (Cut::Padded(dim) | Cut::Sections(dim, _)) = cut else {
-            return Ok(Cut::Whole);
-        };
-        let shape = scales.shape();
-        let matrix = weight.len().saturating_sub(2);
-        let side = |[rows, columns]: [u32; 2], dim: usize| match dim.checked_sub(matrix) {
-            Some(0) => u64::from(rows.max(1)),
-            Some(_) => u64::from(columns.max(1)),
-            None => 1,
-        };
-        let grid = |block| {
-            weight
-                .iter()
-                .enumerate()
-                .map(move |(dim, len)| len.div_ceil(side(block, dim)))
-        };
-        let Some(block) = self
-            .model
-            .fp8_block
-            .filter(|&block| grid(block).eq(shape.iter().copied()))
-        else {
-            let is_per_channel = shape.len() <= weight.len()
-                && shape
-                    .iter()
-                    .zip(weight)
-                    .all(|(&len, &full)| len == 1 || len == full);
-            return match shape.get(dim) {
-                _ if !is_per_channel => Err(format!(
-                    "scales {shape:?} fit the weight {weight:?} neither by channel nor by the config's weight_block_size"
-                )),
-                None | Some(1) => Ok(Cut::Whole),
-                Some(_) => Ok(cut),
-            };
-        };
-        let side = side(block, dim);
-        let Cut::Sections(_, sections) = cut else {
-            return Err("a vocabulary with fp8 block scales cannot be padded and split".into());
-        };
-        if matches!(sections[..], [Section { pieces: 1, .. }]) {
-            return Ok(Cut::Whole);
-        }
-        let in_blocks = sections.iter().map(|&Section { len, pieces }| match len / u64::from(pieces) {
-            share if share.is_multiple_of(side) => Ok(Section { len: len / side, pieces }),
-            share => Err(format!(
-                "{} {} gives each rank {share} of {len} elements in dimension {dim}, which is not a whole number of fp8 blocks of {side}",
-                self.degree, self.tp
-            )),
-        });
-        Ok(Cut::Sections(dim, in_blocks.collect::<Result<_, _>>()?))
     }
 }

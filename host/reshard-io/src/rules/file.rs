@@ -8,7 +8,7 @@ use shardwright_reshard_math::MAX_PARTS;
 use super::{Heads, Kind, Pattern, Rule, Stage};
 
 const VERSION: u32 = 1;
-const KEYS: [&str; 8] = [
+const KEYS: [&str; 11] = [
     "match",
     "split",
     "dim",
@@ -17,6 +17,9 @@ const KEYS: [&str; 8] = [
     "stage",
     "stacked_experts",
     "model_types",
+    "grouped",
+    "may_be_transposed",
+    "tied",
 ];
 const KINDS: [(&str, Kind); 5] = [
     ("column", Kind::Column),
@@ -59,19 +62,6 @@ fn words(fields: &Fields<'_>, key: &str) -> Vec<String> {
     }
 }
 
-fn heads(word: &str) -> Result<Heads, String> {
-    match (word.to_lowercase().as_str(), input::parse_count(word)) {
-        ("query", _) => Ok(Heads::Query),
-        ("kv", _) => Ok(Heads::Kv),
-        (_, Ok(count @ 1..)) => Ok(Heads::Count(count)),
-        _ => Err(input::unknown_name(
-            "heads",
-            word,
-            &["query", "kv", "a number above 0"],
-        )),
-    }
-}
-
 fn rule(fields: &Fields<'_>) -> Result<Rule, Error> {
     fields.only(&KEYS)?;
     let patterns: Result<_, _> = words(fields, "match")
@@ -80,33 +70,53 @@ fn rule(fields: &Fields<'_>) -> Result<Rule, Error> {
         .collect();
     let heads: Result<_, _> = words(fields, "heads")
         .iter()
-        .map(|word| heads(word))
+        .map(|word| Heads::parse(word))
         .collect();
     let rule = Rule {
         patterns: patterns.map_err(|problem| fields.error(problem))?,
         model_types: words(fields, "model_types"),
-        kind: fields.required("split", |fields, key| fields.choice(key, &KINDS))?,
+        kind: fields.choice("split", &KINDS)?,
         dim: fields.count("dim")?.map(|dim| dim as usize),
         heads: heads.map_err(|problem| fields.error(problem))?,
         parts: fields.count("parts")?.unwrap_or(1),
         stage: fields.choice("stage", &STAGES)?,
         stacked_experts: fields.flag("stacked_experts")?.unwrap_or(false),
+        grouped: fields.flag("grouped")?.unwrap_or(false),
+        may_be_transposed: fields.flag("may_be_transposed")?.unwrap_or(false),
+        tied: fields.flag("tied")?.unwrap_or(true),
         is_builtin: false,
     };
     let (has_heads, has_parts) = (!rule.heads.is_empty(), fields.get("parts").is_some());
     let problem: String = match rule.kind {
         _ if rule.patterns.is_empty() => "match is missing".into(),
+        None if rule.stage.is_none()
+            || has_heads
+            || has_parts
+            || rule.dim.is_some()
+            || rule.stacked_experts =>
+        {
+            "split is missing; only a rule that gives a stage and nothing else may leave it out"
+                .into()
+        }
+        _ if rule.grouped && !has_heads => "grouped needs heads".into(),
+        _ if rule.may_be_transposed && rule.dim.is_some() => {
+            "give dim or may_be_transposed, not both".into()
+        }
         _ if has_heads && has_parts => {
             "give heads or parts, not both: heads has one entry for each part".into()
         }
         _ if rule.parts == 0 || rule.heads.len().max(rule.parts as usize) > MAX_PARTS => {
             format!("a tensor has from 1 to {MAX_PARTS} parts")
         }
-        Kind::Copy if has_heads || has_parts || rule.dim.is_some() => {
+        Some(Kind::Copy) if has_heads || has_parts || rule.dim.is_some() => {
             "a copy takes no dim, heads or parts".into()
         }
-        Kind::Vocabulary if has_heads || has_parts => "a vocabulary takes no heads or parts".into(),
-        Kind::HeadNorm if rule.heads.len() != 1 => "a head-norm needs one entry in heads".into(),
+        Some(Kind::Vocabulary) if has_heads || has_parts => {
+            "a vocabulary takes no heads or parts".into()
+        }
+        Some(Kind::HeadNorm) if rule.heads.len() != 1 => {
+            "a head-norm needs one entry in heads".into()
+        }
         _ => return Ok(rule),
     };
     Err(fields.error(problem))

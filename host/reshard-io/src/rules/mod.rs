@@ -2,17 +2,40 @@
 
 mod cut;
 mod file;
+mod heads;
 mod name;
+mod scales;
 
 use std::path::Path;
+use std::sync::LazyLock;
 
 use shardwright_config_io::input::{self, CONFIG_LIMIT};
 
-pub(crate) use cut::Cutter;
+pub(crate) use cut::{Cutter, Refusal};
 pub(crate) use name::{Name, Role};
 
 use crate::error::{Result, shown};
+use heads::Heads;
 use name::Pattern;
+
+/// In the format of a user's rule file. Of two rules that match, the later wins.
+const BUILTIN_FILES: [&str; 5] = [
+    include_str!("builtin/llama.toml"),
+    include_str!("builtin/experts.toml"),
+    include_str!("builtin/hybrids.toml"),
+    include_str!("builtin/classic.toml"),
+    include_str!("builtin/side-stacks.toml"),
+];
+
+static BUILTIN: LazyLock<Rules> = LazyLock::new(|| {
+    let parse = |text| file::parse(text, "the built-in rules").expect("every test reads them");
+    let rules = BUILTIN_FILES.into_iter().flat_map(parse);
+    let marked = rules.map(|rule| Rule {
+        is_builtin: true,
+        ..rule
+    });
+    Rules(marked.collect())
+});
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
@@ -22,13 +45,6 @@ pub(crate) enum Kind {
     Vocabulary,
     /// Copied if it is one head wide, and cut with the heads otherwise.
     HeadNorm,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Heads {
-    Query,
-    Kv,
-    Count(u32),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,19 +58,25 @@ pub(crate) enum Stage {
 pub(crate) struct Rule {
     patterns: Vec<Pattern>,
     model_types: Vec<String>,
-    pub kind: Kind,
+    /// `None` if the rule gives only a stage.
+    kind: Option<Kind>,
     dim: Option<usize>,
     /// The heads of each fused part. If there are none, `parts` equal parts.
     heads: Vec<Heads>,
     parts: u32,
-    pub stage: Option<Stage>,
+    /// The parts are interleaved: each head of the part with the fewest starts a group.
+    grouped: bool,
+    may_be_transposed: bool,
+    stage: Option<Stage>,
+    /// For a vocabulary: whether it is the one that tied embeddings share.
+    tied: bool,
     pub stacked_experts: bool,
     /// A built-in rule goes by names alone, so it also checks the width of heads.
     is_builtin: bool,
 }
 
-/// The rules that say how each tensor is cut. The default is the built-in set, for Llama, Mistral,
-/// Qwen, Mixtral, DeepSeek, Phi-3 and GPT-2.
+/// The rules that say how each tensor is cut. The default is the built-in set, which covers every
+/// family whose config can be read.
 ///
 /// ```
 /// let mut rules = shardwright_reshard_io::Rules::default();
@@ -66,17 +88,7 @@ pub struct Rules(Vec<Rule>);
 
 impl Default for Rules {
     fn default() -> Self {
-        let rules = file::parse(include_str!("builtin.toml"), "the built-in rules")
-            .expect("every test reads them");
-        Self(
-            rules
-                .into_iter()
-                .map(|rule| Rule {
-                    is_builtin: true,
-                    ..rule
-                })
-                .collect(),
-        )
+        BUILTIN.clone()
     }
 }
 
@@ -101,18 +113,78 @@ impl Rules {
         Ok(())
     }
 
-    /// The last rule for a name, and whether it names the tensor itself rather than its module.
-    pub(crate) fn find(&self, name: &Name<'_>, model_type: &str) -> Option<(&Rule, bool)> {
+    pub(crate) fn builtin() -> &'static Self {
+        &BUILTIN
+    }
+
+    pub(crate) fn for_model(&self, model_type: &str) -> ModelRules<'_> {
         let applies = |rule: &&Rule| {
             rule.model_types.is_empty() || rule.model_types.iter().any(|known| known == model_type)
         };
-        self.0.iter().rev().filter(applies).find_map(|rule| {
-            let matches = |parts| rule.patterns.iter().any(|pattern| pattern.matches(parts));
-            if matches(name.module()) {
-                Some((rule, false))
-            } else {
-                matches(name.parameter()).then_some((rule, true))
+        ModelRules(self.0.iter().rev().filter(applies).collect())
+    }
+}
+
+/// The rules for one model type, the strongest first.
+pub(crate) struct ModelRules<'a>(Vec<&'a Rule>);
+
+/// What the rules say about one tensor.
+pub(crate) struct Ruling<'a> {
+    pub name: Name<'a>,
+    /// The rule that gives its split.
+    pub rule: Option<&'a Rule>,
+    /// Whether that rule names the tensor itself rather than its module.
+    is_exact: bool,
+    pub stage: Option<Stage>,
+    /// Whether a rule that gives only a stage covers it, as for a tower or a prediction layer.
+    pub is_set_aside: bool,
+}
+
+impl Ruling<'_> {
+    /// Whether it belongs to the embedding (on the first stage) or the head (on the last).
+    pub fn is_vocabulary_on(&self, stage: Stage) -> bool {
+        let may_tie = |rule: &Rule| rule.kind == Some(Kind::Vocabulary) && rule.tied;
+        self.stage == Some(stage) && self.rule.is_some_and(may_tie)
+    }
+}
+
+impl<'a> ModelRules<'a> {
+    pub fn find(&self, tensor: &'a str) -> Ruling<'a> {
+        let literal = self.of_name(Name::new(tensor));
+        // A user's rule may name an adapter's matrix or a quantiser's vector outright.
+        let is_named = literal.name.role == Role::Parameter
+            && literal.rule.is_some_and(|rule| !rule.is_builtin);
+        match literal.name.attached(tensor).filter(|_| !is_named) {
+            Some(name) => self.of_name(name),
+            None => literal,
+        }
+    }
+
+    fn of_name(&self, name: Name<'a>) -> Ruling<'a> {
+        let mut found = Ruling {
+            name,
+            rule: None,
+            is_exact: false,
+            stage: None,
+            is_set_aside: false,
+        };
+        for &rule in &self.0 {
+            if rule.kind.is_some() && found.rule.is_some() {
+                continue;
             }
-        })
+            let matches = |parts| rule.patterns.iter().any(|pattern| pattern.matches(parts));
+            let names_module = matches(found.name.module());
+            if !names_module && !matches(found.name.parameter()) {
+                continue;
+            }
+            found.stage = found.stage.or(rule.stage);
+            if rule.kind.is_some() {
+                found.rule = Some(rule);
+                found.is_exact = !names_module;
+            } else {
+                found.is_set_aside = true;
+            }
+        }
+        found
     }
 }

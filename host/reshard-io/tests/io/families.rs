@@ -4,29 +4,6 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-enum Expect {
-    Halves(usize),
-    Copies,
-}
-use Expect::{Copies, Halves};
-
-/// Checks every tensor's two shards at tp 2.
-#[track_caller]
-fn check(config: Value, tensors: &[(&str, &[u64], Expect)]) {
-    let shapes: Vec<_> = tensors
-        .iter()
-        .map(|(name, shape, _)| (*name, *shape))
-        .collect();
-    let two = split(model(config, &shapes), "tp 2");
-    for (name, shape, expect) in tensors {
-        let (dim, ranges) = match *expect {
-            Halves(dim) => (dim, [0..shape[dim] / 2, shape[dim] / 2..shape[dim]]),
-            Copies => (0, [0..shape[0], 0..shape[0]]),
-        };
-        assert_shards(&two, name, dim, &ranges.map(Vec::from_iter));
-    }
-}
-
 fn moe(model_type: &str, experts: u32) -> Value {
     let keys = json!({
         "num_experts": experts, "num_local_experts": experts, "n_routed_experts": experts, "num_experts_per_tok": 1,
@@ -39,7 +16,7 @@ fn moe(model_type: &str, experts: u32) -> Value {
 #[test]
 fn llama_mistral_and_qwen() {
     for family in ["llama", "mistral", "qwen2", "qwen3", "a_new_family"] {
-        check(config(family, json!({"head_dim": 3})), &[
+        check_at_tp_2(config(family, json!({"head_dim": 3})), &[
             ("model.layers.0.self_attn.q_proj.weight", &[12, 4], Halves(0)),
             ("model.layers.0.self_attn.q_proj.bias", &[12], Halves(0)),
             ("model.layers.0.self_attn.v_proj.weight", &[6, 4], Halves(0)),
@@ -59,7 +36,7 @@ fn llama_mistral_and_qwen() {
 #[rustfmt::skip]
 #[test]
 fn mixtures_of_experts() {
-    check(moe("qwen2_moe", 2), &[
+    check_at_tp_2(moe("qwen2_moe", 2), &[
         ("model.layers.0.mlp.gate.weight", &[2, 4], Copies),
         ("model.layers.0.mlp.experts.1.gate_proj.weight", &[4, 4], Halves(0)),
         ("model.layers.0.mlp.experts.1.down_proj.weight", &[4, 4], Halves(1)),
@@ -67,13 +44,13 @@ fn mixtures_of_experts() {
         ("model.layers.0.mlp.shared_expert_gate.weight", &[1, 4], Copies),
         ("model.layers.0.mlp.experts.down_proj", &[2, 4, 4], Halves(2)),
     ]);
-    check(moe("mixtral", 2), &[
+    check_at_tp_2(moe("mixtral", 2), &[
         ("model.layers.0.block_sparse_moe.gate.weight", &[2, 4], Copies),
         ("model.layers.0.block_sparse_moe.experts.0.w1.weight", &[4, 4], Halves(0)),
         ("model.layers.0.block_sparse_moe.experts.0.w2.weight", &[4, 4], Halves(1)),
         ("model.layers.0.block_sparse_moe.experts.0.w3.weight", &[4, 4], Halves(0)),
     ]);
-    check(moe("deepseek_v3", 2), &[
+    check_at_tp_2(moe("deepseek_v3", 2), &[
         ("model.layers.0.self_attn.q_a_proj.weight", &[6, 4], Copies),
         ("model.layers.0.self_attn.q_b_proj.weight", &[12, 6], Halves(0)),
         ("model.layers.0.self_attn.kv_a_proj_with_mqa.weight", &[6, 4], Copies),
@@ -89,7 +66,7 @@ fn mixtures_of_experts() {
 #[test]
 fn gpt2_is_stored_transposed() {
     let gpt2 = json!({"model_type": "gpt2", "n_embd": 4, "n_layer": 1, "n_head": 2, "vocab_size": 64});
-    check(gpt2.clone(), &[
+    check_at_tp_2(gpt2.clone(), &[
         ("h.0.attn.bias", &[1, 1, 4, 4], Copies),
         ("h.0.attn.c_proj.weight", &[4, 4], Halves(0)),
         ("h.0.attn.c_proj.bias", &[4], Copies),
@@ -104,13 +81,15 @@ fn gpt2_is_stored_transposed() {
     assert_shards(&two, fused[0].0, 1, &[[0, 1, 4, 5, 8, 9], [2, 3, 6, 7, 10, 11]]);
     assert_shards(&two, fused[1].0, 0, &[[0, 1, 4, 5, 8, 9], [2, 3, 6, 7, 10, 11]]);
     // The same names are stored the other way round in this family.
-    refused(reshard(model(config("gpt_bigcode", json!({})), &fused), &degrees("tp 2")), &["no split rule"]);
+    let shared_kv = model(config("gpt_bigcode", json!({})), &[(fused[0].0, &[6, 4])]);
+    assert_shards(&split(shared_kv, "tp 2"), fused[0].0, 0, &[[0, 1, 4, 5], [2, 3, 4, 5]]);
+    refused(reshard(model(config("a_new_family", json!({})), &fused), &degrees("tp 2")), &["no split rule"]);
 }
 
 #[rustfmt::skip]
 #[test]
 fn scales_by_block_channel_and_tensor() {
-    check(config("llama", json!({"quantization_config": {"weight_block_size": [3, 2]}})), &[
+    check_at_tp_2(config("llama", json!({"quantization_config": {"weight_block_size": [3, 2]}})), &[
         ("a.mlp.down_proj.weight", &[4, 8], Halves(1)),
         ("a.mlp.down_proj.weight_scale_inv", &[2, 4], Halves(1)),
         ("b.mlp.down_proj.weight", &[4, 8], Halves(1)),
@@ -242,4 +221,65 @@ fn experts_are_dealt_in_runs_over_the_data_parallel_ranks() {
     assert_shards(&with_fsdp, stacked, 0, &[&[0, 1][..], &[3], &[2], &[4]]);
     assert_shards(&with_fsdp, router, 0, &[&[0, 1][..], &[2, 3], &[4], &[]]);
     refused(reshard(&source, &degrees("ep 6")), &["5 experts"]);
+}
+
+#[rustfmt::skip]
+#[test]
+fn stacked_experts_are_cut_whichever_way_round_they_are_stored() {
+    check_at_tp_2(moe("gpt_oss", 2), &[
+        ("mlp.experts.gate_up_proj", &[2, 4, 8], Halves(2)),
+        ("mlp.experts.gate_up_proj_blocks", &[2, 8, 2, 16], Halves(1)),
+        ("mlp.experts.down_proj", &[2, 4, 4], Halves(1)),
+        ("mlp.experts.down_proj_scales", &[2, 4, 2], Halves(2)),
+        ("mlp.experts.down_proj_bias", &[2, 4], Copies),
+    ]);
+    let name = "mlp.experts.gate_up_proj";
+    for (family, shape, dim) in [("llama4_text", [2, 4, 8], 2), ("qwen3_vl_moe_text", [2, 4, 8], 2), ("qwen3_vl_moe_text", [2, 8, 4], 1)] {
+        let two = split(model(moe(family, 2), &[(name, &shape)]), "tp 2");
+        assert_shards(&two, name, dim, &[[0, 1, 4, 5], [2, 3, 6, 7]]);
+    }
+}
+
+#[rustfmt::skip]
+#[test]
+fn layers_with_heads_of_their_own() {
+    let falcon = config("falcon", json!({"new_decoder_architecture": true, "num_kv_heads": 2}));
+    let grouped = model(falcon, &[("self_attention.query_key_value.weight", &[8, 4])]);
+    refused(reshard(grouped, &degrees("tp 4")), &["2 groups", "tp 4"]);
+
+    // Both kinds of layer have 4 rows of keys: two heads of 2, or one of 4.
+    let gemma = json!({"num_hidden_layers": 2, "head_dim": 2, "global_head_dim": 4, "attention_k_eq_v": true, "num_global_key_value_heads": 1});
+    check_at_tp_2(config("gemma4_text", gemma), &[
+        ("layers.0.self_attn.q_norm.weight", &[2], Copies),
+        ("layers.0.self_attn.k_proj.weight", &[4, 4], Halves(0)),
+        ("layers.1.self_attn.q_norm.weight", &[4], Copies),
+        ("layers.1.self_attn.k_proj.weight", &[4, 4], Copies),
+    ]);
+
+    let mamba = json!({"hybrid_override_pattern": "M", "mamba_num_heads": 4, "mamba_head_dim": 1, "n_groups": 2, "ssm_state_size": 1});
+    let source = model(config("nemotron_h", mamba), &[("mixer.in_proj.weight", &[16, 4])]);
+    assert_shards(&split(&source, "tp 2"), "mixer.in_proj.weight", 0, &[[0, 1, 4, 5, 8, 10, 12, 13], [2, 3, 6, 7, 9, 11, 14, 15]]);
+    refused(reshard(source, &degrees("tp 4")), &["2 heads of linear attention"]);
+}
+
+#[test]
+fn one_message_names_all_that_lacks_a_rule() {
+    let names = [
+        "model.layers.0.mixer.a.weight",
+        "model.layers.1.mixer.a.weight",
+        "model.layers.1.mixer.b.weight",
+        "pooler.weight",
+    ];
+    let source = model(
+        config("llama", json!({"num_hidden_layers": 2})),
+        &names.map(|name| (name, &[4, 4][..])),
+    );
+    refused(
+        reshard(source, &degrees("tp 2 pp 2")),
+        &[
+            "each of \"mixer.a\", \"mixer.b\", \"pooler\"",
+            "Tensor \"pooler.weight\"",
+            "stage",
+        ],
+    );
 }

@@ -1,9 +1,12 @@
 //! Tests of the public API.
 
+mod attachments;
+mod awkward_splits;
 mod comparing;
 mod damage;
+mod every_family;
 mod families;
-mod field_cases;
+mod folders;
 mod one_layout;
 mod output;
 mod placements;
@@ -11,5 +14,6 @@ mod properties;
 mod rule_files;
 mod runtime;
 mod sharing;
+mod stages;
 mod stored;
 mod support;

@@ -1,6 +1,5 @@
 //! Placements without a checkpoint, and the degrees that planned layouts need.
 
-use std::collections::BTreeMap;
 use std::fs;
 
 use serde_json::{Value, json};
@@ -10,7 +9,7 @@ use shardwright_cost_model::Precision;
 use shardwright_det_pipeline::DType;
 use shardwright_reshard_io::math::Layout;
 use shardwright_reshard_io::{
-    Checkpoint, Dtype, ExpertStorage, Placements, Rules, Sharding, model_tensors,
+    Checkpoint, Dtype, ExpertStorage, Placements, Sharding, model_tensors,
 };
 use tempfile::TempDir;
 
@@ -58,35 +57,6 @@ fn stages_of_layers(output: &TempDir) -> Vec<usize> {
     (0..5)
         .flat_map(|layer| holders(output, &norm(layer)))
         .collect()
-}
-
-#[test]
-fn a_config_lists_the_tensors_that_transformers_saves_and_holds_and_all_can_be_cut() {
-    let record = fs::read_to_string(fixture("tensors-by-family.jsonl")).unwrap();
-    for line in record.lines() {
-        let entry: Value = serde_json::from_str(line).unwrap();
-        let config = parsed(&entry["config"]);
-        let live = entry.get("live").unwrap_or(&entry["saved"]);
-        for (storage, expected) in [
-            (ExpertStorage::Separate, &entry["saved"]),
-            (ExpertStorage::Stacked, live),
-        ] {
-            let tensors = model_tensors(&config, Dtype::F32, storage).unwrap();
-            let shapes: BTreeMap<_, _> = tensors.iter().map(|t| (t.name(), t.shape())).collect();
-            assert_eq!(json!(shapes), *expected, "{}", entry["config"]);
-
-            let ep = config.model().architecture().experts.map_or(1, |_| 2);
-            let mut sharding = Sharding::new(meshes(8, [2, 1, 2, ep, 2], "tp-ep-dp-pp"));
-            sharding.stage_layers = Some(vec![0, config.model().architecture().layers]);
-            Placements::of_tensors(tensors, Some(&config), &sharding, &Rules::default()).unwrap();
-        }
-    }
-    assert!(record.lines().count() > 20);
-    let other = parsed(&config("bloom", json!({})));
-    refused(
-        model_tensors(&other, Dtype::F32, ExpertStorage::Separate),
-        &["bloom", "llama"],
-    );
 }
 
 #[test]

@@ -44,6 +44,8 @@ fn mistakes_are_named() {
     for (body, words) in [
         ("match = 'a'\nsplt = 'row'", "did you mean \"split\""),
         ("match = 'a'\nsplit = 'colum'", "did you mean \"column\""),
+        ("match = 'a'", "split is missing"),
+        ("match = 'a'\nstage = 'last'\ndim = 1", "split is missing"),
         ("split = 'row'", "match is missing"),
         ("match = 'a.*_proj'\nsplit = 'row'", "whole name components"),
         ("match = 'a'\nsplit = 'row'\nheads = [0]", "above 0"),

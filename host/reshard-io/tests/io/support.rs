@@ -238,3 +238,26 @@ pub fn replace(path: &Path, old: &[u8], new: &[u8]) {
         bytes.splice(at..at + old.len(), new.iter().copied());
     });
 }
+
+pub enum Expect {
+    Halves(usize),
+    Copies,
+}
+pub use Expect::{Copies, Halves};
+
+/// Checks every tensor's two shards at tp 2.
+#[track_caller]
+pub fn check_at_tp_2(config: Value, tensors: &[(&str, &[u64], Expect)]) {
+    let shapes: Vec<_> = tensors
+        .iter()
+        .map(|(name, shape, _)| (*name, *shape))
+        .collect();
+    let two = split(model(config, &shapes), "tp 2");
+    for (name, shape, expect) in tensors {
+        let (dim, ranges) = match *expect {
+            Halves(dim) => (dim, [0..shape[dim] / 2, shape[dim] / 2..shape[dim]]),
+            Copies => (0, [0..shape[0], 0..shape[0]]),
+        };
+        assert_shards(&two, name, dim, &ranges.map(Vec::from_iter));
+    }
+}

@@ -1,4 +1,4 @@
-//! Cases modelled on failures of other systems.
+//! The splits and files that other systems are known to have got wrong.
 
 use std::fs;
 
@@ -17,7 +17,7 @@ fn runs(count: u64, len: u64, start: impl Fn(u64) -> u64) -> Vec<Vec<u64>> {
 }
 
 #[test]
-fn f1_fsdp_cuts_by_the_ceiling_rule() {
+fn fsdp_cuts_by_the_ceiling_rule() {
     let source = model(Value::Null, &[("five", &[5, 2]), ("seven", &[7])]);
     assert_shards(
         &split(&source, "fsdp 3"),
@@ -34,7 +34,7 @@ fn f1_fsdp_cuts_by_the_ceiling_rule() {
 }
 
 #[test]
-fn f2_fsdp_over_tp_cuts_by_tp_first() {
+fn fsdp_over_tp_cuts_by_tp_first() {
     let source = model(Value::Null, &[("mlp.up_proj.weight", &[6, 2])]);
     assert_shards(
         &split(&source, "tp 2 fsdp 2"),
@@ -45,7 +45,7 @@ fn f2_fsdp_over_tp_cuts_by_tp_first() {
 }
 
 #[test]
-fn f3_fused_gate_and_up() {
+fn gate_and_up_are_cut_each_on_its_own() {
     let name = "model.layers.0.mlp.gate_up_proj.weight";
     let two = split(model(config("phi3", json!({})), &[(name, &[8, 4])]), "tp 2");
     assert_shards(&two, name, 0, &[[0, 1, 4, 5], [2, 3, 6, 7]]);
@@ -55,7 +55,7 @@ fn f3_fused_gate_and_up() {
 }
 
 #[test]
-fn f4_fused_qkv_with_copied_kv_heads() {
+fn fused_qkv_with_copied_kv_heads() {
     let name = "model.layers.0.self_attn.qkv_proj.weight";
     let four = split(model(config("phi3", json!({})), &[(name, &[8, 4])]), "tp 4");
     assert_shards(
@@ -73,7 +73,7 @@ fn f4_fused_qkv_with_copied_kv_heads() {
 }
 
 #[test]
-fn f5_more_ranks_than_kv_heads() {
+fn with_more_ranks_than_kv_heads_neighbours_share_one() {
     let name = "model.layers.0.self_attn.k_proj.weight";
     let sizes = json!({"hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4, "head_dim": 128});
     let eight = split(
@@ -85,7 +85,7 @@ fn f5_more_ranks_than_kv_heads() {
 }
 
 #[test]
-fn f6_replicas_are_not_shards() {
+fn replicas_are_not_shards() {
     let state = |what| format!("optim.state.model.layers.0.mlp.down_proj.weight.{what}");
     let (first, second, step) = (state("exp_avg"), state("exp_avg_sq"), state("step"));
     let (norm, bias) = ("model.norm.weight", "model.layers.0.mlp.down_proj.bias");
@@ -118,7 +118,7 @@ fn f6_replicas_are_not_shards() {
 }
 
 #[test]
-fn f7_vocabulary_padding_is_stripped_and_added_again() {
+fn vocabulary_padding_is_stripped_and_added_again() {
     let mut folder = model(Value::Null, &[("lm_head.weight", &[50_257, 2])]);
     for (tp, multiple, per_rank) in [(2, 256, 25_216), (8, 1024, 6_400), (2, 64, 25_152)] {
         let mut options = degrees(&format!("tp {tp}"));
@@ -140,7 +140,7 @@ fn f7_vocabulary_padding_is_stripped_and_added_again() {
 }
 
 #[test]
-fn f8_fp8_scales_follow_whole_blocks() {
+fn fp8_scales_follow_whole_blocks() {
     let (weight, scales) = (
         "layers.0.mlp.up_proj.weight",
         "layers.0.mlp.up_proj.weight_scale_inv",
@@ -174,7 +174,7 @@ fn f8_fp8_scales_follow_whole_blocks() {
 }
 
 #[test]
-fn f9_awkward_tensor_parallel_sizes() {
+fn tensor_parallel_sizes_that_do_not_divide_are_refused() {
     let sizes = json!({"hidden_size": 28, "num_attention_heads": 28, "num_key_value_heads": 4});
     let source = model(
         config("qwen2", sizes),
@@ -190,7 +190,7 @@ fn f9_awkward_tensor_parallel_sizes() {
 }
 
 #[test]
-fn f11_a_missing_shard() {
+fn a_missing_shard_is_named() {
     let without = |lost: u32, name: &str| {
         let folder = TempDir::new().unwrap();
         for (rank, (row, rows)) in (0..)
@@ -245,7 +245,7 @@ fn f11_a_missing_shard() {
 }
 
 #[test]
-fn f12_safetensors_edges() {
+fn unusual_safetensors_files_are_read_or_refused() {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("model.safetensors");
     let open = |dtype: &str, shape: &str, end: usize, data: &[u8]| {
