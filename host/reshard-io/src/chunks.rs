@@ -25,7 +25,11 @@ pub(crate) struct Chunks {
 impl Chunks {
     /// The array's size in bytes must be whole and fit `u64`.
     pub fn new(shape: Shape, dtype: Dtype) -> Self {
-        let (bits, room) = (u128::from(dtype.size().bits()), u128::from(CHUNK_BYTES) * 8);
+        Self::of_at_most(CHUNK_BYTES, shape, dtype)
+    }
+
+    pub fn of_at_most(bytes: u64, shape: Shape, dtype: Dtype) -> Self {
+        let (bits, room) = (u128::from(dtype.size().bits()), u128::from(bytes) * 8);
         let slice_bits = |dim: usize| {
             shape
                 .iter()

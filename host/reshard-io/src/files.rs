@@ -79,19 +79,6 @@ pub(crate) fn start(path: &Path, file: &File, len: u64) -> Result<Vec<u8>> {
     refuse_lfs_pointer(path, &start).map(|()| start)
 }
 
-/// Reads a whole file of at most `limit` bytes.
-pub(crate) fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
-    let (_, len) = open(path)?;
-    if len > limit {
-        return Err(Error::invalid(
-            path,
-            format!("it has {len} bytes, and the limit is {limit}"),
-        ));
-    }
-    let bytes = fs::read(path).at(path)?;
-    refuse_lfs_pointer(path, &bytes).map(|()| bytes)
-}
-
 /// The names in a folder, sorted. Those that are not UTF-8 are no part of any format.
 pub(crate) fn list(folder: &Path) -> Result<Vec<String>> {
     let mut names = Vec::new();

@@ -49,7 +49,14 @@ pub(crate) fn find_config(folder: &Path, given: Option<&Path>) -> Result<Option<
 impl Model {
     pub fn of(checkpoint: &Checkpoint) -> Result<Self> {
         let Some(path) = checkpoint.config() else {
-            return Ok(Self::default());
+            let made = checkpoint
+                .config_text
+                .as_ref()
+                .map(|text| ModelConfig::parse(text, CONFIG_NAME));
+            return Ok(made
+                .transpose()?
+                .map(|config| Self::known(&config))
+                .unwrap_or_default());
         };
         let read = ModelConfig::read(path);
         let (json, place) = (input::read_json(path, CONFIG_LIMIT)?, shown(path));

@@ -1,15 +1,17 @@
 //! Collects the pieces that a format's reader finds, and turns them into whole tensors.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shardwright_reshard_math::{Region, Shape, Window};
 
-use super::coverage::{self, Flaw};
-use super::{Checkpoint, Geometry, Piece, Sources, Tensor};
+use super::coverage::Flaw;
+use super::state::TrainerState;
+use super::{Checkpoint, Format, Sources, Tensor};
 use crate::error::{Error, Result};
-use crate::{Dtype, Format, TensorInfo};
+use crate::view::{Piece, View, row_major};
+use crate::{Dtype, TensorInfo, files};
 
 /// Far above any model, and low enough to refuse before memory runs out.
 pub(crate) const MAX_TENSORS: usize = 4_000_000;
@@ -19,6 +21,22 @@ pub(crate) const MAX_TENSORS: usize = 4_000_000;
 pub(crate) enum Extent {
     Exactly(Shape),
     AtLeast(Shape),
+}
+
+/// Where a box of a tensor lies in a row-major array.
+pub(crate) struct Geometry {
+    pub region: Region,
+    pub stored: Window,
+}
+
+impl Geometry {
+    /// An array that holds exactly `region`.
+    pub fn plain(region: Region) -> Self {
+        Self {
+            region,
+            stored: Window::whole(*region.size()),
+        }
+    }
 }
 
 pub(crate) struct Catalog {
@@ -31,9 +49,11 @@ pub(crate) struct Catalog {
     pub suspect: Option<String>,
     /// Why a file could not be read. It too is reported with a tensor that suffers from it.
     pub unreadable: Option<Error>,
+    pub state: TrainerState,
     numbers: HashMap<Arc<str>, u32>,
     tensors: Vec<Tensor>,
-    geometries: HashMap<Geometry, u32>,
+    /// Pieces share these, since most layers are alike.
+    dims: HashSet<Arc<[u64]>>,
 }
 
 impl Catalog {
@@ -47,7 +67,8 @@ impl Catalog {
             unreadable: None,
             numbers: HashMap::new(),
             tensors: Vec::new(),
-            geometries: HashMap::new(),
+            dims: HashSet::new(),
+            state: TrainerState::default(),
         }
     }
 
@@ -74,12 +95,7 @@ impl Catalog {
             }
             let info = TensorInfo::with_shape(name.clone(), dtype, shape).map_err(in_file)?;
             self.numbers.insert(name.clone(), self.tensors.len() as u32);
-            self.tensors.push(Tensor {
-                info,
-                pieces: Vec::new(),
-                tiles: 0,
-                tallest: 0,
-            });
+            self.tensors.push(Tensor::without_pieces(info));
             return Ok(self.tensors.len() as u32 - 1);
         };
         let tensor = &mut self.tensors[number as usize];
@@ -114,23 +130,53 @@ impl Catalog {
 
     /// Adds a box of a declared tensor, whose array starts at `offset` in `file`.
     pub fn place(&mut self, tensor: u32, file: u32, offset: u64, geometry: Geometry) -> Result<()> {
-        let tensor = &mut self.tensors[tensor as usize];
-        Window::new(tensor.info.shape, geometry.region).map_err(|error| {
+        let Geometry { region, stored } = geometry;
+        let strides = row_major(stored.shape());
+        let before = stored
+            .region()
+            .start()
+            .iter()
+            .zip(strides)
+            .map(|(start, stride)| start.saturating_mul(stride));
+        let before = if region.is_empty() { 0 } else { before.sum() };
+        let piece = Piece::new(
+            file,
+            self.tensors[tensor as usize].info.dtype,
+            offset,
+            &region,
+            &strides,
+        );
+        self.place_piece(tensor, piece.advanced(before))
+    }
+
+    pub fn place_piece(&mut self, tensor: u32, mut piece: Piece) -> Result<()> {
+        let (tensor, region) = (&mut self.tensors[tensor as usize], piece.region());
+        Window::new(tensor.info.shape, region).map_err(|error| {
             Error::invalid(
-                self.sources.path(file),
+                self.sources.path(piece.file),
                 Error::tensor(tensor.info.name(), error),
             )
         })?;
-        if !geometry.region.is_empty() {
-            let next = self.geometries.len() as u32;
-            let geometry = *self.geometries.entry(geometry).or_insert(next);
-            tensor.pieces.push(Piece {
-                file,
-                geometry,
-                offset,
-            });
+        if !region.is_empty() {
+            match self.dims.get(&piece.dims) {
+                Some(known) => piece.dims = known.clone(),
+                None => drop(self.dims.insert(piece.dims.clone())),
+            }
+            tensor.pieces.push(piece);
         }
         Ok(())
+    }
+
+    /// Adds what the file at `path` holds of a tensor.
+    pub fn add(&mut self, path: &Path, name: &str, view: View) -> Result<()> {
+        let tensor = self.declare(path, &name.into(), view.dtype, Extent::Exactly(view.shape))?;
+        view.pieces
+            .into_iter()
+            .try_for_each(|piece| self.place_piece(tensor, piece))
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.numbers.contains_key(name)
     }
 
     /// Adds a tensor that `file` holds whole.
@@ -155,32 +201,22 @@ impl Catalog {
             unreadable,
             numbers,
             mut tensors,
-            geometries,
+            dims,
+            state,
         } = self;
-        drop(numbers);
-        let mut geometries: Vec<_> = geometries.into_iter().collect();
-        geometries.sort_unstable_by_key(|(_, number)| *number);
-        let geometries: Vec<_> = geometries
-            .into_iter()
-            .map(|(geometry, _)| geometry)
-            .collect();
-        let region = |piece: &Piece| &geometries[piece.geometry as usize].region;
-
+        drop((numbers, dims));
         tensors.sort_unstable_by(|a, b| a.info.name.cmp(&b.info.name));
         let mut holes = Vec::new();
         for tensor in &mut tensors {
-            tensor.arrange(region);
+            let flaw = tensor.arrange();
             let (name, tiles) = (tensor.info.name(), &tensor.pieces[..tensor.tiles]);
-            match coverage::flaw(
-                &tensor.info.shape,
-                &tiles.iter().map(region).collect::<Vec<_>>(),
-            ) {
+            match flaw {
                 Some(Flaw::Hole(hole)) => holes.push((tensor.info.name.clone(), hole)),
                 Some(Flaw::Overlap(a, b)) => {
                     let [a, b] = [a, b].map(|at| {
                         format!(
                             "{:?} in {}",
-                            region(&tiles[at]),
+                            tiles[at].region(),
                             sources.label(tiles[at].file)
                         )
                     });
@@ -216,14 +252,22 @@ impl Catalog {
                 "its tensors add up to more than 2^64 bytes",
             ));
         }
+        let home = if path.is_dir() {
+            &path
+        } else {
+            files::parent(&path)
+        };
         Ok(Checkpoint {
+            home: home.into(),
             path,
             config: None,
+            config_text: None,
+            is_converted: false,
             format,
             notes,
-            sources,
-            geometries,
+            sources: Arc::new(sources),
             tensors,
+            state,
         })
     }
 }
@@ -242,25 +286,4 @@ fn describe_holes(lost_file: Option<String>, holes: &[(Arc<str>, String)]) -> St
         listed.push(format!("parts of {} more", holes.len() - SHOWN));
     }
     format!("{cause}no file holds {}", listed.join("; "))
-}
-
-impl Tensor {
-    /// Sorts the pieces, and moves all but the first of each region to the end.
-    fn arrange<'a>(&mut self, region: impl Fn(&Piece) -> &'a Region) {
-        self.pieces.sort_by(|a, b| region(a).cmp(region(b)));
-        let mut copies = Vec::new();
-        self.pieces.dedup_by(|copy, first| {
-            let is_copy = region(copy) == region(first);
-            copies.extend(is_copy.then_some(*copy));
-            is_copy
-        });
-        self.tiles = self.pieces.len();
-        self.tallest = self
-            .pieces
-            .iter()
-            .filter_map(|piece| region(piece).size().first().copied())
-            .max()
-            .unwrap_or(1);
-        self.pieces.append(&mut copies);
-    }
 }

@@ -2,115 +2,90 @@
 
 mod catalog;
 mod coverage;
+mod format;
 mod read;
 mod replicas;
+mod round;
 mod sources;
+pub(crate) mod state;
+mod tensor;
+mod walk;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
-use shardwright_reshard_math::{Layout, Region, Shard, Window};
+use shardwright_reshard_math::{Layout, Region, Shard};
 
-pub(crate) use catalog::{Catalog, Extent, MAX_TENSORS};
+pub(crate) use catalog::{Catalog, Extent, Geometry, MAX_TENSORS};
+pub use format::Format;
 pub(crate) use read::Buffers;
+pub(crate) use round::can_round;
 pub(crate) use sources::Sources;
+use state::TrainerState;
+pub(crate) use tensor::Tensor;
 
-use crate::chunks::Chunks;
 use crate::error::{Error, Result, shown};
-use crate::{Dtype, Format, TensorInfo, formats, model, parallel};
-
-/// In elements, if an array is not row-major.
-pub(crate) type Strides = Option<Box<[u64]>>;
-
-/// Where a box of a tensor lies in a stored array. Pieces share these, since most layers are alike.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Geometry {
-    pub region: Region,
-    pub stored: Window,
-    pub strides: Strides,
-}
-
-impl Geometry {
-    /// A row-major array that holds exactly `region`.
-    pub fn plain(region: Region) -> Self {
-        Self {
-            region,
-            stored: Window::whole(*region.size()),
-            strides: None,
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Piece {
-    file: u32,
-    geometry: u32,
-    /// Of the stored array in its file.
-    offset: u64,
-}
-
-#[derive(Debug)]
-pub(crate) struct Tensor {
-    pub info: TensorInfo,
-    /// First the pieces that tile the tensor, sorted by region, then further copies of them.
-    pieces: Vec<Piece>,
-    tiles: usize,
-    /// The most rows in any piece, which bounds the search for those that meet a region.
-    tallest: u64,
-}
-
-/// What is known about a checkpoint beyond its own files.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct OpenOptions {
-    /// The model's `config.json`, if it is not the one in the checkpoint's folder.
-    pub config: Option<PathBuf>,
-    /// How many ranks saved it. PyTorch's safetensors shards do not record that, so without it
-    /// the loss of the last files can pass for smaller tensors.
-    pub ranks: Option<u32>,
-}
+use crate::view::{CONSTANT, Views};
+use crate::{Dtype, TensorInfo, parallel};
 
 /// An open checkpoint in which every element of every tensor is accounted for.
 ///
-/// Opening reads headers only. Threads can share it.
+/// Opening reads headers only. Threads can share it. A converted checkpoint, such as
+/// [`Checkpoint::as_hf`] gives, is one too, and reads from the same files.
 #[derive(Debug)]
 pub struct Checkpoint {
     path: PathBuf,
-    config: Option<PathBuf>,
+    /// The folder of its tokenizer and the like.
+    pub(crate) home: PathBuf,
+    pub(crate) config: Option<PathBuf>,
+    /// A config that a conversion made or changed, which stands in for the file's.
+    pub(crate) config_text: Option<String>,
+    /// Whether its names are those of another convention than its files'.
+    pub(crate) is_converted: bool,
     format: Format,
-    notes: Vec<String>,
-    pub(crate) sources: Sources,
-    geometries: Vec<Geometry>,
+    pub(crate) notes: Vec<String>,
+    pub(crate) sources: Arc<Sources>,
     /// Sorted by name.
     pub(crate) tensors: Vec<Tensor>,
+    pub(crate) state: TrainerState,
 }
 
 impl Checkpoint {
-    /// Opens a folder in any supported [`Format`], or one safetensors file.
-    ///
-    /// # Errors
-    /// [`Error::Incomplete`] if a file or shard is missing, as after a save that did not finish;
-    /// [`Error::Invalid`] if one is damaged or overlaps another.
-    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        Self::open_with(path, &OpenOptions::default())
+    /// Other tensors from the same files, without the trainer's state.
+    pub(crate) fn derived(&self, views: Views) -> Result<Self> {
+        let tensors = views
+            .into_iter()
+            .map(|(name, view)| Tensor::whole(&name, view));
+        Ok(Self {
+            path: self.path.clone(),
+            home: self.home.clone(),
+            config: self.config.clone(),
+            config_text: self.config_text.clone(),
+            is_converted: self.is_converted,
+            format: self.format,
+            notes: self.notes.clone(),
+            sources: self.sources.clone(),
+            tensors: tensors.collect::<Result<_>>()?,
+            state: TrainerState::default(),
+        })
     }
 
-    /// Opens a checkpoint about which more is known.
-    ///
-    /// # Errors
-    /// As [`Checkpoint::open`].
-    pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
-        let (mut checkpoint, folder) = formats::open(path.as_ref(), options.ranks)?;
-        checkpoint.config = model::find_config(&folder, options.config.as_deref())?;
-        if checkpoint.format == Format::TorchSafetensors {
-            model::check_inferred_shapes(&checkpoint)?;
-            if options.ranks.is_none() {
-                let note = "shapes were inferred from the shards, as no file records them or the number of ranks; \
-                    a lost last file would look like smaller tensors";
-                checkpoint.notes.push(note.into());
-            }
-        }
-        Ok(checkpoint)
+    /// Tells apart views of the same files, which may have other tensors or types.
+    pub(crate) fn fingerprint(&self) -> [u8; 32] {
+        let mut hasher = Sha256::new();
+        self.tensors()
+            .for_each(|tensor| hasher.update(format!("{tensor:?}")));
+        self.entries()
+            .for_each(|name| hasher.update(format!("{name:?}")));
+        hasher.finalize().into()
+    }
+
+    pub(crate) fn views(&self) -> Views {
+        self.tensors
+            .iter()
+            .map(|tensor| (tensor.info.name().into(), tensor.view()))
+            .collect()
     }
 
     /// The path that was opened.
@@ -136,6 +111,11 @@ impl Checkpoint {
     /// The tensor of this name.
     pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
         self.find(name).map(|tensor| &tensor.info)
+    }
+
+    /// The names of what a trainer saved besides tensors, such as its learning rate, sorted.
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = &str> + Clone {
+        self.state.entries.keys().map(String::as_str)
     }
 
     /// The size of all whole tensors.
@@ -196,6 +176,10 @@ impl Checkpoint {
                 buffer,
                 &mut buffers.scratch,
             )?;
+            let mut read = self
+                .meeting(tensor, &tensor.pieces, &block.region)
+                .filter(|(piece, _)| piece.file != CONSTANT);
+            read.try_for_each(|(piece, _)| self.sources.check_file_unchanged(piece.file))?;
         }
         Ok(())
     }
@@ -218,9 +202,9 @@ impl Checkpoint {
     /// As [`Checkpoint::verify_replicas`].
     pub fn sha256(&self, progress: impl Fn(u64) + Sync) -> Result<Vec<[u8; 32]>> {
         self.verify_replicas()?;
-        parallel::filter_map(&self.tensors, |tensor, buffers| {
+        let hashes = parallel::filter_map(&self.tensors, |tensor, buffers| {
             let mut hasher = Sha256::new();
-            for chunk in Chunks::new(tensor.info.shape, tensor.info.dtype).iter() {
+            for chunk in tensor.chunks(tensor.info.shape).iter() {
                 hasher.update(self.read_chunk(
                     tensor,
                     &chunk,
@@ -230,7 +214,16 @@ impl Checkpoint {
                 progress(chunk.bytes as u64);
             }
             Ok(Some(hasher.finalize().into()))
-        })
+        });
+        self.sources.check_unchanged().and(hashes)
+    }
+
+    /// Takes `other`'s config, if it has none of its own.
+    pub fn share_config(&mut self, other: &Self) {
+        if self.config.is_none() && self.config_text.is_none() {
+            self.config.clone_from(&other.config);
+            self.config_text.clone_from(&other.config_text);
+        }
     }
 
     pub(crate) fn config(&self) -> Option<&Path> {
@@ -247,9 +240,5 @@ impl Checkpoint {
     fn require(&self, name: &str) -> Result<&Tensor> {
         self.find(name)
             .ok_or_else(|| Error::tensor(name, format!("not in {}", shown(&self.path))))
-    }
-
-    fn geometry(&self, piece: &Piece) -> &Geometry {
-        &self.geometries[piece.geometry as usize]
     }
 }

@@ -2,10 +2,11 @@
 
 use shardwright_reshard_math::{Region, Window};
 
-use super::{Buffers, Checkpoint, Piece, Tensor};
+use super::{Buffers, Checkpoint, Tensor};
 use crate::chunks::{Chunks, corresponding};
 use crate::error::{Error, Result};
 use crate::parallel;
+use crate::view::Piece;
 
 impl Checkpoint {
     /// As [`Checkpoint::verify_replicas`], for one of `parts` shares of the tensors.
@@ -26,8 +27,7 @@ impl Checkpoint {
     ) -> Result<()> {
         let (tiles, copies) = tensor.pieces.split_at(tensor.tiles);
         for (copy, shared) in self.meeting(tensor, copies, region) {
-            let place = &self.geometry(copy).region;
-            let first = &tiles[tiles.partition_point(|tile| self.geometry(tile).region < *place)];
+            let first = &tiles[tiles.partition_point(|tile| tile.place() < copy.place())];
             if !self.agree(tensor, [first, copy], &shared, buffers)? {
                 let [first, copy] = [first, copy].map(|piece| self.sources.label(piece.file));
                 let problem = format!(

@@ -47,7 +47,14 @@ impl Sources {
     /// The file's name and rank, for messages.
     pub fn label(&self, file: u32) -> String {
         let Source { path, rank, .. } = &self.0[file as usize];
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        // Megatron's ranks have a folder each, and files of one name.
+        let is_ranks = |folder: &&Path| {
+            folder
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with("mp_rank_"))
+        };
+        let named = path.parent().filter(is_ranks).unwrap_or(path);
+        let name = named.file_name().unwrap_or_default().to_string_lossy();
         let rank = rank
             .map(|rank| format!(" (rank {rank})"))
             .unwrap_or_default();

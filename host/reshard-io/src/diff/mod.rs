@@ -1,11 +1,13 @@
 //! Comparing two checkpoints, bit for bit or within a tolerance, whatever their sharding.
 
 mod element;
+mod entries;
 mod values;
 
 use crate::checkpoint::{Buffers, Tensor};
 use crate::error::Result;
-use crate::{Checkpoint, TensorInfo, parallel};
+use crate::{Checkpoint, Format, TensorInfo, parallel};
+pub use entries::EntryDifference;
 pub use values::{Gap, Tolerance};
 
 /// How to compare two checkpoints.
@@ -24,6 +26,10 @@ pub struct Comparison {
     pub differences: Vec<(Difference, Option<Gap>)>,
     /// The tensors that differ in bits or type but are within the tolerance, the worst first.
     pub tolerated: Vec<(TensorInfo, Gap)>,
+    /// What differs among the values that are not tensors. No tolerance applies to them.
+    pub entries: Vec<EntryDifference>,
+    /// What only one checkpoint can hold, and so was not compared.
+    pub notes: Vec<String>,
 }
 
 /// What one tensor adds to a [`Comparison`].
@@ -85,17 +91,58 @@ impl Checkpoint {
     /// # Errors
     /// If copies within either checkpoint disagree, either changes meanwhile, or a read fails.
     pub fn diff(&self, second: &Self, progress: impl Fn(u64) + Sync) -> Result<Vec<Difference>> {
-        let found = self.compare(second, &DiffOptions::default(), progress)?;
+        let found = self.compare_tensors(second, &DiffOptions::default(), progress)?;
         let mut differences = Vec::from_iter(found.differences.into_iter().map(|pair| pair.0));
         differences.sort_by(|a, b| a.tensor().cmp(b.tensor()));
         Ok(differences)
     }
 
     /// As [`Checkpoint::diff`], with how far apart the values are, and optionally a tolerance.
+    /// If both checkpoints have an optimizer's state or other entries, those are compared too.
     ///
     /// # Errors
     /// As [`Checkpoint::diff`].
     pub fn compare(
+        &self,
+        second: &Self,
+        options: &DiffOptions,
+        progress: impl Fn(u64) + Sync,
+    ) -> Result<Comparison> {
+        let sides = [self, second];
+        let is_packed = sides.map(|side| side.state.optimizer.is_some());
+        let lists_state = |side: &Self| {
+            side.tensors()
+                .any(|tensor| tensor.name().starts_with("optimizer.state."))
+        };
+        let (mut notes, mut unpacked) = (Vec::new(), Vec::new());
+        if is_packed.contains(&true)
+            && sides
+                .iter()
+                .all(|side| side.state.optimizer.is_some() || lists_state(side))
+        {
+            unpacked = vec![self.unpacked()?, second.unpacked()?];
+        } else if is_packed.contains(&true) {
+            notes
+                .push("only one of them has an optimizer's state, so that was not compared".into());
+        }
+        let [first, second] = [0, 1].map(|side| unpacked.get(side).unwrap_or(sides[side]));
+        let has_entries = [first, second].map(|side| side.entries().len() > 0);
+        let mut entries = Vec::new();
+        if has_entries == [true; 2]
+            || (first.format() == second.format() && first.format() == Format::TorchNative)
+        {
+            entries = entries::compare(first, second)?;
+        } else if let Some(name) = first.entries().chain(second.entries()).next() {
+            notes.push(format!("only one of them has entries that are not tensors, such as {name:?}, so those were not compared"));
+        }
+        Ok(Comparison {
+            entries,
+            notes,
+            ..first.compare_tensors(second, options, progress)?
+        })
+    }
+
+    fn compare_tensors(
         &self,
         second: &Self,
         options: &DiffOptions,

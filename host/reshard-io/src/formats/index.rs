@@ -18,7 +18,7 @@ pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 const MAX_BYTES: u64 = 512 << 20;
 
 /// The tensors of each file, sorted.
-fn tensors_by_file(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
+pub(super) fn tensors_by_file(path: &Path) -> Result<BTreeMap<String, Vec<String>>> {
     let (file, len) = files::open(path)?;
     files::start(path, &file, len)?;
     let mut limit = input::CONFIG_LIMIT;

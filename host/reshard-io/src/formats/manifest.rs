@@ -58,7 +58,6 @@ impl BlockEntry {
         Ok(Geometry {
             region: Region::new(&self.start, &self.size)?,
             stored,
-            strides: None,
         })
     }
 }

@@ -1,42 +1,65 @@
 //! Telling the formats apart, and reading each into a catalog of pieces.
 
+mod deepspeed;
 pub(crate) mod index;
 pub(crate) mod manifest;
+mod megatron_legacy;
+mod megatron_optimizer;
 mod native;
-mod pickle;
+mod native_metadata;
 mod shards;
-mod torch_chunk;
+pub(crate) mod state_file;
+pub(crate) mod torch_file;
+mod torch_save;
+pub(crate) mod torch_tensor;
+mod trainer_folder;
+mod verl;
 
-use std::fmt;
 use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Catalog;
 use crate::error::{At, Error, Result};
-use crate::{Checkpoint, files};
+use crate::{Checkpoint, Format, files, model};
+pub(crate) use trainer_folder::is_trainer_file;
 
-/// How a checkpoint is stored.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
-#[serde(rename_all = "kebab-case")]
+/// What is known about a checkpoint beyond its own files.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub enum Format {
-    /// Whole tensors in one safetensors file, or in several with a Hugging Face index.
-    Safetensors,
-    /// One safetensors file for each rank, as this crate writes them.
-    RankFiles,
-    /// A PyTorch distributed checkpoint made of safetensors shards.
-    TorchSafetensors,
-    /// A PyTorch distributed checkpoint made of `.metadata` and `.distcp` files.
-    TorchNative,
+pub struct OpenOptions {
+    /// The model's `config.json`, if it is not the one in the checkpoint's folder.
+    pub config: Option<PathBuf>,
+    /// How many ranks saved it. PyTorch's safetensors shards do not record that, so without it
+    /// the loss of the last files can pass for smaller tensors.
+    pub ranks: Option<u32>,
 }
 
-impl fmt::Display for Format {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::Safetensors => "whole tensors in safetensors",
-            Self::RankFiles => "Shardwright rank files",
-            Self::TorchSafetensors => "a PyTorch distributed checkpoint in safetensors",
-            Self::TorchNative => "a native PyTorch distributed checkpoint",
-        })
+impl Checkpoint {
+    /// Opens a folder in any supported [`Format`], the folder that a trainer saves them to, or one
+    /// safetensors or `torch.save` file.
+    ///
+    /// # Errors
+    /// [`Error::Incomplete`] if a file or shard is missing, as after a save that did not finish;
+    /// [`Error::Invalid`] if one is damaged or overlaps another.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        Self::open_with(path, &OpenOptions::default())
+    }
+
+    /// Opens a checkpoint about which more is known.
+    ///
+    /// # Errors
+    /// As [`Checkpoint::open`].
+    pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
+        let mut checkpoint = open(path.as_ref(), options.ranks)?;
+        checkpoint.config = model::find_config(&checkpoint.home, options.config.as_deref())?;
+        if checkpoint.format() == Format::TorchSafetensors {
+            model::check_inferred_shapes(&checkpoint)?;
+            if options.ranks.is_none() {
+                let note = "shapes were inferred from the shards, as no file records them or the number of ranks; \
+                    a lost last file would look like smaller tensors";
+                checkpoint.notes.push(note.into());
+            }
+        }
+        Ok(checkpoint)
     }
 }
 
@@ -57,26 +80,72 @@ pub(crate) fn is_checkpoint_file(name: &str) -> bool {
     is_tensor_file(name) || is_index(name) || is_native_metadata(name) || name.ends_with(".distcp")
 }
 
-/// Opens a checkpoint, and also returns the folder that holds it.
-pub(crate) fn open(path: &Path, ranks: Option<u32>) -> Result<(Checkpoint, PathBuf)> {
+fn open(path: &Path, ranks: Option<u32>) -> Result<Checkpoint> {
     let mut catalog = Catalog::new(path);
-    let is_folder = path.metadata().at(path)?.is_dir();
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    let format = if is_folder {
-        read_folder(&mut catalog, path, ranks)?
+    let mut folders = vec![files::parent(path).to_owned()];
+    let format = if path.metadata().at(path)?.is_dir() {
+        folders = vec![path.into()];
+        descend(&mut catalog, &mut folders, ranks)?
     } else if is_index(&name) {
         index::read(&mut catalog, path)?
+    } else if torch_save::is_index(&name) {
+        torch_save::read_index(&mut catalog, path)?
     } else if name == ".metadata" {
         native::read(&mut catalog, &[path.into()])?
+    } else if !is_tensor_file(&name) && torch_file::is_one(path)? {
+        torch_save::read(&mut catalog, path)?
     } else {
         shards::read_alone(&mut catalog, path)?
     };
-    let folder = if is_folder { path } else { files::parent(path) };
-    Ok((catalog.finish(format)?, folder.into()))
+    if !catalog.state.complex.is_empty() {
+        let names = Vec::from_iter(&catalog.state.complex);
+        let note = format!(
+            "complex128 is seen as F64 with a last dimension of 2, as safetensors has no such type: {names:?}"
+        );
+        catalog.notes.push(note);
+    }
+    let mut checkpoint = catalog.finish(format)?;
+    checkpoint.home = trainer_folder::home(&folders).unwrap_or(checkpoint.home);
+    Ok(checkpoint)
 }
 
-fn read_folder(catalog: &mut Catalog, folder: &Path, ranks: Option<u32>) -> Result<Format> {
-    let names = files::list(folder)?;
+/// Reads the checkpoint in the last of `folders`, or in the subfolder that it leads to, which is added.
+fn descend(
+    catalog: &mut Catalog,
+    folders: &mut Vec<PathBuf>,
+    ranks: Option<u32>,
+) -> Result<Format> {
+    /// More than any trainer nests, in case links make a circle.
+    const MAX_DEPTH: usize = 4;
+    loop {
+        let folder = folders.last().expect("the folder that was given");
+        let names = files::list(folder)?;
+        if let Some(format) = read_folder(catalog, folder, &names, ranks)? {
+            state_file::read(catalog, folder, format)?;
+            return Ok(format);
+        }
+        if let Some(format) = trainer_folder::read(catalog, folder, &names)? {
+            return Ok(format);
+        }
+        match trainer_folder::latest(catalog, folder, &names)?.filter(|_| folders.len() < MAX_DEPTH)
+        {
+            Some(inner) => folders.push(inner),
+            None => {
+                return torch_save::read_only_file(catalog, folder, &names)?
+                    .ok_or_else(|| nothing_to_read(folder, &names));
+            }
+        }
+    }
+}
+
+/// The formats that no one trainer owns.
+fn read_folder(
+    catalog: &mut Catalog,
+    folder: &Path,
+    names: &[String],
+    ranks: Option<u32>,
+) -> Result<Option<Format>> {
     let named = |wanted: &dyn Fn(&str) -> bool| -> Vec<PathBuf> {
         names
             .iter()
@@ -100,7 +169,7 @@ fn read_folder(catalog: &mut Catalog, folder: &Path, ranks: Option<u32>) -> Resu
                 .push("the folder's safetensors files were passed over for its .metadata".into());
         }
         let joint = named(&|name| name == ".metadata");
-        return native::read(catalog, if joint.is_empty() { &metadata } else { &joint });
+        return native::read(catalog, if joint.is_empty() { &metadata } else { &joint }).map(Some);
     }
     match (usual_index.first(), &indexes[..]) {
         (Some(index), _) | (None, [index]) => {
@@ -109,7 +178,7 @@ fn read_folder(catalog: &mut Catalog, folder: &Path, ranks: Option<u32>) -> Resu
                     .notes
                     .push("the folder's per-rank files were passed over for its index".into());
             }
-            return index::read(catalog, index);
+            return index::read(catalog, index).map(Some);
         }
         (None, []) => {}
         (None, _) => {
@@ -127,10 +196,10 @@ fn read_folder(catalog: &mut Catalog, folder: &Path, ranks: Option<u32>) -> Resu
                     index::SINGLE_FILE
                 ));
             }
-            shards::read(catalog, std::slice::from_ref(single), ranks)
+            shards::read(catalog, std::slice::from_ref(single), ranks).map(Some)
         }
-        _ if !tensor_files.is_empty() => shards::read(catalog, &tensor_files, ranks),
-        _ => Err(nothing_to_read(folder, &names)),
+        _ if !tensor_files.is_empty() => shards::read(catalog, &tensor_files, ranks).map(Some),
+        _ => torch_save::read_model(catalog, folder, names),
     }
 }
 
@@ -143,15 +212,10 @@ fn nothing_to_read(folder: &Path, names: &[String]) -> Error {
         )
     } else if has(".partial") {
         Error::incomplete(folder, "no rank has finished saving")
-    } else if has(".bin") || has(".pt") || has(".pth") {
-        Error::invalid(
-            folder,
-            "files from `torch.save` are not supported; save the model as safetensors",
-        )
     } else {
         Error::invalid(
             folder,
-            "no checkpoint here: it has no .safetensors file and no .metadata",
+            "no checkpoint here: it has no .safetensors file, no .metadata and no trainer's files",
         )
     }
 }

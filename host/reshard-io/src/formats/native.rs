@@ -1,168 +1,279 @@
-//! PyTorch's native distributed checkpoint: a pickled `.metadata` that lists chunks of `.distcp` files.
+//! PyTorch's native distributed checkpoint: a pickled `.metadata` that lists chunks of `.distcp`
+//! files, each a `torch.save` archive.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardwright_reshard_math::{MAX_DIMS, Region, Shape};
+use shardwright_reshard_math::{MAX_DIMS, Region, Shape, Window};
 
-use super::pickle::{Item, Pickle};
-use super::torch_chunk::{self, TorchType};
-use crate::checkpoint::{Catalog, Extent, Geometry};
+use super::native_metadata::{Metadata, Place};
+use super::torch_file;
+use super::torch_tensor::TorchType;
+use crate::checkpoint::state::Entry;
+use crate::checkpoint::{Catalog, Extent, Sources};
 use crate::error::{Error, Result};
-use crate::{Format, files};
+use crate::pickle::Value;
+use crate::view::Piece;
+use crate::{Format, files, megatron, parallel};
 
-const MAX_METADATA_BYTES: u64 = 1 << 30;
+/// Chunks whose archives are read together. It bounds what is held before pieces share their boxes.
+const BATCH: usize = 1 << 15;
+
+struct Declared {
+    number: u32,
+    name: Arc<str>,
+    kind: TorchType,
+    shape: Shape,
+}
+
+struct Chunk {
+    /// Its place in [`Reader::tensors`].
+    tensor: u32,
+    file: u32,
+    offsets_and_sizes: [u32; 2],
+    offset: u64,
+    len: u64,
+}
 
 /// One reader for each metadata file: the joint one, or one for each rank.
 struct Reader<'a> {
     catalog: &'a mut Catalog,
     path: &'a Path,
-    /// Where each chunk is, by tensor and offsets.
-    storage: HashMap<(&'a str, Vec<u64>), Item<'a>>,
+    metadata: Metadata,
     /// The number and length of each data file opened so far.
-    opened: HashMap<&'a str, (u32, u64)>,
+    opened: HashMap<u32, (u32, u64)>,
+    tensors: Vec<Declared>,
+    chunks: Vec<Chunk>,
 }
 
 pub(super) fn read(catalog: &mut Catalog, paths: &[PathBuf]) -> Result<Format> {
-    let mut not_tensors = std::collections::BTreeSet::new();
     for path in paths {
-        let bytes = files::read(path, MAX_METADATA_BYTES)?;
-        let pickle = Pickle::parse(&bytes).map_err(|problem| Error::invalid(path, problem))?;
-        let root = pickle.root();
-        if root.callee().name() != Some("Metadata") {
-            return Err(Error::invalid(
-                path,
-                "this pickle is not the metadata of a PyTorch distributed checkpoint",
-            ));
-        }
-        let located = root
-            .field("storage_data")
-            .pairs()
-            .filter_map(|(index, place)| {
-                Some((
-                    (
-                        index.field("fqn").text()?,
-                        index.field("offset").numbers(MAX_DIMS)?,
-                    ),
-                    place,
-                ))
-            });
+        let (metadata, stored, nesting) = Metadata::read(path)?;
+        let nested = nesting.named().filter(|(_, keys)| keys.items().len() > 1);
+        catalog
+            .state
+            .nesting
+            .extend(nested.map(|(name, keys)| (name.to_owned(), keys.clone())));
         let mut reader = Reader {
             catalog,
             path,
-            storage: located.collect(),
+            metadata,
             opened: HashMap::new(),
+            tensors: Vec::new(),
+            chunks: Vec::new(),
         };
-        for (name, entry) in root.field("state_dict_metadata").pairs() {
+        for (name, entry) in stored.pairs() {
             let name = name
                 .text()
                 .ok_or_else(|| Error::invalid(path, "an entry's name is not text"))?;
-            if entry.callee().name() == Some("BytesStorageMetadata") {
-                not_tensors.insert(name.to_owned());
-            } else {
-                reader.tensor(name, entry)?;
+            match entry.class() {
+                Some("BytesStorageMetadata") => reader.entry(name)?,
+                _ => reader.tensor(name, entry)?,
             }
         }
+        drop(stored);
+        reader.place_chunks()?;
     }
-    if let Some(example) = not_tensors.first() {
-        let count = not_tensors.len();
-        catalog.notes.push(format!("{count} entries, such as {example:?}, are pickled Python values and not tensors; they are left out"));
+    // Before 0.19, Megatron keeps its settings beside the checkpoint.
+    let common = files::parent(&paths[0]).join(megatron::COMMON_FILE);
+    if common.is_file() && !catalog.state.entries.contains_key(megatron::COMMON_ENTRY) {
+        let value = Value::list([torch_file::open(&mut catalog.sources, &common, None)?]);
+        catalog
+            .state
+            .entries
+            .insert(megatron::COMMON_ENTRY.into(), Entry::Parsed(value));
     }
     Ok(Format::TorchNative)
 }
 
-impl<'a> Reader<'a> {
-    fn tensor(&mut self, name: &'a str, entry: Item<'a>) -> Result<()> {
-        let path = self.path;
-        let fault =
-            |problem: &dyn std::fmt::Display| Error::invalid(path, Error::tensor(name, problem));
-        let numbers = |item: Item<'_>, field: &str| {
-            item.field(field)
-                .numbers(MAX_DIMS)
-                .ok_or_else(|| fault(&format!("its {field} must be at most {MAX_DIMS} numbers")))
+impl Reader<'_> {
+    fn entry(&mut self, name: &str) -> Result<()> {
+        let place = self.metadata.take_place(name, None);
+        let place = place.ok_or_else(|| {
+            Error::invalid(
+                self.path,
+                format!("entry {name:?} has no place in any file"),
+            )
+        })?;
+        let entry = Entry::Stored {
+            file: self.data_file(place, name)?,
+            offset: place.offset,
+            len: place.len,
         };
+        self.catalog.state.entries.insert(name.into(), entry);
+        Ok(())
+    }
+
+    fn tensor(&mut self, name: &str, entry: &Value) -> Result<()> {
+        let path = self.path;
+        let fault = |problem: &dyn Display| Error::invalid(path, Error::tensor(name, problem));
+        let unsound = |what| fault(&format!("its {what} must be at most {MAX_DIMS} numbers"));
         let properties = entry.field("properties");
         // Older versions of PyTorch pickle the properties as a dict.
         let type_name = properties
             .state()
-            .get(0)
+            .at(0)
             .name()
             .or(properties.field("dtype").name())
             .unwrap_or("unknown");
         let kind = TorchType::named(type_name)
             .ok_or_else(|| fault(&format!("safetensors has no type for {type_name:?}")))?;
-        let shape =
-            Shape::new(&kind.unpacked(&numbers(entry, "size")?)).map_err(|error| fault(&error))?;
-        let tensor =
-            self.catalog
-                .declare(path, &Arc::from(name), kind.dtype, Extent::Exactly(shape))?;
+        let size = entry
+            .field("size")
+            .counts()
+            .ok_or_else(|| unsound("size"))?;
+        let shape = Shape::new(&kind.unpacked(&size, 2)).map_err(|error| fault(&error))?;
+        let name = Arc::from(name);
+        let number = self
+            .catalog
+            .declare(path, &name, kind.dtype, Extent::Exactly(shape))?;
+        self.catalog
+            .state
+            .complex
+            .extend(kind.is_complex().then(|| name.to_string()));
+        let declared = Declared {
+            number,
+            name,
+            kind,
+            shape,
+        };
 
         for chunk in entry.field("chunks").items() {
-            let (offsets, sizes) = (numbers(chunk, "offsets")?, numbers(chunk, "sizes")?);
-            let region = Region::new(&kind.unpacked(&offsets), &kind.unpacked(&sizes))
-                .map_err(|error| fault(&error))?;
+            let offsets_and_sizes = self
+                .metadata
+                .chunk(chunk)
+                .ok_or_else(|| unsound("offsets and sizes"))?;
+            let region =
+                region(&self.metadata, kind, offsets_and_sizes).map_err(|error| fault(&error))?;
+            Window::new(shape, region).map_err(|error| fault(&error))?;
             if region.is_empty() {
                 continue;
             }
-            let place = self.storage.remove(&(name, offsets));
+            let place = self
+                .metadata
+                .take_place(&declared.name, Some(offsets_and_sizes[0]));
             let place = place.ok_or_else(|| {
                 fault(&format!(
                     "chunk {region:?} is listed twice, or has no place in any file"
                 ))
             })?;
-            if place.field("transform_descriptors").items().len() > 0 {
-                return Err(fault(
-                    &"it is compressed or otherwise transformed, which is not supported",
-                ));
-            }
-            let (Some(relative), Some(start), Some(len)) = (
-                place.field("relative_path").text(),
-                place.field("offset").number(),
-                place.field("length").number(),
-            ) else {
-                return Err(fault(&format!(
-                    "chunk {region:?} lacks its file, offset or length"
-                )));
-            };
-            let (file, file_len) = self.data_file(relative, name)?;
-            let sources = &self.catalog.sources;
-            let in_file =
-                |problem: String| Error::invalid(sources.path(file), Error::tensor(name, problem));
-            if start + len > file_len {
-                return Err(in_file(format!(
-                    "truncated: its chunk ends {} bytes past the end of the file",
-                    start + len - file_len
-                )));
-            }
-            let (offset, strides) =
-                torch_chunk::locate(&*sources.open(file)?, start..start + len, kind, &sizes)
-                    .map_err(in_file)?;
-            self.catalog.place(
-                tensor,
+            let file = self.data_file(place, &declared.name)?;
+            self.chunks.push(Chunk {
+                tensor: self.tensors.len() as u32,
                 file,
-                offset,
-                Geometry {
-                    strides,
-                    ..Geometry::plain(region)
-                },
-            )?;
+                offsets_and_sizes,
+                offset: place.offset,
+                len: place.len,
+            });
         }
+        self.tensors.push(declared);
         Ok(())
     }
 
-    fn data_file(&mut self, relative: &'a str, tensor: &str) -> Result<(u32, u64)> {
-        if let Some(&known) = self.opened.get(relative) {
-            return Ok(known);
+    /// The number of the file that holds all of a place.
+    fn data_file(&mut self, place: Place, tensor: &str) -> Result<u32> {
+        let transformed = "it is compressed or otherwise transformed, which is not supported";
+        let key = place
+            .file
+            .ok_or_else(|| Error::invalid(self.path, Error::tensor(tensor, transformed)))?;
+        if !self.opened.contains_key(&key) {
+            let relative = &self.metadata.texts.values[key as usize];
+            let path = files::beside(self.path, relative, tensor)?;
+            let (file, len) = files::open(&path).map_err(|error| error.while_seeking(tensor))?;
+            files::start(&path, &file, len).map_err(|error| error.while_seeking(tensor))?;
+            let rank = relative
+                .strip_prefix("__")
+                .and_then(|rest| rest.split('_').next()?.parse().ok());
+            self.opened
+                .insert(key, (self.catalog.sources.add(&path, file, rank)?, len));
         }
-        let path = files::beside(self.path, relative, tensor)?;
-        let (file, len) = files::open(&path).map_err(|error| error.while_seeking(tensor))?;
-        files::start(&path, &file, len).map_err(|error| error.while_seeking(tensor))?;
-        let rank = relative
-            .strip_prefix("__")
-            .and_then(|rest| rest.split('_').next()?.parse().ok());
-        let known = (self.catalog.sources.add(&path, file, rank)?, len);
-        self.opened.insert(relative, known);
-        Ok(known)
+        let (file, len) = self.opened[&key];
+        match place.offset.saturating_add(place.len).saturating_sub(len) {
+            0 => Ok(file),
+            excess => {
+                let problem =
+                    format!("truncated: its chunk ends {excess} bytes past the end of the file");
+                Err(Error::invalid(
+                    self.catalog.sources.path(file),
+                    Error::tensor(tensor, problem),
+                ))
+            }
+        }
     }
+
+    /// Opens each chunk's archive, a file at a time.
+    fn place_chunks(mut self) -> Result<()> {
+        self.chunks
+            .sort_unstable_by_key(|chunk| (chunk.file, chunk.offset));
+        for batch in self.chunks.chunks(BATCH) {
+            let runs = Vec::from_iter(
+                batch
+                    .chunk_by(|a, b| a.file == b.file)
+                    .flat_map(|run| run.chunks(256)),
+            );
+            let sources = &self.catalog.sources;
+            let found = parallel::filter_map(&runs, |run, _| {
+                pieces(sources, &self.metadata, &self.tensors, run).map(Some)
+            })?;
+            for (tensor, pieces) in found.into_iter().flatten() {
+                pieces
+                    .into_iter()
+                    .try_for_each(|piece| self.catalog.place_piece(tensor, piece))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn region(
+    metadata: &Metadata,
+    kind: TorchType,
+    numbers: [u32; 2],
+) -> Result<Region, impl Display + use<>> {
+    let [offsets, sizes] = numbers.map(|number| &metadata.lists.values[number as usize]);
+    Region::new(&kind.unpacked(offsets, 0), &kind.unpacked(sizes, 2))
+}
+
+/// What some chunks of one file hold of each tensor.
+fn pieces(
+    sources: &Sources,
+    metadata: &Metadata,
+    tensors: &[Declared],
+    chunks: &[Chunk],
+) -> Result<BTreeMap<u32, Vec<Piece>>> {
+    let file = sources.open(chunks[0].file)?;
+    let mut pieces = BTreeMap::<_, Vec<_>>::new();
+    for chunk in chunks {
+        let Declared {
+            number,
+            name,
+            kind,
+            shape,
+        } = &tensors[chunk.tensor as usize];
+        let fault = |problem: String| {
+            Error::invalid(sources.path(chunk.file), Error::tensor(name, problem))
+        };
+        let region = region(metadata, *kind, chunk.offsets_and_sizes)
+            .map_err(|error| fault(error.to_string()))?;
+        let value = torch_file::load(&file, chunk.file, chunk.offset..chunk.offset + chunk.len);
+        let value =
+            value.map_err(|problem| fault(format!("in its chunk {region:?}, {problem}")))?;
+        let view = value
+            .view()
+            .filter(|view| view.dtype == kind.dtype && view.shape == *region.size());
+        let view = view.ok_or_else(|| {
+            fault(format!(
+                "its chunk is not the {} {:?} that the metadata lists, but {value}",
+                kind.name,
+                region.size()
+            ))
+        })?;
+        pieces
+            .entry(*number)
+            .or_default()
+            .extend(view.placed(*shape, region.start()).pieces);
+    }
+    Ok(pieces)
 }

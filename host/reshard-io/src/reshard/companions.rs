@@ -1,10 +1,11 @@
 //! The files that travel with the weights: configs, tokenizers, model code and licences.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use super::output::Output;
 use crate::error::Result;
 use crate::model::CONFIG_NAME;
-use crate::{Checkpoint, files, formats};
+use crate::{Checkpoint, Format, files, formats};
 
 /// The same weights in other formats, and their indexes.
 const WEIGHT_ENDINGS: [&str; 13] = [
@@ -85,44 +86,90 @@ pub(super) fn is_usual(name: &str) -> bool {
 #[derive(Debug, Default)]
 pub(super) struct Companions {
     /// Each one's name in the output, and its path.
-    pub files: Vec<(String, PathBuf)>,
+    files: Vec<(String, PathBuf)>,
+    /// A config that is written, and not copied.
+    config_text: Option<String>,
     /// What would have come along, but cannot.
     pub notes: Vec<String>,
 }
 
 impl Companions {
     pub fn of(source: &Checkpoint) -> Result<Self> {
-        let is_folder = source.path().is_dir();
-        let folder = if is_folder {
-            source.path()
-        } else {
-            files::parent(source.path())
+        let is_trainers = !matches!(
+            source.format(),
+            Format::Safetensors | Format::RankFiles | Format::TorchSafetensors
+        );
+        // A trainer's folder also has its logs and its own state, which a converted model must not take.
+        let takes_all = source.home == source.path() && !(is_trainers && source.is_converted);
+        let is_models = |name: &str| {
+            MODEL_FILES.iter().any(|start| name.starts_with(start))
+                || (is_usual(name) && (source.is_converted || source.path().is_dir()))
         };
-        let mut found = Self::default();
+        let mut found = Self {
+            config_text: source.config_text.clone(),
+            ..Self::default()
+        };
+        found.add_from(source, &source.home, |name| {
+            (takes_all || is_models(name)) && !(is_trainers && formats::is_trainer_file(name))
+        })?;
+        // A config that was given usually lies beside the tokenizer that the trainer did not save.
+        if let Some(config) = source
+            .config()
+            .filter(|config| source.is_converted && files::parent(config) != source.home)
+        {
+            let is_text = |name: &str| {
+                !name.starts_with("README")
+                    && !name.starts_with("adapter_")
+                    && !name.contains("quant")
+            };
+            found.add_from(source, files::parent(config), |name| {
+                config.ends_with(CONFIG_NAME) && is_usual(name) && is_text(name)
+            })?;
+        }
+        let config = source.config().filter(|_| found.config_text.is_none());
+        found
+            .files
+            .extend(config.map(|path| (CONFIG_NAME.into(), path.into())));
+        Ok(found)
+    }
+
+    fn add_from(
+        &mut self,
+        source: &Checkpoint,
+        folder: &Path,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<()> {
         for name in files::list(folder)? {
-            let is_own = is_folder || MODEL_FILES.iter().any(|start| name.starts_with(start));
             let is_weights = formats::is_checkpoint_file(&name)
                 || WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
             let path = folder.join(&name);
-            if !is_own || name.starts_with('.') {
+            if !wanted(&name)
+                || name.starts_with('.')
+                || self.files.iter().any(|(taken, _)| *taken == name)
+            {
                 continue;
             }
             if path.is_symlink() && !path.exists() {
-                let note =
-                    format!("{name:?} is a link to a file that is not there, and is left out");
-                found.notes.push(note);
+                self.notes.push(format!(
+                    "{name:?} is a link to a file that is not there, and is left out"
+                ));
             } else if !is_weights
                 && name != CONFIG_NAME
                 && path.is_file()
                 && source.sources.paths().all(|data| data != path)
             {
-                found.files.push((name, path));
+                self.files.push((name, path));
             }
         }
-        let config = source
-            .config()
-            .map(|path| (CONFIG_NAME.into(), path.into()));
-        found.files.extend(config);
-        Ok(found)
+        Ok(())
+    }
+
+    pub fn add_to<'a>(&'a self, output: &mut Output<'a>) {
+        self.files
+            .iter()
+            .for_each(|(name, original)| output.add_copy(name, original));
+        self.config_text
+            .iter()
+            .for_each(|text| output.add_text(CONFIG_NAME, text));
     }
 }

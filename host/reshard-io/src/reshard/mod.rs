@@ -1,6 +1,8 @@
 //! Writing a checkpoint again in another layout.
 
+mod archive;
 mod companions;
+mod export;
 mod options;
 mod output;
 mod write;
@@ -10,18 +12,20 @@ use std::path::Path;
 
 use shardwright_reshard_math::Shard;
 
+use crate::conventions::{Names, nested};
 use crate::error::{Error, Result};
-use crate::formats::{index, manifest};
+use crate::formats::{index, manifest, state_file};
 use crate::model::Model;
 use crate::placement::Table;
 use crate::safetensors::header::MAX_HEADER_BYTES;
-use crate::{Checkpoint, TensorInfo, parallel};
+use crate::{Checkpoint, Sharding, TensorInfo, parallel};
 use companions::Companions;
+pub use export::{Export, ExportOptions, OptimizerForm, Trainer};
 pub use options::ReshardOptions;
 pub use output::{Contribution, Processes};
 use output::{Destination, Output};
 
-/// One safetensors file of the output.
+/// One file of tensors in the output.
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct OutputFile {
@@ -38,6 +42,59 @@ pub struct OutputFile {
     /// The source's tensors that it may hold.
     #[serde(skip)]
     candidates: Range<usize>,
+}
+
+impl OutputFile {
+    fn named(name: String, rank: Option<u32>) -> Self {
+        Self {
+            name,
+            rank,
+            tensors: 0,
+            bytes: 0,
+            transfers: 0,
+            candidates: 0..0,
+        }
+    }
+}
+
+/// Where a sharding puts each of a checkpoint's tensors, and what its config left to be assumed.
+fn place(
+    source: &Checkpoint,
+    sharding: &Sharding,
+    options: &ReshardOptions,
+) -> Result<(Table, Vec<String>)> {
+    // Joining and FSDP need no config, so one that cannot be read does not stop them.
+    let needs_model = sharding.needs_split_rules()
+        || sharding.separates_experts()
+        || sharding.meshes.degrees().pp > 1
+        || sharding.stage_layers.is_some();
+    let model = if needs_model {
+        Model::of(source)?
+    } else {
+        Model::default()
+    };
+    let tensors = Vec::from_iter(source.tensors());
+    let placements = Table::new(&tensors, &model, sharding, &options.rules)?;
+    if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
+        placements.require_experts("etp", etp)?;
+    }
+    Ok((placements, model.warnings))
+}
+
+/// What a user might take the output for, and it is not.
+fn caveats(source: &Checkpoint) -> Vec<String> {
+    let mut notes = Vec::new();
+    let models = nested::models(source.tensors().map(TensorInfo::name));
+    if models
+        .iter()
+        .any(|(prefix, names)| !prefix.is_empty() || *names != Names::HuggingFace)
+    {
+        notes.push("its tensors keep a trainer's names, which transformers would take for a model with random weights; --to hf converts them".into());
+    }
+    if source.state.optimizer.is_some() {
+        notes.push("its optimizer's state is left out; it comes along with --to megatron, megatron-legacy, mindspeed or dcp".into());
+    }
+    notes
 }
 
 /// A checked plan to write a checkpoint in another layout. Making it writes nothing.
@@ -66,21 +123,7 @@ impl<'a> Reshard<'a> {
     ) -> Result<Self> {
         let destination = Destination::new(source, destination.as_ref(), options.replace)?;
         let sharding = options.checked_sharding()?;
-        // Joining and FSDP need no config, so one that cannot be read does not stop them.
-        let needs_model = sharding.needs_split_rules()
-            || sharding.separates_experts()
-            || sharding.meshes.degrees().pp > 1
-            || sharding.stage_layers.is_some();
-        let model = if needs_model {
-            Model::of(source)?
-        } else {
-            Model::default()
-        };
-        let tensors = Vec::from_iter(source.tensors());
-        let placements = Table::new(&tensors, &model, &sharding, &options.rules)?;
-        if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
-            placements.require_experts("etp", etp)?;
-        }
+        let (placements, warnings) = place(source, &sharding, options)?;
         let companions = Companions::of(source)?;
         let mut plan = Self {
             source,
@@ -88,7 +131,7 @@ impl<'a> Reshard<'a> {
             processes: options.processes,
             settings: options.settings(),
             placements,
-            notes: [model.warnings, companions.notes.clone()].concat(),
+            notes: [warnings, companions.notes.clone(), caveats(source)].concat(),
             companions,
             files: Vec::new(),
         };
@@ -111,14 +154,9 @@ impl<'a> Reshard<'a> {
                 .collect()
         };
         plan.files = parallel::filter_map(&outline, |(name, rank, candidates), _| {
-            let (name, rank, candidates) = (name.clone(), *rank, candidates.clone());
             plan.measure(OutputFile {
-                name,
-                rank,
-                candidates,
-                tensors: 0,
-                bytes: 0,
-                transfers: 0,
+                candidates: candidates.clone(),
+                ..OutputFile::named(name.clone(), *rank)
             })
             .map(Some)
         })?;
@@ -179,8 +217,11 @@ impl<'a> Reshard<'a> {
 
     fn output(&self) -> Output<'_> {
         let mut output = Output::new(self.source, &self.destination, &self.settings);
-        for (name, original) in &self.companions.files {
-            output.add_copy(name, original);
+        self.companions.add_to(&mut output);
+        if !self.source.state.entries.is_empty() {
+            output.add_small(state_file::NAME, |target| {
+                archive::write_value(self.source, target, &state_file::encode(&self.source.state))
+            });
         }
         self.add_safetensors(&mut output);
         output

@@ -9,7 +9,7 @@ use shardwright_reshard_math::{Shard, Window};
 use super::output::{FileWriter, Output, Target};
 use super::{OutputFile, Reshard};
 use crate::checkpoint::{Buffers, Tensor};
-use crate::chunks::{Chunk, Chunks, corresponding, narrowed};
+use crate::chunks::{Chunk, corresponding, narrowed};
 use crate::error::{At, Result};
 use crate::formats::index;
 use crate::formats::manifest::Manifest;
@@ -38,8 +38,9 @@ impl FileWriter for Writer<'_> {
         let slot = &self.slots[self.slots.partition_point(|slot| slot.first_job <= job) - 1];
         let tensor = &self.plan.source.tensors[slot.tensor];
         let shard = self.plan.shard(slot.tensor, self.rank);
-        let chunk =
-            Chunks::new(*shard.shape(), tensor.info.dtype).get((job - slot.first_job) as u64);
+        let chunk = tensor
+            .chunks(*shard.shape())
+            .get((job - slot.first_job) as u64);
         let at = slot.offset + chunk.offset;
         self.plan
             .write_chunk(target, at, tensor, &shard, &chunk, buffers)?;
@@ -107,7 +108,7 @@ impl Reshard<'_> {
                 first_job: jobs,
             });
             offset += array.bytes();
-            jobs += Chunks::new(array.shape, array.dtype).count() as usize;
+            jobs += tensors[tensor].chunks(array.shape).count() as usize;
         }
         Ok(Writer {
             plan: self,

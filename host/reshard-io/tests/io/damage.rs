@@ -192,7 +192,7 @@ fn a_pickle_is_never_run() {
         [&b"\x80\x04N"[..], &[0x85; 300_000], b"."].concat(),
     )
     .unwrap();
-    refused(Checkpoint::open(&folder), &["not the metadata"]);
+    refused(Checkpoint::open(&folder), &["100 nested values"]);
     fs::remove_file(&metadata).unwrap();
     refused(Checkpoint::open(&folder), &["incomplete", ".metadata"]);
 }

@@ -47,9 +47,14 @@ fn hashes_survive_a_chain_of_reshards() {
 }
 
 #[test]
-fn entries_that_are_not_tensors_get_a_note() {
+fn entries_that_are_not_tensors_are_listed() {
     let checkpoint = Checkpoint::open(fixture("dcp-native-2x2")).unwrap();
-    assert!(checkpoint.notes()[0].starts_with("12 entries, such as \"optim.param_groups.0."));
+    assert_eq!(checkpoint.entries().len(), 12);
+    assert!(
+        checkpoint
+            .entries()
+            .any(|name| name == "optim.param_groups.0.lr")
+    );
 }
 
 #[test]

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use shardwright_reshard_io::{
-    Comparison, DiffOptions, Difference, Gap, TensorInfo, Tolerance, ValueDifference,
+    Checkpoint, Comparison, DiffOptions, Difference, EntryDifference, Gap, TensorInfo, Tolerance,
+    ValueDifference,
 };
 
-use super::{SourceArgs, counted, progress_bar, size};
+use super::{SeenAs, SourceArgs, converted, counted, progress_bar, size, warn};
 use crate::output::{Answer, Output, Streamed, printable};
 
 /// People get this many rows; JSON has all.
@@ -16,7 +17,7 @@ const MAX_ROWS: usize = 50;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A checkpoint folder, or one safetensors file
+    /// A checkpoint folder, or one safetensors or torch.save file
     first: PathBuf,
     /// The checkpoint to compare it with
     second: PathBuf,
@@ -26,20 +27,43 @@ pub struct Args {
     /// Accept values within atol + X * |second's value|, whatever their types
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     rtol: Option<f64>,
+    /// See both under these names, whichever trainers saved them
+    #[arg(long = "as", value_name = "NAMES")]
+    seen_as: Option<SeenAs>,
+    /// With --as: the model's config.json, or its folder [default: each one's own, or else the other's]
+    #[arg(long, value_name = "MODEL", requires = "seen_as")]
+    config: Option<PathBuf>,
 }
 
 impl Args {
+    fn open(&self) -> anyhow::Result<[Checkpoint; 2]> {
+        let source = SourceArgs {
+            config: self.config.clone(),
+            ..SourceArgs::default()
+        };
+        let [mut first, mut second] = [source.open(&self.first)?, source.open(&self.second)?];
+        let Some(SeenAs::Hf) = self.seen_as else {
+            return Ok([first, second]);
+        };
+        first.share_config(&second);
+        second.share_config(&first);
+        Ok([
+            converted(&first, Checkpoint::as_hf)?,
+            converted(&second, Checkpoint::as_hf)?,
+        ])
+    }
+
     pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
         let mut options = DiffOptions::default();
         if self.atol.is_some() || self.rtol.is_some() {
             let [absolute, relative] = [self.atol, self.rtol].map(Option::unwrap_or_default);
             options.tolerance = Some(Tolerance::new(absolute, relative)?);
         }
-        let first = SourceArgs::default().open(&self.first)?;
-        let second = SourceArgs::default().open(&self.second)?;
+        let [first, second] = self.open()?;
         let bar = progress_bar(first.bytes());
         let found = first.compare(&second, &options, |bytes| bar.inc(bytes))?;
         drop(bar);
+        warn(&self.first, &found.notes);
 
         let all = format!(
             "{}, {}",
@@ -48,7 +72,7 @@ impl Args {
         );
         if out.wants_json() {
             write_json(out, &found, options.tolerance.is_some())?;
-        } else if !found.differences.is_empty() {
+        } else if !agree(&found) {
             write_differences(out, &found)?;
         } else if let Some((worst, gap)) = found.tolerated.first() {
             writeln!(
@@ -61,12 +85,16 @@ impl Args {
         } else {
             writeln!(out, "identical: {all}")?;
         }
-        Ok(if found.differences.is_empty() {
+        Ok(if agree(&found) {
             Answer::Yes
         } else {
             Answer::No
         })
     }
+}
+
+fn agree(found: &Comparison) -> bool {
+    found.differences.is_empty() && found.entries.is_empty()
 }
 
 fn write_json(out: &mut Output, found: &Comparison, has_tolerance: bool) -> std::io::Result<()> {
@@ -80,12 +108,15 @@ fn write_json(out: &mut Output, found: &Comparison, has_tolerance: bool) -> std:
         tolerated: Option<T>,
     }
     let differences = found.differences.iter();
+    let entries = found.entries.iter().map(|entry| json!({"tensor": entry.name, "kind": "entry", "first": entry.first, "second": entry.second}));
     let tolerated = found.tolerated.iter();
     out.json(&Report {
-        identical: found.differences.is_empty() && found.tolerated.is_empty(),
-        within_tolerance: has_tolerance.then_some(found.differences.is_empty()),
+        identical: agree(found) && found.tolerated.is_empty(),
+        within_tolerance: has_tolerance.then_some(agree(found)),
         differences: Streamed(
-            differences.map(|(difference, gap)| joined(as_json(difference), json!(gap))),
+            differences
+                .map(|(difference, gap)| joined(as_json(difference), json!(gap)))
+                .chain(entries),
         ),
         tolerated: has_tolerance.then_some(Streamed(
             tolerated.map(|(tensor, gap)| joined(json!({"tensor": tensor.name()}), json!(gap))),
@@ -103,13 +134,31 @@ fn write_differences(out: &mut Output, found: &Comparison) -> std::io::Result<()
             in_words(difference),
         ]
     };
-    let rows = found.differences.iter().take(MAX_ROWS).map(row);
+    let entry_row = |entry: &EntryDifference| {
+        let [first, second] =
+            [&entry.first, &entry.second].map(|value| value.as_deref().unwrap_or("nothing"));
+        vec![
+            entry.name.clone(),
+            "-".into(),
+            "-".into(),
+            format!("{first} and {second}"),
+        ]
+    };
+    let rows = found
+        .differences
+        .iter()
+        .take(MAX_ROWS)
+        .map(row)
+        .chain(found.entries.iter().take(MAX_ROWS).map(entry_row));
     out.table(&["tensor", "max abs", "max rel", "difference"], rows)?;
     write!(
         out,
         "\ndifferent in {}",
         counted(found.differences.len(), "tensor")
     )?;
+    if !found.entries.is_empty() {
+        write!(out, " and {}", counted(found.entries.len(), "other value"))?;
+    }
     if !found.tolerated.is_empty() {
         write!(
             out,
@@ -117,7 +166,7 @@ fn write_differences(out: &mut Output, found: &Comparison) -> std::io::Result<()
             found.tolerated.len()
         )?;
     }
-    if found.differences.len() > MAX_ROWS {
+    if found.differences.len().max(found.entries.len()) > MAX_ROWS {
         write!(out, "; --json lists them all")?;
     }
     writeln!(out)

@@ -5,18 +5,21 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use serde::Serialize;
-use shardwright_reshard_io::{Dtype, Format};
+use shardwright_reshard_io::{Checkpoint, Dtype, Format};
 
-use super::{SourceArgs, counted, progress_bar, size};
-use crate::output::{Answer, Output};
+use super::{SeenAs, SourceArgs, converted, counted, progress_bar, size};
+use crate::output::{Answer, Output, printable};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A checkpoint folder, or one safetensors file
+    /// A checkpoint folder, or one safetensors or torch.save file
     checkpoint: PathBuf,
     /// Hash each whole tensor's row-major little-endian bytes
     #[arg(long)]
     sha256: bool,
+    /// See it under these names
+    #[arg(long = "as", value_name = "NAMES")]
+    seen_as: Option<SeenAs>,
     #[command(flatten)]
     source: SourceArgs,
 }
@@ -27,6 +30,8 @@ struct Report<'a> {
     format: Format,
     bytes: u64,
     notes: &'a [String],
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    entries: Vec<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -39,7 +44,10 @@ struct Entry<'a> {
 
 impl Args {
     pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
-        let checkpoint = self.source.open(&self.checkpoint)?;
+        let mut checkpoint = self.source.open(&self.checkpoint)?;
+        if let Some(SeenAs::Hf) = self.seen_as {
+            checkpoint = converted(&checkpoint, Checkpoint::as_hf)?;
+        }
         let hashes = if self.sha256 {
             let bar = progress_bar(checkpoint.bytes());
             checkpoint.sha256(|bytes| bar.inc(bytes))?
@@ -70,6 +78,7 @@ impl Args {
                 format,
                 bytes,
                 notes,
+                entries: checkpoint.entries().collect(),
             })?;
             return Ok(Answer::Yes);
         }
@@ -90,6 +99,10 @@ impl Args {
             counted(checkpoint.tensors().len(), "tensor"),
             size(bytes)
         )?;
+        if let Some(name) = checkpoint.entries().next() {
+            let others = counted(checkpoint.entries().len(), "other value");
+            writeln!(out, "{others}, such as {}", printable(name))?;
+        }
         Ok(Answer::Yes)
     }
 }

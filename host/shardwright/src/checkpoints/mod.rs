@@ -3,19 +3,20 @@
 mod diff;
 mod inspect;
 mod reshard;
+mod target;
 
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use shardwright_reshard_io::{Checkpoint, OpenOptions};
+use shardwright_reshard_io::{Checkpoint, Error, OpenOptions};
 
 use crate::output::{Answer, Output, printable};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Write a checkpoint again in another parallel layout, or whole
-    Reshard(reshard::Args),
+    /// Write a checkpoint again in another parallel layout, whole, or for a trainer
+    Reshard(Box<reshard::Args>),
     /// List a checkpoint's tensors, whatever its sharding
     Inspect(inspect::Args),
     /// Compare two checkpoints bit for bit or within a tolerance, whatever their sharding
@@ -51,6 +52,40 @@ impl SourceArgs {
         warn(path, checkpoint.notes());
         Ok(checkpoint)
     }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum SeenAs {
+    /// The model alone, as `reshard --to hf` would write it
+    Hf,
+}
+
+/// Shows the notes that a conversion added.
+fn converted(
+    source: &Checkpoint,
+    convert: impl FnOnce(&Checkpoint) -> Result<Checkpoint, Error>,
+) -> anyhow::Result<Checkpoint> {
+    let converted = convert(source).map_err(with_flags)?;
+    warn(source.path(), &converted.notes()[source.notes().len()..]);
+    Ok(converted)
+}
+
+/// Adds the flag that would help to an error of the library, which knows no flags.
+fn with_flags(error: Error) -> anyhow::Error {
+    let message = error.to_string();
+    let hint = match &error {
+        Error::Exists { .. } => "; choose another folder, or pass --force to replace it",
+        Error::Options { .. } if message.ends_with("give the model's config") => " with --config",
+        Error::Invalid { problem, .. }
+        | Error::Incomplete { problem, .. }
+        | Error::Options { problem, .. }
+            if problem.starts_with("its optimizer") || problem.contains("optimizer keeps") =>
+        {
+            "; `reshard --optimizer none` converts the weights alone"
+        }
+        _ => return error.into(),
+    };
+    anyhow::anyhow!("{message}{hint}")
 }
 
 fn warn(path: &Path, notes: &[String]) {

@@ -8,19 +8,23 @@ use serde_json::json;
 use shardwright_config_io::SavedLayout;
 use shardwright_config_io::input::{parse_count, parse_size};
 use shardwright_det_runtime::Launch;
-use shardwright_reshard_io::{Error, Processes, Reshard, ReshardOptions, Sharding};
+use shardwright_reshard_io::{
+    Checkpoint, Contribution, Error, Export, OutputFile, Processes, Reshard, ReshardOptions,
+    Sharding,
+};
 
-use super::{SourceArgs, counted, progress_bar, size, warn};
+use super::target::{Form, TargetArgs};
+use super::{SourceArgs, converted, counted, progress_bar, size, warn, with_flags};
 use crate::output::{Answer, Output, printable};
 
 const DEGREES: [&str; 7] = ["tp", "pp", "vpp", "stage_layers", "ep", "etp", "fsdp"];
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("pads").args(["tp", "saved_layout"]))]
+#[command(group = clap::ArgGroup::new("pads").args(["tp", "saved_layout", "to"]).multiple(true))]
 pub struct Args {
-    /// A checkpoint folder, or one safetensors file
+    /// A checkpoint folder, or one safetensors or torch.save file
     src: PathBuf,
-    /// The folder to create; with no degree, it gets a whole Hugging Face checkpoint
+    /// The folder to create; with no degree and no --to, it gets whole tensors in safetensors
     dst: PathBuf,
     /// A layout that `plan --output` saved, in place of the degrees; each of its ranks gets a file
     #[arg(long = "layout", value_name = "FILE", conflicts_with_all = DEGREES, conflicts_with = "max_file_size")]
@@ -55,7 +59,7 @@ pub struct Args {
     /// A TOML file of split rules that add to or override the built-in ones; may be repeated
     #[arg(long, value_name = "FILE")]
     rules: Vec<PathBuf>,
-    /// Pad the vocabulary to a multiple of this and of --tp [default: 64; Megatron's is 128 x tp]
+    /// Pad the vocabulary to a multiple of this and of --tp [default: 64]; for Megatron, of this times --tp [default: 128]
     #[arg(long, value_name = "N", requires = "pads", value_parser = clap::value_parser!(u64).range(1..=1 << 24))]
     vocab_multiple: Option<u64>,
     /// The most data in one file of a whole checkpoint [default: 50GB]
@@ -69,6 +73,18 @@ pub struct Args {
     alone: bool,
     #[command(flatten)]
     source: SourceArgs,
+    #[command(flatten)]
+    target: TargetArgs,
+}
+
+/// What a plan will write, whatever its form.
+struct Summary<'a> {
+    written: &'a Checkpoint,
+    files: &'a [OutputFile],
+    bytes: u64,
+    /// The source's, which have been shown, and the plan's.
+    notes: [&'a [String]; 2],
+    cuts: Option<&'a Reshard<'a>>,
 }
 
 impl Args {
@@ -115,31 +131,70 @@ impl Args {
 
     pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
         let options = self.options()?;
-        let source = self.source.open(&self.src)?;
-        let plan = Reshard::new(&source, &self.dst, &options).map_err(|error| match error {
-            Error::Exists { .. } => {
-                anyhow::anyhow!("{error}; choose another folder, or pass --force to replace it")
-            }
-            other => other.into(),
-        })?;
-        warn(&self.src, plan.notes());
+        let export = self.target.export(self.vocab_multiple)?;
+        let (mut source, selection) = (self.source.open(&self.src)?, self.target.selection());
+        if let Some(export) = export {
+            anyhow::ensure!(
+                self.max_file_size.is_none(),
+                "--max-file-size goes with safetensors files"
+            );
+            let plan = Export::new(&source, &self.dst, &export, &options).map_err(with_flags)?;
+            let summary = Summary {
+                written: plan.checkpoint(),
+                files: plan.files(),
+                bytes: plan.bytes(),
+                notes: [source.notes(), plan.notes()],
+                cuts: None,
+            };
+            return self.carry_out(out, &summary, |progress| plan.contribute(progress));
+        }
+        if self.target.to == Some(Form::Hf) {
+            source = converted(&source, |source| source.as_hf_with(&selection))?;
+        } else if self.target.selects() {
+            source = converted(&source, |source| source.selected(&selection))?;
+        }
+        let plan = Reshard::new(&source, &self.dst, &options).map_err(with_flags)?;
+        let summary = Summary {
+            written: &source,
+            files: plan.files(),
+            bytes: plan.bytes(),
+            notes: [source.notes(), plan.notes()],
+            cuts: Some(&plan),
+        };
+        self.carry_out(out, &summary, |progress| plan.contribute(progress))
+    }
+
+    fn carry_out(
+        &self,
+        out: &mut Output,
+        summary: &Summary<'_>,
+        write: impl FnOnce(&(dyn Fn(u64) + Sync)) -> Result<Contribution, Error>,
+    ) -> anyhow::Result<Answer> {
+        let Summary {
+            written,
+            files,
+            bytes,
+            notes,
+            cuts,
+        } = *summary;
+        warn(&self.src, notes[1]);
         if !self.dry_run {
-            let bar = progress_bar(plan.bytes());
-            if !plan.contribute(|bytes| bar.inc(bytes))?.published {
+            let bar = progress_bar(bytes);
+            if !write(&|bytes| bar.inc(bytes))?.published {
                 // Another process of the job reports the result.
                 return Ok(Answer::Yes);
             }
         }
 
-        let (tensors, files) = (source.tensors().len(), plan.files());
+        let tensors = written.tensors().len();
         if out.wants_json() {
             let mut report = json!({
                 "tensors": tensors,
-                "bytes": source.bytes(),
+                "bytes": written.bytes(),
                 "files": files.len(),
-                "output_bytes": plan.bytes(),
+                "output_bytes": bytes,
                 "outputs": files,
-                "notes": ([source.notes(), plan.notes()].concat()),
+                "notes": notes.concat(),
             });
             if self.dry_run {
                 report["transfers"] = files.iter().map(|file| file.transfers).sum::<u64>().into();
@@ -148,24 +203,25 @@ impl Args {
             return Ok(Answer::Yes);
         }
         if self.dry_run {
-            show_plan(out, &plan)?;
+            cuts.map(|plan| show_cuts(out, plan)).transpose()?;
+            show_files(out, files)?;
         }
         writeln!(
             out,
             "{} {} ({}) to {} in {} ({})",
             if self.dry_run { "would write" } else { "wrote" },
             counted(tensors, "tensor"),
-            size(source.bytes()),
+            size(written.bytes()),
             printable(&self.dst.to_string_lossy()),
             counted(files.len(), "file"),
-            size(plan.bytes()),
+            size(bytes),
         )?;
         Ok(Answer::Yes)
     }
 }
 
 /// Tensors that differ only in their layer or expert share a row.
-fn show_plan(out: &mut Output, plan: &Reshard<'_>) -> std::io::Result<()> {
+fn show_cuts(out: &mut Output, plan: &Reshard<'_>) -> std::io::Result<()> {
     let mut groups = BTreeMap::<_, u64>::new();
     for (tensor, shard, how) in plan.cuts() {
         let parts = tensor.name().split('.').map(|part| {
@@ -191,8 +247,11 @@ fn show_plan(out: &mut Output, plan: &Reshard<'_>) -> std::io::Result<()> {
         &["tensors", "count", "shape", "largest shard", "placement"],
         rows,
     )?;
-    writeln!(out)?;
-    let rows = plan.files().iter().map(|file| {
+    writeln!(out)
+}
+
+fn show_files(out: &mut Output, files: &[OutputFile]) -> std::io::Result<()> {
+    let rows = files.iter().map(|file| {
         vec![
             file.name.clone(),
             file.tensors.to_string(),

@@ -12,7 +12,7 @@ mod shared;
 mod staging;
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -108,6 +108,13 @@ impl<'a> Output<'a> {
             io::copy(&mut original, &mut &target.file)
                 .map(drop)
                 .at(&target.path)
+        });
+    }
+
+    /// Adds a small file with this text.
+    pub fn add_text(&mut self, name: &str, text: &'a str) {
+        self.add_small(name, move |target| {
+            (&target.file).write_all(text.as_bytes()).at(&target.path)
         });
     }
 

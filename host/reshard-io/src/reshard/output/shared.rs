@@ -125,7 +125,11 @@ impl<'a, 'files> Job<'a, 'files> {
             env!("CARGO_PKG_VERSION"),
             processes.count,
             (output.settings, output.names()),
-            config.and_then(Result::ok),
+            (
+                config.and_then(Result::ok),
+                &output.source.config_text,
+                output.source.fingerprint()
+            ),
             output.source.sources.versions(),
         );
         Self {

@@ -1,0 +1,45 @@
+//! The ways in which a checkpoint can be stored.
+
+use std::fmt;
+
+/// How a checkpoint is stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Format {
+    /// Whole tensors in one safetensors file, or in several with a Hugging Face index.
+    Safetensors,
+    /// One safetensors file for each rank, as this crate writes them.
+    RankFiles,
+    /// A PyTorch distributed checkpoint made of safetensors shards.
+    TorchSafetensors,
+    /// A PyTorch distributed checkpoint made of `.metadata` and `.distcp` files. Megatron's
+    /// `torch_dist` is one.
+    TorchNative,
+    /// Whole tensors in one `torch.save` file, or in several with a Hugging Face index.
+    TorchSave,
+    /// Megatron's `--ckpt-format torch`: a `torch.save` file for each model-parallel rank.
+    MegatronLegacy,
+    /// MindSpeed-LLM's variant of that.
+    Mindspeed,
+    /// verl's `torch.save` file of DTensors for each FSDP rank.
+    Verl,
+    /// The flat partitions of DeepSpeed ZeRO.
+    Deepspeed,
+}
+
+impl fmt::Display for Format {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Safetensors => "whole tensors in safetensors",
+            Self::RankFiles => "Shardwright rank files",
+            Self::TorchSafetensors => "a PyTorch distributed checkpoint in safetensors",
+            Self::TorchNative => "a native PyTorch distributed checkpoint",
+            Self::TorchSave => "whole tensors saved by torch.save",
+            Self::MegatronLegacy => "Megatron's legacy rank files",
+            Self::Mindspeed => "MindSpeed-LLM's rank files",
+            Self::Verl => "verl's FSDP rank files",
+            Self::Deepspeed => "DeepSpeed ZeRO partitions",
+        })
+    }
+}

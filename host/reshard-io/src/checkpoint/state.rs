@@ -1,0 +1,84 @@
+//! What a trainer saves besides the tensors that a checkpoint lists.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::pickle::Value;
+use crate::view::{View, Views};
+
+/// A named value that is not a tensor, such as a learning rate.
+#[derive(Clone, Debug)]
+pub(crate) enum Entry {
+    /// The bytes of a `torch.save` archive, which can be copied unread.
+    Stored {
+        file: u32,
+        offset: u64,
+        len: u64,
+    },
+    Parsed(Value),
+}
+
+/// The f32 copy of a weight that the optimizer updates.
+pub(crate) const MASTER: &str = "master_weight";
+/// PyTorch's optimizers count the steps of each parameter in a scalar.
+pub(crate) const STEP: &str = "step";
+
+/// An optimizer's state, with a whole tensor for each parameter however it was packed.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Optimizer {
+    /// By the state's name, such as `exp_avg` or [`MASTER`], and then by the parameter's.
+    pub states: BTreeMap<String, Views>,
+    /// Dicts of hyperparameters. `params`, if a group has it, lists names.
+    pub groups: Vec<Value>,
+    /// A number or a scalar tensor.
+    pub step: Value,
+    /// Megatron's loss scaler, under fp16.
+    pub scaler: Value,
+    /// Whether it comes from Megatron's distributed optimizer.
+    pub is_distributed: bool,
+    /// Whether it was cut out of flat buffers that do not name their parameters.
+    pub is_from_unnamed_buffers: bool,
+    /// The modules of a Megatron layer in the order of their parameters, if the files showed it.
+    pub modules: Vec<String>,
+}
+
+impl Optimizer {
+    /// Adds all or a part of one parameter's state.
+    pub fn add(&mut self, state: &str, parameter: String, view: View) -> Result<(), String> {
+        let views = self.states.entry(state.into()).or_default();
+        if let Some(known) = views.get_mut(&parameter) {
+            return known
+                .merge(view)
+                .map_err(|problem| format!("{state} of {parameter:?}: {problem}"));
+        }
+        views.insert(parameter, view);
+        Ok(())
+    }
+}
+
+/// Unpacks an optimizer's state. That takes more memory than the weights do, and can fail where
+/// they are sound, so it waits until the state is needed.
+#[derive(Clone)]
+pub(crate) struct PackedOptimizer(
+    pub Arc<dyn Fn() -> Result<Optimizer> + Send + Sync + RefUnwindSafe>,
+);
+
+impl fmt::Debug for PackedOptimizer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("PackedOptimizer")
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct TrainerState {
+    pub entries: BTreeMap<String, Entry>,
+    /// For each dotted name, the tuple of keys that led to it in the saved dict.
+    pub nesting: BTreeMap<String, Value>,
+    /// For the formats whose optimizer state is not among their tensors.
+    pub optimizer: Option<PackedOptimizer>,
+    /// Tensors that are complex128 to PyTorch, and have a last dimension of two f64 here.
+    pub complex: BTreeSet<String>,
+}

@@ -1,0 +1,149 @@
+//! Finding the model and the optimizer among the dotted names of a nested state dict.
+
+use std::collections::BTreeSet;
+
+use super::{Names, hugging_face, torchtitan};
+use crate::checkpoint::state::{Optimizer, STEP};
+use crate::error::{Error, Result};
+use crate::pickle::Value;
+use crate::view::Views;
+use crate::{Checkpoint, megatron};
+
+/// What compilation, activation checkpointing and FSDP put into a module's path.
+const WRAPPERS: [&str; 3] = [
+    "_orig_mod.",
+    "_checkpoint_wrapped_module.",
+    "_fsdp_wrapped_module.",
+];
+
+/// The embedding's name tells the convention, and what comes before it is the model's place.
+const EMBEDDINGS: [(&str, Names); 6] = [
+    (
+        "model.language_model.embed_tokens.weight",
+        Names::HuggingFace,
+    ),
+    (
+        "language_model.model.embed_tokens.weight",
+        Names::HuggingFace,
+    ),
+    (hugging_face::EMBEDDING, Names::HuggingFace),
+    ("transformer.wte.weight", Names::HuggingFace),
+    (torchtitan::EMBEDDING, Names::Torchtitan),
+    (megatron::names::EMBEDDING, Names::Megatron),
+];
+
+fn unwrapped(name: &str) -> String {
+    WRAPPERS.iter().fold(name.into(), |name: String, wrapper| {
+        if name.contains(wrapper) {
+            name.replace(wrapper, "")
+        } else {
+            name
+        }
+    })
+}
+
+pub(crate) fn is_optimizer_state(name: &str) -> bool {
+    name.split('.').any(|word| {
+        word.starts_with("optim")
+            || ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"].contains(&word)
+    })
+}
+
+/// Each model among these names: what comes before its own names, and their convention.
+pub(crate) fn models<'a>(names: impl Iterator<Item = &'a str>) -> BTreeSet<(String, Names)> {
+    let model = |name: String| {
+        EMBEDDINGS.iter().find_map(|&(embedding, names)| {
+            let prefix = name
+                .strip_suffix(embedding)
+                .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))?;
+            Some((prefix.to_owned(), names))
+        })
+    };
+    // A prediction layer has an embedding of its own.
+    names
+        .filter(|name| !is_optimizer_state(name) && !name.contains("layers."))
+        .map(unwrapped)
+        .filter_map(model)
+        .collect()
+}
+
+/// Takes the model's tensors out of `views`, under their own names.
+pub(super) fn take_model(source: &Checkpoint, views: &mut Views) -> Result<(Names, Views)> {
+    let mut found = models(views.keys().map(String::as_str));
+    if found.len() > 1 {
+        let places = Vec::from_iter(found.iter().map(|(prefix, _)| prefix));
+        return Err(Error::invalid(
+            source.path(),
+            format!("it holds several models, under {places:?}; skip all but one"),
+        ));
+    }
+    // Without its embedding, a model may still be told by the whole checkpoint, or by its layers.
+    let by_layers = if views
+        .keys()
+        .any(|name| name.starts_with(megatron::names::LAYERS))
+    {
+        Names::Megatron
+    } else {
+        Names::HuggingFace
+    };
+    let whole = || models(source.tensors().map(|tensor| tensor.name())).pop_first();
+    let (prefix, names) = found
+        .pop_first()
+        .or_else(whole)
+        .unwrap_or((String::new(), by_layers));
+    let mut model = Views::new();
+    for (name, view) in std::mem::take(views) {
+        match unwrapped(&name)
+            .strip_prefix(&prefix)
+            .filter(|_| !is_optimizer_state(&name))
+        {
+            Some(own) => model.insert(own.into(), view),
+            None => views.insert(name, view),
+        };
+    }
+    Ok((names, model))
+}
+
+/// Takes the state that PyTorch's `get_optimizer_state_dict` names `state.PARAMETER.exp_avg`.
+pub(super) fn take_optimizer(
+    source: &Checkpoint,
+    rest: &mut Views,
+    weights: &Views,
+) -> Result<Option<Optimizer>> {
+    let mut optimizer = Optimizer::default();
+    rest.retain(|name, view| {
+        let name = unwrapped(name);
+        let split = name
+            .split_once("state.")
+            .and_then(|(_, rest)| rest.rsplit_once('.'));
+        let Some((parameter, state)) =
+            split.filter(|(parameter, _)| weights.contains_key(*parameter))
+        else {
+            return true;
+        };
+        if state == STEP {
+            optimizer.step = view.clone().into();
+        } else {
+            optimizer
+                .states
+                .entry(state.into())
+                .or_default()
+                .insert(parameter.into(), view.clone());
+        }
+        false
+    });
+    let mut group = Value::empty_dict();
+    for name in source
+        .entries()
+        .filter(|name| name.contains("param_groups."))
+    {
+        let key = name.rsplit('.').next().unwrap_or_default();
+        if ["lr", "initial_lr", "betas", "eps", "weight_decay"].contains(&key)
+            && group.get(key).number().is_none_or(|known| known == 0.0)
+        {
+            group.set(key, source.entry(name)?.unwrap_or_default());
+        }
+    }
+    optimizer.groups.push(group);
+    Ok(Some(optimizer).filter(|optimizer| !optimizer.states.is_empty()))
+}

@@ -1,0 +1,153 @@
+//! Choosing tensors by name, and the type that weights are rounded to.
+
+use glob::Pattern;
+
+use super::nested;
+use crate::checkpoint::can_round;
+use crate::error::{Error, Result};
+use crate::view::Views;
+use crate::{Checkpoint, Dtype, megatron};
+
+/// Which tensors a conversion takes, and in which type. By default it takes all, as they are.
+///
+/// In a pattern, `*` stands for any text, dots included, `?` for one character, and `[0-3]` for one
+/// of some.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Selection {
+    /// If there are any, a tensor must match one of these patterns.
+    pub only: Vec<String>,
+    /// A tensor that matches one of these is left out.
+    pub skip: Vec<String>,
+    /// Weights of 16 bits or more are rounded once, from their stored values, to this
+    /// floating-point type. Optimizer state and the scales of quantised weights keep theirs.
+    pub dtype: Option<Dtype>,
+}
+
+/// A selection whose patterns are sound.
+pub(crate) struct Filter {
+    only: Vec<Pattern>,
+    skip: Vec<Pattern>,
+    pub dtype: Option<Dtype>,
+}
+
+impl Filter {
+    pub fn new(selection: &Selection) -> Result<Self> {
+        if let Some(dtype) = selection.dtype.filter(|&dtype| !can_round(dtype)) {
+            return Err(Error::options(format!(
+                "weights can be rounded to F64, F32, BF16 or F16, and not to {dtype}"
+            )));
+        }
+        let compiled = |patterns: &[String]| {
+            let compile = |text: &String| {
+                // To the library, two stars cross folders, which a tensor's name does not have.
+                let mut letters = Vec::from_iter(text.chars());
+                letters.dedup_by(|next, last| (*last, *next) == ('*', '*'));
+                Pattern::new(&String::from_iter(letters)).map_err(|error| {
+                    Error::options(format!("{text:?} is not a pattern: {}", error.msg))
+                })
+            };
+            patterns.iter().map(compile).collect::<Result<_>>()
+        };
+        Ok(Self {
+            only: compiled(&selection.only)?,
+            skip: compiled(&selection.skip)?,
+            dtype: selection.dtype,
+        })
+    }
+
+    pub fn skips(&self, name: &str) -> bool {
+        self.skip.iter().any(|pattern| pattern.matches(name))
+    }
+
+    pub fn keeps(&self, name: &str) -> bool {
+        !self.skips(name)
+            && (self.only.is_empty() || self.only.iter().any(|pattern| pattern.matches(name)))
+    }
+
+    /// Whether it takes the optimizer state that is not among a checkpoint's tensors.
+    pub fn keeps_optimizer(&self) -> bool {
+        self.keeps("optimizer.state.")
+    }
+
+    /// Keeps the selected tensors, and rounds the weights among them. A pattern that finds nothing
+    /// here is likely mistyped, unless it has already skipped some of the source's tensors.
+    pub fn apply(
+        &self,
+        source: &Checkpoint,
+        views: &mut Views,
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
+        let example = views
+            .keys()
+            .next()
+            .map(|name| format!("; they have names like {name:?}"))
+            .unwrap_or_default();
+        let finds_none = |pattern: &&Pattern| !views.keys().any(|name| pattern.matches(name));
+        if let Some(pattern) = self.only.iter().find(finds_none) {
+            return Err(Error::options(format!(
+                "no tensor matches {:?}{example}",
+                pattern.as_str()
+            )));
+        }
+        let is_idle = |pattern: &&Pattern| {
+            let hidden = source.state.optimizer.as_ref().map(|_| "optimizer.state.");
+            !source
+                .tensors()
+                .map(|tensor| tensor.name())
+                .chain(source.entries())
+                .chain(hidden)
+                .any(|name| pattern.matches(name))
+        };
+        let idle = self.skip.iter().filter(finds_none).filter(is_idle);
+        notes.extend(idle.map(|pattern| {
+            format!(
+                "no tensor matches {:?}, so it skips nothing",
+                pattern.as_str()
+            )
+        }));
+        views.retain(|name, _| self.keeps(name));
+        if views.is_empty() && !(self.only.is_empty() && self.skip.is_empty()) {
+            return Err(Error::options("the patterns leave no tensor"));
+        }
+        let is_weight = |name: &str| {
+            !nested::is_optimizer_state(name)
+                && !name
+                    .rsplit('.')
+                    .next()
+                    .is_some_and(|leaf| leaf.contains("scale"))
+        };
+        for (name, view) in views {
+            if can_round(view.dtype) && is_weight(name) && !source.state.complex.contains(name) {
+                view.dtype = self.dtype.unwrap_or(view.dtype);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Checkpoint {
+    /// Some of the tensors and entries, under the same names, and perhaps rounded.
+    ///
+    /// # Errors
+    /// If a pattern is unsound, or one of `only` matches nothing.
+    pub fn selected(&self, selection: &Selection) -> Result<Self> {
+        let (filter, mut views, mut notes) = (Filter::new(selection)?, self.views(), Vec::new());
+        filter.apply(self, &mut views, &mut notes)?;
+        let mut selected = self.derived(views)?;
+        selected.notes.append(&mut notes);
+        selected.state = self.state.clone();
+        selected
+            .state
+            .entries
+            .retain(|name, _| filter.keeps(name) || name == megatron::COMMON_ENTRY);
+        selected
+            .state
+            .optimizer
+            .take_if(|_| !filter.keeps_optimizer());
+        if let Some(dtype) = filter.dtype {
+            super::config::set_dtype(&mut selected, dtype)?;
+        }
+        Ok(selected)
+    }
+}

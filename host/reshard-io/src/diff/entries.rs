@@ -1,0 +1,132 @@
+//! Comparing what a trainer saves besides tensors.
+
+use std::collections::BTreeSet;
+
+use crate::Checkpoint;
+use crate::error::Result;
+use crate::megatron::{COMMON_ENTRY, LAYOUT_ARGUMENTS, RNG_ENTRIES};
+use crate::pickle::Value;
+
+/// A value that is not a tensor, such as a learning rate, and that differs between two checkpoints.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct EntryDifference {
+    /// The entry's name, and the keys and indexes that lead to the value within it.
+    pub name: String,
+    /// The value in the first checkpoint, much as Python prints it, if that has one.
+    pub first: Option<String>,
+    /// The value in the second.
+    pub second: Option<String>,
+}
+
+/// Within one entry, more than these say nothing new.
+const MAX_PER_ENTRY: usize = 32;
+
+struct Comparer<'a> {
+    sides: [&'a Checkpoint; 2],
+    is_megatrons_top: bool,
+    found: Vec<EntryDifference>,
+}
+
+pub(super) fn compare(first: &Checkpoint, second: &Checkpoint) -> Result<Vec<EntryDifference>> {
+    let mut differences = Vec::new();
+    for name in BTreeSet::from_iter(first.entries().chain(second.entries())) {
+        let values = [first.entry(name)?, second.entry(name)?];
+        // Megatron has these for each rank or module, so which there are depends on the layout.
+        if values.iter().any(Option::is_none)
+            && (name.starts_with(RNG_ENTRIES) || name.contains("._extra_state/"))
+        {
+            continue;
+        }
+        let mut comparer = Comparer {
+            sides: [first, second],
+            is_megatrons_top: name == COMMON_ENTRY,
+            found: Vec::new(),
+        };
+        comparer.compare(name, values.each_ref().map(Option::as_ref))?;
+        differences.append(&mut comparer.found);
+    }
+    Ok(differences)
+}
+
+impl Comparer<'_> {
+    fn compare(&mut self, name: &str, values: [Option<&Value>; 2]) -> Result<()> {
+        if self.found.len() == MAX_PER_ENTRY {
+            return Ok(());
+        }
+        let is_same = match values {
+            [Some(Value::Tensor(a)), Some(Value::Tensor(b))] => {
+                self.sides[0].same_bits(name, &a.parts[0], self.sides[1], &b.parts[0])?
+            }
+            [Some(a @ Value::Node(_)), Some(b @ Value::Node(_))] => {
+                self.compare_parts(name, a, b)?
+            }
+            [Some(Value::Float(a)), Some(Value::Float(b))] => a.to_bits() == b.to_bits(),
+            [Some(Value::Text(a)), Some(Value::Text(b))] => a == b,
+            [
+                Some(Value::Bytes(a) | Value::LongInt(a)),
+                Some(Value::Bytes(b) | Value::LongInt(b)),
+            ] => a == b,
+            [Some(a), Some(b)] => a.to_string() == b.to_string(),
+            _ => false,
+        };
+        if !is_same {
+            let [first, second] = values.map(|value| value.map(Value::to_string));
+            self.found.push(EntryDifference {
+                name: name.into(),
+                first,
+                second,
+            });
+        }
+        Ok(())
+    }
+
+    /// Returns whether the two are of one kind, and then compares what they hold.
+    fn compare_parts(&mut self, name: &str, a: &Value, b: &Value) -> Result<bool> {
+        let kind = |value: &Value| {
+            (
+                value.form(),
+                value.name().or(value.class()).map(str::to_owned),
+                value.items().len(),
+                value.arguments().len(),
+            )
+        };
+        let are_dicts = a.is_dict() && b.is_dict();
+        if !are_dicts && kind(a) != kind(b) {
+            return Ok(false);
+        }
+        for (index, (a, b)) in a.items().iter().zip(b.items()).enumerate() {
+            let name = if name == COMMON_ENTRY {
+                "common_state".into()
+            } else {
+                format!("{name}.{index}")
+            };
+            self.compare(&name, [Some(a), Some(b)])?;
+        }
+        for (a, b) in a
+            .arguments()
+            .iter()
+            .zip(b.arguments())
+            .filter(|_| !are_dicts)
+        {
+            self.compare(name, [Some(a), Some(b)])?;
+        }
+        let mut pairs = std::collections::BTreeMap::<String, [Option<&Value>; 2]>::new();
+        for (side, dict) in [a, b].into_iter().enumerate() {
+            for (key, value) in dict.pairs() {
+                pairs
+                    .entry(key.text().map_or_else(|| key.to_string(), str::to_owned))
+                    .or_default()[side] = Some(value);
+            }
+        }
+        for (key, values) in pairs {
+            if !(self.is_megatrons_top && LAYOUT_ARGUMENTS.contains(&key.as_str())) {
+                self.compare(&format!("{name}.{key}"), values)?;
+            }
+        }
+        if !are_dicts {
+            self.compare(name, [Some(a.state()), Some(b.state())])?;
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,343 @@
+//! DeepSpeed ZeRO: each rank has a slice of flat f32 vectors, and a model file lists what is in them.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use shardwright_reshard_math::Shape;
+
+use super::{torch_file, torch_save};
+use crate::checkpoint::state::{Optimizer, PackedOptimizer, STEP};
+use crate::checkpoint::{Catalog, can_round};
+use crate::error::{Error, Result};
+use crate::pickle::Value;
+use crate::view::{self, View};
+use crate::{Dtype, Format};
+
+/// What the model file holds that describes the weights or the job, and not the run's progress.
+const NOT_ENTRIES: [&str; 11] = [
+    "module",
+    "buffer_names",
+    "optimizer",
+    "param_shapes",
+    "frozen_param_shapes",
+    "shared_params",
+    "frozen_param_fragments",
+    "dp_world_size",
+    "mp_world_size",
+    "checkpoint_parallel_dimensions",
+    "universal_checkpoint_info",
+];
+
+type Parameters = Vec<(String, Shape)>;
+
+struct Zero {
+    /// Those that are trained, for each of the optimizer's groups.
+    groups: Vec<Parameters>,
+    /// Each rank's `optimizer_state_dict`.
+    ranks: Vec<Value>,
+    /// In stage 3 every parameter is spread over all ranks. Before, a group's vector is cut as a whole.
+    is_stage_3: bool,
+}
+
+pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Format> {
+    let is_parallel = |name: &&String| {
+        name.ends_with("_states.pt")
+            && (name.starts_with("layer_")
+                || name.starts_with("expp_")
+                || !name.contains("mp_rank_00_"))
+    };
+    if let Some(name) = names.iter().find(is_parallel) {
+        return Err(Error::invalid(
+            folder,
+            format!(
+                "{name:?} comes from DeepSpeed's tensor, pipeline or expert parallelism, and only ZeRO is supported"
+            ),
+        ));
+    }
+    let by_rank = |ending: &str| {
+        let rank_of = |name: &str| {
+            name.split_once("zero_pp_rank_")?
+                .1
+                .strip_suffix(ending)?
+                .parse::<u32>()
+                .ok()
+        };
+        BTreeMap::from_iter(
+            names
+                .iter()
+                .filter_map(|name| Some((rank_of(name)?, folder.join(name)))),
+        )
+    };
+    let (optimizer_files, model_files) = (
+        by_rank("_mp_rank_00_optim_states.pt"),
+        by_rank("_mp_rank_00_model_states.pt"),
+    );
+    let missing = |rank: usize, kind: &str| {
+        Error::incomplete(
+            folder,
+            format!("rank {rank}'s file *_{kind}_states.pt is missing"),
+        )
+    };
+    let model_path = model_files
+        .get(&0)
+        .cloned()
+        .unwrap_or_else(|| folder.join("mp_rank_00_model_states.pt"));
+    if !model_path.exists() {
+        return Err(missing(0, "model"));
+    }
+    let model = torch_file::open(&mut catalog.sources, &model_path, Some(0))?;
+    let fault = |problem: String| Error::invalid(folder, problem);
+
+    let (mut ranks, mut count) = (Vec::new(), 1);
+    while ranks.len() < count {
+        let rank = ranks.len() as u32;
+        let path = optimizer_files
+            .get(&rank)
+            .ok_or_else(|| missing(ranks.len(), "optim"))?;
+        let state = torch_file::open(&mut catalog.sources, path, Some(rank))?
+            .get("optimizer_state_dict")
+            .clone();
+        let counts = state.get("partition_count");
+        let stated = counts
+            .count()
+            .or(counts.items().iter().filter_map(Value::count).max());
+        count = stated.ok_or_else(|| Error::invalid(path, "it has no partition_count"))? as usize;
+        ranks.push(state);
+    }
+    if optimizer_files.len() != count {
+        return Err(fault(format!(
+            "it was saved by {count} ranks, and has {} optimizer files; remove the stale files",
+            optimizer_files.len()
+        )));
+    }
+    let groups = model
+        .get("param_shapes")
+        .items()
+        .iter()
+        .map(parameters)
+        .collect::<Result<_, _>>()
+        .map_err(fault)?;
+    let zero = Zero {
+        groups,
+        is_stage_3: !ranks[0].get("fp32_flat_groups").is_none(),
+        ranks,
+    };
+    let key = if zero.is_stage_3 {
+        "fp32_flat_groups"
+    } else {
+        "single_partition_of_fp32_groups"
+    };
+    let mut weights = BTreeMap::from_iter(
+        zero.unflatten(|rank| rank.get(key).items().iter().collect())
+            .map_err(fault)?,
+    );
+
+    let frozen = parameters(model.get("frozen_param_shapes")).map_err(fault)?;
+    let mut fragments = vec![model.get("frozen_param_fragments").clone()];
+    for rank in (1..count as u32).filter(|_| zero.is_stage_3 && !frozen.is_empty()) {
+        let path = model_files
+            .get(&rank)
+            .ok_or_else(|| missing(rank as usize, "model"))?;
+        fragments.push(
+            torch_file::open(&mut catalog.sources, path, Some(rank))?
+                .get("frozen_param_fragments")
+                .clone(),
+        );
+    }
+    for (name, shape) in frozen {
+        let joined = join(fragments.iter().map(|rank| rank.get(&name)))
+            .and_then(|flat| front(&flat, 0, &shape));
+        weights.insert(
+            name.clone(),
+            joined.map_err(|problem| Error::invalid(folder, Error::tensor(&name, problem)))?,
+        );
+    }
+    for name in model
+        .get("buffer_names")
+        .items()
+        .iter()
+        .filter_map(Value::text)
+    {
+        let buffer = model.get("module").get(name).view();
+        weights.extend(buffer.map(|view| {
+            (
+                name.into(),
+                if can_round(view.dtype) {
+                    view.cast(Dtype::F32)
+                } else {
+                    view.clone()
+                },
+            )
+        }));
+    }
+    for (name, source) in model.get("shared_params").named() {
+        let shared = source
+            .text()
+            .and_then(|source| weights.get(source))
+            .cloned();
+        weights.extend(shared.map(|view| (name.into(), view)));
+    }
+    weights
+        .into_iter()
+        .try_for_each(|(name, view)| catalog.add(&model_path, &name, view))?;
+
+    let mut progress = model.clone();
+    NOT_ENTRIES.iter().for_each(|key| progress.remove(key));
+    torch_save::add_entries(catalog, &model_path, &[], &progress)?;
+    let folder = folder.to_owned();
+    catalog.state.optimizer = Some(PackedOptimizer(Arc::new(move || {
+        zero.optimizer().map_err(|problem| {
+            Error::invalid(
+                &folder,
+                format!("its optimizer state cannot be read: {problem}"),
+            )
+        })
+    })));
+    Ok(Format::Deepspeed)
+}
+
+fn parameters(shapes: &Value) -> Result<Parameters, String> {
+    let parameter = |(name, shape): (&str, &Value)| {
+        let shape = shape
+            .counts()
+            .ok_or_else(|| format!("parameter {name:?} has no shape"))?;
+        Ok((name.to_owned(), view::shape(&shape)?))
+    };
+    shapes.named().map(parameter).collect()
+}
+
+/// The elements of some tensors, one after another.
+fn join<'a>(tensors: impl IntoIterator<Item = &'a Value>) -> Result<View, String> {
+    let flat = |tensor: &Value| {
+        let view = tensor
+            .view()
+            .ok_or_else(|| format!("a partition is {tensor}, and not a tensor"))?;
+        view.reshaped(&[view.shape.elements()])
+    };
+    View::concat(
+        &tensors
+            .into_iter()
+            .map(flat)
+            .collect::<Result<Vec<_>, _>>()?,
+    )
+}
+
+/// The parameter that starts at an element of a vector.
+fn front(flat: &View, at: u64, shape: &Shape) -> Result<View, String> {
+    flat.slice(0, at..at.saturating_add(shape.elements()))?
+        .reshaped(shape)
+}
+
+impl Zero {
+    /// Cuts every parameter out of the vectors that `vectors` finds in a rank's state.
+    fn unflatten(
+        &self,
+        vectors: impl Fn(&Value) -> Vec<&Value>,
+    ) -> Result<Vec<(String, View)>, String> {
+        let (ranks, mut found) = (self.ranks.len() as u64, Vec::new());
+        let too_short = |name: &str, problem: String| {
+            format!("its partitions do not hold tensor {name:?}: {problem}")
+        };
+        let left_over = |used: u64, len: u64| {
+            format!("its parameters take {used} elements, and its partitions hold {len}")
+        };
+        let vectors = Vec::from_iter(self.ranks.iter().map(vectors));
+        if self.is_stage_3 {
+            let flats = vectors
+                .iter()
+                .map(|own| join(own.iter().copied()))
+                .collect::<Result<Vec<_>, _>>()?;
+            let mut at = 0u64;
+            for (name, shape) in self.groups.iter().flatten() {
+                let end = at.saturating_add(shape.elements().div_ceil(ranks));
+                let shares = flats
+                    .iter()
+                    .map(|flat| flat.slice(0, at..end))
+                    .collect::<Result<Vec<_>, _>>();
+                let whole = shares.and_then(|shares| front(&View::concat(&shares)?, 0, shape));
+                found.push((
+                    name.clone(),
+                    whole.map_err(|problem| too_short(name, problem))?,
+                ));
+                at = end;
+            }
+            return if at == flats[0].rows() {
+                Ok(found)
+            } else {
+                Err(left_over(at, flats[0].rows()))
+            };
+        }
+        if vectors.iter().any(|own| own.len() != self.groups.len()) {
+            return Err(format!(
+                "it lists {} groups of parameters, and a rank has another number of partitions",
+                self.groups.len()
+            ));
+        }
+        for (number, group) in self
+            .groups
+            .iter()
+            .enumerate()
+            .filter(|(_, group)| !group.is_empty())
+        {
+            let flat = join(vectors.iter().map(|own| own[number]))?;
+            let (paddings, mut at) = (
+                self.ranks[0].get("param_alignment_paddings").at(number),
+                0u64,
+            );
+            for (index, (name, shape)) in group.iter().enumerate() {
+                found.push((
+                    name.clone(),
+                    front(&flat, at, shape).map_err(|problem| too_short(name, problem))?,
+                ));
+                at =
+                    (at + shape.elements()).saturating_add(paddings.at(index).count().unwrap_or(0));
+            }
+            // The vector is padded so that each rank has an even number of elements.
+            if at.div_ceil(2 * ranks) != flat.rows().div_ceil(2 * ranks) {
+                return Err(left_over(at, flat.rows()));
+            }
+        }
+        Ok(found)
+    }
+
+    fn optimizer(&self) -> Result<Optimizer, String> {
+        fn inner(rank: &Value) -> &Value {
+            Some(rank.get("base_optimizer_state"))
+                .filter(|state| !state.is_none())
+                .unwrap_or(rank.get("optimizer_state_dict"))
+        }
+        let first = inner(&self.ranks[0]);
+        let mut optimizer = Optimizer::default();
+        let states = first.get("state").pairs().first().map(|pair| &pair.1);
+        for (state, example) in states.into_iter().flat_map(Value::named) {
+            if state == STEP {
+                optimizer.step = example.clone();
+                continue;
+            }
+            let views = self.unflatten(|rank| {
+                inner(rank)
+                    .get("state")
+                    .pairs()
+                    .iter()
+                    .map(|pair| pair.1.get(state))
+                    .collect()
+            })?;
+            optimizer
+                .states
+                .insert(state.into(), views.into_iter().collect());
+        }
+        for (group, parameters) in first.get("param_groups").items().iter().zip(&self.groups) {
+            if optimizer.step.is_none() {
+                optimizer.step = group.get(STEP).clone();
+            }
+            let mut named = group.clone();
+            named.set(
+                "params",
+                Value::list(parameters.iter().map(|(name, _)| name.as_str().into())),
+            );
+            optimizer.groups.push(named);
+        }
+        Ok(optimizer)
+    }
+}

@@ -1,0 +1,255 @@
+//! Megatron's legacy form and MindSpeed-LLM's: a `torch.save` file for each model-parallel rank.
+//!
+//! The files do not say where their tensors belong. The degrees come from `args`, and each
+//! tensor's cut from its name.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::megatron_optimizer::{self, RankState};
+use super::{torch_file, torch_save};
+use crate::Format;
+use crate::checkpoint::Catalog;
+use crate::checkpoint::state::{Entry, PackedOptimizer};
+use crate::error::{Error, Result};
+use crate::megatron::flat::Parameter;
+use crate::megatron::names::{LAYERS, numbered};
+use crate::megatron::{self, Args, Cut, Dialect, Grid, Holder, Position};
+use crate::pickle::Value;
+
+/// What is kept of one rank's file until the layers of all stages have been counted.
+struct RankFile {
+    path: PathBuf,
+    stage: u32,
+    holder: Holder,
+    /// The state dict of each virtual stage.
+    chunks: Vec<Value>,
+    optimizer: Value,
+    flat: Value,
+}
+
+fn is_chunk(key: &str) -> bool {
+    key.strip_prefix("model")
+        .is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_digit()))
+}
+
+pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Format> {
+    let mut open = |name: &str, file: &str| {
+        let path = folder.join(name).join(file);
+        if !path.exists() {
+            return Err(Error::incomplete(
+                folder,
+                format!("{name}/{file} is missing"),
+            ));
+        }
+        torch_file::open(&mut catalog.sources, &path, None)
+    };
+    let folders = Vec::from_iter(names.iter().filter(|name| name.starts_with("mp_rank_")));
+    let first = open(folders[0], megatron::RANK_FILE)?;
+    let args = Args::of(&first);
+    if args.count("tensor_model_parallel_size").is_none() && folders.len() > 1 {
+        return Err(Error::invalid(
+            folder,
+            "its args lack tensor_model_parallel_size, and the folders' names do not tell the degrees apart",
+        ));
+    }
+    let grid = Grid::of(&args);
+    let holders = grid
+        .holders()
+        .map_err(|problem| Error::invalid(folder, problem))?;
+
+    let (mut files, mut entries) = (Vec::new(), BTreeMap::new());
+    for (stage, &holder) in
+        (0..grid.pp).flat_map(|stage| holders.iter().map(move |holder| (stage, holder)))
+    {
+        let name = grid.folder(stage, holder);
+        let saved = if name == *folders[0] {
+            first.clone()
+        } else {
+            open(&name, megatron::RANK_FILE)?
+        };
+        let path = folder.join(&name).join(megatron::RANK_FILE);
+        if Grid::of(&Args::of(&saved)) != grid
+            || saved.get("iteration").int() != first.get("iteration").int()
+        {
+            return Err(Error::invalid(
+                &path,
+                format!(
+                    "it and {} are from different saves; remove the stale files",
+                    folders[0]
+                ),
+            ));
+        }
+        let mut chunks = Vec::from_iter(saved.named().filter(|(key, _)| is_chunk(key)));
+        chunks.sort_by_key(|(key, _)| (key.len(), *key));
+        if chunks.is_empty() || !chunks[0].1.get("language_model").is_none() {
+            return Err(Error::invalid(
+                &path,
+                "it holds no Megatron-Core model; the older `language_model` layers are not supported",
+            ));
+        }
+        if !saved.get("rng_state").is_none() {
+            let states = Entry::Parsed(Value::list([saved.get("rng_state").clone()]));
+            entries
+                .entry(megatron::rng_entry(stage, holder.tp, &grid))
+                .or_insert(states);
+        }
+        let has_flat = path.with_file_name(megatron::OPTIMIZER_FILE).exists();
+        let flat = if has_flat {
+            open(&name, megatron::OPTIMIZER_FILE)?
+        } else {
+            Value::None
+        };
+        let chunks = chunks.into_iter().map(|(_, chunk)| chunk.clone()).collect();
+        files.push(RankFile {
+            path,
+            stage,
+            holder,
+            chunks,
+            optimizer: saved.get("optimizer").clone(),
+            flat,
+        });
+    }
+    if folders.len() > files.len() {
+        catalog.notes.push(format!(
+            "{} of its mp_rank folders are not of the degrees in its args, and were passed over",
+            folders.len() - files.len()
+        ));
+    }
+    let common = first
+        .named()
+        .filter(|(key, _)| !is_chunk(key) && !["optimizer", "rng_state"].contains(key));
+    let common = Value::dict(common.map(|(key, value)| (key, value.clone())));
+    catalog.state.entries = entries;
+    catalog.state.entries.insert(
+        megatron::COMMON_ENTRY.into(),
+        Entry::Parsed(Value::list([common])),
+    );
+
+    let layers = number_layers(&files, &args);
+    if let Some(stated) = args
+        .layers()
+        .filter(|&stated| stated as usize != layers.len())
+    {
+        return Err(Error::incomplete(
+            folder,
+            format!(
+                "its files hold {} layers, and its args say {stated}",
+                layers.len()
+            ),
+        ));
+    }
+    let ranks = files
+        .into_iter()
+        .map(|file| join(catalog, file, &args, &layers))
+        .collect::<Result<Vec<_>>>()?;
+    let format = if args.is_mindspeed() {
+        Format::Mindspeed
+    } else {
+        Format::MegatronLegacy
+    };
+    if ranks.iter().any(|rank| !rank.optimizer.is_none()) {
+        let folder = folder.to_owned();
+        catalog.state.optimizer = Some(PackedOptimizer(Arc::new(move || {
+            megatron_optimizer::unpack(&ranks, &args).map_err(|problem| {
+                Error::invalid(
+                    &folder,
+                    format!("its optimizer state cannot be matched to its parameters: {problem}"),
+                )
+            })
+        })));
+    }
+    Ok(format)
+}
+
+/// The number in the whole model of each layer, by its stage, its chunk and its number there.
+/// Counting the layers that are present covers uneven stages and empty slots alike.
+fn number_layers(files: &[RankFile], args: &Args) -> BTreeMap<(u32, usize, u32), u32> {
+    // DualPipeV's second chunks run back from the last stage to the first.
+    let turns_back = args.get("schedules_method").text() == Some("dualpipev");
+    let mut present = BTreeSet::new();
+    for file in files {
+        for (chunk, tensors) in file.chunks.iter().enumerate() {
+            let place = if turns_back && chunk % 2 == 1 {
+                u32::MAX - file.stage
+            } else {
+                file.stage
+            };
+            let locals = tensors
+                .named()
+                .filter(|(_, value)| value.view().is_some())
+                .filter_map(|(name, _)| numbered(name, LAYERS));
+            present.extend(locals.map(|(local, _)| (chunk, place, local, file.stage)));
+        }
+    }
+    present
+        .into_iter()
+        .zip(0..)
+        .map(|((chunk, _, local, stage), layer)| ((stage, chunk, local), layer))
+        .collect()
+}
+
+/// Adds a rank's tensors to the whole ones.
+fn join(
+    catalog: &mut Catalog,
+    file: RankFile,
+    args: &Args,
+    layers: &BTreeMap<(u32, usize, u32), u32>,
+) -> Result<RankState> {
+    let RankFile {
+        path,
+        stage,
+        holder,
+        chunks,
+        optimizer,
+        flat,
+    } = file;
+    let position = Position {
+        grid: Grid::of(args),
+        holder,
+        dialect: Dialect::of(args),
+        experts: args.count("num_experts").unwrap_or(0),
+    };
+    let mut state = RankState {
+        stage,
+        chunks: Vec::new(),
+        optimizer,
+        flat,
+    };
+    for (chunk, tensors) in chunks.iter().enumerate() {
+        let mut parameters = Vec::new();
+        // Transformer Engine's `_extra_state` holds fp8 scales, which are measured again.
+        for (name, value) in tensors
+            .named()
+            .filter(|(name, _)| !name.ends_with("_extra_state"))
+        {
+            torch_save::refuse_unread_tensor(&path, name, value)?;
+            let Some(view) = value.view() else { continue };
+            let layer =
+                numbered(name, LAYERS).map_or(0, |(local, _)| layers[&(stage, chunk, local)]);
+            let slot = position
+                .slot(name, layer)
+                .map_err(|problem| Error::invalid(&path, problem))?;
+            if position.grid.tp > 1
+                && !catalog.has(&slot.wholes[0])
+                && Cut::of(&slot.wholes[0], &position.dialect).is_none()
+            {
+                catalog.notes.push(format!("how TP cuts tensor {name:?} is not known, so it is taken for a copy and its copies must agree"));
+            }
+            let parts = slot
+                .give(view, &view.shape)
+                .map_err(|problem| Error::invalid(&path, Error::tensor(name, problem)))?;
+            parts
+                .into_iter()
+                .try_for_each(|(whole, part)| catalog.add(&path, &whole, part))?;
+            parameters.extend((!state.optimizer.is_none()).then_some(Parameter {
+                slot,
+                dtype: view.dtype,
+                shape: view.shape,
+            }));
+        }
+        state.chunks.push(parameters);
+    }
+    Ok(state)
+}

@@ -1,0 +1,107 @@
+//! The flat buffers of the distributed optimizer.
+//!
+//! A buffer has one model chunk's parameters of one type, last first, in buckets. Within a bucket
+//! each starts at a multiple of 64 elements. The legacy form joins the buckets without their padding.
+
+use shardwright_reshard_math::Shape;
+
+use super::names::{EMBEDDING, HEAD, is_buffer};
+use super::{Args, Slot};
+use crate::Dtype;
+
+const ALIGNMENT: u64 = 64;
+
+/// A rank's tensor.
+#[derive(Clone, Debug)]
+pub(crate) struct Parameter {
+    pub slot: Slot,
+    pub dtype: Dtype,
+    pub shape: Shape,
+}
+
+impl Parameter {
+    /// Megatron spares vectors the weight decay, which puts them in a group of their own.
+    pub fn is_decayed(&self) -> bool {
+        self.shape.len() > 1
+    }
+}
+
+/// The parameters of each buffer, in its order, among the chunks' that are `wanted`.
+pub(crate) fn buffers(
+    chunks: &[Vec<Parameter>],
+    wanted: impl Fn(&Parameter) -> bool,
+) -> Vec<Vec<&Parameter>> {
+    let mut buffers: Vec<Vec<&Parameter>> = Vec::new();
+    for chunk in chunks {
+        let first = buffers.len();
+        for parameter in chunk
+            .iter()
+            .filter(|parameter| wanted(parameter) && !is_buffer(&parameter.slot.name))
+        {
+            match buffers[first..]
+                .iter_mut()
+                .find(|buffer| buffer[0].dtype == parameter.dtype)
+            {
+                Some(buffer) => buffer.push(parameter),
+                None => buffers.push(vec![parameter]),
+            }
+        }
+    }
+    buffers.iter_mut().for_each(|buffer| buffer.reverse());
+    buffers
+}
+
+/// What ends a bucket.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Buckets {
+    elements: Option<u64>,
+    /// An embedding that two stages share has a bucket to itself.
+    shares_embedding: bool,
+}
+
+impl Buckets {
+    pub fn of(args: &Args, stage: u32, stages: u32) -> Self {
+        let replicas = u64::from(args.count("data_parallel_size").unwrap_or(1));
+        let elements = args
+            .get("ddp_bucket_size")
+            .count()
+            .unwrap_or((1_000_000 * replicas).max(40_000_000));
+        Self {
+            elements: Some(elements).filter(|_| stage == 0 && args.is_set("overlap_grad_reduce")),
+            shares_embedding: stages > 1
+                && args.flag("untie_embeddings_and_output_weights") == Some(false),
+        }
+    }
+
+    /// Where each parameter of a buffer starts once the buckets are joined, and where they end.
+    pub fn joined(&self, buffer: &[&Parameter]) -> (Vec<u64>, u64) {
+        let (mut starts, mut bucket, mut used) = (Vec::new(), 0u64, 0u64);
+        for parameter in buffer {
+            let is_alone =
+                self.shares_embedding && [EMBEDDING, HEAD].contains(&parameter.slot.name.as_str());
+            used = used.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
+            starts.push(bucket.saturating_add(used));
+            used = used.saturating_add(parameter.shape.elements());
+            if is_alone || self.elements.is_some_and(|limit| used >= limit) {
+                (bucket, used) = (bucket.saturating_add(used), 0);
+            }
+        }
+        (starts, bucket.saturating_add(used))
+    }
+}
+
+/// The bucket and start of each parameter, if they fill buckets of exactly these lengths.
+pub(crate) fn fit(buffer: &[&Parameter], lengths: &[u64]) -> Option<Vec<(usize, u64)>> {
+    let (mut places, mut bucket, mut used) = (Vec::new(), 0, 0u64);
+    for parameter in buffer {
+        used = used.checked_next_multiple_of(ALIGNMENT)?;
+        if used >= *lengths.get(bucket)? {
+            (bucket, used) = (bucket + 1, 0);
+        }
+        places.push((bucket, used));
+        used = used
+            .checked_add(parameter.shape.elements())
+            .filter(|&end| lengths.get(bucket).is_some_and(|&len| end <= len))?;
+    }
+    (bucket + 1 == lengths.len() && used == lengths[bucket]).then_some(places)
+}

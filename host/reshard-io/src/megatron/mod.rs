@@ -1,0 +1,141 @@
+//! How Megatron and MindSpeed-LLM name a model's tensors, cut them and pack them. Their readers
+//! and writers both ask this module.
+//!
+//! In between, a model is *whole*: each tensor is joined over its ranks and has the name that
+//! Megatron's local layers give it, with the numbers of its layer and expert in the whole model, as
+//! in `decoder.layers.3.mlp.experts.17.linear_fc1.weight`.
+
+pub(crate) mod flat;
+mod grid;
+pub(crate) mod names;
+pub(crate) mod optimizer;
+mod slot;
+
+pub(crate) use grid::{Grid, Holder};
+pub(crate) use names::Dialect;
+pub(crate) use slot::{Cut, Position, Slot};
+
+use crate::pickle::Value;
+
+pub(crate) const TRACKER: &str = "latest_checkpointed_iteration.txt";
+pub(crate) const RELEASE: &str = "release";
+pub(crate) const RANK_FILE: &str = "model_optim_rng.pt";
+pub(crate) const OPTIMIZER_FILE: &str = "distrib_optim.pt";
+pub(crate) const BACKEND_FILE: &str = "metadata.json";
+pub(crate) const COMMON_FILE: &str = "common.pt";
+/// A list of one dict, with the arguments and the run's progress. Every form is read into this entry.
+pub(crate) const COMMON_ENTRY: &str = "common_state/shard_0_1";
+pub(crate) const RNG_ENTRIES: &str = "rng_state/shard_";
+
+/// The arguments that say how a checkpoint is laid out or where it lies, and nothing about the run.
+pub(crate) const LAYOUT_ARGUMENTS: [&str; 23] = [
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "transformer_pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "num_layers_per_virtual_pipeline_stage",
+    "num_virtual_stages_per_pipeline_rank",
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "pipeline_model_parallel_layout",
+    "num_layer_list",
+    "noop_layers",
+    "schedules_method",
+    "moe_tp_extend_ep",
+    "mla_mm_split",
+    "moe_grouped_gemm",
+    "ckpt_format",
+    "use_dist_ckpt",
+    "no_save_rng",
+    "hf_path",
+    "load_dir",
+    "save_dir",
+];
+
+pub(crate) fn iteration_folder(iteration: u64) -> String {
+    format!("iter_{iteration:07}")
+}
+
+pub(crate) fn rng_entry(stage: u32, tp: u32, grid: &Grid) -> String {
+    format!("{RNG_ENTRIES}{stage}.{tp}_{}.{}", grid.pp, grid.tp)
+}
+
+/// The attributes of the trainer's `argparse.Namespace`.
+#[derive(Clone, Debug)]
+pub(crate) struct Args(pub Value);
+
+impl Args {
+    /// Those in a checkpoint's top dict.
+    pub fn of(common: &Value) -> Self {
+        Self(
+            Some(common.get("args").state().clone())
+                .filter(Value::is_dict)
+                .unwrap_or_else(Value::empty_dict),
+        )
+    }
+
+    pub fn get(&self, name: &str) -> &Value {
+        self.0.get(name)
+    }
+
+    /// `None` also for 0, which Megatron uses for "not given".
+    pub fn count(&self, name: &str) -> Option<u32> {
+        self.get(name)
+            .count()?
+            .try_into()
+            .ok()
+            .filter(|&count| count > 0)
+    }
+
+    pub fn flag(&self, name: &str) -> Option<bool> {
+        match self.get(name) {
+            Value::Bool(flag) => Some(*flag),
+            _ => None,
+        }
+    }
+
+    pub fn is_set(&self, name: &str) -> bool {
+        self.get(name).is_true()
+    }
+
+    /// MindSpeed-LLM's converter has only Hugging Face's name for them.
+    pub fn kv_heads(&self) -> Option<u32> {
+        let groups = self
+            .count("num_query_groups")
+            .filter(|_| self.flag("group_query_attention") != Some(false));
+        groups
+            .or(self.count("num_key_value_heads"))
+            .or(self.count("num_attention_heads"))
+    }
+
+    pub fn is_mindspeed(&self) -> bool {
+        [
+            "model_type_hf",
+            "num_layer_list",
+            "noop_layers",
+            "mla_mm_split",
+            "moe_tp_extend_ep",
+        ]
+        .iter()
+        .any(|own| self.0.named().any(|(name, _)| name == *own))
+    }
+
+    /// How many of `num_layers` are empty slots. MindSpeed's converter lists them in text, and its
+    /// trainer in a set.
+    pub fn empty_layers(&self) -> u32 {
+        let listed = self.get("noop_layers");
+        let in_text = listed.text().map(|text| {
+            text.split(',')
+                .filter(|slot| !slot.trim().is_empty())
+                .count()
+        });
+        in_text.unwrap_or(listed.items().len() + listed.argument(0).items().len()) as u32
+    }
+
+    pub fn layers(&self) -> Option<u32> {
+        self.count("num_layers")
+            .map(|slots| slots.saturating_sub(self.empty_layers()))
+    }
+}

@@ -1,0 +1,344 @@
+//! One tensor of one rank, and which parts of the whole model it holds.
+
+use std::collections::BTreeSet;
+
+use super::names::{self, EXPERTS, LAYERS, in_layer, numbered};
+use super::{Dialect, Grid, Holder};
+use crate::pickle::Array;
+use crate::view::{self, View, Views};
+
+/// How tensor parallelism cuts a tensor.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cut {
+    Copy,
+    Rows,
+    Columns,
+    /// The gate's rows and the up projection's, each on its own.
+    Halves,
+}
+
+impl Cut {
+    /// `None` for a tensor that is not known.
+    pub fn of(name: &str, dialect: &Dialect) -> Option<Self> {
+        let mut words = name.rsplit('.');
+        let (leaf, module) = (words.next()?, words.next()?);
+        Some(match (module, leaf) {
+            _ if leaf.starts_with("layer_norm_")
+                || module.ends_with("layernorm")
+                || module.ends_with("_norm") =>
+            {
+                Self::Copy
+            }
+            ("router" | "position_embeddings", _)
+            | ("shared_experts", "gate_weight")
+            | ("linear_proj" | "linear_fc2", "bias") => Self::Copy,
+            ("linear_qkv", _) if dialect.is_latent => Self::Copy,
+            ("linear_q_down_proj" | "linear_kv_down_proj", _) if dialect.transformer_engine => {
+                Self::Copy
+            }
+            ("linear_proj" | "linear_fc2", "weight") => Self::Columns,
+            ("linear_fc1", "weight" | "bias") if dialect.is_gated => Self::Halves,
+            (
+                "word_embeddings"
+                | "output_layer"
+                | "linear_qkv"
+                | "linear_fc1"
+                | "linear_q_proj"
+                | "linear_q_down_proj"
+                | "linear_kv_down_proj"
+                | "linear_q_up_proj"
+                | "linear_kv_up_proj"
+                | "linear_qk_nope"
+                | "linear_qk_rope"
+                | "linear_kv_nope"
+                | "linear_v",
+                "weight" | "bias",
+            ) => Self::Rows,
+            _ => return None,
+        })
+    }
+
+    /// For each box that rank `index` of `count` holds: the dimension, and which of how many equal
+    /// parts along it.
+    pub fn parts(self, index: u64, count: u64) -> Vec<(usize, u64, u64)> {
+        match self {
+            _ if count == 1 => Vec::new(),
+            Self::Copy => Vec::new(),
+            Self::Rows => vec![(0, index, count)],
+            Self::Columns => vec![(1, index, count)],
+            Self::Halves => vec![(0, index, 2 * count), (0, count + index, 2 * count)],
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Slot {
+    /// Its key in the rank's state dict.
+    pub name: String,
+    /// The whole tensor that it is a part of, or if it is packed, those of all the rank's experts.
+    pub wholes: Vec<String>,
+    pub is_expert: bool,
+    /// Whether it is `weight1` or `weight2`, which hold each expert's transpose, one after another.
+    packed: Option<u8>,
+    parts: Vec<(usize, u64, u64)>,
+}
+
+impl Slot {
+    /// The rank's tensor, from the whole model's.
+    pub fn take(&self, whole: &Views) -> Result<Array, String> {
+        let local = |name: &String| {
+            let view = whole
+                .get(name)
+                .ok_or_else(|| format!("tensor {name:?} is missing"))?;
+            let parts = self
+                .parts
+                .iter()
+                .map(|&(dim, index, count)| view.part(dim, index, count));
+            let parts = parts
+                .collect::<Result<Vec<_>, _>>()
+                .map_err(|problem| format!("tensor {name:?}: {problem}"))?;
+            if parts.is_empty() {
+                Ok(view.clone())
+            } else {
+                View::concat(&parts)
+            }
+        };
+        let mut parts = self
+            .wholes
+            .iter()
+            .map(local)
+            .collect::<Result<Vec<_>, _>>()?;
+        let (dtype, mut shape) = (parts[0].dtype, parts[0].shape);
+        if let Some(which) = self.packed {
+            let (&[outputs, inputs], true) = (
+                &shape[..],
+                parts
+                    .iter()
+                    .all(|part| (part.dtype, part.shape) == (dtype, shape)),
+            ) else {
+                return Err(format!(
+                    "the experts of {:?} are not alike matrices",
+                    self.name
+                ));
+            };
+            let experts = parts.len() as u64;
+            shape = view::shape(&if which == 1 {
+                [inputs, experts * outputs]
+            } else {
+                [experts * inputs, outputs]
+            })?;
+            parts = parts.iter().map(View::transposed).collect();
+        }
+        Ok(Array {
+            dtype,
+            shape,
+            parts,
+            is_complex: false,
+        })
+    }
+
+    /// What the rank's tensor, which has this shape or is flattened, holds of each whole one.
+    pub fn give(&self, stored: &View, shape: &[u64]) -> Result<Vec<(String, View)>, String> {
+        let experts = self.wholes.len() as u64;
+        let locals = match (self.packed, shape) {
+            (None, _) => vec![stored.reshaped(shape)?],
+            (Some(which), &[rows, columns]) => {
+                let each = if which == 1 {
+                    [experts, rows, columns / experts]
+                } else {
+                    [experts, rows / experts, columns]
+                };
+                stored
+                    .reshaped(&each)?
+                    .unstack()?
+                    .iter()
+                    .map(View::transposed)
+                    .collect()
+            }
+            _ => return Err(format!("{shape:?} is not a matrix")),
+        };
+        let widened = |local: View| {
+            let boxes = (0..).zip(&self.parts).map(|(own, &(dim, index, count))| {
+                local
+                    .part(dim, own, self.parts.len() as u64)?
+                    .as_part(dim, index, count)
+            });
+            let mut boxes = boxes.collect::<Result<Vec<_>, _>>()?.into_iter();
+            let mut whole = boxes.next().unwrap_or(local);
+            boxes
+                .try_for_each(|other| whole.merge(other))
+                .map(|()| whole)
+        };
+        self.wholes
+            .iter()
+            .zip(locals)
+            .map(|(name, local)| Ok((name.clone(), widened(local)?)))
+            .collect()
+    }
+}
+
+/// Where a rank stands.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Position {
+    pub grid: Grid,
+    pub holder: Holder,
+    pub dialect: Dialect,
+    /// In each layer of the whole model.
+    pub experts: u32,
+}
+
+impl Position {
+    fn own_experts(&self) -> Result<std::ops::Range<u32>, String> {
+        /// Far above any model.
+        const MAX_EXPERTS: u32 = 1 << 16;
+        let (experts, owners) = (self.experts, self.grid.owners());
+        if !(1..=MAX_EXPERTS).contains(&experts) || !experts.is_multiple_of(owners) {
+            return Err(format!(
+                "{experts} experts cannot be dealt evenly to {owners} ranks"
+            ));
+        }
+        let each = experts / owners;
+        Ok(self.holder.owner * each..(self.holder.owner + 1) * each)
+    }
+
+    /// The slot with a key of the rank's state dict. `layer` is the number in the whole model of the
+    /// layer that the key is in. A tensor that is not known is taken for a copy.
+    pub fn slot(&self, name: &str, layer: u32) -> Result<Slot, String> {
+        let (mut packed, mut wholes) = (None, vec![name.to_owned()]);
+        let part = numbered(name, LAYERS).map(|(_, part)| part);
+        let in_experts = part.and_then(|part| part.strip_prefix(EXPERTS));
+        if let Some(rest) = in_experts {
+            let own = self.own_experts()?;
+            let whole =
+                |expert: u32, rest: &str| in_layer(layer, &format!("{EXPERTS}{expert}.{rest}"));
+            let stem = rest.trim_end_matches(|letter: char| letter.is_ascii_digit());
+            let suffixed = rest[stem.len()..].parse().ok().map(|local| (local, stem));
+            wholes = match numbered(rest, "local_experts.").or(suffixed) {
+                Some((which @ (1 | 2), "weight")) => {
+                    packed = Some(which as u8);
+                    own.map(|expert| whole(expert, &format!("linear_fc{which}.weight")))
+                        .collect()
+                }
+                Some((local, rest)) if (local as usize) < own.len() => {
+                    vec![whole(own.start + local, rest)]
+                }
+                _ => {
+                    return Err(format!(
+                        "tensor {name:?} is not one of a rank's {} experts",
+                        own.len()
+                    ));
+                }
+            };
+        } else if let Some(part) = part {
+            wholes = vec![in_layer(layer, &names::unfused(part))];
+        }
+        let is_expert = in_experts.is_some();
+        let (index, count) = if is_expert {
+            (self.holder.etp, self.grid.etp)
+        } else {
+            (self.holder.tp, self.grid.tp)
+        };
+        let parts = Cut::of(&wholes[0], &self.dialect)
+            .unwrap_or(Cut::Copy)
+            .parts(index.into(), count.into());
+        Ok(Slot {
+            name: name.into(),
+            wholes,
+            is_expert,
+            packed,
+            parts,
+        })
+    }
+
+    /// The slots of one layer, in the order in which the trainer registers them. `modules` is that
+    /// order, and `local` the layer's number on its stage.
+    pub fn layer(
+        &self,
+        whole: &Views,
+        layer: u32,
+        local: u32,
+        modules: &[&str],
+    ) -> Result<Vec<Slot>, String> {
+        let prefix = in_layer(layer, "");
+        let all = whole
+            .range(prefix.clone()..)
+            .map_while(|(name, _)| name.strip_prefix(&prefix));
+        let (routed, dense): (Vec<_>, Vec<_>) = all.partition(|part| part.starts_with(EXPERTS));
+        let mut parts = Vec::from_iter(
+            dense
+                .iter()
+                .map(|part| self.dialect.spelled(part, !routed.is_empty(), false)),
+        );
+        let module = |part: &str| {
+            modules
+                .iter()
+                .position(|&known| known == names::module_of(part))
+                .unwrap_or(modules.len())
+        };
+        parts.sort_by_key(|part| names::order_in_module(part));
+        if !routed.is_empty() {
+            parts.extend(self.expert_parts(&routed)?);
+        }
+        parts.sort_by_key(|part| module(part));
+        parts
+            .iter()
+            .map(|part| self.slot(&in_layer(local, part), layer))
+            .collect()
+    }
+
+    fn expert_parts(&self, routed: &[&str]) -> Result<Vec<String>, String> {
+        let kinds = BTreeSet::from_iter(
+            routed
+                .iter()
+                .filter_map(|part| Some(numbered(part, EXPERTS)?.1)),
+        );
+        let mut kinds = Vec::from_iter(kinds);
+        kinds.sort_by_key(|kind| (names::module_of(kind), names::order_in_module(kind)));
+        let own = 0..self.own_experts()?.len();
+        if !self.dialect.grouped_gemm {
+            return Ok(own
+                .flat_map(|local| {
+                    kinds
+                        .iter()
+                        .map(move |kind| format!("{EXPERTS}local_experts.{local}.{kind}"))
+                })
+                .collect());
+        }
+        if kinds != ["linear_fc1.weight", "linear_fc2.weight"] {
+            return Err("experts with a bias cannot be stored for a grouped product".into());
+        }
+        Ok(
+            if self.dialect.transformer_engine && !self.dialect.is_mindspeed {
+                kinds
+                    .iter()
+                    .flat_map(|kind| {
+                        own.clone()
+                            .map(move |local| format!("{EXPERTS}{kind}{local}"))
+                    })
+                    .collect()
+            } else {
+                vec![format!("{EXPERTS}weight1"), format!("{EXPERTS}weight2")]
+            },
+        )
+    }
+
+    /// The slots before the layers, and those after them.
+    pub fn ends(&self, whole: &Views) -> Result<[Vec<Slot>; 2], String> {
+        let mut outside = Vec::from_iter(whole.keys().filter(|name| !name.starts_with(LAYERS)));
+        outside.sort_by_key(|name| {
+            (
+                *name != names::EMBEDDING,
+                names::module_of(name),
+                names::order_in_module(name),
+            )
+        });
+        let slots = outside
+            .iter()
+            .map(|name| self.slot(name, 0))
+            .collect::<Result<Vec<_>, _>>()?;
+        let (first, last) = slots
+            .into_iter()
+            .partition(|slot| slot.name.starts_with("embedding."));
+        Ok([first, last])
+    }
+}

@@ -1,0 +1,387 @@
+//! Writing a native PyTorch distributed checkpoint: `.distcp` files, and the `.metadata` that lists them.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use shardwright_reshard_math::{Region, Shape};
+
+use super::super::OutputFile;
+use super::super::archive::{Archive, Sink};
+use super::super::output::{FileWriter, Output, Target};
+use crate::Checkpoint;
+use crate::checkpoint::Buffers;
+use crate::checkpoint::state::Entry;
+use crate::error::{At, Error, Result};
+use crate::formats::state_file;
+use crate::formats::torch_tensor::TorchType;
+use crate::pickle::{Array, Pickler, Value};
+
+const MODULE: &str = "torch.distributed.checkpoint.metadata";
+/// A rank's data is spread over files of about this size, so that threads and processes can share it.
+const FILE_BYTES: u64 = 512 << 20;
+
+/// A chunk of a tensor, or an entry.
+#[derive(Debug)]
+struct Item {
+    /// Its place among the checkpoint's tensors, or with no box, among its entries.
+    number: u32,
+    /// The start and then the size.
+    place: Option<Box<[u64]>>,
+    offset: u64,
+    len: u64,
+}
+
+impl Item {
+    fn region(&self) -> Option<Region> {
+        let (start, size) = self
+            .place
+            .as_ref()
+            .map(|place| place.split_at(place.len() / 2))?;
+        Region::new(start, size).ok()
+    }
+}
+
+#[derive(Debug)]
+struct DataFile {
+    summary: OutputFile,
+    name: String,
+    items: Vec<Item>,
+}
+
+/// Where each chunk and entry of a checkpoint goes.
+#[derive(Debug)]
+pub(super) struct Native {
+    /// Empty, or a subfolder and a slash.
+    folder: String,
+    by_rank: BTreeMap<u32, Vec<DataFile>>,
+    entries: Vec<String>,
+    /// Megatron's names are flat, and it stores no nesting.
+    is_nested: bool,
+}
+
+fn kind_of(checkpoint: &Checkpoint, tensor: usize) -> Result<TorchType> {
+    let info = &checkpoint.tensors[tensor].info;
+    let kind = TorchType::of(info.dtype, checkpoint.state.complex.contains(info.name()));
+    kind.ok_or_else(|| Error::tensor(info.name(), format!("PyTorch has no type {}", info.dtype)))
+}
+
+fn chunk_archive(checkpoint: &Checkpoint, tensor: usize, region: &Region) -> Result<Archive> {
+    let kind = kind_of(checkpoint, tensor)?;
+    let array = Array {
+        dtype: kind.dtype,
+        shape: *region.size(),
+        parts: Vec::new(),
+        is_complex: kind.is_complex(),
+    };
+    Archive::new(&array.into())
+        .map_err(|error| Error::tensor(checkpoint.tensors[tensor].info.name(), error))
+}
+
+fn entry_archive(checkpoint: &Checkpoint, name: &str, value: &Value) -> Result<Archive> {
+    Archive::new(value)
+        .map_err(|error| Error::invalid(checkpoint.path(), format!("entry {name:?}: {error}")))
+}
+
+impl Native {
+    /// `chunks` gives the boxes that tile a tensor, each with the rank that would have saved it.
+    pub fn new(
+        checkpoint: &Checkpoint,
+        folder: &str,
+        is_nested: bool,
+        chunks: impl Fn(usize) -> Result<Vec<(u32, Region)>>,
+    ) -> Result<Self> {
+        let entries = checkpoint.entries().map(str::to_owned).collect();
+        let mut plan = Self {
+            folder: folder.into(),
+            by_rank: BTreeMap::new(),
+            entries,
+            is_nested,
+        };
+        for tensor in 0..checkpoint.tensors.len() {
+            let mut last: Option<(Shape, u64, u64)> = None;
+            for (rank, region) in chunks(tensor)? {
+                let (_, len, bytes) = match last {
+                    Some(known @ (size, ..)) if size == *region.size() => known,
+                    _ => chunk_archive(checkpoint, tensor, &region)
+                        .map(|archive| (*region.size(), archive.len(), archive.data_bytes()))?,
+                };
+                last = Some((*region.size(), len, bytes));
+                let file = plan.add(
+                    rank,
+                    tensor,
+                    Some([region.start(), region.size()].concat().into()),
+                    len,
+                )?;
+                file.bytes += bytes;
+                file.transfers += checkpoint.pieces_in(&checkpoint.tensors[tensor], &region) as u64;
+            }
+        }
+        for (number, (name, entry)) in checkpoint.state.entries.iter().enumerate() {
+            let len = match entry {
+                Entry::Stored { len, .. } => *len,
+                Entry::Parsed(value) => entry_archive(checkpoint, name, value)?.len(),
+            };
+            plan.add(0, number, None, len)?;
+        }
+        Ok(plan)
+    }
+
+    fn add(
+        &mut self,
+        rank: u32,
+        number: usize,
+        place: Option<Box<[u64]>>,
+        len: u64,
+    ) -> Result<&mut OutputFile> {
+        let files = self.by_rank.entry(rank).or_default();
+        let end = |file: &DataFile| file.items.last().map_or(0, |item| item.offset + item.len);
+        if files.last().is_none_or(|file| end(file) >= FILE_BYTES) {
+            let name = format!("__{rank}_{}.distcp", files.len());
+            files.push(DataFile {
+                summary: OutputFile::named(format!("{}{name}", self.folder), Some(rank)),
+                name,
+                items: Vec::new(),
+            });
+        }
+        let file = files.last_mut().expect("one was pushed");
+        let is_new = place.is_some()
+            && file
+                .items
+                .last()
+                .is_none_or(|last| last.number != number as u32);
+        file.summary.tensors += u64::from(is_new);
+        file.items.push(Item {
+            number: number as u32,
+            place,
+            offset: end(file),
+            len,
+        });
+        Ok(&mut file.summary)
+    }
+
+    fn data_files(&self) -> impl Iterator<Item = &DataFile> {
+        self.by_rank.values().flatten()
+    }
+
+    pub fn files(&self) -> Vec<OutputFile> {
+        self.data_files().map(|file| file.summary.clone()).collect()
+    }
+
+    pub fn add_to<'a>(&'a self, checkpoint: &'a Checkpoint, output: &mut Output<'a>) {
+        for file in self.data_files() {
+            output.add_large(&file.summary.name, move |_| {
+                Ok(Writer {
+                    checkpoint,
+                    entries: &self.entries,
+                    items: &file.items,
+                })
+            });
+        }
+        output.add_small(&format!("{}.metadata", self.folder), move |target| {
+            self.write_metadata(checkpoint, target)
+        });
+    }
+
+    /// It is written a chunk at a time, since it may list millions.
+    fn write_metadata(&self, checkpoint: &Checkpoint, target: &Target) -> Result<()> {
+        let kinds = (0..checkpoint.tensors.len())
+            .map(|tensor| kind_of(checkpoint, tensor))
+            .collect::<Result<Vec<_>>>()?;
+        let mut items = Vec::from_iter(
+            self.data_files()
+                .flat_map(|file| file.items.iter().map(move |item| (file, item))),
+        );
+        items.sort_by_key(|(_, item)| (item.place.is_none(), item.number));
+        let groups = || {
+            items.chunk_by(|(_, a), (_, b)| {
+                (a.place.is_none(), a.number) == (b.place.is_none(), b.number)
+            })
+        };
+        let name_of = |item: &Item| match item.place {
+            Some(_) => checkpoint.tensors[item.number as usize].info.name(),
+            None => &self.entries[item.number as usize],
+        };
+        let object = |class: &str, fields: Vec<(&str, Value)>| {
+            Value::instance(MODULE, class, Value::dict(fields))
+        };
+        let size = |item: &Item, dims: &[u64]| {
+            Value::call(
+                "torch",
+                "Size",
+                [Value::of_counts(&kinds[item.number as usize].packed(dims))],
+            )
+        };
+        let describe = |group: &[(&DataFile, &Item)]| {
+            let first = group[0].1;
+            if first.place.is_none() {
+                return Value::instance(MODULE, "BytesStorageMetadata", Value::None);
+            }
+            let layout = Value::call(
+                "torch.serialization",
+                "_get_layout",
+                ["torch.strided".into()],
+            );
+            let contiguous = Value::call(MODULE, "_MEM_FORMAT_ENCODING", [Value::Int(0)]);
+            let properties = Value::tuple([
+                kinds[first.number as usize].global(),
+                layout,
+                false.into(),
+                contiguous,
+                false.into(),
+            ]);
+            let chunks = group.iter().filter_map(|(_, item)| item.region());
+            let chunks = chunks.map(|region| {
+                object(
+                    "ChunkStorageMetadata",
+                    vec![
+                        ("offsets", size(first, region.start())),
+                        ("sizes", size(first, region.size())),
+                    ],
+                )
+            });
+            object(
+                "TensorStorageMetadata",
+                vec![
+                    (
+                        "properties",
+                        Value::instance(MODULE, "TensorProperties", properties),
+                    ),
+                    (
+                        "size",
+                        size(
+                            first,
+                            checkpoint.tensors[first.number as usize].info.shape(),
+                        ),
+                    ),
+                    ("chunks", Value::list(chunks)),
+                ],
+            )
+        };
+        let write = || {
+            let no_tensors =
+                |_: &Arc<Array>| Err(io::Error::other("a key of the state dict is a tensor"));
+            let mut out =
+                Pickler::new(BufWriter::with_capacity(1 << 16, &target.file), no_tensors)?;
+            out.push(&Value::instance(MODULE, "Metadata", Value::None))?;
+            out.push(&Value::dict([
+                ("planner_data", Value::None),
+                ("storage_meta", Value::None),
+                ("version", "1.0.0".into()),
+            ]))?;
+            let mut attribute = |name: &str, pairs: &mut dyn Iterator<Item = (Value, Value)>| {
+                out.push(&name.into())?;
+                out.push(&Value::empty_dict())?;
+                for (key, value) in pairs {
+                    out.push(&key)?;
+                    out.push(&value)?;
+                    out.set_item()?;
+                }
+                out.set_item()
+            };
+            attribute(
+                "state_dict_metadata",
+                &mut groups().map(|group| (name_of(group[0].1).into(), describe(group))),
+            )?;
+            let keys = |name: &str| {
+                checkpoint
+                    .state
+                    .nesting
+                    .get(name)
+                    .cloned()
+                    .unwrap_or_else(|| Value::tuple([name.into()]))
+            };
+            if self.is_nested {
+                attribute(
+                    "planner_data",
+                    &mut groups()
+                        .map(|group| name_of(group[0].1))
+                        .map(|name| (name.into(), keys(name))),
+                )?;
+            }
+            let numbered = groups().flat_map(|group| (0u64..).zip(group));
+            attribute(
+                "storage_data",
+                &mut numbered.map(|(index, (file, item))| {
+                    let (index, offset) =
+                        item.region().map_or((Value::None, Value::None), |region| {
+                            (index.into(), size(item, region.start()))
+                        });
+                    let place = Value::dict([
+                        ("relative_path", file.name.as_str().into()),
+                        ("offset", item.offset.into()),
+                        ("length", item.len.into()),
+                    ]);
+                    let key = object(
+                        "MetadataIndex",
+                        vec![
+                            ("fqn", name_of(item).into()),
+                            ("index", index),
+                            ("offset", offset),
+                        ],
+                    );
+                    (
+                        key,
+                        Value::instance(
+                            "torch.distributed.checkpoint.filesystem",
+                            "_StorageInfo",
+                            place,
+                        ),
+                    )
+                }),
+            )?;
+            out.set_state()?;
+            out.finish()?.flush()
+        };
+        write().at(&target.path)
+    }
+}
+
+struct Writer<'a> {
+    checkpoint: &'a Checkpoint,
+    entries: &'a [String],
+    items: &'a [Item],
+}
+
+impl FileWriter for Writer<'_> {
+    fn jobs(&self) -> usize {
+        self.items.len()
+    }
+
+    fn run(&self, target: &Target, job: usize, buffers: &mut Buffers) -> Result<u64> {
+        let (checkpoint, item) = (self.checkpoint, &self.items[job]);
+        if let Some(region) = item.region() {
+            let archive = chunk_archive(checkpoint, item.number as usize, &region)?;
+            let mut sink = Sink::new(target, item.offset + archive.data(0).0);
+            checkpoint.stream_region(
+                &checkpoint.tensors[item.number as usize],
+                &region,
+                buffers,
+                |bytes| sink.write(bytes),
+            )?;
+            let crc = sink.crc();
+            return archive
+                .write_frames(target, item.offset, |_| crc)
+                .map(|()| archive.data_bytes());
+        }
+        let name = &self.entries[item.number as usize];
+        match checkpoint.state.entries[name] {
+            Entry::Parsed(ref value) => entry_archive(checkpoint, name, value)?.write(
+                checkpoint,
+                target,
+                item.offset,
+                buffers,
+            )?,
+            Entry::Stored { file, offset, len } => {
+                let mut sink = Sink::new(target, item.offset);
+                checkpoint.stream(
+                    name,
+                    state_file::bytes(file, offset, len),
+                    buffers,
+                    |bytes| sink.write(bytes),
+                )?;
+            }
+        }
+        Ok(0)
+    }
+}

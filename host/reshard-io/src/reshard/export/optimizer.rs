@@ -1,0 +1,201 @@
+//! The state dicts that Megatron's optimizers load.
+
+use super::job::Job;
+use crate::Dtype;
+use crate::checkpoint::state::{MASTER, Optimizer, STEP};
+use crate::formats::torch_tensor::TorchType;
+use crate::megatron::flat::{self, Buckets, Parameter};
+use crate::megatron::names::{EMBEDDING, is_buffer};
+use crate::megatron::optimizer::{is_decayed, is_for_experts};
+use crate::pickle::{Array, Value};
+use crate::view::{self, View};
+
+impl Job {
+    /// Experts have an optimizer of their own if they lie otherwise than the dense layers.
+    pub fn optimizers(&self) -> usize {
+        1 + usize::from(self.experts > 0 && (self.grid.ep > 1 || self.grid.etp != self.grid.tp))
+    }
+
+    fn is_mixed_precision(&self) -> bool {
+        self.weights[EMBEDDING].dtype != Dtype::F32
+    }
+
+    /// The name that a state has in the files, or `None` for f32 weights that are the model's own.
+    pub fn state_name<'a>(&self, optimizer: &Optimizer, state: &'a str) -> Option<&'a str> {
+        match state {
+            MASTER if optimizer.is_distributed => Some("param"),
+            MASTER => self.is_mixed_precision().then_some("fp32_param"),
+            other => Some(other),
+        }
+    }
+
+    fn step_tensor(&self) -> Value {
+        View::constant(
+            Dtype::F32,
+            view::shape(&[]).expect("a scalar"),
+            (self.steps as f32).to_bits().into(),
+        )
+        .into()
+    }
+
+    /// The groups of the optimizer with this number, without their members.
+    fn groups(&self, optimizer: &Optimizer, number: usize) -> Vec<Value> {
+        let of = |experts: bool| {
+            Vec::from_iter(
+                optimizer
+                    .groups
+                    .iter()
+                    .filter(|group| is_for_experts(group) == experts)
+                    .cloned(),
+            )
+        };
+        let mut groups = of(number == 1);
+        if groups.is_empty() {
+            groups = Vec::from_iter(of(false).into_iter().find(is_decayed));
+            groups
+                .iter_mut()
+                .for_each(|group| group.set("is_expert_parallel", true));
+        }
+        // Fused optimizers count their steps in the groups, and so does the distributed one's file.
+        let counts_steps = |group: &&mut Value| {
+            group.get(STEP).is_none()
+                && (optimizer.is_distributed || self.dialect.transformer_engine)
+        };
+        groups
+            .iter_mut()
+            .filter(counts_steps)
+            .for_each(|group| group.set(STEP, self.steps as u64));
+        groups
+    }
+
+    /// Puts PyTorch's state dict into that of Megatron's wrapper, if there is one.
+    fn wrapped(&self, optimizer: &Optimizer, inner: Value) -> Value {
+        if !optimizer.is_distributed && !self.is_mixed_precision() {
+            return inner;
+        }
+        let scaler =
+            Some(("grad_scaler", optimizer.scaler.clone())).filter(|(_, scaler)| !scaler.is_none());
+        Value::dict([("optimizer", inner)].into_iter().chain(scaler))
+    }
+
+    /// What `torch_dist` has beside the optimizer's tensors.
+    pub fn common_optimizer(&self, optimizer: &Optimizer) -> Value {
+        let one = |number| {
+            let mut inner =
+                Value::dict([("param_groups", Value::list(self.groups(optimizer, number)))]);
+            if !optimizer.is_distributed && !self.dialect.transformer_engine {
+                inner.set("state", Value::dict([("common_step", self.step_tensor())]));
+            }
+            let mut saved = self.wrapped(optimizer, inner);
+            if optimizer.is_distributed {
+                saved.set("param_state_sharding_type", "fully_reshardable");
+            }
+            saved
+        };
+        if self.optimizers() == 1 {
+            one(0)
+        } else {
+            Value::dict([(0u64, one(0)), (1, one(1))])
+        }
+    }
+
+    fn chain(
+        &self,
+        one: impl Fn(usize, &dyn Fn(&Parameter) -> bool) -> Result<Value, String>,
+    ) -> Result<Value, String> {
+        if self.optimizers() == 1 {
+            return one(0, &|_| true);
+        }
+        Ok(Value::list([
+            one(0, &|parameter| !parameter.slot.is_expert)?,
+            one(1, &|parameter| parameter.slot.is_expert)?,
+        ]))
+    }
+
+    /// What a rank's file of the legacy form has under `optimizer`.
+    pub fn rank_optimizer(
+        &self,
+        optimizer: &Optimizer,
+        chunks: &[Vec<Parameter>],
+    ) -> Result<Value, String> {
+        self.chain(|number, wanted| {
+            let mut groups = self.groups(optimizer, number);
+            if optimizer.is_distributed {
+                return Ok(self.wrapped(optimizer, Value::dict([("param_groups", Value::list(groups))])));
+            }
+            if groups.iter().filter(|group| is_decayed(group)).count() > 1 {
+                return Err("the optimizer has groups besides Megatron's usual ones, whose members are not known".into());
+            }
+            let (mut states, mut masters) = (Vec::new(), Vec::new());
+            for group in &mut groups {
+                let belongs = |parameter: &&Parameter| wanted(parameter) && !is_buffer(&parameter.slot.name) && parameter.is_decayed() == is_decayed(group);
+                let (first, mut own_masters) = (states.len() as u64, Vec::new());
+                for parameter in chunks.iter().flatten().filter(belongs) {
+                    let mut state = Value::dict((!self.dialect.transformer_engine).then(|| (STEP, self.step_tensor())));
+                    for (name, views) in &optimizer.states {
+                        let array = Value::from(parameter.slot.take(views)?);
+                        if name == MASTER { own_masters.push(array) } else { state.set(name, array) }
+                    }
+                    states.push((states.len() as u64, state));
+                }
+                group.set("params", Value::list((first..states.len() as u64).map(Value::from)));
+                masters.push(Value::list(own_masters));
+            }
+            let mut saved = self.wrapped(optimizer, Value::dict([("state", Value::dict(states)), ("param_groups", Value::list(groups))]));
+            if self.is_mixed_precision() {
+                saved.set("fp32_from_fp16_params", Value::list(masters));
+            }
+            Ok(saved)
+        })
+    }
+
+    /// The distributed optimizer's own file. `is_first` says, for each optimizer, whether the rank
+    /// is the first of those that share its buffers.
+    pub fn flat_buffers(
+        &self,
+        optimizer: &Optimizer,
+        chunks: &[Vec<Parameter>],
+        stage: u32,
+        is_first: [bool; 2],
+    ) -> Result<Value, String> {
+        let buckets = Buckets::of(&self.args, stage, self.grid.pp);
+        let global = |dtype| {
+            TorchType::of(dtype, false)
+                .map(TorchType::global)
+                .unwrap_or_default()
+        };
+        self.chain(|number, wanted| {
+            if !is_first[number] {
+                return Ok(Value::None);
+            }
+            let mut saved = vec![(Value::from("buckets_coalesced"), true.into())];
+            for (index, buffer) in (0u64..).zip(flat::buffers(chunks, wanted)) {
+                let ((starts, len), dtype) = (buckets.joined(&buffer), buffer[0].dtype);
+                let mut vectors = Value::dict([("numel_unpadded", len.into())]);
+                for (state, views) in &optimizer.states {
+                    let (mut parts, mut end) = (Vec::new(), 0);
+                    for (parameter, &start) in buffer.iter().zip(&starts) {
+                        parts.push(View::constant(Dtype::F32, view::shape(&[start - end])?, 0));
+                        parts.append(&mut parameter.slot.take(views)?.parts);
+                        end = start + parameter.shape.elements();
+                    }
+                    let vector = Array {
+                        dtype: Dtype::F32,
+                        shape: view::shape(&[len])?,
+                        parts,
+                        is_complex: false,
+                    };
+                    vectors.set(self.state_name(optimizer, state).unwrap_or(state), vector);
+                }
+                let sums_in_f32 = self.args.is_set("accumulate_allreduce_grads_in_fp32")
+                    || (dtype == Dtype::Bf16 && !self.args.is_set("grad_reduce_in_bf16"));
+                let types = Value::tuple([
+                    global(dtype),
+                    global(if sums_in_f32 { Dtype::F32 } else { dtype }),
+                ]);
+                saved.push((index.into(), Value::dict([(types, vectors)])));
+            }
+            Ok(Value::dict(saved))
+        })
+    }
+}

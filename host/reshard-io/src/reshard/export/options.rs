@@ -1,0 +1,80 @@
+//! Which trainer to write for, and how.
+
+use crate::Selection;
+
+/// A form that a trainer loads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Trainer {
+    /// Megatron's `torch_dist`.
+    Megatron,
+    /// Megatron's `--ckpt-format torch`.
+    MegatronLegacy,
+    /// MindSpeed-LLM's rank files, as its converter writes them.
+    Mindspeed,
+    /// A native PyTorch distributed checkpoint, as FSDP2 jobs load it.
+    Dcp,
+}
+
+/// What becomes of the optimizer's state.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum OptimizerForm {
+    /// It is kept, for the kind of optimizer that saved it. Another trainer's goes to Megatron's
+    /// distributed optimizer.
+    #[default]
+    Same,
+    /// For a Megatron job with `--use-distributed-optimizer`.
+    Distributed,
+    /// For one without.
+    Plain,
+    /// It is left out.
+    None,
+}
+
+/// How to write a checkpoint for a trainer. The degrees are in [`ReshardOptions`](crate::ReshardOptions).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct ExportOptions {
+    /// The form to write.
+    pub trainer: Trainer,
+    /// Which tensors to take, and their type. Megatron's forms can only skip some.
+    pub selection: Selection,
+    /// What becomes of the optimizer's state.
+    pub optimizer: OptimizerForm,
+    /// Whether norms have Transformer Engine's names. By default they do if the source's job used it.
+    pub transformer_engine: Option<bool>,
+    /// Whether a rank's experts are stored for one grouped product. By default they are for
+    /// MindSpeed-LLM, and under Transformer Engine if the source's were.
+    pub grouped_gemm: Option<bool>,
+    /// The vocabulary is padded to a multiple of this times `tp`: by default 128 for Megatron, and
+    /// 1 for MindSpeed-LLM.
+    pub vocab_multiple: Option<u64>,
+    /// Has `torch_dist` number its layers even if they are alike, as a job does whose
+    /// `--moe-layer-freq` is a list.
+    pub numbered_layers: bool,
+    /// MindSpeed-LLM's empty slots among the layers.
+    pub noop_layers: Vec<u32>,
+    /// For [`Trainer::Dcp`], the dotted key to put the model under, such as `app.model`.
+    pub model_key: Option<String>,
+    /// The same for an optimizer that has no key yet; `optimizer` by default.
+    pub optimizer_key: Option<String>,
+}
+
+impl ExportOptions {
+    /// The defaults for a trainer.
+    pub fn new(trainer: Trainer) -> Self {
+        Self {
+            trainer,
+            selection: Selection::default(),
+            optimizer: OptimizerForm::default(),
+            transformer_engine: None,
+            grouped_gemm: None,
+            vocab_multiple: None,
+            numbered_layers: false,
+            noop_layers: Vec::new(),
+            model_key: None,
+            optimizer_key: None,
+        }
+    }
+}

@@ -1,0 +1,365 @@
+//! Writing for trainers. The real ones load these forms in `cargo xtask interop`.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::Path;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+use shardwright_config_io::ModelConfig;
+use shardwright_reshard_io::{
+    Checkpoint, Comparison, Dtype, Error, ExpertStorage, Export, ExportOptions, OptimizerForm,
+    Processes, Trainer, model_tensors,
+};
+use tempfile::TempDir;
+
+use crate::support::{self, degrees, edit, names, refused};
+use crate::trainers::{compare, expected, listing, open, sample, samples_with, writable_copy};
+
+const MEGATRONS: [Trainer; 3] = [
+    Trainer::Megatron,
+    Trainer::MegatronLegacy,
+    Trainer::Mindspeed,
+];
+
+fn export_with(
+    source: &Checkpoint,
+    options: &ExportOptions,
+    words: &str,
+) -> Result<(Checkpoint, TempDir), Error> {
+    let folder = TempDir::new().unwrap();
+    Export::new(source, &folder, options, &degrees(words))?.write(|_| {})?;
+    Ok((Checkpoint::open(&folder).unwrap(), folder))
+}
+
+/// With the padding of the samples.
+fn export(
+    source: &Checkpoint,
+    trainer: Trainer,
+    words: &str,
+) -> Result<(Checkpoint, TempDir), Error> {
+    let mut options = ExportOptions::new(trainer);
+    options.vocab_multiple = Some(8).filter(|_| trainer != Trainer::Mindspeed);
+    export_with(source, &options, words)
+}
+
+/// Every file below a folder, with its bytes.
+fn contents(folder: &Path) -> Vec<(String, Vec<u8>)> {
+    let of_entry = |name: String| match fs::read(folder.join(&name)) {
+        Ok(bytes) => vec![(name, bytes)],
+        Err(_) => contents(&folder.join(&name))
+            .into_iter()
+            .map(|(inner, bytes)| (format!("{name}/{inner}"), bytes))
+            .collect(),
+    };
+    names(folder).into_iter().flat_map(of_entry).collect()
+}
+
+#[test]
+fn every_sample_survives_each_form_that_can_hold_it() {
+    for name in samples_with("hf.txt") {
+        let source = open(&name);
+        let (written, _folder) = export(&source, Trainer::Dcp, "fsdp 3").unwrap();
+        assert_eq!(
+            listing(&written.as_hf().unwrap()),
+            expected(&name, "hf.txt"),
+            "{name}"
+        );
+        for trainer in MEGATRONS {
+            let written = export(&source, trainer, "tp 2");
+            if ["gemma", "glm", "gpt_oss", "qwen3_next", "qwen3_vl"]
+                .iter()
+                .any(|family| name.contains(family))
+            {
+                refused(written, &["Megatron's names are not mapped for model type"]);
+            } else {
+                assert_eq!(
+                    listing(&written.unwrap().0.as_hf().unwrap()),
+                    expected(&name, "hf.txt"),
+                    "{name} {trainer:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_state_dict_keeps_its_names_and_entries() {
+    for name in [
+        "dcp-appstate",
+        "dcp-accelerate",
+        "torchtitan-llama3",
+        "verl-fsdp2",
+        "deepspeed-zero3",
+        "torch-pt-views",
+        "dcp-unusual",
+    ] {
+        let source = open(name);
+        let (written, _folder) = export(&source, Trainer::Dcp, "fsdp 4").unwrap();
+        assert_eq!(compare(&source, &written), Comparison::default(), "{name}");
+    }
+}
+
+#[test]
+fn flat_partitions_and_numbered_states_get_their_parameters_names() {
+    // The same run, saved by two trainers and in two stages of ZeRO.
+    let state = |name: &str| {
+        let all = listing(&export(&open(name), Trainer::Dcp, "").unwrap().0)
+            .replace("app.optim.", "optimizer.");
+        String::from_iter(
+            all.split_inclusive('\n')
+                .filter(|line| line.contains(" optimizer.state.")),
+        )
+    };
+    assert_eq!(state("verl-fsdp2").lines().count(), 3 * 21);
+    assert_eq!(state("verl-fsdp2"), state("dcp-appstate"));
+    assert_eq!(state("deepspeed-zero2").lines().count(), 3 * 21);
+    let shapes = |name| Vec::from_iter(state(name).lines().map(|line| line[17..].to_owned()));
+    assert_eq!(shapes("deepspeed-zero3"), shapes("dcp-appstate"));
+}
+
+#[test]
+fn megatrons_flat_buffers_become_what_it_saves_itself_as_reshardable() {
+    let (written, _folder) = export(
+        &open("megatron-dist-flat-optimizer"),
+        Trainer::Megatron,
+        "tp 2",
+    )
+    .unwrap();
+    assert_eq!(
+        listing(&written),
+        expected("megatron-dist-reshardable-optimizer", "stored.txt")
+    );
+    assert!(
+        written
+            .entries()
+            .filter(|name| name.contains("_extra_state"))
+            .eq(open("megatron-dist-flat-optimizer")
+                .entries()
+                .filter(|name| name.contains("_extra_state")))
+    );
+}
+
+#[test]
+fn a_run_that_goes_to_other_degrees_and_back_has_the_files_that_megatron_wrote() {
+    for (name, own, other) in [
+        ("megatron-legacy-dense", "tp 2 pp 2", "tp 4"),
+        ("megatron-legacy-moe", "ep 2", "tp 2 pp 2"),
+    ] {
+        for trainer in [Trainer::Megatron, Trainer::MegatronLegacy] {
+            let (away, _first) = export(&open(name), trainer, other).unwrap();
+            let (_, back) = export(&away, Trainer::MegatronLegacy, own).unwrap();
+            let original = sample(name).join("checkpoint");
+            for (file, _) in contents(&original)
+                .iter()
+                .filter(|(file, _)| file.ends_with(".pt"))
+            {
+                let tensors = |folder: &Path| {
+                    let all = listing(&Checkpoint::open(folder.join(file)).unwrap());
+                    String::from_iter(
+                        all.split_inclusive('\n')
+                            .filter(|line| !line.contains("rng_state")),
+                    )
+                };
+                assert_eq!(
+                    tensors(back.path()),
+                    tensors(&original),
+                    "{name}/{file} through {trainer:?}"
+                );
+            }
+        }
+    }
+}
+
+#[test]
+fn a_run_comes_back_from_fsdp_with_its_moments() {
+    let source = open("megatron-dist-reshardable-optimizer");
+    let (away, _first) = export(&source, Trainer::Dcp, "fsdp 2").unwrap();
+    let (back, folder) = export(&away, Trainer::Megatron, "tp 2").unwrap();
+    // The vocabulary's padding is not the model's, and stays behind.
+    let inner = |checkpoint| {
+        String::from_iter(
+            listing(checkpoint)
+                .split_inclusive('\n')
+                .filter(|line| line.contains("decoder")),
+        )
+    };
+    assert_eq!(inner(&back), inner(&source));
+    assert!(folder.path().join("iter_0000002").exists());
+}
+
+#[test]
+fn mindspeed_gets_the_files_of_its_own_converter() {
+    for (name, words) in [
+        ("mindspeed-dense", "tp 2 pp 2"),
+        ("mindspeed-moe", "tp 2 ep 2"),
+        ("mindspeed-mla", "tp 2 ep 2"),
+    ] {
+        let (_, ours) = export(&open(name).as_hf().unwrap(), Trainer::Mindspeed, words).unwrap();
+        let theirs = sample(name).join("checkpoint");
+        let files = |folder: &Path| {
+            Vec::from_iter(
+                contents(folder)
+                    .into_iter()
+                    .map(|(file, _)| file)
+                    .filter(|file| file != "config.json"),
+            )
+        };
+        assert_eq!(files(ours.path()), files(&theirs));
+        for file in files(&theirs).iter().filter(|file| file.ends_with(".pt")) {
+            let [ours, theirs] = [ours.path(), &theirs]
+                .map(|folder| listing(&Checkpoint::open(folder.join(file)).unwrap()));
+            assert_eq!(ours, theirs, "{name}/{file}");
+        }
+    }
+}
+
+#[test]
+fn archives_pass_a_zip_reader_that_checks_their_crcs() {
+    let (_, folder) = export(
+        &open("megatron-legacy-moe"),
+        Trainer::MegatronLegacy,
+        "tp 2",
+    )
+    .unwrap();
+    let mut archive = zip::ZipArchive::new(
+        File::open(
+            folder
+                .path()
+                .join("iter_0000002/mp_rank_01/model_optim_rng.pt"),
+        )
+        .unwrap(),
+    )
+    .unwrap();
+    assert!(archive.len() > 100);
+    for index in 0..archive.len() {
+        let mut member = archive.by_index(index).unwrap();
+        assert_eq!(member.data_start().unwrap() % 64, 0);
+        io::copy(&mut member, &mut io::sink()).unwrap();
+    }
+}
+
+#[test]
+fn flat_buffers_in_another_order_are_refused_but_the_weights_convert() {
+    let copy = writable_copy("megatron-legacy-dense");
+    let file = |rank: &str| {
+        copy.path()
+            .join(format!("iter_0000002/mp_rank_{rank}_000/distrib_optim.pt"))
+    };
+    let other = fs::read(file("01")).unwrap();
+    edit(&file("00"), |bytes| *bytes = other);
+    let source = Checkpoint::open(&copy).unwrap();
+    refused(
+        export(&source, Trainer::Megatron, ""),
+        &["flat buffers do not hold tensor"],
+    );
+    fs::remove_file(file("00")).unwrap();
+    let source = Checkpoint::open(&copy).unwrap();
+    refused(export(&source, Trainer::Megatron, ""), &["its optimizer"]);
+
+    let mut options = ExportOptions::new(Trainer::Megatron);
+    options.optimizer = OptimizerForm::None;
+    let (written, _folder) = export_with(&source, &options, "tp 2").unwrap();
+    assert_eq!(
+        written.tensor("output_layer.weight").unwrap().shape(),
+        [256, 16]
+    );
+    assert_eq!(written.tensors().len(), 9);
+}
+
+#[test]
+fn degrees_that_do_not_fit_are_refused() {
+    let source = open("mindspeed-moe");
+    refused(
+        export(&source, Trainer::Megatron, "tp 3 ep 3"),
+        &["8 attention heads", "4 key-value heads", "4 experts"],
+    );
+    refused(
+        export(&source, Trainer::MegatronLegacy, "tp 1 etp 2"),
+        &["share a folder"],
+    );
+    refused(export(&source, Trainer::Mindspeed, "fsdp 2"), &["no fsdp"]);
+    refused(
+        export(&open("mindspeed-dense"), Trainer::Megatron, "ep 2"),
+        &["no experts"],
+    );
+}
+
+#[test]
+fn processes_write_the_same_bytes_and_an_output_can_be_replaced() {
+    let source = open("megatron-legacy-dense");
+    for trainer in [Trainer::Megatron, Trainer::MegatronLegacy, Trainer::Dcp] {
+        let (options, words) = (ExportOptions::new(trainer), "tp 2 pp 2");
+        let (_, alone) = export_with(&source, &options, words).unwrap();
+        let parent = TempDir::new().unwrap();
+        let shared = parent.path().join("shared");
+        let write = |words: &str, processes: Option<Processes>| {
+            let mut layout = degrees(words);
+            (layout.processes, layout.replace) = (processes, processes.is_none());
+            Export::new(&source, &shared, &options, &layout)
+                .unwrap()
+                .write(|_| {})
+                .unwrap();
+        };
+        std::thread::scope(|scope| {
+            for rank in 0..3 {
+                scope.spawn(move || write(words, Some(Processes::new(rank, 3).unwrap())));
+            }
+        });
+        assert_eq!(contents(&shared), contents(alone.path()));
+        write("tp 1", None);
+        write(words, None);
+        assert_eq!(contents(&shared), contents(alone.path()));
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(14), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_model_survives_two_forms_at_any_degrees(
+        family in prop::sample::select(&["llama", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"][..]),
+        is_tied: bool,
+        trips in prop::array::uniform2((0..3usize, 0..3u32, 0..4usize, 0..3u32, any::<[bool; 4]>())),
+    ) {
+        let changes = json!({
+            "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": if family == "deepseek_v3" { 8 } else { 4 }, "head_dim": 2,
+            "vocab_size": 12, "tie_word_embeddings": is_tied,
+        });
+        let mut config = support::config(family, changes);
+        let has_experts = !["llama", "qwen2", "qwen3"].contains(&family);
+        let experts = json!({
+            "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 4,
+            "shared_expert_intermediate_size": 8, "first_k_dense_replace": 1, "q_lora_rank": 8, "kv_lora_rank": 4, "qk_nope_head_dim": 2,
+            "qk_rope_head_dim": 4, "v_head_dim": 3,
+        });
+        config.as_object_mut().unwrap().extend(experts.as_object().unwrap().clone().into_iter().filter(|_| has_experts));
+        let tensors = model_tensors(&ModelConfig::parse(&config.to_string(), "config.json").unwrap(), Dtype::U32, ExpertStorage::Separate).unwrap();
+        let mut folders = vec![TempDir::new().unwrap()];
+        // No two elements of the model are equal.
+        let mut writer = shardwright_reshard_io::TensorFileWriter::create(folders[0].path().join("model.safetensors"), tensors.clone()).unwrap();
+        let mut numbers = 1u32..;
+        for tensor in &tensors {
+            writer.append(tensor.name(), &Vec::from_iter(numbers.by_ref().take(tensor.bytes() as usize / 4).flat_map(u32::to_le_bytes))).unwrap();
+        }
+        writer.finish().unwrap();
+        fs::write(folders[0].path().join("config.json"), config.to_string()).unwrap();
+
+        let original = Checkpoint::open(&folders[0]).unwrap();
+        for (form, tp, pipeline, ep, [transformer_engine, grouped_gemm, whole_experts, has_empty_layers]) in trips {
+            let mut options = ExportOptions::new(MEGATRONS[form]);
+            (options.transformer_engine, options.grouped_gemm) = (Some(transformer_engine), Some(grouped_gemm));
+            let mut words = format!("tp {} {}", 1 << tp, ["pp 1", "pp 3", "pp 2 vpp 2", "stage-layers 0,3,1"][pipeline]);
+            if has_empty_layers && form == 2 && pipeline < 3 {
+                options.noop_layers = vec![0, 3];
+            }
+            if has_experts {
+                words += &format!(" ep {} etp {}", 1 << ep, if whole_experts { 1 } else { 1 << tp });
+            }
+            let (written, folder) = export_with(&Checkpoint::open(folders.last().unwrap()).unwrap(), &options, &words).unwrap();
+            prop_assert_eq!(original.diff(&written.as_hf().unwrap(), |_| {}).unwrap(), []);
+            folders.push(folder);
+        }
+    }
+}
