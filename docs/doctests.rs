@@ -28,6 +28,7 @@ pages! {
     layouts: "layouts.md",
     performance: "performance.md",
     planning: "planning.md",
+    python: "python.md",
     pytorch: "pytorch.md",
     runtime: "runtime.md",
 }

@@ -3,6 +3,9 @@
 //! Nothing here is public in Python, and nothing links to PyTorch. `_native.pyi` has the types.
 
 mod arguments;
+mod boxes;
+mod checkpoint;
+mod commands;
 mod communicator;
 mod leaves;
 #[allow(unsafe_code)]
@@ -15,6 +18,15 @@ use pyo3::prelude::*;
 #[pymodule]
 fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(commands::main, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(boxes::box_moves, module)?)?;
+    module.add_function(wrap_pyfunction!(boxes::dtensor_blocks, module)?)?;
+    module.add_function(wrap_pyfunction!(boxes::intersect, module)?)?;
+    module.add_function(wrap_pyfunction!(boxes::mesh_axes, module)?)?;
+    module.add_function(wrap_pyfunction!(boxes::saved_mesh_axes, module)?)?;
+    module.add_class::<boxes::Placements>()?;
+    module.add_class::<checkpoint::Checkpoint>()?;
     module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::lower, module)?)?;

@@ -1,7 +1,7 @@
 //! The memory of tensors, which Python names by address and length.
 //!
-//! The module does not link to PyTorch, so it cannot check an address. Its only caller is the
-//! package's own `_backend`, which passes `data_ptr()` and `nbytes` of contiguous CPU tensors.
+//! The module does not link to PyTorch, so it cannot check an address. Its only callers are the
+//! package's own modules, which pass `data_ptr()` and `nbytes` of contiguous CPU tensors.
 
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
@@ -55,6 +55,7 @@ impl DerefMut for Memory {
         let (start, len) = self.parts();
         // SAFETY: the tensor that we hold owns these bytes, `torch.distributed` forbids reading an
         // output until its call has ended, and a call refuses an input that overlaps its output.
+        // A load has the tensor to itself, as `copy_` would.
         unsafe { std::slice::from_raw_parts_mut(start, len) }
     }
 }

@@ -41,6 +41,9 @@ pub enum Error {
     #[error("{problem}")]
     #[non_exhaustive]
     Options { problem: String },
+    /// The flag given to [`Checkpoint::stop_when`](crate::Checkpoint::stop_when) was set.
+    #[error("it was stopped")]
+    Stopped,
 }
 
 /// File names can come from an index, so control characters are escaped.

@@ -19,13 +19,54 @@ pub enum Answer {
 /// Buffered standard output, on which a closed pipe is no error.
 pub struct Output {
     wants_json: bool,
-    stdout: BufWriter<Stdout>,
+    stdout: BufWriter<Sink>,
+}
+
+enum Sink {
+    Standard(Stdout),
+    Memory(Vec<u8>),
+}
+
+impl Write for Sink {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match self {
+            Self::Standard(stdout) => stdout.write(bytes),
+            Self::Memory(memory) => memory.write(bytes),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        match self {
+            Self::Standard(stdout) => stdout.flush(),
+            Self::Memory(_) => Ok(()),
+        }
+    }
 }
 
 impl Output {
     pub fn new(wants_json: bool) -> Self {
-        let stdout = BufWriter::new(io::stdout());
+        let stdout = BufWriter::new(Sink::Standard(io::stdout()));
         Self { wants_json, stdout }
+    }
+
+    /// Keeps the JSON for [`into_bytes`](Self::into_bytes).
+    pub fn in_memory() -> Self {
+        Self {
+            wants_json: true,
+            stdout: BufWriter::new(Sink::Memory(Vec::new())),
+        }
+    }
+
+    /// Whether other processes of a job may be printing to the same place.
+    pub fn is_standard(&self) -> bool {
+        matches!(self.stdout.get_ref(), Sink::Standard(_))
+    }
+
+    pub fn into_bytes(self) -> Vec<u8> {
+        match self.stdout.into_inner() {
+            Ok(Sink::Memory(bytes)) => bytes,
+            _ => Vec::new(),
+        }
     }
 
     pub fn wants_json(&self) -> bool {

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod boxes;
 mod digest;
 mod error;
 mod naming;
@@ -10,6 +11,7 @@ mod side;
 mod stream;
 mod transport;
 
+pub use boxes::{BoxMove, HeldBox, box_moves};
 pub use error::Error;
 pub use naming::Naming;
 pub use plan::{SyncPlan, Traffic};

@@ -2,16 +2,66 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, TypeAlias, final
 
-__all__ = ["__version__", "even_runs", "merges", "lower", "Call", "Communicator", "Transfer"]
+__all__ = [
+    "__version__",
+    "main",
+    "run_command",
+    "box_moves",
+    "dtensor_blocks",
+    "intersect",
+    "mesh_axes",
+    "saved_mesh_axes",
+    "Placements",
+    "Checkpoint",
+    "even_runs",
+    "merges",
+    "lower",
+    "Call",
+    "Communicator",
+    "Transfer",
+]
 __version__: str
 
 _Memory: TypeAlias = tuple[object, int, int]
 _Span: TypeAlias = tuple[int, int, int, str]
 _Step: TypeAlias = list[tuple[bool, int, _Span]] | tuple[str, _Span, _Span, int | None]
+_Options: TypeAlias = Sequence[tuple[str, bool | list[str]]]
+_Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
+_Blocks: TypeAlias = tuple[list[int], list[tuple[_Box, list[int]]]]
+_Meshes: TypeAlias = list[list[tuple[str, int]]]
 
+def main(arguments: Sequence[str], again: Sequence[str]) -> int: ...
+def run_command(name: str, operands: Sequence[str], options: _Options) -> tuple[bytes, list[str]]: ...
+def box_moves(
+    name: str, sources: Sequence[tuple[int, _Box]], targets: Sequence[tuple[int, _Box]], rank: int
+) -> list[tuple[int, int, _Box]]: ...
+def dtensor_blocks(
+    shape: Sequence[int], axes: Sequence[tuple[int, tuple[int, int] | None]], position: int
+) -> _Blocks: ...
+def intersect(first: _Box, second: _Box) -> _Box | None: ...
+def mesh_axes(degrees: Sequence[int], shard_group: int | None, order: str | None) -> _Meshes: ...
+def saved_mesh_axes(path: str) -> _Meshes: ...
 def even_runs(total: int, parts: int) -> list[tuple[int, int]]: ...
 def merges(start: int, end: int, total: int) -> list[int]: ...
 def lower(job: Any, servers: Sequence[int], rank: int, scratch_cap: int) -> tuple[int, list[list[_Step]]]: ...
+
+@final
+class Placements:
+    def __new__(
+        cls, shapes: Sequence[tuple[str, Sequence[int]]], config: str | None, options: _Options
+    ) -> Placements: ...
+    def held_by(self, rank: int) -> list[tuple[str, _Blocks]]: ...
+
+@final
+class Checkpoint:
+    def __new__(cls, path: str, options: _Options) -> Checkpoint: ...
+    def format(self) -> str: ...
+    def notes(self) -> list[str]: ...
+    def tensors(self) -> list[tuple[str, str, list[int], int]]: ...
+    def place(self, options: _Options) -> Placements: ...
+    def read(self, name: str) -> bytearray: ...
+    def read_shard(self, name: str, placements: Placements, rank: int) -> bytearray: ...
+    def read_box(self, name: str, part: _Box, memory: _Memory) -> None: ...
 
 @final
 class Call:

@@ -13,9 +13,10 @@ mod walk;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use sha2::{Digest, Sha256};
-use shardwright_reshard_math::{Layout, Region, Shard};
+use shardwright_reshard_math::{Layout, Region, Shard, Window};
 
 pub(crate) use catalog::{Catalog, Extent, Geometry, MAX_TENSORS};
 pub use format::Format;
@@ -168,20 +169,44 @@ impl Checkpoint {
         }
         let mut buffers = Buffers::default();
         for block in shard.blocks() {
-            self.compare_replicas(tensor, &block.region, &mut buffers)?;
-            self.read(
-                tensor,
-                &block.region,
-                &block.window,
-                buffer,
-                &mut buffers.scratch,
-            )?;
-            let mut read = self
-                .meeting(tensor, &tensor.pieces, &block.region)
-                .filter(|(piece, _)| piece.file != CONSTANT);
-            read.try_for_each(|(piece, _)| self.sources.check_file_unchanged(piece.file))?;
+            self.load_window(tensor, &block.region, &block.window, buffer, &mut buffers)?;
         }
         Ok(())
+    }
+
+    /// Reads any box of a tensor into `buffer`, row-major, in the tensor's own type.
+    ///
+    /// # Errors
+    /// If the box is not within the tensor, or as [`Checkpoint::load_shard`].
+    pub fn load_region(&self, name: &str, region: &Region, buffer: &mut [u8]) -> Result<()> {
+        let tensor = self.require(name)?;
+        Window::new(tensor.info.shape, *region).map_err(|error| Error::tensor(name, error))?;
+        TensorInfo::new(name, tensor.info.dtype, region.size())?.check_buffer(buffer)?;
+        let window = Window::whole(*region.size());
+        self.load_window(tensor, region, &window, buffer, &mut Buffers::default())
+    }
+
+    fn load_window(
+        &self,
+        tensor: &Tensor,
+        region: &Region,
+        window: &Window,
+        out: &mut [u8],
+        buffers: &mut Buffers,
+    ) -> Result<()> {
+        self.compare_replicas(tensor, region, buffers)?;
+        self.read(tensor, region, window, out, &mut buffers.scratch)?;
+        let (tiles, _) = tensor.pieces.split_at(tensor.tiles);
+        let mut read = self
+            .meeting(tensor, tiles, region)
+            .filter(|(piece, _)| piece.file != CONSTANT);
+        read.try_for_each(|(piece, _)| self.sources.check_file_unchanged(piece.file))
+    }
+
+    /// Makes all reading of it, and of its views, fail with [`Error::Stopped`] once `stop` is set.
+    /// A reshard then ends soon, and leaves nothing behind. Only the first flag that is given counts.
+    pub fn stop_when(&self, stop: Arc<AtomicBool>) {
+        self.sources.stop_when(stop);
     }
 
     /// Compares all copies of whatever is stored more than once.

@@ -3,9 +3,10 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
-use crate::error::{At, Result};
+use crate::error::{At, Error, Result};
 use crate::files::Version;
 
 /// Two open checkpoints stay within the 256 descriptors that macOS allows by default.
@@ -20,33 +21,36 @@ struct Source {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Sources(Vec<Source>);
+pub(crate) struct Sources {
+    files: Vec<Source>,
+    stop: OnceLock<Arc<AtomicBool>>,
+}
 
 impl Sources {
     /// Returns the file's number.
     pub fn add(&mut self, path: &Path, file: File, rank: Option<u32>) -> Result<u32> {
         let version = Version::of(path, &file)?;
-        let kept = (self.0.len() < KEPT_OPEN).then(|| Arc::new(file));
-        self.0.push(Source {
+        let kept = (self.files.len() < KEPT_OPEN).then(|| Arc::new(file));
+        self.files.push(Source {
             path: path.into(),
             rank,
             version,
             kept,
         });
-        Ok(self.0.len() as u32 - 1)
+        Ok(self.files.len() as u32 - 1)
     }
 
     pub fn path(&self, file: u32) -> &Path {
-        &self.0[file as usize].path
+        &self.files[file as usize].path
     }
 
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
-        self.0.iter().map(|source| source.path.as_path())
+        self.files.iter().map(|source| source.path.as_path())
     }
 
     /// The file's name and rank, for messages.
     pub fn label(&self, file: u32) -> String {
-        let Source { path, rank, .. } = &self.0[file as usize];
+        let Source { path, rank, .. } = &self.files[file as usize];
         // Megatron's ranks have a folder each, and files of one name.
         let is_ranks = |folder: &&Path| {
             folder
@@ -61,8 +65,20 @@ impl Sources {
         format!("{}{rank}", name.escape_debug())
     }
 
+    pub fn stop_when(&self, stop: Arc<AtomicBool>) {
+        self.stop.get_or_init(|| stop);
+    }
+
+    pub fn check_not_stopped(&self) -> Result<()> {
+        match self.stop.get() {
+            Some(stop) if stop.load(Ordering::Relaxed) => Err(Error::Stopped),
+            _ => Ok(()),
+        }
+    }
+
     pub fn open(&self, file: u32) -> Result<Arc<File>> {
-        let source = &self.0[file as usize];
+        self.check_not_stopped()?;
+        let source = &self.files[file as usize];
         if let Some(kept) = &source.kept {
             return Ok(kept.clone());
         }
@@ -74,7 +90,7 @@ impl Sources {
     /// Refuses a file that was written to since it was opened, so that what was read from it may
     /// be a mix of old and new data.
     pub fn check_file_unchanged(&self, file: u32) -> Result<()> {
-        let source = &self.0[file as usize];
+        let source = &self.files[file as usize];
         if source.kept.is_some() && source.path.is_file() {
             // NFS answers from its cache until the file is opened again.
             let _ = File::open(&source.path);
@@ -84,12 +100,12 @@ impl Sources {
 
     /// The same for every file. Call it after the last read.
     pub fn check_unchanged(&self) -> Result<()> {
-        (0..self.0.len() as u32).try_for_each(|file| self.check_file_unchanged(file))
+        (0..self.files.len() as u32).try_for_each(|file| self.check_file_unchanged(file))
     }
 
     /// Text that is equal for two processes if they opened the same files in the same state.
     pub fn versions(&self) -> String {
-        let described = self.0.iter().map(|source| {
+        let described = self.files.iter().map(|source| {
             format!(
                 "{:?} {}\n",
                 source.path.file_name(),

@@ -15,6 +15,9 @@ use crate::{Format, Rules, files};
 
 pub(crate) const NAME: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
+/// peft loads an adapter from this one file, beside its [`ADAPTER_CONFIG`].
+pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
+pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const MAX_BYTES: u64 = 512 << 20;
 
 /// The tensors of each file, sorted.

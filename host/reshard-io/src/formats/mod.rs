@@ -189,15 +189,7 @@ fn read_folder(
         }
     }
     match named(&|name| name == index::SINGLE_FILE).first() {
-        Some(single) if !has_shards => {
-            if tensor_files.len() > 1 {
-                catalog.notes.push(format!(
-                    "other safetensors files were passed over for {}",
-                    index::SINGLE_FILE
-                ));
-            }
-            shards::read(catalog, std::slice::from_ref(single), ranks).map(Some)
-        }
+        Some(single) if !has_shards => index::read_single(catalog, single, ranks).map(Some),
         _ if !tensor_files.is_empty() => shards::read(catalog, &tensor_files, ranks).map(Some),
         _ => torch_save::read_model(catalog, folder, names),
     }

@@ -85,6 +85,11 @@ impl Placements {
         Ok(Self { tensors, table })
     }
 
+    /// `table` is that of `tensors`, which are sorted by name.
+    pub(crate) fn of_table(tensors: Vec<TensorInfo>, table: Table) -> Self {
+        Self { tensors, table }
+    }
+
     /// Takes placements as a framework reports them, in a job of `ranks`: each tensor's name,
     /// element type and layout, and the rank at each position of that layout's mesh.
     ///

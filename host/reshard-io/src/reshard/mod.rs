@@ -12,6 +12,7 @@ use std::path::Path;
 
 use shardwright_reshard_math::Shard;
 
+use crate::Placements;
 use crate::conventions::{Names, nested};
 use crate::error::{Error, Result};
 use crate::formats::{index, manifest, state_file};
@@ -122,7 +123,7 @@ impl<'a> Reshard<'a> {
         options: &ReshardOptions,
     ) -> Result<Self> {
         let destination = Destination::new(source, destination.as_ref(), options.replace)?;
-        let sharding = options.checked_sharding()?;
+        let sharding = options.to_sharding()?;
         let (placements, warnings) = place(source, &sharding, options)?;
         let companions = Companions::of(source)?;
         let mut plan = Self {
@@ -146,6 +147,8 @@ impl<'a> Reshard<'a> {
                     )
                 })
                 .collect()
+        } else if is_adapter(source) {
+            vec![(index::ADAPTER_FILE.into(), None, 0..source.tensors.len())]
         } else {
             let runs = runs_of_tensors(source, options.max_file_bytes);
             runs.iter()
@@ -254,6 +257,29 @@ impl<'a> Reshard<'a> {
                 .sum::<u64>();
         }
         Ok(file)
+    }
+}
+
+/// A merged model may still have the adapter's config beside it, but not its names.
+fn is_adapter(source: &Checkpoint) -> bool {
+    let is_pefts = |name: &str| name.starts_with("base_model.") || name == "prompt_embeddings";
+    source.home.join(index::ADAPTER_CONFIG).is_file()
+        && source
+            .tensors()
+            .any(|tensor| is_pefts(tensor.name()) || tensor.name().contains(".lora_"))
+}
+
+impl Checkpoint {
+    /// Which boxes of its tensors each rank would hold after a [`Reshard`] with these options.
+    ///
+    /// # Errors
+    /// If the degrees do not fit the model, or a tensor has no rule or cannot be cut that way.
+    pub fn placements(&self, options: &ReshardOptions) -> Result<Placements> {
+        let (table, _) = place(self, &options.to_sharding()?, options)?;
+        Ok(Placements::of_table(
+            self.tensors().cloned().collect(),
+            table,
+        ))
     }
 }
 

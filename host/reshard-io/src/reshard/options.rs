@@ -85,7 +85,11 @@ impl ReshardOptions {
         self.has_degrees() || self.sharding.is_some()
     }
 
-    pub(super) fn checked_sharding(&self) -> Result<Sharding> {
+    /// The layout that the degrees, or the given sharding, stand for.
+    ///
+    /// # Errors
+    /// If both are given, a degree is 0, or there would be more than 65,536 ranks.
+    pub fn to_sharding(&self) -> Result<Sharding> {
         match &self.sharding {
             None => self.sharding_of_degrees(),
             Some(_) if self.has_degrees() => Err(Error::options(

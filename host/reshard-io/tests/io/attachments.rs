@@ -86,3 +86,19 @@ fn a_rule_that_names_an_attachment_outright_is_followed() {
     .unwrap();
     assert_shards(&two, name, 0, &[[0], [1]]);
 }
+
+#[test]
+fn a_whole_adapter_is_in_the_file_that_peft_loads() {
+    let name = "base_model.model.self_attn.q_proj.lora_B.weight";
+    let source = model(config("llama", json!({})), &[(name, &[4, 2])]);
+    std::fs::write(source.path().join("adapter_config.json"), "{}").unwrap();
+    let whole = split(split(source, "tp 2"), "");
+    assert_eq!(
+        names(whole.path()),
+        [
+            "adapter_config.json",
+            "adapter_model.safetensors",
+            "config.json"
+        ]
+    );
+}

@@ -66,7 +66,7 @@ fn weights_that_the_index_leaves_out_are_read_or_named() {
         &["a", "b"],
         &["\"b\""],
     );
-    for (index, main) in [(index(), SHARD), (index(), "model.safetensors")] {
+    for (index, main) in [(index(), SHARD), (None, "model.safetensors")] {
         let files: [(&str, &[&str]); 4] = [
             (main, &["a"]),
             ("extra.safetensors", &["mtp.fc.weight"]),

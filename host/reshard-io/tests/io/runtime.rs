@@ -75,3 +75,24 @@ fn a_wrong_request_is_refused() {
     shards.add("w", Dtype::F32, &[], &[0; 4]).unwrap();
     refused(shards.add("w", Dtype::F32, &[], &[0; 4]), &["twice"]);
 }
+
+#[test]
+fn any_box_can_be_read_until_the_checkpoint_is_stopped() {
+    use std::sync::atomic::{AtomicBool, Ordering};
+
+    let folder = split(model(serde_json::Value::Null, &[("w", &[4, 3])]), "fsdp 2");
+    let checkpoint = Checkpoint::open(&folder).unwrap();
+    let stop = std::sync::Arc::new(AtomicBool::new(false));
+    checkpoint.stop_when(stop.clone());
+    let read = |row| {
+        let mut bytes = [0; 8];
+        let region = shardwright_reshard_io::math::Region::new(&[row, 2], &[2, 1]).unwrap();
+        checkpoint
+            .load_region("w", &region, &mut bytes)
+            .map(|()| bytes)
+    };
+    assert_eq!(read(1).unwrap(), [6, 0, 0, 0, 9, 0, 0, 0]);
+    refused(read(3), &["\"w\""]);
+    stop.store(true, Ordering::Relaxed);
+    refused(read(1), &["stopped"]);
+}

@@ -43,11 +43,16 @@ struct Entry<'a> {
 }
 
 impl Args {
-    pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
-        let mut checkpoint = self.source.open(&self.checkpoint)?;
-        if let Some(SeenAs::Hf) = self.seen_as {
-            checkpoint = converted(&checkpoint, Checkpoint::as_hf)?;
+    pub fn open(&self) -> anyhow::Result<Checkpoint> {
+        let checkpoint = self.source.open(&self.checkpoint)?;
+        match self.seen_as {
+            Some(SeenAs::Hf) => converted(&checkpoint, Checkpoint::as_hf),
+            None => Ok(checkpoint),
         }
+    }
+
+    pub fn run(self, out: &mut Output) -> anyhow::Result<Answer> {
+        let checkpoint = self.open()?;
         let hashes = if self.sha256 {
             let bar = progress_bar(checkpoint.bytes());
             checkpoint.sha256(|bytes| bar.inc(bytes))?

@@ -5,13 +5,13 @@ mod inspect;
 mod reshard;
 mod target;
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use shardwright_reshard_io::{Checkpoint, Error, OpenOptions};
+use shardwright_reshard_io::{Checkpoint, Error, OpenOptions, ReshardOptions};
 
-use crate::output::{Answer, Output, printable};
+use crate::caller;
+use crate::output::{Answer, Output};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -29,6 +29,22 @@ impl Command {
             Self::Reshard(args) => args.run(out),
             Self::Inspect(args) => args.run(out),
             Self::Diff(args) => args.run(out),
+        }
+    }
+
+    /// The checkpoint that `inspect` would list.
+    pub fn checkpoint(&self) -> anyhow::Result<Checkpoint> {
+        match self {
+            Self::Inspect(args) => args.open(),
+            _ => anyhow::bail!("only inspect opens one checkpoint and does no more"),
+        }
+    }
+
+    /// The layout that `reshard` would write.
+    pub fn options(&self) -> anyhow::Result<ReshardOptions> {
+        match self {
+            Self::Reshard(args) => args.layout_alone(),
+            _ => anyhow::bail!("only reshard cuts tensors"),
         }
     }
 }
@@ -49,6 +65,9 @@ impl SourceArgs {
         options.config.clone_from(&self.config);
         options.ranks = self.source_ranks;
         let checkpoint = Checkpoint::open_with(path, &options)?;
+        if let Some(stop) = caller::stop_flag() {
+            checkpoint.stop_when(stop);
+        }
         warn(path, checkpoint.notes());
         Ok(checkpoint)
     }
@@ -85,17 +104,19 @@ fn with_flags(error: Error) -> anyhow::Error {
         }
         _ => return error.into(),
     };
-    anyhow::anyhow!("{message}{hint}")
+    let message = message + hint;
+    // A caller in this process tells a taken destination from other errors by its kind.
+    match error {
+        Error::Exists { .. } => {
+            std::io::Error::new(std::io::ErrorKind::AlreadyExists, message).into()
+        }
+        _ => anyhow::anyhow!(message),
+    }
 }
 
 fn warn(path: &Path, notes: &[String]) {
     for note in notes {
-        // A closed standard error must not stop the work.
-        let _ = writeln!(
-            std::io::stderr(),
-            "note: {}",
-            printable(&format!("{}: {note}", path.display()))
-        );
+        caller::remark("note", format_args!("{}: {note}", path.display()));
     }
 }
 

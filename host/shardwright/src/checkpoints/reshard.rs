@@ -111,6 +111,15 @@ impl Args {
         Ok(options)
     }
 
+    /// For a caller that cuts tensors in memory, to which the flags about files mean nothing.
+    pub fn layout_alone(&self) -> anyhow::Result<ReshardOptions> {
+        anyhow::ensure!(
+            self.target.to.is_none() && !self.target.selects() && self.source.config.is_none(),
+            "shards take only a layout and split rules; to, dtype, only, skip and config are not for them"
+        );
+        Ok(self.options()?)
+    }
+
     /// The processes that a launcher started with this one, if there are several.
     fn processes(&self) -> Result<Option<Processes>, Error> {
         if self.alone {
@@ -180,7 +189,7 @@ impl Args {
         warn(&self.src, notes[1]);
         if !self.dry_run {
             let bar = progress_bar(bytes);
-            if !write(&|bytes| bar.inc(bytes))?.published {
+            if !write(&|bytes| bar.inc(bytes))?.published && out.is_standard() {
                 // Another process of the job reports the result.
                 return Ok(Answer::Yes);
             }

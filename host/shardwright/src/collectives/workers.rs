@@ -1,7 +1,7 @@
 //! The processes that play the ranks of `--backend shm`. None outlives the command.
 
 use std::hash::{BuildHasher, RandomState};
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -73,8 +73,7 @@ pub fn on_processes<R>(
     let job = format!("{:x}", RandomState::new().hash_one(0));
     let _reaper = Reaper;
     for rank in 1..ranks {
-        let started = Command::new(std::env::current_exe()?)
-            .args(std::env::args_os().skip(1))
+        let started = crate::again()?
             .env(WORKER, format!("{rank} {} {job}", std::process::id()))
             .stdin(Stdio::null())
             .stdout(Stdio::null())

@@ -131,7 +131,7 @@ impl Command {
             rank: args.rank.map(Rank),
         };
         if let Some(problem) = table.as_ref().and_then(|table| table.server_ends().err()) {
-            eprintln!("warning: {problem}");
+            crate::caller::remark("warning", problem);
         }
         if out.wants_json() {
             report.json(out)?;

@@ -1,7 +1,6 @@
 //! Estimates as JSON and as text.
 
 use std::fmt::Display;
-use std::io::Write;
 
 use serde_json::{Value, json};
 use shardwright_cost_model::{Determinism, Estimate, Planner, Zero};
@@ -11,12 +10,7 @@ use super::job_args::Setup;
 use crate::output::printable;
 
 pub fn warn(message: impl Display) {
-    // There is nowhere left to report a failure of standard error.
-    let _ = writeln!(
-        std::io::stderr(),
-        "warning: {}",
-        printable(&message.to_string())
-    );
+    crate::caller::remark("warning", message);
 }
 
 /// `time` is in seconds and adds up to `step_seconds`; `memory` is in GiB and adds up to

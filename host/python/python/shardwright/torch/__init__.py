@@ -13,27 +13,36 @@ for step in range(steps):
 """
 
 from shardwright.torch import _backend
+from shardwright.torch._boxes import RankShards
 from shardwright.torch._collectives import all_gather, all_reduce, barrier, broadcast, reduce, reduce_scatter
 from shardwright.torch._data import LeafSampler, seed_leaf
 from shardwright.torch._fingerprint import FingerprintLog, fingerprint
 from shardwright.torch._hazards import ReproducibilityWarning
 from shardwright.torch._leaves import Leaves
+from shardwright.torch._loading import Loaded, load_checkpoint
+from shardwright.torch._mesh import device_mesh
 from shardwright.torch._norm import clip_grad_norm_
 from shardwright.torch._pieces import full_tensors
 from shardwright.torch._tensor_parallel import tensor_parallel
+from shardwright.torch._weight_sync import WeightSync
 
 __all__ = [
     "FingerprintLog",
     "LeafSampler",
     "Leaves",
+    "Loaded",
+    "RankShards",
     "ReproducibilityWarning",
+    "WeightSync",
     "all_gather",
     "all_reduce",
     "barrier",
     "broadcast",
     "clip_grad_norm_",
+    "device_mesh",
     "fingerprint",
     "full_tensors",
+    "load_checkpoint",
     "reduce",
     "reduce_scatter",
     "seed_leaf",

@@ -56,7 +56,7 @@ impl Job {
                 "Megatron's forms hold a whole model, so tensors can be skipped but not picked",
             ));
         }
-        let sharding = layout.checked_sharding()?;
+        let sharding = layout.to_sharding()?;
         let degrees = sharding.meshes.degrees();
         let grid = Grid {
             tp: degrees.tp,

@@ -204,7 +204,7 @@ fn plan_dcp(source: &Checkpoint, options: &ExportOptions, layout: &ReshardOption
         options.optimizer != OptimizerForm::None,
         keys,
     )?;
-    let mut sharding = layout.checked_sharding()?;
+    let mut sharding = layout.to_sharding()?;
     sharding.vocab_multiple = 1;
     let (table, _) = place(&stored, &sharding, layout)?;
     let chunks = |number: usize| {

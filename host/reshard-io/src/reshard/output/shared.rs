@@ -251,6 +251,7 @@ impl<'a, 'files> Job<'a, 'files> {
         let mut pause = Duration::from_millis(1);
         let mut ready_since = None;
         while !self.is_published(&attempt.folder) {
+            self.output.source.sources.check_not_stopped()?;
             attempt.claims.refresh()?;
             if !attempt.folder.join(OUTPUT).exists() {
                 if !attempt.claims.is_held(publishing) {
