@@ -19,7 +19,51 @@ named_enum! {
     }
 }
 
-/// The size and settings of a training step. [`Planner::new`](crate::Planner::new) checks it.
+named_enum! {
+    /// The matrices of a layer that can have a low-rank adapter.
+    #[non_exhaustive]
+    LoraTarget {
+        /// The query, key and value projections, taken as one matrix.
+        Qkv = "qkv",
+        /// The projection after attention.
+        Out = "out",
+        /// The first matrices of an MLP or expert, taken as one.
+        MlpIn = "mlp-in",
+        /// Its last.
+        MlpOut = "mlp-out",
+    }
+}
+
+named_set! {
+    /// A set of [`LoraTarget`]s.
+    LoraTargets of LoraTarget
+}
+
+/// Training low-rank adapters beside frozen weights.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(deny_unknown_fields)
+)]
+#[non_exhaustive]
+pub struct Lora {
+    /// The rank of an adapter.
+    pub rank: u32,
+    /// The matrices that have one.
+    pub targets: LoraTargets,
+}
+
+impl Lora {
+    /// Adapters of this rank on every matrix of the layers.
+    pub fn of_rank(rank: u32) -> Self {
+        let targets = LoraTarget::ALL.iter().copied().collect();
+        Self { rank, targets }
+    }
+}
+
+/// The size and settings of a training step. Whatever changes the numbers that training computes
+/// is here, and a search never changes it. [`Planner::new`](crate::Planner::new) checks it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(
     feature = "serde",
@@ -44,6 +88,34 @@ pub struct Job {
     pub expert_skew: f64,
     /// Sums gradients with Shardwright's deterministic collectives in place of the vendor's.
     pub determinism: Option<Determinism>,
+    /// Layers of multi-token prediction, after the model's own.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub mtp_layers: u32,
+    /// Whether Adam's moments are bf16, which makes a parameter's 12 bytes of state 8.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub bf16_moments: bool,
+    /// Bytes of a summed gradient: 4 or 2. `None` follows the framework.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub gradient_bytes: Option<u32>,
+    /// Whether the layers' weights are kept and gathered in fp8. It needs [`Precision::Fp8`].
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub fp8_weights: bool,
+    /// An expert drops the tokens beyond this multiple of an even share.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub expert_capacity: Option<f64>,
+    /// `Some(false)` prices the imbalance of a real router, and `Some(true)` asks the trainer to
+    /// balance it, as benchmarks do. `None` takes routing to be as `expert_skew` says.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub forced_balance: Option<bool>,
+    /// Whether attention stops at the boundaries of the documents packed into a sequence.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub packed: bool,
+    /// The tokens of such a document. Without it, packing is given no saving.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub document_len: Option<u32>,
+    /// Trains only adapters.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub lora: Option<Lora>,
 }
 
 impl Job {
@@ -58,6 +130,74 @@ impl Job {
             overlap: true,
             expert_skew: 1.0,
             determinism: None,
+            mtp_layers: 0,
+            bf16_moments: false,
+            gradient_bytes: None,
+            fp8_weights: false,
+            expert_capacity: None,
+            forced_balance: None,
+            packed: false,
+            document_len: None,
+            lora: None,
+        }
+    }
+
+    /// Checks what does not depend on the cluster.
+    pub(crate) fn check(&self) -> Result<(), JobError> {
+        let most = 1 << 24;
+        let counts = [
+            ("the number of devices", self.devices, most),
+            ("the sequence length", self.seq_len, most),
+            ("the global batch", self.global_batch, most),
+            ("the document length", self.document_len.unwrap_or(1), most),
+            (
+                "the number of prediction layers",
+                self.mtp_layers.max(1),
+                64,
+            ),
+            (
+                "the LoRA rank",
+                self.lora.map_or(1, |lora| lora.rank),
+                1 << 14,
+            ),
+        ];
+        if let Some(&(what, value, max)) = counts
+            .iter()
+            .find(|(_, value, max)| !(1..=*max).contains(value))
+        {
+            return Err(JobError::OutOfRange { what, value, max });
+        }
+        if !(1.0..f64::INFINITY).contains(&self.expert_skew) {
+            return Err(JobError::Skew {
+                value: self.expert_skew,
+            });
+        }
+        let problems = [
+            (
+                !matches!(self.gradient_bytes, None | Some(2 | 4)),
+                "a gradient must have 4 bytes or 2",
+            ),
+            (
+                self.fp8_weights && self.precision != Precision::Fp8,
+                "fp8 weights need the precision fp8",
+            ),
+            (
+                self.expert_capacity
+                    .is_some_and(|factor| !(factor > 0.0 && factor.is_finite())),
+                "the experts' capacity must be a finite number above 0",
+            ),
+            (
+                self.document_len.is_some() && !self.packed,
+                "a document length needs packed sequences",
+            ),
+            (
+                self.lora.is_some_and(|lora| lora.targets.is_empty()),
+                "LoRA needs at least one target",
+            ),
+        ];
+        match problems.into_iter().find(|(applies, _)| *applies) {
+            Some((_, problem)) => Err(JobError::Setting { problem }),
+            None => Ok(()),
         }
     }
 
@@ -91,6 +231,9 @@ pub enum JobError {
     TooFewDevices { needed: u32, present: u32 },
     /// The job does not fit the machine's levels.
     Levels(LevelError),
+    /// A setting has no meaning, alone or beside another.
+    #[non_exhaustive]
+    Setting { problem: &'static str },
 }
 
 impl fmt::Display for JobError {
@@ -111,6 +254,7 @@ impl fmt::Display for JobError {
                 )
             }
             Self::Levels(error) => error.fmt(f),
+            Self::Setting { problem } => f.write_str(problem),
         }
     }
 }

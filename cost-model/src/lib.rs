@@ -34,9 +34,13 @@ pub use estimate::caveats::Caveat;
 #[cfg(feature = "alloc")]
 pub use estimate::timeline::Pass;
 pub use estimate::{Estimate, MemoryUse, StepTime};
-pub use job::{Job, JobError, Precision};
+pub use job::{Job, JobError, Lora, LoraTarget, LoraTargets, Precision};
 #[cfg(feature = "alloc")]
 pub use launch::{Launch, Obstacle, Trainer};
+pub use layout::features::{
+    Dispatcher, ExpertOverlap, GraphCapture, Module, Modules, OffloadModule, OffloadModules,
+};
+pub use layout::lists::{LayerCounts, ModuleLayers, StageLayers};
 pub use layout::stages::Stages;
 pub use layout::{ContextExchange, Layout, Offload, PipelineSchedule, Recompute, Zero};
 pub use model::architecture::{Architecture, Biases, Experts, Extras, Latent, QkNorm, Window};
@@ -50,4 +54,7 @@ pub use profile::framework::Framework;
 pub use profile::{Constant, Profile, ProfileError};
 pub use rules::rejection::Rejection;
 pub use search::SearchReport;
+#[cfg(feature = "alloc")]
+pub use search::plan::Plan;
+pub use search::savings::Saving;
 pub use search::space::Space;

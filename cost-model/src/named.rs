@@ -33,3 +33,111 @@ macro_rules! named_enum {
         }
     };
 }
+
+/// A set of a named enum's variants, in one byte. It is stored as a list of their names.
+macro_rules! named_set {
+    ($(#[$meta:meta])* $type:ident of $member:ident) => {
+        $(#[$meta])*
+        #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $type(u8);
+
+        impl $type {
+            /// The set with nothing in it.
+            pub const NONE: Self = Self(0);
+
+            /// The same set with one more member.
+            #[must_use]
+            pub const fn with(self, member: $member) -> Self {
+                Self(self.0 | 1 << member as u8)
+            }
+
+            /// Whether it has this member.
+            pub const fn contains(self, member: $member) -> bool {
+                self.0 & 1 << member as u8 != 0
+            }
+
+            /// Whether it has no member.
+            pub const fn is_empty(self) -> bool {
+                self.0 == 0
+            }
+
+            /// Its members, in order.
+            pub fn iter(self) -> impl Iterator<Item = $member> + Clone {
+                $member::ALL.iter().copied().filter(move |&member| self.contains(member))
+            }
+        }
+
+        impl FromIterator<$member> for $type {
+            fn from_iter<I: IntoIterator<Item = $member>>(members: I) -> Self {
+                members.into_iter().fold(Self::NONE, Self::with)
+            }
+        }
+
+        impl core::fmt::Debug for $type {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                f.debug_set().entries(self.iter()).finish()
+            }
+        }
+
+        /// The names with commas between, as a flag takes them.
+        impl core::fmt::Display for $type {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                crate::named::with_commas(f, self.iter())
+            }
+        }
+
+        #[cfg(feature = "serde")]
+        impl serde::Serialize for $type {
+            fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_seq(self.iter())
+            }
+        }
+
+        #[cfg(feature = "serde")]
+        impl<'de> serde::Deserialize<'de> for $type {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                crate::named::fold_list(deserializer, |set: Self, member| Ok(set.with(member)))
+            }
+        }
+    };
+}
+
+pub(crate) fn with_commas(
+    f: &mut core::fmt::Formatter<'_>,
+    items: impl Iterator<Item: core::fmt::Display>,
+) -> core::fmt::Result {
+    let mut items = items.enumerate();
+    items.try_for_each(|(index, item)| write!(f, "{}{item}", if index > 0 { "," } else { "" }))
+}
+
+/// Reads a stored list into a value of fixed size, one item at a time.
+#[cfg(feature = "serde")]
+pub(crate) fn fold_list<'de, D, Item, T>(
+    deserializer: D,
+    add: fn(T, Item) -> Result<T, crate::Rejection>,
+) -> Result<T, D::Error>
+where
+    D: serde::Deserializer<'de>,
+    Item: serde::Deserialize<'de>,
+    T: Default,
+{
+    struct Fold<T, Item>(fn(T, Item) -> Result<T, crate::Rejection>);
+
+    impl<'de, T: Default, Item: serde::Deserialize<'de>> serde::de::Visitor<'de> for Fold<T, Item> {
+        type Value = T;
+
+        fn expecting(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+            f.write_str("a list")
+        }
+
+        fn visit_seq<A: serde::de::SeqAccess<'de>>(self, mut list: A) -> Result<T, A::Error> {
+            let mut value = T::default();
+            while let Some(item) = list.next_element()? {
+                value = self.0(value, item).map_err(serde::de::Error::custom)?;
+            }
+            Ok(value)
+        }
+    }
+
+    deserializer.deserialize_seq(Fold(add))
+}

@@ -9,8 +9,8 @@ use crate::estimate::contents::Blocks;
 use crate::estimate::counts::Counts;
 use crate::estimate::split::Split;
 use crate::{
-    Constant, Determinism, Estimate, Job, JobError, Layout, MemoryUse, Model, Precision, Profile,
-    Rejection, Stages,
+    Constant, Determinism, Estimate, Framework, Job, JobError, Layout, MemoryUse, Model, Precision,
+    Profile, Rejection, Stages, StepTime,
 };
 
 /// Estimates, checks and searches the layouts of one job.
@@ -20,6 +20,9 @@ pub struct Planner {
     cluster: Cluster,
     job: Job,
     profile: Profile,
+    /// Whose rules a layout must meet. It is the profile's framework, except while looking for a
+    /// layout that another trainer would start.
+    pub(crate) rules: Framework,
     pub(crate) counts: Counts,
     pub(crate) rates: Rates,
 }
@@ -28,28 +31,15 @@ impl Planner {
     /// Checks a job against its cluster.
     ///
     /// # Errors
-    /// If a count is 0 or above 2^24, the cluster is too small or lacks fp8, or the expert skew is
-    /// below 1.
+    /// If a count is 0 or above 2^24, the cluster is too small or lacks fp8, the expert skew is
+    /// below 1, or settings contradict each other.
     pub fn new(
         model: &Model,
         cluster: &Cluster,
         job: &Job,
         profile: &Profile,
     ) -> Result<Self, JobError> {
-        let max = 1 << 24;
-        let counts = [
-            ("the number of devices", job.devices),
-            ("the sequence length", job.seq_len),
-            ("the global batch", job.global_batch),
-        ];
-        if let Some(&(what, value)) = counts.iter().find(|(_, value)| !(1..=max).contains(value)) {
-            return Err(JobError::OutOfRange { what, value, max });
-        }
-        if !(1.0..f64::INFINITY).contains(&job.expert_skew) {
-            return Err(JobError::Skew {
-                value: job.expert_skew,
-            });
-        }
+        job.check()?;
         if job.precision == Precision::Fp8 && cluster.device().peak_fp8().is_none() {
             return Err(JobError::NoFp8);
         }
@@ -69,6 +59,7 @@ impl Planner {
             cluster: *cluster,
             job: *job,
             profile: *profile,
+            rules: profile.framework(),
             counts: Counts::new(model, job),
             rates: Rates::new(cluster.device()),
         })
@@ -99,6 +90,7 @@ impl Planner {
     pub fn with_profile(&self, profile: &Profile) -> Self {
         Self {
             profile: *profile,
+            rules: profile.framework(),
             ..*self
         }
     }
@@ -123,7 +115,10 @@ impl Planner {
             * f64::from(widths)
             * self.counts.keys_seen
             + f64::from(shape.layers) * self.counts.other_scores;
-        let per_token = self.counts.layer_weights + self.counts.output.cut as f64 + attention;
+        let layers = self.counts.weight_passes / 3.0 * self.counts.layer_weights + attention;
+        let head = self.counts.weight_passes / 3.0 * self.counts.output.cut as f64;
+        let predicted = layers / f64::from(shape.layers) + head;
+        let per_token = layers + head + f64::from(self.job.mtp_layers) * predicted;
         Flops(6.0 * per_token * f64::from(self.job.seq_len) * f64::from(self.job.global_batch))
     }
 
@@ -139,7 +134,10 @@ impl Planner {
     }
 
     pub(crate) fn with_time(&self, split: &Split, blocks: &Blocks, memory: MemoryUse) -> Estimate {
-        let time = split.step_time(blocks);
+        self.assemble(split, split.step_time(blocks), memory)
+    }
+
+    pub(crate) fn assemble(&self, split: &Split, time: StepTime, memory: MemoryUse) -> Estimate {
         let Seconds(ideal) = self.cluster.device().peak().time_for(self.model_flops());
         Estimate {
             layout: split.layout,
@@ -161,7 +159,7 @@ impl Planner {
         Split::new(self, layout)?.check()
     }
 
-    /// The layers of each of the `pp × vpp` chunks, in order. Chunk `c` runs on stage `c % pp`.
+    /// The layers of each of the `pp × vpp` chunks, in order. [`Planner::stages`] says where they run.
     ///
     /// # Errors
     /// As [`Planner::estimate`].
@@ -172,7 +170,7 @@ impl Planner {
         Ok(self.stages(layout)?.chunks())
     }
 
-    /// How the profile's framework deals the layers of a layout.
+    /// The layout's own stage sizes, or else those that the profile's framework deals.
     ///
     /// # Errors
     /// As [`Planner::estimate`].
@@ -188,10 +186,14 @@ impl Planner {
     /// The same job, with its gradients summed by the deterministic collectives, or by the vendor's.
     #[must_use]
     pub fn with_determinism(&self, determinism: Option<Determinism>) -> Self {
-        let job = Job {
+        self.with_job(Job {
             determinism,
             ..self.job
-        };
+        })
+    }
+
+    /// For a job that differs only in what the counts do not depend on.
+    pub(crate) fn with_job(&self, job: Job) -> Self {
         Self { job, ..*self }
     }
 
@@ -211,6 +213,23 @@ impl Planner {
             .stages()
             .find(|stages| stage < stages.index + stages.count);
         Ok(found.map(|stages| split.stage_memory(&blocks)(stage, &stages.contents)))
+    }
+
+    /// The layout with every choice stated that it leaves to the framework, but for its stage sizes.
+    /// It has the same estimate.
+    ///
+    /// # Errors
+    /// As [`Planner::estimate`].
+    pub fn settled(&self, layout: &Layout) -> Result<Layout, Rejection> {
+        let split = Split::new(self, layout)?;
+        let is_hybrid = layout.cp > 1 && layout.cp_exchange == crate::ContextExchange::Hybrid;
+        Ok(Layout {
+            offload_modules: split.offload_modules(),
+            expert_dispatcher: split.model().experts.map(|_| split.dispatcher()),
+            ulysses_degree: is_hybrid.then_some(split.ulysses),
+            loss_chunks: Some(split.loss_chunks()),
+            ..*layout
+        })
     }
 
     /// How many ranks of a context-parallel group trade heads by all-to-all. The rest of `cp` is a

@@ -132,12 +132,14 @@ const fn servers_of_eight(
 
 const A100_NVLINK: Link = Link::preset(300.0, 23.0 / 14.0, 193.0 / 300.0, Switched);
 const HOPPER_NVLINK: Link = Link::preset(450.0, 16.0 / 14.0, 322.0 / 450.0, Switched);
+const BLACKWELL_NVLINK: Link = Link::preset(900.0, 25.0 / 14.0, 597.0 / 900.0, Switched);
+const A2_MESH: Link = Link::preset(196.0, 2.0, 0.8, FullMesh);
 
 use Provenance::{Assumed as A, Measured as M, Published as P, SecondHand as S};
 
 const NVIDIA: [Provenance; 9] = [P, P, P, M, P, M, P, A, A];
 
-static PRESETS: [Preset; 10] = [
+static PRESETS: [Preset; 15] = [
     Preset {
         name: "v100",
         description: "NVIDIA V100 SXM 32 GB, 8 a server, 100 Gbit/s a device",
@@ -209,7 +211,7 @@ static PRESETS: [Preset; 10] = [
         description: "NVIDIA B200 180 GB, 8 a server, 400 Gbit/s a device",
         cluster: servers_of_eight(
             device(180, 8000.0, 2250.0, Some(4500.0), 1745.0),
-            Link::preset(900.0, 25.0 / 14.0, 597.0 / 900.0, Switched),
+            BLACKWELL_NVLINK,
             400.0,
             40.0,
         ),
@@ -229,16 +231,12 @@ static PRESETS: [Preset; 10] = [
     Preset {
         name: "ascend-a2",
         description: "Huawei Atlas A2 (Ascend 910B3) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(64, 1600.0, 313.0, None, 272.0),
-            Link::preset(196.0, 2.0, 0.8, FullMesh),
-            200.0,
-            16.0,
-        ),
+        cluster: servers_of_eight(device(64, 1600.0, 313.0, None, 272.0), A2_MESH, 200.0, 16.0),
         provenance: [S, A, S, A, S, A, A, A, A],
     },
     // A device is one of a package's two dies, as Huawei's scheduler counts, so memory and peak are
-    // halved. The link figures are read as per die. The host link is HyperParallel's measurement.
+    // halved. Its best product is taken to be a 910B2's, whose matrix units it has. The link figures
+    // are read as per die. The host link is HyperParallel's measurement.
     Preset {
         name: "ascend-a3",
         description: "Huawei Atlas A3 (one die of an Ascend 910C) 64 GB, 16 a server, 24 servers a supernode",
@@ -252,8 +250,62 @@ static PRESETS: [Preset; 10] = [
                 ],
                 HostLink::preset(6.92, 160.0, 2.8),
             ),
-            device(64, 1600.0, 376.0, None, 300.0),
+            device(64, 1600.0, 376.0, None, 326.0),
         ),
         provenance: [S, A, S, A, S, A, S, A, M],
+    },
+    // NVIDIA's dgxc-benchmarking and AIConfigurator. A rack's 72 devices, four to a tray, share one
+    // NVLink switch, so the rack is what other machines call a server. Efficiencies are the B200's.
+    Preset {
+        name: "gb200",
+        description: "NVIDIA GB200 NVL72 185 GiB, 72 a rack on NVLink, 800 Gbit/s a device between racks",
+        cluster: Cluster::new(
+            Machine::preset(
+                &[Some(72), None],
+                &[BLACKWELL_NVLINK, network(800.0)],
+                HostLink::preset(150.0, 1225.0, 0.0),
+            ),
+            device(185, 8000.0, 2450.0, Some(4900.0), 1900.0),
+        ),
+        provenance: [P, P, P, A, P, A, P, A, A],
+    },
+    // An H100 with slower NVLink, by resellers' comparisons. The DeepSeek-V3 report gives the 160 GB/s
+    // that it reaches, and the network.
+    Preset {
+        name: "h800",
+        description: "NVIDIA H800 80 GB, 8 a server, 400 Gbit/s a device",
+        cluster: servers_of_eight(
+            device(80, 3350.0, 989.0, Some(1979.0), 795.0),
+            Link::preset(200.0, 16.0 / 14.0, 160.0 / 200.0, Switched),
+            400.0,
+            40.0,
+        ),
+        provenance: [S, S, S, A, S, P, P, A, A],
+    },
+    // Press reports. Its matrix units are slow beside its memory, so they should run near their peak.
+    Preset {
+        name: "h20",
+        description: "NVIDIA H20 96 GB, 8 a server, 400 Gbit/s a device",
+        cluster: servers_of_eight(
+            device(96, 4000.0, 148.0, Some(296.0), 136.0),
+            HOPPER_NVLINK,
+            400.0,
+            40.0,
+        ),
+        provenance: [S, S, S, A, S, A, A, A, A],
+    },
+    // The rates are those of the matrix units alone, from Huawei's torchtitan-npu. Which chip is in
+    // which machine is our inference, from recipes that run 12% to 20% faster on the second.
+    Preset {
+        name: "atlas-800t-a2",
+        description: "Huawei Atlas 800T A2 (taken to be Ascend 910B3) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
+        cluster: servers_of_eight(device(64, 1600.0, 295.0, None, 272.0), A2_MESH, 200.0, 16.0),
+        provenance: [S, S, P, A, S, A, A, A, A],
+    },
+    Preset {
+        name: "atlas-900-a2",
+        description: "Huawei Atlas 900 A2 PODc (taken to be Ascend 910B2) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
+        cluster: servers_of_eight(device(64, 1600.0, 354.0, None, 326.0), A2_MESH, 200.0, 16.0),
+        provenance: [S, S, P, A, S, A, A, A, A],
     },
 ];

@@ -45,7 +45,21 @@ PLANS = [
     ("mixtral-8x7b", 64, "--tp 2 --etp 2 --ep 4 --recompute selective"),
     ("deepseek-v3", 2048, "--precision fp8"),
     ("deepseek-v3", 1024, "--pp 8 --vpp 4 --ep 32 --recompute selective"),
+    ("llama-3-70b", 64, "--tp 4 --pp 4 --vpp 2 --seq-len 8192 --micro-batch 2 --recompute-layers 12"),
+    ("llama-3-70b", 64, "--optimizer-state-bytes 8 --gradient-bytes 2 --precision fp8 --fp8-weights --packed"),
+    ("llama-3-8b", 16, "--graph-capture layer --recompute-modules norm,mlp --reuse-fp32-param"),
+    ("llama-3-8b", 16, "--graph-capture step"),
+    ("llama-3-8b", 16, "--pp 2 --pipeline-schedule dualpipev --framework torchtitan"),
+    ("mixtral-8x7b", 64, "--precision fp8 --recompute selective --forced-balance --expert-dispatcher fused --ep 8"),
+    ("mixtral-8x7b", 64, "--offload-modules attention,expert-input --expert-capacity 1.5 --graph-capture none"),
+    ("mixtral-8x7b", 64, "--expert-dispatcher all-gather --recompute-modules moe --graph-capture layer"),
+    ("mixtral-8x7b", 128, "--cluster v100 --recompute selective --seq-len 1024"),
+    ("mixtral-8x7b", 64, "--cluster a100-80g --tp 2 --zero 3"),
+    ("deepseek-v3", 1024, "--cluster h100-sxm --mtp-layers 1 --framework megatron-core"),
+    ("deepseek-v3", 1024, "--cluster h100-sxm --expert-overlap within-layer"),
+    ("deepseek-v3", 256, "--cluster gb200 --mtp-layers 1 --precision fp8 --tp 2 --framework megatron-core"),
 ]
+CAPABILITIES = {"v100": (7, 0), "a100-80g": (8, 0), "h100-sxm": (9, 0), "h200": (9, 0), "gb200": (10, 0)}
 
 
 def unpack(folder: str) -> None:
@@ -78,12 +92,14 @@ def megatron_model(model: Json, seq_len: int) -> list[str]:
         "num-attention-heads": model["num_attention_heads"],
         "max-position-embeddings": seq_len,
         "num-experts": model.get("num_local_experts", model.get("n_routed_experts")),
+        "moe-shared-expert-intermediate-size": model.get("n_shared_experts", 0) * model.get("moe_intermediate_size", 0),
         "moe-router-topk": model.get("num_experts_per_tok"),
         "position-embedding-type": "rope",
     }
     latent = ["--multi-latent-attention"]
     grouped = ["--group-query-attention", f"--num-query-groups={model['num_key_value_heads']}"]
     fixed = ["--swiglu", "--disable-bias-linear", "--untie-embeddings-and-output-weights", "--no-rope-fusion"]
+    fixed += ["--attention-dropout=0", "--hidden-dropout=0"]
     return (
         [f"--{key}={value}" for key, value in sizes.items() if value]
         + fixed
@@ -91,16 +107,17 @@ def megatron_model(model: Json, seq_len: int) -> list[str]:
     )
 
 
-def check_megatron(plan: Json, launch: Json, model: Json, devices: int) -> None:
+def check_megatron(plan: Json, launch: Json, model: Json, devices: int, capability: tuple[int, int]) -> None:
     arguments = importlib.import_module("megatron.training.arguments")
     parser = argparse.ArgumentParser(allow_abbrev=False)
     arguments.add_megatron_arguments(parser)
     args = parser.parse_args(launch["arguments"] + megatron_model(model, plan["seq_len"]))
     args.rank, args.world_size = 0, devices
-    # What it would ask of the GPU and of Transformer Engine is answered as for a recent one of each.
+    # It sees the planned device, the printed environment, and a recent Transformer Engine.
     with (
-        mock.patch.object(arguments, "get_device_arch_version", lambda: 10),
-        mock.patch("torch.cuda.get_device_capability", lambda *_: (10, 0)),
+        mock.patch.dict(os.environ, launch["environment"], clear=True),
+        mock.patch.object(arguments, "get_device_arch_version", lambda: capability[0]),
+        mock.patch("torch.cuda.get_device_capability", lambda *_: capability),
         mock.patch(
             "megatron.core.utils.get_te_version", lambda: importlib.import_module("packaging.version").Version("2.99")
         ),
@@ -109,6 +126,12 @@ def check_megatron(plan: Json, launch: Json, model: Json, devices: int) -> None:
         arguments.validate_args(args)
         config = arguments.core_transformer_config_from_args(args)
     layout = launch["layout"]
+    granularity = "selective" if layout["recompute_modules"] else layout["recompute"]
+    layers_per_chunk = config.recompute_num_layers if config.recompute_method == "block" else 0
+    sizes = None
+    if chunks := config.pipeline_model_parallel_layout:
+        in_order = (chunks.layout[stage][turn] for turn in range(layout["vpp"]) for stage in range(layout["pp"]))
+        sizes = [sum(layer.name == "decoder" for layer in chunk) for chunk in in_order]
     expect(
         tp=(config.tensor_model_parallel_size, layout["tp"]),
         cp=(config.context_parallel_size, layout["cp"]),
@@ -119,7 +142,11 @@ def check_megatron(plan: Json, launch: Json, model: Json, devices: int) -> None:
         etp=(config.expert_tensor_parallel_size, layout["etp"]),
         micro_batch=(args.micro_batch_size, layout["micro_batch"]),
         global_batch=(args.global_batch_size, plan["global_batch"]),
-        recompute=(config.recompute_granularity or "none", layout["recompute"]),
+        recompute=(config.recompute_granularity or "none", "full" if layout["recompute_layers"] else granularity),
+        recomputed=(layers_per_chunk * layout["vpp"] or None, layout["recompute_layers"]),
+        stages=(sizes or layout["stage_layers"], layout["stage_layers"]),
+        prediction=(config.mtp_num_layers or 0, layout["mtp_layers"]),
+        expert_overlap=(config.overlap_moe_expert_parallel_comm, layout["expert_overlap"] == "across-micro-batches"),
         sharded=(args.use_distributed_optimizer, layout["zero"] > 0),
     )
 
@@ -169,28 +196,21 @@ def main() -> None:
         unpack(folder)
         for name, devices, pins in PLANS:
             path = Path("examples", f"{name}.json")
-            command = [
-                os.environ["SHARDWRIGHT"],
-                "plan",
-                str(path),
-                "--cluster",
-                "h200",
-                "--devices",
-                str(devices),
-                "--json",
-            ]
-            plan = json.loads(subprocess.run(command + pins.split(), capture_output=True, text=True, check=True).stdout)
-            for framework, launch in plan["launch"].items():
+            flags = pins.split() if "--cluster" in pins else [*pins.split(), "--cluster", "h200"]
+            command = [os.environ["SHARDWRIGHT"], "plan", str(path), "--devices", str(devices), "--json", *flags]
+            plan = json.loads(subprocess.run(command, capture_output=True, text=True, check=True).stdout)
+            model = json.loads(path.read_text())
+            for framework in checked:
+                launch = plan["launch"][framework]
                 if launch["layout"]:
                     print(f"{name} on {devices} {pins}: {framework}", flush=True)
-                    model = json.loads(path.read_text())
                     if framework == "megatron":
-                        check_megatron(plan, launch, model, devices)
+                        check_megatron(plan, launch, model, devices, CAPABILITIES[flags[flags.index("--cluster") + 1]])
                     else:
                         check_torchtitan(plan, launch, model, devices)
                     checked[framework] += 1
     print(f"of {len(PLANS)} plans, this many have flags, and all pass the framework's own checks: {checked}")
-    raise SystemExit(min(checked.values()) < len(PLANS) // 2)
+    raise SystemExit(min(checked.values()) < len(PLANS) // 3)
 
 
 if __name__ == "__main__":

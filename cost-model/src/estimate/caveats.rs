@@ -4,17 +4,22 @@ use core::fmt;
 
 use shardwright_topology::{Bytes, Preset};
 
-use crate::{ContextExchange, Estimate, Offload, PipelineSchedule, Planner, Zero};
+use crate::{
+    ContextExchange, Estimate, Framework, Layout, Offload, PipelineSchedule, Planner, Zero,
+};
 
 /// The presets on which the runs behind the built-in profiles were measured.
-const MEASURED_CLUSTERS: [&str; 7] = [
+const MEASURED_CLUSTERS: [&str; 10] = [
     "a100-40g",
     "a100-80g",
     "h100-sxm",
     "h100-96g-500w",
     "h200",
     "b200",
+    "gb200",
     "ascend-a2",
+    "atlas-800t-a2",
+    "atlas-900-a2",
 ];
 
 /// The largest of those runs.
@@ -29,7 +34,7 @@ const MEMORY_ERROR: f64 = 0.05;
 pub enum Caveat {
     /// The hardware is not that of a preset with measured runs.
     Cluster,
-    /// The model is a mixture of experts.
+    /// The model is a mixture of experts, under a framework other than Megatron-Core or MindSpeed.
     Experts,
     /// The job is larger than any measured one.
     Scale,
@@ -45,6 +50,13 @@ pub enum Caveat {
     GPipe,
     /// A layout keeps something in the host's memory.
     Offload,
+    /// A layout shards weights where its framework's recipes never do: under MindSpeed, or with
+    /// experts under Megatron.
+    Fsdp,
+    /// The model has linear or sparse attention.
+    Attention,
+    /// Only adapters are trained.
+    Lora,
 }
 
 /// A few words that follow "little or no measurement backs the estimate for".
@@ -60,11 +72,34 @@ impl fmt::Display for Caveat {
             Self::HybridContext => "hybrid context parallelism",
             Self::GPipe => "GPipe",
             Self::Offload => "offloading",
+            Self::Fsdp => "ZeRO-3 in this framework",
+            Self::Attention => "linear or sparse attention",
+            Self::Lora => "LoRA",
         })
     }
 }
 
 impl Planner {
+    fn has_unusual_fsdp(&self, layout: &Layout) -> bool {
+        let has_experts = self.model().architecture().experts.is_some();
+        layout.zero == Zero::Weights
+            && match self.profile().framework() {
+                Framework::MindSpeed => true,
+                Framework::MegatronCore => has_experts,
+                _ => false,
+            }
+    }
+
+    /// Whether published recipes use everything that a layout rests on. They do not use ZeRO-2,
+    /// shard groups or GPipe, nor ZeRO-3 in every framework.
+    pub fn is_backed(&self, layout: &Layout) -> bool {
+        let gpipe = layout.pp > 1 && layout.schedule == PipelineSchedule::GPipe;
+        layout.zero != Zero::Gradients
+            && layout.shard_group.is_none()
+            && !gpipe
+            && !self.has_unusual_fsdp(layout)
+    }
+
     /// The caveats of this job, and of any of these estimates, each once.
     pub fn caveats(&self, estimates: &[Estimate]) -> impl Iterator<Item = Caveat> + Clone + use<> {
         let hardware = (self.cluster().machine(), self.cluster().device());
@@ -72,12 +107,17 @@ impl Planner {
             .iter()
             .filter_map(|name| Some(Preset::named(name).ok()?.cluster()))
             .any(|preset| (preset.machine(), preset.device()) == hardware);
-        let any = |has: fn(&crate::Layout) -> bool| estimates.iter().any(|e| has(&e.layout));
+        let model = self.model().architecture();
+        let has_measured_experts = matches!(
+            self.profile().framework(),
+            Framework::MegatronCore | Framework::MindSpeed
+        );
+        let any = |has: fn(&Layout) -> bool| estimates.iter().any(|e| has(&e.layout));
         [
             (Caveat::Cluster, !is_measured),
             (
                 Caveat::Experts,
-                self.model().architecture().experts.is_some(),
+                model.experts.is_some() && !has_measured_experts,
             ),
             (Caveat::Scale, self.job().devices > MOST_MEASURED_DEVICES),
             (Caveat::Determinism, self.job().determinism.is_some()),
@@ -95,6 +135,15 @@ impl Planner {
                 Caveat::Offload,
                 any(|layout| layout.offload != Offload::None),
             ),
+            (
+                Caveat::Fsdp,
+                estimates.iter().any(|e| self.has_unusual_fsdp(&e.layout)),
+            ),
+            (
+                Caveat::Attention,
+                model.linear_attention.is_some() || model.sparse_attention.is_some(),
+            ),
+            (Caveat::Lora, self.job().lora.is_some()),
         ]
         .into_iter()
         .filter_map(|(caveat, applies)| applies.then_some(caveat))

@@ -3,7 +3,7 @@
 use shardwright_topology::Device;
 
 use crate::estimate::split::{HALF, Split};
-use crate::{Constant, Precision, Recompute};
+use crate::{Constant, Dispatcher, Precision};
 
 /// Seconds that a kernel takes to fill the device and drain again.
 const KERNEL_RAMP: f64 = 5e-6;
@@ -19,6 +19,10 @@ const A100_RATE: f64 = 271e12;
 const THROTTLING: f64 = 0.1;
 /// Bytes moved for each logit in the loss's forward pass.
 const LOGIT_BYTES: f64 = 8.0;
+/// Bytes moved to cast an element to fp8: it is read, and written by rows and by columns.
+const CAST_BYTES: f64 = 4.0;
+/// Rows that a grouped product computes for each expert beyond its tokens: half a tile, on average.
+const PADDING_ROWS: f64 = 64.0;
 /// Bytes moved to add one gradient into its fp32 sum.
 const ACCUMULATE_BYTES: f64 = 6.0;
 
@@ -28,8 +32,29 @@ pub(crate) struct Forward {
     pub matmul: f64,
     pub attention: f64,
     pub elementwise: f64,
-    /// The part of these that the backward pass repeats.
-    pub repeated: f64,
+    /// The parts of these that a module can repeat: the norms, latent attention's up-projections,
+    /// the activation function, the sorting of tokens, and the whole MLP or mixture.
+    pub norms: f64,
+    pub up: f64,
+    pub activation: f64,
+    pub sorting: f64,
+    pub block: f64,
+}
+
+impl Forward {
+    pub fn total(&self) -> f64 {
+        self.matmul + self.attention + self.elementwise
+    }
+
+    /// A layer's first half, completed by an MLP or a mixture.
+    fn and_block(&self, matmul: f64, elementwise: f64) -> Self {
+        Self {
+            matmul: self.matmul + matmul,
+            elementwise: self.elementwise + elementwise,
+            block: matmul + elementwise,
+            ..*self
+        }
+    }
 }
 
 pub(crate) struct Compute<'a> {
@@ -38,6 +63,8 @@ pub(crate) struct Compute<'a> {
     per_layer_flop: f64,
     per_byte: f64,
     per_elementwise_byte: f64,
+    /// Seconds for each element that is cast to fp8, shared among a product's three passes.
+    per_cast: f64,
 }
 
 /// What a device sustains.
@@ -84,6 +111,9 @@ impl<'a> Compute<'a> {
             per_flop: split.planner.rates.per_flop,
             per_layer_flop: seconds_per_layer_flop(split.planner),
             per_byte,
+            per_cast: f64::from(split.is_fp8()) * CAST_BYTES / 3.0
+                * per_byte
+                * split.constant(Constant::Fp8CastTraffic),
             per_elementwise_byte: per_byte * split.constant(Constant::ElementwiseTraffic),
         }
     }
@@ -94,15 +124,21 @@ impl<'a> Compute<'a> {
         count * (2.0 * m * k * n * per_flop + traffic) + KERNEL_RAMP
     }
 
+    /// The same in a layer, where under fp8 the input and the output's gradient are cast first. That
+    /// takes much of the gain from a thin product, such as a small expert's.
+    fn layer_products(&self, per_flop: f64, count: f64, [m, k, n]: [f64; 3]) -> f64 {
+        self.products(per_flop, count, [m, k, n]) + count * m * (k + n) * self.per_cast
+    }
+
     fn linear(&self, rows: f64, inputs: f64, outputs: f64) -> f64 {
-        self.products(self.per_layer_flop, 1.0, [rows, inputs, outputs])
+        self.layer_products(self.per_layer_flop, 1.0, [rows, inputs, outputs])
     }
 
     /// The products of `count` MLPs that see `rows` each, and their activation function.
-    fn mlp(&self, count: f64, rows: f64, hidden: f64, width: f64) -> (f64, f64) {
+    fn mlp(&self, per_flop: f64, count: f64, rows: f64, hidden: f64, width: f64) -> (f64, f64) {
         let inputs = self.split.mlp_inputs();
-        let up = self.products(self.per_layer_flop, count, [rows, hidden, inputs * width]);
-        let down = self.products(self.per_layer_flop, count, [rows, width, hidden]);
+        let up = self.layer_products(per_flop, count, [rows, hidden, inputs * width]);
+        let down = self.layer_products(per_flop, count, [rows, width, hidden]);
         (
             up + down,
             count * rows * HALF * (3.0 * inputs - 1.0) * width * self.per_elementwise_byte,
@@ -172,72 +208,85 @@ impl<'a> Compute<'a> {
             matmul: (share * (down + up + output) + others).max(0.0),
             attention,
             elementwise: HALF * moved * self.per_elementwise_byte,
-            repeated: attention + share * up,
+            norms: HALF * 4.0 * split.own_tokens * hidden * self.per_elementwise_byte,
+            up: share * up,
+            ..Forward::default()
         }
     }
 
-    /// Completes a layer, where `cheap` is what Megatron's selective recomputation repeats of its
-    /// second half.
-    fn layer(&self, attention: &Forward, matmul: f64, elementwise: f64, cheap: f64) -> Forward {
-        let (matmul, elementwise) = (
-            attention.matmul + matmul,
-            attention.elementwise + elementwise,
-        );
-        let by_operator = self
-            .split
-            .planner
-            .profile()
-            .framework()
-            .recomputes_by_operator();
-        let repeated = match self.split.layout.recompute {
-            Recompute::None => 0.0,
-            Recompute::Selective if by_operator => matmul / 2.0 + elementwise,
-            Recompute::Selective => attention.repeated + cheap,
-            Recompute::Full => matmul + attention.attention + elementwise,
-        };
-        Forward {
-            matmul,
-            attention: attention.attention,
-            elementwise,
-            repeated,
+    /// A dense MLP, or the shared experts.
+    fn plain_mlp(&self, width: u32) -> (f64, f64) {
+        let split = self.split;
+        match width {
+            0 => (0.0, 0.0),
+            _ => self.mlp(
+                self.per_layer_flop,
+                1.0,
+                split.tokens,
+                split.hidden(),
+                split.cut(width),
+            ),
+        }
+    }
+
+    /// What recomputing the activation function repeats of a dense MLP's.
+    fn plain_activation(&self, seconds: f64) -> f64 {
+        if self.split.framework().is_for_ascend() {
+            seconds
+        } else {
+            0.0
         }
     }
 
     pub fn dense_layer(&self, attention: &Forward) -> Forward {
-        let (matmul, activation) = self.mlp(
-            1.0,
-            self.split.tokens,
-            self.split.hidden(),
-            self.split.cut(self.split.model().mlp_width),
-        );
+        let (matmul, activation) = self.plain_mlp(self.split.model().mlp_width);
         let share = self.split.planner.counts.mlp_share;
-        self.layer(attention, share * matmul, share * activation, 0.0)
+        Forward {
+            activation: self.plain_activation(share * activation),
+            ..attention.and_block(share * matmul, share * activation)
+        }
     }
 
-    pub fn expert_layer(&self, attention: &Forward, experts: &crate::Experts) -> Forward {
+    /// `rows` are those of the busiest rank.
+    pub fn expert_layer(
+        &self,
+        attention: &Forward,
+        experts: &crate::Experts,
+        rows: f64,
+    ) -> Forward {
         let split = self.split;
-        let local = split.local_experts();
+        let (local, input) = (split.local_experts(), split.expert_input());
+        let per_flop = self.per_layer_flop / split.constant(Constant::GroupedEfficiency);
         let (routed, activation) = self.mlp(
+            per_flop,
             local,
-            split.expert_rows / local,
-            split.expert_input(),
+            rows / local + PADDING_ROWS,
+            input,
             split.expert_width(),
         );
-        let shared = match experts.shared_width {
-            0 => (0.0, 0.0),
-            width => self.mlp(1.0, split.tokens, split.hidden(), split.cut(width)),
-        };
+        let shared = self.plain_mlp(experts.shared_width);
         let outputs = experts.routed + 2 * experts.latent_width.unwrap_or(0);
         let router = self.linear(split.own_tokens, split.hidden(), outputs.into());
-        // Rows are sorted by rank and then by expert, and both are undone.
+        // Each sort reads and writes the rows, and is undone on their way back. An all-to-all sorts
+        // by rank and again by expert, and a fused dispatcher only by expert. All-gather picks its
+        // rows from the whole group's tokens, and adds them back into a zeroed buffer of that size.
+        let moved = match split.dispatcher() {
+            Dispatcher::AllToAll if split.layout.ep > 1 && local > 1.0 => 8.0 * rows,
+            // Huawei's does so with plain gathers and scatters, which read an 8-byte index for
+            // every element.
+            Dispatcher::AllGather if split.framework().is_for_ascend() => {
+                28.0 * rows + 6.0 * split.gathered_tokens()
+            }
+            Dispatcher::AllGather => 8.0 * rows + 4.0 * split.gathered_tokens(),
+            _ => 4.0 * rows,
+        };
         let sorting =
-            8.0 * HALF * split.expert_rows * split.expert_input() * self.per_elementwise_byte;
-        self.layer(
-            attention,
-            routed + shared.0 + router,
-            activation + shared.1 + sorting,
-            activation,
-        )
+            HALF * moved * input * self.per_byte * split.constant(Constant::SortingTraffic);
+        Forward {
+            activation: activation + self.plain_activation(shared.1),
+            sorting,
+            ..attention.and_block(routed + shared.0 + router, activation + shared.1 + sorting)
+        }
     }
 
     /// The projection to the vocabulary, and the loss.
@@ -258,9 +307,33 @@ impl<'a> Compute<'a> {
         }
     }
 
+    /// The projection that joins the stream to the next token's embedding, for multi-token
+    /// prediction.
+    pub fn prediction(&self) -> f64 {
+        let split = self.split;
+        self.linear(
+            split.tokens,
+            2.0 * split.hidden(),
+            split.cut(split.model().hidden),
+        )
+    }
+
+    /// All passes through adapters of so many parameters, which see `rows` each. Their products are
+    /// too thin to be bound by arithmetic, so they cost the traffic of their inputs and outputs.
+    pub fn adapters(&self, parameters: f64, rows: f64, rank: u32) -> f64 {
+        let per_width = 3.0 * HALF * self.per_elementwise_byte;
+        rows * parameters * (6.0 * self.per_flop + per_width / f64::from(rank))
+    }
+
     /// Adding a micro-batch's gradients to their sums.
     pub fn accumulate(&self, parameters: f64) -> f64 {
-        parameters * ACCUMULATE_BYTES * self.per_byte
+        let narrowed = self
+            .split
+            .planner
+            .job()
+            .gradient_bytes
+            .map_or(1.0, |bytes| f64::from(bytes) / 4.0);
+        parameters * ACCUMULATE_BYTES * narrowed * self.per_byte
     }
 
     /// One fused Adam step reads and writes 12 bytes of state, reads the gradient twice and writes

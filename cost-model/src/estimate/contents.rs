@@ -2,12 +2,13 @@
 
 use core::ops::Range;
 
-use crate::Stages;
 use crate::estimate::split::Split;
+use crate::layout::stages::place_in_round;
 use crate::model::weights::Weights;
+use crate::{LoraTarget, Stages};
 
 /// What one stage holds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Contents {
     pub dense_layers: f64,
     pub expert_layers: f64,
@@ -30,7 +31,7 @@ pub(crate) struct EqualStages {
 }
 
 /// Parameters on one rank, before any sharding by data parallelism.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Parameters {
     pub dense: f64,
     pub experts: f64,
@@ -44,6 +45,36 @@ pub(crate) struct Blocks {
     pub output: f64,
     /// What `input` and `output` share when they are on one stage.
     tied: f64,
+    /// What multi-token prediction adds beside its layers, and the copy of the embedding that it
+    /// needs on a stage without one.
+    prediction: f64,
+    prediction_embedding: f64,
+    /// Under LoRA, the adapters of a dense layer and of an expert layer.
+    adapters: Option<(f64, Parameters)>,
+}
+
+/// An adapter has `rank × (inputs + outputs)` parameters, and `tp` cuts the side that it cuts in
+/// the frozen matrix.
+fn adapters(split: &Split) -> Option<(f64, Parameters)> {
+    let (lora, model, hidden) = (split.planner.job().lora?, split.model(), split.hidden());
+    let adapter = |target, sides: f64| {
+        f64::from(lora.targets.contains(target)) * f64::from(lora.rank) * sides
+    };
+    let attention = adapter(
+        LoraTarget::Qkv,
+        hidden + split.heads * split.qk_dim + split.kv_width(),
+    ) + adapter(LoraTarget::Out, hidden + split.heads * split.value_dim);
+    let mlp = |width: f64| {
+        let both = adapter(LoraTarget::MlpIn, hidden + split.mlp_inputs() * width)
+            + adapter(LoraTarget::MlpOut, hidden + width);
+        if width > 0.0 { both } else { 0.0 }
+    };
+    let shared = model.experts.map_or(0, |experts| experts.shared_width);
+    let expert_layer = Parameters {
+        dense: attention + mlp(split.cut(shared)),
+        experts: split.local_experts() * mlp(split.expert_width()),
+    };
+    Some((attention + mlp(split.cut(model.mlp_width)), expert_layer))
 }
 
 impl Blocks {
@@ -53,6 +84,7 @@ impl Blocks {
         let local = |w: Weights| {
             w.cut as f64 / tp + w.kv as f64 * split.kv_heads / kv_heads + w.copied as f64
         };
+        let predicted = f64::from(split.planner.job().mtp_layers);
         let attention = local(counts.all_attention) / f64::from(model.layers);
         let expert =
             counts.expert.cut as f64 / f64::from(split.layout.etp) + counts.expert.copied as f64;
@@ -65,36 +97,71 @@ impl Blocks {
             input: local(counts.input),
             output: local(counts.output),
             tied: counts.tied / tp,
+            prediction: predicted * 2.0 * split.hidden() * split.hidden() / tp,
+            prediction_embedding: predicted.min(1.0) * (local(counts.input) - counts.tied / tp),
+            adapters: adapters(split),
         }
     }
 
     pub fn on(&self, stage: &Contents) -> Parameters {
         let ends = match (stage.first, stage.last) {
-            (true, true) => self.input + self.output - self.tied,
+            (true, true) => self.input + self.output - self.tied + self.prediction,
             (true, false) => self.input,
-            (false, true) => self.output,
+            (false, true) => self.output + self.prediction + self.prediction_embedding,
             (false, false) => 0.0,
         };
+        let adapters = self.adapters_on(stage).unwrap_or_default();
         Parameters {
             dense: stage.dense_layers * self.dense_layer
                 + stage.expert_layers * self.expert_layer.dense
-                + ends,
-            experts: stage.expert_layers * self.expert_layer.experts,
+                + ends
+                + adapters.dense,
+            experts: stage.expert_layers * self.expert_layer.experts + adapters.experts,
         }
+    }
+
+    pub fn adapters_on(&self, stage: &Contents) -> Option<Parameters> {
+        self.adapters.map(|(dense, sparse)| Parameters {
+            dense: stage.dense_layers * dense + stage.expert_layers * sparse.dense,
+            experts: stage.expert_layers * sparse.experts,
+        })
+    }
+
+    /// The parameters that have gradients and an optimizer.
+    pub fn trained_on(&self, stage: &Contents) -> Parameters {
+        self.adapters_on(stage).unwrap_or_else(|| self.on(stage))
     }
 
     /// The gradients that the first and last stages of a pipeline add up.
     pub fn tied(&self) -> f64 {
-        self.tied
+        match self.adapters {
+            Some(_) => 0.0,
+            None => self.tied + self.prediction_embedding,
+        }
     }
 }
 
 impl Split<'_> {
-    /// How the framework deals the layers.
+    /// The layout's own stage sizes, or else those that the framework deals.
     pub fn dealing(&self) -> Stages<'static> {
-        let balances = self.planner.profile().framework().balances_stages();
+        let balances = self.framework().balances_stages();
         let head = balances.then_some(self.planner.counts.head_in_layers);
-        Stages::dealt(self.model().layers, self.layout.pp, self.layout.vpp, head)
+        let mut stages = Stages::dealt(self.model().layers, self.layout.pp, self.layout.vpp, head);
+        if let Some(sizes) = self.layout.stage_layers {
+            stages = stages.chosen(sizes);
+        }
+        if self.layout.is_folded() {
+            stages.folded()
+        } else {
+            stages
+        }
+    }
+
+    /// The layers before the first that has experts, if any has.
+    fn leading_layers(&self) -> u32 {
+        self.model()
+            .experts
+            .map_or(0, |experts| experts.leading_dense_layers)
     }
 
     /// What some chunks hold together. `first` and `last` say whether they include the model's two
@@ -105,18 +172,21 @@ impl Split<'_> {
         first: bool,
         last: bool,
     ) -> Contents {
-        let model = self.model();
-        let leading = model
-            .experts
-            .map_or(model.layers, |experts| experts.leading_dense_layers);
+        let leading = self.leading_layers();
         let (mut layers, mut later) = (0, 0);
         for chunk in chunks {
             layers += chunk.end - chunk.start;
             later += chunk.end.max(leading) - chunk.start.max(leading);
         }
-        let expert_layers = f64::from(later) * self.planner.counts.expert_share;
+        // Prediction layers are built like the model's last ones.
+        let predicted = if last {
+            self.planner.job().mtp_layers
+        } else {
+            0
+        };
+        let expert_layers = f64::from(later + predicted) * self.planner.counts.expert_share;
         Contents {
-            dense_layers: f64::from(layers) - expert_layers,
+            dense_layers: f64::from(layers + predicted) - expert_layers,
             expert_layers,
             first,
             last,
@@ -127,24 +197,53 @@ impl Split<'_> {
     /// to price as a short one.
     pub fn stages(&self) -> impl Iterator<Item = EqualStages> {
         let (dealer, pp, vpp) = (self.dealing(), self.layout.pp, self.layout.vpp);
-        let leading = self
-            .model()
-            .experts
-            .map_or(0, |experts| experts.leading_dense_layers);
-        let (first_longer, mut next) = (dealer.first_longer_stage(), 0);
+        let (folded, last_stage) = (self.layout.is_folded(), dealer.last_stage());
+        let leading = self.leading_layers();
+        let sizes = self
+            .layout
+            .stage_layers
+            .as_ref()
+            .map(|sizes| sizes.as_slice());
+        let chunk = move |stage, round| round * pp + place_in_round(stage, round, pp, folded);
+        let may_join = self
+            .layout
+            .recompute_module_layers
+            .uneven()
+            .next()
+            .is_none();
+        let first_longer = dealer.first_longer_stage().filter(|_| !folded);
+        // Only the first few chunks start among the leading dense layers, so only theirs is added up.
+        let mut early = 0;
+        while early < pp * vpp && dealer.start(early) < leading {
+            early += 1;
+        }
+        let mut next = 0;
         core::iter::from_fn(move || {
             let index = next;
             if index == pp {
                 return None;
             }
-            let (first, last) = (index == 0, index == pp - 1);
-            next = match first_longer {
-                _ if first || last || dealer.start(index) < leading => index + 1,
-                None => index + 1,
-                Some(longer) if index < longer => longer,
-                Some(_) => pp - 1,
-            };
-            let chunks = (0..vpp).map(|round| dealer.layers(round * pp + index));
+            let (first, last) = (index == 0, index == last_stage);
+            next = index + 1;
+            if may_join && !first && !last && index >= early && early <= pp {
+                if let Some(sizes) = sizes {
+                    let size = |stage, round| sizes[chunk(stage, round) as usize];
+                    while next < pp
+                        && next != last_stage
+                        && (0..vpp).all(|round| size(next, round) == size(index, round))
+                    {
+                        next += 1;
+                    }
+                } else if let Some(longer) = first_longer {
+                    next = if index < longer { longer } else { pp - 1 };
+                }
+            }
+            let chunks = (0..vpp).map(|round| match (chunk(index, round), sizes) {
+                (chunk, Some(sizes)) if chunk >= early => {
+                    leading..leading + u32::from(sizes[chunk as usize])
+                }
+                (chunk, _) => dealer.layers(chunk),
+            });
             Some(EqualStages {
                 index,
                 count: next - index,

@@ -38,6 +38,9 @@ pub(crate) struct Counts {
     pub keys_seen: f64,
     /// Weights in the layers that a token is multiplied by.
     pub layer_weights: f64,
+    /// The products that a weight takes part in: forward, backward and, unless it is frozen, for its
+    /// own gradient.
+    pub weight_passes: f64,
 }
 
 /// The mean number of keys that a causal query sees, if it may see at most `most`.
@@ -72,7 +75,7 @@ impl Counts {
             + f64::from(model.mlp_layers()) * mlp.total() as f64
             + sparse * mixture;
 
-        let length = f64::from(job.seq_len);
+        let length = f64::from(job.seq_len.min(job.document_len.unwrap_or(u32::MAX)));
         let softmax_share = f64::from(shape.softmax_layers()) / layers;
         let matrices = |weights: Weights| weights.cut as f64 + weights.kv as f64;
         let mut other_matrices =
@@ -121,6 +124,7 @@ impl Counts {
             head_in_layers: model.output().cut as f64 * layers / layer_weights.max(1.0),
             keys_seen: keys_seen(shape, length),
             layer_weights,
+            weight_passes: if job.lora.is_some() { 2.0 } else { 3.0 },
         }
     }
 }

@@ -4,7 +4,7 @@ use shardwright_topology::ParallelAxis::{Cp, Ep, Pp, Tp};
 
 use crate::estimate::network::{Price, Route};
 use crate::estimate::split::{HALF, Replicas, Split};
-use crate::{Experts, Precision, Zero};
+use crate::{Constant, Dispatcher, Experts, Zero};
 
 /// Seconds of communication in one layer's forward pass. The backward pass repeats each, and the
 /// ring twice.
@@ -14,6 +14,8 @@ pub(crate) struct LayerExchange {
     pub ring: f64,
     pub ulysses: f64,
     pub ep: f64,
+    /// The part of `tp` that belongs to the MLP or the mixture.
+    pub block_tp: f64,
 }
 
 /// What data parallelism costs for one kind of parameter.
@@ -25,6 +27,8 @@ pub(crate) struct DataParallel {
     /// The latencies of one bucket of parameters, likewise.
     pub each_latency: f64,
     pub once_latency: f64,
+    /// The part of `each` that gathers weights, which frozen ones need too.
+    pub each_gather: f64,
 }
 
 impl Split<'_> {
@@ -45,12 +49,13 @@ impl Split<'_> {
     pub fn dense_exchange(&self, tp_all_reduce: f64) -> LayerExchange {
         let mut exchange = LayerExchange {
             tp: 2.0 * tp_all_reduce,
+            block_tp: tp_all_reduce,
             ..LayerExchange::default()
         };
         let (stride, ring) = (self.dense_stride(Cp), self.layout.cp / self.ulysses);
         let kv_bytes = HALF * self.tokens * self.exchanged_kv_width();
         if self.ulysses > 1 {
-            let price = Route::new(self.planner, self.ulysses, stride).all_to_all(1.0);
+            let price = Route::new(self.planner, self.ulysses, stride).all_to_all(1.0, 1.0);
             exchange.ulysses =
                 3.0 * price.latency + price.of(HALF * self.tokens * self.query_width() + kv_bytes);
         }
@@ -63,44 +68,81 @@ impl Split<'_> {
         exchange
     }
 
-    pub fn expert_exchange(&self, dense: &LayerExchange, experts: &Experts) -> LayerExchange {
-        let (ep, etp) = (self.layout.ep, self.layout.etp);
-        let bytes = HALF * self.expert_rows * self.expert_input();
-        let route = Route::new(self.planner, ep, self.expert_stride(Ep));
-        // A token crosses the network once for each server that it visits, however many experts it
-        // meets there.
-        let (servers, top_k) = (
-            f64::from(ep) / f64::from(route.per_server),
-            f64::from(experts.top_k),
-        );
-        let missed = (0..experts.top_k).fold(1.0, |chance, _| chance * (1.0 - 1.0 / servers));
-        let visited = servers * (1.0 - missed);
-        let sent = if self.layout.sequence_parallel {
-            bytes / f64::from(etp)
+    /// The tokens of a whole expert group, which the all-gather dispatcher gives each rank.
+    pub fn gathered_tokens(&self) -> f64 {
+        let sharers = if self.layout.sequence_parallel {
+            self.layout.etp
         } else {
-            bytes
+            1
         };
+        self.own_tokens * f64::from(self.layout.ep) * f64::from(sharers)
+    }
+
+    /// Sending a micro-batch's tokens to their experts, and back. `rows` reach the busiest rank.
+    fn dispatch(&self, experts: &Experts, rows: f64) -> f64 {
+        let (ep, dispatcher) = (self.layout.ep, self.dispatcher());
+        // A fused dispatcher drives the links with kernels of its own, and not through the library.
+        let route = match dispatcher {
+            Dispatcher::Fused => Route::reaching(
+                self.planner,
+                ep,
+                self.expert_stride(Ep),
+                [Constant::FusedBandwidth; 2],
+            ),
+            _ => Route::new(self.planner, ep, self.expert_stride(Ep)),
+        };
+        let sharers = if self.layout.sequence_parallel {
+            self.layout.etp
+        } else {
+            1
+        };
+        let per_row = HALF * self.expert_input();
+        if dispatcher == Dispatcher::AllGather {
+            return 2.0 * route.ring().of(self.own_tokens * f64::from(ep) * per_row);
+        }
+        let sent = rows / f64::from(sharers) * per_row;
+        if dispatcher == Dispatcher::AllToAll {
+            return 2.0 * route.all_to_all(1.0, 1.0).of(sent);
+        }
+        // A token travels once to each rank that it visits, and crosses the network once for each
+        // server, however many experts it meets there.
+        let copies = |places: f64| {
+            let missed =
+                (0..experts.top_k.min(64)).fold(1.0, |chance, _| chance * (1.0 - 1.0 / places));
+            places * (1.0 - missed) / f64::from(experts.top_k)
+        };
+        let servers = f64::from(ep) / f64::from(route.per_server);
         // Under fp8 the tokens go out in one byte each, and come back in two.
-        let sent = if self.planner.job().precision == Precision::Fp8 {
-            0.75 * sent
-        } else {
-            sent
+        let narrowed = if self.is_fp8() { 0.75 } else { 1.0 };
+        2.0 * route
+            .all_to_all(copies(ep.into()), copies(servers))
+            .of(narrowed * sent)
+    }
+
+    pub fn expert_exchange(
+        &self,
+        dense: &LayerExchange,
+        experts: &Experts,
+        rows: f64,
+    ) -> LayerExchange {
+        let inside_experts = match self.dispatcher() {
+            Dispatcher::AllGather => self.gathered_tokens(),
+            _ if self.layout.ep == 1 => rows / f64::from(experts.top_k),
+            _ => rows,
         };
+        let over_etp = Route::new(self.planner, self.layout.etp, self.expert_stride(Tp)).ring();
         // Attention and any shared experts keep their collectives over `tp`; routed experts have
         // theirs over `etp`.
-        let over_tp = if experts.shared_width > 0 {
-            dense.tp
+        let shared = if experts.shared_width > 0 {
+            dense.block_tp
         } else {
-            dense.tp / 2.0
+            0.0
         };
-        let inside_experts = if ep == 1 { bytes / top_k } else { bytes };
+        let block_tp = shared + 2.0 * over_etp.of(HALF * inside_experts * self.expert_input());
         LayerExchange {
-            tp: over_tp
-                + 2.0
-                    * Route::new(self.planner, etp, self.expert_stride(Tp))
-                        .ring()
-                        .of(inside_experts),
-            ep: 2.0 * route.all_to_all(visited / top_k).of(sent),
+            tp: dense.tp - dense.block_tp + block_tp,
+            block_tp,
+            ep: self.dispatch(experts, rows),
             ..*dense
         }
     }
@@ -159,12 +201,16 @@ impl Split<'_> {
             1.0,
             self.sum_gradients(&inside, !scatters_each, zero == Zero::Off),
         );
-        if zero != Zero::Off {
-            add(
-                self.regathers(),
-                if self.regathers() { 2.0 } else { 1.0 },
-                inside.ring().for_width(HALF),
-            );
+        let gather = inside.ring().for_width(if self.planner.job().fp8_weights {
+            1.0
+        } else {
+            HALF
+        });
+        if self.regathers() {
+            add(true, 2.0, gather);
+            cost.each_gather = 2.0 * gather.per_byte;
+        } else if zero != Zero::Off {
+            add(false, 1.0, gather);
         }
         cost
     }
@@ -172,7 +218,7 @@ impl Split<'_> {
     /// A reduce-scatter of gradients, or an all-reduce if every rank needs them all, by their
     /// number.
     fn sum_gradients(&self, route: &Route, all_micro_batches: bool, to_all: bool) -> Price {
-        let width = self.planner.profile().framework().gradient_width();
+        let width = self.gradient_width();
         let vendor = if to_all {
             route.all_reduce()
         } else {

@@ -2,128 +2,15 @@
 
 use shardwright_topology::Bytes;
 
+use crate::estimate::activations::Activations;
 use crate::estimate::contents::{Blocks, Contents, Parameters};
 use crate::estimate::split::{HALF, Split};
-use crate::{Constant, MemoryUse, Offload, PipelineSchedule, Recompute, Zero};
+use crate::{Constant, Dispatcher, MemoryUse, PipelineSchedule, Zero};
 
-/// Master weights and Adam's two moments, in f32.
-const OPTIMIZER_BYTES: f64 = 12.0;
 /// Working space for matrix kernels and collectives.
 const WORKSPACE: f64 = (256u64 << 20) as f64;
-
-/// Bytes of one layer's activations for one micro-batch.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct LayerActivations {
-    /// What the forward pass leaves for the backward one.
-    pub stored: f64,
-    /// What the backward pass needs while it is in this layer.
-    whole: f64,
-}
-
-pub(crate) struct Activations {
-    pub dense: LayerActivations,
-    pub expert: LayerActivations,
-}
-
-impl Activations {
-    /// The textbook count, after Korthikanti et al. (2022): the input of every product and
-    /// nonlinearity.
-    pub fn new(split: &Split) -> Self {
-        let (model, job) = (split.model(), split.planner.job());
-        let stream = HALF * split.own_tokens * split.hidden();
-        let heads = HALF * split.tokens * (split.query_width() + split.exchanged_kv_width());
-        let output = HALF * split.tokens * split.heads * split.value_dim;
-        // Fused attention keeps one f32 for each query; otherwise each score has two values and a
-        // dropout mask.
-        let scores = split.tokens
-            * split.heads
-            * if job.flash_attention {
-                4.0
-            } else {
-                5.0 * f64::from(job.seq_len)
-            };
-        let (latents, projected) = model.latent.map_or((0.0, 0.0), |latent| {
-            let ranks = f64::from(latent.q_rank.unwrap_or(0) + latent.kv_rank);
-            (2.0 * HALF * split.own_tokens * ranks, heads - output)
-        });
-        let traded = if split.ulysses > 1 { output } else { 0.0 };
-        let framework = split.planner.profile().framework();
-        let product_input = if framework.keeps_gathered_inputs() {
-            HALF * split.tokens * split.hidden()
-        } else {
-            stream
-        };
-        let counts = &split.planner.counts;
-        let blocks = if model.attention_only_layers.is_some() {
-            1
-        } else {
-            2
-        };
-        let streams = f64::from(model.norms_per_layer.max(blocks)) * stream
-            + f64::from(blocks) * product_input;
-        let [heads, output, scores, latents, projected, traded] =
-            [heads, output, scores, latents, projected, traded]
-                .map(|size| size * counts.softmax_share);
-        let others = HALF * split.tokens * counts.other_width / f64::from(split.layout.tp);
-        let attention = streams + heads + scores + latents + traded + others;
-
-        let factor = split.constant(Constant::ActivationFactor);
-        let by_operator = framework.recomputes_by_operator();
-        // `inner` is the output of the activation function, and `cheap` what Megatron would compute
-        // again.
-        let layer = |inner: f64, routed: f64, cheap: f64| {
-            let whole = factor * (attention + (split.mlp_inputs() + 1.0) * inner + routed);
-            let stored = match split.layout.recompute {
-                Recompute::None => whole,
-                Recompute::Selective if by_operator => {
-                    factor * (2.0 * stream + (heads + output + routed) / 2.0 + inner)
-                }
-                Recompute::Selective => whole - factor * (scores + projected + cheap),
-                Recompute::Full => stream,
-            };
-            LayerActivations {
-                stored: stored.min(whole),
-                whole,
-            }
-        };
-        let expert = model
-            .experts
-            .map_or_else(LayerActivations::default, |experts| {
-                let routed = HALF * split.expert_rows * split.expert_width();
-                let shared = HALF * split.tokens * split.cut(experts.shared_width);
-                layer(
-                    routed + shared,
-                    HALF * split.expert_rows * split.expert_input(),
-                    routed,
-                )
-            });
-        Self {
-            dense: layer(
-                HALF * split.tokens * counts.mlp_share * split.cut(model.mlp_width),
-                0.0,
-                0.0,
-            ),
-            expert,
-        }
-    }
-
-    /// What a stage stores, and what its backward pass rebuilds of one layer.
-    fn on(&self, stage: &Contents, in_flight: f64, offload: Offload) -> f64 {
-        let (mut stored, mut rebuilt, mut largest) = (0.0, 0.0f64, 0.0f64);
-        for (count, layer) in [
-            (stage.dense_layers, self.dense),
-            (stage.expert_layers, self.expert),
-        ] {
-            stored += in_flight * count * layer.stored;
-            rebuilt = rebuilt.max(count.min(1.0) * (layer.whole - layer.stored));
-            largest = largest.max(count.min(1.0) * layer.whole);
-        }
-        match offload {
-            Offload::Activations => (stored + rebuilt).min(2.0 * largest),
-            _ => stored + rebuilt,
-        }
-    }
-}
+/// The share of a swapped optimizer's state that is on the device at once: one slice of sixteen.
+const SWAPPED_SLICE: f64 = 1.0 / 16.0;
 
 fn bytes(size: f64) -> Bytes {
     // The signed conversion is one instruction, and saturates far above any memory.
@@ -151,15 +38,50 @@ impl Split<'_> {
             PipelineSchedule::GPipe => all,
             PipelineSchedule::OneFOneB if vpp == 1 => all.min(f64::from(pp - stage)),
             PipelineSchedule::OneFOneB => {
-                all.min(f64::from(2 * (pp - stage - 1) + (vpp - 1) * pp + 1) / f64::from(vpp))
+                let paired = u32::from(self.overlaps_micro_batches());
+                let chunks = 2 * (pp - stage - 1) + (vpp - 1) * pp + 1 + paired;
+                all.min(f64::from(chunks) / f64::from(vpp))
             }
+            PipelineSchedule::DualPipeV => all.min(f64::from(2 * pp + 1) / 2.0),
         }
+    }
+
+    /// Bytes of the optimizer's state for a parameter, beyond its 16-bit weight.
+    pub fn optimizer_bytes(&self) -> f64 {
+        let (job, framework) = (self.planner.job(), self.framework());
+        let moments = if job.bf16_moments { 4.0 } else { 8.0 };
+        let shares_weight =
+            framework.keeps_f32_weights() || (self.layout.reuse_fp32_param && !job.fp8_weights);
+        moments + if shares_weight { 2.0 } else { 4.0 }
+    }
+
+    /// Bytes of a parameter's gradient, and of the sharded copy in f32 that the optimizer reads.
+    fn gradient_bytes(&self) -> (f64, f64) {
+        let (job, framework) = (self.planner.job(), self.framework());
+        let held = if framework.keeps_f32_weights() {
+            4.0
+        } else {
+            self.constant(Constant::GradientBytes)
+        };
+        if job.gradient_bytes != Some(2) {
+            return (held, 0.0);
+        }
+        let is_lean = job.bf16_moments || job.fp8_weights || self.layout.reuse_fp32_param;
+        let reads_halves =
+            framework.keeps_f32_weights() || (framework.has_transformer_engine() && is_lean);
+        (held / 2.0, if reads_halves { 0.0 } else { 4.0 })
     }
 
     /// The parts that do not depend on the micro-batch or on recomputation.
     fn state(&self, blocks: &Blocks, stage: &Contents) -> MemoryUse {
         let (held, zero) = (blocks.on(stage), self.layout.zero);
-        let gradient = self.constant(Constant::GradientBytes);
+        let trained = blocks.trained_on(stage);
+        let (gradient, copy) = self.gradient_bytes();
+        let reduced = if self.planner.job().lora.is_some() {
+            0.0
+        } else {
+            4.0
+        };
         let shared = |parameters: f64, shards: u32| if shards > 1 { parameters } else { 0.0 };
         let whole = |held: Parameters| {
             shared(held.dense, self.dense.shards) + shared(held.experts, self.experts.shards)
@@ -174,7 +96,7 @@ impl Split<'_> {
         let gathered = if zero < Zero::Gradients {
             0.0
         } else if zero == Zero::Weights && !self.regathers() {
-            whole(held) * (HALF + 4.0)
+            whole(held) * (HALF + reduced)
         } else {
             let largest = present(stage.dense_layers > 0.0, dense_block(blocks.dense_layer))
                 .max(present(
@@ -185,27 +107,41 @@ impl Split<'_> {
                 .max(present(stage.last, dense_block(blocks.output)));
             // One block's gradient is being reduced; under ZeRO-3 one block is in use and the next
             // is on its way.
-            largest * (4.0 + present(zero == Zero::Weights, 2.0 * HALF))
+            largest * (reduced + present(zero == Zero::Weights, 2.0 * HALF))
         };
-        let on_device = self.layout.offload != Offload::Optimizer;
+        let on_device = match self.layout.offload.optimizer() {
+            true => present(self.framework().swaps_optimizer(), SWAPPED_SLICE),
+            false => 1.0,
+        };
+        let mut weights = HALF * self.sharded(held, Zero::Weights);
+        if self.planner.job().fp8_weights {
+            let layers = Contents {
+                first: false,
+                last: false,
+                ..*stage
+            };
+            weights -= self.sharded(blocks.on(&layers), Zero::Weights);
+        }
+        let updated = self.sharded(trained, Zero::Optimizer);
         MemoryUse {
-            weights: bytes(HALF * self.sharded(held, Zero::Weights)),
-            gradients: bytes(gradient * self.sharded(held, Zero::Gradients)),
-            optimizer: bytes(present(
-                on_device,
-                OPTIMIZER_BYTES * self.sharded(held, Zero::Optimizer),
-            )),
+            weights: bytes(weights),
+            gradients: bytes(gradient * self.sharded(trained, Zero::Gradients)),
+            optimizer: bytes(on_device * (self.optimizer_bytes() + copy) * updated),
             gathered: bytes(gathered),
             ..MemoryUse::default()
         }
     }
 
-    /// No micro-batch or recomputation brings the peak below this.
-    pub fn least_memory(&self, blocks: &Blocks) -> Bytes {
-        self.stages()
-            .map(|stages| self.state(blocks, &stages.contents).total())
-            .max()
-            .unwrap_or_default()
+    /// No micro-batch or recomputation brings the peak below the first figure, and no other
+    /// dealing of the layers below the second.
+    pub fn least_memory(&self, blocks: &Blocks) -> (Bytes, Bytes) {
+        let (mut most, mut all) = (Bytes(0), 0.0);
+        for stages in self.stages() {
+            let state = self.state(blocks, &stages.contents);
+            most = most.max(state.total());
+            all += f64::from(stages.count) * (state.total().0 - state.gathered.0) as f64;
+        }
+        (most, bytes(all / f64::from(self.layout.pp) * 0.999))
     }
 
     /// The gathered stream and its gradient, the blocks of a ring in transit, and tokens on their
@@ -216,10 +152,10 @@ impl Split<'_> {
         } else {
             0.0
         };
-        let dispatched = if self.layout.ep > 1 {
-            2.0 * self.expert_rows
-        } else {
-            0.0
+        let dispatched = match self.dispatcher() {
+            _ if self.layout.ep == 1 => 0.0,
+            Dispatcher::AllGather => 2.0 * self.gathered_tokens(),
+            _ => 2.0 * self.expert_rows,
         };
         let blocks = if self.layout.cp > 1 {
             4.0 * self.tokens * self.exchanged_kv_width()
@@ -232,8 +168,8 @@ impl Split<'_> {
     /// The peak of any stage, from its index and its contents.
     pub fn stage_memory(&self, blocks: &Blocks) -> impl Fn(u32, &Contents) -> MemoryUse {
         let (layers, buffers) = (Activations::new(self), self.exchange_buffers());
-        let logits =
-            self.tokens * self.cut(self.model().vocab) * self.constant(Constant::LogitBytes);
+        let heads = f64::from(1 + self.planner.job().mtp_layers);
+        let logits = heads * self.whole_logits() / f64::from(self.loss_chunks());
         let determinism = self.planner.job().determinism;
         let partial_sums = determinism.map_or(0, |mode| {
             mode.extra_buffers(self.dense.count, self.micro_batches)
@@ -247,7 +183,7 @@ impl Split<'_> {
             };
             let partial_sums = f64::from(partial_sums) * state.gradients.0 as f64;
             MemoryUse {
-                activations: bytes(layers.on(stage, in_flight, self.layout.offload)),
+                activations: bytes(layers.on(stage, &self.shares(index, stage), in_flight)),
                 logits: bytes(if stage.last { losses * logits } else { 0.0 }),
                 buffers: bytes(buffers + self.hoarded(stage, in_flight) + partial_sums),
                 ..state

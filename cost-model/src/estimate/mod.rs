@@ -1,12 +1,15 @@
 //! What a layout costs.
 
+pub(crate) mod activations;
 pub(crate) mod caveats;
 pub(crate) mod compute;
 pub(crate) mod contents;
 pub(crate) mod counts;
 pub(crate) mod exchange;
+pub(crate) mod layer;
 pub(crate) mod memory;
 pub(crate) mod network;
+pub(crate) mod recipe;
 pub(crate) mod split;
 pub(crate) mod time;
 #[cfg(feature = "alloc")]
@@ -61,7 +64,7 @@ breakdown! {
         bubble,
         /// Summing gradients and gathering weights.
         dp,
-        /// The optimizer's step.
+        /// The optimizer's step, and whatever else happens once in a step.
         optimizer,
         /// Copies to and from the host.
         offload,
@@ -78,7 +81,7 @@ impl StepTime {
 breakdown! {
     /// What fills a device of the fullest stage at its peak.
     MemoryUse of Bytes {
-        /// The 16-bit weights that it keeps.
+        /// The weights that it keeps, in 16 bits or in fp8.
         weights,
         /// The gradients that it keeps.
         gradients,

@@ -56,9 +56,24 @@ fn most_steps(members: u32) -> f64 {
     f64::from(6 * members.ilog2())
 }
 
+/// The devices that a job uses of each unit. A job that does not fill whole racks or supernodes is
+/// given an equal block of each, such as 64 of a rack's 72, so that its groups stay inside them.
+fn used_of(unit: u32, devices: u32) -> u32 {
+    if unit <= 32 || devices.is_multiple_of(unit) {
+        return unit;
+    }
+    gcd(devices, unit).max(gcd(devices, 1 << unit.ilog2()))
+}
+
 impl Route {
     /// For groups of `size` ranks, `stride` apart, that tile the job.
     pub fn new(planner: &Planner, size: u32, stride: u32) -> Self {
+        let reached = [Constant::ServerBandwidth, Constant::NetworkBandwidth];
+        Self::reaching(planner, size, stride, reached)
+    }
+
+    /// The same, with the constants for the bandwidth inside a server and between servers.
+    pub fn reaching(planner: &Planner, size: u32, stride: u32, reached: [Constant; 2]) -> Self {
         let mut route = Self {
             size,
             per_server: 1,
@@ -74,7 +89,9 @@ impl Route {
             let outer = match unit.filter(|&unit| unit < planner.job().devices) {
                 // Where blocks and units do not line up, some group has only this many members in
                 // some unit.
-                Some(unit) => (gcd(unit, block) / stride).max(inner),
+                Some(unit) => {
+                    (gcd(used_of(unit, planner.job().devices), block) / stride).max(inner)
+                }
                 None => size,
             };
             if outer == inner {
@@ -82,11 +99,8 @@ impl Route {
             }
             let constant = |constant| planner.profile().get(constant);
             let (mut reach, delay) = match level {
-                0 => (constant(Constant::ServerBandwidth), 1.0),
-                _ => (
-                    constant(Constant::NetworkBandwidth),
-                    constant(Constant::NetworkLatency),
-                ),
+                0 => (constant(reached[0]), 1.0),
+                _ => (constant(reached[1]), constant(Constant::NetworkLatency)),
             };
             if let (Wiring::FullMesh, Some(Some(members @ 2..))) =
                 (link.wiring(), machine.levels().bounds().nth(level))
@@ -147,14 +161,15 @@ impl Route {
         })
     }
 
-    /// An all-to-all, by the size of one rank's buffer. `leaving` scales what leaves a server.
-    pub fn all_to_all(&self, leaving: f64) -> Price {
+    /// An all-to-all, by the size of one rank's buffer. `staying` scales what stays in a server, and
+    /// `leaving` what leaves it.
+    pub fn all_to_all(&self, staying: f64, leaving: f64) -> Price {
         self.hops().iter().fold(Price::default(), |price, hop| {
             let share = f64::from(hop.outer - hop.inner) / f64::from(self.size);
             let share = if hop.outer > self.per_server {
                 share * leaving
             } else {
-                share
+                share * staying
             };
             Price {
                 latency: price.latency + 2.0 * hop.link.latency,

@@ -4,6 +4,7 @@ use shardwright_topology::ParallelAxis::{self, Cp, Dp, Ep, Pp, Tp};
 use shardwright_topology::factor::gcd;
 use shardwright_topology::order;
 
+use crate::layout::stages::check_sizes;
 use crate::rules::rejection::divide;
 use crate::{ContextExchange, Layout, Offload, Planner, Rejection};
 
@@ -22,6 +23,7 @@ pub(crate) struct Replicas {
     pub stride: u32,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) struct Split<'a> {
     pub planner: &'a Planner,
     pub layout: Layout,
@@ -90,25 +92,33 @@ impl<'a> Split<'a> {
             ("etp", etp),
         ];
         let others = [
-            ("the micro-batch", micro_batch),
             ("the shard group", layout.shard_group.unwrap_or(1)),
+            ("the Ulysses degree", layout.ulysses_degree.unwrap_or(1)),
+            ("the number of loss chunks", layout.loss_chunks.unwrap_or(1)),
         ];
         if let Some(&(what, _)) = counts.iter().chain(&others).find(|(_, count)| *count == 0) {
             return Err(Rejection::Zero { what });
         }
         let dp = divide(job.devices, "devices", "tp × cp × pp", &[tp, cp, pp])?;
-        let micro_batches = divide(
-            job.global_batch,
-            "sequences of the global batch",
-            "dp × micro-batch",
-            &[dp, micro_batch],
-        )?;
         let chunks = u64::from(pp) * u64::from(vpp);
         if chunks > MAX_CHUNKS.into() {
             return Err(Rejection::TooManyChunks {
                 chunks,
                 max: MAX_CHUNKS,
             });
+        }
+        if layout.is_folded() && vpp != 2 {
+            return Err(Rejection::DualPipeChunks { vpp });
+        }
+        if let Some(sizes) = &layout.stage_layers {
+            check_sizes(model.layers, pp, vpp, sizes.iter())?;
+        }
+        if let Some(given) = layout
+            .recompute_module_layers
+            .uneven()
+            .find(|&given| given != pp as usize)
+        {
+            return Err(Rejection::ModuleCount { given, pp });
         }
         if layout.offload != Offload::None && planner.cluster().machine().host_link().is_none() {
             return Err(Rejection::NoHostLink);
@@ -150,30 +160,23 @@ impl<'a> Split<'a> {
         let ulysses = match layout.cp_exchange {
             ContextExchange::Ring => 1,
             ContextExchange::Ulysses => cp,
-            ContextExchange::Hybrid => gcd(gcd(cp, kv_heads), (per_server / tp).max(1)),
+            ContextExchange::Hybrid => match layout.ulysses_degree {
+                Some(degree) => {
+                    divide(cp, "ranks of cp", "the Ulysses degree", &[degree]).map(|_| degree)?
+                }
+                None => gcd(gcd(cp, kv_heads), (per_server / tp).max(1)),
+            },
         };
-        let tokens = f64::from(job.seq_len) * f64::from(micro_batch) / f64::from(cp);
-        let own_tokens = if layout.sequence_parallel {
-            tokens / f64::from(tp)
-        } else {
-            tokens
-        };
-        let top_k = model.experts.map_or(0, |experts| experts.top_k);
-        let routed_tokens = if layout.sequence_parallel {
-            own_tokens * f64::from(etp)
-        } else {
-            tokens
-        };
-        Ok(Self {
+        let mut split = Self {
             planner,
             layout: *layout,
             dp,
-            micro_batches,
+            micro_batches: 0,
             dense,
             experts,
             ulysses,
-            tokens,
-            own_tokens,
+            tokens: 0.0,
+            own_tokens: 0.0,
             heads: heads.into(),
             kv_heads: kv_heads.into(),
             qk_dim: f64::from(model.head_dim + model.latent.map_or(0, |latent| latent.rope_dim)),
@@ -181,8 +184,44 @@ impl<'a> Split<'a> {
                 .latent
                 .map_or(model.head_dim, |latent| latent.value_dim)
                 .into(),
-            expert_rows: routed_tokens * f64::from(top_k) * job.expert_skew.min(ep.into()),
-        })
+            expert_rows: 0.0,
+        };
+        split.resize(micro_batch)?;
+        Ok(split)
+    }
+
+    /// Changes the micro-batch, and all that follows from it.
+    pub fn resize(&mut self, micro_batch: u32) -> Result<(), Rejection> {
+        let (job, layout) = (self.planner.job(), &mut self.layout);
+        if micro_batch == 0 {
+            return Err(Rejection::Zero {
+                what: "the micro-batch",
+            });
+        }
+        self.micro_batches = divide(
+            job.global_batch,
+            "sequences of the global batch",
+            "dp × micro-batch",
+            &[self.dp, micro_batch],
+        )?;
+        layout.micro_batch = micro_batch;
+        self.tokens = f64::from(job.seq_len) * f64::from(micro_batch) / f64::from(layout.cp);
+        let (parts, sharers) = if layout.sequence_parallel {
+            (layout.tp, layout.etp)
+        } else {
+            (1, 1)
+        };
+        self.own_tokens = self.tokens / f64::from(parts);
+        let experts = self.planner.model().architecture().experts;
+        let most = job
+            .expert_capacity
+            .unwrap_or(f64::MAX)
+            .min(layout.ep.into());
+        self.expert_rows = self.own_tokens
+            * f64::from(sharers)
+            * f64::from(experts.map_or(0, |experts| experts.top_k))
+            * job.expert_skew.min(most);
+        Ok(())
     }
 
     pub fn model(&self) -> &crate::Architecture {

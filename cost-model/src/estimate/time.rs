@@ -2,265 +2,149 @@
 
 use shardwright_topology::{Bytes, Seconds};
 
-use crate::estimate::compute::{Compute, Forward};
-use crate::estimate::contents::{Blocks, Contents, Parameters};
-use crate::estimate::exchange::{DataParallel, LayerExchange};
-use crate::estimate::memory::Activations;
-use crate::estimate::split::{HALF, Split};
-use crate::{Constant, Offload, Recompute, StepTime, Zero};
+use super::activations::Activations;
+use super::compute::Compute;
+use super::contents::{Blocks, Contents, Parameters};
+use super::exchange::DataParallel;
+use super::layer::{LayerTime, Work, exposed};
+use super::recipe::Shares;
+use super::split::{HALF, Split};
+use crate::{Constant, Module, StepTime, Zero};
 
 /// Parameters a second that Adam updates on one device's share of a host's cores. Assumed.
 const HOST_ADAM_RATE: f64 = 1e9;
-/// What sequence parallelism adds to a layer's launches. Ulysses, and each step of a ring, are
-/// assumed to add as much.
-const EXCHANGE_LAUNCHES: f64 = 0.5;
 /// Parameters that one collective of gradients covers, when it need not follow the layers.
 const BUCKET: f64 = 250e6;
-
-/// Seconds of one micro-batch in a block or a stage, forward and backward.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Work {
-    matmul: f64,
-    attention: f64,
-    elementwise: f64,
-    pub recompute: f64,
-    launch: f64,
-    tp: f64,
-    cp: f64,
-    ep: f64,
-    pp: f64,
-    dp: f64,
-    offload: f64,
-}
-
-impl Work {
-    pub fn total(&self) -> f64 {
-        let computing =
-            self.matmul + self.attention + self.elementwise + self.recompute + self.launch;
-        computing + self.tp + self.cp + self.ep + self.pp + self.dp + self.offload
-    }
-
-    fn add(&mut self, times: f64, block: &Self) {
-        self.matmul += times * block.matmul;
-        self.attention += times * block.attention;
-        self.elementwise += times * block.elementwise;
-        self.recompute += times * block.recompute;
-        self.launch += times * block.launch;
-        self.tp += times * block.tp;
-        self.cp += times * block.cp;
-        self.ep += times * block.ep;
-        self.offload += times * block.offload;
-    }
-
-    fn computing(forward: &Forward) -> Self {
-        Self {
-            matmul: 3.0 * forward.matmul,
-            attention: 3.0 * forward.attention,
-            elementwise: 3.0 * forward.elementwise,
-            recompute: forward.repeated,
-            ..Self::default()
-        }
-    }
-}
-
-/// What is left of `traffic` when a `share` of it can hide behind work that lasts `window`.
-fn exposed(traffic: f64, window: f64, share: f64) -> f64 {
-    traffic - share * traffic.min(window)
-}
-
-/// The longer of two times, rounded off because neither is even through a layer.
-fn soft_max(a: f64, b: f64) -> f64 {
-    let (long, short) = (a.max(b), a.min(b));
-    let ratio = (short / long) * (short / long);
-    long * libm::sqrt(libm::sqrt(1.0 + ratio * ratio))
-}
 
 /// The prices of one layout's blocks.
 pub(crate) struct Timer<'a> {
     split: &'a Split<'a>,
     blocks: &'a Blocks,
     compute: Compute<'a>,
-    dense_layer: Work,
-    expert_layer: Work,
-    input: Work,
+    dense_layer: LayerTime,
+    expert_layer: LayerTime,
+    /// One all-reduce over `tp`, which the embedding and each head add.
+    all_reduce: f64,
+    /// The output layer and the loss, with those of multi-token prediction.
     head: Work,
     stage_transfer: f64,
     /// Adding up the two copies of a tied embedding's gradient.
     tied_sum: f64,
     dense_sync: DataParallel,
     expert_sync: DataParallel,
-    layer_overlap: f64,
     gradient_overlap: f64,
 }
 
 impl<'a> Timer<'a> {
     pub fn new(split: &'a Split<'a>, blocks: &'a Blocks) -> Self {
-        let overlap = |constant| {
-            if split.planner.job().overlap {
-                split.constant(constant)
-            } else {
-                0.0
-            }
-        };
-        let (compute, all_reduce, link) = (
-            Compute::new(split),
-            split.tp_all_reduce(),
-            split.pipeline_link(),
-        );
+        let compute = Compute::new(split);
+        let (all_reduce, link) = (split.tp_all_reduce(), split.pipeline_link());
         let (attention, exchange) = (compute.attention(), split.dense_exchange(all_reduce));
-        let mut timer = Self {
+        let (expert_layer, expert_sync) =
+            split
+                .model()
+                .experts
+                .map_or_else(Default::default, |experts| {
+                    let rows = split.expert_rows * split.imbalance();
+                    let forward = compute.expert_layer(&attention, &experts, rows);
+                    let exchange = split.expert_exchange(&exchange, &experts, rows);
+                    (
+                        LayerTime::new(split, &forward, &exchange, true),
+                        split.data_parallel(split.experts),
+                    )
+                });
+        let predicted = f64::from(split.planner.job().mtp_layers);
+        let mut head = Work {
+            matmul: 3.0 * predicted * compute.prediction(),
+            tp: (1.0 + 2.0 * predicted) * all_reduce,
+            ..Work::default()
+        };
+        head.add(1.0 + predicted, &split.computing(&compute.head()));
+        Self {
             split,
             blocks,
-            dense_layer: Work::default(),
-            expert_layer: Work::default(),
-            input: Work {
-                tp: all_reduce,
-                ..Work::default()
-            },
-            head: Work {
-                tp: all_reduce,
-                ..Work::computing(&compute.head())
-            },
+            dense_layer: LayerTime::new(split, &compute.dense_layer(&attention), &exchange, false),
+            expert_layer,
+            all_reduce,
+            head,
             compute,
             stage_transfer: split.stage_transfer(&link),
-            tied_sum: blocks.tied()
-                * split.planner.profile().framework().gradient_width()
-                * link.per_byte,
+            tied_sum: blocks.tied() * split.gradient_width() * link.per_byte,
             dense_sync: split.data_parallel(split.dense),
-            expert_sync: DataParallel::default(),
-            layer_overlap: overlap(Constant::LayerOverlap),
-            gradient_overlap: overlap(Constant::GradientOverlap),
-        };
-        let offloaded =
-            (split.layout.offload == Offload::Activations).then(|| Activations::new(split));
-        let stored = offloaded.map_or([0.0; 2], |layers| {
-            [layers.dense.stored, layers.expert.stored]
-        });
-        timer.dense_layer = timer.layer(
-            &timer.compute.dense_layer(&attention),
-            &exchange,
-            0.0,
-            stored[0],
-        );
-        if let Some(experts) = &split.model().experts {
-            let (forward, exchange) = (
-                timer.compute.expert_layer(&attention, experts),
-                split.expert_exchange(&exchange, experts),
-            );
-            timer.expert_layer = timer.layer(
-                &forward,
-                &exchange,
-                split.constant(Constant::ExpertLaunchUs),
-                stored[1],
-            );
-            timer.expert_sync = split.data_parallel(split.experts);
+            expert_sync,
+            gradient_overlap: f64::from(split.overlaps_gradients())
+                * split.constant(Constant::GradientOverlap),
         }
-        timer
-    }
-
-    fn layer(
-        &self,
-        forward: &Forward,
-        exchange: &LayerExchange,
-        routing_us: f64,
-        offloaded: f64,
-    ) -> Work {
-        let split = self.split;
-        let mut work = Work::computing(forward);
-        let again = if split.layout.recompute == Recompute::Full {
-            1.0
-        } else {
-            0.0
-        };
-        // Sequence parallelism gathers each product's input once more for its weight's gradient,
-        // unless it was kept.
-        let keeps = split.planner.profile().framework().keeps_gathered_inputs();
-        let regathered = if split.splits_tokens() && !keeps {
-            0.5
-        } else {
-            0.0
-        };
-        let (tp, ep) = (
-            (2.0 + again + regathered) * exchange.tp,
-            (2.0 + again) * exchange.ep,
-        );
-        // A ring's next block travels while this one is attended to, except for the first.
-        let ring = f64::from(split.layout.cp / split.ulysses);
-        let window = if split.planner.job().overlap {
-            work.attention * (ring - 1.0) / ring
-        } else {
-            0.0
-        };
-        // The same work cannot hide both the ring and the rest.
-        if tp + ep > 0.0 {
-            let left = exposed(tp + ep, work.total() - window, self.layer_overlap) / (tp + ep);
-            (work.tp, work.ep) = (tp * left, ep * left);
-        }
-        work.cp =
-            exposed((3.0 + again) * exchange.ring, window, 0.9) + (2.0 + again) * exchange.ulysses;
-
-        let (device, passes) = (work.total(), (3.0 + again) / 3.0);
-        let host = split.launch_time() * passes;
-        work.launch = soft_max(device, host) - device + routing_us * 1e-6 * passes;
-        if let Some(link) = split
-            .planner
-            .cluster()
-            .machine()
-            .host_link()
-            .filter(|_| offloaded > 0.0)
-        {
-            let size = Bytes(offloaded as u64);
-            let (copy, forward) = (link.copy_time(size).0, work.total() / 3.0 * link.overlap());
-            work.offload = exposed(copy, forward, 1.0)
-                + exposed(copy, 2.0 * forward, 1.0)
-                + 2.0 * link.lost_time(size).0;
-        }
-        work
     }
 
     /// One micro-batch on a stage that holds these contents in `chunks` pieces.
-    pub fn work(&self, stage: &Contents, chunks: u32) -> Work {
-        let held = self.blocks.on(stage);
+    pub fn work(&self, stage: &Contents, shares: &Shares, chunks: u32) -> Work {
+        let split = self.split;
+        let trained = self.blocks.trained_on(stage);
         let mut work = Work {
-            elementwise: self.compute.accumulate(held.dense + held.experts),
+            elementwise: self.compute.accumulate(trained.dense + trained.experts),
+            tp: f64::from(stage.first) * self.all_reduce,
             ..Work::default()
         };
-        work.add(stage.dense_layers, &self.dense_layer);
-        work.add(stage.expert_layers, &self.expert_layer);
-        if stage.first {
-            work.add(1.0, &self.input);
+        if stage.dense_layers > 0.0 {
+            self.dense_layer
+                .add_to(&mut work, stage.dense_layers, shares, Module::Mlp);
+        }
+        if stage.expert_layers > 0.0 {
+            self.expert_layer
+                .add_to(&mut work, stage.expert_layers, shares, Module::Moe);
         }
         if stage.last {
             work.add(1.0, &self.head);
         }
-        work.pp = exposed(
-            2.0 * f64::from(chunks) * self.stage_transfer,
-            work.total(),
-            self.layer_overlap,
-        );
         let (dense, experts) = (&self.dense_sync, &self.expert_sync);
         let latency = (stage.layers() + 1.0) * dense.each_latency
             + stage.expert_layers * experts.each_latency;
-        let traffic = latency + held.dense * dense.each + held.experts * experts.each;
+        let mut traffic = latency + trained.dense * dense.each + trained.experts * experts.each;
+        if let Some(lora) = split.planner.job().lora {
+            let rows = split.expert_rows / split.local_experts().max(1.0);
+            work.matmul += self
+                .compute
+                .adapters(trained.dense, split.tokens, lora.rank)
+                + self.compute.adapters(trained.experts, rows, lora.rank);
+            let held = self.blocks.on(stage);
+            traffic += held.dense * dense.each_gather + held.experts * experts.each_gather;
+        }
+        if shares.offloaded > 0.0 {
+            work.offload = self.offloading(stage, shares, work.total());
+        }
+        work.pp = exposed(
+            2.0 * f64::from(chunks) * self.stage_transfer,
+            work.total(),
+            split.hidden_share(Constant::LayerOverlap),
+        );
         // ZeRO-2 has only gradients to send, and so only the backward pass to hide them behind.
-        let passes = if self.split.regathers() {
-            1.0
-        } else {
-            2.0 / 3.0
-        };
+        let passes = if split.regathers() { 1.0 } else { 2.0 / 3.0 };
         work.dp = exposed(traffic, passes * work.total(), self.gradient_overlap);
         work
+    }
+
+    /// What copying activations out and back adds to passes that last `seconds`.
+    fn offloading(&self, stage: &Contents, shares: &Shares, seconds: f64) -> f64 {
+        let Some(link) = self.split.planner.cluster().machine().host_link() else {
+            return 0.0;
+        };
+        let size = Bytes(Activations::new(self.split).offloaded(stage, shares) as u64);
+        let (copy, forward) = (link.copy_time(size).0, seconds / 3.0 * link.overlap());
+        exposed(copy, forward, 1.0)
+            + exposed(copy, 2.0 * forward, 1.0)
+            + 2.0 * link.lost_time(size).0
     }
 
     /// What follows a stage's last backward pass: data-parallel traffic, the optimizer, and its
     /// copies to the host.
     fn tail(&self, stage: &Contents) -> [f64; 3] {
-        let (split, Parameters { dense, experts }) = (self.split, self.blocks.on(stage));
+        let (split, Parameters { dense, experts }) = (self.split, self.blocks.trained_on(stage));
         let sync = |parameters: f64, price: &DataParallel| {
             parameters * price.once
                 + (parameters / BUCKET).max(parameters.min(1.0)) * price.once_latency
         };
-        let tied = if stage.first || stage.last {
+        let tied = if stage.first != stage.last {
             self.tied_sum
         } else {
             0.0
@@ -273,9 +157,18 @@ impl<'a> Timer<'a> {
             .cluster()
             .machine()
             .host_link()
-            .filter(|_| split.layout.offload == Offload::Optimizer)
+            .filter(|_| split.layout.offload.optimizer())
         {
             None => [dp, self.compute.optimizer(updated), 0.0],
+            Some(link) if split.framework().swaps_optimizer() => {
+                // Each slice comes in and goes out again.
+                let copied = Bytes((updated * split.optimizer_bytes()) as u64);
+                [
+                    dp,
+                    self.compute.optimizer(updated),
+                    2.0 * link.copy_time(copied).0,
+                ]
+            }
             Some(link) => {
                 let copied = Bytes((updated * (4.0 + HALF)) as u64);
                 [
@@ -289,19 +182,6 @@ impl<'a> Timer<'a> {
 }
 
 impl Split<'_> {
-    fn splits_tokens(&self) -> bool {
-        self.layout.sequence_parallel && self.layout.tp > 1
-    }
-
-    /// Seconds that the host takes to launch one layer, forward and backward.
-    pub fn launch_time(&self) -> f64 {
-        let ring_steps = self.layout.cp / self.ulysses - 1;
-        let exchanges = u32::from(self.splits_tokens()) + u32::from(self.ulysses > 1) + ring_steps;
-        self.constant(Constant::LayerLaunchUs)
-            * 1e-6
-            * (1.0 + EXCHANGE_LAUNCHES * f64::from(exchanges))
-    }
-
     /// The slowest stage runs every micro-batch, and waits for one chunk of each other stage at
     /// either end.
     pub fn step_time(&self, blocks: &Blocks) -> StepTime {
@@ -309,7 +189,11 @@ impl Split<'_> {
         let (mut slowest, mut longest, mut all_stages, mut tail) =
             (Work::default(), 0.0, 0.0, [0.0; 3]);
         for stages in self.stages() {
-            let work = timer.work(&stages.contents, self.layout.vpp);
+            let work = timer.work(
+                &stages.contents,
+                &self.shares(stages.index, &stages.contents),
+                self.layout.vpp,
+            );
             let total = work.total();
             all_stages += f64::from(stages.count) * total;
             if total > longest {
@@ -323,7 +207,15 @@ impl Split<'_> {
         // With too few micro-batches to fill the pipeline, one of them passing through every chunk
         // takes longer.
         let one_pass = all_stages + (micro_batches - 1.0) * longest / vpp;
-        let bubble = ((all_stages - longest) / vpp).max(one_pass - micro_batches * longest);
+        // DualPipeV fills a forward pass of that wait with the weights' gradients, which it defers.
+        let filled = if self.layout.is_folded() {
+            longest / 6.0
+        } else {
+            0.0
+        };
+        let bubble = ((all_stages - longest) / vpp - filled)
+            .max(one_pass - micro_batches * longest)
+            .max(0.0);
         // Gradients are finished only in the last backward passes, and weights are needed in the
         // first forward ones.
         let passes = if self.layout.zero == Zero::Off {
@@ -356,7 +248,7 @@ impl Split<'_> {
             pp: every(slowest.pp),
             bubble: Seconds(if self.layout.pp > 1 { bubble } else { 0.0 }),
             dp: Seconds(micro_batches * slowest.dp + last_traffic),
-            optimizer: Seconds(tail[1]),
+            optimizer: Seconds(tail[1] + self.constant(Constant::StepOverheadMs) * 1e-3),
             offload: Seconds(micro_batches * slowest.offload + tail[2]),
         }
     }

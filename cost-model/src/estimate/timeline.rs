@@ -15,7 +15,7 @@ use crate::{Layout, PipelineSchedule, Planner, Rejection};
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[non_exhaustive]
 pub struct Pass {
-    /// The chunk, which runs on stage `chunk % pp`.
+    /// The chunk. [`Stages::stage_of_chunk`](crate::Stages::stage_of_chunk) says where it runs.
     pub chunk: u32,
     /// The micro-batch.
     pub micro_batch: u32,
@@ -52,6 +52,47 @@ fn nth_pass(layout: &Layout, stage: u32, each_way: u32, position: u32) -> (u32, 
     )
 }
 
+/// Plays DualPipeV's placement, with each stage running whichever pass can start first. It shows
+/// passes one after another, where the real schedule runs pairs of them side by side.
+fn play_folded(pp: u32, micro_batches: u32, durations: &[[f64; 2]]) -> Vec<Pass> {
+    let (chunks, count) = (2 * pp as usize, micro_batches as usize);
+    // A micro-batch's passes form one chain. `next[link]` is the first micro-batch that has not
+    // passed that link, and `ready` when each finished its last.
+    let mut next = vec![0; 2 * chunks];
+    let mut ready = vec![0.0f64; count];
+    let mut free = vec![0.0f64; pp as usize];
+    let place = |link: usize| {
+        let chunk = link.min(2 * chunks - 1 - link);
+        (chunk, chunk.min(chunks - 1 - chunk))
+    };
+    let mut passes = Vec::new();
+    loop {
+        let can_run = |&link: &usize| match link {
+            // Stage 0 admits no more micro-batches than its memory is counted for.
+            0 => next[0] < count && next[0] - next[2 * chunks - 1] < chunks,
+            _ => next[link] < next[link - 1],
+        };
+        let start = |link: usize| free[place(link).1].max(ready[next[link]]);
+        let links = (0..2 * chunks).rev().filter(can_run);
+        let Some(link) = links.min_by(|&a, &b| start(a).total_cmp(&start(b))) else {
+            return passes;
+        };
+        let ((chunk, stage), backward) = (place(link), link >= chunks);
+        let start = start(link);
+        let end = start + durations[chunk][usize::from(backward)];
+        passes.push(Pass {
+            chunk: chunk as u32,
+            micro_batch: next[link] as u32,
+            backward,
+            start: Seconds(start),
+            end: Seconds(end),
+        });
+        free[stage] = end;
+        ready[next[link]] = end;
+        next[link] += 1;
+    }
+}
+
 impl Planner {
     /// Plays out the pipeline for its first micro-batches: `most` of them, rounded up to a multiple
     /// of `pp`.
@@ -69,17 +110,25 @@ impl Planner {
         let micro_batches = split
             .micro_batches
             .min(most.min((1 << 20) / chunks).next_multiple_of(pp));
+        let shares = split.stages().flat_map(|stages| {
+            let shares = split.shares(stages.index, &stages.contents);
+            (0..stages.count).map(move |_| shares)
+        });
+        let shares: Vec<_> = shares.collect();
         let durations = (0..chunks).map(|chunk| {
             let contents = split.contents(
                 [dealer.layers(chunk)].into_iter(),
                 chunk == 0,
                 chunk == chunks - 1,
             );
-            let work = timer.work(&contents, 1);
+            let work = timer.work(&contents, &shares[dealer.stage_of_chunk(chunk) as usize], 1);
             let forward = (work.total() - work.recompute) / 3.0;
             [forward, work.total() - forward]
         });
         let durations: Vec<[f64; 2]> = durations.collect();
+        if layout.is_folded() {
+            return Ok(play_folded(pp, micro_batches, &durations));
+        }
 
         // A micro-batch's passes form one chain: up through the chunks and down again.
         let mut chains = vec![(0, 0.0f64); micro_batches as usize];

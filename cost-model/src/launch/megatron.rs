@@ -1,16 +1,31 @@
 //! Megatron-LM's flags for a layout.
 
-use alloc::borrow::ToOwned;
+use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
-use alloc::{format, vec};
 
-use super::Flag;
-use crate::{ContextExchange, Estimate, Layout, Offload, Planner, Precision, Recompute, Zero};
+use super::{Flag, Variable, one_queue};
+use crate::estimate::split::Split;
+use crate::{
+    ContextExchange, Dispatcher, ExpertOverlap, GraphCapture, Layout, Module, OffloadModule,
+    Planner, Precision, Zero,
+};
 
-/// Such as `Et*2|(t*3|)*6t*2L`: the embedding, each chunk's layers, and the loss.
-fn pipeline_layout(sizes: &[usize]) -> String {
-    let layers = |count: usize| {
+/// Whether the device is a Blackwell or later, which no earlier one comes near in speed.
+fn is_blackwell(planner: &Planner) -> bool {
+    planner.cluster().device().peak().tflops() > 1500.0
+}
+
+/// Whether the device is older than Ampere: slower than any since, bar those with fp8.
+fn is_before_ampere(planner: &Planner) -> bool {
+    let device = planner.cluster().device();
+    device.peak_fp8().is_none() && device.peak().tflops() < 140.0
+}
+
+/// Such as `Et*2|(t*3|)*6t*2L`: the embedding, each chunk's layers, any prediction layers,
+/// and the loss.
+fn pipeline_layout(sizes: &[u32], predicted: u32) -> String {
+    let layers = |count: u32| {
         if count == 0 {
             String::new()
         } else {
@@ -25,176 +40,231 @@ fn pipeline_layout(sizes: &[usize]) -> String {
         times => format!("({}|)*{times}", layers(run[0])),
     });
     format!(
-        "E{}|{}{}L",
+        "E{}|{}{}{}L",
         layers(*first),
         runs.collect::<String>(),
-        layers(*last)
+        layers(*last),
+        "m".repeat(predicted as usize)
     )
 }
 
-pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
-    let (layout, job, model) = (
-        &estimate.layout,
-        planner.job(),
-        planner.model().architecture(),
-    );
-    let Layout {
-        tp,
-        cp,
-        pp,
-        vpp,
-        ep,
-        etp,
-        zero,
-        ..
-    } = *layout;
-    let mut flags = vec![
-        flag!["--tensor-model-parallel-size", tp],
-        flag!["--pipeline-model-parallel-size", pp],
-    ];
-    let mut add = |applies: bool, flag: Flag| flags.extend(applies.then_some(flag));
-    let chunks = planner.chunks(layout).into_iter().flatten();
-    let sizes: Vec<usize> = chunks.map(|layers| layers.len()).collect();
-    let even = sizes.iter().all(|&size| size == sizes[0]);
-    add(
-        even && vpp > 1,
-        flag!["--num-virtual-stages-per-pipeline-rank", vpp],
-    );
-    add(
-        !even,
-        flag!["--pipeline-model-parallel-layout", pipeline_layout(&sizes)],
-    );
-    let splits_tokens = tp > 1 && layout.sequence_parallel;
-    add(splits_tokens, flag!["--sequence-parallel"]);
-    add(splits_tokens && job.overlap, flag!["--tp-comm-overlap"]);
+pub fn flags(split: &Split) -> Vec<Flag> {
+    let mut flags = Vec::new();
+    for part in [
+        degrees,
+        experts,
+        sharding,
+        recomputation,
+        offloading,
+        graphs,
+        job,
+    ] {
+        part(split, &mut flags);
+    }
+    flags
+}
 
-    let ulysses = planner.ulysses_degree(layout).unwrap_or(1);
+pub fn environment(split: &Split) -> Vec<Variable> {
+    let modules = split.offload_modules();
+    // Without this, Transformer Engine would offload the weights along with a module's activations.
+    let by_module = (!modules.is_empty() && !modules.contains(OffloadModule::All))
+        .then_some(("NVTE_CPU_OFFLOAD_V1", "1"));
+    let queue = one_queue(split).filter(|_| !is_blackwell(split.planner));
+    queue.into_iter().chain(by_module).collect()
+}
+
+fn degrees(split: &Split, flags: &mut Vec<Flag>) {
+    let (layout, job, ulysses) = (&split.layout, split.planner.job(), split.ulysses);
+    let Layout {
+        tp, cp, pp, vpp, ..
+    } = *layout;
+    flags.push(flag!["--tensor-model-parallel-size", tp]);
+    flags.push(flag!["--pipeline-model-parallel-size", pp]);
+    let sizes: Vec<u32> = split.dealing().sizes().collect();
+    let even = sizes.iter().all(|&size| size == sizes[0]);
+    add!(flags if even && vpp > 1 => "--num-virtual-stages-per-pipeline-rank", vpp);
+    add!(flags if !even => "--pipeline-model-parallel-layout", pipeline_layout(&sizes, job.mtp_layers));
+    add!(flags if split.splits_tokens() => "--sequence-parallel");
+    add!(flags if split.splits_tokens() && layout.tp_overlap && job.overlap => "--tp-comm-overlap");
     let exchange = match layout.cp_exchange {
+        ContextExchange::Ring => "p2p",
         ContextExchange::Ulysses => "a2a",
         ContextExchange::Hybrid => "a2a+p2p",
-        _ => "p2p",
     };
-    add(
-        cp > 1,
-        flag!["--context-parallel-size", cp, "--cp-comm-type", exchange],
-    );
-    add(
-        1 < ulysses && ulysses < cp,
-        flag![
-            "--hierarchical-context-parallel-sizes",
-            ulysses,
-            cp / ulysses
-        ],
-    );
+    add!(flags if cp > 1 => "--context-parallel-size", cp, "--cp-comm-type", exchange);
+    add!(flags if 1 < ulysses && ulysses < cp => "--hierarchical-context-parallel-sizes", ulysses, cp / ulysses);
+}
 
-    let sparse = model.experts.is_some();
-    let leaves_server = planner
-        .cluster()
-        .machine()
-        .levels()
-        .per_server()
-        .is_some_and(|devices| ep * etp > devices);
-    add(
-        sparse,
-        flag![
-            "--expert-model-parallel-size",
+fn experts(split: &Split, flags: &mut Vec<Flag>) {
+    if split.model().experts.is_none() {
+        return;
+    }
+    let (
+        Layout {
             ep,
-            "--expert-tensor-parallel-size",
-            etp
-        ],
+            etp,
+            expert_overlap,
+            ..
+        },
+        job,
+    ) = (split.layout, split.planner.job());
+    flags.push(flag![
+        "--expert-model-parallel-size",
+        ep,
+        "--expert-tensor-parallel-size",
+        etp
+    ]);
+    let dispatcher = match split.dispatcher() {
+        Dispatcher::AllGather => "allgather",
+        Dispatcher::AllToAll => "alltoall",
+        Dispatcher::Fused => "flex",
+    };
+    flags.push(flag!["--moe-token-dispatcher-type", dispatcher]);
+    // DeepEP, the default, is made for servers of eight.
+    let is_rack = split.planner.cluster().machine().levels().per_server() > Some(8);
+    add!(flags if dispatcher == "flex" && is_rack => "--moe-flex-dispatcher-backend", "hybridep");
+    add!(flags if !is_before_ampere(split.planner) => "--moe-grouped-gemm");
+    add!(flags if expert_overlap == ExpertOverlap::WithinLayer => "--moe-shared-expert-overlap");
+    add!(flags if split.overlaps_micro_batches() => "--overlap-moe-expert-parallel-comm");
+    flags.extend(
+        job.expert_capacity
+            .map(|factor| flag!["--moe-expert-capacity-factor", factor]),
     );
-    add(
-        ep > 1,
-        flag![
-            "--moe-token-dispatcher-type",
-            if leaves_server { "flex" } else { "alltoall" }
-        ],
-    );
-    add(sparse, flag!["--moe-grouped-gemm"]);
+    let is_static =
+        job.expert_capacity.is_some() && split.layout.graph_capture == GraphCapture::Step;
+    add!(flags if is_static && dispatcher != "flex" => "--moe-pad-expert-input-to-capacity");
+    add!(flags if job.forced_balance == Some(true) => "--moe-router-force-load-balancing");
+}
 
-    let replicas = estimate.dp * cp;
-    let copies = replicas / layout.shard_group.unwrap_or(replicas);
+fn sharding(split: &Split, flags: &mut Vec<Flag>) {
+    let (layout, job) = (&split.layout, split.planner.job());
+    let (zero, copies) = (layout.zero, split.dense.count / split.dense.shards);
     let strategy = if zero == Zero::Weights {
         "optim_grads_params"
     } else {
         "optim_grads"
     };
-    add(zero > Zero::Off, flag!["--use-distributed-optimizer"]);
-    add(
-        zero > Zero::Optimizer,
-        flag![
-            "--use-megatron-fsdp",
-            "--data-parallel-sharding-strategy",
-            strategy
-        ],
-    );
-    add(
-        zero > Zero::Optimizer,
-        flag!["--ckpt-format", "fsdp_dtensor"],
-    );
-    add(
-        copies > 1,
-        flag!["--num-distributed-optimizer-instances", copies],
-    );
-    add(job.overlap && replicas > 1, flag!["--overlap-grad-reduce"]);
-    add(
-        job.overlap && replicas > 1 && zero > Zero::Off,
-        flag!["--overlap-param-gather"],
-    );
+    add!(flags if zero > Zero::Off => "--use-distributed-optimizer");
+    add!(flags if zero > Zero::Optimizer => "--use-megatron-fsdp", "--data-parallel-sharding-strategy", strategy);
+    add!(flags if zero > Zero::Optimizer => "--ckpt-format", "fsdp_dtensor");
+    add!(flags if copies > 1 => "--num-distributed-optimizer-instances", copies);
+    let overlaps = job.overlap && split.dense.count > 1;
+    add!(flags if overlaps => "--overlap-grad-reduce");
+    add!(flags if overlaps && zero > Zero::Off => "--overlap-param-gather");
 
-    let (selective, full) = (
-        layout.recompute == Recompute::Selective,
-        layout.recompute == Recompute::Full,
-    );
-    let mut modules = flag!["--recompute-modules", "core_attn"];
-    modules.extend(model.latent.map(|_| "mla_up_proj".to_owned()));
-    modules.extend(model.experts.map(|_| "moe_act".to_owned()));
-    add(
-        selective || full,
-        flag!["--recompute-granularity", layout.recompute],
-    );
-    add(selective, modules);
-    add(
-        full,
-        flag!["--recompute-method", "uniform", "--recompute-num-layers", 1],
-    );
-    add(
-        layout.offload == Offload::Activations,
-        flag!["--cpu-offloading-num-layers", model.layers - 1],
-    );
-    add(
-        layout.offload == Offload::Optimizer,
-        flag!["--optimizer-cpu-offload", "--use-precision-aware-optimizer"],
-    );
+    let two_bytes = job.gradient_bytes == Some(2);
+    let is_lean = layout.reuse_fp32_param || job.bf16_moments || (job.fp8_weights && two_bytes);
+    add!(flags if is_lean || layout.offload.optimizer() => "--use-precision-aware-optimizer");
+    add!(flags if job.bf16_moments => "--exp-avg-dtype", "bf16", "--exp-avg-sq-dtype", "bf16");
+    let is_fp16 = job.precision == Precision::Fp16;
+    add!(flags if two_bytes && !is_fp16 => "--grad-reduce-in-bf16");
+    add!(flags if two_bytes && !is_fp16 && is_lean => "--main-grads-dtype", "bf16");
+    add!(flags if job.gradient_bytes == Some(4) && is_fp16 => "--accumulate-allreduce-grads-in-fp32");
+}
 
-    add(
-        true,
-        flag![
-            "--micro-batch-size",
-            layout.micro_batch,
-            "--global-batch-size",
-            job.global_batch
-        ],
-    );
-    add(
-        true,
-        flag![
-            "--seq-length",
-            job.seq_len,
-            if job.precision == Precision::Fp16 {
-                "--fp16"
-            } else {
-                "--bf16"
-            }
-        ],
-    );
-    add(
-        job.precision == Precision::Fp8,
-        flag!["--fp8-format", "hybrid"],
-    );
-    add(
-        !job.flash_attention,
-        flag!["--attention-backend", "unfused"],
-    );
-    flags
+fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
+    if split.recomputes_layers() {
+        let per_chunk = split
+            .layout
+            .recompute_layers
+            .map(|layers| layers / split.layout.vpp);
+        let method = if per_chunk.is_some() {
+            "block"
+        } else {
+            "uniform"
+        };
+        flags.push(flag!["--recompute-granularity", "full"]);
+        flags.push(flag![
+            "--recompute-method",
+            method,
+            "--recompute-num-layers",
+            per_chunk.unwrap_or(1)
+        ]);
+        return;
+    }
+    let model = split.model();
+    let name = |module| match module {
+        Module::Attention => Some("core_attn"),
+        Module::Norm => Some("layernorm"),
+        // It is a feature of the grouped product.
+        Module::Activation if !is_before_ampere(split.planner) => model.experts.map(|_| "moe_act"),
+        Module::Mlp => Some("mlp"),
+        Module::Moe => model.experts.map(|_| "moe"),
+        Module::MlaUp => model.latent.map(|_| "mla_up_proj"),
+        Module::Activation | Module::Dispatch => None,
+    };
+    let mut modules = flag!["--recompute-modules"];
+    modules.extend(split.modules().iter().filter_map(name).map(String::from));
+    if modules.len() > 1 {
+        flags.extend([flag!["--recompute-granularity", "selective"], modules]);
+    }
+}
+
+fn offloading(split: &Split, flags: &mut Vec<Flag>) {
+    let (layout, modules) = (&split.layout, split.offload_modules());
+    add!(flags if layout.offload.optimizer() => "--optimizer-cpu-offload");
+    if modules.contains(OffloadModule::All) {
+        let layers = layout
+            .offload_layers
+            .unwrap_or(u32::MAX)
+            .min(split.model().layers - 1);
+        flags.push(flag!["--cpu-offloading-num-layers", layers]);
+    } else if !modules.is_empty() {
+        let names = modules.iter().flat_map(|module| match module {
+            OffloadModule::All => &[][..],
+            OffloadModule::Attention => &[
+                "attn_norm",
+                "qkv_linear",
+                "core_attn",
+                "attn_proj",
+                "mlp_norm",
+            ],
+            OffloadModule::ExpertInput => &["expert_fc1"],
+            OffloadModule::ActivationInput => &["moe_act"],
+        });
+        let mut flag = flag!["--fine-grained-activation-offloading", "--offload-modules"];
+        flag.extend(names.copied().map(String::from));
+        flags.push(flag);
+    }
+}
+
+fn graphs(split: &Split, flags: &mut Vec<Flag>) {
+    match split.layout.graph_capture {
+        GraphCapture::None => {}
+        GraphCapture::Step => flags.push(flag![
+            "--cuda-graph-impl",
+            "full_iteration",
+            "--no-check-for-nan-in-loss-and-grad"
+        ]),
+        GraphCapture::Layer => {
+            let (modules, is_sparse) = (split.modules(), split.model().experts.is_some());
+            let mut captured = flag!["--cuda-graph-modules", "attn"];
+            captured.extend((!is_sparse && !modules.contains(Module::Mlp)).then(|| "mlp".into()));
+            captured
+                .extend((is_sparse && !modules.contains(Module::Moe)).then(|| "moe_router".into()));
+            flags.extend([flag!["--cuda-graph-impl", "transformer_engine"], captured]);
+        }
+    }
+}
+
+fn job(split: &Split, flags: &mut Vec<Flag>) {
+    let job = split.planner.job();
+    flags.push(flag![
+        "--micro-batch-size",
+        split.layout.micro_batch,
+        "--global-batch-size",
+        job.global_batch
+    ]);
+    let half = if job.precision == Precision::Fp16 {
+        "--fp16"
+    } else {
+        "--bf16"
+    };
+    flags.push(flag!["--seq-length", job.seq_len, half]);
+    // The default recipe, with delayed scaling, cannot recompute norms or the activation function.
+    add!(flags if split.is_fp8() => "--fp8-format", "hybrid", "--fp8-recipe", "tensorwise");
+    add!(flags if job.fp8_weights => "--fp8-param-gather");
+    add!(flags if job.mtp_layers > 0 => "--mtp-num-layers", job.mtp_layers);
+    add!(flags if job.packed => "--reset-position-ids", "--reset-attention-mask");
+    add!(flags if !job.flash_attention => "--attention-backend", "unfused");
 }

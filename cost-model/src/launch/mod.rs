@@ -4,16 +4,37 @@ use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 use core::fmt;
 
-use crate::{Estimate, Framework, Layout, Planner, Rejection, Space, Zero};
+use crate::estimate::split::Split;
+use crate::{Estimate, Framework, Job, Layout, Planner, Rejection, Space, Zero};
 
 /// A flag with its values, one word each.
 type Flag = Vec<String>;
+
+/// An environment variable, and its value.
+type Variable = (&'static str, &'static str);
+
+/// With one queue of kernels, a collective starts before the product that should hide it. FSDP needs
+/// several queues, and forbids this.
+fn one_queue(split: &Split) -> Option<Variable> {
+    let Layout { tp, cp, zero, .. } = split.layout;
+    ((tp > 1 || cp > 1) && zero <= Zero::Optimizer).then_some(("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
+}
 
 macro_rules! flag {
     ($($word:expr),+) => { alloc::vec![$(alloc::string::ToString::to_string(&$word)),+] };
 }
 
+/// Adds a flag if it applies.
+macro_rules! add {
+    ($flags:ident if $applies:expr => $($word:expr),+) => {
+        if $applies {
+            $flags.push(flag![$($word),+]);
+        }
+    };
+}
+
 mod megatron;
+mod mindspeed;
 mod torchtitan;
 
 named_enum! {
@@ -24,6 +45,8 @@ named_enum! {
         Megatron = "megatron",
         /// PyTorch's torchtitan.
         Torchtitan = "torchtitan",
+        /// Huawei's MindSpeed-LLM, for Ascend.
+        MindSpeed = "mindspeed",
     }
 }
 
@@ -33,6 +56,7 @@ impl Trainer {
         match self {
             Self::Megatron => "Megatron-LM (Core 0.21)",
             Self::Torchtitan => "torchtitan 0.2",
+            Self::MindSpeed => "MindSpeed-LLM 26.1",
         }
     }
 
@@ -41,6 +65,41 @@ impl Trainer {
         match self {
             Self::Megatron => Framework::MegatronCore,
             Self::Torchtitan => Framework::Torchtitan,
+            Self::MindSpeed => Framework::MindSpeed,
+        }
+    }
+
+    /// Whether it runs on Ascend, and not on GPUs.
+    pub fn is_for_ascend(self) -> bool {
+        self.framework().is_for_ascend()
+    }
+
+    /// What a job asks for that its framework may have, but this release has no flag for.
+    fn lacks_for_job(self, job: &Job) -> Option<&'static str> {
+        let is_lean = job.bf16_moments || job.gradient_bytes == Some(2) || job.fp8_weights;
+        match self {
+            Self::Megatron | Self::Torchtitan if job.lora.is_some() => Some("LoRA"),
+            Self::Torchtitan if job.mtp_layers > 0 => Some("multi-token prediction"),
+            Self::Torchtitan if is_lean => Some("leaner weights, gradients or optimizer states"),
+            Self::Torchtitan if job.expert_capacity.is_some() => Some("the experts' capacity"),
+            Self::Torchtitan if job.packed => Some("packed documents"),
+            _ => None,
+        }
+    }
+
+    /// The same for a layout.
+    fn lacks(self, split: &Split) -> Option<&'static str> {
+        let is_fused =
+            split.model().experts.is_some() && split.dispatcher() == crate::Dispatcher::Fused;
+        match self {
+            _ if split.loss_chunks() > 1 => Some("a chunked loss"),
+            Self::Torchtitan if split.layout.offload != crate::Offload::None => {
+                Some("offloading of this kind")
+            }
+            Self::Torchtitan if is_fused && split.layout.ep == 1 => {
+                Some("a fused dispatcher without ep")
+            }
+            _ => self.lacks_for_job(split.planner.job()),
         }
     }
 }
@@ -53,6 +112,8 @@ pub enum Obstacle {
     Rejected(Rejection),
     /// With that trainer's habits it would not fit, or not leave the headroom asked for.
     Memory,
+    /// Its release has no flag for this.
+    NoFlag(&'static str),
 }
 
 impl fmt::Display for Obstacle {
@@ -60,6 +121,7 @@ impl fmt::Display for Obstacle {
         match self {
             Self::Rejected(rejection) => rejection.fmt(f),
             Self::Memory => f.write_str("the first layout would need too much memory there"),
+            Self::NoFlag(what) => write!(f, "that release has no flag for {what}"),
         }
     }
 }
@@ -76,16 +138,25 @@ pub struct Launch {
     pub planner: Planner,
     /// Why it cannot run the layout that was asked for.
     pub obstacle: Option<Obstacle>,
-    /// The layout that the flags are for, if any suits the trainer.
+    /// The layout that the flags are for, if any suits the trainer. Its memory is that under the
+    /// trainer's habits. Its time is priced as the plan's layouts are, so that they compare.
     pub estimate: Option<Estimate>,
     /// Flags with their values, one word each, in groups that read well on one line.
     pub flags: Vec<Vec<String>>,
+    /// The environment variables that the flags need, with their values.
+    pub environment: Vec<(&'static str, &'static str)>,
 }
 
 impl Launch {
     /// The flags as the arguments of a process.
     pub fn arguments(&self) -> Vec<String> {
         self.flags.concat()
+    }
+
+    /// The environment as commands for a POSIX shell.
+    pub fn shell_exports(&self) -> Vec<String> {
+        let export = |(name, value): &(&str, &str)| alloc::format!("export {name}={value}");
+        self.environment.iter().map(export).collect()
     }
 
     /// The flags as continued lines for a POSIX shell.
@@ -140,36 +211,89 @@ impl Planner {
     /// ```
     pub fn launch(&self, trainer: Trainer, layout: &Layout, space: &Space) -> Launch {
         let planner = self.with_profile(&self.profile().with_framework(trainer.framework()));
-        let asked_for = planner.try_layout(space, layout);
-        let estimate = asked_for.ok().or_else(|| planner.substitute(space, layout));
-        let flags = estimate.map(|estimate| match trainer {
-            Trainer::Megatron => megatron::flags(&planner, &estimate),
-            Trainer::Torchtitan => torchtitan::flags(&planner, &estimate),
-        });
+        let asked_for = self.try_layout(trainer, &planner, space, layout);
+        let is_hopeless = trainer.lacks_for_job(self.job()).is_some();
+        let substitute = || self.substitute(trainer, &planner, space, layout);
+        let estimate = asked_for.ok().or_else(|| (!is_hopeless).then(substitute)?);
+        let split = estimate.and_then(|estimate| Split::new(&planner, &estimate.layout).ok());
+        let (flags, environment) =
+            split
+                .as_ref()
+                .map_or_else(Default::default, |split| match trainer {
+                    Trainer::Megatron => (megatron::flags(split), megatron::environment(split)),
+                    Trainer::Torchtitan => (torchtitan::flags(split), Vec::new()),
+                    Trainer::MindSpeed => (
+                        mindspeed::flags(split),
+                        one_queue(split).into_iter().collect(),
+                    ),
+                });
         Launch {
             trainer,
             planner,
             obstacle: asked_for.err(),
             estimate,
-            flags: flags.unwrap_or_default(),
+            flags,
+            environment,
         }
     }
 
-    fn try_layout(&self, space: &Space, layout: &Layout) -> Result<Estimate, Obstacle> {
-        let estimate = self
-            .check(layout)
-            .and_then(|()| self.estimate(layout))
+    /// `theirs` is this job under the trainer's rules and habits.
+    fn try_layout(
+        &self,
+        trainer: Trainer,
+        theirs: &Self,
+        space: &Space,
+        layout: &Layout,
+    ) -> Result<Estimate, Obstacle> {
+        let split = Split::new(theirs, layout).map_err(Obstacle::Rejected)?;
+        split.check().map_err(Obstacle::Rejected)?;
+        if let Some(what) = trainer.lacks(&split) {
+            return Err(Obstacle::NoFlag(what));
+        }
+        let mut estimate = theirs.estimate(layout).map_err(Obstacle::Rejected)?;
+        let priced = self
+            .under_rules_of(trainer)
+            .estimate(layout)
             .map_err(Obstacle::Rejected)?;
+        (estimate.time, estimate.mfu) = (priced.time, priced.mfu);
         let fits = estimate.fits() && estimate.headroom_gib() >= space.headroom.gib();
         fits.then_some(estimate).ok_or(Obstacle::Memory)
     }
 
-    fn substitute(&self, space: &Space, layout: &Layout) -> Option<Estimate> {
+    fn under_rules_of(&self, trainer: Trainer) -> Self {
+        let mut planner = *self;
+        planner.rules = trainer.framework();
+        planner
+    }
+
+    fn substitute(
+        &self,
+        trainer: Trainer,
+        theirs: &Self,
+        space: &Space,
+        layout: &Layout,
+    ) -> Option<Estimate> {
+        let suits = |layout: &Layout| self.try_layout(trainer, theirs, space, layout).ok();
         let sharded = Layout {
             zero: space.zero.unwrap_or(Zero::Weights),
+            stage_layers: space.stage_layers,
+            reuse_fp32_param: space.reuse_fp32_param == Some(true),
             ..*layout
         };
-        let twin = self.try_layout(space, &sharded).ok();
-        twin.filter(|_| layout.pp > 1).or_else(|| self.best(space))
+        let space = Space {
+            loss_chunks: space.loss_chunks.or(Some(1)),
+            ..*space
+        };
+        let best_of = |planner: &Self| {
+            let mut best = [Estimate::default(); 8];
+            let found = planner.search(&space, &mut best).found;
+            best[..found]
+                .iter()
+                .find_map(|estimate| suits(&estimate.layout))
+        };
+        // A layout that also fits under this profile's habits is one that the plan has ranked.
+        let twin = suits(&sharded).filter(|_| layout.pp > 1);
+        twin.or_else(|| best_of(&self.under_rules_of(trainer)))
+            .or_else(|| best_of(theirs))
     }
 }

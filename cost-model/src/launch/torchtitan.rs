@@ -5,14 +5,11 @@ use alloc::vec::Vec;
 use alloc::{format, vec};
 
 use super::Flag;
-use crate::{Estimate, Layout, PipelineSchedule, Planner, Precision, Recompute};
+use crate::estimate::split::Split;
+use crate::{Dispatcher, Layout, PipelineSchedule, Precision, Recompute};
 
-pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
-    let (layout, job, model) = (
-        &estimate.layout,
-        planner.job(),
-        planner.model().architecture(),
-    );
+pub fn flags(split: &Split) -> Vec<Flag> {
+    let (layout, job, model) = (&split.layout, split.planner.job(), split.model());
     let Layout {
         tp,
         cp,
@@ -27,13 +24,9 @@ pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
         flags.extend(applies.then(|| vec![format!("--parallelism.{key}"), value.to_string()]));
     };
     // torchtitan shards over its cp ranks too, without counting them in this degree.
-    let shards = layout.shard_group.map_or(estimate.dp, |ranks| ranks / cp);
+    let shards = layout.shard_group.map_or(split.dp, |ranks| ranks / cp);
     parallelism(true, "data_parallel_shard_degree", &shards);
-    parallelism(
-        true,
-        "data_parallel_replicate_degree",
-        &(estimate.dp / shards),
-    );
+    parallelism(true, "data_parallel_replicate_degree", &(split.dp / shards));
     parallelism(true, "tensor_parallel_degree", &tp);
     parallelism(true, "context_parallel_degree", &cp);
     parallelism(cp > 1, "context_parallel_rotate_method", &"alltoall");
@@ -43,16 +36,17 @@ pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
         "expert_tensor_parallel_degree",
         &if ep > 1 { etp } else { 1 },
     );
+    let is_fused = model.experts.is_some() && split.dispatcher() == Dispatcher::Fused;
+    parallelism(is_fused, "expert_parallel_comm_backend", &"deepep");
     parallelism(true, "pipeline_parallel_degree", &pp);
     let schedule = match layout.schedule {
         PipelineSchedule::GPipe => "GPipe",
+        PipelineSchedule::DualPipeV => "DualPipeV",
         _ if vpp > 1 => "Interleaved1F1B",
         _ => "1F1B",
     };
     // It deals layers evenly, counting the two ends as so many layers.
-    let spare = planner
-        .stages(layout)
-        .map_or(0, |stages| stages.shortfall());
+    let spare = split.dealing().shortfall();
     parallelism(pp > 1, "pipeline_parallel_schedule", &schedule);
     parallelism(
         pp > 1,
@@ -77,7 +71,7 @@ pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
 
     // A pipeline takes all its micro-batches as one local batch; otherwise gradients accumulate
     // over local batches.
-    let local_batch = layout.micro_batch * if pp > 1 { estimate.micro_batches } else { 1 };
+    let local_batch = layout.micro_batch * if pp > 1 { split.micro_batches } else { 1 };
     flags.push(flag![
         "--training.local_batch_size",
         local_batch,
@@ -85,6 +79,8 @@ pub fn flags(planner: &Planner, estimate: &Estimate) -> Vec<Flag> {
         job.global_batch
     ]);
     flags.push(flag!["--training.seq_len", job.seq_len, "--compile.enable"]);
+    add!(flags if tp > 1 && layout.tp_overlap && job.overlap => "--parallelism.enable_async_tensor_parallel");
+    add!(flags if model.experts.is_some() && job.forced_balance == Some(true) => "--debug.moe_force_load_balance");
     flags.push(flag!["--activation_checkpoint.mode", layout.recompute]);
     flags.extend(
         (layout.recompute == Recompute::Selective)

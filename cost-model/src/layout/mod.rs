@@ -1,8 +1,14 @@
 //! The choices that split a job over its devices.
 
+pub(crate) mod features;
+pub(crate) mod lists;
 pub(crate) mod stages;
 
 use core::fmt;
+
+use crate::{
+    Dispatcher, ExpertOverlap, GraphCapture, ModuleLayers, Modules, OffloadModules, StageLayers,
+};
 
 named_enum! {
     /// What data parallelism shards. Each stage includes those before it.
@@ -61,6 +67,9 @@ named_enum! {
         OneFOneB = "1f1b",
         /// All forward passes, then all backward ones.
         GPipe = "gpipe",
+        /// Two chunks on each stage, the second half running back to stage 0, with each forward
+        /// pass beside a backward one. `vpp` must be 2.
+        DualPipeV = "dualpipev",
     }
 }
 
@@ -72,8 +81,21 @@ named_enum! {
         None = "none",
         /// Stored activations, but for two layers' worth.
         Activations = "activations",
-        /// The optimizer's state, with its step on the CPU.
+        /// The optimizer's state. Megatron steps it on the CPU; MindSpeed swaps it in, slice by
+        /// slice, and steps it on the device.
         Optimizer = "optimizer",
+        /// Both.
+        Both = "both",
+    }
+}
+
+impl Offload {
+    pub(crate) fn activations(self) -> bool {
+        matches!(self, Self::Activations | Self::Both)
+    }
+
+    pub(crate) fn optimizer(self) -> bool {
+        matches!(self, Self::Optimizer | Self::Both)
     }
 }
 
@@ -122,6 +144,75 @@ pub struct Layout {
     pub schedule: PipelineSchedule,
     /// What is kept on the host.
     pub offload: Offload,
+    /// The layers in each of the `pp × vpp` chunks. `None` deals them as the framework does.
+    pub stage_layers: Option<StageLayers>,
+    /// Recomputes only this many layers of each stage in full, whether `recompute` is none or full.
+    pub recompute_layers: Option<u32>,
+    /// What is computed again in the layers that are not recomputed in full. If it is not empty, it
+    /// replaces the meaning of [`Recompute::Selective`].
+    pub recompute_modules: Modules,
+    /// Limits some of those modules to so many layers of a stage.
+    pub recompute_module_layers: ModuleLayers,
+    /// Whether the 16-bit weight serves as half of its 32-bit master copy.
+    pub reuse_fp32_param: bool,
+    /// Which activations are offloaded. If it is empty: attention's under MindSpeed, and else all.
+    pub offload_modules: OffloadModules,
+    /// Offloads the activations of only this many layers of each stage.
+    pub offload_layers: Option<u32>,
+    /// How tokens reach their experts. `None` is a fused dispatcher where the framework has one
+    /// and the group leaves a server of eight, and otherwise all-to-all.
+    pub expert_dispatcher: Option<Dispatcher>,
+    /// What hides that exchange.
+    pub expert_overlap: ExpertOverlap,
+    /// Whether each of `tp`'s collectives is pipelined with the product beside it.
+    pub tp_overlap: bool,
+    /// What is replayed from a captured graph.
+    pub graph_capture: GraphCapture,
+    /// The part of `cp` that uses all-to-alls under [`ContextExchange::Hybrid`]. `None` takes as
+    /// much as a server and the KV heads allow.
+    pub ulysses_degree: Option<u32>,
+    /// The loss takes a micro-batch's tokens in this many pieces, and holds the logits of one.
+    ///
+    /// `None` is 1. But torchtitan now chunks its loss by default, so there it is 8 if whole logits
+    /// would fill a third of the device.
+    pub loss_chunks: Option<u32>,
+}
+
+impl Layout {
+    /// Whether the second half of the chunks runs back through the stages, so that the last chunk
+    /// is on stage 0.
+    pub fn is_folded(&self) -> bool {
+        self.schedule == PipelineSchedule::DualPipeV
+    }
+
+    /// What it computes again, in a few words, such as `norm,activation + 3 layers`.
+    pub fn recomputation(&self) -> impl fmt::Display + use<> {
+        Recomputation(
+            self.recompute,
+            self.recompute_modules,
+            self.recompute_layers,
+        )
+    }
+}
+
+struct Recomputation(Recompute, Modules, Option<u32>);
+
+impl fmt::Display for Recomputation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(mode, modules, layers) = *self;
+        let Some(layers @ 1..) = layers else {
+            return match mode {
+                Recompute::Full if layers.is_none() => mode.fmt(f),
+                _ if !modules.is_empty() => modules.fmt(f),
+                Recompute::Selective => mode.fmt(f),
+                _ => Recompute::None.fmt(f),
+            };
+        };
+        if !modules.is_empty() {
+            write!(f, "{modules} + ")?;
+        }
+        write!(f, "{layers} layer{}", if layers > 1 { "s" } else { "" })
+    }
 }
 
 impl Default for Layout {
@@ -143,6 +234,19 @@ impl Default for Layout {
             cp_exchange: ContextExchange::Ring,
             schedule: PipelineSchedule::OneFOneB,
             offload: Offload::None,
+            stage_layers: None,
+            recompute_layers: None,
+            recompute_modules: Modules::NONE,
+            recompute_module_layers: ModuleLayers::default(),
+            reuse_fp32_param: false,
+            offload_modules: OffloadModules::NONE,
+            offload_layers: None,
+            expert_dispatcher: None,
+            expert_overlap: ExpertOverlap::None,
+            tp_overlap: false,
+            graph_capture: GraphCapture::None,
+            ulysses_degree: None,
+            loss_chunks: None,
         }
     }
 }
@@ -164,7 +268,9 @@ impl fmt::Display for Layout {
             write!(f, " over {ranks}")?;
         }
         write!(f, ", micro-batch {}", self.micro_batch)?;
-        if self.recompute != Recompute::None {
+        if self.recompute_layers.is_some() || !self.recompute_modules.is_empty() {
+            write!(f, ", recomputing {}", self.recomputation())?;
+        } else if self.recompute != Recompute::None {
             write!(f, ", {} recompute", self.recompute)?;
         }
         if self.cp > 1 {
@@ -175,6 +281,21 @@ impl fmt::Display for Layout {
         }
         if self.offload != Offload::None {
             write!(f, ", {} offloaded", self.offload)?;
+        }
+        if self.expert_overlap != ExpertOverlap::None {
+            write!(f, ", expert overlap {}", self.expert_overlap)?;
+        }
+        if self.graph_capture != GraphCapture::None {
+            write!(f, ", {} graphs", self.graph_capture)?;
+        }
+        let switches = [
+            (self.stage_layers.is_some(), "chosen stage sizes"),
+            (self.tp_overlap, "tp overlap"),
+            (self.reuse_fp32_param, "fp32 reuse"),
+            (self.loss_chunks > Some(1), "chunked loss"),
+        ];
+        for (_, name) in switches.into_iter().filter(|(is_on, _)| *is_on) {
+            write!(f, ", {name}")?;
         }
         Ok(())
     }

@@ -2,9 +2,10 @@
 
 use core::ops::Range;
 
-use crate::Rejection;
+use crate::{Rejection, StageLayers};
 
-/// Which layers each of a pipeline's `pp × vpp` chunks holds. Chunk `c` runs on stage `c % pp`.
+/// Which layers each of a pipeline's `pp × vpp` chunks holds. Chunk `c` runs on stage `c % pp`,
+/// unless they are [folded](Stages::folded).
 ///
 /// Estimates, launch flags and checkpoints all ask this type.
 /// [`Planner::stages`](crate::Planner::stages) gives the one that an estimate assumes.
@@ -25,9 +26,14 @@ pub struct Stages<'a> {
     pp: u32,
     chunks: u32,
     rule: Rule<'a>,
+    folded: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is no allocator to box it in"
+)]
 enum Rule<'a> {
     /// The fewest layers in a chunk, and the first of the chunks that have one more.
     Even {
@@ -39,6 +45,33 @@ enum Rule<'a> {
         share: f64,
     },
     Listed(&'a [u32]),
+    Chosen(StageLayers),
+}
+
+/// The stage of a chunk, or in round `chunk / pp` the chunk of a stage: the rule is its own inverse.
+pub(crate) fn place_in_round(place: u32, round: u32, pp: u32, folded: bool) -> u32 {
+    if folded && round % 2 == 1 {
+        pp - 1 - place
+    } else {
+        place
+    }
+}
+
+/// Whether there is a size for each chunk, and they add up to `layers`.
+pub(crate) fn check_sizes(
+    layers: u32,
+    pp: u32,
+    vpp: u32,
+    sizes: impl ExactSizeIterator<Item = u32>,
+) -> Result<(), Rejection> {
+    let given = sizes.len();
+    if u32::try_from(given) != Ok(chunk_count(pp, vpp)?) {
+        return Err(Rejection::StageCount { given, pp, vpp });
+    }
+    match sizes.map(u64::from).sum() {
+        total if total == u64::from(layers) => Ok(()),
+        total => Err(Rejection::StageLayers { total, layers }),
+    }
 }
 
 fn chunk_count(pp: u32, vpp: u32) -> Result<u32, Rejection> {
@@ -80,21 +113,29 @@ impl<'a> Stages<'a> {
     /// # Errors
     /// If a degree is 0, there are not `pp × vpp` sizes, or they do not add up to `layers`.
     pub fn listed(layers: u32, pp: u32, vpp: u32, sizes: &'a [u32]) -> Result<Self, Rejection> {
-        let chunks = chunk_count(pp, vpp)?;
-        if u32::try_from(sizes.len()) != Ok(chunks) {
-            let given = sizes.len();
-            return Err(Rejection::StageCount { given, pp, vpp });
-        }
-        let total = sizes.iter().copied().map(u64::from).sum();
-        if total != u64::from(layers) {
-            return Err(Rejection::StageLayers { total, layers });
-        }
+        check_sizes(layers, pp, vpp, sizes.iter().copied())?;
         Ok(Self {
-            layers,
-            pp,
-            chunks,
             rule: Rule::Listed(sizes),
+            ..Self::dealt(layers, pp, vpp, None)
         })
+    }
+
+    /// The same chunks in DualPipeV's order: every second round of them runs back through the
+    /// stages, so that with two rounds stage `i` holds chunks `i` and `2 × pp - 1 - i`.
+    #[must_use]
+    pub fn folded(self) -> Self {
+        Self {
+            folded: true,
+            ..self
+        }
+    }
+
+    /// For sizes that are known to be sound.
+    pub(crate) fn chosen(self, sizes: StageLayers) -> Self {
+        Self {
+            rule: Rule::Chosen(sizes),
+            ..self
+        }
     }
 
     /// For degrees that are known to be sound. `head` is the work of the projection to the
@@ -115,6 +156,7 @@ impl<'a> Stages<'a> {
             pp,
             chunks,
             rule,
+            folded: false,
         }
     }
 
@@ -126,6 +168,7 @@ impl<'a> Stages<'a> {
             let start = end;
             end = match stages.rule {
                 Rule::Listed(sizes) => start + sizes[chunk as usize],
+                Rule::Chosen(ref sizes) => start + u32::from(sizes.as_slice()[chunk as usize]),
                 _ => stages.start(chunk + 1),
             };
             start..end
@@ -154,7 +197,17 @@ impl<'a> Stages<'a> {
 
     /// The stage that holds a layer.
     pub fn stage_of(&self, layer: u32) -> u32 {
-        self.chunk_of(layer) % self.pp
+        self.stage_of_chunk(self.chunk_of(layer))
+    }
+
+    /// The stage that a chunk runs on.
+    pub fn stage_of_chunk(&self, chunk: u32) -> u32 {
+        place_in_round(chunk % self.pp, chunk / self.pp, self.pp, self.folded)
+    }
+
+    /// The stage that holds the last chunk, and so the output layer and the loss.
+    pub fn last_stage(&self) -> u32 {
+        self.stage_of_chunk(self.chunks - 1)
     }
 
     /// How many layers the model is short of giving every chunk as many as the even rule's longest.
@@ -175,6 +228,7 @@ impl<'a> Stages<'a> {
                 .max(chunk)
                 .min(self.layers),
             Rule::Listed(sizes) => sizes[..chunk as usize].iter().sum(),
+            Rule::Chosen(ref sizes) => sizes.iter().take(chunk as usize).sum(),
         }
     }
 
@@ -193,6 +247,17 @@ impl<'a> Stages<'a> {
     /// Whether a stage would have nothing to do. When work is balanced, the head and the loss can
     /// each fill one.
     pub(crate) fn starves(&self) -> bool {
+        if let Rule::Chosen(sizes) = &self.rule {
+            let is_empty = |stage| {
+                let mut rounds = 0..self.chunks / self.pp;
+                rounds.all(|round| {
+                    let chunk =
+                        round * self.pp + place_in_round(stage, round, self.pp, self.folded);
+                    sizes.as_slice()[chunk as usize] == 0
+                })
+            };
+            return (1..self.pp).any(|stage| stage != self.last_stage() && is_empty(stage));
+        }
         self.pp > self.layers
             || (matches!(self.rule, Rule::Balanced { .. })
                 && self.chunks > 3

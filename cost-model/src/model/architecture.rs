@@ -203,6 +203,15 @@ pub struct Architecture {
     /// attention, of any kind.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
     pub attention_only_layers: Option<u32>,
+    /// Whether a gated MLP uses GELU in place of SiLU.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub gelu_gate: bool,
+    /// Whether its norms subtract the mean even though they have no bias.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub layer_norm: bool,
+    /// Whether positions are biases on attention's scores, and not rotations.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    pub alibi: bool,
     /// Parameters of any other kind.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
     pub extras: Extras,
@@ -238,6 +247,9 @@ impl Architecture {
             sparse_attention: None,
             global_heads: None,
             attention_only_layers: None,
+            gelu_gate: false,
+            layer_norm: false,
+            alibi: false,
             extras: Extras::default(),
         }
     }

@@ -9,7 +9,7 @@ use libm::{exp, log, sqrt};
 use shardwright_topology::{Bytes, Seconds};
 
 use crate::profile::CONSTANTS;
-use crate::{Constant, Layout, Planner, Profile};
+use crate::{Constant, Estimate, Layout, Planner, Profile};
 
 /// Errors up to about this size count as noise; larger ones count less and less.
 const NOISE: f64 = 0.06;
@@ -30,6 +30,8 @@ pub struct Run {
     pub peak_memory: Option<Bytes>,
     /// Whether it ran, or ran out of memory.
     pub fitted: Option<bool>,
+    /// The peak memory of a device in the first step, when Adam's moments do not yet exist.
+    pub first_step_memory: Option<Bytes>,
 }
 
 impl Run {
@@ -41,6 +43,7 @@ impl Run {
             step_time: None,
             peak_memory: None,
             fitted: None,
+            first_step_memory: None,
         }
     }
 
@@ -55,12 +58,40 @@ impl Run {
         [
             self.step_time
                 .map(|measured| estimate.time.total().0 / measured.0),
-            self.peak_memory.map(|measured| memory / measured.0 as f64),
+            match (self.peak_memory, self.first_step_memory) {
+                (Some(measured), _) => Some(memory / measured.0 as f64),
+                (None, first) => {
+                    first.map(|measured| self.first_step(&estimate) / measured.0 as f64)
+                }
+            },
             self.fitted
                 .filter(|_| !estimate.empty_stages)
                 .map(|_| memory / estimate.usable_memory.0 as f64),
         ]
         .map(|ratio| ratio.map(log).filter(|ratio| ratio.is_finite()))
+    }
+
+    /// The moments appear only after the first step's activations are freed.
+    fn first_step(&self, estimate: &Estimate) -> f64 {
+        let memory = &estimate.memory;
+        let moments = if self.planner.job().bf16_moments {
+            4.0
+        } else {
+            8.0
+        };
+        let master = if self.layout.reuse_fp32_param {
+            2.0
+        } else {
+            4.0
+        };
+        let absent = memory.optimizer.0 as f64 * moments / (moments + master);
+        let state = [
+            memory.weights,
+            memory.gradients,
+            memory.optimizer,
+            memory.buffers,
+        ];
+        (memory.total().0 as f64 - absent).max(state.iter().map(|part| part.0 as f64).sum())
     }
 
     fn residuals(&self, profile: &Profile) -> [f64; 3] {

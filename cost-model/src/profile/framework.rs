@@ -21,6 +21,10 @@ named_enum! {
         Torchtitan = "torchtitan",
         /// MosaicML's Composer with FSDP.
         ComposerFsdp = "composer-fsdp",
+        /// Huawei's MindFormers, on MindSpore's compiled graphs.
+        MindFormers = "mindformers",
+        /// NVIDIA's NeMo Automodel, on FSDP2.
+        Automodel = "automodel",
     }
 }
 
@@ -43,6 +47,32 @@ impl Framework {
 
     pub(crate) fn recomputes_by_operator(self) -> bool {
         self == Self::Torchtitan
+    }
+
+    /// Whether the weights are kept only in f32, as their own master copy, and cast for each use.
+    pub(crate) fn keeps_f32_weights(self) -> bool {
+        matches!(
+            self,
+            Self::Torchtitan | Self::ComposerFsdp | Self::Automodel
+        )
+    }
+
+    /// Whether it is one of Huawei's, which can recompute the activation function of a dense MLP
+    /// and have no fused dispatcher.
+    pub(crate) fn is_for_ascend(self) -> bool {
+        matches!(self, Self::MindSpeed | Self::MindFormers)
+    }
+
+    /// Whether an offloaded optimizer comes back to the device for its step. torchtitan's does in
+    /// its port to Ascend, the only one that is known to offload it.
+    pub(crate) fn swaps_optimizer(self) -> bool {
+        self.is_for_ascend() || self == Self::Torchtitan
+    }
+
+    /// Whether it runs on Transformer Engine, which under fp8 keeps a product's input in one byte,
+    /// and has an optimizer that reads 16-bit gradients.
+    pub(crate) fn has_transformer_engine(self) -> bool {
+        matches!(self, Self::MegatronCore | Self::Generic)
     }
 
     /// Bytes of a gradient on the wire.

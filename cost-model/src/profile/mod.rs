@@ -30,6 +30,14 @@ named_enum! {
         LogitBytes = "logit_bytes",
         GradientBytes = "gradient_bytes",
         UsableMemory = "usable_memory",
+        TpOverlap = "tp_overlap",
+        ExpertOverlap = "expert_overlap",
+        GroupedEfficiency = "grouped_efficiency",
+        SortingTraffic = "sorting_traffic",
+        FusedBandwidth = "fused_bandwidth",
+        Fp8CastTraffic = "fp8_cast_traffic",
+        RoutingSpread = "routing_spread",
+        StepOverheadMs = "step_overhead_ms",
     }
 }
 
@@ -55,16 +63,24 @@ impl Constant {
             Self::ElementwiseTraffic => (0.1, 1.5, 20.0, 0.5, "memory traffic of norms, activations and the loss, over the least needed"),
             Self::OptimizerTraffic => (0.5, 2.0, 50.0, 0.6, "memory traffic of the optimizer's step, over one fused pass"),
             Self::LayerLaunchUs => (10.0, 1500.0, 50_000.0, 0.7, "host time to launch a layer's forward and backward kernels, in microseconds"),
-            Self::ExpertLaunchUs => (10.0, 1500.0, 50_000.0, 0.7, "time that an expert layer waits for its routing, in microseconds"),
+            Self::ExpertLaunchUs => (10.0, 1500.0, 50_000.0, 0.7, "host time to route tokens and launch the kernels of eight experts, in microseconds"),
             Self::ServerBandwidth => (0.05, 1.0, 1.5, 0.3, "bandwidth reached inside a server, over a collective benchmark's"),
             Self::NetworkBandwidth => (0.02, 0.8, 1.1, 0.5, "bandwidth reached between servers, over a collective benchmark's"),
             Self::NetworkLatency => (0.2, 2.0, 500.0, 1.2, "latency of a hop between servers, over the link's own"),
-            Self::LayerOverlap => (0.01, 0.3, 0.95, 0.7, "share of tp, ep and pipeline traffic that computation hides"),
+            Self::LayerOverlap => (0.01, 0.3, 0.95, 0.7, "share of tp and pipeline traffic that computation hides unasked"),
             Self::GradientOverlap => (0.01, 0.7, 0.95, 0.5, "share of data-parallel traffic that computation hides"),
             Self::ActivationFactor => (0.3, 1.1, 5.0, 0.3, "stored activations, over the textbook count"),
             Self::LogitBytes => (0.5, 6.0, 32.0, 0.5, "bytes held for each logit"),
             Self::GradientBytes => (1.0, 4.0, 12.0, 0.25, "bytes held for each parameter's gradient"),
             Self::UsableMemory => (0.5, 0.92, 0.96, 0.04, "share of the device's memory that tensors can fill"),
+            Self::TpOverlap => (0.01, 0.6, 0.98, 0.4, "share of the remaining tp traffic that pipelining it with its products hides"),
+            Self::ExpertOverlap => (0.01, 0.7, 0.98, 0.3, "share of the experts' traffic that another micro-batch hides"),
+            Self::GroupedEfficiency => (0.1, 0.85, 1.2, 0.2, "speed of the experts' grouped product, over a plain one"),
+            Self::SortingTraffic => (0.1, 1.5, 20.0, 0.5, "memory traffic of sorting tokens by expert, over the least needed"),
+            Self::FusedBandwidth => (0.1, 1.0, 1.4, 0.2, "bandwidth that a fused dispatcher reaches, over a collective benchmark's"),
+            Self::Fp8CastTraffic => (0.02, 0.5, 10.0, 0.7, "memory traffic of casting a product's operands to fp8, over one pass for each"),
+            Self::RoutingSpread => (0.01, 0.3, 2.0, 0.5, "standard deviation of an expert's load under real routing, over its mean"),
+            Self::StepOverheadMs => (0.1, 10.0, 5000.0, 1.2, "time of a step outside the model, as for data and logging, in milliseconds"),
         };
         Prior { min, textbook, max, spread, meaning }
     }
@@ -103,7 +119,7 @@ impl fmt::Display for ProfileError {
 
 impl core::error::Error for ProfileError {}
 
-/// A framework, and sixteen constants for how near it comes to the hardware's limits.
+/// A framework, and two dozen constants at most for how near it comes to the hardware's limits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Profile {
     pub(crate) framework: Framework,

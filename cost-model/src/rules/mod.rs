@@ -1,13 +1,12 @@
 //! What a framework insists on before it starts.
 
+mod frameworks;
+mod mindspeed;
 pub(crate) mod rejection;
 
 use crate::estimate::split::Split;
 use crate::rules::rejection::divide;
-use crate::{
-    ContextExchange, Framework, Layout, Model, Offload, PipelineSchedule, Recompute, Rejection,
-    Stages, Zero,
-};
+use crate::{ContextExchange, Framework, Layout, Model, Rejection, Stages};
 
 fn whole_blocks(
     model: &Model,
@@ -91,7 +90,7 @@ impl Split<'_> {
     }
 
     pub fn check_framework(&self) -> Result<(), Rejection> {
-        let framework = self.planner.profile().framework();
+        let framework = self.planner.rules;
         self.unsupported(framework).map_or(Ok(()), |what| {
             Err(Rejection::Unsupported { framework, what })
         })
@@ -112,11 +111,21 @@ impl Split<'_> {
             whole_blocks(self.planner.model(), "an expert", experts.width.into(), etp)?;
         }
         if cp > 1 {
-            // Each rank takes an early and a late piece, to even out the causal mask.
-            divide(seq_len, "tokens of a sequence", "2 × cp", &[2, cp])?;
+            // MindSpeed repeats the KV heads for Ulysses, which needs no reordered sequence there.
+            let is_mindspeed = self.planner.rules == Framework::MindSpeed;
+            if is_mindspeed && self.layout.cp_exchange == ContextExchange::Ulysses {
+                divide(seq_len, "tokens of a sequence", "cp", &[cp])?;
+            } else {
+                // Each rank takes an early and a late piece, to even out the causal mask.
+                divide(seq_len, "tokens of a sequence", "2 × cp", &[2, cp])?;
+            }
+            let (heads, things) = match is_mindspeed {
+                true => (model.heads, "attention heads of a tp rank"),
+                false => (model.kv_heads, "KV heads of a tp rank"),
+            };
             divide(
-                model.kv_heads.div_ceil(tp),
-                "KV heads of a tp rank",
+                heads.div_ceil(tp),
+                things,
                 "the Ulysses degree",
                 &[self.ulysses],
             )?;
@@ -124,8 +133,10 @@ impl Split<'_> {
         if self.layout.sequence_parallel {
             divide(seq_len, "tokens of a sequence", "tp × cp", &[tp, cp])?;
         }
-        Stages::even(model.layers, pp, vpp)?;
-        if vpp > 1 {
+        if self.layout.stage_layers.is_none() {
+            Stages::even(model.layers, pp, vpp)?;
+        }
+        if vpp > 1 && !self.layout.is_folded() {
             divide(
                 self.micro_batches,
                 "micro-batches of an interleaved pipeline",
@@ -133,144 +144,9 @@ impl Split<'_> {
                 &[pp],
             )?;
         }
-        Ok(())
-    }
-
-    /// The first feature of the layout that the framework lacks.
-    fn unsupported(&self, framework: Framework) -> Option<&'static str> {
-        let Layout {
-            tp,
-            cp,
-            pp,
-            vpp,
-            ep,
-            etp,
-            zero,
-            recompute,
-            offload,
-            ..
-        } = self.layout;
-        let model = self.model();
-        let first =
-            |rules: &[(bool, &'static str)]| rules.iter().find(|rule| rule.0).map(|rule| rule.1);
-        let (sparse, gpipe) = (
-            model.experts.is_some(),
-            pp > 1 && self.layout.schedule == PipelineSchedule::GPipe,
-        );
-        let (hsdp, offloads) = (
-            self.dense.shards < self.dense.count,
-            offload != Offload::None,
-        );
-        let exchange = self.layout.cp_exchange;
-        let anywhere = [
-            (vpp > 1 && pp == 1, "interleaving without a pipeline"),
-            (vpp > 1 && gpipe, "an interleaved GPipe schedule"),
-            (zero == Zero::Gradients && pp > 1, "ZeRO-2 under a pipeline"),
-            (
-                zero == Zero::Off && hsdp,
-                "a shard group with nothing sharded",
-            ),
-            (
-                sparse && tp > 1 && !self.layout.sequence_parallel,
-                "experts under tp without sequence parallelism",
-            ),
-            (
-                cp > 1 && !self.planner.job().flash_attention,
-                "context parallelism without flash attention",
-            ),
-            (
-                cp > 1
-                    && exchange == ContextExchange::Hybrid
-                    && (self.ulysses == 1 || self.ulysses == cp),
-                "hybrid context parallelism with only one of its two parts",
-            ),
-        ];
-        let megatron = || {
-            first(&[
-                (zero > Zero::Optimizer && pp > 1, "FSDP under a pipeline"),
-                (gpipe, "the GPipe schedule"),
-                (hsdp && sparse, "a shard group for a model with experts"),
-                (
-                    offload == Offload::Optimizer && zero != Zero::Optimizer,
-                    "an offloaded optimizer without ZeRO-1",
-                ),
-                (
-                    offload == Offload::Activations && (pp > 1 || recompute != Recompute::None),
-                    "offloaded activations with a pipeline or recomputation",
-                ),
-            ])
-        };
-        let torchtitan = || {
-            first(&[
-                (
-                    zero != Zero::Weights && self.dense.count > 1,
-                    "any ZeRO stage but 3",
-                ),
-                (tp > model.kv_heads, "tp above the number of KV heads"),
-                (
-                    tp > 1 && !self.layout.sequence_parallel,
-                    "tp without sequence parallelism",
-                ),
-                (
-                    cp > 1 && exchange != ContextExchange::Ring,
-                    "Ulysses attention",
-                ),
-                (
-                    !self.planner.job().seq_len.is_multiple_of(2 * tp * cp),
-                    "a sequence that 2 × tp × cp does not divide",
-                ),
-                (
-                    sparse && etp != tp && (etp != 1 || ep == 1),
-                    "an etp other than tp, or 1 under ep",
-                ),
-                (
-                    ep > 1 && !(ep * etp).is_multiple_of(tp * cp),
-                    "an ep × etp that tp × cp does not divide",
-                ),
-                (
-                    ep > 1 && !(self.dense.shards * tp).is_multiple_of(ep * etp),
-                    "an ep beyond the shard group",
-                ),
-                (
-                    !self.dense.shards.is_multiple_of(cp),
-                    "a shard group that cp does not divide",
-                ),
-                (
-                    vpp > 2 && self.dealing().shortfall() > 1 + model.layers.div_ceil(pp * vpp),
-                    "so uneven an interleaved pipeline",
-                ),
-                (offloads, "offloading of this kind"),
-            ])
-        };
-        let basic = || {
-            first(&[
-                (cp > 1, "context parallelism"),
-                (zero > Zero::Optimizer || hsdp, "FSDP"),
-                (tp > model.kv_heads, "tp above the number of KV heads"),
-                (offloads, "offloading"),
-            ])
-        };
-        let uneven = (!model.layers.is_multiple_of(pp * vpp)).then_some("uneven pipeline stages");
-        first(&anywhere).or_else(|| match framework {
-            Framework::Generic if gpipe || offloads => None,
-            Framework::Generic => torchtitan().and(megatron()),
-            Framework::MegatronCore | Framework::MindSpeed => megatron(),
-            Framework::Torchtitan => torchtitan(),
-            Framework::MegatronLm | Framework::MegatronDeepSpeed => {
-                basic().or(uneven).or_else(megatron)
-            }
-            Framework::Nanotron => basic().or_else(|| {
-                let starved = self.dealing().starves();
-                first(&[
-                    (vpp > 1, "an interleaved pipeline"),
-                    (starved, "a pipeline with empty stages"),
-                ])
-            }),
-            Framework::ComposerFsdp => first(&[
-                (tp > 1 || pp > 1 || cp > 1, "tp, pp or cp"),
-                (zero == Zero::Optimizer, "ZeRO-1"),
-                (offloads, "offloading"),
-            ]),
+        self.too_few_micro_batches().map_or(Ok(()), |what| {
+            let framework = self.planner.rules;
+            Err(Rejection::Unsupported { framework, what })
         })
     }
 }

@@ -50,6 +50,15 @@ pub enum Rejection {
     /// A list of stage layers does not add up to the model's.
     #[non_exhaustive]
     StageLayers { total: u64, layers: u32 },
+    /// A list of counts of layers has more than `most` of them, or one above 255.
+    #[non_exhaustive]
+    LongList { most: usize },
+    /// A module's list of recomputed layers does not have one count for each stage.
+    #[non_exhaustive]
+    ModuleCount { given: usize, pp: u32 },
+    /// DualPipeV is asked for with other than two chunks a stage.
+    #[non_exhaustive]
+    DualPipeChunks { vpp: u32 },
 }
 
 impl fmt::Display for Rejection {
@@ -99,6 +108,20 @@ impl fmt::Display for Rejection {
                 f,
                 "the stage layers add up to {total}, but the model has {layers} layers"
             ),
+            Self::LongList { most } => write!(
+                f,
+                "a list of layers may have up to {most} counts, each at most 255"
+            ),
+            Self::ModuleCount { given, pp } => write!(
+                f,
+                "a module's recomputed layers are listed for {given} stages, but pp is {pp}"
+            ),
+            Self::DualPipeChunks { vpp } => {
+                write!(
+                    f,
+                    "DualPipeV has two chunks on each stage, but vpp is {vpp}"
+                )
+            }
             Self::NoExperts => f.write_str("ep is above 1, but the model has no experts"),
             Self::NoHostLink => {
                 f.write_str("offloading needs a host link, and the cluster has none")

@@ -1,6 +1,12 @@
 //! The fastest layouts that fit and would start.
 
+mod balance;
+#[cfg(feature = "alloc")]
+pub(crate) mod plan;
+pub(crate) mod savings;
 pub(crate) mod space;
+mod tune;
+mod walk;
 
 use core::cmp::Ordering;
 
@@ -9,7 +15,8 @@ use shardwright_topology::Bytes;
 use crate::estimate::compute::seconds_per_layer_flop;
 use crate::estimate::contents::Blocks;
 use crate::estimate::split::Split;
-use crate::{Estimate, Layout, Offload, Planner, Recompute, Rejection, Space};
+use crate::{Estimate, GraphCapture, Planner, Recompute, Rejection, Space};
+use tune::Tuner;
 
 /// How a search went.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -54,16 +61,18 @@ fn sift_down(heap: &mut [Estimate], mut parent: usize) {
 struct Search<'a> {
     /// In the order found until it is full, and from then on a heap with the slowest first.
     best: &'a mut [Estimate],
+    space: &'a Space,
     report: SearchReport,
     limit: Bytes,
     /// Seconds that the layers' products take in a step, however they are split.
     products: f64,
     any_fits: bool,
     finds: u32,
-    /// The parameters and their state overflow as they now lie, so no micro-batch can help.
-    state_overflows: bool,
-    /// A layout that was too slow without recomputation, and so is with it.
-    too_slow: Option<Layout>,
+    /// The parameters and their state overflow as they now lie, so no micro-batch can help. It is
+    /// worked out when first needed.
+    state_overflows: Option<bool>,
+    /// The layout just visited was too slow without recomputation, and so is with it.
+    too_slow: bool,
 }
 
 impl Search<'_> {
@@ -71,49 +80,88 @@ impl Search<'_> {
     fn least_time(&self, split: &Split) -> f64 {
         let [pp, vpp, micro_batches] =
             [split.layout.pp, split.layout.vpp, split.micro_batches].map(f64::from);
-        let launches = micro_batches * f64::from(split.model().layers) / pp * split.launch_time();
-        self.products.max(launches) * (1.0 + (pp - 1.0) / vpp / micro_batches)
+        let capture = if split.may_capture(self.space) {
+            GraphCapture::Layer
+        } else {
+            split.layout.graph_capture
+        };
+        let launches =
+            micro_batches * f64::from(split.model().layers) / pp * split.launch_time(capture);
+        let filled = if split.layout.is_folded() {
+            1.0 / 3.0
+        } else {
+            0.0
+        };
+        self.products.max(launches) * (1.0 + (pp - 1.0 - filled) / vpp / micro_batches)
+    }
+
+    /// Whether a step of so many seconds can no longer be among the best.
+    fn is_too_long(&self, seconds: f64) -> bool {
+        let worst = self
+            .best
+            .first()
+            .filter(|_| self.report.found == self.best.len());
+        // The margin keeps rounding from pruning a tie.
+        worst.is_some_and(|worst| seconds > key(worst).0 * (1.0 + 1e-9))
     }
 
     fn visit(&mut self, split: &Split, blocks: &Blocks, new_state: bool) {
         self.report.searched += 1;
         if new_state {
-            self.state_overflows = self.any_fits && split.least_memory(blocks) > self.limit;
+            self.state_overflows = None;
         }
-        let to_beat = self
-            .best
-            .first()
-            .filter(|_| self.report.found == self.best.len())
-            .map(key);
-        // The margin keeps rounding from pruning a tie.
-        let too_long = |seconds: f64| to_beat.is_some_and(|worst| seconds > worst.0 * (1.0 + 1e-9));
-        let plain = Layout {
-            recompute: Recompute::None,
-            ..split.layout
+        let is_plain = split.layout.recompute == Recompute::None;
+        self.too_slow &= !is_plain;
+        let only_counting = self.any_fits && self.best.is_empty();
+        if only_counting || self.too_slow || self.is_too_long(self.least_time(split)) {
+            return;
+        }
+        let (space, limit) = (self.space, self.limit);
+        let overflows = || match space.tune {
+            true => {
+                split
+                    .with_reuse(space)
+                    .as_ref()
+                    .unwrap_or(split)
+                    .least_memory(blocks)
+                    .1
+                    > limit
+            }
+            false => split.least_memory(blocks).0 > limit,
         };
-        if self.state_overflows || self.too_slow == Some(plain) || too_long(self.least_time(split))
-        {
+        if self.any_fits && *self.state_overflows.get_or_insert_with(overflows) {
             return;
         }
 
-        let memory = split.peak_memory(blocks);
-        if memory.total() > self.limit {
-            let nearest = &mut self.report.nearest_miss;
-            if !self.any_fits
-                && nearest.is_none_or(|nearest| memory.total() < nearest.memory.total())
-            {
-                *nearest = Some(split.planner.with_time(split, blocks, memory));
+        let estimate = if space.tune {
+            let tuner = Tuner::new(split, blocks, space, limit);
+            if self.is_too_long(tuner.least_time()) {
+                return;
+            }
+            tuner.run(self.any_fits)
+        } else {
+            let memory = split.peak_memory(blocks);
+            (memory.total() <= limit || self.is_nearest(memory.total()))
+                .then(|| split.planner.with_time(split, blocks, memory))
+        };
+        let Some(estimate) = estimate else { return };
+        if estimate.memory.total() > limit {
+            if self.is_nearest(estimate.memory.total()) {
+                self.report.nearest_miss = Some(estimate);
             }
             return;
         }
         (self.any_fits, self.report.nearest_miss) = (true, None);
-        let estimate = split.planner.with_time(split, blocks, memory);
-        let own = key(&estimate);
         // Recomputing can save time only by leaving fewer activations to offload.
-        if too_long(own.0) && split.layout == plain && plain.offload != Offload::Activations {
-            self.too_slow = Some(plain);
-        }
+        self.too_slow =
+            is_plain && !split.layout.offload.activations() && self.is_too_long(key(&estimate).0);
         self.keep(estimate);
+    }
+
+    /// Whether a layout that needs too much memory is the nearest miss so far.
+    fn is_nearest(&self, memory: Bytes) -> bool {
+        let nearest = self.report.nearest_miss.as_ref();
+        !self.any_fits && nearest.is_none_or(|nearest| memory < nearest.memory.total())
     }
 
     fn keep(&mut self, mut estimate: Estimate) {
@@ -143,13 +191,14 @@ impl Planner {
     pub fn search(&self, space: &Space, best: &mut [Estimate]) -> SearchReport {
         let mut search = Search {
             best,
+            space,
             report: SearchReport::default(),
-            limit: Bytes(self.usable_memory().0.saturating_sub(space.headroom.0)),
+            limit: self.limit(space),
             products: self.least_product_time(),
             any_fits: false,
             finds: 0,
-            state_overflows: false,
-            too_slow: None,
+            state_overflows: None,
+            too_slow: false,
         };
         let rejection = self.walk(space, |split, blocks, new_state| {
             search.visit(split, blocks, new_state)
@@ -172,11 +221,20 @@ impl Planner {
         (self.search(space, &mut best).found == 1).then_some(best[0])
     }
 
-    /// Estimates every layout of `space` that would start, whether or not it fits.
+    /// Estimates every layout of `space` that would start, whether or not it fits. A tuned
+    /// layout that cannot be made to fit comes in its smallest form.
     pub fn for_each_layout(&self, space: &Space, mut visit: impl FnMut(&Estimate)) {
         self.walk(space, |split, blocks, _| {
-            visit(&self.with_time(split, blocks, split.peak_memory(blocks)))
+            let estimate = match space.tune {
+                true => Tuner::new(split, blocks, space, self.limit(space)).run(false),
+                false => Some(self.with_time(split, blocks, split.peak_memory(blocks))),
+            };
+            estimate.iter().for_each(&mut visit);
         });
+    }
+
+    fn limit(&self, space: &Space) -> Bytes {
+        Bytes(self.usable_memory().0.saturating_sub(space.headroom.0))
     }
 
     fn least_product_time(&self) -> f64 {
@@ -188,6 +246,15 @@ impl Planner {
         let copied =
             counts.mlp.copied + counts.beside_experts.copied + top_k * counts.expert.copied;
         let copied = counts.all_attention.copied as f64 + f64::from(shape.layers) * copied as f64;
-        6.0 * (counts.layer_weights - copied) * tokens * seconds_per_layer_flop(self)
+        // Dropped tokens need no product, and a grouped one may be priced below a plain one.
+        let quickest = job
+            .expert_capacity
+            .map_or(1.0, |capacity| capacity.min(1.0))
+            / self
+                .profile()
+                .get(crate::Constant::GroupedEfficiency)
+                .max(1.0);
+        let flops = 2.0 * counts.weight_passes * (counts.layer_weights - copied) * tokens;
+        flops * seconds_per_layer_flop(self) * quickest
     }
 }

@@ -93,7 +93,7 @@ fn profiles_stay_within_their_ranges() {
                 .all(|&constant| constant.range().contains(&profile.get(constant)))
         );
     }
-    assert_eq!(Constant::ALL.len(), 16);
+    assert_eq!(Constant::ALL.len(), 24);
     assert!(
         Profile::default()
             .with(Constant::LayerOverlap, f64::NAN)

@@ -48,8 +48,8 @@ fn the_formulas_are_those_that_the_profiles_were_fitted_to() {
         sums(mixture, "ascend-a2"),
     ];
     let expected = [
-        [1805.6107372002589, 17875.378816563636],
-        [70966.41833019837, 349703.93665752746],
+        [1842.5907372002591, 17875.378816563636],
+        [68605.99022540788, 348016.820411304],
     ];
     for (found, expected) in found.as_flattened().iter().zip(expected.as_flattened()) {
         assert_near(*found, *expected, 1e-9);

@@ -6,9 +6,12 @@ mod conformance;
 mod deterministic;
 mod divisibility;
 mod fitted_form;
+#[cfg(feature = "alloc")]
+mod launching;
 mod models;
 mod physics;
 mod properties;
+mod recipes;
 mod rules;
 mod search;
 #[cfg(feature = "serde")]

@@ -3,11 +3,12 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use shardwright_cost_model::{
-    Architecture, Estimate, Experts, Job, Model, Planner, Profile, Recompute, Space, Zero,
+    Architecture, Estimate, Experts, Job, Model, Module, Offload, Planner, Profile, Recompute,
+    Space, StageLayers, Zero,
 };
 use shardwright_topology::{Bandwidth, Cluster, Device, Link, Machine, Preset};
 
-use crate::strategies::cases;
+use crate::strategies::{cases, recipes};
 use crate::{changed, layout};
 
 /// The cluster with one link, or else its memory, `factor` times as fast.
@@ -59,13 +60,13 @@ proptest! {
     #![proptest_config(crate::seeded(3000))]
 
     #[test]
-    fn more_bandwidth_is_never_slower(case in cases(), which in 0usize..4, factor in 1.0..8.0) {
+    fn more_bandwidth_is_never_slower(case in recipes(), which in 0usize..4, factor in 1.0..8.0) {
         let quicker = changed(case, |case| case.cluster = faster(&case.cluster, which, factor));
         prop_assert!(quicker.estimate().time.total().0 <= case.estimate().time.total().0 * (1.0 + 1e-12));
     }
 
     #[test]
-    fn state_never_grows_with_the_zero_stage(case in cases(), stage in 0u32..8) {
+    fn state_never_grows_with_the_zero_stage(case in recipes(), stage in 0u32..8) {
         let state = Zero::ALL.iter().map(|&zero| changed(case, |case| case.layout.zero = zero).stage_memory(stage));
         for pair in state.collect::<Vec<_>>().windows(2) {
             let [less, more] = [pair[0], pair[1]].map(|memory| [memory.weights, memory.gradients, memory.optimizer]);
@@ -82,7 +83,7 @@ proptest! {
     }
 
     #[test]
-    fn the_parts_add_up(case in cases()) {
+    fn the_parts_add_up(case in recipes()) {
         let estimate = case.estimate();
         let (t, m) = (estimate.time, estimate.memory);
         let computing = t.matmul.0 + t.attention.0 + t.elementwise.0 + t.recompute.0 + t.optimizer.0;
@@ -107,7 +108,31 @@ proptest! {
     }
 
     #[test]
-    fn chunks_hold_every_layer_once(case in cases()) {
+    fn the_fullest_stage_of_a_recipe_is_reported(case in recipes()) {
+        let stages = (0..case.layout.pp).map(|stage| case.stage_memory(stage).total());
+        prop_assert_eq!(stages.max(), Some(case.estimate().memory.total()));
+    }
+
+    #[test]
+    fn stating_what_the_framework_would_choose_changes_nothing(case in recipes()) {
+        let mut stated = case.planner().settled(&case.layout).unwrap();
+        stated.stage_layers = StageLayers::new(case.planner().stages(&case.layout).unwrap().sizes()).ok();
+        let (implied, stated) = (case.estimate(), case.planner().estimate(&stated).unwrap());
+        prop_assert_eq!(implied.memory, stated.memory);
+        crate::assert_near(stated.time.total().0, implied.time.total().0, 1e-12);
+    }
+
+    #[test]
+    fn one_more_module_costs_time_and_never_memory(case in recipes(), module in select(Module::ALL)) {
+        let case = changed(case, |case| (case.layout.recompute, case.layout.offload) = (Recompute::None, Offload::None));
+        let more = changed(case, |case| case.layout.recompute_modules = case.layout.recompute_modules.with(module));
+        let (before, after) = (case.estimate(), more.estimate());
+        prop_assert!(after.memory.total().0 <= before.memory.total().0 + 2);
+        prop_assert!(case.layout.pp > 1 || after.time.recompute.0 >= before.time.recompute.0 * (1.0 - 1e-12));
+    }
+
+    #[test]
+    fn chunks_hold_every_layer_once(case in recipes()) {
         let layers = case.planner().chunks(&case.layout).unwrap().flatten();
         prop_assert!(layers.eq(0..case.model.architecture().layers));
     }

@@ -1,11 +1,11 @@
 //! The search against brute force.
 
 use proptest::prelude::*;
-use shardwright_cost_model::{Estimate, Job, Layout, Recompute, Space, Zero};
+use shardwright_cost_model::{Estimate, Job, Layout, PipelineSchedule, Recompute, Space, Zero};
 use shardwright_topology::Bytes;
 
 use crate::models::{llama_70b, on_h100};
-use crate::strategies::cases;
+use crate::strategies::{cases, recipes};
 use crate::{changed, layout};
 
 fn key(estimate: &Estimate) -> (f64, Bytes) {
@@ -39,6 +39,38 @@ proptest! {
         prop_assert_eq!(&best[..report.found], &all[..top.min(all.len())]);
         let nearest = report.nearest_miss.map(|nearest| nearest.memory.total());
         prop_assert_eq!(nearest, sizes.first().copied().filter(|_| all.is_empty()));
+    }
+
+    #[test]
+    fn tuned_search_equals_brute_force(case in recipes(), devices in 1u32..13, top in 1usize..6, share in 0.0..1.0) {
+        let planner = changed(case, |case| (case.job.devices, case.job.global_batch) = (devices, 4 * devices)).planner();
+        let mut space = changed(Space::tuned(), |space| space.offload = Some(case.layout.offload));
+        let mut sizes = Vec::new();
+        planner.for_each_layout(&space, |estimate| sizes.push(estimate.memory.total()));
+        sizes.sort();
+        // The limit is low among the layouts, so that most must be tuned to meet it.
+        let limit = sizes.get((share * share * sizes.len() as f64) as usize).map_or(1, |size| size.0 / 10 * 9);
+        let limit = Bytes(limit).min(planner.usable_memory());
+        space.headroom = Bytes(planner.usable_memory().0 - limit.0);
+        let mut all = Vec::new();
+        planner.for_each_layout(&space, |estimate| all.push(*estimate));
+        for estimate in &all {
+            prop_assert_eq!(planner.check(&estimate.layout), Ok(()));
+            prop_assert_eq!(planner.estimate(&estimate.layout), Ok(*estimate));
+        }
+
+        let mut best = vec![Estimate::default(); top];
+        let report = planner.search(&space, &mut best);
+        prop_assert_eq!(report.searched, all.len() as u64);
+        all.retain(|estimate| estimate.memory.total() <= limit);
+        all.sort_by(|a, b| key(a).partial_cmp(&key(b)).unwrap());
+        prop_assert_eq!(&best[..report.found], &all[..top.min(all.len())]);
+
+        // Tuning loses nothing that the plain search finds.
+        let plain = planner.best(&changed(space, |space| (space.tune, space.loss_chunks) = (false, Some(1))));
+        if let Some(plain) = plain.filter(|plain| plain.layout.schedule == PipelineSchedule::OneFOneB) {
+            prop_assert!(report.found > 0 && key(&best[0]).0 <= key(&plain).0 * (1.0 + 1e-9), "{}", plain.layout);
+        }
     }
 }
 

@@ -15,7 +15,7 @@ proptest! {
     #![proptest_config(crate::seeded(50))]
 
     #[test]
-    fn values_round_trip(case in crate::strategies::cases()) {
+    fn values_round_trip(case in crate::strategies::recipes()) {
         let values = (case.model, case.job, case.profile, case.estimate(), Space::default(), LayerSpec::dense(8, 8, 2, 8));
         prop_assert_eq!(round_trip(&values), values);
     }

@@ -1,10 +1,11 @@
 //! Random jobs with layouts whose arithmetic works out.
 
 use proptest::prelude::*;
-use proptest::sample::select;
+use proptest::sample::{select, subsequence};
 use shardwright_cost_model::{
-    Architecture, ContextExchange, Determinism, Estimate, Experts, Framework, Job, Latent, Layout,
-    MemoryUse, Model, Offload, PipelineSchedule, Planner, Precision, Profile, Recompute, Window,
+    Architecture, ContextExchange, Determinism, Dispatcher, Estimate, ExpertOverlap, Experts,
+    Framework, GraphCapture, Job, Latent, Layout, Lora, MemoryUse, Model, Module, Offload,
+    OffloadModule, PipelineSchedule, Planner, Precision, Profile, Recompute, StageLayers, Window,
     Zero,
 };
 use shardwright_topology::{Cluster, Preset};
@@ -71,7 +72,8 @@ prop_compose! {
     ) -> Layout {
         crate::layout(|l| {
             (l.zero, l.recompute, l.cp_exchange, l.schedule, l.offload) = (zero, recompute, cp_exchange, schedule, offload);
-            (l.sequence_parallel, l.vpp, l.micro_batch) = (sequence_parallel, vpp, micro_batch);
+            (l.sequence_parallel, l.micro_batch) = (sequence_parallel, micro_batch);
+            l.vpp = if l.is_folded() { 2 } else { vpp };
         })
     }
 }
@@ -97,5 +99,43 @@ prop_compose! {
             job.precision = Precision::Fp8;
         }
         Case { model, cluster: preset.cluster(), job, profile: Profile::of(framework), layout }
+    }
+}
+
+prop_compose! {
+    /// The same, with any of the features of vendors' recipes.
+    pub fn recipes()(
+        mut case in cases(),
+        modules in subsequence(Module::ALL, 0..4),
+        offloaded in subsequence(OffloadModule::ALL, 0..3),
+        dispatcher in prop::option::of(select(Dispatcher::ALL)),
+        overlap in select(ExpertOverlap::ALL),
+        capture in select(GraphCapture::ALL),
+        [full_layers, offload_layers, loss_chunks] in prop::array::uniform3(prop::option::of(1u32..6)),
+        [reuse, tp_overlap, lean, real, lora, predicts, uneven, counted] in any::<[bool; 8]>(),
+        shift in 0u32..4,
+    ) -> Case {
+        let (layout, job) = (&mut case.layout, &mut case.job);
+        layout.recompute_modules = modules.iter().copied().collect();
+        layout.offload_modules = offloaded.into_iter().collect();
+        (layout.expert_dispatcher, layout.expert_overlap, layout.graph_capture) = (dispatcher, overlap, capture);
+        (layout.recompute_layers, layout.offload_layers, layout.loss_chunks) = (full_layers, offload_layers, loss_chunks);
+        (layout.reuse_fp32_param, layout.tp_overlap) = (reuse, tp_overlap);
+        if let Some(&module) = modules.first().filter(|_| counted) {
+            let counts: Vec<u32> = (0..layout.pp).map(|stage| (stage + shift) % 3).collect();
+            layout.recompute_module_layers = layout.recompute_module_layers.with(module, &counts).unwrap();
+        }
+        (job.bf16_moments, job.gradient_bytes) = (lean, lean.then_some(2));
+        job.fp8_weights = lean && job.precision == Precision::Fp8;
+        (job.forced_balance, job.lora, job.mtp_layers) = (real.then_some(false), lora.then(|| Lora::of_rank(8)), predicts.into());
+        if uneven {
+            let mut sizes: Vec<u32> = case.planner().stages(&case.layout).unwrap().sizes().collect();
+            let moved = sizes.last().unwrap().min(&shift).to_owned();
+            *sizes.last_mut().unwrap() -= moved;
+            let place = shift as usize % sizes.len();
+            sizes[place] += moved;
+            case.layout.stage_layers = Some(StageLayers::new(sizes).unwrap());
+        }
+        case
     }
 }

@@ -1,6 +1,6 @@
 //! The job that a model and a cluster suggest.
 
-use shardwright_cost_model::{Job, Precision};
+use shardwright_cost_model::{Framework, Job, Precision, Profile};
 
 use crate::{ClusterConfig, ModelConfig};
 
@@ -32,5 +32,22 @@ impl ModelConfig {
             job.precision = Precision::Fp16;
         }
         job
+    }
+}
+
+impl ClusterConfig {
+    /// Whether it is one of the Ascend presets, or a file that starts from one.
+    pub fn is_ascend(&self) -> bool {
+        let is_ascend = |name: &str| name.starts_with("ascend-") || name.starts_with("atlas-");
+        self.preset().is_some_and(|preset| is_ascend(preset.name()))
+    }
+
+    /// The profile that `plan` assumes: MindSpeed's on Ascend, and otherwise the default one.
+    pub fn usual_profile(&self) -> Profile {
+        Profile::of(if self.is_ascend() {
+            Framework::MindSpeed
+        } else {
+            Framework::Generic
+        })
     }
 }

@@ -1,5 +1,6 @@
 #![doc = include_str!("../README.md")]
 
+mod choices;
 mod cluster;
 mod error;
 pub mod input;
@@ -13,6 +14,7 @@ mod runs;
 mod saved;
 mod table;
 
+pub use choices::{layout_keys, parse_module_layers, training_keys, with_stage_layers};
 pub use cluster::ClusterConfig;
 pub use error::Error;
 pub use links::{CrossedLink, Links};

@@ -16,6 +16,7 @@ pub fn framework_named(name: &str) -> Option<Framework> {
     match name.trim().to_lowercase().replace(['_', ' '], "-").as_str() {
         "megatron" | "megatron-bridge" => Some(Framework::MegatronCore),
         "mindspeed-llm" => Some(Framework::MindSpeed),
+        "nemo-automodel" => Some(Framework::Automodel),
         name => Framework::from_name(name),
     }
 }

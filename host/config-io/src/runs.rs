@@ -4,14 +4,13 @@ use std::path::Path;
 
 use serde_json::Value;
 use shardwright_cost_model::{
-    ContextExchange, Framework, Job, Layout, Model, Offload, PipelineSchedule, Planner, Precision,
-    Profile, Recompute, Run, Zero,
+    ExpertOverlap, Framework, Layout, Model, Module, Offload, OffloadModule, Planner, Profile, Run,
 };
 use shardwright_topology::{Bandwidth, Bytes, Cluster, Link, Machine, Seconds};
 
 use crate::input::{Fields, parse_json, read_text};
 use crate::table::{Record, records};
-use crate::{ClusterConfig, Error, ModelConfig, framework_named};
+use crate::{ClusterConfig, Error, ModelConfig, choices, framework_named};
 
 const RUNS_LIMIT: Bytes = Bytes(256 << 20);
 
@@ -82,8 +81,8 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
             Framework::Generic
         })
     });
-    let (mut layout, dp) = (layout(row)?, row.count("dp")?);
-    let job = job(row, &layout, dp)?;
+    let (mut layout, dp) = (choices::layout(row)?, row.count("dp")?);
+    let job = choices::job(row, &layout, dp)?;
     let planner = Planner::new(
         config.model(),
         &cluster(row, folder)?,
@@ -91,6 +90,14 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
         &Profile::of(framework),
     );
     let planner = planner.map_err(|error| row.error(error))?;
+    let listed = choices::counts(row, "stage_layers")?;
+    if let Some(sizes) = &listed {
+        if row.get("vpp").is_none() {
+            layout.vpp = (sizes.len() as u32 / layout.pp.max(1)).max(1);
+        }
+        layout = choices::with_stage_layers(&planner, &layout, sizes)
+            .map_err(|error| row.error(error))?;
+    }
     let estimate = planner
         .estimate(&layout)
         .map_err(|error| row.error(error))?;
@@ -100,9 +107,14 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
             estimate.dp, job.devices
         )));
     }
-    if row.is_null("vpp") {
+    if row.is_null("vpp") && listed.is_none() && !layout.is_folded() {
         layout.vpp = usual_vpp(config.model(), &layout, estimate.micro_batches);
     }
+    if row.is_null("recompute") && framework == Framework::MegatronCore && job.overlap {
+        assume_tuned(row, &mut layout);
+    }
+    let tags = choices::tags(row);
+    follow_tags(&tags, &mut layout);
 
     let positive = |key| match row.number(key)? {
         Some(value) if value <= 0.0 => {
@@ -120,15 +132,66 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
     }
     if run.fitted != Some(false) {
         // That it fitted says little when the source does not know what was sharded or recomputed.
-        run.fitted = run
-            .fitted
-            .filter(|_| !row.is_null("zero") && !row.is_null("recompute"));
+        let is_known = !row.is_null("zero")
+            && !row.is_null("recompute")
+            && row.flag("recipe_complete")? != Some(false);
+        run.fitted = run.fitted.filter(|_| is_known);
         let steady = row.flag("time_noisy")? != Some(true);
         run.step_time = positive("step_seconds")?.filter(|_| steady).map(Seconds);
-        run.peak_memory =
+        let memory =
             positive("peak_memory_gib")?.map(|gib| Bytes((gib * f64::from(1 << 30)) as u64));
+        match row.get("memory_kind").and_then(Value::as_str) {
+            Some("first_step") => run.first_step_memory = memory,
+            _ => run.peak_memory = memory,
+        }
     }
     Ok(run)
+}
+
+/// A source that says it does not know a Megatron run's recomputation has published only the degrees
+/// of a tuned recipe, and such recipes overlap what they can.
+fn assume_tuned(row: &Fields, layout: &mut Layout) {
+    if row.get("tp_overlap").is_none() {
+        layout.tp_overlap = layout.tp > 1 && layout.sequence_parallel;
+    }
+    if row.get("expert_overlap").is_none() && layout.ep > 1 && (layout.pp == 1 || layout.vpp > 1) {
+        layout.expert_overlap = ExpertOverlap::AcrossMicroBatches;
+    }
+}
+
+/// MindSpeed's zero-memory levels are tags of a run, and modules here.
+fn follow_tags(tags: &[String], layout: &mut Layout) {
+    let Some(level) = tags
+        .iter()
+        .find_map(|tag| tag.strip_prefix("moe-zero-memory-level"))
+    else {
+        return;
+    };
+    layout.recompute_modules = layout
+        .recompute_modules
+        .with(Module::Activation)
+        .with(Module::Dispatch);
+    if level == "1" {
+        layout.offload_modules = layout.offload_modules.with(OffloadModule::ActivationInput);
+        layout.offload = match layout.offload {
+            Offload::None | Offload::Activations => Offload::Activations,
+            _ => Offload::Both,
+        };
+    }
+}
+
+/// The preset for the `machine` that a row names, where `ascend-a2` stands for several.
+fn on_machine<'a>(cluster: &'a str, row: &Fields) -> &'a str {
+    let machine = row
+        .get("machine")
+        .and_then(Value::as_str)
+        .unwrap_or_default();
+    let machine = machine.to_lowercase().replace([' ', '-', '_'], "");
+    match cluster.trim().eq_ignore_ascii_case("ascend-a2") {
+        true if machine.starts_with("atlas900") => "atlas-900-a2",
+        true if machine.starts_with("atlas800t") => "atlas-800t-a2",
+        _ => cluster,
+    }
 }
 
 /// A source that says it does not know `vpp` is taken to interleave as tuned recipes do, up to four
@@ -163,7 +226,7 @@ fn model(row: &Fields, folder: Option<&Path>) -> Result<ModelConfig, Error> {
 }
 
 fn cluster(row: &Fields, folder: Option<&Path>) -> Result<Cluster, Error> {
-    let name = row.required("cluster", Fields::text)?;
+    let name = on_machine(row.required("cluster", Fields::text)?, row);
     let cluster = match (
         crate::cluster::preset(name),
         folder.map(|folder| folder.join(name)),
@@ -196,59 +259,4 @@ fn cluster(row: &Fields, folder: Option<&Path>) -> Result<Cluster, Error> {
             .map_or(rewired, |&link| rewired.with_host_link(link)),
         *cluster.device(),
     ))
-}
-
-fn named<T: Copy + ToString>(row: &Fields, key: &str, all: &[T]) -> Result<Option<T>, Error> {
-    let names: Vec<String> = all.iter().map(T::to_string).collect();
-    row.choice(
-        key,
-        &names
-            .iter()
-            .map(String::as_str)
-            .zip(all.iter().copied())
-            .collect::<Vec<_>>(),
-    )
-}
-
-pub(crate) fn layout(row: &Fields) -> Result<Layout, Error> {
-    let degree = |key| Ok::<_, Error>(row.count(key)?.unwrap_or(1));
-    let mut layout = Layout::default();
-    (layout.tp, layout.cp, layout.pp) = (degree("tp")?, degree("cp")?, degree("pp")?);
-    (layout.vpp, layout.ep, layout.micro_batch) =
-        (degree("vpp")?, degree("ep")?, degree("micro_batch")?);
-    layout.etp = row
-        .count("etp")?
-        .unwrap_or(if layout.ep > 1 { 1 } else { layout.tp });
-    let stage = row.count("zero")?.unwrap_or(1);
-    layout.zero = *Zero::ALL
-        .get(stage as usize)
-        .ok_or_else(|| row.error(format!("zero is {stage}, and must be from 0 to 3")))?;
-    layout.shard_group = row.count("shard_group")?;
-    layout.sequence_parallel = row.flag("sequence_parallel")?.unwrap_or(true);
-    layout.recompute = named(row, "recompute", Recompute::ALL)?.unwrap_or(layout.recompute);
-    layout.cp_exchange =
-        named(row, "cp_exchange", ContextExchange::ALL)?.unwrap_or(layout.cp_exchange);
-    layout.schedule =
-        named(row, "pipeline_schedule", PipelineSchedule::ALL)?.unwrap_or(layout.schedule);
-    layout.offload = named(row, "offload", Offload::ALL)?.unwrap_or(layout.offload);
-    Ok(layout)
-}
-
-pub(crate) fn job(row: &Fields, layout: &Layout, dp: Option<u32>) -> Result<Job, Error> {
-    let product = dp.and_then(|dp| {
-        [layout.tp, layout.cp, layout.pp]
-            .into_iter()
-            .try_fold(dp, u32::checked_mul)
-    });
-    let devices = row.required("devices", |row, key| Ok(row.count(key)?.or(product)))?;
-    let mut job = Job::bf16(
-        devices,
-        row.required("seq_len", Fields::count)?,
-        row.required("global_batch", Fields::count)?,
-    );
-    job.precision = named(row, "precision", Precision::ALL)?.unwrap_or(job.precision);
-    job.flash_attention = row.flag("flash_attention")?.unwrap_or(true);
-    job.overlap = row.flag("comm_overlap")?.unwrap_or(true);
-    job.expert_skew = row.number("expert_skew")?.unwrap_or(1.0);
-    Ok(job)
 }

@@ -98,8 +98,9 @@ fn from_csv(text: &str, place: &str, key: &str) -> Result<Vec<Record>, Error> {
             .collect();
         let decimal_comma = rows
             .iter()
-            .flatten()
-            .any(|cell| Punctuated::of(cell, ',').is_some_and(|n| !n.could_be_thousands));
+            .flat_map(|row| header.iter().zip(row))
+            .filter(|(name, _)| !is_never_a_fraction(name))
+            .any(|(_, cell)| Punctuated::of(cell, ',').is_some_and(|n| !n.could_be_thousands));
         let record = |row: &csv::StringRecord| {
             let place = format!(
                 "{place}, line {}",
@@ -116,6 +117,11 @@ fn from_csv(text: &str, place: &str, key: &str) -> Result<Vec<Record>, Error> {
         place,
         format!("expected JSON lines, or CSV whose header has a {key:?} column"),
     ))
+}
+
+/// Whether a comma in this column is just a comma, as in the list `7,5`.
+fn is_never_a_fraction(column: &str) -> bool {
+    ["id", "stage_layers"].contains(&column) || column.starts_with("recompute_module_layers")
 }
 
 /// A number with one comma or point in it.
@@ -171,7 +177,7 @@ fn from_row(
         // if it is needed.
         let doubtful = |reading| format!("{} ({reading}?)", cell.trim());
         let cell = match (Punctuated::of(cell, ','), Punctuated::of(cell, '.')) {
-            _ if name == "id" => cell.trim().to_owned(),
+            _ if is_never_a_fraction(name) => cell.trim().to_owned(),
             (Some(_), _) if decimal_comma => cell.trim().replace(',', "."),
             (Some(_), _) => doubtful("decimals or thousands"),
             (

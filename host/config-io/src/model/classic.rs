@@ -67,11 +67,13 @@ pub fn opt(config: &mut Reader) -> Result<Architecture, Error> {
 pub fn bloom(config: &mut Reader) -> Result<Architecture, Error> {
     let mut model = plain(config, true)?;
     model.outer_norms = 2;
+    model.alibi = true;
     Ok(model)
 }
 
 pub fn falcon(config: &mut Reader) -> Result<Architecture, Error> {
     let mut model = plain(config, config.flag("bias", false)?)?;
+    model.alibi = config.flag("alibi", false)?;
     let new_decoder = config.flag("new_decoder_architecture", false)?;
     if new_decoder {
         model.kv_heads = config.count("num_kv_heads", model.heads)?;
@@ -90,6 +92,8 @@ pub fn mpt(config: &mut Reader) -> Result<Architecture, Error> {
     let bias = !config.flag("no_bias", true)?;
     let mut model = plain(config, bias)?;
     model.biases.norm = bias;
+    model.layer_norm = true;
+    model.alibi = true;
     if let Some(ratio) = config.fields.number("expansion_ratio")? {
         model.mlp_width = (f64::from(model.hidden) * ratio) as u32;
     }

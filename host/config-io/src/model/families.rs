@@ -93,7 +93,7 @@ pub static FAMILIES: &[Family] = &[
     family("qwen2_5_vl_text", modern::qwen2, [80, 8192, 64, 152_064]).mlp(29_568).kv(8),
     family("qwen3", modern::qwen3, [32, 4096, 32, 151_936]).mlp(22_016).head(128),
     family("qwen3_vl_text", modern::qwen3, [32, 4096, 32, 151_936]).mlp(22_016).head(128),
-    family("gemma", modern::llama, [28, 3072, 16, 256_000]).mlp(24_576).kv(16).head(256).tied(),
+    family("gemma", modern::gemma, [28, 3072, 16, 256_000]).mlp(24_576).kv(16).head(256).tied(),
     family("gemma2", modern::gemma2, [26, 2304, 8, 256_000]).mlp(9216).kv(4).head(256).tied(),
     family("gemma3", modern::gemma3, [26, 2304, 8, 262_208]).mlp(9216).kv(4).head(256).tied(),
     family("gemma3_text", modern::gemma3, [26, 2304, 8, 262_208]).mlp(9216).kv(4).head(256).tied(),

@@ -36,7 +36,7 @@ fn global_heads(config: &Reader, model: &Architecture) -> Result<GlobalHeads, Er
 }
 
 fn dense(config: &mut Reader, window: u32) -> Result<Architecture, Error> {
-    let mut model = modern::llama(config)?;
+    let mut model = modern::gemma(config)?;
     model.norms_per_layer = 4;
     model.qk_norm = QkNorm::Shared;
     let mut windowed = config.layers_of("layer_types", &["sliding_attention"], |layer| {

@@ -51,21 +51,27 @@ pub fn qwen3(config: &mut Reader) -> Result<Architecture, Error> {
     Ok(model)
 }
 
-/// Every `period`th layer attends to the whole sequence.
-fn gemma(config: &mut Reader, period: u32) -> Result<Architecture, Error> {
+pub fn gemma(config: &mut Reader) -> Result<Architecture, Error> {
     let mut model = llama(config)?;
+    model.gelu_gate = true;
+    Ok(model)
+}
+
+/// Every `period`th layer attends to the whole sequence.
+fn later_gemma(config: &mut Reader, period: u32) -> Result<Architecture, Error> {
+    let mut model = gemma(config)?;
     model.norms_per_layer = 4;
     model.window = config.window(Some(4096), model.layers - model.layers / period.max(1))?;
     Ok(model)
 }
 
 pub fn gemma2(config: &mut Reader) -> Result<Architecture, Error> {
-    gemma(config, 2)
+    later_gemma(config, 2)
 }
 
 pub fn gemma3(config: &mut Reader) -> Result<Architecture, Error> {
     let period = config.count("sliding_window_pattern", 6)?;
-    let mut model = gemma(config, period)?;
+    let mut model = later_gemma(config, period)?;
     model.qk_norm = QkNorm::Shared;
     Ok(model)
 }
@@ -85,6 +91,7 @@ pub fn glm4(config: &mut Reader) -> Result<Architecture, Error> {
 pub fn olmo(config: &mut Reader) -> Result<Architecture, Error> {
     let mut model = llama(config)?;
     (model.norms_per_layer, model.outer_norms) = (0, 0);
+    model.layer_norm = true;
     Ok(model)
 }
 
@@ -97,6 +104,7 @@ pub fn olmo2(config: &mut Reader) -> Result<Architecture, Error> {
 pub fn cohere(config: &mut Reader) -> Result<Architecture, Error> {
     let mut model = llama(config)?;
     model.norms_per_layer = 1;
+    model.layer_norm = true;
     if config.flag("use_qk_norm", false)? {
         model.qk_norm = QkNorm::PerHead;
     }
@@ -116,6 +124,7 @@ pub fn olmo3(config: &mut Reader) -> Result<Architecture, Error> {
 pub fn cohere2(config: &mut Reader) -> Result<Architecture, Error> {
     let mut model = llama(config)?;
     model.norms_per_layer = 1;
+    model.layer_norm = true;
     mostly_windowed(config, model)
 }
 

@@ -5,7 +5,7 @@ use shardwright_cost_model::{Determinism, Job, Layout, Model, Planner, Profile, 
 
 use super::SavedLayout;
 use crate::input::{Fields, parse_json, unknown_name};
-use crate::{ClusterConfig, Error, framework_named, profile, runs};
+use crate::{ClusterConfig, Error, choices, framework_named, profile};
 
 const FORMAT: &str = "shardwright-layout";
 const VERSION: u32 = 1;
@@ -19,37 +19,26 @@ impl SavedLayout {
         } else {
             profile::to_value(profile)
         };
+        let mut choices = choices::layout_keys(layout, self.estimate.dp);
+        choices.insert("stage_layers".to_owned(), json!(self.stage_layers));
+        let mut settings = json!({
+            "devices": job.devices,
+            "seq_len": job.seq_len,
+            "global_batch": job.global_batch,
+            "precision": job.precision,
+            "flash_attention": job.flash_attention,
+            "comm_overlap": job.overlap,
+            "expert_skew": job.expert_skew,
+            "determinism": job.determinism,
+        });
+        for (key, value) in choices::training_keys(job) {
+            settings[key] = value;
+        }
         let file = json!({
             "format": FORMAT,
             "version": VERSION,
-            "layout": {
-                "tp": layout.tp,
-                "cp": layout.cp,
-                "pp": layout.pp,
-                "vpp": layout.vpp,
-                "dp": self.estimate.dp,
-                "ep": layout.ep,
-                "etp": layout.etp,
-                "zero": layout.zero.stage(),
-                "shard_group": layout.shard_group,
-                "micro_batch": layout.micro_batch,
-                "recompute": layout.recompute,
-                "sequence_parallel": layout.sequence_parallel,
-                "cp_exchange": layout.cp_exchange,
-                "pipeline_schedule": layout.schedule,
-                "offload": layout.offload,
-                "stage_layers": self.stage_layers,
-            },
-            "job": {
-                "devices": job.devices,
-                "seq_len": job.seq_len,
-                "global_batch": job.global_batch,
-                "precision": job.precision,
-                "flash_attention": job.flash_attention,
-                "comm_overlap": job.overlap,
-                "expert_skew": job.expert_skew,
-                "determinism": job.determinism,
-            },
+            "layout": choices,
+            "job": settings,
             "cluster": self.cluster.to_value(),
             "profile": profile,
             "model": {"name": self.model_name, "architecture": self.planner.model()},
@@ -79,8 +68,8 @@ impl SavedLayout {
             "format", "version", "layout", "job", "cluster", "profile", "model",
         ])?;
 
-        let choices = file.required("layout", Fields::object)?;
-        let layout = layout(&choices)?;
+        let chosen = file.required("layout", Fields::object)?;
+        let layout = layout(&chosen)?;
         let job = job(&file.required("job", Fields::object)?, &layout)?;
         let cluster = match file.get("cluster") {
             Some(Value::String(name)) => {
@@ -99,10 +88,10 @@ impl SavedLayout {
         .map_err(|error| file.error(error))?;
 
         let name = described.text("name")?.unwrap_or(place);
-        let stage_layers = choices.counts("stage_layers")?;
+        let stage_layers = choices::counts(&chosen, "stage_layers")?;
         let saved = Self::checked(place, name, &cluster, &planner, &layout, stage_layers)?;
-        match choices.count("dp")? {
-            Some(dp) if dp != saved.estimate.dp => Err(choices.error(format!(
+        match chosen.count("dp")? {
+            Some(dp) if dp != saved.estimate.dp => Err(chosen.error(format!(
                 "dp is {dp}, but {} devices over tp × cp × pp leave {}",
                 job.devices, saved.estimate.dp
             ))),
@@ -112,25 +101,9 @@ impl SavedLayout {
 }
 
 fn layout(fields: &Fields) -> Result<Layout, Error> {
-    fields.only(&[
-        "tp",
-        "cp",
-        "pp",
-        "vpp",
-        "dp",
-        "ep",
-        "etp",
-        "zero",
-        "shard_group",
-        "micro_batch",
-        "recompute",
-        "sequence_parallel",
-        "cp_exchange",
-        "pipeline_schedule",
-        "offload",
-        "stage_layers",
-    ])?;
-    let mut layout = runs::layout(fields)?;
+    let keys = choices::layout_keys(&Layout::default(), 1);
+    fields.only(&keys.keys().map(String::as_str).collect::<Vec<_>>())?;
+    let mut layout = choices::layout(fields)?;
     // A key that is left out means what leaving out its flag does, not what published runs imply.
     if fields.get("etp").is_none() {
         layout.etp = layout.tp;
@@ -142,7 +115,8 @@ fn layout(fields: &Fields) -> Result<Layout, Error> {
 }
 
 fn job(fields: &Fields, layout: &Layout) -> Result<Job, Error> {
-    fields.only(&[
+    let training = choices::training_keys(&Job::bf16(1, 1, 1));
+    let sizes = [
         "devices",
         "seq_len",
         "global_batch",
@@ -151,8 +125,10 @@ fn job(fields: &Fields, layout: &Layout) -> Result<Job, Error> {
         "comm_overlap",
         "expert_skew",
         "determinism",
-    ])?;
-    let mut job = runs::job(fields, layout, None)?;
+    ];
+    let known = sizes.into_iter().chain(training.keys().map(String::as_str));
+    fields.only(&known.collect::<Vec<_>>())?;
+    let mut job = choices::job(fields, layout, None)?;
     if let Some(fields) = fields.object("determinism")? {
         fields.only(&["micro_batch_leaves", "wide"])?;
         let mut determinism = Determinism::default();

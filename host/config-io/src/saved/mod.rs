@@ -8,7 +8,7 @@ use shardwright_comm_groups::Meshes;
 use shardwright_cost_model::{Architecture, Estimate, Layout, Model, Planner, Stages};
 
 use crate::input::{CONFIG_LIMIT, read_text};
-use crate::{ClusterConfig, Error, output};
+use crate::{ClusterConfig, Error, output, with_stage_layers};
 
 /// A layout together with the model, cluster, job and profile that it was made for. Its file needs
 /// no other.
@@ -71,13 +71,14 @@ impl SavedLayout {
             return Err(Error::invalid(place, problem));
         }
         let refused = |rejection| Error::invalid(place, rejection);
-        let estimate = planner.estimate(layout).map_err(refused)?;
         let stage_layers = match stage_layers {
             Some(sizes) => sizes,
             None => planner.stages(layout).map_err(refused)?.sizes().collect(),
         };
         let layers = planner.model().architecture().layers;
         Stages::listed(layers, layout.pp, layout.vpp, &stage_layers).map_err(refused)?;
+        let layout = with_stage_layers(planner, layout, &stage_layers).map_err(refused)?;
+        let estimate = planner.estimate(&layout).map_err(refused)?;
         Ok(Self {
             place: place.to_owned(),
             model_name: model_name.to_owned(),

@@ -1,7 +1,7 @@
 //! Tables of runs.
 
 use shardwright_config_io::{parse_runs, read_runs};
-use shardwright_cost_model::{Framework, Zero};
+use shardwright_cost_model::{Framework, Module, Zero};
 use shardwright_topology::Seconds;
 
 use crate::assert_refused;
@@ -193,5 +193,77 @@ fn paths_are_relative_to_the_table() {
             run.planner.cluster().device().memory().gib()
         ),
         (124_439_808, 32.0)
+    );
+}
+
+#[test]
+fn a_recipes_lists_read_alike_from_json_and_from_a_spreadsheet() {
+    let json = line(
+        r#", "pp": 2, "stage_layers": [7, 5], "recompute_modules": ["norm", "mlp"], "recompute_module_layers": {"mlp": [3, 1]}, "lora_rank": 8, "lora_targets": ["qkv"]"#,
+    );
+    let run = only(&json).run.unwrap();
+    assert_eq!(run.layout.stage_layers.unwrap().to_string(), "7,5");
+    assert_eq!(
+        run.layout.recompute_module_layers.on(Module::Mlp, 1),
+        Some(1)
+    );
+    assert_eq!(run.planner.job().lora.unwrap().targets.to_string(), "qkv");
+    let columns = "pp,stage_layers,recompute_modules,lora_rank,lora_targets";
+    for (column, cells) in [
+        // As a person types them, as pandas saves them, and as it flattens them.
+        (
+            "recompute_module_layers",
+            r#"2,"7,5",norm mlp,8,qkv,"mlp=3,1""#,
+        ),
+        (
+            "recompute_module_layers",
+            r#"2,"[7, 5]","['norm', 'mlp']",8.0,['qkv'],"{'mlp': [3, 1]}""#,
+        ),
+        (
+            "recompute_module_layers.mlp",
+            r#"2,"[7, 5]","['norm', 'mlp']",8,['qkv'],"[3, 1]""#,
+        ),
+    ] {
+        let typed = only(&format!("{HEADER},{columns},{column}\n{ROW},{cells}\n"))
+            .run
+            .unwrap();
+        assert_eq!(
+            (typed.layout, typed.planner.job()),
+            (run.layout, run.planner.job())
+        );
+    }
+    for (keys, cause) in [
+        (
+            r#", "recompute_modules": ["nrom"]"#,
+            "did you mean \"norm\"",
+        ),
+        (r#", "optimizer_state_bytes": 16"#, "must be 12 or 8"),
+        (r#", "pp": 2, "stage_layers": [7, 4]"#, "add up to 11"),
+        (
+            r#", "pp": 2, "recompute_module_layers": {"mlp": [1, 2, 3]}"#,
+            "listed for 3 stages, but pp is 2",
+        ),
+    ] {
+        assert_refused(only(&line(keys)).run, cause);
+    }
+}
+
+#[test]
+fn a_named_machine_picks_its_chip_and_a_first_steps_memory_is_no_peak() {
+    let run = |keys| only(&line(keys).replace("h200", "ascend-a2")).run.unwrap();
+    let tflops = |keys| run(keys).planner.cluster().device().peak().tflops();
+    let machines = [
+        r#", "machine": "Atlas 800T A2""#,
+        r#", "machine": "Atlas 900 A2 PODc""#,
+        "",
+    ];
+    assert_eq!(machines.map(tflops), [295.0, 354.0, 313.0]);
+    let early = run(r#", "peak_memory_gib": 2, "memory_kind": "first_step""#);
+    assert_eq!(
+        (
+            early.peak_memory,
+            early.first_step_memory.map(|size| size.gib())
+        ),
+        (None, Some(2.0))
     );
 }

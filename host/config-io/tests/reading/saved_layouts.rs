@@ -149,3 +149,55 @@ fn a_profile_is_written_in_the_format_of_its_name() {
     let nowhere = write_profile(folder.path().join("no/such.toml"), &calibrated());
     assert!(matches!(nowhere, Err(Error::Write { .. })));
 }
+
+#[test]
+fn edited_stage_sizes_are_priced() {
+    let even = edited(|_| {}).unwrap();
+    let lopsided =
+        edited(|file| file["layout"]["stage_layers"] = json!([8, 4, 4, 8, 4, 4])).unwrap();
+    assert!(lopsided.estimate().time.total().0 > 1.2 * even.estimate().time.total().0);
+    assert!(lopsided.estimate().memory.weights > even.estimate().memory.weights);
+}
+
+#[test]
+fn a_layout_with_a_recipes_features_opens_whole() {
+    let text = include_str!("../samples/layout-v1-recipe.json");
+    let saved = SavedLayout::parse(text, "layout.json").unwrap();
+    let (layout, job) = (saved.layout(), saved.planner().job());
+    assert!(layout.is_folded() && layout.tp_overlap && job.bf16_moments);
+    assert_eq!(
+        layout.recomputation().to_string(),
+        "norm,activation + 2 layers"
+    );
+    assert_eq!((job.mtp_layers, job.document_len), (1, Some(1024)));
+    assert_eq!(saved.stage_layers(), [16, 16, 16, 13]);
+    // Every key that the file has is written back with its value.
+    let [read, written] =
+        [text, &saved.to_json()].map(|text| serde_json::from_str::<Value>(text).unwrap());
+    for part in ["layout", "job"] {
+        for (key, value) in read[part].as_object().unwrap() {
+            assert_eq!(&written[part][key], value, "{key}");
+        }
+    }
+}
+
+#[test]
+fn every_tuned_layout_reads_back_with_the_same_estimate() {
+    let sample = edited(|_| {}).unwrap();
+    let mut space = Space::tuned();
+    (space.cp, space.offload) = (Some(1), None);
+    for framework in [Framework::MindSpeed, Framework::MegatronCore] {
+        let planner = sample.planner().with_profile(&Profile::of(framework));
+        let layouts = planner.plan(&space, 1000).unwrap().layouts;
+        assert_eq!(layouts.len(), 1000);
+        for estimate in layouts.iter().step_by(7) {
+            let saved =
+                SavedLayout::new("m", sample.cluster(), &planner, &estimate.layout).unwrap();
+            let read = SavedLayout::parse(&saved.to_json(), "layout.json").unwrap();
+            assert_eq!(
+                (read.estimate().time, read.estimate().memory),
+                (estimate.time, estimate.memory)
+            );
+        }
+    }
+}

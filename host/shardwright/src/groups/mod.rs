@@ -67,7 +67,7 @@ impl Args {
             saved.check_ranks(devices)?;
             return Ok(*saved.meshes());
         }
-        let layout = self.layout.space(&self.finer).pinned_layout();
+        let layout = self.layout.space(&self.finer)?.pinned_layout();
         let meshes = Meshes::new(devices, layout.into(), self.axis_order)?;
         Ok(match layout.shard_group {
             Some(shards) => meshes.with_shard_group(shards)?,

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use serde_json::{Value, json};
-use shardwright_config_io::{RunRow, SavedLayout, read_runs};
+use shardwright_config_io::{RunRow, SavedLayout, read_runs, with_stage_layers};
 use shardwright_cost_model::{Estimate, Layout, Profile, Rejection, Run};
+use shardwright_topology::Bytes;
 
 use super::job_args::{JobArgs, ProfileArgs, Setup};
 use super::layout_args::{FinerArgs, LayoutArgs};
@@ -49,7 +50,7 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         None => {
             let model = args.model.as_ref().context("give a model or --runs")?;
             let setup = args.job.load(model, &args.profile)?;
-            (setup, args.layout.space(&args.finer).pinned_layout())
+            (setup, args.layout.space(&args.finer)?.pinned_layout())
         }
     };
     let estimate = setup
@@ -80,15 +81,9 @@ fn from_saved(path: &Path, args: &Args) -> anyhow::Result<(Setup, Layout)> {
         .job
         .load_over(&saved, args.model.as_deref(), &args.profile)?;
     setup.inputs.push(path.to_owned());
-    let priced: Vec<u32> = setup.planner.stages(saved.layout())?.sizes().collect();
-    if priced != saved.stage_layers() {
-        warn(format!(
-            "the estimate is for stages of {priced:?} layers, as its framework deals them, and {} has {:?}",
-            path.display(),
-            saved.stage_layers()
-        ));
-    }
-    Ok((setup, *saved.layout()))
+    // Another profile may deal the layers in another way, so the file's sizes are stated again.
+    let layout = with_stage_layers(&setup.planner, saved.layout(), saved.stage_layers())?;
+    Ok((setup, layout))
 }
 
 fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Result<()> {
@@ -136,9 +131,11 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Res
     )?;
     let (headroom, usable) = (estimate.headroom_gib(), gib(estimate.usable_memory.gib()));
     if estimate.fits() {
+        let thanks = report::thanks_to(planner, &estimate.layout, Bytes(0));
+        let thanks = thanks.map(|words| format!(", {words}")).unwrap_or_default();
         writeln!(
             out,
-            "It fits, leaving {} of the {usable} usable.",
+            "It fits, leaving {} of the {usable} usable{thanks}.",
             gib(headroom)
         )?;
     } else if headroom < 0.0 {
@@ -146,6 +143,15 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Res
             out,
             "It does not fit: it needs {} more than the {usable} usable.",
             gib(-headroom)
+        )?;
+    }
+    if let (None, Some(chunks @ 2..)) = (
+        estimate.layout.loss_chunks,
+        planner.settled(&estimate.layout)?.loss_chunks,
+    ) {
+        writeln!(
+            out,
+            "The loss is taken to be in {chunks} chunks, as recent torchtitan has it; --loss-chunks 1 keeps the logits whole."
         )?;
     }
     if let Err(rejection) = planner.check(&estimate.layout) {

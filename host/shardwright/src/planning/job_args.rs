@@ -7,9 +7,11 @@ use shardwright_config_io::input::unknown_name;
 use shardwright_config_io::{
     ClusterConfig, ModelConfig, SavedLayout, framework_named, read_profile,
 };
-use shardwright_cost_model::{Determinism, Framework, Job, Planner, Precision, Profile};
+use shardwright_cost_model::{
+    Determinism, Framework, Job, Lora, LoraTarget, Planner, Precision, Profile,
+};
 
-use super::layout_args::{one_of, positive};
+use super::layout_args::{count, one_of, positive};
 use super::report::warn;
 
 fn framework(name: &str) -> Result<Framework, String> {
@@ -24,7 +26,7 @@ fn framework(name: &str) -> Result<Framework, String> {
 #[command(next_help_heading = "Constants")]
 pub struct ProfileArgs {
     /// A built-in profile: default, megatron-core, megatron-lm, megatron-deepspeed, mindspeed,
-    /// nanotron, torchtitan or composer-fsdp
+    /// nanotron, torchtitan, composer-fsdp, mindformers or automodel [default: mindspeed on Ascend]
     #[arg(long, value_name = "NAME", value_parser = framework)]
     pub framework: Option<Framework>,
     /// A profile that `calibrate` wrote
@@ -84,6 +86,42 @@ pub struct JobArgs {
     /// With --deterministic: gradients are 16-bit, and their partial sums travel in this type
     #[arg(long, value_name = "TYPE", value_parser = ["f32"], requires = "deterministic")]
     accumulate: Option<String>,
+    /// Layers of multi-token prediction
+    #[arg(long, value_name = "N", value_parser = count)]
+    mtp_layers: Option<u32>,
+    /// Bytes of the optimizer's state for a parameter; 8 has bf16 moments [default: 12]
+    #[arg(long, value_name = "BYTES", value_parser = ["12", "8"])]
+    optimizer_state_bytes: Option<String>,
+    /// Bytes of a summed gradient: 4 or 2 [default: the framework's]
+    #[arg(long, value_name = "BYTES", value_parser = positive)]
+    gradient_bytes: Option<u32>,
+    /// With --precision fp8: the layers' weights are kept in fp8
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
+    fp8_weights: Option<bool>,
+    /// An expert drops the tokens beyond this multiple of an even share
+    #[arg(long, value_name = "FACTOR")]
+    expert_capacity: Option<f64>,
+    /// Whether routing is forced to be even, as in benchmarks; false prices a real router
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
+    forced_balance: Option<bool>,
+    /// Attention stops at the boundaries of packed documents
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, default_missing_value = "true", hide_possible_values = true)]
+    packed: Option<bool>,
+    /// Tokens in such a document; it implies --packed
+    #[arg(long, value_name = "N", value_parser = positive)]
+    document_len: Option<u32>,
+    /// Train only LoRA adapters of this rank
+    #[arg(long, value_name = "N", value_parser = positive)]
+    lora_rank: Option<u32>,
+    /// The matrices that have an adapter [default: all]
+    #[arg(
+        long,
+        value_name = "A,B",
+        value_delimiter = ',',
+        requires = "lora_rank"
+    )]
+    #[arg(value_parser = one_of(LoraTarget::ALL, LoraTarget::name))]
+    lora_targets: Vec<LoraTarget>,
 }
 
 /// A job with the names that its user knows it by.
@@ -116,7 +154,7 @@ impl JobArgs {
                 job.seq_len
             ));
         }
-        let constants = profile.load()?.unwrap_or_default();
+        let constants = profile.load()?.unwrap_or_else(|| cluster.usual_profile());
         Ok(Setup {
             planner: Planner::new(config.model(), cluster.cluster(), &job, &constants)?,
             model_name: model_name(model),
@@ -163,6 +201,27 @@ impl JobArgs {
             mode.micro_batch_leaves = leaves == Leaves::MicroBatches;
             mode.wide = self.accumulate.is_some();
             job.determinism = Some(mode);
+        }
+        job.mtp_layers = self.mtp_layers.unwrap_or(job.mtp_layers);
+        job.bf16_moments = self
+            .optimizer_state_bytes
+            .as_ref()
+            .map_or(job.bf16_moments, |bytes| bytes == "8");
+        job.gradient_bytes = self.gradient_bytes.or(job.gradient_bytes);
+        job.fp8_weights = self.fp8_weights.unwrap_or(job.fp8_weights);
+        job.expert_capacity = self.expert_capacity.or(job.expert_capacity);
+        job.forced_balance = self.forced_balance.or(job.forced_balance);
+        job.packed = self
+            .packed
+            .unwrap_or(job.packed || self.document_len.is_some());
+        job.document_len = self
+            .document_len
+            .or(job.document_len.filter(|_| job.packed));
+        if let Some(mut lora) = self.lora_rank.map(Lora::of_rank) {
+            if !self.lora_targets.is_empty() {
+                lora.targets = self.lora_targets.iter().copied().collect();
+            }
+            job.lora = Some(lora);
         }
         job
     }

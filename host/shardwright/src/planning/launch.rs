@@ -15,11 +15,16 @@ pub fn heading(launch: &Launch) -> String {
         (Some(obstacle), Some(other)) => {
             let step = duration(other.time.total());
             format!(
-                "Flags for {release}. As {obstacle},\nthese are for {} ({step} there):",
+                "Flags for {release}. As {obstacle},\nthese are for {} ({step}):",
                 other.layout
             )
         }
     }
+}
+
+/// The environment, and then the flags.
+pub fn lines(launch: &Launch) -> Vec<String> {
+    [launch.shell_exports(), launch.shell_lines()].concat()
 }
 
 pub fn json(launch: &Launch) -> Value {
@@ -28,5 +33,6 @@ pub fn json(launch: &Launch) -> Value {
         "obstacle": launch.obstacle.map(|obstacle| obstacle.to_string()),
         "layout": launch.estimate.map(|estimate| estimate_json(&launch.planner, &estimate)),
         "arguments": launch.arguments(),
+        "environment": launch.environment.iter().copied().collect::<Value>(),
     })
 }

@@ -3,11 +3,11 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use anyhow::{bail, ensure};
+use anyhow::{anyhow, bail, ensure};
 use serde::Serialize;
 use serde_json::{Value, json};
 use shardwright_config_io::input::parse_size;
-use shardwright_cost_model::{Estimate, Launch, Offload, SearchReport, Space, Trainer};
+use shardwright_cost_model::{Estimate, Framework, Launch, Offload, Space};
 use shardwright_topology::Bytes;
 
 use super::job_args::{JobArgs, ProfileArgs, Setup};
@@ -36,6 +36,9 @@ pub struct Args {
     /// Also try keeping activations or the optimizer in the host's memory
     #[arg(long, conflicts_with = "offload")]
     allow_offload: bool,
+    /// Leave out what no published recipe uses, such as ZeRO-2
+    #[arg(long)]
+    backed_only: bool,
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
@@ -60,10 +63,22 @@ pub struct Plan {
     pub searched: u64,
     /// Fastest first, and never empty.
     pub layouts: Vec<Estimate>,
+    /// The fastest that published recipes back, if the first is not one.
+    pub backed: Option<Estimate>,
     pub launches: Vec<Launch>,
 }
 
 impl Plan {
+    /// The trainers that run on this cluster's kind of device.
+    pub fn shown_launches(&self) -> impl Iterator<Item = &Launch> {
+        let framework = self.setup.planner.profile().framework();
+        let is_ascend = self.setup.cluster.is_ascend()
+            || matches!(framework, Framework::MindSpeed | Framework::MindFormers);
+        self.launches
+            .iter()
+            .filter(move |launch| launch.trainer.is_for_ascend() == is_ascend)
+    }
+
     /// What a reader should know before acting on it, a sentence each.
     pub fn notes(&self) -> Vec<String> {
         let (planner, best) = (&self.setup.planner, &self.layouts[0]);
@@ -79,11 +94,26 @@ impl Plan {
             gib(usable)
         );
         let unmeasured = caveats::line(&caveats::unmeasured(&self.setup, &self.layouts));
+        let thanks = report::thanks_to(planner, &best.layout, self.space.headroom);
+        let stages = best
+            .layout
+            .stage_layers
+            .map(|sizes| format!("The first layout's chunks have {sizes} layers."));
+        let backed = self.backed.map(|backed| {
+            format!(
+                "No published recipe is like the first layout. The fastest that they back is {} ({}); --backed-only keeps to those.",
+                backed.layout,
+                report::duration(backed.time.total())
+            )
+        });
         [
+            thanks.map(|words| format!("The first layout fits {words}.")),
+            stages,
             Some(headroom),
             thin,
             report::cost_of_identical_bits(planner, best),
             unmeasured,
+            backed,
         ]
         .into_iter()
         .flatten()
@@ -100,44 +130,36 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         );
     }
     let setup = args.job.load(&args.model, &args.profile)?;
-    let mut space = args.layout.space(&args.finer);
+    let mut space = args.layout.space(&args.finer)?;
     space.headroom = args.headroom;
+    space.backed_only = args.backed_only;
     space.offload = space.offload.filter(|_| !args.allow_offload);
 
-    // A huge --top needs no more room than there are layouts.
-    let room = if args.top > 1000 {
-        setup.planner.search(&space, &mut []).searched
-    } else {
-        u64::MAX
-    };
-    let mut layouts = vec![Estimate::default(); room.min(args.top.into()) as usize];
-    let search = setup.planner.search(&space, &mut layouts);
-    if let Some(rejection) = search.rejection {
-        bail!("no layout can start: {rejection}");
-    }
-    layouts.truncate(search.found);
-    let Some(best) = layouts.first() else {
+    let found = setup
+        .planner
+        .plan(&space, args.top)
+        .map_err(|rejection| anyhow!("no layout can start: {rejection}"))?;
+    let Some(best) = found.layouts.first() else {
         if args.html.is_some() {
             warn("no page is written, since nothing fits");
         }
         if args.output.is_some() {
             warn("no layout is saved, since nothing fits");
         }
-        nothing_fits(&setup, &space, &search, out)?;
+        nothing_fits(&setup, &space, &found, out)?;
         return Ok(Answer::No);
     };
 
     if let Some(path) = &args.output {
         save::layout(path, &best.layout, &setup)?;
     }
-    let launch = |&trainer| setup.planner.launch(trainer, &best.layout, &space);
-    let launches = Trainer::ALL.iter().map(launch).collect();
     let plan = Plan {
         setup,
         space,
-        searched: search.searched,
-        layouts,
-        launches,
+        searched: found.searched,
+        layouts: found.layouts,
+        backed: found.backed,
+        launches: found.launches,
     };
     if let Some(path) = &args.html {
         save::text(path, &page::render(&plan)?, &plan.setup)?;
@@ -147,7 +169,10 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         let launches: Value = launches
             .map(|launch| (launch.trainer.name(), launch::json(launch)))
             .collect();
-        let rest = json!({"launch": launches});
+        let rest = json!({
+        "backed": plan.backed.map(|backed| estimate_json(&plan.setup.planner, &backed)),
+        "launch": launches,
+        });
         out.json(&summary_json(
             &plan.setup,
             plan.searched,
@@ -211,9 +236,9 @@ fn describe(plan: &Plan, out: &mut Output) -> anyhow::Result<()> {
     let (header, rows) = report::ranking(&plan.layouts);
     out.table(&header, rows)?;
     writeln!(out, "\n{}", plan.notes().join("\n"))?;
-    for launch in &plan.launches {
+    for launch in plan.shown_launches() {
         writeln!(out, "\n{}", launch::heading(launch))?;
-        for line in launch.shell_lines() {
+        for line in launch::lines(launch) {
             writeln!(out, "  {line}")?;
         }
     }
@@ -223,7 +248,7 @@ fn describe(plan: &Plan, out: &mut Output) -> anyhow::Result<()> {
 fn nothing_fits(
     setup: &Setup,
     space: &Space,
-    search: &SearchReport,
+    search: &shardwright_cost_model::Plan,
     out: &mut Output,
 ) -> anyhow::Result<()> {
     let Some(nearest) = search.nearest_miss else {
@@ -261,6 +286,6 @@ fn nothing_fits(
     };
     Ok(writeln!(
         out,
-        "Try more devices, shorter sequences or fewer pinned choices{offload}."
+        "Try more devices, shorter sequences, fewer pinned choices or --optimizer-state-bytes 8{offload}."
     )?)
 }

@@ -3,8 +3,11 @@
 use std::fmt::Display;
 
 use serde_json::{Value, json};
-use shardwright_cost_model::{Determinism, Estimate, Planner, Zero};
-use shardwright_topology::Seconds;
+use shardwright_config_io::{layout_keys, training_keys};
+use shardwright_cost_model::{
+    Determinism, Estimate, ExpertOverlap, GraphCapture, Layout, Planner, Zero,
+};
+use shardwright_topology::{Bytes, Seconds};
 
 use super::job_args::Setup;
 use crate::output::printable;
@@ -17,33 +20,77 @@ pub fn warn(message: impl Display) {
 /// `peak_memory_gib`.
 pub fn estimate_json(planner: &Planner, estimate: &Estimate) -> Value {
     let layout = &estimate.layout;
-    json!({
-        "tp": layout.tp,
-        "pp": layout.pp,
-        "vpp": layout.vpp,
-        "dp": estimate.dp,
-        "cp": layout.cp,
-        "ep": layout.ep,
-        "etp": layout.etp,
-        "zero": layout.zero.stage(),
-        "shard_group": layout.shard_group,
-        "micro_batch": layout.micro_batch,
-        "recompute": layout.recompute,
-        "sequence_parallel": layout.sequence_parallel && layout.tp > 1,
-        "cp_exchange": layout.cp_exchange,
-        "pipeline_schedule": layout.schedule,
-        "offload": layout.offload,
+    let mut keys = layout_keys(&planner.settled(layout).unwrap_or(*layout), estimate.dp);
+    keys["sequence_parallel"] = (layout.sequence_parallel && layout.tp > 1).into();
+    let sizes = planner
+        .stages(layout)
+        .into_iter()
+        .flat_map(|stages| stages.sizes());
+    keys["stage_layers"] = sizes.collect();
+    keys.extend(training_keys(planner.job()));
+    let savings = planner.savings(layout, Bytes(0));
+    let figures = json!({
         "parameters": planner.model().parameters(),
         "step_seconds": estimate.time.total(),
         "tokens_per_second": planner.tokens_per_second(estimate),
         "peak_memory_gib": estimate.memory.total().gib(),
         "headroom_gib": estimate.headroom_gib(),
         "fits": estimate.fits(),
+        "fits_thanks_to": savings.map(|(saving, size)| (saving.name(), size.gib())).collect::<Value>(),
         "rejected": planner.check(layout).err().map(|rejection| rejection.to_string()),
         "mfu": estimate.mfu,
         "time": estimate.time,
         "memory": estimate.memory.parts().map(|(name, size)| (name, size.gib())).collect::<Value>(),
+    });
+    keys.extend(
+        figures
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(key, value)| (key.clone(), value.clone())),
+    );
+    keys.into()
+}
+
+/// Which features make a layout fit, to follow "It fits" or "The first layout fits".
+pub fn thanks_to(planner: &Planner, layout: &Layout, headroom: Bytes) -> Option<String> {
+    let savings = planner.savings(layout, headroom);
+    let parts: Vec<_> = savings
+        .map(|(saving, size)| format!("{} (saving {})", saving.description(), gib(size.gib())))
+        .collect();
+    Some(match parts.split_last()? {
+        (only, []) => format!("thanks to {only}"),
+        (last, others) => format!("thanks to {} and {last}", others.join(", ")),
     })
+}
+
+/// The features of a layout that have no column of their own.
+fn features(layout: &Layout) -> String {
+    let features = [
+        (layout.is_folded(), "dualpipev"),
+        (layout.stage_layers.is_some(), "stages"),
+        (layout.tp_overlap, "tp-overlap"),
+        (
+            layout.expert_overlap == ExpertOverlap::WithinLayer,
+            "ep-overlap",
+        ),
+        (
+            layout.expert_overlap == ExpertOverlap::AcrossMicroBatches,
+            "ep-across",
+        ),
+        (layout.graph_capture != GraphCapture::None, "graphs"),
+        (layout.reuse_fp32_param, "reuse"),
+        (layout.loss_chunks > Some(1), "chunked-loss"),
+    ];
+    let used: Vec<_> = features
+        .into_iter()
+        .filter_map(|(is_on, name)| is_on.then_some(name))
+        .collect();
+    if used.is_empty() {
+        "-".to_owned()
+    } else {
+        used.join(" ")
+    }
 }
 
 pub fn duration(Seconds(seconds): Seconds) -> String {
@@ -101,7 +148,7 @@ pub fn subtitle(planner: &Planner) -> String {
 pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item = Vec<String>>) {
     type Cell = fn(&Estimate) -> String;
     let any = |matters: fn(&Estimate) -> bool| layouts.iter().any(matters);
-    let columns: [(&str, bool, Cell); 15] = [
+    let columns: [(&str, bool, Cell); 16] = [
         ("tp", true, |e| e.layout.tp.to_string()),
         ("cp", true, |e| match e.layout.cp {
             1 => "1".to_owned(),
@@ -123,7 +170,7 @@ pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item =
             }
         }),
         ("micro-batch", true, |e| e.layout.micro_batch.to_string()),
-        ("recompute", true, |e| e.layout.recompute.to_string()),
+        ("recompute", true, |e| e.layout.recomputation().to_string()),
         (
             "offload",
             any(|e| e.layout.offload != shardwright_cost_model::Offload::None),
@@ -133,6 +180,9 @@ pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item =
         ("MFU", true, |e| percent(e.mfu)),
         ("memory", true, |e| gib(e.memory.total().gib())),
         ("headroom", true, |e| gib(e.headroom_gib())),
+        ("with", any(|e| features(&e.layout) != "-"), |e| {
+            features(&e.layout)
+        }),
     ];
     let shown: Vec<_> = columns.into_iter().filter(|column| column.1).collect();
     let header = std::iter::once("#").chain(shown.iter().map(|column| column.0));

@@ -40,13 +40,17 @@ fn job_flags_amend_a_saved_job() {
 }
 
 #[test]
-fn stages_that_the_estimate_does_not_price_get_a_warning() {
-    let output = with_layout().run("estimate --layout saved.json --framework nanotron");
-    let warning = String::from_utf8(output.stderr).unwrap();
-    assert!(
-        warning.contains("[17, 15]") && warning.contains("[16, 16]"),
-        "{warning}"
-    );
+fn the_files_stage_sizes_are_priced_whatever_the_framework_would_deal() {
+    let scratch = with_layout();
+    let saved = scratch.json("estimate --layout saved.json --framework nanotron");
+    let from_flags = |more| {
+        scratch.json(&format!(
+            "estimate {MIXTRAL} {FLAGS} --framework nanotron{more}"
+        ))
+    };
+    assert_eq!(saved, from_flags(" --stage-layers 16,16"));
+    assert_eq!(from_flags("")["stage_layers"], json!([17, 15]));
+    assert_ne!(saved["step_seconds"], from_flags("")["step_seconds"]);
 }
 
 #[test]

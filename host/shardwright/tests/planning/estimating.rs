@@ -92,7 +92,7 @@ fn a_calibrated_profile_is_what_estimates_then_use() {
                 fit["constants"].as_object().unwrap().len(),
                 &fit["framework"]
             ),
-            (16, &"megatron-core".into())
+            (24, &"megatron-core".into())
         );
         let lines =
             shardwright("estimate --runs runs.csv --json --profile", &[&profile]).json_lines(0);

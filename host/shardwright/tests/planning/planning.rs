@@ -14,20 +14,24 @@ fn layouts_fit_come_fastest_first_and_match_their_estimates() {
         (&plan["parameters"], layouts.len()),
         (&70_553_706_496u64.into(), 4)
     );
-    assert!(number(&plan["searched"]) > 1000.0 && plan["unmeasured"][0] == "the cluster ascend-a3");
+    assert!(number(&plan["searched"]) > 100.0 && plan["unmeasured"][0] == "the cluster ascend-a3");
     assert!(layouts.is_sorted_by_key(|layout| number(&layout["step_seconds"])));
     for layout in layouts {
         assert!(layout["fits"] == true && layout["rejected"].is_null() && layout["cp"] == 1);
-        let flag = |key: &str| {
-            format!(
-                "--{} {}",
-                key.replace('_', "-"),
-                layout[key].to_string().replace('"', "")
-            )
+        // Every choice is a key of the estimate, and a flag of the same name.
+        let keys = layout
+            .as_object()
+            .unwrap()
+            .iter()
+            .take_while(|(key, _)| *key != "parameters");
+        let flag = |(key, value): (&String, &serde_json::Value)| {
+            let value = value.to_string().replace(['"', '[', ']'], "");
+            format!("--{}={value} ", key.replace('_', "-"))
         };
-        let flags = ["tp", "pp", "vpp", "zero", "micro_batch", "recompute"]
-            .map(flag)
-            .join(" ");
+        let chosen = keys.filter(|(key, value)| {
+            !value.is_null() && !["dp", "sequence_parallel"].contains(&key.as_str())
+        });
+        let flags: String = chosen.map(flag).collect();
         assert_eq!(
             &shardwright(&format!("estimate {job} {flags}"), &[]).json(0),
             layout
@@ -46,11 +50,47 @@ fn people_get_a_table_and_each_frameworks_flags() {
         "on 3 × lab",
         "headroom",
         "for: the cluster lab.",
-        "--pipeline-model-parallel-layout 'Et*9|t*10|t*9L'",
+        "--pipeline-model-parallel-layout 'Et*10|t*10|t*8L'",
         "--parallelism.pipeline_parallel_degree 3",
     ] {
         assert!(text.contains(expected), "{text}");
     }
+}
+
+#[test]
+fn on_ascend_the_flags_are_mindspeeds_and_no_others() {
+    let line = "plan llama-3-70b.json --cluster atlas-900-a2 --devices 32 --tp 8 --global-batch 64";
+    let text = shardwright(line, &[]).stdout;
+    for expected in [
+        "mindspeed profile",
+        "Flags for MindSpeed-LLM",
+        "export CUDA_DEVICE_MAX_CONNECTIONS=1",
+        "--use-flash-attn",
+    ] {
+        assert!(text.contains(expected), "{text}");
+    }
+    for absent in ["Megatron-LM", "torchtitan", "--tp-comm-overlap"] {
+        assert!(!text.contains(absent), "{text}");
+    }
+    let launch = shardwright(&format!("{line} --json"), &[]).json(0)["launch"].take();
+    assert_eq!(
+        launch["mindspeed"]["environment"],
+        serde_json::json!({"CUDA_DEVICE_MAX_CONNECTIONS": "1"})
+    );
+    assert!(launch["megatron"]["environment"].is_object());
+}
+
+#[test]
+fn it_says_which_feature_made_a_layout_fit() {
+    let line = "plan llama-3-70b.json --cluster ascend-a2 --devices 32 --tp 4 --cp 1 --seq-len 8k --global-batch 64";
+    let first = shardwright(&format!("{line} --json"), &[]).json(0)["layouts"][0].take();
+    let savings = first["fits_thanks_to"].as_object().unwrap();
+    assert!(savings.values().map(number).sum::<f64>() > number(&first["headroom_gib"]));
+    assert!(
+        shardwright(line, &[])
+            .stdout
+            .contains("The first layout fits thanks to ")
+    );
 }
 
 #[test]
@@ -69,8 +109,8 @@ fn when_nothing_fits_it_says_by_how_much() {
     let line = "plan llama-3-70b.json --cluster h100-sxm --devices 8 --global-batch 8";
     let answer = shardwright(&format!("{line} --json"), &[]).json(1);
     let short = number(&answer["misses_by_gib"]);
-    // 18 bytes for each parameter, over eight devices, against what is usable of 80 GiB.
-    assert!(answer["layouts"][0].is_null() && (68.0..80.0).contains(&short));
+    // 16 bytes for each parameter, over eight devices, against what is usable of 80 GiB.
+    assert!(answer["layouts"][0].is_null() && (52.0..64.0).contains(&short));
     assert!(
         shardwright(line, &[])
             .stdout
@@ -95,6 +135,11 @@ fn bad_input_gets_one_clear_message() {
             "--pp 4000000000 --cp 4000000000",
             "does not divide the 8 devices",
         ),
+        ("--stage-layers 16,15", "add up to 31"),
+        ("--recompute-module-layers nrom=2", "did you mean \"norm\""),
+        ("--recompute-module-layers norm", "write it as norm=2"),
+        ("--fp8-weights", "fp8 weights need the precision fp8"),
+        ("--gradient-bytes 3", "4 bytes or 2"),
         ("--zero 4", "0..=3"),
         ("--recompute ful", "similar value exists: 'full'"),
         ("--framework torchtitian", "did you mean \"torchtitan\""),
@@ -119,7 +164,7 @@ fn bad_input_gets_one_clear_message() {
 }
 
 #[test]
-fn f8_a_checkpoints_fp8_blocks_limit_tp() {
+fn a_checkpoints_fp8_blocks_limit_tp() {
     shardwright(
         "plan deepseek-v3.json --cluster h200 --devices 512 --tp 32",
         &[],

@@ -106,11 +106,11 @@ pub fn render(plan: &Plan) -> anyhow::Result<String> {
     ];
     writeln!(page, "<div class=\"pairs\">{}</div>", charts.concat())?;
     page += &timeline::chart(plan)?;
-    let flags = plan.launches.iter().map(|launch| {
+    let flags = plan.shown_launches().map(|launch| {
         format!(
             "<p>{}</p><pre>{}</pre>",
             escape(&super::launch::heading(launch)),
-            escape(&launch.shell_lines().join("\n"))
+            escape(&super::launch::lines(launch).join("\n"))
         )
     });
     page += &section(

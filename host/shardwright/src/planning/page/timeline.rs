@@ -16,6 +16,7 @@ pub fn chart(plan: &Plan) -> anyhow::Result<String> {
         &best.layout,
         (MOST_PASSES / (pp * vpp)).clamp(1, (4 * pp).max(16)),
     )?;
+    let stages = plan.setup.planner.stages(&best.layout)?;
     let end = passes.iter().map(|pass| pass.end.0).fold(0.0, f64::max);
     let (scale, lane) = (1080.0 / end, if pp > 16 { 12 } else { 20 });
 
@@ -35,7 +36,11 @@ pub fn chart(plan: &Plan) -> anyhow::Result<String> {
             58.0 + pass.start.0 * scale,
             (pass.end.0 - pass.start.0) * scale,
         );
-        let (y, micro_batch, chunk) = (pass.chunk % pp * lane, pass.micro_batch, pass.chunk);
+        let (y, micro_batch, chunk) = (
+            stages.stage_of_chunk(pass.chunk) * lane,
+            pass.micro_batch,
+            pass.chunk,
+        );
         let (colour, direction) = if pass.backward {
             (COLOURS[5], "backward")
         } else {
@@ -76,7 +81,9 @@ pub fn chart(plan: &Plan) -> anyhow::Result<String> {
     } else {
         format!("its {shown}")
     };
-    let shades = if vpp > 1 {
+    let shades = if best.layout.is_folded() {
+        " The chunks that run back are paler. DualPipeV runs passes in pairs, which are drawn one after the other."
+    } else if vpp > 1 {
         " Later chunks are paler."
     } else {
         ""

@@ -1,0 +1,254 @@
+//! MindSpeed-LLM's flags for a layout.
+
+use alloc::string::{String, ToString};
+use alloc::vec::Vec;
+
+use super::Flag;
+use crate::estimate::split::Split;
+use crate::{
+    ContextExchange, Dispatcher, ExpertOverlap, Layout, LoraTarget, Module, OffloadModule,
+    Precision, Zero,
+};
+
+fn with_commas(numbers: impl Iterator<Item = u32>) -> String {
+    numbers
+        .map(|number| number.to_string())
+        .collect::<Vec<_>>()
+        .join(",")
+}
+
+pub fn flags(split: &Split) -> Vec<Flag> {
+    let mut flags = Vec::new();
+    for part in [
+        degrees,
+        stages,
+        experts,
+        sharding,
+        recomputation,
+        job,
+        kernels,
+    ] {
+        part(split, &mut flags);
+    }
+    flags
+}
+
+fn degrees(split: &Split, flags: &mut Vec<Flag>) {
+    let (layout, job) = (&split.layout, split.planner.job());
+    let Layout { tp, cp, pp, .. } = *layout;
+    flags.push(flag!["--tensor-model-parallel-size", tp]);
+    flags.push(flag!["--pipeline-model-parallel-size", pp]);
+    add!(flags if split.splits_tokens() => "--sequence-parallel");
+    // CoC works on every machine and beside grouped experts, but not with LoRA.
+    let overlap = if job.lora.is_some() {
+        "--use-ascend-mc2"
+    } else {
+        "--use-ascend-coc"
+    };
+    add!(flags if tp > 1 && layout.tp_overlap && job.overlap => overlap);
+    let exchange = match layout.cp_exchange {
+        ContextExchange::Ring => "megatron_cp_algo",
+        ContextExchange::Ulysses => "ulysses_cp_algo",
+        ContextExchange::Hybrid => "hybrid_cp_algo",
+    };
+    add!(flags if cp > 1 => "--context-parallel-size", cp, "--context-parallel-algo", exchange);
+    add!(flags if cp > 1 && layout.cp_exchange == ContextExchange::Hybrid => "--ulysses-degree-in-cp", split.ulysses);
+    add!(flags if cp > split.ulysses && job.overlap => "--use-cp-send-recv-overlap");
+}
+
+/// Its chunks are all alike, unless they are listed. So a short one is filled with layers that do
+/// nothing, which count in `--num-layers`.
+fn stages(split: &Split, flags: &mut Vec<Flag>) {
+    let (dealing, longest) = (split.dealing(), split.padded_chunk());
+    if dealing.sizes().any(|size| size != longest) {
+        if split.lists_stage_sizes() {
+            flags.push(flag!["--num-layer-list", with_commas(dealing.sizes())]);
+        } else {
+            let chunks = (0..).zip(dealing.sizes());
+            let empty =
+                chunks.flat_map(|(chunk, size)| chunk * longest + size..(chunk + 1) * longest);
+            let layers = longest * split.layout.pp * split.layout.vpp;
+            flags.push(flag![
+                "--num-layers",
+                layers,
+                "--noop-layers",
+                with_commas(empty)
+            ]);
+        }
+    }
+    let is_folded = split.layout.is_folded();
+    add!(flags if is_folded => "--schedules-method", "dualpipev");
+    add!(flags if !is_folded && split.layout.vpp > 1 => "--num-layers-per-virtual-pipeline-stage", longest);
+}
+
+fn experts(split: &Split, flags: &mut Vec<Flag>) {
+    if split.model().experts.is_none() {
+        return;
+    }
+    let (
+        Layout {
+            ep,
+            etp,
+            expert_overlap,
+            ..
+        },
+        job,
+    ) = (split.layout, split.planner.job());
+    flags.push(flag![
+        "--expert-model-parallel-size",
+        ep,
+        "--expert-tensor-parallel-size",
+        etp
+    ]);
+    let (dispatcher, overlap) = match split.dispatcher() {
+        Dispatcher::AllGather => ("allgather", "--moe-allgather-overlap-comm"),
+        // LoRA needs the older dispatcher.
+        _ if job.lora.is_some() => ("alltoall_seq", "--moe-alltoall-overlap-comm"),
+        _ => ("alltoall", "--moe-alltoall-overlap-comm"),
+    };
+    flags.push(flag!["--moe-token-dispatcher-type", dispatcher]);
+    flags.push(flag!["--moe-grouped-gemm", "--moe-permutation-async-comm"]);
+    add!(flags if expert_overlap == ExpertOverlap::WithinLayer => overlap);
+    add!(flags if split.overlaps_micro_batches() => "--moe-fb-overlap");
+    flags.extend(
+        job.expert_capacity
+            .map(|factor| flag!["--moe-expert-capacity-factor", factor]),
+    );
+    add!(flags if job.forced_balance == Some(true) => "--fix-router");
+}
+
+fn sharding(split: &Split, flags: &mut Vec<Flag>) {
+    let (layout, job) = (&split.layout, split.planner.job());
+    let strategy = if layout.zero == Zero::Weights {
+        "optim_grads_params"
+    } else {
+        "optim_grads"
+    };
+    add!(flags if layout.zero > Zero::Off => "--use-distributed-optimizer");
+    if layout.zero > Zero::Optimizer {
+        flags.push(flag![
+            "--use-custom-fsdp",
+            "--no-gradient-accumulation-fusion"
+        ]);
+        flags.push(flag!["--data-parallel-sharding-strategy", strategy]);
+    }
+    let overlaps = split.overlaps_gradients() && split.dense.count > 1;
+    add!(flags if overlaps => "--overlap-grad-reduce");
+    add!(flags if overlaps && layout.zero > Zero::Off => "--overlap-param-gather");
+    add!(flags if layout.reuse_fp32_param => "--reuse-fp32-param");
+    add!(flags if layout.offload.optimizer() => "--swap-optimizer");
+    add!(flags if job.bf16_moments => "--o2-optimizer");
+    let is_fp16 = job.precision == Precision::Fp16;
+    add!(flags if job.gradient_bytes == Some(2) && !is_fp16 => "--grad-reduce-in-bf16");
+    add!(flags if job.gradient_bytes == Some(4) && is_fp16 => "--accumulate-allreduce-grads-in-fp32");
+}
+
+fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
+    let (layout, model, modules) = (&split.layout, split.model(), split.modules());
+    let count = |module| layout.recompute_module_layers.on(module, 0);
+    let mut layers = layout.recompute_layers.filter(|&layers| layers > 0);
+    if split.recomputes_layers() {
+        let method = if layers.is_some() { "block" } else { "uniform" };
+        flags.push(flag![
+            "--recompute-granularity",
+            "full",
+            "--recompute-method",
+            method
+        ]);
+        add!(flags if layers.is_none() => "--recompute-num-layers", 1);
+    }
+    add!(flags if modules.contains(Module::Attention) => "--recompute-granularity", "selective");
+
+    // With attention swapped, a recomputed layer repeats only its second half.
+    let block = if model.experts.is_some() {
+        Module::Moe
+    } else {
+        Module::Mlp
+    };
+    let swapped = split.offload_modules();
+    if swapped.contains(OffloadModule::Attention) {
+        flags.push(flag!["--swap-attention"]);
+        layers = modules
+            .contains(block)
+            .then(|| count(block).unwrap_or(split.padded_chunk() * layout.vpp));
+    } else {
+        add!(flags if block == Module::Moe && modules.contains(block) => "--moe-layer-recompute");
+    }
+    flags.extend(layers.map(|layers| flag!["--recompute-num-layers", layers]));
+
+    let resends = model.experts.is_some() && modules.contains(Module::Dispatch);
+    let level = if swapped.contains(OffloadModule::ActivationInput) {
+        "level1"
+    } else {
+        "level0"
+    };
+    add!(flags if resends => "--moe-zero-memory", level);
+    let mut is_counted = layers.is_some();
+    let simple = [
+        (Module::Activation, "--recompute-activation-function"),
+        (Module::Norm, "--recompute-norm"),
+    ];
+    for (module, name) in simple
+        .into_iter()
+        .filter(|(module, _)| modules.contains(*module))
+    {
+        flags.push(flag![name]);
+        flags
+            .extend(count(module).map(|layers| flag![alloc::format!("{name}-num-layers"), layers]));
+        is_counted |= count(module).is_some();
+    }
+    add!(flags if is_counted && layout.vpp > 1 => "--enable-recompute-layers-per-pp-rank");
+    add!(flags if model.latent.is_some() && modules.contains(Module::MlaUp)
+        => "--recompute-mla-up-proj", "--mla-up-proj-tp-overlap", "--mla-mm-split");
+}
+
+fn job(split: &Split, flags: &mut Vec<Flag>) {
+    let job = split.planner.job();
+    flags.push(flag![
+        "--micro-batch-size",
+        split.layout.micro_batch,
+        "--global-batch-size",
+        job.global_batch
+    ]);
+    let half = if job.precision == Precision::Fp16 {
+        "--fp16"
+    } else {
+        "--bf16"
+    };
+    flags.push(flag!["--seq-length", job.seq_len, half]);
+    add!(flags if split.is_fp8() => "--fp8-format", "e4m3");
+    add!(flags if job.fp8_weights => "--fp8-param-gather");
+    add!(flags if job.mtp_layers > 0 => "--mtp-num-layers", job.mtp_layers);
+    add!(flags if job.packed => "--reset-attention-mask");
+    if let Some(lora) = job.lora {
+        let names = lora.targets.iter().map(|target| match target {
+            LoraTarget::Qkv => "linear_qkv",
+            LoraTarget::Out => "linear_proj",
+            LoraTarget::MlpIn => "linear_fc1",
+            LoraTarget::MlpOut => "linear_fc2",
+        });
+        let mut targets = flag!["--lora-target-modules"];
+        targets.extend(names.map(String::from));
+        flags.extend([
+            flag!["--lora-r", lora.rank, "--lora-alpha", 2 * lora.rank],
+            targets,
+        ]);
+    }
+}
+
+/// What most of Huawei's scripts pass, and so what the measured runs had.
+fn kernels(split: &Split, flags: &mut Vec<Flag>) {
+    let model = split.model();
+    flags.push(flag!["--use-mcore-models", "--transformer-impl", "local"]);
+    flags.push(flag![
+        "--ckpt-format",
+        "torch",
+        "--no-masked-softmax-fusion"
+    ]);
+    add!(flags if split.planner.job().flash_attention => "--use-flash-attn");
+    add!(flags if !model.biases.norm && !model.layer_norm => "--use-fused-rmsnorm");
+    add!(flags if model.gated && !model.gelu_gate => "--use-fused-swiglu");
+    let is_rotary =
+        model.learned_positions == 0 && !model.alibi && model.attention_only_layers.is_none();
+    add!(flags if is_rotary => "--use-fused-rotary-pos-emb");
+}
