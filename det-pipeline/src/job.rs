@@ -15,18 +15,31 @@ use crate::{
 #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
 #[non_exhaustive]
 pub enum Form {
-    /// Every rank reduces the whole buffer: two exchanges whatever the shape, and more bytes.
+    /// Every rank reduces the whole buffer: two exchanges, the second with every server.
     /// Only an all-reduce has this form; the others fall back to `Serial`.
     Small,
     /// A block's all-to-all runs beside the previous block's exchange, and its tree follows.
     Serial,
     /// All-to-all, tree and exchange run side by side on three consecutive blocks.
     Pipelined,
+    /// Recursive doubling: one rank of each server swaps the whole buffer with another in each of
+    /// about log₂ S rounds, for S servers. Only an all-reduce over several servers has this form.
+    Doubling,
+    /// Recursive halving and doubling: about 2 log₂ S rounds, in which all ranks share the work. It
+    /// moves no more than `Serial` if the servers are a power of two. Only an all-reduce over
+    /// several servers has this form.
+    Halving,
 }
 
 impl Form {
     /// Every form.
-    pub const ALL: &[Self] = &[Self::Small, Self::Serial, Self::Pipelined];
+    pub const ALL: &[Self] = &[
+        Self::Small,
+        Self::Serial,
+        Self::Pipelined,
+        Self::Doubling,
+        Self::Halving,
+    ];
 
     /// The lower-case name.
     pub const fn name(self) -> &'static str {
@@ -34,6 +47,8 @@ impl Form {
             Self::Small => "small",
             Self::Serial => "serial",
             Self::Pipelined => "pipelined",
+            Self::Doubling => "doubling",
+            Self::Halving => "halving",
         }
     }
 }
@@ -191,9 +206,15 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// Fixes the form. Otherwise it is small while the buffer, times the number of servers or of
-    /// devices in one, is within 16 KiB; pipelined from three servers and pieces of 2 MiB; and
-    /// else serial.
+    /// Fixes the form. Otherwise it is the first of these that applies:
+    ///
+    /// | Form | When |
+    /// |---|---|
+    /// | small | up to 16 servers; the buffer, times the servers or the devices of one, is within 16 KiB |
+    /// | doubling | from four servers; the buffer is within 16 KiB |
+    /// | pipelined | from three servers and pieces of 2 MiB |
+    /// | halving | from four servers, where it saves more rounds than it adds bytes. It stops halving at 32 KiB |
+    /// | serial | |
     pub const fn with_form(self, form: Form) -> Self {
         Self {
             form: Some(form),

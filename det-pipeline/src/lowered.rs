@@ -211,12 +211,13 @@ impl<'s> RankLowered<'s> {
         let copies = plan
             .copies(stage, me)
             .map(move |Route { source, target }| step(1, Action::Copy { source, target }));
-        // In the serial form a tree adds what this very stage receives.
-        let mut unordered = if stage.prepare.is_some() && stage.prepare == stage.spread {
-            u32::MAX
-        } else {
-            0
-        };
+        // In the serial form, and in a round of halving or doubling, a tree adds what this very stage receives.
+        let mut unordered =
+            if stage.merge.is_some() || stage.prepare.is_some() && stage.prepare == stage.spread {
+                u32::MAX
+            } else {
+                0
+            };
         let additions = plan
             .sums(stage, me)
             .flat_map(Additions::new)

@@ -1,14 +1,34 @@
-//! The algorithm, described once. A schedule and its lowering are two readings of it.
+//! The algorithms, each described once. A schedule and its lowering are two readings of a plan.
 //!
-//! Each rank owns a *chunk* of the buffer, and a *pass* handles one *piece* of every chunk. A
-//! *block* is the chunks of one other server (or, if that has more devices than ours, as many of
-//! them as we have devices); a server's own block comes last. For each block, a server spreads
-//! its inputs so that one device has all of one chunk, reduces them to its maximal subtrees, and
-//! sends those to the chunk's owner, which adds up the total. Gathering runs the same routes
-//! backwards, and a reduce gathers along those that lead to its root. `broadcast` and `pairwise`
-//! have routes of their own.
+//! # The direct exchange, on two servers of two
+//!
+//! Ranks 0 and 1 are on one server and ranks 2 and 3 on the other. Their inputs are `a`, `b`, `c` and
+//! `d`, and all must get `(a+b)+(c+d)`. Rank `i` owns quarter `i` of the buffer, its *chunk*; `a2` is
+//! chunk 2 of `a`. The first server does this, and the second mirrors it:
+//!
+//! | Stage | Rank 0 | Rank 1 |
+//! |---|---|---|
+//! | 0 | gets `b2`, and adds `a2+b2` | gets `a3`, and adds `a3+b3` |
+//! | 1 | swaps that with rank 2 for `c0+d0`; gets `b0`, and adds `a0+b0` | the same with rank 3, for chunk 1 |
+//! | 2 | adds `(a0+b0)+(c0+d0)`, which finishes chunk 0 | finishes chunk 1 |
+//! | 3 | fetches chunk 2 from rank 2; shares chunk 0 with rank 1 | fetches chunk 3; shares chunk 1 |
+//! | 4 | shares chunk 2 | shares chunk 3 |
+//!
+//! # In general
+//!
+//! A *pass* handles one *piece* of every chunk. A *block* is the chunks of one other server (or, if
+//! that has more devices than ours, as many of them as we have devices); a server's own block comes
+//! last. For each block, a server spreads its inputs so that one device has all of one chunk, reduces
+//! them to its maximal subtrees, and sends those to the chunk's owner, which adds up the total.
+//! Gathering runs the same routes backwards, and a reduce gathers along those that lead to its root.
+//!
+//! That takes a stage for each server. `halving` keeps the steps within a server, and goes between
+//! servers in a logarithmic number of rounds. `broadcast` and `pairwise` have routes of their own, and
+//! `choice` picks a job's form.
 
 mod broadcast;
+mod choice;
+mod halving;
 mod pairwise;
 mod routes;
 mod slots;
@@ -21,13 +41,11 @@ use crate::shape::Seat;
 use crate::tree::{Subtrees, most_subtrees_of_equal_runs};
 use crate::{Access, Buffer, Collective, Error, Form, Job, Op, Order, Region};
 
+use halving::Rounds;
 pub(crate) use routes::Route;
 use slots::Slots;
 pub(crate) use stages::Stage;
 pub(crate) use sums::{Sum, Term};
-
-const SMALL_FORM_BYTES: u64 = 16 << 10;
-const PIPELINED_PIECE_BYTES: u64 = 2 << 20;
 
 /// How a rank gets at the data of another on its server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +68,7 @@ pub(crate) struct Plan<'a> {
     /// Elements in the longest chunk, and in one scratch slot.
     chunk: u64,
     piece: u64,
+    rounds: Rounds,
     slots: Slots,
     pub scratch_bytes: u64,
     pub stages_per_pass: u64,
@@ -60,43 +79,34 @@ impl<'a> Plan<'a> {
     pub fn new(job: &Job<'a>, medium: Medium) -> Result<Self, Error> {
         job.check()?;
         let shape = &job.shape;
-        let bytes = job.elements * job.reduction.dtype().size();
-        let fan_in = shape.servers().max(shape.most_devices());
-        let forms: &[Form] = match job.form {
-            Some(Form::Small) if job.collective != Collective::AllReduce => &[Form::Serial],
-            Some(ref form) => core::slice::from_ref(form),
-            None if job.collective == Collective::AllReduce
-                && bytes.saturating_mul(fan_in.into()) <= SMALL_FORM_BYTES =>
-            {
-                &[Form::Small]
-            }
-            None if shape.servers() >= 3 => &[Form::Pipelined, Form::Serial],
-            None => &[Form::Serial],
-        };
         let mut plan = Self {
             job: *job,
             medium,
-            form: forms[0],
+            form: Form::Serial,
             waves: shape.most_devices().div_ceil(shape.fewest_devices()).into(),
             rank_parts: 1,
             server_parts: 1,
             chunk: 0,
             piece: 0,
+            rounds: Rounds::default(),
             slots: Slots::default(),
             scratch_bytes: 0,
             stages_per_pass: 0,
             stage_count: 0,
         };
         plan.count_parts();
-        let sliced = plan.slice();
-        if let Some(&fallback) = forms.get(1) {
-            let piece_bytes = plan.piece.saturating_mul(job.reduction.dtype().size());
-            if sliced.is_err() || piece_bytes < PIPELINED_PIECE_BYTES {
-                plan.form = fallback;
-                return plan.slice().map(|()| plan);
-            }
+        plan.in_best_form()
+    }
+
+    /// The plan in `form`, with its chunks, pieces and scratch sized.
+    fn in_form(mut self, form: Form) -> Result<Self, Error> {
+        self.form = form;
+        if self.runs_in_rounds() {
+            self.slice_for_rounds()?;
+        } else {
+            self.slice()?;
         }
-        sliced.map(|()| plan)
+        Ok(self)
     }
 
     fn count_parts(&mut self) {
@@ -133,10 +143,13 @@ impl<'a> Plan<'a> {
         });
     }
 
-    /// Sizes the chunks, the pieces and the scratch for the present form.
+    /// The elements in one unit of alignment.
+    fn unit(&self) -> u64 {
+        (u64::from(self.job.alignment) / self.job.reduction.dtype().size()).max(1)
+    }
+
     fn slice(&mut self) -> Result<(), Error> {
-        let job = self.job;
-        let unit = (u64::from(job.alignment) / job.reduction.dtype().size()).max(1);
+        let (job, unit) = (self.job, self.unit());
         let longest = match (job.counts, job.collective) {
             (Some(counts), _) => counts.largest(),
             (_, Collective::Broadcast { .. }) => job.elements.div_ceil(self.lanes().into()),
@@ -147,13 +160,20 @@ impl<'a> Plan<'a> {
             }
         };
         self.chunk = longest.next_multiple_of(unit);
+        let piece = self.longest_piece(self.chunk)?;
+        self.use_pieces_of(piece, longest)
+    }
+
+    /// Lays out the scratch, and finds how much of a `chunk` one pass can then handle.
+    fn longest_piece(&mut self, chunk: u64) -> Result<u64, Error> {
+        let (job, unit) = (self.job, self.unit());
         self.slots = Slots::new(self);
-        let bytes_per_element = self.slots.count * job.reduction.partial_dtype().size();
+        let bytes_per_element = self.scratch_per_element();
         let most = job
             .scratch_cap
             .checked_div(bytes_per_element)
             .unwrap_or(u64::MAX);
-        if most == 0 && longest > 0 {
+        if most == 0 && chunk > 0 {
             return Err(Error::ScratchTooSmall {
                 cap: job.scratch_cap,
                 needed: bytes_per_element,
@@ -166,17 +186,26 @@ impl<'a> Plan<'a> {
                 most - most % unit
             }
         };
-        if job.scratch_cap == u64::MAX && aligned(most) < self.chunk {
+        if job.scratch_cap == u64::MAX && aligned(most) < chunk {
             return Err(job.too_long());
         }
         let cached = (job.piece_cap / job.reduction.dtype().size()).max(1);
-        self.piece = self.chunk.min(aligned(most.min(cached)));
-        self.scratch_bytes = self.piece * bytes_per_element;
+        Ok(chunk.min(aligned(most.min(cached))))
+    }
+
+    fn scratch_per_element(&self) -> u64 {
+        self.slots.count * self.job.reduction.partial_dtype().size()
+    }
+
+    /// Counts the scratch and the stages that it takes to get through the `longest` chunk.
+    fn use_pieces_of(&mut self, piece: u64, longest: u64) -> Result<(), Error> {
+        self.piece = piece;
+        self.scratch_bytes = piece * self.scratch_per_element();
         self.stages_per_pass = self.count_stages();
         let passes = longest.div_ceil(self.piece.max(1));
         self.stage_count = passes
             .checked_mul(self.stages_per_pass)
-            .ok_or(job.too_long())?;
+            .ok_or(self.job.too_long())?;
         Ok(())
     }
 
@@ -211,7 +240,7 @@ impl<'a> Plan<'a> {
 
     /// Whether a server of so many `devices` has nothing to add, and sends its inputs as they are.
     fn passes_through(&self, devices: u32) -> bool {
-        devices == 1 && !self.widens() && !self.is_staged()
+        devices == 1 && !self.widens() && !self.is_staged() && !self.runs_in_rounds()
     }
 
     /// What a mean divides by.
@@ -243,6 +272,7 @@ impl<'a> Plan<'a> {
     fn piece_of(&self, owner: u32, pass: u64) -> Option<Range<u64>> {
         let elements = self.job.elements;
         let chunk = match &self.job.counts {
+            _ if self.runs_in_rounds() => return self.lane_piece(owner, pass),
             Some(counts) => counts.range(owner),
             None if self.form == Form::Small => 0..elements,
             None => {

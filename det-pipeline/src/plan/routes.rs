@@ -2,6 +2,7 @@
 
 use core::ops::Range;
 
+use super::halving::Swap;
 use super::pairwise::Phase;
 use super::stages::Block;
 use super::{Medium, Plan, Stage};
@@ -41,6 +42,11 @@ impl Plan<'_> {
     /// How many routes one pair of ranks may have in `stage`: one for each partial sum.
     #[inline]
     pub fn rounds(&self, stage: &Stage) -> u8 {
+        match stage.swap {
+            Some(Swap::Subtrees(_)) => return self.rounds.parts,
+            Some(Swap::Results(_)) => return 1,
+            None => {}
+        }
         let spreads = stage.spread.is_some() && self.medium == Medium::Messages;
         let exchanges = stage.exchange.is_some() || stage.exchange_all;
         let gathers = stage.fetch.is_some() || stage.share.is_some() || stage.hop.is_some();
@@ -60,6 +66,8 @@ impl Plan<'_> {
             [0..local.start, local.end..self.job.shape.ranks(), 0..0]
         } else if stage.phase == Some(Phase::Move) {
             [self.pairwise_peers(me), 0..0, 0..0]
+        } else if let Some(swap) = stage.swap {
+            [one(self.swap_partner(swap, me)), 0..0, 0..0]
         } else if let Some(hop) = stage.hop {
             [self.hop_peers(hop, me), 0..0, 0..0]
         } else {
@@ -91,6 +99,8 @@ impl Plan<'_> {
     pub fn route(&self, stage: &Stage, round: u8, from: Seat, to: Seat) -> Option<Route> {
         if let Some(hop) = stage.hop {
             self.hop_route(stage.pass, hop, from, to)
+        } else if let Some(swap) = stage.swap {
+            self.swap_route(stage.pass, swap, round, from, to)
         } else if stage.phase.is_some() {
             self.pairwise_route(stage.pass, from, to)
         } else if from.server != to.server {
@@ -159,7 +169,7 @@ impl Plan<'_> {
 
     /// Where others find the finished piece that `agent` handles in `block`.
     #[inline]
-    fn finished(&self, agent: Seat, block: Block, piece: &Range<u64>) -> Region {
+    pub(super) fn finished(&self, agent: Seat, block: Block, piece: &Range<u64>) -> Region {
         if self.relays_in_scratch() {
             self.relay(block, piece.end - piece.start)
         } else if block.distance == 0 && self.job.collective == Collective::AllGather {
@@ -235,7 +245,9 @@ impl Plan<'_> {
             });
         }
         match stage.share? {
-            block if block.distance > 0 => self.share_route(stage.pass, block, me, me),
+            block if block.distance > 0 || self.runs_in_rounds() => {
+                self.share_route(stage.pass, block, me, me)
+            }
             // The final reduction wrote the rank's own chunk.
             _ if self.job.reduces() => None,
             _ => own_input().map(|(source, piece)| Route {

@@ -16,6 +16,8 @@ pub(super) struct Slots {
     outgoing: u64,
     /// The subtrees of every server, for the final tree.
     arrived: u64,
+    /// What partners send in the rounds of halving and doubling.
+    rounds: u64,
     /// Finished pieces, for others to read.
     relay: u64,
     pub count: u64,
@@ -47,6 +49,7 @@ impl Slots {
                 Medium::Memory(Access::Everything) => 0,
                 Medium::Memory(_) if devices == 1 => 0,
                 Medium::Memory(_) if plan.form == Form::Small => 1,
+                Medium::Memory(_) if plan.runs_in_rounds() => plan.lane_count().into(),
                 _ => inbox_groups * devices,
             };
         let keeps_subtrees = reduces && !lowered && !plan.is_fused() && adds_locally;
@@ -60,12 +63,20 @@ impl Slots {
             } else {
                 0
             };
-        let senders = if reduces {
+        let senders = if plan.runs_in_rounds() {
+            u64::from(keeps_subtrees)
+        } else if reduces {
             servers - 1 + u64::from(keeps_subtrees)
         } else {
             0
         };
-        let relay = arrived + senders * parts;
+        let rounds = arrived + senders * parts;
+        let relay = rounds
+            + if plan.runs_in_rounds() {
+                plan.rounds.slot_count()
+            } else {
+                0
+            };
         let relays = match plan.job.collective {
             Collective::Broadcast { .. } if staged => plan.lanes().into(),
             _ if plan.relays_in_scratch() && plan.gathers() && !plan.returns_in_slots() => {
@@ -78,6 +89,7 @@ impl Slots {
             landing,
             outgoing,
             arrived,
+            rounds,
             relay,
             count: relay + relays,
         }
@@ -142,9 +154,18 @@ impl Plan<'_> {
     /// Where `owner` keeps a subtree of `server`. Its own server's come last, as they may be absent.
     pub(super) fn arrived(&self, owner: Seat, server: u32, part: u8, len: u64) -> Region {
         let shape = &self.job.shape;
-        let place = shape.servers() - 1 - shape.distance(owner.server, server);
+        let place = if self.runs_in_rounds() {
+            0
+        } else {
+            shape.servers() - 1 - shape.distance(owner.server, server)
+        };
         let index = u64::from(place) * u64::from(self.server_parts) + u64::from(part);
         self.partial_slot(self.slots.arrived + index, len)
+    }
+
+    /// Where the space starts that the rounds of halving and doubling divide among themselves.
+    pub(super) fn arrivals_in_rounds(&self) -> Region {
+        self.partial_slot(self.slots.rounds, 0)
     }
 
     /// Where a rank keeps the finished piece that it handles in `block`.

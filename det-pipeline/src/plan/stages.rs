@@ -1,5 +1,6 @@
 //! What happens when, and between which servers.
 
+use super::halving::Swap;
 use super::pairwise::Phase;
 use super::{Medium, Plan};
 use crate::shape::Seat;
@@ -38,6 +39,10 @@ pub(crate) struct Stage {
     pub share: Option<Block>,
     /// G of one server that shares only scratch: results come out of the slots that the inputs went into.
     pub collect: bool,
+    /// The messages of a round of halving or doubling.
+    pub swap: Option<Swap>,
+    /// The round whose subtrees are added.
+    pub merge: Option<u8>,
     /// A step of a broadcast.
     pub hop: Option<u32>,
     /// A step of an all-to-all, a gather or a scatter.
@@ -47,7 +52,7 @@ pub(crate) struct Stage {
 impl Plan<'_> {
     pub(super) fn block_count(&self) -> u64 {
         match self.form {
-            Form::Small => 1,
+            Form::Small | Form::Doubling | Form::Halving => 1,
             _ => u64::from(self.job.shape.servers() - 1) * self.waves + 1,
         }
     }
@@ -123,7 +128,9 @@ impl Plan<'_> {
 
     /// Whether the final reduction itself writes to the whole server.
     pub(super) fn total_is_shared(&self) -> bool {
-        self.medium == Medium::Memory(Access::Everything) && self.all_gather_a_sum()
+        self.medium == Medium::Memory(Access::Everything)
+            && self.all_gather_a_sum()
+            && !self.runs_in_rounds()
     }
 
     /// Whether the reduction overwrites each staged input with the result. A cache line then only
@@ -154,6 +161,9 @@ impl Plan<'_> {
         if self.job.collective.is_pairwise() {
             return self.phases().len() as u64;
         }
+        if self.runs_in_rounds() {
+            return self.count_stages_of_rounds();
+        }
         let after = if let Collective::Broadcast { .. } = self.job.collective {
             self.hop_count().into()
         } else if !self.gathers() || (self.total_is_shared() && self.is_fused()) {
@@ -176,6 +186,8 @@ impl Plan<'_> {
         let before_gather = self.stages_before_gather();
         if self.job.collective.is_pairwise() {
             stage.phase = Some(self.phases()[step as usize]);
+        } else if self.runs_in_rounds() {
+            self.stage_of_rounds(step, &mut stage);
         } else if let Some(step) = step.checked_sub(before_gather) {
             if self.returns_in_slots() {
                 stage.collect = true;

@@ -30,6 +30,12 @@ enum Over {
     },
     /// The subtrees of all servers.
     Servers,
+    /// The subtrees of two partners, from `first_leaf` on, in a round of halving or doubling.
+    Partners {
+        pass: u64,
+        round: u8,
+        first_leaf: u64,
+    },
 }
 
 /// One operand of a sum.
@@ -61,7 +67,11 @@ impl<'p> Plan<'p> {
         let piece = owner.and_then(|owner| self.piece_of(owner.rank, stage.pass));
         let mut subtrees = self.server_subtrees(me);
         let mut part = 0;
+        let mut merge = stage.merge;
         core::iter::from_fn(move || {
+            if let Some(round) = merge.take() {
+                return self.sum_over_partners(me, stage.pass, round);
+            }
             let piece = piece.as_ref()?;
             let sum = match over_ranks {
                 Some(block) => self.sum_over_ranks(me, block, part, subtrees.next()?, piece),
@@ -118,6 +128,22 @@ impl<'p> Plan<'p> {
         }
     }
 
+    fn sum_over_partners(&'p self, me: Seat, pass: u64, round: u8) -> Option<Sum<'p>> {
+        let (leaves, elements, is_total) = self.merged_subtree(me, round, pass)?;
+        Some(Sum {
+            plan: self,
+            me,
+            piece: (elements.start, elements.end),
+            width: leaves.end - leaves.start,
+            over: Over::Partners {
+                pass,
+                round,
+                first_leaf: leaves.start,
+            },
+            is_total,
+        })
+    }
+
     /// Where `agent` has its server's subtree number `part` of `piece`, if there are that many.
     pub(super) fn prepared(
         &self,
@@ -141,7 +167,7 @@ impl<'p> Plan<'p> {
 
 /// The number and the end of the subtree that starts at `leaf`.
 #[inline]
-fn find_subtree(subtrees: impl Iterator<Item = Range<u64>>, leaf: u64) -> (u8, u64) {
+pub(super) fn find_subtree(subtrees: impl Iterator<Item = Range<u64>>, leaf: u64) -> (u8, u64) {
     let found = (0..).zip(subtrees).find(|(_, leaves)| leaves.end > leaf);
     found.map_or((0, leaf + 1), |(part, leaves)| (part, leaves.end))
 }
@@ -164,6 +190,8 @@ impl Sum<'_> {
                 0 => plan.arrived(me, me.server, part, self.len()),
                 _ => plan.outgoing(block, part, self.len()),
             },
+            Over::Partners { .. } if !self.is_total => self.term(0).slot,
+            Over::Partners { pass, .. } => plan.result_at(me, pass, &self.piece()),
             _ if plan.only_receiver().is_some_and(|root| root != me) => {
                 plan.relay(plan.own_block(), self.len())
             }
@@ -174,7 +202,11 @@ impl Sum<'_> {
     #[inline]
     pub fn publish(&self) -> Option<Publish> {
         let plan = self.plan;
-        if !self.is_total || !plan.gathers() || plan.only_receiver().is_some() {
+        if !self.is_total
+            || !plan.gathers()
+            || plan.only_receiver().is_some()
+            || plan.runs_in_rounds()
+        {
             None
         } else if plan.returns_in_slots() {
             let slot = plan.staged_input(plan.own_block(), self.me.device(), 0, self.len());
@@ -200,6 +232,23 @@ impl Sum<'_> {
                 }
             }
             Over::Servers => self.server_term(position),
+            Over::Partners {
+                pass,
+                round,
+                first_leaf,
+            } => {
+                let term = self.plan.merged_term(
+                    self.me,
+                    round,
+                    pass,
+                    first_leaf + position,
+                    &self.piece(),
+                );
+                Term {
+                    end: term.end - first_leaf,
+                    ..term
+                }
+            }
         }
     }
 

@@ -162,7 +162,9 @@ fn the_pipeline_hides_the_trees_behind_the_exchanges() {
 
 #[test]
 fn a_million_ranks_need_no_table() {
-    let schedule = all_reduce(131_072, 8, 1 << 32).lower().unwrap();
+    let job = all_reduce(131_072, 8, 1 << 32);
+    assert_eq!(job.lower().unwrap().stage_count(), 35);
+    let schedule = job.with_form(Form::Serial).lower().unwrap();
     assert_eq!(schedule.stage_count(), 2 * 131_072 + 1);
     let Action::Exchange(batch) = schedule
         .rank(8 * 131_071)

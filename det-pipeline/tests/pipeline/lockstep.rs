@@ -18,6 +18,8 @@ fn prove(shape: Shape<'_>) -> usize {
         Job::all_reduce(shape, SUM, ragged)
             .with_form(Form::Pipelined)
             .with_leaves(Partition::even(3 * even, ranks).unwrap()),
+        Job::all_reduce(shape, SUM, 1).with_form(Form::Doubling),
+        Job::all_reduce(shape, SUM, ragged).with_form(Form::Halving),
         Job::reduce_scatter(shape, SUM, counts),
         Job::reduce(shape, SUM, ragged, ranks / 2),
         Job::all_gather(shape, DType::F32, counts),

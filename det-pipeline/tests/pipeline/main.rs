@@ -6,6 +6,7 @@ mod conformance;
 mod costs;
 mod damage;
 mod field_cases;
+mod halving;
 mod invariance;
 mod lockstep;
 mod oracle;

@@ -1,0 +1,72 @@
+//! Choosing a job's form from its size and its shape. `Job::with_form` lists the rules.
+
+use super::Plan;
+use crate::{Collective, Error, Form};
+
+const SMALL_BYTES: u64 = 16 << 10;
+/// The small form sends a message to every server.
+const MOST_SERVERS_OF_SMALL_FORM: u32 = 16;
+const PIPELINED_PIECE_BYTES: u64 = 2 << 20;
+/// What a link could have carried during the latency of one round: 10 µs at 100 Gbit/s.
+const ROUND_BYTES: u64 = 128 << 10;
+
+impl Plan<'_> {
+    pub(super) fn in_best_form(self) -> Result<Self, Error> {
+        let (job, servers) = (&self.job, self.job.shape.servers());
+        let is_all_reduce = job.collective == Collective::AllReduce;
+        if let Some(form) = job.form {
+            return self.in_form(match form {
+                Form::Small | Form::Doubling | Form::Halving if !is_all_reduce => Form::Serial,
+                Form::Doubling if servers == 1 => Form::Small,
+                Form::Halving if servers == 1 => Form::Serial,
+                form => form,
+            });
+        }
+        let bytes = job.elements * job.reduction.dtype().size();
+        let fan_in = servers.max(job.shape.most_devices());
+        if is_all_reduce
+            && servers <= MOST_SERVERS_OF_SMALL_FORM
+            && bytes.saturating_mul(fan_in.into()) <= SMALL_BYTES
+        {
+            return self.in_form(Form::Small);
+        }
+        let may_run_in_rounds = is_all_reduce && servers >= 4;
+        if may_run_in_rounds && bytes <= SMALL_BYTES {
+            return self.in_form(Form::Doubling);
+        }
+        if servers >= 3
+            && let Ok(pipelined) = self.in_form(Form::Pipelined)
+            && pipelined.piece_bytes() >= PIPELINED_PIECE_BYTES
+        {
+            return Ok(pipelined);
+        }
+        let serial = self.in_form(Form::Serial);
+        match may_run_in_rounds.then(|| self.in_form(Form::Halving)) {
+            Some(Ok(halving)) if !serial.is_ok_and(|serial| serial.cost() <= halving.cost()) => {
+                Ok(halving)
+            }
+            _ => serial,
+        }
+    }
+
+    fn piece_bytes(&self) -> u64 {
+        self.piece.saturating_mul(self.job.reduction.dtype().size())
+    }
+
+    /// The bytes that the busiest rank of an all-reduce moves between servers, with each round counted as some more.
+    fn cost(&self) -> u128 {
+        let piece = u128::from(self.piece_bytes());
+        let (rounds, bytes) = if self.runs_in_rounds() {
+            let (reducing, gathering) = self.rounds.counts();
+            (reducing + gathering, self.rounds.traffic(piece))
+        } else {
+            let blocks = self.block_count() - 1;
+            (
+                2 * blocks,
+                piece * u128::from(blocks) * (u128::from(self.server_parts) + 1),
+            )
+        };
+        let passes = self.stage_count / self.stages_per_pass;
+        u128::from(passes).saturating_mul(u128::from(rounds) * u128::from(ROUND_BYTES) + bytes)
+    }
+}
