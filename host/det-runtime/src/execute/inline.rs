@@ -63,11 +63,13 @@ impl Executor {
             .ok()
             .and_then(|how| how.of(part).ok());
         let Some(reduction) = reduction.filter(|_| is_small) else {
-            return self.run(
-                Request::new(Pattern::AllReduce { len: len as u64 }, element, how),
-                input,
-                output,
-            );
+            let request = Request::new(Pattern::AllReduce { len: len as u64 }, element, how);
+            return match request {
+                Ok(request) if self.can_carry(&request, leaf.len(), output.len()) => {
+                    self.carry(request, input, output)
+                }
+                request => self.run(request, input, output),
+            };
         };
         let group = &self.endpoint.group;
         group.check_usable()?;

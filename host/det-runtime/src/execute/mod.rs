@@ -5,32 +5,33 @@
 //! makes sure that nobody will write to the caller's memory afterwards.
 
 mod buffers;
+mod carried;
 mod inline;
 mod request;
 mod stage;
 
 use std::sync::Arc;
 
-use shardwright_det_pipeline::{Access, Collective, Form, Job, Schedule};
+use shardwright_det_pipeline::{Access, Buffer, Collective, Form, Job, Schedule};
 
-use crate::Error;
 use crate::local::Block;
 use crate::protocol::{Agreed, Endpoint, Fault, Group, Route};
-use buffers::{Buffers, Neighbours};
+use crate::{Error, network};
+use buffers::{Buffers, Neighbours, Spans};
+use carried::CarriedSum;
 use inline::InlineSum;
 pub use request::{Pattern, Request};
-use stage::{Operands, Stage};
+use stage::{Operands, Stage, scratch_parts};
 
 /// No two ranks write to one cache line.
 const ALIGNMENT: u32 = 64;
-/// Within a machine, a staged piece is at most this, so that it is still cached when it is read.
-const STAGED_PIECE_BYTES: u64 = 256 << 10;
 /// A piece may be one message, and MPI counts its bytes in an `int`.
 const MAX_PIECE_BYTES: u64 = 256 << 20;
 
 pub struct Executor {
     pub endpoint: Endpoint,
     inline: InlineSum,
+    carried: CarriedSum,
     operands: Operands,
     neighbours: Neighbours,
 }
@@ -81,6 +82,7 @@ impl Executor {
         let roster = &endpoint.group.roster;
         Self {
             inline: InlineSum::new(roster),
+            carried: CarriedSum::new(roster),
             operands: Operands::new(roster),
             neighbours: Neighbours::new(roster),
             endpoint,
@@ -137,9 +139,13 @@ impl Executor {
         } = self;
         let mut stage = Stage {
             group,
-            buffers,
-            scratch,
+            own: Spans {
+                input: buffers.input,
+                output: buffers.output,
+                scratch: scratch.span(),
+            },
             operands,
+            streams: streams(job, buffers, group),
         };
         // The first stage of a staged call only fills our scratch, so the agreement is its barrier.
         if *route == Route::Staged {
@@ -159,6 +165,7 @@ impl Executor {
                 &mut stage,
                 &mut agreed,
                 neighbours,
+                scratch,
                 schedule,
                 0..schedule.stage_count(),
                 true,
@@ -181,6 +188,7 @@ impl Executor {
             &mut stage,
             &mut agreed,
             neighbours,
+            scratch,
             &staged,
             1..staged.stage_count(),
             !staged.passes_end_locally(),
@@ -210,7 +218,7 @@ impl<'a> Prepared<'a> {
             .job(shape)
             .with_in_place(input.is_none())
             .with_alignment(ALIGNMENT)
-            .with_scratch_cap(machine.scratch_bytes() / 2);
+            .with_scratch_cap(machine.scratch_bytes() / scratch_parts(&group.roster));
         // On one server, what is too large to go with the agreement is better split among the ranks.
         if shape.servers() == 1 {
             job = job.with_form(Form::Serial);
@@ -242,32 +250,59 @@ impl<'a> Prepared<'a> {
 fn schedule_for<'a>(job: &Job<'a>, access: Access, group: &Group) -> Result<Schedule<'a>, Error> {
     let is_staged_locally = access == Access::ScratchOnly && group.roster.is_all_local();
     let piece_cap = if is_staged_locally {
-        STAGED_PIECE_BYTES
+        // A pass has a few pieces in use, which must still be cached when they are read again.
+        (group.machine().caches().own_bytes / 4).clamp(64 << 10, 512 << 10)
     } else {
         MAX_PIECE_BYTES
     };
     Ok(job.with_piece_cap(piece_cap).schedule(access)?)
 }
 
+/// Whether the output is only written, and the ranks of this machine write more than its caches keep.
+fn streams(job: &Job<'_>, buffers: &Buffers<'_>, group: &Group) -> bool {
+    let written = buffers.output.len() as u64 * group.roster.local.len() as u64;
+    !job.collective().reduces() && written > group.machine().caches().shared_bytes
+}
+
 /// Runs `stages`, with a barrier between those of one pass.
 ///
-/// A pass that others may still be reading is followed by one in the other half of the scratch, so
-/// passes need no barrier between them. If `ends_remotely`, a last barrier tells each rank that the
+/// A pass that others may still be reading is followed by one in the other half of the scratch, if it
+/// has halves, and else by a barrier. If `ends_remotely`, a last barrier tells each rank that the
 /// others are done with its buffers and its scratch.
 fn run_stages(
     stage: &mut Stage<'_>,
     agreed: &mut Agreed<'_>,
     neighbours: &Neighbours,
+    scratch: &Block,
     schedule: &Schedule<'_>,
     stages: std::ops::Range<u64>,
     ends_remotely: bool,
 ) -> Result<(), Error> {
-    let mut half = 0;
-    for index in stages.clone() {
+    let (mut half, has_halves) = (0, scratch_parts(&stage.group.roster) == 2);
+    let mut indices = stages.clone();
+    while let Some(index) = indices.next() {
+        let ends_pass = |index: u64| (index + 1).is_multiple_of(schedule.stages_per_pass());
+        let turns_locally = !ends_remotely && ends_pass(index) && !indices.is_empty();
+        // SAFETY: as below; no barrier parts these two stages.
+        if turns_locally && unsafe { stage.run_as_refills(schedule, index)? } {
+            indices.next();
+            agreed.barrier()?;
+            continue;
+        }
+        let post = |direction, peer, buffer, span| {
+            assert!(buffer == Buffer::Scratch, "a network only touches scratch");
+            network::fragments(span).try_for_each(|fragment| {
+                // SAFETY: the span is in our scratch, which no other step of this stage conflicts with,
+                // and which is retired if the message does not complete.
+                let fragment = unsafe { network::Buffer::in_scratch(fragment, scratch) };
+                agreed.post(direction, peer, fragment)
+            })
+        };
         // SAFETY: all ranks agreed on the call and its route, so they run this same loop on this
         // same schedule, and `neighbours` was found through that agreement.
-        unsafe { stage.run(agreed, neighbours, schedule, index, half)? };
-        if !(index + 1).is_multiple_of(schedule.stages_per_pass()) {
+        unsafe { stage.run(neighbours.spans(), schedule, index, half, post)? };
+        agreed.wait_for_messages()?;
+        if !ends_pass(index) || !has_halves && !indices.is_empty() {
             agreed.barrier()?;
         } else if ends_remotely {
             half ^= 1;

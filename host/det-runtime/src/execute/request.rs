@@ -26,8 +26,8 @@ pub enum Pattern<'a> {
 pub struct Request<'a> {
     pub(super) description: Description,
     pattern: Pattern<'a>,
-    reduction: Reduction,
-    order: Order,
+    pub(super) reduction: Reduction,
+    pub(super) order: Order,
     leaves: Option<Partition<'a>>,
 }
 

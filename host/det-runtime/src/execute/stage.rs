@@ -3,12 +3,11 @@
 use shardwright_det_pipeline::schedule::{self, Publish, Step};
 use shardwright_det_pipeline::{Buffer, Region, Schedule};
 
-use super::buffers::{Buffers, Neighbours, Spans};
+use super::buffers::Spans;
 use crate::Error;
-use crate::kernels::{Source, Tree};
-use crate::local::{Block, Span};
-use crate::network;
-use crate::protocol::{Agreed, Group, Roster};
+use crate::kernels::{Move, Source, Tree};
+use crate::local::Span;
+use crate::protocol::{Direction, Group, Roster};
 
 /// The operands of one kernel call. They are kept between calls so that none allocates.
 pub struct Operands {
@@ -31,6 +30,12 @@ impl Operands {
     }
 }
 
+/// Within a machine, passes take turns in two halves of the scratch, which saves a barrier. Beside a
+/// network a barrier costs little, and the whole scratch makes messages twice as long.
+pub fn scratch_parts(roster: &Roster) -> u64 {
+    if roster.is_all_local() { 2 } else { 1 }
+}
+
 /// Finds the regions that steps name.
 struct Memory<'a> {
     roster: &'a Roster,
@@ -39,7 +44,7 @@ struct Memory<'a> {
     neighbours: &'a [Spans],
     /// The size of one partial sum, which is the same on all ranks that have several.
     input_bytes: u64,
-    /// Which half of every scratch the current pass uses.
+    /// Which of the [`scratch_parts`] the current pass uses.
     half: u64,
 }
 
@@ -59,7 +64,7 @@ impl Memory<'_> {
             Buffer::Input(part) => (spans.input, u64::from(part) * self.input_bytes),
             Buffer::Output => (spans.output, 0),
             Buffer::Scratch => {
-                let half_bytes = spans.scratch.len() as u64 / 2;
+                let half_bytes = spans.scratch.len() as u64 / scratch_parts(self.roster);
                 (
                     spans
                         .scratch
@@ -76,9 +81,11 @@ impl Memory<'_> {
 /// What the stages of one call have in common.
 pub struct Stage<'a> {
     pub group: &'a Group,
-    pub buffers: &'a Buffers<'a>,
-    pub scratch: &'a Block,
+    /// The caller's buffers, which are borrowed for the whole call, and our scratch.
+    pub own: Spans,
     pub operands: &'a mut Operands,
+    /// Whether copies to the output go past the caches, as it is only written and would not fit them.
+    pub streams: bool,
 }
 
 impl<'a> Stage<'a> {
@@ -89,11 +96,7 @@ impl<'a> Stage<'a> {
         let job = schedule.job();
         Memory {
             roster: &self.group.roster,
-            own: Spans {
-                input: self.buffers.input,
-                output: self.buffers.output,
-                scratch: self.scratch.span(),
-            },
+            own: self.own,
             neighbours,
             input_bytes: job.elements() * job.reduction().partial_dtype().size(),
             half,
@@ -124,33 +127,25 @@ impl<'a> Stage<'a> {
         }
     }
 
-    /// Runs this rank's steps of one stage, and waits for its messages.
+    /// Runs this rank's steps of one stage. `message` gets each that goes to or comes from a rank
+    /// that does not share our memory, with that rank and our end's buffer and bytes.
     ///
     /// # Safety
     /// Every member of the shared state runs this stage of this schedule, in this `half`, and a
-    /// barrier parts it from any stage whose steps conflict with its own. `neighbours` was found
-    /// through `agreed`. The schedule, which the verifier proves, then keeps the steps free of races.
+    /// barrier parts it from any stage whose steps conflict with its own. `neighbours` are their
+    /// buffers. The schedule, which the verifier proves, then keeps the steps free of races.
     pub unsafe fn run(
         &mut self,
-        agreed: &mut Agreed<'_>,
-        neighbours: &Neighbours,
+        neighbours: &[Spans],
         schedule: &Schedule<'_>,
         index: u64,
         half: u64,
+        mut message: impl FnMut(Direction, u32, Buffer, Span) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let group = self.group;
         let me = group.roster.rank;
-        let memory = self.memory(schedule, neighbours.spans(), half);
+        let memory = self.memory(schedule, neighbours, half);
         let is_remote = |rank| group.roster.local_index(rank).is_none();
-        let message = |stage: &Self, region: Region| {
-            assert!(
-                region.buffer == Buffer::Scratch,
-                "a network only touches scratch"
-            );
-            // SAFETY: the span is in our scratch, which no other step of this stage conflicts with,
-            // and which is retired if the message does not complete.
-            unsafe { network::Buffer::in_scratch(memory.span(me, region), stage.scratch) }
-        };
         group.state.start_work(group.roster.own_index());
         group.check_fault()?;
         #[cfg(all(test, target_os = "linux"))]
@@ -160,11 +155,14 @@ impl<'a> Stage<'a> {
             .stage(index)
             .try_for_each(|step| match step {
                 Step::Send { to, source } if is_remote(to) => {
-                    agreed.send(to, message(self, source))
+                    message(Direction::Send, to, source.buffer, memory.span(me, source))
                 }
-                Step::Receive { from, target, .. } if is_remote(from) => {
-                    agreed.receive(from, message(self, target))
-                }
+                Step::Receive { from, target, .. } if is_remote(from) => message(
+                    Direction::Receive,
+                    from,
+                    target.buffer,
+                    memory.span(me, target),
+                ),
                 // Its receiver shares our memory, and copies it.
                 Step::Send { .. } => Ok(()),
                 Step::Copy {
@@ -199,30 +197,85 @@ impl<'a> Stage<'a> {
                 }
             })?;
         group.state.end_work(group.roster.own_index());
-        agreed.wait_for_messages()
+        Ok(())
     }
 
     /// # Safety
     /// Both regions are live, nothing else writes the source meanwhile, and nothing uses the target.
     #[inline]
     unsafe fn copy(&self, memory: &Memory<'_>, from: u32, source: Region, target: Region) {
-        let is_staged = [source.buffer, target.buffer].contains(&Buffer::Scratch);
-        let source = memory.span(from, source);
-        let target = memory.span(memory.roster.rank, target);
-        assert_eq!(source.len(), target.len());
+        let source_span = memory.span(from, source);
+        let target_span = memory.span(memory.roster.rank, target);
+        assert_eq!(source_span.len(), target_span.len());
+        let (to, from) = (target_span.as_mut_ptr(), source_span.as_ptr());
+        let (simd, bytes) = (self.group.options().simd, source_span.len());
         // SAFETY: the spans have one length, and a schedule's copy never overlaps itself.
         unsafe {
-            if is_staged {
-                self.group
-                    .options()
-                    .simd
-                    .copy(target.as_mut_ptr(), source.as_ptr(), source.len());
-            } else {
-                target
-                    .as_mut_ptr()
-                    .copy_from_nonoverlapping(source.as_ptr(), source.len());
+            match (source.buffer, target.buffer) {
+                (_, Buffer::Output) if self.streams => {
+                    simd.move_bytes(Move::Stream { to, from }, bytes)
+                }
+                (Buffer::Scratch, _) | (_, Buffer::Scratch) => {
+                    simd.move_bytes(Move::Copy { to, from }, bytes)
+                }
+                _ => to.copy_from_nonoverlapping(from, bytes),
             }
         }
+    }
+
+    /// Runs stage `index` and the next as one, if each copy of the first empties the slot of our
+    /// scratch that the matching copy of the second fills. Returns whether they do.
+    ///
+    /// # Safety
+    /// As for [`run`](Self::run) on both stages, in the first half of the scratch.
+    pub unsafe fn run_as_refills(
+        &mut self,
+        schedule: &Schedule<'_>,
+        index: u64,
+    ) -> Result<bool, Error> {
+        let me = self.group.roster.rank;
+        let steps = schedule.rank(me)?;
+        let refills = || {
+            let (mut emptying, mut filling) = (steps.stage(index), steps.stage(index + 1));
+            std::iter::from_fn(move || match (emptying.next(), filling.next()) {
+                (None, None) => None,
+                (
+                    Some(Step::Copy {
+                        from: one,
+                        source: slot,
+                        target: to,
+                    }),
+                    Some(Step::Copy {
+                        from: other,
+                        source: from,
+                        target,
+                    }),
+                ) if [one, other] == [me; 2]
+                    && slot == target
+                    && slot.buffer == Buffer::Scratch =>
+                {
+                    Some(Some([to, slot, from]))
+                }
+                _ => Some(None),
+            })
+        };
+        if !refills().all(|refill| refill.is_some()) {
+            return Ok(false);
+        }
+        let memory = self.memory(schedule, &[], 0);
+        for regions in refills().flatten() {
+            let [to, slot, from] = regions.map(|region| memory.span(me, region));
+            assert!(to.len() == slot.len() && slot.len() == from.len());
+            let refill = Move::Refill {
+                to: to.as_mut_ptr(),
+                slot: slot.as_mut_ptr(),
+                from: from.as_ptr(),
+            };
+            // SAFETY: the spans have one length, and are a slot and pieces of two different passes.
+            // Our caller promises that no other rank's step conflicts with them.
+            unsafe { self.group.options().simd.move_bytes(refill, slot.len()) };
+        }
+        Ok(true)
     }
 }
 

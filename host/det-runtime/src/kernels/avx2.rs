@@ -9,8 +9,9 @@ use std::mem::transmute;
 
 use shardwright_det_pipeline::arithmetic::{Bf16, F16};
 
-use super::Tree;
+use super::lines::{self, Line};
 use super::tree::{self, Format, Vector};
+use super::{Move, Tree};
 
 /// Reduces as many elements as fill vectors, and returns their number.
 ///
@@ -22,9 +23,24 @@ pub unsafe fn reduce(tree: &Tree<'_>) -> usize {
     tree::reduce_floats::<Singles, Doubles, 1>(tree, done)
 }
 
+/// # Safety
+/// As for `lines::whole_lines`, and the processor has AVX2.
+#[target_feature(enable = "avx2")]
+pub unsafe fn move_lines(what: Move, bytes: usize) -> usize {
+    lines::whole_lines::<Singles>(what, bytes)
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct Singles(__m256, __m256);
+
+impl Line for Singles {
+    #[inline(always)]
+    unsafe fn stream(to: *mut u8, line: Self) {
+        _mm256_stream_ps(to.cast(), line.0);
+        _mm256_stream_ps(to.add(32).cast(), line.1);
+    }
+}
 
 #[derive(Clone, Copy)]
 #[repr(C)]

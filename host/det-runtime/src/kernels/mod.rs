@@ -2,6 +2,11 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+#[cfg(target_arch = "x86_64")]
+mod lines;
+mod moves;
 #[cfg(target_arch = "aarch64")]
 mod neon;
 mod portable;
@@ -13,6 +18,8 @@ use std::fmt;
 
 use shardwright_det_pipeline::{DType, Op, Reduction};
 
+pub(crate) use moves::Move;
+
 /// A set of kernels that this processor can run. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Simd(Instructions);
@@ -22,6 +29,8 @@ enum Instructions {
     Portable,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
     #[cfg(target_arch = "aarch64")]
     Neon,
 }
@@ -30,17 +39,33 @@ impl Simd {
     /// Plain Rust, for any processor.
     pub const PORTABLE: Self = Self(Instructions::Portable);
 
-    /// AVX2 with F16C, or NEON, where the processor has it.
+    /// The widest that the processor has: AVX-512, AVX2 with F16C, or NEON.
     pub fn detect() -> Self {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c") {
-            return Self(Instructions::Avx2);
-        }
-        #[cfg(target_arch = "aarch64")]
-        if std::arch::is_aarch64_feature_detected!("neon") {
-            return Self(Instructions::Neon);
-        }
-        Self::PORTABLE
+        Self::available().next().unwrap_or(Self::PORTABLE)
+    }
+
+    /// All that this processor can run, the widest first.
+    fn available() -> impl Iterator<Item = Self> {
+        let sets = [
+            #[cfg(target_arch = "x86_64")]
+            (
+                Instructions::Avx512,
+                is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq"),
+            ),
+            #[cfg(target_arch = "x86_64")]
+            (
+                Instructions::Avx2,
+                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
+            ),
+            #[cfg(target_arch = "aarch64")]
+            (
+                Instructions::Neon,
+                std::arch::is_aarch64_feature_detected!("neon"),
+            ),
+            (Instructions::Portable, true),
+        ];
+        sets.into_iter()
+            .filter_map(|(set, is_there)| is_there.then_some(Self(set)))
     }
 }
 
@@ -50,6 +75,8 @@ impl fmt::Display for Simd {
             Instructions::Portable => "portable",
             #[cfg(target_arch = "x86_64")]
             Instructions::Avx2 => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Instructions::Avx512 => "avx512",
             #[cfg(target_arch = "aarch64")]
             Instructions::Neon => "neon",
         })
@@ -108,6 +135,8 @@ impl Simd {
                 Instructions::Portable => 0,
                 #[cfg(target_arch = "x86_64")]
                 Instructions::Avx2 => avx2::reduce(tree),
+                #[cfg(target_arch = "x86_64")]
+                Instructions::Avx512 => avx512::reduce(tree),
                 #[cfg(target_arch = "aarch64")]
                 Instructions::Neon => neon::reduce(tree),
             };
@@ -117,39 +146,22 @@ impl Simd {
         }
     }
 
-    /// Copies to or from memory that another core has in its cache. There, the string instruction
-    /// behind `memcpy` can take twice as long as plain vector loads and stores.
+    /// Moves bytes to or from memory that another core has in its cache.
     ///
     /// # Safety
-    /// As for `ptr::copy_nonoverlapping`.
+    /// As for `Move::plainly`.
     #[inline]
-    pub(crate) unsafe fn copy(self, to: *mut u8, from: *const u8, bytes: usize) {
+    pub(crate) unsafe fn move_bytes(self, what: Move, bytes: usize) {
         // SAFETY: the caller's promise is passed on, and `detect` found these instructions.
         unsafe {
             let done = match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Instructions::Avx2 if bytes >= 512 => {
-                    // A tree of one operand, which is loaded and stored bit for bit.
-                    let (reduction, sources) = (
-                        Reduction::sum(DType::F32),
-                        &[Source {
-                            start: from,
-                            merges: 0,
-                        }],
-                    );
-                    4 * avx2::reduce(&Tree {
-                        reduction,
-                        source_dtype: DType::F32,
-                        finish: None,
-                        sources,
-                        targets: &[to],
-                        len: bytes / 4,
-                    })
-                }
+                Instructions::Avx2 if bytes >= 512 => avx2::move_lines(what, bytes),
+                #[cfg(target_arch = "x86_64")]
+                Instructions::Avx512 if bytes >= 512 => avx512::move_lines(what, bytes),
                 _ => 0,
             };
-            to.add(done)
-                .copy_from_nonoverlapping(from.add(done), bytes - done);
+            what.skip(done).plainly(bytes - done);
         }
     }
 

@@ -6,7 +6,7 @@ use proptest::test_runner::{Config, RngSeed};
 use shardwright_det_pipeline::schedule::Step;
 use shardwright_det_pipeline::{Access, DType, Form, Job, Op, Reduction, Shape};
 
-use super::{Simd, Source, Tree};
+use super::{Move, Simd, Source, Tree};
 use crate::{Reduce, oracle, with_element};
 
 /// The merges of the canonical tree over `leaves`.
@@ -59,9 +59,30 @@ proptest! {
     #![proptest_config(Config { cases: 1500, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
 
     #[test]
+    fn every_move_touches_its_bytes_and_no_others(kind in 0..3, offset in 0..64usize, len in 0..1500usize) {
+        let pattern = |seed: usize| (0..len + 128).map(|index| ((index + seed) % 251) as u8).collect::<Vec<u8>>();
+        let moved = offset..offset + len;
+        let (mut expected_target, mut expected_slot, source) = (pattern(0), pattern(80), pattern(160));
+        if kind == 2 {
+            expected_target[moved.clone()].copy_from_slice(&expected_slot[1..][..len]);
+            expected_slot[1..][..len].copy_from_slice(&source[..len]);
+        } else {
+            expected_target[moved].copy_from_slice(&source[..len]);
+        }
+        for simd in Simd::available() {
+            let (mut target, mut slots) = (pattern(0), pattern(80));
+            let (to, slot, from) = (target[offset..].as_mut_ptr(), slots[1..].as_mut_ptr(), source.as_ptr());
+            let what = [Move::Copy { to, from }, Move::Stream { to, from }, Move::Refill { to, slot, from }][kind as usize];
+            // SAFETY: three separate vectors, each with more than `len` bytes from its pointer.
+            unsafe { simd.move_bytes(what, len) };
+            prop_assert_eq!((&target, &slots), (&expected_target, &expected_slot), "{}", simd);
+        }
+    }
+
+    #[test]
     fn every_kernel_gives_the_oracles_bits(
         dtype in prop_oneof![4 => select(&DType::ALL[..4]), 1 => select(DType::ALL)], op in select(Op::ALL),
-        wide: bool, leaves in 1..14u64, len in 0..200usize, seed: u32,
+        wide: bool, leaves in 1..14u64, len in 0..300usize, seed: u32,
     ) {
         let how = if wide { Reduce::new(op).accumulate_in_f32() } else { Reduce::new(op) };
         let Ok(reduction) = how.of(dtype) else { return Ok(()) };
@@ -70,7 +91,7 @@ proptest! {
             let expected = oracle::reduce(&leaves, how, 1).unwrap();
             (leaves.iter().map(|leaf| bytemuck::cast_slice(leaf).to_vec()).collect(), bytemuck::cast_slice(&expected).to_vec())
         });
-        for simd in [Simd::detect(), Simd::PORTABLE] {
+        for simd in Simd::available() {
             prop_assert_eq!(&reduce(simd, reduction, dtype, &leaves), &expected, "{}", simd);
             let partial = reduction.partial_dtype();
             let mut widened = vec![vec![0; len * partial.size() as usize]; leaves.len()];

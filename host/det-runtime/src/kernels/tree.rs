@@ -17,6 +17,24 @@ pub const MAX_DEPTH: usize = Operands::MAX_DEPTH;
 /// Below this, setting up vectors costs more than it saves.
 pub const SHORTEST_VECTOR_RUN: usize = 16;
 
+pub const LINE_BYTES: usize = 64;
+/// How far ahead of a loop memory is fetched.
+const PREFETCH_BYTES: usize = 2048;
+
+/// Asks for the cache line that a loop which is now at `here` will soon need. The processor's own
+/// prefetcher stops at every page, and does not follow lines that lie in another core's cache.
+#[inline(always)]
+pub fn prefetch_ahead(here: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch is only a hint, and may name any address.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(here.wrapping_add(PREFETCH_BYTES).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (here, PREFETCH_BYTES);
+}
+
 /// Values being reduced.
 ///
 /// Its methods and those of [`Format`] are unsafe because they need the processor's support, and
@@ -114,10 +132,12 @@ pub unsafe fn reduce<
         // value that is popped was pushed. All loads of a block come before its stores, which
         // lets a target be a source.
         unsafe {
-            let mut top = load::<V, In, BLOCK>(sources[0].start, from);
+            // What follows a short source may be in use on another core.
+            let prefetches = len * size_of::<In>() > 8 * PREFETCH_BYTES;
+            let mut top = load::<V, In, BLOCK>(sources[0].start, from, prefetches);
             let mut depth = 0;
             for source in &sources[1..] {
-                let next = load::<V, In, BLOCK>(source.start, from);
+                let next = load::<V, In, BLOCK>(source.start, from, prefetches);
                 if source.merges == 0 {
                     stack[depth].write(top);
                     (top, depth) = (next, depth + 1);
@@ -161,10 +181,16 @@ pub unsafe fn reduce<
 unsafe fn load<V: Vector, In: Format<V>, const BLOCK: usize>(
     start: *const u8,
     from: usize,
+    prefetches: bool,
 ) -> [V; BLOCK] {
     // SAFETY: the caller has checked that the block is within the source.
     unsafe {
         let first = start.cast::<In>().add(from);
+        for line in 0..BLOCK * V::LANES * size_of::<In>() / LINE_BYTES {
+            if prefetches {
+                prefetch_ahead(first.cast::<u8>().add(line * LINE_BYTES));
+            }
+        }
         let mut block = [In::load(first); BLOCK];
         for i in 1..BLOCK {
             block[i] = In::load(first.add(i * V::LANES));

@@ -16,6 +16,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
 
 use super::wait::{Doorbell, current_processor, spin_until};
 use super::{Block, CachePadded};
+use crate::kernels::Move;
 use crate::{Error, Simd};
 
 /// The most bytes that a rank can post with its arrival.
@@ -219,11 +220,8 @@ impl Barrier {
             // SAFETY: this member has passed a barrier since anyone read the slot, and nobody reads
             // it before the store below. `payload` checks the length.
             unsafe {
-                simd.copy(
-                    Self::payload(slot, bytes.len()),
-                    bytes.as_ptr(),
-                    bytes.len(),
-                );
+                let (to, from) = (Self::payload(slot, bytes.len()), bytes.as_ptr());
+                simd.move_bytes(Move::Copy { to, from }, bytes.len());
                 slot.call.get().write(call);
             }
         }

@@ -28,6 +28,8 @@ struct Slot {
 /// All zeros is an empty one.
 #[repr(C)]
 pub struct Inbox {
+    /// In the first rank's inbox, the cache sizes that the whole machine goes by.
+    pub(super) caches: AtomicU64,
     pub doorbell: Doorbell,
     tickets: AtomicU64,
     states: [AtomicU64; SLOTS],

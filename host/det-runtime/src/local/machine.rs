@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use super::inbox::Inbox;
 #[cfg(target_os = "linux")]
 use super::shm::Segments;
-use super::{Block, Registered, SharedState, Span, SubgroupRegistry};
+use super::{Block, Caches, Registered, SharedState, Span, SubgroupRegistry};
 use crate::{Element, Error, lock};
 
 /// Each barrier reads a flag of every rank, so there is a limit.
@@ -95,6 +95,8 @@ impl Machine {
         };
         // A job that has too little memory should fail now, and not in its first large call.
         machine.return_scratch(machine.take_scratch()?);
+        // The system is asked now, so that no call allocates.
+        machine.caches();
         Ok(machine)
     }
 
@@ -109,6 +111,10 @@ impl Machine {
             unsafe { Self::new(memory, inboxes.clone(), ranks, me, scratch_bytes) }
         };
         (0..ranks).map(view).collect()
+    }
+
+    pub fn caches(&self) -> Caches {
+        Caches::agreed_through(&self.inbox(0).caches)
     }
 
     /// Where threads find each other's subgroups; `None` among processes.

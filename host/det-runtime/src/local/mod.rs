@@ -5,6 +5,7 @@
 
 mod barrier;
 mod block;
+mod caches;
 mod fork;
 mod inbox;
 mod machine;
@@ -16,6 +17,7 @@ mod wait;
 
 pub use barrier::{Barrier, MAX_POSTED_BYTES, SharedState};
 pub use block::{Block, Span, zeroed};
+pub use caches::Caches;
 pub use fork::Owner;
 pub use inbox::PACKET_BYTES;
 pub use machine::{Area, Location, Machine, Window};

@@ -15,6 +15,24 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use crate::local::{Block, Span};
 
+/// MPI sends this much over TCP without first asking whether the receiver is ready.
+const EAGER_BYTES: usize = 63 << 10;
+/// Beside a longer message, that round trip no longer counts.
+const MOST_FRAGMENTED_BYTES: usize = 1 << 20;
+
+/// The parts in which a message of a collective travels.
+pub fn fragments(message: Span) -> impl Iterator<Item = Span> {
+    let len = message.len();
+    let step = if len <= MOST_FRAGMENTED_BYTES {
+        EAGER_BYTES
+    } else {
+        len
+    };
+    (0..len)
+        .step_by(step)
+        .map(move |start| message.slice(start as u64..len.min(start + step) as u64))
+}
+
 /// One end of a message, with the rank at the other end.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum End {

@@ -1,86 +1,26 @@
-//! The first barrier of a collective call, at which all ranks learn whether they mean the same one.
+//! The start of a collective call, at which all ranks learn whether they mean the same one.
 //!
-//! Only a successful agreement gives an [`Agreed`], and only that can read what the others posted,
-//! pass a further barrier or move data. So no path, however fast, can skip the comparison.
+//! The ranks of a server compare their calls at a barrier. Between servers, the first rank of each
+//! then swaps its verdict by recursive doubling, and tells the others at a second barrier. Those
+//! messages are the same whatever the call, so they pair up even when calls differ. A small
+//! all-reduce puts its data in them, and needs no others.
+//!
+//! Only a [`Negotiation`] that is still unanimous, or an [`Agreed`], can read what the others posted,
+//! and only the latter can pass a further barrier or move data. So no path can skip the comparison.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use serde::{Deserialize, Serialize};
-
 use super::exchange::{Direction, Exchange};
+use super::relay::Relay;
+use super::verdict::{Routes, VERDICT_BYTES, Verdict};
 use super::watch::{Goal, Watch};
-use super::{Call, Group, RankCall};
+use super::{Call, Group};
 use crate::local::Barrier;
 use crate::network::Buffer;
 use crate::options::NAP;
 use crate::{Error, Simd};
-
-/// Room for an encoded verdict.
-const VERDICT_BYTES: usize = 160;
-
-/// The least and the greatest call among some ranks. All ranks end with the same verdict, so all
-/// fail or none does.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-struct Verdict {
-    least: RankCall,
-    greatest: RankCall,
-    /// One rank's call with its route, unless the ranks differ in those.
-    common: Option<[u64; 4]>,
-}
-
-impl Verdict {
-    fn of(call: Call, rank: u32) -> Self {
-        let side = RankCall {
-            call: call.identity(),
-            rank,
-        };
-        Self {
-            least: side,
-            greatest: side,
-            common: Some(call.0),
-        }
-    }
-
-    fn merge(self, other: Self) -> Self {
-        // Among equal calls the lowest rank is named.
-        let by_call = |side: &RankCall| (side.call, std::cmp::Reverse(side.rank));
-        Self {
-            least: self.least.min(other.least),
-            greatest: std::cmp::max_by_key(self.greatest, other.greatest, by_call),
-            common: self.common.filter(|_| self.common == other.common),
-        }
-    }
-
-    fn conclude(self) -> Result<Routes, Error> {
-        let Self {
-            least,
-            greatest,
-            common,
-        } = self;
-        if least.call == Call::REFUSED {
-            Err(Error::Refused { rank: least.rank })
-        } else if least.call == greatest.call {
-            Ok(if common.is_some() {
-                Routes::Same
-            } else {
-                Routes::Mixed
-            })
-        } else if least.rank < greatest.rank {
-            Err(least.mismatch(greatest))
-        } else {
-            Err(greatest.mismatch(least))
-        }
-    }
-}
-
-/// Whether ranks that agree on a call also pass their buffers alike.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Routes {
-    Same,
-    Mixed,
-}
 
 /// The part of a communicator that only one call at a time may use.
 pub struct Endpoint {
@@ -88,8 +28,7 @@ pub struct Endpoint {
     barrier: Barrier,
     simd: Simd,
     exchange: Exchange,
-    /// Buffers for verdicts, kept so that a call allocates nothing.
-    spare: Vec<Vec<u8>>,
+    relay: Relay,
     /// How many subgroups there have been of each list of ranks, by its hash.
     pub(super) subgroups: HashMap<u64, u64>,
 }
@@ -106,9 +45,9 @@ impl Endpoint {
         Self {
             barrier: Barrier::new(group.state.clone(), group.roster.own_index()),
             simd: group.options().simd,
+            relay: Relay::new(&group.roster),
             group,
             exchange,
-            spare: Vec::new(),
             subgroups: HashMap::new(),
         }
     }
@@ -116,20 +55,40 @@ impl Endpoint {
     /// Meets all ranks of the group, and shows those that share our memory a `payload`.
     #[inline(always)]
     pub fn agree(&mut self, call: Call, payload: &[u8]) -> Result<Agreed<'_>, Error> {
-        let collectives = &self.group.collectives;
-        collectives.store(collectives.load(Relaxed) + 1, Relaxed);
-        self.pass_barrier(Some((call.0, payload)))?;
+        if !self.group.roster.is_all_local() {
+            return self.negotiate(call, payload)?.close(payload);
+        }
+        self.arrive_with(call, payload)?;
         let me = self.group.roster.own_index();
         let agrees = |member| member == me || call.is(self.barrier.posted_call(member));
-        let routes = if self.group.roster.is_all_local() && self.barrier.members().all(agrees) {
+        let routes = if self.barrier.members().all(agrees) {
             Routes::Same
         } else {
-            self.compare(call)?
+            self.local_verdict(call).conclude()?
         };
         Ok(Agreed {
             endpoint: self,
             routes,
         })
+    }
+
+    /// Starts to agree with a group that spans servers: meets the ranks of this one, and shows them a `payload`.
+    #[inline(never)]
+    pub fn negotiate(&mut self, call: Call, payload: &[u8]) -> Result<Negotiation<'_>, Error> {
+        self.arrive_with(call, payload)?;
+        Ok(Negotiation {
+            verdict: self.local_verdict(call),
+            endpoint: self,
+            call,
+            round: 0,
+        })
+    }
+
+    #[inline(always)]
+    fn arrive_with(&mut self, call: Call, payload: &[u8]) -> Result<(), Error> {
+        let collectives = &self.group.collectives;
+        collectives.store(collectives.load(Relaxed) + 1, Relaxed);
+        self.pass_barrier(Some((call.0, payload)))
     }
 
     /// Takes part in a call that this rank cannot make, so that the others neither wait for it nor
@@ -174,47 +133,76 @@ impl Endpoint {
     }
 
     #[inline(never)]
-    fn compare(&mut self, call: Call) -> Result<Routes, Error> {
+    fn local_verdict(&self, call: Call) -> Verdict {
         let roster = &self.group.roster;
         let posted = self.barrier.members().zip(roster.local.clone());
         let posted =
             posted.map(|(member, rank)| Verdict::of(Call(self.barrier.posted_call(member)), rank));
-        let verdict = posted.fold(Verdict::of(call, roster.rank), Verdict::merge);
-        if roster.is_all_local() {
-            return verdict.conclude();
-        }
-        self.swap_verdicts(verdict)?.conclude()
+        posted.fold(Verdict::of(call, roster.rank), Verdict::merge)
+    }
+}
+
+/// An agreement between servers that is under way. It must be closed, since the others wait for that.
+#[must_use]
+pub struct Negotiation<'e> {
+    endpoint: &'e mut Endpoint,
+    call: Call,
+    /// Of all ranks that this one has heard of so far.
+    verdict: Verdict,
+    round: usize,
+}
+
+impl<'e> Negotiation<'e> {
+    /// Whether all ranks heard of so far are in our call, by our route.
+    pub fn is_unanimous(&self) -> bool {
+        self.verdict.is_unanimous()
     }
 
-    /// Swaps our server's verdict with every other server, and merges them.
-    fn swap_verdicts(&mut self, own: Verdict) -> Result<Verdict, Error> {
-        let roster = &self.group.roster;
-        let shape = roster.shape();
-        let device = roster.rank - roster.local.start;
-        let servers = (0..shape.servers()).map(|server| shape.ranks_of(server));
-        for there in servers.filter(|there| *there != roster.local) {
-            let informant = there.start + device % there.len() as u32;
-            let audience = there.skip(device as usize).step_by(roster.local.len());
-            let sends = audience.map(|peer| (Direction::Send, peer));
-            for (direction, peer) in [(Direction::Receive, informant)].into_iter().chain(sends) {
-                let mut bytes = self.spare.pop().unwrap_or_else(|| vec![0; VERDICT_BYTES]);
-                if direction == Direction::Send {
-                    postcard::to_slice(&own, &mut bytes).expect("room for a verdict");
-                }
-                self.exchange
-                    .post(&self.group, direction, peer, bytes.into())?;
-            }
+    /// What a member of the shared state posted. It panics unless the negotiation is unanimous.
+    pub fn posted_bytes(&self, member: usize, len: usize) -> &[u8] {
+        assert!(self.is_unanimous());
+        self.endpoint.barrier.posted_bytes(member, len)
+    }
+
+    /// Runs this rank's next round of the doubling schedule, with whatever `pack` appends to our verdict. If the negotiation is still
+    /// unanimous, it returns what the partner packed, followed by arbitrary bytes.
+    pub fn swap(&mut self, pack: impl FnOnce(&mut Vec<u8>)) -> Result<Option<&[u8]>, Error> {
+        let Endpoint {
+            group,
+            exchange,
+            relay,
+            ..
+        } = &mut *self.endpoint;
+        let cargo = relay.swap(group, exchange, self.round, &mut self.verdict, pack)?;
+        self.round += 1;
+        Ok(self.verdict.is_unanimous().then_some(cargo))
+    }
+
+    /// Runs the remaining rounds, and meets this server's ranks again to show them another `payload`.
+    pub fn close(mut self, payload: &[u8]) -> Result<Agreed<'e>, Error> {
+        while self.round < self.endpoint.relay.round_count() {
+            self.swap(|_| ())?;
         }
-        self.exchange.wait(&self.group)?;
-        let mut merged = own;
-        for message in self.exchange.messages.drain(..) {
-            let bytes = message.request.into_bytes().expect("a complete message");
-            if message.direction == Direction::Receive {
-                merged = merged.merge(postcard::from_bytes(&bytes).expect("a verdict"));
-            }
-            self.spare.push(bytes);
+        let Self {
+            endpoint,
+            call,
+            verdict,
+            ..
+        } = self;
+        // Only the first rank has heard of all. By a refusal it says that its verdict follows.
+        let signal = if verdict.is_unanimous() {
+            call
+        } else {
+            Call::REFUSED
+        };
+        endpoint.pass_barrier(Some((signal.0, payload)))?;
+        let mut routes = Routes::Same;
+        if Call::REFUSED.is(endpoint.barrier.posted_call(0)) {
+            endpoint.pass_barrier(Some((call.0, &verdict.encode())))?;
+            routes = Verdict::decode(endpoint.barrier.posted_bytes(0, VERDICT_BYTES)).conclude()?;
+            endpoint.pass_barrier(Some((call.0, payload)))?;
         }
-        Ok(merged)
+        Ok(Agreed { endpoint, routes })
     }
 }
 
@@ -240,18 +228,12 @@ impl Agreed<'_> {
         self.endpoint.pass_barrier(None)
     }
 
-    pub fn send(&mut self, to: u32, buffer: Buffer) -> Result<(), Error> {
+    /// Starts a message to or from a rank of another server.
+    pub fn post(&mut self, direction: Direction, peer: u32, buffer: Buffer) -> Result<(), Error> {
         let Endpoint {
             exchange, group, ..
         } = &mut *self.endpoint;
-        exchange.post(group, Direction::Send, to, buffer)
-    }
-
-    pub fn receive(&mut self, from: u32, buffer: Buffer) -> Result<(), Error> {
-        let Endpoint {
-            exchange, group, ..
-        } = &mut *self.endpoint;
-        exchange.post(group, Direction::Receive, from, buffer)
+        exchange.post(group, direction, peer, buffer)
     }
 
     /// Waits for all that was sent and received since the last time.

@@ -6,6 +6,9 @@ use super::Group;
 use super::watch::{Goal, Watch, pause_polling};
 use crate::Error;
 use crate::network::{Buffer, End, Request};
+use crate::options::NAP;
+
+const POLLS_PER_YIELD: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -56,13 +59,18 @@ impl Exchange {
 
     /// Waits until all messages are complete.
     pub fn wait(&mut self, group: &Arc<Group>) -> Result<(), Error> {
-        let mut watch = None;
+        let (mut watch, mut polls) = (None, 0u64);
         for Message { peer, request, .. } in &mut self.messages {
             let failed = |cause| group.fail_in_network(group.roster.world_rank(*peer), &cause);
             while !request.is_complete().map_err(failed)? {
                 let watch = watch.get_or_insert_with(|| Watch::new(group));
                 watch.check(Goal::Collective, [*peer].into_iter())?;
-                pause_polling(watch.waited());
+                polls += 1;
+                // MPI may yield in every poll. Another yield after each would halve how often we look.
+                let waited = watch.waited();
+                if polls % POLLS_PER_YIELD == 0 || waited >= NAP {
+                    pause_polling(waited);
+                }
             }
         }
         Ok(())

@@ -63,6 +63,34 @@ fn the_suite_with_ranks_dealt_to_hosts_in_turn() {
 }
 
 #[test]
+fn the_suite_where_servers_fold_and_halve() {
+    passes(&[0, 1, 1, 2, 3, 3, 4, 5], suite::run);
+}
+
+#[test]
+fn a_call_that_differs_on_any_one_rank_fails_on_all_and_changes_nothing() {
+    passes(&[0, 1, 1, 2, 3, 3, 4], |world| {
+        for odd in 0..world.ranks() {
+            // The odd call is small, or too large to travel with the agreement.
+            for len in [6, 60_000] {
+                let mut buffer = vec![1u32; if world.rank() == odd { len } else { 5 }];
+                let error = world.all_reduce(&mut buffer, Op::Sum).unwrap_err();
+                assert!(
+                    error
+                        .to_string()
+                        .contains(&format!("rank {odd} called all-reduce of {len} ")),
+                    "{error}"
+                );
+                assert!(buffer.iter().all(|&element| element == 1));
+            }
+            let mut sum = [1u32];
+            world.all_reduce(&mut sum, Op::Sum).unwrap();
+            assert_eq!(sum, [7]);
+        }
+    });
+}
+
+#[test]
 fn every_pair_of_different_calls_is_refused_on_both_sides() {
     passes(&[0, 1], suite::pairs::all_pairs);
 }
@@ -115,8 +143,9 @@ fn at_every_step(
             let mut world = world?;
             some_calls(&mut world)?;
             // A late mishap may spare a rank, but not for long.
-            let barriers = if is_fatal { usize::MAX } else { 0 };
-            (0..barriers).try_for_each(|_| world.barrier())
+            // In a large call, every rank uses the network.
+            let calls = if is_fatal { usize::MAX } else { 0 };
+            (0..calls).try_for_each(|_| world.all_reduce(&mut vec![0u32; 9000], Op::Sum))
         });
         (hub.steps(), outcomes)
     };
