@@ -127,9 +127,10 @@ impl Communicator {
     }
 
     /// Whether all ranks give the same `value`.
-    fn all_equal(&self, py: Python<'_>, value: u64) -> PyResult<bool> {
+    #[pyo3(signature = (value, limit = None))]
+    fn all_equal(&self, py: Python<'_>, value: u64, limit: Option<Duration>) -> PyResult<bool> {
         let mut extremes = [value, !value];
-        wait(py, None, || {
+        wait(py, limit, || {
             self.with(|inner| inner.all_reduce(&mut extremes, Op::Max))
         })?;
         Ok(extremes[0] == !extremes[1])

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwright import _native
-from shardwright.torch._group import Group
+from shardwright.torch._group import Group, is_mismatch, shortcuts
 from shardwright.torch._kernels import NAMES, NARROW
 from shardwright.torch._program import Job
 from shardwright.torch._schedule import run
@@ -37,10 +37,23 @@ def all_reduce(
         TypeError: The type has no such reduction.
         RuntimeError: The ranks made different calls, which changes no tensor, or a rank is gone.
     """
-    ranks = Group.of(group)
+    shortcut = shortcuts.get(id(dist.group.WORLD if group is None else group))
+    try:
+        if shortcut is None or not shortcut(tensor, op, accumulate):
+            _all_reduce(Group.of(group), tensor, op, accumulate)
+    except RuntimeError as error:
+        ranks = Group.of(group)
+        if ranks.shares_memory and tensor.is_cpu and is_mismatch(error):
+            raise ranks.disagreement(_job("all_reduce", tensor, op, accumulate), tensor.dtype) from None
+        raise
+
+
+def _all_reduce(ranks: Group, tensor: Tensor, op: Any, accumulate: torch.dtype | None) -> None:
     with ranks.checking("all_reduce"):
         job = _job("all_reduce", tensor, op, accumulate)
-    ranks.agree(job, tensor.dtype)
+    # The runtime compares calls as it moves the data.
+    if not (ranks.shares_memory and tensor.is_cpu):
+        ranks.agree(job, tensor.dtype)
     with writable(tensor) as buffer:
         run(ranks, job, buffer, agreed=True)
 

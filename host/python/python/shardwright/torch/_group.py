@@ -10,7 +10,7 @@ import secrets
 import socket
 import time
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -44,6 +44,7 @@ class _Memory:
     size: int = 1
     reaches_hosts: bool = False
     is_ours: bool = False
+    shares_memory: bool = False
     servers: tuple[int, ...] | None = None
     shared: _native.Communicator | None = None
     """Compares calls in microseconds, where all ranks are on one machine. Gloo takes hundreds."""
@@ -51,13 +52,25 @@ class _Memory:
 
 
 _memories: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Memory]" = weakref.WeakKeyDictionary()
+shortcuts: dict[int, Callable[[Tensor, Any, torch.dtype | None], bool]] = {}
+"""By the `id` of a process group, an all-reduce that costs one step of Python, and says whether it took the call."""
 
 
 def _remember(group: Any) -> _Memory:
     reaches_hosts = CPU in group._device_types
     is_ours = reaches_hosts and hasattr(group._get_backend(CPU), "run_job")
+    shortcut = group._get_backend(CPU).shortcut if is_ours else None
+    if shortcut is not None:
+        shortcuts[id(group)] = shortcut
+        weakref.finalize(group, shortcuts.pop, id(group), None)
     servers = (1,) if group.size() == 1 else None
-    return _memories.setdefault(group, _Memory(group.rank(), group.size(), reaches_hosts, is_ours, servers))
+    memory = _Memory(group.rank(), group.size(), reaches_hosts, is_ours, shortcut is not None, servers)
+    return _memories.setdefault(group, memory)
+
+
+def is_mismatch(error: RuntimeError) -> bool:
+    """Whether the runtime refused a call because the ranks' calls differ. They all get that error, and can go on."""
+    return str(error).startswith("ranks disagree")
 
 
 class Group:
@@ -73,6 +86,8 @@ class Group:
         """Whether it can move CPU tensors."""
         self.is_ours = self._memory.is_ours
         """Whether the shardwright back end is what moves them."""
+        self.shares_memory = self._memory.shares_memory
+        """Whether it does so within one machine."""
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> "Group":
@@ -103,17 +118,28 @@ class Group:
         """
         if self.size == 1 or not self.reaches_hosts:
             return
-        described, value = _describe(call)
+        if not self._all_equal(_describe(call)[1]):
+            raise self.disagreement(*call)
+
+    def _all_equal(self, value: int) -> bool:
+        if self.shares_memory:
+            try:
+                return bool(self.host_backend.all_equal(value))
+            except RuntimeError as error:
+                if not is_mismatch(error):
+                    raise
+                return False
         if self._memory.shared is None:
-            is_agreed = len(set(self._swap([value]).view(-1).tolist())) == 1
-        else:
-            is_agreed = self._memory.shared.all_equal(value)
-        if is_agreed:
-            return
+            return len(set(self._swap([value]).view(-1).tolist())) == 1
+        return self._memory.shared.all_equal(value)
+
+    def disagreement(self, *call: Hashable) -> RuntimeError:
+        """The error that names two different calls. All ranks ask for it, once they know that there are such."""
+        described, _ = _describe(call)
         text = described.encode()[:_DESCRIPTION_BYTES].ljust(_DESCRIPTION_BYTES)
         calls = [bytes(row).decode(errors="replace").strip() for row in self._swap(list(text)).tolist()]
         other = next((rank for rank, theirs in enumerate(calls) if theirs != calls[0]), self.size - 1)
-        raise RuntimeError(
+        return RuntimeError(
             f"ranks disagree: rank {self.global_rank(0)} called {calls[0]}, "
             f"and rank {self.global_rank(other)} called {calls[other]}"
         )
@@ -139,7 +165,7 @@ class Group:
             machines = [torch.empty_like(own) for _ in range(self.size)]
             self.wait(dist.all_gather(machines, own, group=self.process_group, async_op=True), device)
             self._memory.servers = runs(torch.cat(machines).tolist())
-            if device == CPU and len(self._memory.servers) == 1:
+            if device == CPU and len(self._memory.servers) == 1 and not self.shares_memory:
                 self._share_memory()
         return self._memory.servers
 

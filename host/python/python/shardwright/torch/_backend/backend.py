@@ -14,7 +14,8 @@ from torch import Tensor
 
 from shardwright.torch._backend import NAME
 from shardwright.torch._backend.calls import Calls, check, only
-from shardwright.torch._backend.transports import Transport, connect
+from shardwright.torch._backend.shortcut import all_reduce_shortcut
+from shardwright.torch._backend.transports import OneMachine, Transport, connect
 from shardwright.torch._backend.work import Work, Worker
 from shardwright.torch._group import TAG
 from shardwright.torch._memory import CPU
@@ -50,6 +51,9 @@ class Backend(dist.BackendBase):
         self._sequence_number = 0
         self._pid = os.getpid()
         self._close = weakref.finalize(self, _close, self._pid, self._transport, self._worker)
+        self.shortcut = None
+        if isinstance(self._transport, OneMachine):
+            self.shortcut = all_reduce_shortcut(self._transport.collectives, self._calls, self._worker)
 
     def _start(self, options: Any, outputs: Tensors, call: Callable[..., None], *arguments: Any) -> Any:
         self._sequence_number += 1
@@ -73,6 +77,17 @@ class Backend(dist.BackendBase):
     def run_job(self, job: Job, output: Tensor, input: Tensor | None) -> None:
         """Runs one of `shardwright.torch`'s own collectives."""
         self._start(_WAITED_FOR, [], self._calls.run, job, output, input).wait()
+
+    def all_equal(self, value: int) -> bool:
+        """Whether all ranks of one machine give the same value."""
+        transport, answers = self._transport, []
+        assert isinstance(transport, OneMachine)
+
+        def compare() -> None:
+            answers.append(transport.collectives.all_equal(value, self._calls.limit))
+
+        self._start(_WAITED_FOR, [], compare).wait()
+        return answers[0]
 
     def allreduce(self, tensors: Tensors, options: Any) -> Any:
         return self._start(options, tensors, self._all_reduce, tensors, options.reduceOp)

@@ -75,7 +75,7 @@ class OneMachine:
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
         self.rank = rank
         self.size = size
-        self._collectives = _native.Communicator(dist.PrefixStore("collectives", store), rank, size, timeout)
+        self.collectives = _native.Communicator(dist.PrefixStore("collectives", store), rank, size, timeout)
         # A send must not wait for the collective that another thread is in.
         self._messages = _native.Communicator(
             dist.PrefixStore("messages", store), rank, size, timeout, SMALL_SCRATCH_BYTES
@@ -83,10 +83,10 @@ class OneMachine:
         self._threads = Threads()
 
     def run(self, job: Job, output: Tensor, input: Tensor | None = None, limit: timedelta | None = None) -> None:
-        self._collectives.run(_call(job), _memory(output), None if input is None else _memory(input), limit)
+        self.collectives.run(_call(job), _memory(output), None if input is None else _memory(input), limit)
 
     def refuse(self, why: str) -> None:
-        self._collectives.refuse()
+        self.collectives.refuse()
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Outcome:
         return Message(self._messages.send(_memory(readable(tensor)), peer, tag), self._threads)
@@ -97,11 +97,11 @@ class OneMachine:
         return Message(self._messages.receive(_memory(buffer), peer, tag), self._threads, deliver)
 
     def abort(self) -> None:
-        self._collectives.abort()
+        self.collectives.abort()
         self._messages.abort()
 
     def close(self) -> None:
-        self._collectives.close()
+        self.collectives.close()
         self._messages.close()
         self._threads.join()
 
