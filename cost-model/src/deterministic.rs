@@ -117,15 +117,23 @@ impl Determinism {
         let servers = route.size.div_ceil(route.per_server);
         let (of_rank, of_server) = self.partial_sums(servers, route.per_server, micro_batches);
         let (mut price, gathers) = (Price::default(), f64::from(to_all));
+        // Over other numbers of servers halving sends more, so buffers as large as gradients go directly.
+        let halves = to_all && servers >= 4 && servers.is_power_of_two();
         for hop in route.hops() {
-            // Ranks exchange directly, one round for each other server. An executor queues all
-            // exchanges on one stream, so the levels take turns, where a vendor's run side by side.
+            // The direct exchange has a round for each other server, and halving one for each doubling
+            // of them. An executor queues all exchanges on one stream, so the levels take turns.
             let inside = hop.outer <= route.per_server;
             let peers =
                 f64::from(hop.outer - hop.inner) / f64::from(hop.inner.min(route.per_server));
-            let (share, rounds, sums) = match inside {
-                true => (peers / f64::from(hop.outer), f64::from(servers), of_rank),
-                false => (peers / f64::from(route.size), peers, of_server),
+            let (share, sums) = match inside {
+                true => (peers / f64::from(hop.outer), of_rank),
+                false => (peers / f64::from(route.size), of_server),
+            };
+            let rounds = match (inside, halves) {
+                (true, true) => 1.0,
+                (true, false) => f64::from(servers),
+                (false, true) => f64::from(hop.outer.ilog2() - hop.inner.ilog2()),
+                (false, false) => peers,
             };
             price.latency += (1.0 + gathers) * rounds * hop.link.latency;
             price.per_byte += (sums + gathers) * share * hop.link.per_byte;
