@@ -36,11 +36,6 @@ def median_seconds(size: int, all_reduce: AllReduce = dist.all_reduce) -> float:
     return statistics.median(_batch(all_reduce, buffer, calls) for _ in range(BATCHES))
 
 
-def seconds(ranks: int, sizes: list[int]) -> list[float]:
-    """Timed as `shardwright bench` times ours."""
-    return list(on_ranks(ranks, lambda _: [median_seconds(size) for size in sizes]))
-
-
 def sum_leaves(ranks: int, leaves: Any) -> Any:
     """The usual way: each rank adds its own leaves from left to right, and Gloo adds the ranks."""
 

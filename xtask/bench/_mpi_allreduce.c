@@ -1,7 +1,8 @@
 /* Times MPI_Allreduce as `shardwright bench` times ours: the median over batches of the slowest
  * rank's mean time for a call.
  *
- * usage: PROGRAM in-place|out-of-place BYTES...    prints "BYTES SECONDS" for each size
+ * usage: PROGRAM in-place|out-of-place ROTATE BYTES...  prints "BYTES SECONDS" for each size, taking
+ *            turns among as many buffers as make up ROTATE bytes
  *        PROGRAM sum LEAVES_FILE LEAVES RESULT_FILE  adds f32 leaves, dealt evenly to the ranks */
 #include <mpi.h>
 #include <stdio.h>
@@ -11,11 +12,20 @@
 enum { BATCHES = 15 };
 static const double BATCH_SECONDS = 0.01, WARM_UP_SECONDS = 0.15;
 
-static double batch(const void *input, float *output, int count, int calls) {
+struct buffers {
+    float *inputs, *outputs; /* There are no inputs in place. */
+    size_t count, stride, turns, turn;
+};
+
+static double batch(struct buffers *all, int calls) {
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
-    for (int call = 0; call < calls; call++)
-        MPI_Allreduce(input, output, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    for (int call = 0; call < calls; call++) {
+        all->turn = all->turn + 1 < all->turns ? all->turn + 1 : 0;
+        size_t at = all->turn * all->stride;
+        const void *input = all->inputs ? all->inputs + at : MPI_IN_PLACE;
+        MPI_Allreduce(input, all->outputs + at, all->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    }
     double seconds = (MPI_Wtime() - start) / calls;
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
     return seconds;
@@ -25,21 +35,27 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-static double median_seconds(int in_place, int count) {
-    float *input = malloc(sizeof(float) * count), *output = malloc(sizeof(float) * count);
-    for (int i = 0; i < count; i++) input[i] = output[i] = 1.0f + i % 7;
-    const void *source = in_place ? MPI_IN_PLACE : input;
+/* Each buffer starts a cache line, as ours do. */
+static float *filled(size_t count) {
+    float *values = aligned_alloc(64, sizeof(float) * count);
+    for (size_t i = 0; i < count; i++) values[i] = 1.0f + i % 7;
+    return values;
+}
+
+static double median_seconds(int in_place, size_t count, size_t rotate) {
+    size_t stride = (count + 15) / 16 * 16, turns = rotate > stride ? (rotate + stride - 1) / stride : 1;
+    struct buffers all = {in_place ? NULL : filled(stride * turns), filled(stride * turns), count, stride, turns, 0};
     int calls = 1;
     for (double warm = 0; warm < WARM_UP_SECONDS;) {
-        double seconds = batch(source, output, count, calls), fitting = BATCH_SECONDS / seconds;
+        double seconds = batch(&all, calls), fitting = BATCH_SECONDS / seconds;
         warm += seconds * calls;
         calls = fitting < 1 ? 1 : fitting > 4.0 * calls ? 4 * calls : fitting;
     }
     double times[BATCHES];
-    for (int i = 0; i < BATCHES; i++) times[i] = batch(source, output, count, calls);
+    for (int i = 0; i < BATCHES; i++) times[i] = batch(&all, calls);
     qsort(times, BATCHES, sizeof(double), ascending);
-    free(input);
-    free(output);
+    free(all.inputs);
+    free(all.outputs);
     return times[BATCHES / 2];
 }
 
@@ -71,8 +87,9 @@ int main(int argc, char **argv) {
     if (argc == 5 && !strcmp(argv[1], "sum")) {
         sum(argv[2], atoi(argv[3]), argv[4], rank, ranks);
     } else {
-        for (int i = 2; i < argc; i++) {
-            double seconds = median_seconds(!strcmp(argv[1], "in-place"), atol(argv[i]) / sizeof(float));
+        for (int i = 3; i < argc; i++) {
+            size_t count = atol(argv[i]) / sizeof(float), rotate = atol(argv[2]) / sizeof(float);
+            double seconds = median_seconds(!strcmp(argv[1], "in-place"), count, rotate);
             if (rank == 0) printf("%s %.9g\n", argv[i], seconds);
         }
     }

@@ -1,135 +1,83 @@
-"""Our all-reduce beside Open MPI's and Gloo's: speed, and how many elements a change of ranks changes."""
+"""Our all-reduce beside MPI's and Gloo's on one machine: speed, and how many elements a change of ranks changes."""
 
 import itertools
-import json
 import os
-import statistics
-import subprocess
 import tempfile
-import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import _gloo
+import _mpi
 import matplotlib.pyplot as plt
 import numpy as np
+from _timing import SIZES, best_of, duration, in_turn, our_bench, our_seconds, output, print_table, processor
 from safetensors.numpy import load_file, save_file
 
-SIZES = {"8 B": 8, "4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
-ROUNDS = 5
 LEAVES = 24
 PLOT = Path("target/bench/collectives.png")
 SHARDWRIGHT = os.environ["SHARDWRIGHT"]
 OURS = {
-    "ordinary": ["--backend", "shm"],
-    "registered": ["--backend", "shm", "--buffers", "registered"],
-    "threads": ["--backend", "threads"],
+    "Ordinary buffers": ["--backend", "shm"],
+    "Registered": ["--backend", "shm", "--buffers", "registered"],
+    "Threads": ["--backend", "threads"],
 }
-BOUND = ["--bind-to", "hwthread:overload-allowed"]
-SEGMENTED_RING = ["--mca", "coll_tuned_use_dynamic_rules", "1", "--mca", "coll_tuned_allreduce_algorithm", "5"]
+# Each run of a contender times these sizes on one buffer, and then one size on many buffers in turn.
+RUNS = [(0, list(SIZES.values())), (256 << 20, [1 << 20])]
+LABELS = [*SIZES, "1 MiB, cold"]
 
-# Seconds for each size, by contender.
+# Seconds for each label, by contender.
 Times = dict[str, list[float]]
 
 
-def output(command: list[str], **variables: str) -> list[str]:
-    done = subprocess.run(command, env=os.environ | variables, check=True, stdout=subprocess.PIPE, text=True)
-    return done.stdout.splitlines()
+def time_ours(flags: list[str]) -> list[float]:
+    runs = [output(our_bench(sizes, *flags, "--rotate", str(rotate))) for rotate, sizes in RUNS]
+    return our_seconds(sum(runs, []))
 
 
-def mpirun(ranks: int, arguments: list[str]) -> list[str]:
-    local = "--oversubscribe --mca pml ob1 --mca btl self,vader --mca oob_tcp_if_include lo".split()
-    as_root = ["--allow-run-as-root"] if os.geteuid() == 0 else []
-    # Without both settings, Open MPI may map and fault in a new temporary buffer on every large call.
-    keep_memory = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}
-    return output(["mpirun", *local, *as_root, "-n", str(ranks), *arguments], **keep_memory)
+def time_mpi(library: _mpi.Library, ranks: int, flags: list[str], place: str) -> list[float]:
+    runs = [library.run(ranks, flags, [place, *map(str, [rotate, *sizes])]) for rotate, sizes in RUNS]
+    return _mpi.seconds(sum(runs, []))
 
 
-def time_ours(run: Callable[[list[str]], list[str]], flags: list[str]) -> list[float]:
-    sizes = ",".join(map(str, SIZES.values()))
-    rows = [json.loads(line) for line in run([SHARDWRIGHT, "bench", "all-reduce", "--json", "--bytes", sizes, *flags])]
-    assert all(row["wrong"] == 0 for row in rows), rows
-    return [row["seconds"] for row in rows]
-
-
-def time_open_mpi(ranks: int, arguments: list[str]) -> list[float]:
-    return [float(line.split()[1]) for line in mpirun(ranks, [*arguments, *map(str, SIZES.values())])]
-
-
-def time_memcpy() -> list[float]:
-    def one(size: int) -> float:
-        source, target = np.ones(size, np.uint8), np.ones(size, np.uint8)
-        return statistics.median(timeit.repeat(lambda: np.copyto(target, source), number=4, repeat=9)) / 4
-
-    return [one(size) for size in SIZES.values()]
-
-
-def measure(ranks: int, program: str) -> Times:
-    """Runs all contenders in turn, several times over, and takes medians."""
-    shape = ["--ranks", str(ranks)]
-    contenders: dict[str, Callable[[], list[float]]] = {
-        name: partial(time_ours, output, flags + shape) for name, flags in OURS.items()
+def measure(ranks: int, libraries: dict[str, _mpi.Library]) -> Times:
+    contenders: dict[str, list[Callable[[], list[float]]]] = {
+        name: [partial(time_ours, [*flags, "--ranks", str(ranks)])] for name, flags in OURS.items()
     }
-    contenders["bf16"] = partial(time_ours, output, [*OURS["ordinary"], *shape, "--dtype", "bf16"])
-    contenders["bf16 registered"] = partial(time_ours, output, [*OURS["registered"], *shape, "--dtype", "bf16"])
-    no_sharing = ["--backend", "mpi", "--servers", str(ranks), "--per-server", "1"]
-    contenders["over MPI"] = partial(time_ours, partial(mpirun, ranks), no_sharing)
-    settings = itertools.product([BOUND, ["--bind-to", "none"]], [[], SEGMENTED_RING], ["in-place", "out-of-place"])
-    for index, (binding, algorithm, place) in enumerate(settings):
-        contenders[f"Open MPI {index}"] = partial(time_open_mpi, ranks, [*binding, *algorithm, program, place])
-    contenders["Gloo"] = partial(_gloo.seconds, ranks, list(SIZES.values()))
-    contenders["memcpy"] = time_memcpy
-
-    rounds = [{name: run() for name, run in contenders.items()} for _ in range(ROUNDS)]
-    times: Times = {name: list(np.median([one[name] for one in rounds], axis=0)) for name in contenders}
-    times["Open MPI"] = list(np.min([times[name] for name in contenders if name.startswith("Open MPI")], axis=0))
-    times["peer"] = list(np.minimum(times["Open MPI"], times["Gloo"]))
-    return times
+    for name, library in libraries.items():
+        settings = itertools.product(library.settings, _mpi.PLACES)
+        contenders[name] = best_of([partial(time_mpi, library, ranks, flags, place) for flags, place in settings])
+    times = in_turn(contenders)
+    return times | {"peer": list(np.min([times[name] for name in libraries], axis=0))}
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for cells in [header, ["---"] * len(header), *rows]:
-        print("| " + " | ".join(cells) + " |")
-    print(flush=True)
-
-
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.9995e-3 else f"{seconds * 1e6:.3g} µs"
-
-
-def print_speed(by_ranks: dict[int, Times]) -> None:
-    speed, more = [], []
-    for (ranks, times), (index, (label, size)) in itertools.product(by_ranks.items(), enumerate(SIZES.items())):
+def print_speed(by_ranks: dict[int, Times], peers: list[str]) -> None:
+    rows = []
+    for (ranks, times), (index, label) in itertools.product(by_ranks.items(), enumerate(LABELS)):
         at = {name: seconds[index] for name, seconds in times.items()}
         ours = [f"{duration(at[name])}, {at['peer'] / at[name]:.1f}×" for name in OURS]
-        speed.append([str(ranks), label, duration(at["Open MPI"]), duration(at["Gloo"]), *ours])
-        if size >= 1 << 20:
-            memcpy = " / ".join(f"{at['memcpy'] / at[name]:.0%}" for name in ["ordinary", "registered"])
-            bf16 = f"{at['ordinary'] / at['bf16']:.0%} / {at['registered'] / at['bf16 registered']:.0%}"
-            more.append([str(ranks), label, memcpy, bf16, f"{at['over MPI'] / at['Open MPI']:.2f}"])
-    print_table(["Ranks", "Size", "Open MPI", "Gloo", "Ordinary buffers", "Registered", "Threads"], speed)
-    print_table(["Ranks", "Size", "Share of `memcpy`", "bf16 against f32", "MPI back end's time"], more)
+        rows.append([str(ranks), label, *(duration(at[name]) for name in peers), *ours])
+    print_table(["Ranks", "Size", *peers, *OURS], rows)
 
 
 def plot(by_ranks: dict[int, Times]) -> None:
     figure, panels = plt.subplots(1, len(by_ranks), figsize=(9, 3.2), sharey=True, layout="constrained")
-    places = np.arange(len(SIZES))
+    places = np.arange(len(LABELS))
     for panel, (ranks, times) in zip(panels, by_ranks.items(), strict=True):
         for shift, name in enumerate(OURS, start=-1):
             ratios = np.divide(times["peer"], times[name])
             panel.bar_label(panel.bar(places + 0.28 * shift, ratios, 0.26, label=name), fmt="%.1f", fontsize=8)
         panel.axhline(1, color="black", linewidth=0.8)
-        panel.set_xticks(places, list(SIZES))
+        panel.set_xticks(places, LABELS, fontsize=8)
         panel.set_title(f"f32 all-reduce on {ranks} ranks")
-    panels[0].set_ylabel("times as fast as the faster peer")
+    panels[0].set_ylabel("times as fast as the fastest peer")
     panels[0].legend(frameon=False)
     PLOT.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(PLOT, dpi=100)
 
 
-def print_drift(folder: Path, program: str) -> None:
+def print_drift(folder: Path, open_mpi_library: _mpi.Library) -> None:
     leaves = np.random.default_rng(0).standard_normal((LEAVES, 1 << 16), dtype=np.float32)
     leaves.tofile(folder / "leaves")
     files, result = [str(folder / f"{leaf}.safetensors") for leaf in range(LEAVES)], folder / "result"
@@ -141,7 +89,7 @@ def print_drift(folder: Path, program: str) -> None:
         return load_file(result)["leaf"].copy()
 
     def open_mpi(ranks: int) -> Any:
-        mpirun(ranks, [program, "sum", str(folder / "leaves"), str(LEAVES), str(result)])
+        open_mpi_library.run(ranks, [], ["sum", str(folder / "leaves"), str(LEAVES), str(result)])
         return np.fromfile(result, np.float32)
 
     libraries: dict[str, Callable[[int], Any]] = {
@@ -158,13 +106,13 @@ def print_drift(folder: Path, program: str) -> None:
 
 
 def main() -> None:
+    libraries = _mpi.libraries()
+    print(processor(), end="\n\n")
+    by_ranks = {ranks: measure(ranks, libraries) for ranks in [2, 4]}
+    print_speed(by_ranks, list(libraries))
+    plot(by_ranks)
     with tempfile.TemporaryDirectory() as folder:
-        program = f"{folder}/allreduce"
-        output(["mpicc", "-O2", str(Path(__file__).with_name("_mpi_allreduce.c")), "-o", program])
-        by_ranks = {ranks: measure(ranks, program) for ranks in [2, 4]}
-        print_speed(by_ranks)
-        plot(by_ranks)
-        print_drift(Path(folder), program)
+        print_drift(Path(folder), libraries["Open MPI"])
     print(f"the plot is {PLOT}")
 
 

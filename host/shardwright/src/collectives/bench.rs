@@ -4,7 +4,7 @@ use std::io::Write;
 use std::ops::DerefMut;
 use std::time::Instant;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde::Serialize;
 use shardwright_config_io::input::parse_size;
 use shardwright_det_runtime::{Communicator, DType, Element, Op, with_element};
@@ -15,6 +15,7 @@ use super::ranks::RankArgs;
 use super::workload::Workload;
 use crate::output::{Answer, Output};
 
+const LINE_BYTES: usize = 64;
 const BATCHES: usize = 15;
 const BATCH_SECONDS: f64 = 0.01;
 /// Processors that were idle take some tens of milliseconds to settle, above all in a virtual machine.
@@ -44,6 +45,9 @@ pub struct Args {
     buffers: Buffers,
     #[command(flatten)]
     reduce: ReduceArgs,
+    /// Take turns among as many buffers as make up this size, so that no call finds its data cached
+    #[arg(long, value_name = "SIZE", default_value = "0", value_parser = parse_size)]
+    rotate: u64,
     /// Leave it to the system where ranks run, instead of dealing them to the processors
     #[arg(long)]
     no_pin: bool,
@@ -117,14 +121,36 @@ impl Args {
         let len = usize::try_from(bytes / T::DTYPE.size())?;
         let how = self.reduce.how(T::DTYPE);
         let workload = Workload::<T>::new(world, self.collective, len, how)?;
-        let mut whole = self.allocate::<T>(world, len)?;
-        let mut received = self.allocate::<T>(world, workload.separate_output_len())?;
-        let (buffer, output) = (&mut whole[..], &mut received[..]);
-        workload.fill(buffer);
+        let output_len = workload.separate_output_len();
+        // Each buffer starts a cache line, as a PyTorch tensor does.
+        let line = LINE_BYTES / size_of::<T>();
+        let stride = len.max(output_len).max(1).next_multiple_of(line);
+        let turns = usize::try_from(self.rotate)?
+            .div_ceil(stride * size_of::<T>())
+            .max(1);
+        let room = stride
+            .checked_mul(turns)
+            .and_then(|all| all.checked_add(line))
+            .context("the buffers are too large")?;
+        let mut inputs = self.allocate::<T>(world, room)?;
+        let mut outputs = self.allocate::<T>(world, if output_len > 0 { room } else { line })?;
+        let (inputs, outputs) = (from_first_line(&mut inputs), from_first_line(&mut outputs));
+        inputs
+            .chunks_mut(stride)
+            .for_each(|buffer| workload.fill(buffer));
+        let mut turn = 0;
         let mut batch = |calls: u32| -> anyhow::Result<f64> {
             world.barrier()?;
             let start = Instant::now();
-            (0..calls).try_for_each(|_| workload.call(world, buffer, output))?;
+            for _ in 0..calls {
+                turn = if turn + 1 < turns { turn + 1 } else { 0 };
+                let output = outputs.get_mut(turn * stride..).unwrap_or_default();
+                workload.call(
+                    world,
+                    &mut inputs[turn * stride..][..len],
+                    &mut output[..output_len],
+                )?;
+            }
             let mut seconds = [start.elapsed().as_secs_f64() / f64::from(calls)];
             world.all_reduce(&mut seconds, Op::Max)?;
             Ok(seconds[0])
@@ -143,6 +169,7 @@ impl Args {
         times.sort_by(f64::total_cmp);
         let seconds = times[BATCHES / 2];
 
+        let (buffer, output) = (&mut inputs[..len], &mut outputs[..output_len]);
         workload.fill(buffer);
         output.fill(T::zeroed());
         workload.call(world, buffer, output)?;
@@ -175,6 +202,11 @@ impl Args {
         private.resize(len, T::zeroed());
         Ok(Box::new(private))
     }
+}
+
+fn from_first_line<T>(elements: &mut [T]) -> &mut [T] {
+    let skipped = elements.as_ptr().addr().wrapping_neg() % LINE_BYTES / size_of::<T>();
+    &mut elements[skipped..]
 }
 
 /// Deals ranks to the processors that this thread may use, as `mpirun` does.

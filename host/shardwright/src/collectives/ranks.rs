@@ -29,7 +29,7 @@ pub struct RankArgs {
     /// How long a rank waits for another
     #[arg(long, value_name = "SECONDS", default_value = "600", value_parser = seconds)]
     timeout: Duration,
-    /// Use the portable kernels and not AVX2 or NEON; the bits are the same
+    /// Use the portable kernels and no vector instructions; the bits are the same
     #[arg(long)]
     portable: bool,
 }
