@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 import shardwright
 import shardwright.torch as sw
@@ -116,6 +116,16 @@ def test_a_training_checkpoint_is_loaded_under_the_names_of_the_model(tmp_path):
     assert_same_bits(model.state_dict(), original.to(torch.bfloat16).state_dict())
 
 
+def test_a_multimodal_model_is_loaded_from_the_names_that_it_saves(tmp_path):
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llava", text_config=dict(SIZES), vision_config=tower | {"image_size": 32})
+    original, model = (AutoModelForImageTextToText.from_config(config) for _ in range(2))
+    original.save_pretrained(tmp_path)
+    assert not original.state_dict().keys() & shardwright.open(tmp_path).tensors.keys()
+    assert sw.load_checkpoint(model, tmp_path) == ([], [])
+    assert_same_bits(model.state_dict(), original.state_dict())
+
+
 def test_a_load_that_is_refused_changes_nothing():
     path, name = ROOT / "examples/tiny-llama", "model.norm.weight"
     norm = torch.zeros(16)
@@ -186,6 +196,20 @@ def test_our_own_tensor_parallelism_has_the_same_logits_to_the_bit():
         assert_same_bits(engine(TOKENS).logits.detach(), expected(TOKENS).logits.detach())
 
     on_ranks(2, work)
+
+
+def test_a_sync_allocates_no_more_than_the_part_of_a_shard_that_travels():
+    def work(rank):
+        mesh, whole = init_device_mesh("cpu", (2,)), torch.arange(2.0**18).view(512, 512)
+        source = distribute_tensor(whole, mesh, [Shard(0)])
+        target = distribute_tensor(torch.zeros_like(whole), mesh, [Shard(1)])
+        sync = sw.WeightSync({"w": source}, {"w": target})
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+            sync.run()
+        assert_same_bits(target.to_local(), whole.chunk(2, 1)[rank])
+        return sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) / whole.nbytes
+
+    assert all(0.25 <= share < 0.3 for share in on_ranks(2, work))
 
 
 def test_one_rank_with_wrong_tensors_fails_all():

@@ -11,11 +11,12 @@ from torch import Tensor
 from shardwright import _native
 from shardwright._checkpoint import Checkpoint, TensorInfo, torch_dtype
 from shardwright._commands import ShardwrightWarning, StrPath
-from shardwright.torch._boxes import Box, Held, Part, RankShards, Weights, held, placed, stored_name
+from shardwright.torch._boxes import Box, Held, Part, RankShards, Weights, held, placed
 
 # A tensor on a device, or of another type, passes through this much host memory at a time.
 _STAGING_BYTES = 16 << 20
 _SHOWN_NAMES = 10
+_WRAPPERS = ("model", "language_model", "vision_model", "backbone")
 # The matrices of one expert that transformers stacks into each tensor, under the names that files have for them.
 _STACKED: dict[str, list[tuple[str, ...]]] = {
     "gate_up_proj": [("gate_proj", "up_proj"), ("w1", "w3")],
@@ -44,8 +45,8 @@ def load_checkpoint(weights: Weights, checkpoint: StrPath | Checkpoint, *, stric
 
     Args:
         weights: A module or a state dict, which may be nested, of plain tensors or DTensors; or `RankShards`.
-        checkpoint: A path, or what `shardwright.open` returned. If a path's names are not the model's, it is read
-            under Hugging Face's, as with `as_="hf"`.
+        checkpoint: A path, or what `shardwright.open` returned. If a path lacks some of the model's names, it is
+            also tried under Hugging Face's, as with `as_="hf"`.
         strict: Refuses a checkpoint that lacks one of the tensors, before any is changed.
         flags: Those of `shardwright.open`.
     """
@@ -60,30 +61,58 @@ def load_checkpoint(weights: Weights, checkpoint: StrPath | Checkpoint, *, stric
         return _load(weights, tensors, opened, strict)
 
 
+class _Names:
+    """Finds the stored name of a live tensor. transformers saves some families under other wrappers than it runs."""
+
+    def __init__(self, checkpoint: Checkpoint, tensors: list[Held]) -> None:
+        self._stored = checkpoint.tensors
+        taken = {name for tensor in tensors for name in tensor.names}
+        self._by_core: dict[str, str | None] = {}
+        for name in self._stored.keys() - taken:
+            # Two stored names that differ only in their wrappers are both passed over.
+            self._by_core[_core(name)] = None if _core(name) in self._by_core else name
+
+    def find(self, *names: str) -> str | None:
+        exact = (name for name in names if name in self._stored)
+        return next(exact, None) or next(filter(None, (self._by_core.get(_core(name)) for name in names)), None)
+
+
+def _core(name: str) -> str:
+    parts = name.replace(".block_sparse_moe.", ".mlp.").split(".")
+    return ".".join(part for part in parts if part not in _WRAPPERS)
+
+
 def _open_for(tensors: list[Held], path: StrPath, flags: dict[str, Any]) -> Checkpoint:
+    """As it is stored, or under Hugging Face's names if more of the tensors are found that way."""
+
+    def found(checkpoint: Checkpoint) -> int:
+        names = _Names(checkpoint, tensors)
+        return sum(names.find(*tensor.names) is not None for tensor in tensors)
+
     plain = Checkpoint(path, **flags)
-    if "as_" in flags or not tensors or any(name in plain for tensor in tensors for name in tensor.names):
+    if "as_" in flags or (count := found(plain)) == len(tensors):
         return plain
     try:
-        return Checkpoint(path, as_="hf", **flags)
+        converted = Checkpoint(path, as_="hf", **flags)
     except ValueError as error:
-        found = f"it has {next(iter(plain), None)!r} where the model has {tensors[0].names[0]!r}"
-        raise ValueError(f"{plain.path} has none of the model's names ({found}), and {error}") from None
+        if count > 0:
+            return plain
+        example = f"it has {next(iter(plain), None)!r} where the model has {tensors[0].names[0]!r}"
+        raise ValueError(f"{plain.path} has none of the model's names ({example}), and {error}") from None
+    return converted if found(converted) > count else plain
 
 
 def _load(weights: Weights, tensors: list[Held], checkpoint: Checkpoint, strict: bool) -> Loaded:
-    stored = checkpoint.tensors
-    # Mixtral's files and its live models differ in this one word.
-    names = {name.replace(".block_sparse_moe.", ".mlp."): name for name in stored} | {name: name for name in stored}
+    stored, names = checkpoint.tensors, _Names(checkpoint, tensors)
     blocks = None
     if isinstance(weights, RankShards):
         blocks = weights._blocks({name: info.shape for name, info in stored.items()}, checkpoint._reader)
     reads: list[_Read] = []
     padded, missing, used = [], [], set()
     for tensor in tensors:
-        if (own := stored_name(tensor, names.__contains__)) is not None:
-            name, shape = names[own], stored[names[own]].shape
-            used |= {names[alias] for alias in tensor.names if alias in names}
+        if (name := names.find(*tensor.names)) is not None:
+            shape = stored[name].shape
+            used |= {names.find(alias) for alias in tensor.names}
             if blocks is not None:
                 tensor = placed(tensor, name, shape, blocks)
             if tensor.shape != shape:
@@ -114,7 +143,7 @@ def _load(weights: Weights, tensors: list[Held], checkpoint: Checkpoint, strict:
     return Loaded(missing, [name for name in stored if name not in used])
 
 
-def _experts_of(tensor: Held, names: Mapping[str, str], stored: Mapping[str, TensorInfo]) -> list[tuple[str, Box]]:
+def _experts_of(tensor: Held, names: _Names, stored: Mapping[str, TensorInfo]) -> list[tuple[str, Box]]:
     """The stored matrices that make up a tensor of stacked experts, each with its box; none if any is lacking."""
     match = re.fullmatch(r"(.*\.experts)\.(\w+)", tensor.names[0])
     if match is None or len(tensor.shape) != 3:
@@ -127,8 +156,9 @@ def _experts_of(tensor: Held, names: Mapping[str, str], stored: Mapping[str, Ten
             for expert in range(experts)
             for index, matrix in enumerate(matrices)
         }
-        if all(name in names and stored[names[name]].shape == (height, columns) for name in boxes):
-            return [(names[name], box) for name, box in boxes.items()]
+        found = [(name, box) for live, box in boxes.items() if (name := names.find(live)) is not None]
+        if len(found) == len(boxes) and all(stored[name].shape == (height, columns) for name, _ in found):
+            return found
     return []
 
 
