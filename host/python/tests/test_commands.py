@@ -36,6 +36,10 @@ def test_results_are_the_json_of_the_commands(tmp_path):
             shardwright.estimate(LLAMA, **JOB, tp=2, sequence_parallel=False),
             ["estimate", LLAMA, *job, "--tp", 2, "--no-sequence-parallel"],
         ),
+        (
+            shardwright.estimate(LLAMA, **JOB, tp=2, pp=2, stage_layers=[17, 15], tp_overlap=False),
+            ["estimate", LLAMA, *job, "--tp", 2, "--pp", 2, "--stage-layers", "17,15", "--tp-overlap=false"],
+        ),
         (shardwright.groups(8, tp=2, also=["tp-pp"]), ["groups", "--devices", 8, "--tp", 2, "--also", "tp-pp"]),
         (
             shardwright.reshard(TINY, tmp_path / "-a", stage_layers=(0, 2), force=False),

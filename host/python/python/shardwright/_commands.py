@@ -71,6 +71,8 @@ class Arguments:
         if isinstance(value, Savable):
             value.save(self.file("layout.json"))
             return [str(self.file("layout.json"))]
+        if isinstance(value, Mapping):
+            return [json.dumps(dict(value))]
         is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
         words = value if is_list else [value]
         return [os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else str(word) for word in words]

@@ -155,7 +155,7 @@ _CHOICES = ("tp", "cp", "pp", "vpp", "dp", "ep", "zero", "micro_batch", "recompu
 class Plan(Savable):
     """The fastest layouts that fit. As a layout, it stands for the first."""
 
-    _nested = {"layouts": Estimate, "nearest": Estimate}
+    _nested = {"layouts": Estimate, "nearest": Estimate, "backed": Estimate}
 
     parameters: int
     seq_len: int

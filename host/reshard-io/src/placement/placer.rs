@@ -40,7 +40,16 @@ impl<'a> Placer<'a> {
         if let (Some(saved), Some(known)) = (&sharding.saved, &model.known) {
             saved.check_model(known)?;
         }
-        let rules = rules.for_model(&model.model_type);
+        // Joining and plain FSDP go by no rule, so they are spared the matching.
+        let rules = if sharding.needs_split_rules()
+            || sharding.separates_experts()
+            || grid.pp() > 1
+            || sharding.stage_layers.is_some()
+        {
+            rules.for_model(&model.model_type)
+        } else {
+            ModelRules::default()
+        };
         let decoder = match grid.pp() {
             1 => Decoder::default(),
             _ => Decoder::find(tensors.iter().copied(), &rules, model.tied_embeddings),
@@ -72,6 +81,13 @@ impl<'a> Placer<'a> {
                 layers => Stages::even(layers, pp, vpp),
             },
         };
+        let stages = stages.map(|stages| {
+            if sharding.folded {
+                stages.folded()
+            } else {
+                stages
+            }
+        });
         let separates_experts = sharding.separates_experts();
         let named_experts = if separates_experts {
             count_in_names(&|name| Name::new(name).expert())
@@ -184,9 +200,12 @@ impl<'a> Placer<'a> {
     pub fn on_stages(&self, ruling: &Ruling<'_>, is_one_number: bool) -> Result<OnStages, Refusal> {
         Ok(match (ruling.stage, ruling.name.layer()) {
             _ if self.grid.pp() == 1 => OnStages::All,
-            _ if self.decoder.is_tied(ruling) => OnStages::FirstAndLast,
+            _ if self.decoder.is_tied(ruling) => match self.stages.last_stage() {
+                0 => OnStages::One(0),
+                _ => OnStages::FirstAndLast,
+            },
             (Some(Stage::First), _) => OnStages::One(0),
-            (Some(Stage::Last), _) => OnStages::One(self.grid.pp() - 1),
+            (Some(Stage::Last), _) => OnStages::One(self.stages.last_stage()),
             (Some(Stage::All), _) => OnStages::All,
             (None, Some(_)) if self.decoder.is_other_stack(&ruling.name) => {
                 return Err(Refusal::NoStage);

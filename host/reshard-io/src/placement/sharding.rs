@@ -22,6 +22,9 @@ pub struct Sharding {
     pub vpp: u32,
     /// The layers in each of the `pp × vpp` chunks, in the model's order. `None` deals them evenly.
     pub stage_layers: Option<Vec<u32>>,
+    /// Whether every second round of chunks runs back through the stages, as in DualPipeV. With two
+    /// rounds, the output layer is then on the first stage.
+    pub folded: bool,
     /// Whether each shard group cuts the first dimension of its weights, by PyTorch's rule.
     /// Otherwise every data-parallel replica holds a copy.
     pub fsdp: bool,
@@ -39,6 +42,7 @@ impl Sharding {
             meshes,
             vpp: 1,
             stage_layers: None,
+            folded: false,
             fsdp: false,
             vocab_multiple: match meshes.degrees().tp {
                 1 => 1,
@@ -71,6 +75,7 @@ impl Sharding {
         Self {
             vpp: layout.vpp,
             stage_layers: Some(stage_layers),
+            folded: layout.is_folded(),
             fsdp: layout.zero == Zero::Weights,
             ..Self::new(meshes)
         }

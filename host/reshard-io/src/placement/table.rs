@@ -237,6 +237,7 @@ fn degrees(sharding: &Sharding, stages: &Stages<'_>) -> Degrees {
         ("fsdp", fsdp, None),
         ("etp", sharding.etp(), Some(given.tp)),
         ("vpp", sharding.vpp, Some(1)),
+        ("folded", sharding.folded.into(), Some(0)),
         ("expert_fsdp", expert_fsdp, Some(usual_expert_fsdp)),
     ]
     .into_iter()

@@ -126,6 +126,7 @@ impl Rules {
 }
 
 /// The rules for one model type, the strongest first.
+#[derive(Default)]
 pub(crate) struct ModelRules<'a>(Vec<&'a Rule>);
 
 /// What the rules say about one tensor.

@@ -111,3 +111,20 @@ fn inferred_shapes_are_checked_against_the_language_model_alone() {
         &["incomplete", "[4, 4]"],
     );
 }
+
+#[test]
+fn a_folded_pipeline_ends_on_its_first_stage() {
+    let layers = [0, 1, 2, 3].map(|layer| format!("model.layers.{layer}.mlp.up_proj.weight"));
+    let names = [EMBEDDING, "model.norm.weight"]
+        .into_iter()
+        .chain(layers.iter().map(String::as_str));
+    let tensors = Vec::from_iter(names.map(|name| (name, &[4, 4][..])));
+    let keys = json!({"num_hidden_layers": 4, "tie_word_embeddings": true});
+    let mut sharding = degrees("pp 2 vpp 2").to_sharding().unwrap();
+    sharding.folded = true;
+    let mut options = degrees("");
+    options.sharding = Some(sharding);
+    let output = reshard(model(config("llama", keys), &tensors), &options).unwrap();
+    let stages = Vec::from_iter(tensors.iter().map(|(name, _)| holders(&output, name)));
+    assert_eq!(stages, [[0], [0], [0], [1], [1], [0]]);
+}

@@ -411,6 +411,11 @@ fn deal_layers(layers: u32, sharding: &crate::Sharding, options: &ExportOptions)
             "empty layers are MindSpeed-LLM's, and must be distinct numbers below {slots}"
         )));
     }
+    if sharding.folded {
+        return Err(Error::options(
+            "a trainer's checkpoint cannot be written in DualPipeV's order of chunks",
+        ));
+    }
     let (pp, vpp) = (sharding.meshes.degrees().pp, sharding.vpp);
     let stages = match &sharding.stage_layers {
         Some(sizes) => Stages::listed(slots, pp, vpp, sizes),
