@@ -25,9 +25,13 @@ fn planner(criterion: &mut Criterion) {
         group.bench_function("estimate", |b| {
             b.iter(|| black_box(&planner).estimate(black_box(&layout)).unwrap())
         });
+        let tuned = planner.best(&Space::tuned()).unwrap().layout;
+        group.bench_function("estimate of the tuned pick", |b| {
+            b.iter(|| black_box(&planner).estimate(black_box(&tuned)).unwrap())
+        });
         let mut best = [Estimate::default(); 10];
         group.sample_size(10).bench_function("search", |b| {
-            b.iter(|| planner.search(black_box(&Space::default()), &mut best))
+            b.iter(|| planner.search(black_box(&Space::tuned()), &mut best))
         });
     }
 }

@@ -90,13 +90,19 @@ impl Planner {
             }
     }
 
+    pub(crate) fn tp_leaves_server(&self, layout: &Layout) -> bool {
+        let per_server = self.cluster().machine().levels().per_server();
+        per_server.is_some_and(|devices| layout.tp > devices)
+    }
+
     /// Whether published recipes use everything that a layout rests on. They do not use ZeRO-2,
-    /// shard groups or GPipe, nor ZeRO-3 in every framework.
+    /// shard groups, GPipe or a `tp` beyond one server, nor ZeRO-3 in every framework.
     pub fn is_backed(&self, layout: &Layout) -> bool {
         let gpipe = layout.pp > 1 && layout.schedule == PipelineSchedule::GPipe;
         layout.zero != Zero::Gradients
             && layout.shard_group.is_none()
             && !gpipe
+            && !self.tp_leaves_server(layout)
             && !self.has_unusual_fsdp(layout)
     }
 

@@ -105,11 +105,18 @@ impl Split<'_> {
         }
     }
 
+    /// Whether a fused dispatcher is to be had. Their kernels are for Hopper and later, which are
+    /// the devices with fp8.
+    pub fn may_fuse_dispatch(&self) -> bool {
+        let (rules, device) = (self.planner.rules, self.planner.cluster().device());
+        (rules.has_transformer_engine() || rules == Framework::Automodel)
+            && device.peak_fp8().is_some()
+            && self.layout.ep > 1
+    }
+
     pub fn dispatcher(&self) -> Dispatcher {
         self.layout.expert_dispatcher.unwrap_or_else(|| {
-            let rules = self.planner.rules;
-            let has_fused = rules.has_transformer_engine() || rules == Framework::Automodel;
-            if has_fused && self.layout.ep > 1 && self.layout.ep * self.layout.etp > 8 {
+            if self.may_fuse_dispatch() && self.layout.ep * self.layout.etp > 8 {
                 Dispatcher::Fused
             } else {
                 Dispatcher::AllToAll

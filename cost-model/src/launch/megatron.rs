@@ -123,7 +123,11 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
     // DeepEP, the default, is made for servers of eight.
     let is_rack = split.planner.cluster().machine().levels().per_server() > Some(8);
     add!(flags if dispatcher == "flex" && is_rack => "--moe-flex-dispatcher-backend", "hybridep");
-    add!(flags if !is_before_ampere(split.planner) => "--moe-grouped-gemm");
+    flags.push(flag![if is_before_ampere(split.planner) {
+        "--no-moe-grouped-gemm"
+    } else {
+        "--moe-grouped-gemm"
+    }]);
     add!(flags if expert_overlap == ExpertOverlap::WithinLayer => "--moe-shared-expert-overlap");
     add!(flags if split.overlaps_micro_batches() => "--overlap-moe-expert-parallel-comm");
     flags.extend(

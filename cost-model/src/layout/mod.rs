@@ -159,8 +159,8 @@ pub struct Layout {
     pub offload_modules: OffloadModules,
     /// Offloads the activations of only this many layers of each stage.
     pub offload_layers: Option<u32>,
-    /// How tokens reach their experts. `None` is a fused dispatcher where the framework has one
-    /// and the group leaves a server of eight, and otherwise all-to-all.
+    /// How tokens reach their experts. `None` is a fused dispatcher where the framework and the
+    /// device have one and the group has more than eight ranks, and otherwise all-to-all.
     pub expert_dispatcher: Option<Dispatcher>,
     /// What hides that exchange.
     pub expert_overlap: ExpertOverlap,

@@ -9,7 +9,7 @@ use crate::{
 
 /// The layouts to search: each `Some` pins a choice, and each `None` leaves it open.
 ///
-/// An open choice takes every value that makes a difference, up to these limits: `vpp` 8 with at
+/// An open choice takes every value that makes a difference, up to these limits: `vpp` 8 (16 if tuned) with at
 /// most three chunks short of a layer, a micro-batch of 64, `cp` as far as is advised for the
 /// model's attention (or as leaves a rank 8,192 tokens), `etp` 1 or `tp`, and shard groups that are
 /// everything or one unit of a level. The choices from `stage_layers` on are searched only if `tune`

@@ -6,7 +6,8 @@ use crate::estimate::contents::Blocks;
 use crate::estimate::recipe::USUAL_LOSS_CHUNKS;
 use crate::estimate::split::Split;
 use crate::{
-    Estimate, Framework, GraphCapture, MemoryUse, Module, Modules, Recompute, Space, StepTime, Zero,
+    Dispatcher, Estimate, Framework, GraphCapture, MemoryUse, Module, Modules, Recompute, Space,
+    StepTime, Zero,
 };
 
 /// Graphs restrict a job, so they are captured only where launches take more than this share of a
@@ -31,8 +32,20 @@ impl Split<'_> {
         self.layout.loss_chunks = space.loss_chunks.or(Some(1));
         // The only kind that MindSpeed has for LoRA is not offered on every machine.
         let is_doubtful = job.lora.is_some() && self.planner.rules == Framework::MindSpeed;
-        if space.tp_overlap.is_none() && self.layout.tp > 1 && job.overlap && !is_doubtful {
+        // Its kernels work through the memory of a server's own devices.
+        let is_inside = !self.planner.tp_leaves_server(&self.layout);
+        if space.tp_overlap.is_none()
+            && self.layout.tp > 1
+            && is_inside
+            && job.overlap
+            && !is_doubtful
+        {
             self.attempt(|layout| layout.tp_overlap = true);
+        }
+        // Inside a server of eight the library's all-to-all needs no further package, and is kept.
+        let is_rack = self.planner.cluster().machine().levels().per_server() > Some(8);
+        if space.expert_dispatcher.is_none() && is_rack && self.may_fuse_dispatch() {
+            self.attempt(|layout| layout.expert_dispatcher = Some(Dispatcher::Fused));
         }
     }
 

@@ -124,7 +124,7 @@ impl Planner {
         let (layers, pp) = (self.model().architecture().layers, grid.layout.pp);
         let pinned = space.pinned_layout();
         let most_vpp = if pp > 1 {
-            ((layers + 2) / pp).clamp(1, 8)
+            ((layers + 2) / pp).clamp(1, if space.tune { 16 } else { 8 })
         } else {
             1
         };

@@ -126,7 +126,7 @@ fn megatrons_flags_and_environment_suit_the_device() {
     );
     assert_has(
         &on("v100", Precision::Fp16, selective),
-        &["core_attn"],
+        &["core_attn", "--no-moe-grouped-gemm"],
         &["moe_act", "--moe-grouped-gemm"],
     );
     assert_eq!(hopper.environment, [("CUDA_DEVICE_MAX_CONNECTIONS", "1")]);

@@ -148,6 +148,11 @@ pub(crate) fn layout(row: &Fields) -> Result<Layout, Error> {
         layout.recompute_module_layers =
             parse_module_layers(&text).map_err(|error| row.error(error))?;
     }
+    for &module in Module::ALL {
+        if layout.recompute_module_layers.on(module, 0).is_some() {
+            layout.recompute_modules = layout.recompute_modules.with(module);
+        }
+    }
     layout.reuse_fp32_param = row.flag("reuse_fp32_param")?.unwrap_or(false);
     layout.offload = named(row, "offload", Offload::ALL)?.unwrap_or(layout.offload);
     layout.offload_modules =
