@@ -99,6 +99,7 @@ impl Trainer {
             Self::Torchtitan if is_fused && split.layout.ep == 1 => {
                 Some("a fused dispatcher without ep")
             }
+            Self::MindSpeed => split.mindspeed_lacks_flag(),
             _ => self.lacks_for_job(split.planner.job()),
         }
     }

@@ -118,7 +118,8 @@ impl Split<'_> {
             cp > 1 && !self.planner.job().flash_attention => "context parallelism without flash attention",
             is_hybrid && (self.ulysses == 1 || self.ulysses == cp) => "hybrid context parallelism with only one of its two parts",
             cp > self.ulysses && self.model().linear_attention.is_some() => "ring attention through layers of linear attention",
-            ep == 1 && self.layout.expert_overlap != ExpertOverlap::None => "expert overlap without ep",
+            ep == 1 && self.layout.expert_overlap != ExpertOverlap::None && self.dispatcher() != Dispatcher::AllGather
+                => "expert overlap without ep",
             self.layout.stage_layers.is_some() && self.dealing().starves() => "a pipeline with empty stages",
         }
     }

@@ -50,8 +50,7 @@ impl Split<'_> {
             job.lora.is_some(),
         );
         let (fsdp, reuses) = (zero > Zero::Optimizer, self.layout.reuse_fp32_param);
-        let swapped = self.offload_modules();
-        let swaps_attention = swapped.contains(OffloadModule::Attention);
+        let swaps_attention = self.offload_modules().contains(OffloadModule::Attention);
         let resends = self.is_sparse() && modules.contains(Module::Dispatch);
         let leading = model
             .experts
@@ -75,25 +74,10 @@ impl Split<'_> {
             reuses && job.precision == Precision::Fp16 => "reusing fp16 weights in their master copy",
             offload.optimizer() && zero != Zero::Optimizer => "a swapped optimizer without ZeRO-1",
             offload.optimizer() && reuses => "a swapped optimizer that also reuses the weights",
-            swapped.contains(OffloadModule::All)
-                || swapped.contains(OffloadModule::ExpertInput)
-                || (swapped.contains(OffloadModule::ActivationInput) && !resends)
-                => "offloading any activations but attention's",
-            swaps_attention && self.layout.offload_layers.is_some() => "swapping attention in only some layers",
-            swaps_attention && self.recomputes_layers() => "swapped attention with layers recomputed in full",
-            modules.contains(Module::Mlp) && !swaps_attention => "recomputing the MLP without swapping attention",
-            modules.contains(Module::Attention) && self.recomputes_layers() => "recomputing both whole layers and attention",
             modules.contains(Module::MlaUp) && model.latent.is_some() && !self.splits_tokens()
                 => "recomputing the up-projections without sequence parallelism",
             resends && self.layout.expert_overlap == ExpertOverlap::None => "sending tokens again without expert overlap",
             resends && self.dispatcher() != Dispatcher::AllToAll => "sending tokens again without the all-to-all dispatcher",
-            self.layout.recompute_module_layers.uneven().next().is_some()
-                => "recomputing a module in different numbers of layers on different stages",
-            [Module::Attention, Module::MlaUp].into_iter().any(|module| self.layout.recompute_module_layers.on(module, 0).is_some())
-                => "recomputing attention or its up-projections in only some layers",
-            !swaps_attention && self.layout.recompute_module_layers.on(Module::Moe, 0).is_some()
-                => "recomputing only some mixtures without swapping attention",
-            modules.contains(Module::Moe) && (across || resends) => "recomputing whole mixtures with their exchange overlapped or repeated",
             self.is_sparse() && self.dispatcher() == Dispatcher::Fused => "a fused dispatcher",
             across && (self.dispatcher() != Dispatcher::AllToAll || etp > 1)
                 => "expert overlap across micro-batches without all-to-all and an etp of 1",
@@ -107,6 +91,34 @@ impl Split<'_> {
             lora && tp > 1 && self.layout.expert_overlap != ExpertOverlap::None => "expert overlap for LoRA under tp",
             lora && self.layout.tp_overlap && tp > 1 && (self.is_sparse() || !self.splits_tokens())
                 => "tp overlap for LoRA with experts or without sequence parallelism",
+        }
+    }
+
+    /// What a layout asks for that none of its documented flags says.
+    pub fn mindspeed_lacks_flag(&self) -> Option<&'static str> {
+        let (modules, swapped, across) = (
+            self.modules(),
+            self.offload_modules(),
+            self.overlaps_micro_batches(),
+        );
+        let swaps_attention = swapped.contains(OffloadModule::Attention);
+        let resends = self.is_sparse() && modules.contains(Module::Dispatch);
+        first_of! {
+            swapped.contains(OffloadModule::All)
+                || swapped.contains(OffloadModule::ExpertInput)
+                || (swapped.contains(OffloadModule::ActivationInput) && !resends)
+                => "offloading any activations but attention's",
+            swaps_attention && self.layout.offload_layers.is_some() => "swapping attention in only some layers",
+            swaps_attention && self.recomputes_layers() => "swapped attention with layers recomputed in full",
+            modules.contains(Module::Mlp) && !swaps_attention => "recomputing the MLP without swapping attention",
+            modules.contains(Module::Attention) && self.recomputes_layers() => "recomputing both whole layers and attention",
+            self.layout.recompute_module_layers.uneven().next().is_some()
+                => "recomputing a module in different numbers of layers on different stages",
+            [Module::Attention, Module::MlaUp].into_iter().any(|module| self.layout.recompute_module_layers.on(module, 0).is_some())
+                => "recomputing attention or its up-projections in only some layers",
+            !swaps_attention && self.layout.recompute_module_layers.on(Module::Moe, 0).is_some()
+                => "recomputing only some mixtures without swapping attention",
+            modules.contains(Module::Moe) && (across || resends) => "recomputing whole mixtures with their exchange overlapped or repeated",
         }
     }
 }

@@ -15,11 +15,14 @@ use crate::{
 const WORTH_CAPTURING: f64 = 0.05;
 
 impl Split<'_> {
-    /// Makes a change, unless the framework would then not start.
+    /// Makes a change, unless the framework would then not start, or could no longer be told.
     fn attempt(&mut self, change: impl FnOnce(&mut crate::Layout)) -> bool {
-        let before = self.layout;
+        let lacks_flag = |split: &Self| {
+            split.planner.rules == Framework::MindSpeed && split.mindspeed_lacks_flag().is_some()
+        };
+        let (before, lacked_flag) = (self.layout, lacks_flag(self));
         change(&mut self.layout);
-        let starts = self.check_framework().is_ok();
+        let starts = self.check_framework().is_ok() && (lacked_flag || !lacks_flag(self));
         if !starts {
             self.layout = before;
         }

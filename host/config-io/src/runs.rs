@@ -85,7 +85,7 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
     let job = choices::job(row, &layout, dp)?;
     let planner = Planner::new(
         config.model(),
-        &cluster(row, folder)?,
+        &cluster(row, folder, warnings)?,
         &job,
         &Profile::of(framework),
     );
@@ -181,16 +181,27 @@ fn follow_tags(tags: &[String], layout: &mut Layout) {
 }
 
 /// The preset for the `machine` that a row names, where `ascend-a2` stands for several.
-fn on_machine<'a>(cluster: &'a str, row: &Fields) -> &'a str {
-    let machine = row
+fn on_machine<'a>(cluster: &'a str, row: &Fields, warnings: &mut Vec<String>) -> &'a str {
+    let is_family = cluster.trim().eq_ignore_ascii_case("ascend-a2");
+    let Some(machine) = row
         .get("machine")
         .and_then(Value::as_str)
-        .unwrap_or_default();
-    let machine = machine.to_lowercase().replace([' ', '-', '_'], "");
-    match cluster.trim().eq_ignore_ascii_case("ascend-a2") {
-        true if machine.starts_with("atlas900") => "atlas-900-a2",
-        true if machine.starts_with("atlas800t") => "atlas-800t-a2",
-        _ => cluster,
+        .filter(|_| is_family)
+    else {
+        return cluster;
+    };
+    match machine
+        .to_lowercase()
+        .replace(|c: char| !c.is_alphanumeric(), "")
+    {
+        name if name.starts_with("atlas900") => "atlas-900-a2",
+        name if name.starts_with("atlas800t") => "atlas-800t-a2",
+        _ => {
+            warnings.push(format!(
+                "the machine {machine:?} has no preset of its own; using ascend-a2"
+            ));
+            cluster
+        }
     }
 }
 
@@ -225,8 +236,12 @@ fn model(row: &Fields, folder: Option<&Path>) -> Result<ModelConfig, Error> {
     }
 }
 
-fn cluster(row: &Fields, folder: Option<&Path>) -> Result<Cluster, Error> {
-    let name = on_machine(row.required("cluster", Fields::text)?, row);
+fn cluster(
+    row: &Fields,
+    folder: Option<&Path>,
+    warnings: &mut Vec<String>,
+) -> Result<Cluster, Error> {
+    let name = on_machine(row.required("cluster", Fields::text)?, row, warnings);
     let cluster = match (
         crate::cluster::preset(name),
         folder.map(|folder| folder.join(name)),
