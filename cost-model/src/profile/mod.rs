@@ -119,7 +119,7 @@ impl fmt::Display for ProfileError {
 
 impl core::error::Error for ProfileError {}
 
-/// A framework, and two dozen constants at most for how near it comes to the hardware's limits.
+/// A framework, and 24 constants for how near it comes to the hardware's limits.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Profile {
     pub(crate) framework: Framework,

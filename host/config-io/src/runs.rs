@@ -82,6 +82,8 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
         })
     });
     let (mut layout, dp) = (choices::layout(row)?, row.count("dp")?);
+    // Most measured runs are older than torchtitan's habit of chunking its loss.
+    layout.loss_chunks = layout.loss_chunks.or(Some(1));
     let job = choices::job(row, &layout, dp)?;
     let planner = Planner::new(
         config.model(),
