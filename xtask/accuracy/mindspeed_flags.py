@@ -76,7 +76,9 @@ def stage_layers(flags: dict[str, list[str]], layers: int) -> list[int]:
 
 
 def main() -> None:
-    known, checked, seen = json.loads(Path(sys.argv[1]).read_text())["flags"], 0, set()
+    known = json.loads(Path(sys.argv[1]).read_text())["flags"]
+    checked = 0
+    seen: set[str] = set()
     for (name, devices), cluster, pins in itertools.product(JOBS, ["ascend-a2", "ascend-a3"], PINS):
         path = Path("examples", f"{name}.json")
         try:

@@ -3,8 +3,8 @@
 use proptest::prelude::*;
 use proptest::sample::select;
 use shardwright_cost_model::{
-    Architecture, Estimate, Experts, Job, Model, Module, Offload, Planner, Profile, Recompute,
-    Space, StageLayers, Zero,
+    Architecture, Estimate, Experts, Framework, Job, Model, Module, Offload, Planner, Profile,
+    Recompute, Space, StageLayers, Zero,
 };
 use shardwright_topology::{Bandwidth, Cluster, Device, Link, Machine, Preset};
 
@@ -158,6 +158,11 @@ proptest! {
         });
         let report = planner.search(&space, &mut [Estimate::default()]);
         prop_assert_eq!(report.searched == 0, report.rejection.is_some());
+        for &framework in Framework::ALL {
+            let tuned = changed(space, |s| (s.tune, s.schedule, s.offload) = (true, None, None));
+            let report = planner.with_profile(&Profile::of(framework)).search(&tuned, &mut [Estimate::default()]);
+            prop_assert_eq!(report.searched == 0, report.rejection.is_some());
+        }
         match planner.estimate(&layout) {
             Ok(estimate) => prop_assert!(is_sound(&estimate), "{:?}", estimate),
             Err(rejection) => prop_assert_eq!(planner.check(&layout), Err(rejection)),
