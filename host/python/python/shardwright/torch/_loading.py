@@ -156,7 +156,9 @@ def _experts_of(tensor: Held, names: _Names, stored: Mapping[str, TensorInfo]) -
             for expert in range(experts)
             for index, matrix in enumerate(matrices)
         }
-        found = [(name, box) for live, box in boxes.items() if (name := names.find(live)) is not None]
+        found: list[tuple[str, Box]] = [
+            (name, box) for live, box in boxes.items() if (name := names.find(live)) is not None
+        ]
         if len(found) == len(boxes) and all(stored[name].shape == (height, columns) for name, _ in found):
             return found
     return []
