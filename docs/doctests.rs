@@ -31,4 +31,5 @@ pages! {
     python: "python.md",
     pytorch: "pytorch.md",
     runtime: "runtime.md",
+    trainers: "trainers.md",
 }

@@ -28,6 +28,16 @@ pub enum Format {
     Deepspeed,
 }
 
+impl Format {
+    /// Whether it is one of those that trainers write with PyTorch's pickles.
+    pub(crate) fn is_pickled(self) -> bool {
+        !matches!(
+            self,
+            Self::Safetensors | Self::RankFiles | Self::TorchSafetensors
+        )
+    }
+}
+
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {

@@ -221,6 +221,11 @@ pub(super) fn check(
             .map(|(name, view)| (name.replacen("model.", "model.language_model.", 1), view))
             .collect();
     }
+    // A reward or value model has a head of its own, whose width the config need not give.
+    let has_score = config.json["architectures"][0]
+        .as_str()
+        .is_some_and(|class| class.ends_with("Classification"));
+    expected.retain(|name, _| !has_score || name != HEAD);
     // Checks and messages go by the names in the files.
     let (expected, found) = (saved(expected, config), saved(plain.clone(), config));
     let is_quantised = config.json["quantization_config"].is_object();
@@ -247,6 +252,7 @@ pub(super) fn check(
     let is_allowed = |name: &str| {
         numbered(name, LAYERS).is_some_and(|(layer, _)| predicting.contains(&layer))
             || name.starts_with("mtp.")
+            || (has_score && name.starts_with("score."))
             || (config.is_multimodal()
                 && ["vision", "visual", "projector", "audio"]
                     .iter()

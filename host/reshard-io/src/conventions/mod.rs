@@ -6,6 +6,7 @@
 mod arguments;
 mod config;
 pub(crate) mod hugging_face;
+mod made_config;
 mod mapping;
 pub(crate) mod megatron;
 pub(crate) mod nested;
@@ -13,21 +14,15 @@ mod selection;
 pub(crate) mod state_dict;
 mod torch_dist;
 mod torchtitan;
+mod training;
 
 pub(crate) use config::Config;
 pub(crate) use selection::Filter;
 pub use selection::Selection;
-
-use shardwright_reshard_math::Region;
+pub(crate) use training::Training;
 
 use crate::Checkpoint;
-use crate::checkpoint::Tensor;
-use crate::checkpoint::state::{MASTER, Optimizer, STEP};
 use crate::error::{Error, Result};
-use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS};
-use crate::megatron::{Args, COMMON_ENTRY};
-use crate::pickle::Value;
-use crate::view::{View, Views};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Names {
@@ -37,7 +32,7 @@ pub(crate) enum Names {
     Megatron,
 }
 
-/// Lists every fault, one to a line, with those that differ only in a layer or an expert folded
+/// Lists every fault, with those that differ only in a layer or an expert folded
 /// into one once there are many.
 fn refuse(source: &Checkpoint, heading: &str, faults: &[String]) -> Result<()> {
     const UNFOLDED: usize = 100;
@@ -57,308 +52,15 @@ fn refuse(source: &Checkpoint, heading: &str, faults: &[String]) -> Result<()> {
     }
     let lines = lines.iter().map(|(line, &count)| {
         if count > 1 {
-            format!("\n  {line} ({count} tensors)")
+            format!("{line} ({count} tensors)")
         } else {
-            format!("\n  {line}")
+            line.clone()
         }
     });
     Err(Error::invalid(
         source.path(),
-        format!("{heading}:{}", String::from_iter(lines)),
+        format!("{heading}: {}", Vec::from_iter(lines).join("; ")),
     ))
-}
-
-/// A checkpoint taken apart into its model, its optimizer and Megatron's top dict.
-pub(crate) struct Training<'a> {
-    source: &'a Checkpoint,
-    filter: &'a Filter,
-    pub names: Names,
-    pub weights: Views,
-    pub optimizer: Option<Optimizer>,
-    /// `None` unless Megatron saved it.
-    pub common: Value,
-    /// Whether the source is Megatron's with a dimension for the layers.
-    pub stacks_layers: bool,
-    pub config: Option<Config>,
-    pub notes: Vec<String>,
-}
-
-impl<'a> Training<'a> {
-    pub fn of(source: &'a Checkpoint, filter: &'a Filter, with_optimizer: bool) -> Result<Self> {
-        let mut rest = source.views();
-        rest.retain(|name, _| !filter.skips(name));
-        let (names, mut weights) = nested::take_model(source, &mut rest)?;
-        let common = source
-            .entry(COMMON_ENTRY)?
-            .unwrap_or_default()
-            .at(0)
-            .clone();
-        let fault = |problem: String| Error::invalid(source.path(), problem);
-        let mut optimizer = match (&source.state.optimizer, names) {
-            _ if !with_optimizer || filter.skips("optimizer.state.") => None,
-            (Some(packed), _) => Some(packed.0()?),
-            (None, Names::Megatron) => torch_dist::take_optimizer(
-                source, &common, &mut rest, &weights,
-            )
-            .map_err(|problem| {
-                fault(format!(
-                    "its optimizer state cannot be matched to its parameters: {problem}"
-                ))
-            })?,
-            (None, _) => nested::take_optimizer(source, &mut rest, &weights)?,
-        };
-        optimizer
-            .iter_mut()
-            .for_each(|optimizer| drop(optimizer.states.remove(STEP)));
-        let mut notes = Vec::new();
-        rest.retain(|name, _| with_optimizer || !nested::is_optimizer_state(name));
-        if let Some(name) = rest.keys().next() {
-            notes.push(format!(
-                "{} tensors, such as {name:?}, are not the model's and are left out",
-                rest.len()
-            ));
-        }
-        weights.retain(|name, _| {
-            !name.ends_with("rotary_emb.inv_freq") && !name.ends_with("local_tokens_per_expert")
-        });
-        let stacks_layers = weights
-            .keys()
-            .any(|name| name.starts_with(LAYERS) && names::numbered(name, LAYERS).is_none());
-        let mut training = Self {
-            source,
-            filter,
-            names,
-            weights,
-            optimizer,
-            common,
-            stacks_layers,
-            config: Config::of(source)?,
-            notes,
-        };
-        if names == Names::Megatron {
-            training.weights =
-                torch_dist::whole(std::mem::take(&mut training.weights)).map_err(fault)?;
-            training.check_optimizer()?;
-            training.check_master_weights()?;
-            let args = training.args();
-            training
-                .for_each(|whole| megatron::from_mindspeed_latent(whole, &args).map_err(fault))?;
-            if args.flag("untie_embeddings_and_output_weights") == Some(false) {
-                training.drop_last_stages_embedding()?;
-            }
-        }
-        Ok(training)
-    }
-
-    pub fn args(&self) -> Args {
-        Args::of(&self.common)
-    }
-
-    /// Changes the weights, and each of the optimizer's states in the same way.
-    pub fn for_each(&mut self, mut change: impl FnMut(&mut Views) -> Result<()>) -> Result<()> {
-        let states = self
-            .optimizer
-            .iter_mut()
-            .flat_map(|optimizer| optimizer.states.values_mut());
-        std::iter::once(&mut self.weights)
-            .chain(states)
-            .try_for_each(&mut change)
-    }
-
-    fn remove(&mut self, name: &str) {
-        self.weights.remove(name);
-        for views in self
-            .optimizer
-            .iter_mut()
-            .flat_map(|optimizer| optimizer.states.values_mut())
-        {
-            views.remove(name);
-        }
-    }
-
-    /// Fails if a state has holes, as when a rank's file is lost.
-    fn check_optimizer(&self) -> Result<()> {
-        for (state, views) in self
-            .optimizer
-            .iter()
-            .flat_map(|optimizer| &optimizer.states)
-        {
-            for (name, view) in views {
-                let lack = |error| {
-                    Error::incomplete(
-                        self.source.path(),
-                        format!("its optimizer lacks some of {state}: {error}"),
-                    )
-                };
-                Tensor::whole(name, view.clone()).map_err(lack)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Flat buffers name nothing, so a wrong guess at their order would go unnoticed. But they hold
-    /// the f32 weights too, which must be the model's own.
-    fn check_master_weights(&self) -> Result<()> {
-        const SAMPLE: u64 = 16;
-        let Some(optimizer) = self
-            .optimizer
-            .as_ref()
-            .filter(|optimizer| optimizer.is_from_unnamed_buffers)
-        else {
-            return Ok(());
-        };
-        for (name, master) in optimizer.states.get(MASTER).into_iter().flatten() {
-            let Some(weight) = self
-                .weights
-                .get(name)
-                .filter(|weight| weight.shape == master.shape && weight.shape.elements() > 0)
-            else {
-                continue;
-            };
-            let mut size = vec![1; weight.shape.len()];
-            size.last_mut()
-                .into_iter()
-                .zip(weight.shape.last())
-                .for_each(|(size, len)| *size = SAMPLE.min(*len));
-            let last = Vec::from_iter(weight.shape.iter().zip(&size).map(|(len, size)| len - size));
-            for start in [vec![0; size.len()], last] {
-                let corner = Region::new(&start, &size).expect("a part of the tensor");
-                let [ours, theirs] = [weight, master]
-                    .map(|view: &View| self.source.numbers(name, &view.crop(&corner)));
-                // bf16 keeps 8 bits, and f16 nothing below 2^-24.
-                if ours?
-                    .iter()
-                    .zip(theirs?)
-                    .any(|(ours, theirs)| (ours - theirs).abs() > theirs.abs() / 128.0 + 1e-7)
-                {
-                    let problem = format!(
-                        "its optimizer's flat buffers do not hold tensor {name:?} where Megatron's usual order has it"
-                    );
-                    return Err(Error::invalid(self.source.path(), problem));
-                }
-            }
-        }
-        Ok(())
-    }
-
-    /// Under pipeline parallelism, the legacy form has a tied embedding twice.
-    fn drop_last_stages_embedding(&mut self) -> Result<()> {
-        if let (Some(head), Some(embedding)) = (self.weights.get(HEAD), self.weights.get(EMBEDDING))
-            && !self.source.same_bits(HEAD, head, self.source, embedding)?
-        {
-            return Err(Error::tensor(
-                HEAD,
-                "its args tie it to the embedding, but it has other values",
-            ));
-        }
-        self.remove(HEAD);
-        Ok(())
-    }
-
-    /// To Hugging Face's [plain](hugging_face::plain) names, checked against the config.
-    pub fn convert_to_hf(&mut self) -> Result<()> {
-        let (source, args, names) = (self.source, self.args(), self.names);
-        let mut faults = Vec::new();
-        if names == Names::Megatron {
-            refuse(
-                source,
-                "Hugging Face's models have nothing for these of the trainer's settings",
-                &arguments::unmapped(&args),
-            )?;
-            match &self.config {
-                Some(config) => arguments::compare(&args, config, &mut faults, &mut self.notes),
-                None => {
-                    self.config = Some(arguments::config_from(
-                        &args,
-                        &self.weights,
-                        &mut self.notes,
-                    )?)
-                }
-            }
-        }
-        let is_adapter = self.weights.keys().any(|name| name.contains(".lora_"));
-        let config = self.config.take().filter(|_| !is_adapter).ok_or_else(|| match is_adapter {
-            true => Error::invalid(source.path(), "it holds a LoRA adapter, and not a whole model; merge it with peft first"),
-            false => Error::options("the checkpoint has no config.json, which Hugging Face's names need; give the model's config"),
-        })?;
-        self.for_each(|views| {
-            let own = std::mem::take(views);
-            *views = match names {
-                Names::HuggingFace => hugging_face::plain(own, &config)?,
-                Names::Torchtitan => torchtitan::to_hf(own, &config, &mut faults)?,
-                Names::Megatron => megatron::to_hf(own, &config, &mut faults)?,
-            };
-            Ok(())
-        })?;
-        if config.is_tied() {
-            hugging_face::drop_tied_head(source, &mut self.weights)?;
-            self.remove(hugging_face::HEAD);
-        }
-        hugging_face::check(
-            source,
-            &self.weights,
-            &config,
-            self.filter,
-            faults,
-            &mut self.notes,
-        )?;
-        (self.names, self.config) = (Names::HuggingFace, Some(config));
-        Ok(())
-    }
-
-    /// To Megatron's names. A model that has them is left alone, whatever its settings.
-    pub fn convert_to_megatron(&mut self, for_mindspeed: bool) -> Result<Args> {
-        let mut args = self.args();
-        let own = self.names == Names::Megatron;
-        let described = match &self.config {
-            Some(config)
-                if own && (args.count("num_attention_heads").is_none() || for_mindspeed) =>
-            {
-                arguments::args_from(config, for_mindspeed).ok()
-            }
-            _ => None,
-        };
-        for (key, value) in described.iter().flat_map(|described| described.0.named()) {
-            if args.get(key).is_none() {
-                args.0.set(key, value.clone());
-            }
-        }
-        if !own {
-            self.convert_to_hf()?;
-            let (config, filter, mut faults) = (
-                self.config.take().expect("checked just now"),
-                self.filter,
-                Vec::new(),
-            );
-            args = arguments::args_from(&config, for_mindspeed)?;
-            self.for_each(|views| {
-                views.retain(|name, _| !filter.skips(name));
-                *views = megatron::from_hf(std::mem::take(views), &config, &mut faults)?;
-                Ok(())
-            })?;
-            refuse(
-                self.source,
-                "Megatron's model does not fit these tensors; skip those that it need not have",
-                &faults,
-            )?;
-            (self.names, self.config) = (Names::Megatron, Some(config));
-        }
-        Ok(args)
-    }
-
-    /// A checkpoint of these tensors, with the config and the notes so far.
-    pub fn checkpoint(&self, views: Views) -> Result<Checkpoint> {
-        let mut checkpoint = self.source.derived(views)?;
-        checkpoint.is_converted = true;
-        checkpoint.notes.extend(self.notes.iter().cloned());
-        if let Some(text) = self.config.as_ref().and_then(Config::made_text) {
-            checkpoint.config_text = Some(text);
-        }
-        if let Some(dtype) = self.filter.dtype {
-            config::set_dtype(&mut checkpoint, dtype)?;
-        }
-        Ok(checkpoint)
-    }
 }
 
 impl Checkpoint {

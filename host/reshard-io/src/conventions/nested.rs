@@ -49,6 +49,25 @@ pub(crate) fn is_optimizer_state(name: &str) -> bool {
     })
 }
 
+/// Whether a tensor beside the model's is one of those in which trainers count and draw.
+fn is_trainers_own(name: &str) -> bool {
+    let first = name.split('.').next().unwrap_or_default();
+    [
+        "train_state",
+        "dataloader",
+        "lr_scheduler",
+        "scheduler",
+        "scaler",
+        "step",
+        "global_step",
+        "epoch",
+        "iteration",
+        "rng",
+        "rng_state",
+    ]
+    .contains(&first)
+}
+
 /// Each model among these names: what comes before its own names, and their convention.
 pub(crate) fn models<'a>(names: impl Iterator<Item = &'a str>) -> BTreeSet<(String, Names)> {
     let model = |name: String| {
@@ -95,7 +114,7 @@ pub(super) fn take_model(source: &Checkpoint, views: &mut Views) -> Result<(Name
     for (name, view) in std::mem::take(views) {
         match unwrapped(&name)
             .strip_prefix(&prefix)
-            .filter(|_| !is_optimizer_state(&name))
+            .filter(|own| !is_optimizer_state(&name) && !is_trainers_own(own))
         {
             Some(own) => model.insert(own.into(), view),
             None => views.insert(name, view),
@@ -138,7 +157,7 @@ pub(super) fn take_optimizer(
         .filter(|name| name.contains("param_groups."))
     {
         let key = name.rsplit('.').next().unwrap_or_default();
-        if ["lr", "initial_lr", "betas", "eps", "weight_decay"].contains(&key)
+        if ["lr", "initial_lr", "max_lr", "betas", "eps", "weight_decay"].contains(&key)
             && group.get(key).number().is_none_or(|known| known == 0.0)
         {
             group.set(key, source.entry(name)?.unwrap_or_default());

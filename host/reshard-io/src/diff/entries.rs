@@ -3,9 +3,12 @@
 use std::collections::BTreeSet;
 
 use crate::Checkpoint;
+use crate::checkpoint::state::Entry;
 use crate::error::Result;
+use crate::formats::state_file;
 use crate::megatron::{COMMON_ENTRY, LAYOUT_ARGUMENTS, RNG_ENTRIES};
 use crate::pickle::Value;
+use crate::view::View;
 
 /// A value that is not a tensor, such as a learning rate, and that differs between two checkpoints.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -28,9 +31,22 @@ struct Comparer<'a> {
     found: Vec<EntryDifference>,
 }
 
+/// An entry's archive. Equal ones need not be parsed.
+fn unread(side: &Checkpoint, name: &str) -> Option<View> {
+    match *side.state.entries.get(name)? {
+        Entry::Stored { file, offset, len } => Some(state_file::bytes(file, offset, len)),
+        Entry::Parsed(_) => None,
+    }
+}
+
 pub(super) fn compare(first: &Checkpoint, second: &Checkpoint) -> Result<Vec<EntryDifference>> {
     let mut differences = Vec::new();
     for name in BTreeSet::from_iter(first.entries().chain(second.entries())) {
+        if let [Some(ours), Some(theirs)] = [first, second].map(|side| unread(side, name))
+            && first.same_bits(name, &ours, second, &theirs)?
+        {
+            continue;
+        }
         let values = [first.entry(name)?, second.entry(name)?];
         // Megatron has these for each rank or module, so which there are depends on the layout.
         if values.iter().any(Option::is_none)

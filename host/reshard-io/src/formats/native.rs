@@ -79,11 +79,16 @@ pub(super) fn read(catalog: &mut Catalog, paths: &[PathBuf]) -> Result<Format> {
     // Before 0.19, Megatron keeps its settings beside the checkpoint.
     let common = files::parent(&paths[0]).join(megatron::COMMON_FILE);
     if common.is_file() && !catalog.state.entries.contains_key(megatron::COMMON_ENTRY) {
-        let value = Value::list([torch_file::open(&mut catalog.sources, &common, None)?]);
+        let (file, len) = files::open(&common)?;
+        let entry = Entry::Stored {
+            file: catalog.sources.add(&common, file, None)?,
+            offset: 0,
+            len,
+        };
         catalog
             .state
             .entries
-            .insert(megatron::COMMON_ENTRY.into(), Entry::Parsed(value));
+            .insert(megatron::COMMON_ENTRY.into(), entry);
     }
     Ok(Format::TorchNative)
 }

@@ -16,6 +16,7 @@ use crate::checkpoint::state::Entry;
 use crate::checkpoint::{Checkpoint, Sources};
 use crate::error::{Error, Result};
 use crate::files;
+use crate::megatron::COMMON_ENTRY;
 use crate::pickle::{self, Value};
 
 /// The first pickle of the older form: a fixed number.
@@ -52,12 +53,18 @@ impl Checkpoint {
             Some(Entry::Parsed(value)) => Some(value.clone()),
             Some(&Entry::Stored { file, offset, len }) => {
                 let value = load(&*self.sources.open(file)?, file, offset..offset + len);
-                Some(value.map_err(|problem| {
+                let value = value.map_err(|problem| {
                     Error::invalid(
                         self.sources.path(file),
                         format!("entry {name:?}: {problem}"),
                     )
-                })?)
+                })?;
+                // As a file of its own, Megatron's top dict is not in a list.
+                Some(if name == COMMON_ENTRY && value.is_dict() {
+                    Value::list([value])
+                } else {
+                    value
+                })
             }
         })
     }

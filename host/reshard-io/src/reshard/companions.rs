@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::output::Output;
 use crate::error::Result;
 use crate::model::CONFIG_NAME;
-use crate::{Checkpoint, Format, files, formats};
+use crate::{Checkpoint, files, formats};
 
 /// The same weights in other formats, and their indexes.
 const WEIGHT_ENDINGS: [&str; 13] = [
@@ -95,10 +95,7 @@ pub(super) struct Companions {
 
 impl Companions {
     pub fn of(source: &Checkpoint) -> Result<Self> {
-        let is_trainers = !matches!(
-            source.format(),
-            Format::Safetensors | Format::RankFiles | Format::TorchSafetensors
-        );
+        let is_trainers = source.format().is_pickled();
         // A trainer's folder also has its logs and its own state, which a converted model must not take.
         let takes_all = source.home == source.path() && !(is_trainers && source.is_converted);
         let is_models = |name: &str| {

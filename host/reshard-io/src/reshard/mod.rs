@@ -109,6 +109,7 @@ pub struct Reshard<'a> {
     placements: Table,
     notes: Vec<String>,
     files: Vec<OutputFile>,
+    threads: usize,
 }
 
 impl<'a> Reshard<'a> {
@@ -135,6 +136,7 @@ impl<'a> Reshard<'a> {
             notes: [warnings, companions.notes.clone(), caveats(source)].concat(),
             companions,
             files: Vec::new(),
+            threads: parallel::threads(),
         };
         let outline: Vec<_> = if options.wants_rank_files() {
             let ranks = plan.placements.ranks();

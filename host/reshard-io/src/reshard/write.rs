@@ -138,6 +138,9 @@ impl Reshard<'_> {
             buffers.first.sized(chunk.bytes),
             Window::whole(*chunk.region.size()),
         );
+        // A file takes one write at a time. Threads that share one should read while they wait,
+        // which a copy within the kernel would not let them do.
+        let has_own_file = self.files.len() >= self.threads;
         if shard.padding() > 0 {
             out.fill(0);
         }
@@ -147,6 +150,7 @@ impl Reshard<'_> {
             };
             let region = corresponding(&shared, block.window.region(), &block.region);
             if shared == chunk.region
+                && has_own_file
                 && let Some((file, offset)) = self.source.contiguous(tensor, &region)
                 && copy_in_kernel(
                     &*self.source.sources.open(file)?,

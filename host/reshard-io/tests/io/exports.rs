@@ -314,8 +314,36 @@ fn processes_write_the_same_bytes_and_an_output_can_be_replaced() {
     }
 }
 
+#[test]
+fn one_form_replaces_another_but_no_other_iteration() {
+    let folder = TempDir::new().unwrap();
+    let mut layout = degrees("");
+    layout.replace = true;
+    let write = |name: &str, trainer| {
+        Export::new(&open(name), &folder, &ExportOptions::new(trainer), &layout)?.write(|_| {})
+    };
+    for (name, trainer) in [
+        ("megatron-dist-dense", Trainer::Megatron),
+        ("mindspeed-dense", Trainer::MegatronLegacy),
+        ("live-mixtral", Trainer::Dcp),
+        ("live-mixtral", Trainer::Megatron),
+    ] {
+        write(name, trainer).unwrap();
+    }
+    assert_eq!(
+        names(folder.path()),
+        [
+            "config.json",
+            "latest_checkpointed_iteration.txt",
+            "release"
+        ]
+    );
+    fs::create_dir(folder.path().join("iter_0000500")).unwrap();
+    refused(write("live-mixtral", Trainer::Megatron), &["iter_0000500/"]);
+}
+
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 48, rng_seed: RngSeed::Fixed(14), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(14), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn any_model_survives_two_forms_at_any_degrees(

@@ -267,3 +267,51 @@ fn a_folder_under_a_parent_that_is_not_writable_is_filled_in_place() {
     assert_eq!(count("locked/mine"), count("llama"));
     set_mode("locked", 0o755);
 }
+
+#[test]
+fn a_conversion_is_proven_under_hugging_faces_names() {
+    let folder = scratch();
+    assert_eq!(
+        report(
+            &folder,
+            "reshard llama legacy --to megatron-legacy --tp 2 --pp 2",
+            0
+        )["files"],
+        4
+    );
+    assert_eq!(
+        report(&folder, "inspect legacy", 0)["format"],
+        "megatron-legacy"
+    );
+    assert_eq!(report(&folder, "diff llama legacy", 1)["identical"], false);
+    assert_eq!(
+        report(&folder, "diff llama legacy --as hf", 0)["identical"],
+        true
+    );
+
+    report(
+        &folder,
+        "reshard legacy norm --to hf --only model.norm.* --dtype f32",
+        0,
+    );
+    let tensors = json!({"model.norm.weight": {"dtype": "F32", "shape": [16]}});
+    assert_eq!(report(&folder, "inspect norm", 0)["tensors"], tensors);
+
+    report(
+        &folder,
+        "reshard llama padded --to megatron-legacy --tp 2 --pp 2 --vocab-multiple 256",
+        0,
+    );
+    let found = report(&folder, "diff legacy padded", 1);
+    let entry = json!({"tensor": "common_state.args.padded_vocab_size", "kind": "entry", "first": "256", "second": "512"});
+    assert!(
+        found["differences"].as_array().unwrap().contains(&entry),
+        "{found}"
+    );
+
+    let misplaced = run(&folder, "reshard llama other --to hf --noop-layers 1");
+    assert!(
+        String::from_utf8_lossy(&misplaced.stderr)
+            .contains("--noop-layers goes with --to mindspeed")
+    );
+}

@@ -1,10 +1,12 @@
 //! Writing a checkpoint in a form that a trainer loads.
 
+mod degrees;
 mod job;
 mod legacy;
 mod native;
 mod optimizer;
 mod options;
+mod run;
 mod torch_dist;
 
 use std::collections::BTreeMap;

@@ -44,8 +44,8 @@ pub struct ExportOptions {
     pub optimizer: OptimizerForm,
     /// Whether norms have Transformer Engine's names. By default they do if the source's job used it.
     pub transformer_engine: Option<bool>,
-    /// Whether a rank's experts are stored for one grouped product. By default they are for
-    /// MindSpeed-LLM, and under Transformer Engine if the source's were.
+    /// Whether a rank's experts are stored for one grouped product. By default they are as the
+    /// source's job had them, if the trainer can load that, and otherwise grouped only for MindSpeed-LLM.
     pub grouped_gemm: Option<bool>,
     /// The vocabulary is padded to a multiple of this times `tp`: by default 128 for Megatron, and
     /// 1 for MindSpeed-LLM.

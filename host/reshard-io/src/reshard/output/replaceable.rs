@@ -36,6 +36,7 @@ pub(super) fn check(destination: &Destination, names: &[&str]) -> Result<()> {
 
     let contents = destination.contents().at(destination.given())?;
     let mut waiting: Vec<PathBuf> = contents.into_iter().map(PathBuf::from).collect();
+    let is_trainers = old.as_ref().is_some_and(|old| old.format().is_pickled());
     let mut has_weights = old.is_some();
     let mut strangers = Vec::new();
     while let Some(entry) = waiting.pop() {
@@ -46,7 +47,9 @@ pub(super) fn check(destination: &Destination, names: &[&str]) -> Result<()> {
             for inner in fs::read_dir(&path).at(&path)? {
                 waiting.push(entry.join(inner.at(&path)?.file_name()));
             }
-        } else if !is_folder && is_usual_checkpoint_file(&name) {
+        } else if !is_folder
+            && (is_usual_checkpoint_file(&name) || (is_trainers && formats::is_trainer_file(&name)))
+        {
             has_weights = true;
         } else if is_folder || !(known.contains(entry.as_path()) || companions::is_usual(&name)) {
             strangers.push(shown(&entry) + if is_folder { "/" } else { "" });

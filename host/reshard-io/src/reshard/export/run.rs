@@ -1,0 +1,151 @@
+//! What a run needs besides its weights to go on under Megatron.
+
+use crate::checkpoint::state::{MASTER, Optimizer};
+use crate::conventions::state_dict::{MEGATRON_ENTRY, PROGRESS_ARGUMENTS};
+use crate::error::{Error, Result};
+use crate::megatron::names::is_buffer;
+use crate::megatron::{self, Args, Grid};
+use crate::pickle::Value;
+use crate::view::Views;
+use crate::{Checkpoint, Dtype};
+
+/// Gives another trainer's optimizer the groups and the schedule that Megatron looks for.
+pub(super) fn adopt(
+    source: &Checkpoint,
+    optimizer: &mut Optimizer,
+    steps: f64,
+    common: &mut Value,
+    args: &mut Args,
+    notes: &mut Vec<String>,
+) -> Result<()> {
+    if let Some(mut kept) = source.entry(MEGATRON_ENTRY)?.filter(Value::is_dict) {
+        optimizer.groups = kept.get("param_groups").items().into();
+        optimizer.scaler = kept.get("grad_scaler").clone();
+        optimizer.is_distributed = kept.get("use_distributed_optimizer").is_true();
+        PROGRESS_ARGUMENTS
+            .iter()
+            .for_each(|name| args.0.set(name, kept.get(name).count().unwrap_or(0)));
+        ["param_groups", "grad_scaler", "use_distributed_optimizer"]
+            .iter()
+            .chain(&PROGRESS_ARGUMENTS)
+            .for_each(|key| kept.remove(key));
+        *common = kept;
+        return Ok(());
+    }
+    let first = optimizer
+        .groups
+        .first()
+        .cloned()
+        .unwrap_or_else(Value::empty_dict);
+    let peak = ["max_lr", "initial_lr", "lr"]
+        .iter()
+        .find_map(|key| first.get(key).number())
+        .unwrap_or(0.0);
+    let group = |decay: f64| {
+        let mut group = first.clone();
+        ["params", "param_names", "initial_lr"]
+            .iter()
+            .for_each(|key| group.remove(key));
+        group.set(
+            "weight_decay",
+            decay * first.get("weight_decay").number().unwrap_or(0.0),
+        );
+        [
+            ("wd_mult", decay),
+            ("lr_mult", 1.0),
+            ("max_lr", peak),
+            ("min_lr", 0.0),
+        ]
+        .into_iter()
+        .for_each(|(key, value)| group.set(key, value));
+        [
+            ("is_expert_parallel", false),
+            ("is_decoupled_lr", false),
+            ("default_config", true),
+        ]
+        .into_iter()
+        .for_each(|(key, value)| group.set(key, value));
+        group
+    };
+    (optimizer.groups, optimizer.is_distributed) = (vec![group(1.0), group(0.0)], true);
+    let schedule = [
+        ("max_lr", peak.into()),
+        ("min_lr", 0.0.into()),
+        ("lr_warmup_steps", Value::Int(0)),
+        ("num_steps", Value::Int(0)),
+        ("lr_decay_style", "constant".into()),
+        ("lr_decay_steps", Value::Int(1)),
+    ];
+    common.set("opt_param_scheduler", Value::dict(schedule));
+    common.set("iteration", steps as u64);
+    notes.push(format!(
+        "the optimizer's moments and step come along, but not its schedule or its place in the data; resume with --lr {peak} --min-lr 0 --override-opt-param-scheduler"
+    ));
+    Ok(())
+}
+
+/// Megatron needs every state of every parameter in f32, and the f32 weights too.
+pub(super) fn complete(
+    source: &Checkpoint,
+    optimizer: &mut Optimizer,
+    weights: &Views,
+) -> Result<()> {
+    let parameters = || weights.iter().filter(|(name, _)| !is_buffer(name));
+    let masters = optimizer.states.entry(MASTER.into()).or_default();
+    for (name, weight) in parameters() {
+        masters
+            .entry(name.clone())
+            .or_insert_with(|| weight.clone());
+    }
+    for (state, views) in &mut optimizer.states {
+        views.retain(|name, _| weights.contains_key(name));
+        for (name, weight) in parameters() {
+            let view = views.get_mut(name).filter(|view| {
+                view.shape == weight.shape && crate::checkpoint::can_round(view.dtype)
+            });
+            let lack = || {
+                Error::invalid(
+                    source.path(),
+                    format!(
+                        "its optimizer has no floating-point {state} in the shape of tensor {name:?}"
+                    ),
+                )
+            };
+            view.ok_or_else(lack)?.dtype = Dtype::F32;
+        }
+    }
+    Ok(())
+}
+
+/// `torch_dist` restores generators only at the degrees that saved them, and otherwise seeds them
+/// anew. The legacy form insists on a state for each rank. Two ranks may share one only if no
+/// dropout draws from it.
+pub(super) fn generators(
+    source: &Checkpoint,
+    args: &Args,
+    grid: &Grid,
+    is_dist: bool,
+) -> Result<Vec<Value>> {
+    let before = Grid::of(args);
+    let has_dropout = ["hidden_dropout", "attention_dropout"]
+        .iter()
+        .any(|name| args.get(name).number() != Some(0.0));
+    let is_same = (grid.tp, grid.pp) == (before.tp, before.pp);
+    if !is_same && (is_dist || (has_dropout && (grid.tp > before.tp || grid.pp > before.pp))) {
+        return Ok(Vec::new());
+    }
+    let ranks = (0..grid.pp).flat_map(|stage| (0..grid.tp).map(move |tp| (stage, tp)));
+    let states = ranks.map(|(stage, tp)| {
+        source.entry(&megatron::rng_entry(
+            stage % before.pp,
+            tp % before.tp,
+            &before,
+        ))
+    });
+    let states = states.collect::<Result<Option<Vec<_>>>>()?;
+    Ok(states
+        .unwrap_or_default()
+        .iter()
+        .map(|state| state.at(0).clone())
+        .collect())
+}
