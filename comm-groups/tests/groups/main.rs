@@ -1,10 +1,10 @@
 //! Vectors, field cases and properties.
 
 mod conformance;
-mod field;
 mod hsdp;
 mod properties;
 mod realize;
+mod reuse_and_refusals;
 #[cfg(feature = "serde")]
 mod stored;
 

@@ -64,7 +64,7 @@ fn traffic_matches_the_schedules() {
 }
 
 #[test]
-fn f16_wide_partial_sums_double_their_bytes() {
+fn wide_partial_sums_double_their_bytes() {
     let between = |wide| {
         mode(wide, false)
             .all_reduce_traffic(2, 2, 1, Volume(1024.0))

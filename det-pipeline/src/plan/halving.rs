@@ -9,14 +9,12 @@
 //! In a *doubling* round they swap all of it, and both add. Halving rounds come first. They are
 //! undone in the reverse order at the end, which gathers the result.
 //!
-//! Where the servers are not a power of two, the first few pairs *fold*: in round 0 the second of
-//! a pair hands its subtrees to the first, and it takes no part until it gets the result back. A
-//! folded pair, or any other server, is a *node*.
-//!
-//! A sum stays where its first operand arrived, so nothing is copied between rounds.
+//! `rounds` says who pairs with whom. A sum stays where its first operand arrived, so nothing is copied
+//! between rounds.
 
 use core::ops::Range;
 
+use super::rounds::Rounds;
 use super::sums::{Term, find_subtree};
 use super::{Medium, Plan, Route, Stage};
 use crate::shape::Seat;
@@ -33,134 +31,6 @@ pub(crate) enum Swap {
     Subtrees(u8),
     /// Partners send each other what they have of the result.
     Results(u8),
-}
-
-/// The rounds of one job.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Rounds {
-    /// The rounds from 1 on: the logarithm of the number of nodes.
-    last: u8,
-    /// How many of them halve.
-    halvings: u8,
-    /// How many nodes are pairs of servers.
-    folds: u32,
-    /// At least the most subtrees that a rank sends in one of them.
-    pub parts: u8,
-}
-
-impl Rounds {
-    pub fn new(plan: &Plan<'_>) -> Self {
-        let servers = plan.job.shape.servers();
-        let last = servers.ilog2() as u8;
-        let rounds = Self {
-            last,
-            halvings: 0,
-            folds: servers - (1 << last),
-            parts: 1,
-        };
-        Self {
-            parts: rounds.most_subtrees(plan),
-            ..rounds
-        }
-    }
-
-    fn most_subtrees(self, plan: &Plan<'_>) -> u8 {
-        let (shape, leaves) = (plan.job.shape, plan.job.leaves());
-        let is_regular = shape.0.is_equal() && leaves.is_equal();
-        if is_regular && self.folds == 0 {
-            // Runs that are twice as long have the same bound.
-            return plan.server_parts;
-        }
-        if shape.servers() > 256 && !shape.0.is_listed() && !leaves.is_listed() {
-            let subtrees_of = |leaves: u64| (2 * leaves.max(2).ilog2()) as u8;
-            let server_leaves = leaves.largest() * u64::from(shape.most_devices());
-            let unit = if is_regular {
-                server_leaves.trailing_zeros()
-            } else {
-                0
-            };
-            return subtrees_of(leaves.total().checked_shr(unit).unwrap_or(0))
-                .max(plan.server_parts);
-        }
-        let runs = (0..self.last).flat_map(|round| {
-            let firsts = (0..1u32 << self.last).step_by(1 << round);
-            firsts.map(move |node| self.first_server(node)..self.first_server(node + (1 << round)))
-        });
-        let counts = runs.map(|servers| plan.subtrees_of_servers(servers).count() as u8);
-        counts.fold(plan.server_parts, u8::max)
-    }
-
-    fn first(self) -> u8 {
-        u8::from(self.folds == 0)
-    }
-
-    /// How many rounds move subtrees, and how many move results.
-    pub fn counts(self) -> (u64, u64) {
-        let fold = u64::from(self.folds > 0);
-        (fold + u64::from(self.last), fold + u64::from(self.halvings))
-    }
-
-    fn first_server(self, node: u32) -> u32 {
-        node + node.min(self.folds)
-    }
-
-    fn node(self, server: u32) -> u32 {
-        if server < 2 * self.folds {
-            server / 2
-        } else {
-            server - self.folds
-        }
-    }
-
-    fn is_folded_away(self, server: u32) -> bool {
-        server < 2 * self.folds && server % 2 == 1
-    }
-
-    /// The server that `server` deals with in `round`, if any.
-    fn partner(self, server: u32, round: u8) -> Option<u32> {
-        match round {
-            0 => (server < 2 * self.folds).then_some(server ^ 1),
-            _ if self.is_folded_away(server) => None,
-            _ => Some(self.first_server(self.node(server) ^ 1 << (round - 1))),
-        }
-    }
-
-    /// The servers whose subtrees `server` has when `round` starts.
-    fn known_before(self, server: u32, round: u8) -> Range<u32> {
-        let Some(done) = round.checked_sub(1) else {
-            return server..server + 1;
-        };
-        let first = self.node(server) >> done << done;
-        self.first_server(first)..self.first_server(first + (1 << done))
-    }
-
-    /// The part of a piece of `len` that `server` works on once `round` has run.
-    fn segment(self, server: u32, round: u8, len: u64) -> Range<u64> {
-        let (node, halvings) = (self.node(server), round.min(self.halvings));
-        let start = (1..=halvings)
-            .map(|round| u64::from(node >> (round - 1) & 1) * (len >> round))
-            .sum();
-        start..start + (len >> halvings)
-    }
-
-    /// What arrives before `round` for each subtree, in the smallest segments.
-    fn arrived_before(self, round: u8) -> u64 {
-        (self.first()..round)
-            .map(|round| 1u64 << self.halvings.saturating_sub(round))
-            .sum()
-    }
-
-    /// The slots that all arriving subtrees take.
-    pub fn slot_count(self) -> u64 {
-        (self.arrived_before(self.last + 1) * u64::from(self.parts)).div_ceil(1 << self.halvings)
-    }
-
-    /// The most that passes a lane one after another, for a piece of `bytes`: subtrees, then results.
-    pub fn traffic(self, bytes: u128) -> u128 {
-        let results = (u64::from(self.folds > 0) << self.halvings) + (1 << self.halvings) - 1;
-        let segments = self.arrived_before(self.last + 1) * u64::from(self.parts) + results;
-        (bytes >> self.halvings) * u128::from(segments)
-    }
 }
 
 impl Plan<'_> {
@@ -265,7 +135,7 @@ impl Plan<'_> {
     }
 
     /// The maximal subtrees of a run of servers. In HCCL's order, a server is one leaf of the upper tree.
-    fn subtrees_of_servers(&self, servers: Range<u32>) -> Subtrees {
+    pub(super) fn subtrees_of_servers(&self, servers: Range<u32>) -> Subtrees {
         let (shape, leaves) = (&self.job.shape, self.job.leaves());
         match self.job.order {
             Order::Canonical => Subtrees {

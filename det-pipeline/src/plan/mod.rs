@@ -30,6 +30,7 @@ mod broadcast;
 mod choice;
 mod halving;
 mod pairwise;
+mod rounds;
 mod routes;
 mod slots;
 mod stages;
@@ -41,7 +42,7 @@ use crate::shape::Seat;
 use crate::tree::{Subtrees, most_subtrees_of_equal_runs};
 use crate::{Access, Buffer, Collective, Error, Form, Job, Op, Order, Region};
 
-use halving::Rounds;
+use rounds::Rounds;
 pub(crate) use routes::Route;
 use slots::Slots;
 pub(crate) use stages::Stage;

@@ -3,7 +3,7 @@
 #[cfg(all(feature = "comm-groups", feature = "det-pipeline"))]
 mod bridges;
 mod conformance;
-mod field_cases;
+mod known_pitfalls;
 mod oracle;
 mod plans;
 mod refusals;

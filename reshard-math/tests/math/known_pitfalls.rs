@@ -18,7 +18,7 @@ fn fused(parts: &[Part]) -> Split {
 }
 
 #[test]
-fn f1_uneven_split_by_either_rule() {
+fn an_uneven_split_follows_either_rule() {
     let cut = |len, shards, split| rows(&layout(&[len], &[shards], &[split]));
     assert_eq!(
         cut(7, 3, Split::chunks(0, 0)),
@@ -39,7 +39,7 @@ fn f1_uneven_split_by_either_rule() {
 }
 
 #[test]
-fn f2_two_axes_on_one_dimension_nest() {
+fn two_axes_on_one_dimension_nest() {
     let (dp, tp) = (Split::chunks(0, 0), Split::chunks(0, 1));
     assert_eq!(
         rows(&layout(&[6], &[2, 2], &[dp, tp])),
@@ -52,7 +52,7 @@ fn f2_two_axes_on_one_dimension_nest() {
 }
 
 #[test]
-fn f3_fused_gate_and_up() {
+fn a_fused_gate_and_up_projection_is_cut_half_by_half() {
     let halves = [fused(&[Part::even(4); 2])];
     assert_eq!(
         rows(&layout(&[8], &[2], &halves)),
@@ -65,7 +65,7 @@ fn f3_fused_gate_and_up() {
 }
 
 #[test]
-fn f4_fused_qkv_as_vllm_and_megatron_cut_it() {
+fn fused_qkv_is_cut_as_vllm_and_megatron_cut_it() {
     let qkv = fused(&[Part::even(4), Part::heads(2, 2), Part::heads(2, 2)]);
     assert_eq!(
         rows(&layout(&[8], &[2], &[qkv])),
@@ -81,7 +81,7 @@ fn f4_fused_qkv_as_vllm_and_megatron_cut_it() {
 }
 
 #[test]
-fn f5_more_ranks_than_kv_heads() {
+fn kv_heads_are_repeated_where_ranks_outnumber_them() {
     let keys = layout(&[512, 2048], &[8], &[fused(&[Part::heads(512, 4)])]);
     assert_eq!(rows(&keys)[5], (256..384).collect::<Vec<_>>());
     assert_eq!(keys.shard(5).unwrap().shape().elements(), 262_144);
@@ -95,7 +95,7 @@ fn f5_more_ranks_than_kv_heads() {
 }
 
 #[test]
-fn f7_vocabulary_padding() {
+fn a_padded_vocabulary_keeps_its_real_rows() {
     for (tp, multiple, per_rank, padding) in [
         (2, 256, 25_216, 175),
         (8, 1024, 6_400, 943),
@@ -108,7 +108,7 @@ fn f7_vocabulary_padding() {
 }
 
 #[test]
-fn f10_weight_sync_moves_only_what_is_missing() {
+fn weight_sync_moves_only_what_is_missing() {
     let byte = ElementSize::from_bytes(1);
     let inference = layout(&[8, 1000], &[8], &[Split::chunks(0, 0)]);
     let trainers = layout(&[8, 1000], &[2], &[Split::chunks(0, 0)]);
@@ -142,7 +142,7 @@ fn f10_weight_sync_moves_only_what_is_missing() {
 }
 
 #[test]
-fn f12_sub_byte_cuts() {
+fn packed_elements_are_cut_only_at_whole_bytes() {
     let bytes_of = |columns, rank| {
         let (whole, cut) = (
             Layout::whole(&[2, columns]).unwrap(),

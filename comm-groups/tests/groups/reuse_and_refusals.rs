@@ -1,4 +1,4 @@
-//! Cases from the field, and the words of refusals.
+//! Which groups share a communicator, the order of their ranks, and the words of refusals.
 
 use shardwright_comm_groups::{
     AxisOrder, Bytes, Family, Meshes, Options, Parallelism, Plan, Platform, Rank,
@@ -25,7 +25,7 @@ fn f18(ep: Options) -> Plan<'static> {
 }
 
 #[test]
-fn f18_communicator_reuse() {
+fn equal_groups_share_a_communicator() {
     let plans = [
         f18(Options::default()),
         f18(Options::default().with_buffer_mib(200)),
@@ -59,7 +59,7 @@ fn f18_communicator_reuse() {
 }
 
 #[test]
-fn f19_rank_order_is_never_sorted() {
+fn rank_order_is_never_sorted() {
     let refusal = Family::explicit(4, groups(&[[3, 2, 1, 0]])).unwrap_err();
     assert_eq!(
         refusal.to_string(),

@@ -36,7 +36,7 @@ fn assert_sum(shape: Shape<'_>, reduction: Reduction, order: Order, values: &[f6
 }
 
 #[test]
-fn f13_position_and_length_do_not_matter() {
+fn position_and_length_do_not_matter() {
     let shape = Shape::new(2, 2).unwrap();
     for len in [1, 3, 4, 5, 4099] {
         let (leaves, ones) = (
@@ -56,7 +56,7 @@ fn f13_position_and_length_do_not_matter() {
 }
 
 #[test]
-fn f14_placement_does_not_matter() {
+fn placement_does_not_matter() {
     let eight = [B, 1.0, -B, 1.0, 1.0, 1.0, 1.0, 1.0];
     for servers in [&[8][..], &[4, 8], &[2, 4, 6, 8], &[3, 8]] {
         assert_sum(
@@ -75,7 +75,7 @@ fn f14_placement_does_not_matter() {
 }
 
 #[test]
-fn f15_world_size_does_not_matter_when_the_leaves_are_fixed() {
+fn world_size_does_not_matter_when_the_leaves_are_fixed() {
     let gradients = leaves(DType::F32, &[B, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, -B], 2);
     for ranks in 1..=10 {
         let job = Job::all_reduce(Shape::new(1, ranks).unwrap(), SUM, 2);
@@ -85,7 +85,7 @@ fn f15_world_size_does_not_matter_when_the_leaves_are_fixed() {
 }
 
 #[test]
-fn f16_narrow_inputs_accumulate_wide() {
+fn narrow_inputs_accumulate_wide() {
     let narrow = Reduction::sum(DType::Bf16);
     let wide = narrow.accumulate_in_f32().unwrap();
     let values = [256.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0];
