@@ -4,13 +4,14 @@
 use std::hint::black_box;
 
 use criterion::{Criterion, criterion_group, criterion_main};
-use shardwright_det_pipeline::{Access, DType, Job, Reduction, Shape};
+use shardwright_det_pipeline::{Access, DType, Form, Job, Reduction, Shape};
 
 const RANK: u32 = 777_777;
 
 fn job() -> Job<'static> {
     let shape = Shape::new(black_box(131_072), black_box(8)).unwrap();
-    Job::all_reduce(shape, Reduction::sum(DType::F32), black_box(1 << 32))
+    // This form has the most stages to find a step among.
+    Job::all_reduce(shape, Reduction::sum(DType::F32), black_box(1 << 32)).with_form(Form::Serial)
 }
 
 fn first_step(criterion: &mut Criterion) {
