@@ -44,6 +44,28 @@ fn export(
     export_with(source, &options, words)
 }
 
+fn model_of_distinct_elements(config: &serde_json::Value) -> TempDir {
+    let known = ModelConfig::parse(&config.to_string(), "config.json").unwrap();
+    let tensors = model_tensors(&known, Dtype::U32, ExpertStorage::Separate).unwrap();
+    let folder = TempDir::new().unwrap();
+    let file = folder.path().join("model.safetensors");
+    let mut writer =
+        shardwright_reshard_io::TensorFileWriter::create(file, tensors.clone()).unwrap();
+    let mut numbers = 1u32..;
+    for tensor in &tensors {
+        let elements = numbers.by_ref().take(tensor.bytes() as usize / 4);
+        writer
+            .append(
+                tensor.name(),
+                &Vec::from_iter(elements.flat_map(u32::to_le_bytes)),
+            )
+            .unwrap();
+    }
+    writer.finish().unwrap();
+    fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
+    folder
+}
+
 /// Every file below a folder, with its bytes.
 fn contents(folder: &Path) -> Vec<(String, Vec<u8>)> {
     let of_entry = |name: String| match fs::read(folder.join(&name)) {
@@ -216,6 +238,44 @@ fn mindspeed_gets_the_files_of_its_own_converter() {
 }
 
 #[test]
+fn under_dualpipev_mindspeeds_first_stage_has_both_ends() {
+    let source = model_of_distinct_elements(&support::config(
+        "llama",
+        json!({"num_hidden_layers": 4, "head_dim": 2}),
+    ));
+    let mut sharding = degrees("pp 2 vpp 2").to_sharding().unwrap();
+    sharding.folded = true;
+    let mut layout = degrees("");
+    layout.sharding = Some(sharding);
+    let folder = TempDir::new().unwrap();
+    let checkpoint = Checkpoint::open(&source).unwrap();
+    let write = |trainer| {
+        Export::new(&checkpoint, &folder, &ExportOptions::new(trainer), &layout)?.write(|_| {})
+    };
+    refused(write(Trainer::MegatronLegacy), &["DualPipeV"]);
+    write(Trainer::Mindspeed).unwrap();
+    let first = Checkpoint::open(
+        folder
+            .path()
+            .join("iter_0000001/mp_rank_00_000/model_optim_rng.pt"),
+    )
+    .unwrap();
+    for name in [
+        "model0.embedding.word_embeddings.weight",
+        "model1.output_layer.weight",
+    ] {
+        assert!(
+            first.tensors().any(|tensor| tensor.name() == name),
+            "{name}"
+        );
+    }
+    assert_eq!(
+        listing(&Checkpoint::open(&folder).unwrap().as_hf().unwrap()),
+        listing(&checkpoint)
+    );
+}
+
+#[test]
 fn archives_pass_a_zip_reader_that_checks_their_crcs() {
     let (_, folder) = export(
         &open("megatron-legacy-moe"),
@@ -363,17 +423,7 @@ proptest! {
             "qk_rope_head_dim": 4, "v_head_dim": 3,
         });
         config.as_object_mut().unwrap().extend(experts.as_object().unwrap().clone().into_iter().filter(|_| has_experts));
-        let tensors = model_tensors(&ModelConfig::parse(&config.to_string(), "config.json").unwrap(), Dtype::U32, ExpertStorage::Separate).unwrap();
-        let mut folders = vec![TempDir::new().unwrap()];
-        // No two elements of the model are equal.
-        let mut writer = shardwright_reshard_io::TensorFileWriter::create(folders[0].path().join("model.safetensors"), tensors.clone()).unwrap();
-        let mut numbers = 1u32..;
-        for tensor in &tensors {
-            writer.append(tensor.name(), &Vec::from_iter(numbers.by_ref().take(tensor.bytes() as usize / 4).flat_map(u32::to_le_bytes))).unwrap();
-        }
-        writer.finish().unwrap();
-        fs::write(folders[0].path().join("config.json"), config.to_string()).unwrap();
-
+        let mut folders = vec![model_of_distinct_elements(&config)];
         let original = Checkpoint::open(&folders[0]).unwrap();
         for (form, tp, pipeline, ep, [transformer_engine, grouped_gemm, whole_experts, has_empty_layers]) in trips {
             let mut options = ExportOptions::new(MEGATRONS[form]);

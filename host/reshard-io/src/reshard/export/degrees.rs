@@ -120,9 +120,16 @@ pub(super) fn pad_vocabulary(
     Ok(rows)
 }
 
-type Dealt = (Vec<u32>, Vec<Vec<(u32, u32)>>);
+/// How layers are dealt to the `pp × vpp` chunks.
+pub(super) struct Dealt {
+    /// The slots of each chunk, empty ones included.
+    pub sizes: Vec<u32>,
+    /// The numbers of each chunk's layers there, and in the model.
+    pub chunks: Vec<Vec<(u32, u32)>>,
+    /// The stage of each chunk.
+    pub stages: Vec<u32>,
+}
 
-/// The slots of each chunk, and its layers.
 pub(super) fn deal_layers(
     layers: u32,
     sharding: &crate::Sharding,
@@ -143,9 +150,10 @@ pub(super) fn deal_layers(
             "empty layers are MindSpeed-LLM's, and must be distinct numbers below {slots}"
         )));
     }
-    if sharding.folded {
+    // `torch_dist` loads in any order, and only MindSpeed-LLM runs this one.
+    if sharding.folded && (options.trainer == Trainer::MegatronLegacy || sharding.vpp != 2) {
         return Err(Error::options(
-            "a trainer's checkpoint cannot be written in DualPipeV's order of chunks",
+            "DualPipeV has two chunks a stage, and Megatron's legacy form cannot hold its order",
         ));
     }
     let (pp, vpp) = (sharding.meshes.degrees().pp, sharding.vpp);
@@ -154,6 +162,11 @@ pub(super) fn deal_layers(
         None => Stages::even(slots, pp, vpp),
     };
     let (stages, mut numbers) = (stages.map_err(Error::options)?, 0..);
+    let stages = if sharding.folded {
+        stages.folded()
+    } else {
+        stages
+    };
     let chunks = stages.chunks().map(|own| {
         let filled = own.clone().filter(|slot| !empty.contains(slot));
         filled
@@ -161,5 +174,11 @@ pub(super) fn deal_layers(
             .zip(&mut numbers)
             .collect()
     });
-    Ok((stages.sizes().collect(), chunks.collect()))
+    Ok(Dealt {
+        sizes: stages.sizes().collect(),
+        chunks: chunks.collect(),
+        stages: (0..pp * vpp)
+            .map(|chunk| stages.stage_of_chunk(chunk))
+            .collect(),
+    })
 }

@@ -1,6 +1,6 @@
 //! A whole model and its run, made ready for a Megatron or MindSpeed job of other degrees.
 
-use super::degrees::{check_degrees, deal_layers, pad_vocabulary};
+use super::degrees::{Dealt, check_degrees, deal_layers, pad_vocabulary};
 use super::run::{adopt, complete, generators};
 use super::{ExportOptions, OptimizerForm, Trainer};
 use crate::checkpoint::state::Optimizer;
@@ -28,6 +28,8 @@ pub(super) struct Job {
     pub experts: u32,
     /// For each of the `pp × vpp` chunks: its layers' numbers there, and in the model.
     pub chunks: Vec<Vec<(u32, u32)>>,
+    /// The stage of each chunk.
+    pub stages: Vec<u32>,
     pub numbers_layers: bool,
     /// The generators' state for each stage and tensor-parallel rank, or for none.
     pub rng: Vec<Value>,
@@ -125,7 +127,11 @@ impl Job {
         });
         let rows = pad_vocabulary(&mut training, &args, multiple, grid.tp, &mut notes)?;
         let layers = names::count_layers(&training.weights);
-        let (sizes, chunks) = deal_layers(layers, &sharding, options)?;
+        let Dealt {
+            sizes,
+            chunks,
+            stages,
+        } = deal_layers(layers, &sharding, options)?;
         if is_uneven(&sizes) && options.trainer != Trainer::Megatron {
             let flag = if is_mindspeed {
                 "--num-layer-list"
@@ -139,6 +145,12 @@ impl Job {
         }
 
         record_layout(&mut args, options, &grid, &dialect, &sizes);
+        if sharding.folded && is_mindspeed {
+            // The schedule implies its two chunks.
+            args.0.set("schedules_method", "dualpipev");
+            args.0
+                .set("virtual_pipeline_model_parallel_size", Value::None);
+        }
         record_model(&mut args, &training, rows, multiple);
         let is_dist = options.trainer == Trainer::Megatron;
 
@@ -197,6 +209,7 @@ impl Job {
             dialect,
             experts,
             chunks,
+            stages,
             numbers_layers: options.numbered_layers || was_numbered || is_mixed,
             rng,
             folder: if iteration > 0 {

@@ -146,12 +146,8 @@ impl Legacy {
         };
         let modules = Vec::from_iter(self.modules.iter().map(String::as_str));
         let (mut saved, mut parameters) = (self.job.common.clone(), Vec::new());
-        for (chunk, layers) in chunks
-            .iter()
-            .enumerate()
-            .skip(stage as usize)
-            .step_by(grid.pp as usize)
-        {
+        let is_here = |(chunk, _): &(usize, _)| self.job.stages[*chunk] == stage;
+        for (chunk, layers) in chunks.iter().enumerate().filter(is_here) {
             let [first, last] = position.ends(weights)?;
             let mut slots = if chunk == 0 { first } else { Vec::new() };
             for &(local, layer) in layers {
