@@ -5,7 +5,7 @@ use crate::{number, shardwright};
 const MIXTRAL: &str = "estimate mixtral-8x7b.json --cluster h100-sxm --devices 8 --seq-len 4096 --global-batch 8 --tp 2 --ep 8 --zero 1";
 
 #[test]
-fn f20_a_layout_that_does_not_fit_still_gets_its_answer() {
+fn a_layout_that_does_not_fit_still_gets_its_answer() {
     let estimate = shardwright(&format!("{MIXTRAL} --etp 1 --json"), &[]).json(0);
     assert_eq!(
         (&estimate["fits"], &estimate["dp"], &estimate["zero"]),
