@@ -201,10 +201,13 @@ pub fn cost_of_identical_bits(planner: &Planner, estimate: &Estimate) -> Option<
         return None;
     }
     let deterministic = planner.with_determinism(Some(Determinism::default()));
-    let time = deterministic.estimate(&estimate.layout).ok()?.time.total();
-    let change = 100.0 * (time.0 / estimate.time.total().0 - 1.0);
+    let time = deterministic.estimate(&estimate.layout).ok()?.time;
+    let change = 100.0 * (time.total().0 / estimate.time.total().0 - 1.0);
+    // Most of the exchange hides behind the backward pass, so the step alone can look unchanged.
     Some(format!(
-        "With deterministic gradient sums (--deterministic): {} a step ({change:+.1}%).",
-        duration(time)
+        "With deterministic gradient sums (--deterministic): {} a step ({change:+.2}%), of which dp takes {} and not {}.",
+        duration(time.total()),
+        duration(time.dp),
+        duration(estimate.time.dp)
     ))
 }
