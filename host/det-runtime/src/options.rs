@@ -8,6 +8,8 @@ use crate::Simd;
 
 /// The longest that a waiting rank sleeps before it looks for dead ranks and interruptions.
 pub(crate) const NAP: Duration = Duration::from_millis(20);
+/// How much longer [`Options::later_deadline`] waits.
+const GRACE: Duration = Duration::from_secs(1);
 
 /// Settings of a communicator. None of them changes a bit of any result.
 #[derive(Clone, Copy, Debug)]
@@ -86,6 +88,12 @@ impl Options {
             interrupt: self.interrupt,
             last_asked: start,
         }
+    }
+
+    /// Starts the clock for a wait on a rank that may be waiting for another, and cannot be asked
+    /// for whom. That rank's timeout should come first, since it can name the one at fault.
+    pub(crate) fn later_deadline(&self) -> Deadline {
+        self.with_timeout(self.timeout + GRACE).deadline()
     }
 }
 

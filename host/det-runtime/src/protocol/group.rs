@@ -11,6 +11,7 @@ use super::fault::Cause;
 use super::messages::{Packet, ProgressThread};
 use super::{Fault, World};
 use crate::local::{Machine, SharedState};
+use crate::options::Deadline;
 use crate::{Error, Options};
 
 /// The members of a group, and which of them share a server or memory with this rank.
@@ -158,6 +159,15 @@ impl Group {
     #[inline]
     pub fn options(&self) -> &Options {
         &self.world.options
+    }
+
+    /// Starts the clock for one wait.
+    pub(super) fn deadline(&self) -> Deadline {
+        // The ranks of another host may still be waiting for each other, out of the network's reach.
+        if self.id == Self::BOOTSTRAP && self.world.links.network.is_some() {
+            return self.options().later_deadline();
+        }
+        self.options().deadline()
     }
 
     pub fn machine(&self) -> &Machine {

@@ -62,7 +62,7 @@ impl Watch {
     pub fn new(group: &Arc<Group>) -> Self {
         Self {
             group: group.clone(),
-            deadline: group.options().deadline(),
+            deadline: group.deadline(),
             last_look: Instant::now(),
             looks: 0,
             waiter: None,

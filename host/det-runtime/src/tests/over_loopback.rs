@@ -191,6 +191,33 @@ fn a_rank_that_is_killed_at_any_step_is_named_by_all() {
 }
 
 #[test]
+fn a_host_that_times_out_a_little_later_still_names_its_missing_rank_to_all() {
+    let hosts = [0, 0, 1, 1];
+    // It reports to rank 0, and then never comes to meet its neighbour.
+    let script = Script {
+        rank: 3,
+        step: 1,
+        mishap: Mishap::Delay(Duration::from_secs(600)),
+    };
+    let hub = Hub::new(hosts.to_vec(), Some(script));
+    let error_of = |rank: u32| {
+        let host = u64::from(hosts[rank as usize]);
+        let options = suite::options().with_timeout(Duration::from_millis(2000 + 200 * host));
+        over_network(&hub.connect(rank), host, 0, &options).err()
+    };
+    std::thread::scope(|scope| {
+        let [others @ .., _] = [0, 1, 2, 3].map(|rank| scope.spawn(move || error_of(rank)));
+        for other in others {
+            let error = other.join().unwrap();
+            assert!(
+                matches!(error, Some(Error::Timeout { rank: 3, .. })),
+                "{error:?}"
+            );
+        }
+    });
+}
+
+#[test]
 fn a_partition_at_any_step_makes_each_side_name_the_other() {
     let hosts = [0, 0, 1, 1];
     at_every_step(&hosts, 2, Mishap::Cut, |rank, outcome| match outcome {

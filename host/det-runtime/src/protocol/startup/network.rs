@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use shardwright_det_pipeline::Shape;
@@ -20,8 +19,6 @@ use crate::{Error, Options};
 
 /// More than an encoded `Report` takes.
 const REPORT_BYTES: usize = 32;
-/// Rank 0 knows who is missing, so the others wait this much longer for it to say so.
-const GRACE: Duration = Duration::from_secs(1);
 
 /// What each rank says about itself.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -95,7 +92,8 @@ fn collect(
 
 fn survey(connection: &Arc<Connection>, own: Report, options: &Options) -> Result<Survey, Error> {
     if connection.rank != 0 {
-        let mut deadline = options.with_timeout(options.timeout + GRACE).deadline();
+        // Only rank 0 knows who is missing.
+        let mut deadline = options.later_deadline();
         let room = vec![0; REPORT_BYTES * (2 + connection.ranks() as usize)];
         if let Err(failure) = transfer(connection, End::SendTo, 0, encode(&own), &mut deadline)? {
             return Ok(failure);
