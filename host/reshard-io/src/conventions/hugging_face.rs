@@ -7,7 +7,7 @@ use super::selection::Filter;
 use crate::error::{Error, Result};
 use crate::megatron::names::numbered;
 use crate::view::{View, Views};
-use crate::{Checkpoint, Dtype, ExpertStorage, model_tensors};
+use crate::{Checkpoint, Dtype, ExpertStorage, TensorInfo, model_tensors};
 
 pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
@@ -206,57 +206,13 @@ pub(super) fn check(
         notes.push(format!("the tensors of model type {:?} are not known, so they were not checked against the config", config.model_type()));
         return Ok(());
     };
-    let placeholders = listed.iter().map(|info| {
-        (
-            info.name().to_owned(),
-            View::constant(Dtype::F32, info.shape, 0),
-        )
-    });
-    let mut expected = self::plain(placeholders.collect(), config)?;
-    if embedding_name(plain).is_some_and(|name| name.contains("language_model"))
-        && embedding_name(&expected) == Some(EMBEDDING)
-    {
-        expected = expected
-            .into_iter()
-            .map(|(name, view)| (name.replacen("model.", "model.language_model.", 1), view))
-            .collect();
-    }
-    // A reward or value model has a head of its own, whose width the config need not give.
-    let has_score = config.json["architectures"][0]
-        .as_str()
-        .is_some_and(|class| class.ends_with("Classification"));
-    expected.retain(|name, _| !has_score || name != HEAD);
+    let expected = expected_tensors(&listed, plain, config)?;
     // Checks and messages go by the names in the files.
-    let (expected, found) = (saved(expected, config), saved(plain.clone(), config));
+    let expected = saved(expected, config);
+    let found = saved(plain.clone(), config);
     let is_quantised = config.json["quantization_config"].is_object();
-    let layers = config
-        .known
-        .as_ref()
-        .map_or(0, |known| known.model().architecture().layers);
-    let predicting = layers
-        ..layers.saturating_add(
-            config.json["num_nextn_predict_layers"]
-                .as_u64()
-                .unwrap_or(0) as u32,
-        );
-    let module = |name: &str| {
-        name.rsplit_once('.')
-            .map_or(String::new(), |(module, _)| format!("{module}."))
-    };
-    let has_module = |views: &Views, name: &str| {
-        views
-            .range(module(name)..)
-            .next()
-            .is_some_and(|(next, _)| next.starts_with(&module(name)))
-    };
     let is_allowed = |name: &str| {
-        numbered(name, LAYERS).is_some_and(|(layer, _)| predicting.contains(&layer))
-            || name.starts_with("mtp.")
-            || (has_score && name.starts_with("score."))
-            || (config.is_multimodal()
-                && ["vision", "visual", "projector", "audio"]
-                    .iter()
-                    .any(|word| name.contains(word)))
+        is_beside_the_decoder(name, config)
             || (is_quantised && (has_module(&expected, name) || name.contains("scale")))
     };
 
@@ -286,4 +242,57 @@ pub(super) fn check(
         ),
         &faults,
     )
+}
+
+/// Placeholders for the `listed` tensors of the config's model, named as in `plain`.
+fn expected_tensors(listed: &[TensorInfo], plain: &Views, config: &Config) -> Result<Views> {
+    let placeholder = |info: &TensorInfo| {
+        (
+            info.name().to_owned(),
+            View::constant(Dtype::F32, info.shape, 0),
+        )
+    };
+    let mut expected = self::plain(listed.iter().map(placeholder).collect(), config)?;
+    if embedding_name(plain).is_some_and(|name| name.contains("language_model"))
+        && embedding_name(&expected) == Some(EMBEDDING)
+    {
+        expected = expected
+            .into_iter()
+            .map(|(name, view)| (name.replacen("model.", "model.language_model.", 1), view))
+            .collect();
+    }
+    if has_score(config) {
+        expected.remove(HEAD);
+    }
+    Ok(expected)
+}
+
+/// A reward or value model has a head of its own, whose width the config need not give.
+fn has_score(config: &Config) -> bool {
+    let class = config.json["architectures"][0].as_str();
+    class.is_some_and(|class| class.ends_with("Classification"))
+}
+
+/// Whether a tensor is of a prediction layer, a tower or a score, which the config allows and does not describe.
+fn is_beside_the_decoder(name: &str, config: &Config) -> bool {
+    let known = config.known.as_ref();
+    let layers = known.map_or(0, |known| known.model().architecture().layers);
+    let predicting = config.json["num_nextn_predict_layers"]
+        .as_u64()
+        .unwrap_or(0);
+    let predicting = layers..layers.saturating_add(predicting as u32);
+    let towers = ["vision", "visual", "projector", "audio"];
+    numbered(name, LAYERS).is_some_and(|(layer, _)| predicting.contains(&layer))
+        || name.starts_with("mtp.")
+        || (has_score(config) && name.starts_with("score."))
+        || (config.is_multimodal() && towers.iter().any(|word| name.contains(word)))
+}
+
+/// Whether some tensor belongs to the same module as `name`.
+fn has_module(views: &Views, name: &str) -> bool {
+    let module = name
+        .rsplit_once('.')
+        .map_or(String::new(), |(module, _)| format!("{module}."));
+    let next = views.range(module.clone()..).next();
+    next.is_some_and(|(next, _)| next.starts_with(&module))
 }

@@ -1,6 +1,9 @@
 //! A Hugging Face config for a Megatron checkpoint that comes without one.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Map, Value as Json, json};
+use shardwright_reshard_math::Shape;
 
 use super::Config;
 use super::arguments::{is_on, number};
@@ -9,7 +12,7 @@ use crate::formats::torch_tensor::TorchType;
 use crate::megatron::Args;
 use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS};
 use crate::pickle::Value;
-use crate::view::Views;
+use crate::view::{View, Views};
 
 fn to_json(value: &Value) -> Option<Json> {
     match value {
@@ -77,170 +80,240 @@ pub(super) fn config_from(args: &Args, whole: &Views, notes: &mut Vec<String>) -
         .get(EMBEDDING)
         .filter(|view| view.shape.len() == 2)
         .ok_or_else(|| lacks("embedding"))?;
-    let shape = |part: &str| {
-        whole
-            .iter()
-            .find(|(name, _)| names::numbered(name, LAYERS).is_some_and(|found| found.1 == part))
-            .map(|(_, view)| view.shape)
-    };
-    let size = |part: &str, dim: usize| shape(part).and_then(|shape| shape.get(dim).copied());
-    let has = |part: &str| shape(part).is_some();
-    let (layers, experts) = (names::count_layers(whole), names::count_experts(whole));
-    let (qk_norm, qkv_bias) = (
-        has("self_attention.q_layernorm.weight"),
-        has("self_attention.linear_qkv.bias"),
-    );
-    let (all_biases, kv_rank) = (
-        has("self_attention.linear_proj.bias"),
-        size("self_attention.kv_layernorm.weight", 0),
-    );
-    let window = args
-        .get("window_size")
-        .at(0)
-        .count()
-        .map(|before| before + 1);
-    let (family, class) = match (kv_rank.is_some(), experts > 0) {
-        (true, _) if has("mlp.router.expert_bias") => ("deepseek_v3", "DeepseekV3"),
-        (true, _) => ("deepseek_v2", "DeepseekV2"),
-        (_, true) if qk_norm => ("qwen3_moe", "Qwen3Moe"),
-        (_, true) if qkv_bias || has("mlp.shared_experts.gate_weight") => ("qwen2_moe", "Qwen2Moe"),
-        (_, true) => ("mixtral", "Mixtral"),
-        _ if qk_norm => ("qwen3", "Qwen3"),
-        _ if qkv_bias && !all_biases => ("qwen2", "Qwen2"),
-        _ if window.is_some() || args.get("model_type").text() == Some("mistral") => {
-            ("mistral", "Mistral")
+    let model = Trained { args, whole, heads };
+    let (family, class) = model.family();
+    if let Some(name) = model.setting_beyond(family) {
+        return Err(Error::options(format!(
+            "its setting {name} is {}, which a {family} config cannot express",
+            args.get(name)
+        )));
+    }
+
+    let parts = [
+        json!({"architectures": [format!("{class}ForCausalLM")], "model_type": family}),
+        model.common_keys(family, embedding, notes),
+        model.expert_keys(family),
+        model.latent_keys(),
+        copied_keys(args),
+    ];
+    let mut config: Map<_, _> = parts
+        .iter()
+        .filter_map(Json::as_object)
+        .flat_map(Map::clone)
+        .collect();
+    // An absent key has the family's default, which is wrong where None means "has none".
+    config
+        .retain(|key, value| !value.is_null() || (key == "sliding_window" && family == "mistral"));
+    if model.kv_rank().is_some() {
+        let q_rank = model.size("self_attention.q_layernorm.weight", 0);
+        config.insert("q_lora_rank".into(), q_rank.into());
+    }
+    if !config.contains_key("rope_theta") && !config.contains_key("rope_parameters") {
+        notes.push("its arguments do not give the rotary base, so the config has 10000; if the model's rope_theta is another, give its config".into());
+        config.insert("rope_theta".into(), 10_000.0.into());
+    }
+    notes.push(format!(
+        "its config was made from the trainer's arguments, as a {family} model; it has no tokenizer"
+    ));
+    Config::new(
+        config.into(),
+        "the config made from the trainer's arguments",
+        true,
+    )
+}
+
+/// What a checkpoint shows of its model.
+struct Trained<'a> {
+    args: &'a Args,
+    whole: &'a Views,
+    heads: u32,
+}
+
+impl Trained<'_> {
+    /// The shape of `part` in the first layer that has it.
+    fn shape(&self, part: &str) -> Option<Shape> {
+        let is_part = |name| names::numbered(name, LAYERS).is_some_and(|found| found.1 == part);
+        let (_, view) = self.whole.iter().find(|(name, _)| is_part(name))?;
+        Some(view.shape)
+    }
+
+    fn size(&self, part: &str, dim: usize) -> Option<u64> {
+        self.shape(part)?.get(dim).copied()
+    }
+
+    fn size_per_head(&self, part: &str, dim: usize) -> Option<u64> {
+        Some(self.size(part, dim)? / u64::from(self.heads))
+    }
+
+    fn has(&self, part: &str) -> bool {
+        self.shape(part).is_some()
+    }
+
+    /// `None` without latent attention.
+    fn kv_rank(&self) -> Option<u64> {
+        self.size("self_attention.kv_layernorm.weight", 0)
+    }
+
+    fn expert_width(&self) -> Option<u64> {
+        self.size("mlp.experts.0.linear_fc2.weight", 1)
+    }
+
+    /// Megatron's window does not count the token itself.
+    fn window(&self) -> Option<u64> {
+        Some(self.args.get("window_size").at(0).count()? + 1)
+    }
+
+    fn routes_by_sigmoid(&self) -> bool {
+        self.args.get("moe_router_score_function").text() == Some("sigmoid")
+    }
+
+    fn normalises_routing(&self) -> bool {
+        self.routes_by_sigmoid() || !self.args.is_set("moe_router_pre_softmax")
+    }
+
+    /// The `model_type`, and the start of its class's name.
+    fn family(&self) -> (&'static str, &'static str) {
+        let qk_norm = self.has("self_attention.q_layernorm.weight");
+        let qkv_bias = self.has("self_attention.linear_qkv.bias");
+        let is_mistral =
+            self.window().is_some() || self.args.get("model_type").text() == Some("mistral");
+        match (
+            self.kv_rank().is_some(),
+            names::count_experts(self.whole) > 0,
+        ) {
+            (true, _) if self.has("mlp.router.expert_bias") => ("deepseek_v3", "DeepseekV3"),
+            (true, _) => ("deepseek_v2", "DeepseekV2"),
+            (_, true) if qk_norm => ("qwen3_moe", "Qwen3Moe"),
+            (_, true) if qkv_bias || self.has("mlp.shared_experts.gate_weight") => {
+                ("qwen2_moe", "Qwen2Moe")
+            }
+            (_, true) => ("mixtral", "Mixtral"),
+            _ if qk_norm => ("qwen3", "Qwen3"),
+            _ if qkv_bias && !self.has("self_attention.linear_proj.bias") => ("qwen2", "Qwen2"),
+            _ if is_mistral => ("mistral", "Mistral"),
+            _ => ("llama", "Llama"),
         }
-        _ => ("llama", "Llama"),
-    };
-    let words = args
-        .count("vocab_size")
-        .map(u64::from)
-        .filter(|&words| words <= embedding.rows());
-    if words.is_none() {
-        notes.push("its arguments do not give the vocabulary's size, so the padding was kept; give the model's config to drop it".into());
     }
-    let expert_width = size("mlp.experts.0.linear_fc2.weight", 1);
-    let dense_width = size("mlp.linear_fc2.weight", 1).or(args
-        .count("ffn_hidden_size")
-        .or(args.count("intermediate_size"))
-        .map(u64::from));
-    let mut config = json!({
-        "architectures": [format!("{class}ForCausalLM")],
-        "model_type": family,
-        "dtype": TorchType::of(embedding.dtype, false).map(|kind| kind.name),
-        "num_hidden_layers": layers,
-        "hidden_size": embedding.shape[1],
-        "intermediate_size": if family == "mixtral" { expert_width } else { dense_width.or(expert_width) },
-        "num_attention_heads": heads,
-        "num_key_value_heads": if kv_rank.is_some() { Some(heads) } else { args.kv_heads() },
-        "head_dim": size("self_attention.linear_proj.weight", 1).filter(|_| kv_rank.is_none()).map(|width| width / u64::from(heads)),
-        "vocab_size": words.unwrap_or(embedding.rows()),
-        "tie_word_embeddings": !whole.contains_key(HEAD),
-        "attention_bias": all_biases,
-        "mlp_bias": has("mlp.linear_fc2.bias"),
-        "hidden_act": "silu",
-        "max_position_embeddings": args.count("max_position_embeddings"),
-        "rms_norm_eps": number(args, &["layernorm_epsilon", "norm_epsilon"]).unwrap_or(1e-5),
-        "rope_theta": number(args, &["rotary_base"]),
-        "rope_scaling": rope_scaling(args, kv_rank.is_some()),
-        "sliding_window": window,
-    });
-    let mut add = |more: Json| {
-        config
-            .as_object_mut()
+
+    /// The first argument whose value a config of `family` cannot express.
+    fn setting_beyond(&self, family: &str) -> Option<&'static str> {
+        if self.window().is_some() && !["mistral", "mixtral"].contains(&family) {
+            return Some("window_size");
+        }
+        if names::count_experts(self.whole) == 0 {
+            return None;
+        }
+        let states_scoring = self.args.get("moe_router_score_function").text().is_some();
+        if states_scoring && self.routes_by_sigmoid() != (family == "deepseek_v3") {
+            return Some("moe_router_score_function");
+        }
+        if family == "mixtral" && !self.normalises_routing() {
+            return Some("moe_router_pre_softmax");
+        }
+        let is_used =
+            |name| is_on(self.args.get(name)) && self.args.get(name).number() != Some(1.0);
+        let only_deepseek_has = ["moe_router_topk_scaling_factor", "moe_router_group_topk"];
+        only_deepseek_has
             .into_iter()
-            .for_each(|config| config.extend(more.as_object().cloned().unwrap_or_default()))
-    };
-    let mut faults = Vec::new();
-    if window.is_some() && !["mistral", "mixtral"].contains(&family) {
-        faults.push("window_size");
+            .find(|name| self.kv_rank().is_none() && is_used(name))
     }
-    if experts > 0 {
-        let routed =
-            std::collections::BTreeSet::from_iter(names::experts(whole).map(|(layer, _)| layer));
-        let shared = size("mlp.shared_experts.linear_fc2.weight", 1);
-        let is_sigmoid = args.get("moe_router_score_function").text() == Some("sigmoid");
-        let normalises = is_sigmoid || !args.is_set("moe_router_pre_softmax");
-        add(
-            json!({"num_experts_per_tok": args.count("moe_router_topk").unwrap_or(2), "norm_topk_prob": normalises}),
-        );
-        add(match family {
+
+    fn common_keys(&self, family: &str, embedding: &View, notes: &mut Vec<String>) -> Json {
+        let args = self.args;
+        let words = args
+            .count("vocab_size")
+            .map(u64::from)
+            .filter(|&words| words <= embedding.rows());
+        if words.is_none() {
+            notes.push("its arguments do not give the vocabulary's size, so the padding was kept; give the model's config to drop it".into());
+        }
+        let stated_width = args
+            .count("ffn_hidden_size")
+            .or(args.count("intermediate_size"));
+        let dense_width = self
+            .size("mlp.linear_fc2.weight", 1)
+            .or(stated_width.map(u64::from));
+        let is_latent = self.kv_rank().is_some();
+        json!({
+            "dtype": TorchType::of(embedding.dtype, false).map(|kind| kind.name),
+            "num_hidden_layers": names::count_layers(self.whole),
+            "hidden_size": embedding.shape[1],
+            "intermediate_size": dense_width.filter(|_| family != "mixtral").or(self.expert_width()),
+            "num_attention_heads": self.heads,
+            "num_key_value_heads": if is_latent { Some(self.heads) } else { args.kv_heads() },
+            "head_dim": self.size_per_head("self_attention.linear_proj.weight", 1).filter(|_| !is_latent),
+            "vocab_size": words.unwrap_or(embedding.rows()),
+            "tie_word_embeddings": !self.whole.contains_key(HEAD),
+            "attention_bias": self.has("self_attention.linear_proj.bias"),
+            "mlp_bias": self.has("mlp.linear_fc2.bias"),
+            "hidden_act": "silu",
+            "max_position_embeddings": args.count("max_position_embeddings"),
+            "rms_norm_eps": number(args, &["layernorm_epsilon", "norm_epsilon"]).unwrap_or(1e-5),
+            "rope_theta": number(args, &["rotary_base"]),
+            "rope_scaling": rope_scaling(args, is_latent),
+            "sliding_window": self.window(),
+        })
+    }
+
+    fn expert_keys(&self, family: &str) -> Json {
+        let args = self.args;
+        let layers = names::count_layers(self.whole);
+        let experts = names::count_experts(self.whole);
+        if experts == 0 {
+            return json!({"first_k_dense_replace": self.kv_rank().map(|_| layers)});
+        }
+        let routed = BTreeSet::from_iter(names::experts(self.whole).map(|(layer, _)| layer));
+        let width = self.expert_width();
+        let shared_width = self.size("mlp.shared_experts.linear_fc2.weight", 1);
+        let mut keys = match family {
             "mixtral" => json!({"num_local_experts": experts}),
             "qwen2_moe" | "qwen3_moe" => json!({
                 "num_experts": experts,
-                "moe_intermediate_size": expert_width,
-                "shared_expert_intermediate_size": shared,
-                "qkv_bias": qkv_bias,
+                "moe_intermediate_size": width,
+                "shared_expert_intermediate_size": shared_width,
+                "qkv_bias": self.has("self_attention.linear_qkv.bias"),
                 "decoder_sparse_step": 1,
                 "mlp_only_layers": Vec::from_iter((0..layers).filter(|layer| !routed.contains(layer))),
             }),
             _ => json!({
                 "n_routed_experts": experts,
-                "moe_intermediate_size": expert_width,
-                "n_shared_experts": shared.unwrap_or(0).checked_div(expert_width.unwrap_or(0)),
+                "moe_intermediate_size": width,
+                "n_shared_experts": shared_width.unwrap_or(0).checked_div(width.unwrap_or(0)),
                 "first_k_dense_replace": routed.first(),
                 "n_group": args.count("moe_router_num_groups").unwrap_or(1),
                 "topk_group": args.count("moe_router_group_topk").unwrap_or(1),
                 "routed_scaling_factor": number(args, &["moe_router_topk_scaling_factor"]).unwrap_or(1.0),
                 "num_nextn_predict_layers": 0,
             }),
-        });
-        let stated = args.get("moe_router_score_function").text();
-        faults.extend(
-            (stated.is_some() && is_sigmoid != (family == "deepseek_v3"))
-                .then_some("moe_router_score_function"),
-        );
-        faults.extend((family == "mixtral" && !normalises).then_some("moe_router_pre_softmax"));
-        let of_deepseek = ["moe_router_topk_scaling_factor", "moe_router_group_topk"].into_iter();
-        faults.extend(of_deepseek.filter(|name| {
-            kv_rank.is_none() && is_on(args.get(name)) && args.get(name).number() != Some(1.0)
-        }));
+        };
+        keys["num_experts_per_tok"] = args.count("moe_router_topk").unwrap_or(2).into();
+        keys["norm_topk_prob"] = self.normalises_routing().into();
+        keys
     }
-    if let Some(kv_rank) = kv_rank {
-        let per_head = |part, dim| size(part, dim).map(|rows| rows / u64::from(heads));
-        let value = per_head("self_attention.linear_proj.weight", 1);
-        add(json!({
+
+    fn latent_keys(&self) -> Json {
+        let Some(kv_rank) = self.kv_rank() else {
+            return Json::Null;
+        };
+        let value = self.size_per_head("self_attention.linear_proj.weight", 1);
+        let key_and_value = self.size_per_head("self_attention.linear_kv_up_proj.weight", 0);
+        let down_rows = self.size("self_attention.linear_kv_down_proj.weight", 0);
+        json!({
             "kv_lora_rank": kv_rank,
             "v_head_dim": value,
-            "qk_nope_head_dim": per_head("self_attention.linear_kv_up_proj.weight", 0).zip(value).map(|(both, value)| both.saturating_sub(value)),
-            "qk_rope_head_dim": size("self_attention.linear_kv_down_proj.weight", 0).map(|rows| rows.saturating_sub(kv_rank)),
-        }));
-        if experts == 0 {
-            add(json!({"first_k_dense_replace": layers}));
-        }
+            "qk_nope_head_dim": key_and_value.zip(value).map(|(both, value)| both.saturating_sub(value)),
+            "qk_rope_head_dim": down_rows.map(|rows| rows.saturating_sub(kv_rank)),
+        })
     }
-    if let Some(name) = faults.first() {
-        return Err(Error::options(format!(
-            "its setting {name} is {}, which a {family} config cannot express",
-            args.get(name)
-        )));
+}
+
+/// Those of [`COPIED`], if the arguments hold a config at all.
+fn copied_keys(args: &Args) -> Json {
+    if args.count("num_hidden_layers").is_none() {
+        return Json::Null;
     }
-    if args.count("num_hidden_layers").is_some() {
-        add(Json::Object(
-            COPIED
-                .iter()
-                .filter_map(|key| Some(((*key).into(), to_json(args.get(key))?)))
-                .collect(),
-        ));
-    }
-    let config_map = config.as_object_mut().expect("an object");
-    // An absent key has the family's default, which is wrong where None means "has none".
-    config_map
-        .retain(|key, value| !value.is_null() || (key == "sliding_window" && family == "mistral"));
-    if kv_rank.is_some() {
-        config_map.insert(
-            "q_lora_rank".into(),
-            size("self_attention.q_layernorm.weight", 0).into(),
-        );
-    }
-    if !config_map.contains_key("rope_theta") && !config_map.contains_key("rope_parameters") {
-        notes.push("its arguments do not give the rotary base, so the config has 10000; if the model's rope_theta is another, give its config".into());
-        config_map.insert("rope_theta".into(), 10_000.0.into());
-    }
-    notes.push(format!(
-        "its config was made from the trainer's arguments, as a {family} model; it has no tokenizer"
-    ));
-    Config::new(config, "the config made from the trainer's arguments", true)
+    let copy = |key: &&str| Some((key.to_string(), to_json(args.get(key))?));
+    Json::Object(COPIED.iter().filter_map(copy).collect())
 }
 
 fn rope_scaling(args: &Args, is_latent: bool) -> Json {

@@ -5,6 +5,7 @@
 
 mod arguments;
 mod config;
+mod flat_state;
 pub(crate) mod hugging_face;
 mod made_config;
 mod mapping;

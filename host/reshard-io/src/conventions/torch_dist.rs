@@ -1,13 +1,11 @@
 //! Megatron's `torch_dist` tensors as a whole model, and its optimizer's three forms.
 
-use std::collections::BTreeMap;
-
+use super::flat_state::{self, Flat};
 use crate::Checkpoint;
 use crate::checkpoint::state::Optimizer;
-use crate::megatron::flat::{self, Parameter};
-use crate::megatron::names::{self, EMBEDDING, EXPERTS, HEAD, LAYERS, MODULES, in_layer, numbered};
+use crate::megatron::Args;
+use crate::megatron::names::{self, EXPERTS, LAYERS, in_layer, numbered};
 use crate::megatron::optimizer::{chained, state_name};
-use crate::megatron::{Args, Dialect, Grid, Holder, Position, Slot};
 use crate::pickle::Value;
 use crate::view::{View, Views};
 
@@ -47,9 +45,6 @@ fn unchained(name: &str) -> (u32, &str) {
     numbered(name, "chained_").unwrap_or((0, name))
 }
 
-/// By optimizer and model-parallel rank, by buffer and its types, by bucket, and by state.
-type Flat = BTreeMap<(u32, u32), BTreeMap<(u32, String), BTreeMap<u32, Views>>>;
-
 /// Takes the optimizer's tensors out of `rest`. `stored` is the model as it is stored.
 pub(super) fn take_optimizer(
     source: &Checkpoint,
@@ -57,7 +52,8 @@ pub(super) fn take_optimizer(
     rest: &mut Views,
     stored: &Views,
 ) -> Result<Option<Optimizer>, String> {
-    let (mut optimizer, mut flat) = (Optimizer::default(), Flat::new());
+    let mut optimizer = Optimizer::default();
+    let mut flat = Flat::new();
     for (name, view) in std::mem::take(rest) {
         let (number, own) = unchained(&name);
         let bucket = || {
@@ -93,7 +89,7 @@ pub(super) fn take_optimizer(
     }
     if !flat.is_empty() {
         optimizer.is_from_unnamed_buffers = true;
-        from_flat(
+        flat_state::unpack(
             &mut optimizer,
             &flat,
             whole(stored.clone())?,
@@ -173,148 +169,4 @@ fn in_model_shape(state: View, model: &View) -> Result<View, String> {
         joined.merge(view.reshaped(&block)?.placed(model.shape, &start))?;
     }
     Ok(joined)
-}
-
-fn parameters(slots: Vec<Slot>, whole: &Views) -> Result<Vec<Parameter>, String> {
-    slots
-        .into_iter()
-        .map(|slot| {
-            slot.take(whole).map(|array| Parameter {
-                slot,
-                dtype: array.dtype,
-                shape: array.shape,
-            })
-        })
-        .collect()
-}
-
-/// Nothing names what is in the buffers, so each rank's parameters are worked out from the model.
-/// Megatron has many ways to deal out layers; the lengths of a chunk's buffers tell how many it has.
-fn from_flat(
-    optimizer: &mut Optimizer,
-    flat: &Flat,
-    mut whole: Views,
-    args: &Args,
-) -> Result<(), String> {
-    let grid = Grid::of(args);
-    if grid.pp > 1 && !whole.contains_key(HEAD) {
-        whole.extend(
-            whole
-                .get(EMBEDDING)
-                .cloned()
-                .map(|embedding| (HEAD.into(), embedding)),
-        );
-    }
-    let is_chained = flat.keys().any(|(number, _)| *number == 1);
-    let (vpp, layers) = (
-        args.count("virtual_pipeline_model_parallel_size")
-            .unwrap_or(1),
-        names::count_layers(&whole),
-    );
-    let chunks = grid
-        .pp
-        .checked_mul(vpp)
-        .filter(|&chunks| chunks <= 1 << 16)
-        .ok_or("its args have too many stages")?;
-    let position = |holder| Position {
-        grid,
-        holder,
-        dialect: Dialect::of(args),
-        experts: names::count_experts(&whole),
-    };
-    let chunk_of = |holder, chunk: u32, own: std::ops::Range<u32>| {
-        let (position, mut slots) = (position(holder), Vec::new());
-        let [mut first, mut last] = position.ends(&whole)?;
-        slots.extend(first.drain(..).filter(|_| chunk == 0));
-        for layer in own {
-            slots.append(&mut position.layer(&whole, layer, layer, &MODULES)?);
-        }
-        slots.extend(last.drain(..).filter(|_| chunk == chunks - 1));
-        parameters(slots, &whole)
-    };
-    let stored_buffers = |number: u32, rank: u32| {
-        Vec::from_iter(
-            flat.get(&(number, rank))
-                .into_iter()
-                .flat_map(BTreeMap::values),
-        )
-    };
-    let lengths = |buckets: &BTreeMap<u32, Views>| {
-        Vec::from_iter(
-            buckets
-                .values()
-                .map(|states| states.values().next().map_or(0, View::rows)),
-        )
-    };
-    let is_own = |number: u32| {
-        move |parameter: &Parameter| !is_chained || parameter.slot.is_expert == (number == 1)
-    };
-
-    let mut dealt: Vec<std::ops::Range<u32>> = Vec::new();
-    let mut used = vec![0; grid.pp as usize];
-    for chunk in 0..chunks {
-        let (stage, first) = (chunk % grid.pp, dealt.last().map_or(0, |last| last.end));
-        let stored = stored_buffers(0, stage.saturating_mul(grid.tp));
-        let mut found = None;
-        for end in first..=layers {
-            let own = [chunk_of(Holder::default(), chunk, first..end)?];
-            let buffers = flat::buffers(&own, is_own(0));
-            let next = stored.get(used[stage as usize]..).unwrap_or_default();
-            if !buffers.is_empty()
-                && next.len() >= buffers.len()
-                && buffers
-                    .iter()
-                    .zip(next)
-                    .all(|(own, stored)| flat::fit(own, &lengths(stored)).is_some())
-            {
-                found = Some((end, buffers.len()));
-                break;
-            }
-        }
-        let (end, buffers) = found
-            .ok_or_else(|| format!("no run of layers fills the flat buffers of stage {stage}"))?;
-        used[stage as usize] += buffers;
-        dealt.push(first..end);
-    }
-
-    for &(number, rank) in flat.keys() {
-        let (width, owners) = if number == 1 {
-            (grid.etp, grid.owners())
-        } else {
-            (grid.tp, 1)
-        };
-        let (index, owner, stage) = (rank % width, rank / width % owners, rank / width / owners);
-        let holder = Holder {
-            tp: index % grid.tp,
-            etp: index % grid.etp,
-            owner,
-        };
-        let own = (stage..chunks)
-            .step_by(grid.pp as usize)
-            .map(|chunk| chunk_of(holder, chunk, dealt[chunk as usize].clone()));
-        let own = own.collect::<Result<Vec<_>, _>>()?;
-        let (buffers, stored) = (
-            flat::buffers(&own, is_own(number)),
-            stored_buffers(number, rank),
-        );
-        let misfit =
-            || format!("the flat buffers of model-parallel rank {rank} do not fit its parameters");
-        if buffers.len() != stored.len() {
-            return Err(misfit());
-        }
-        for (buffer, buckets) in buffers.iter().zip(stored) {
-            let places = flat::fit(buffer, &lengths(buckets)).ok_or_else(misfit)?;
-            let buckets = Vec::from_iter(buckets.values());
-            for (parameter, (bucket, start)) in buffer.iter().zip(places) {
-                for (state, vector) in buckets[bucket] {
-                    optimizer.add_local(
-                        state,
-                        parameter,
-                        &vector.slice(0, start..start + parameter.shape.elements())?,
-                    )?;
-                }
-            }
-        }
-    }
-    Ok(())
 }

@@ -1,7 +1,7 @@
 //! DeepSpeed ZeRO: each rank has a slice of flat f32 vectors, and a model file lists what is in them.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use shardwright_reshard_math::Shape;
@@ -11,7 +11,7 @@ use crate::checkpoint::state::{Optimizer, PackedOptimizer, STEP};
 use crate::checkpoint::{Catalog, can_round};
 use crate::error::{Error, Result};
 use crate::pickle::Value;
-use crate::view::{self, View};
+use crate::view::{self, View, Views};
 use crate::{Dtype, Format};
 
 /// What the model file holds that describes the weights or the job, and not the run's progress.
@@ -41,143 +41,21 @@ struct Zero {
 }
 
 pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Format> {
-    let is_parallel = |name: &&String| {
-        name.ends_with("_states.pt")
-            && (name.starts_with("layer_")
-                || name.starts_with("expp_")
-                || !name.contains("mp_rank_00_"))
-    };
-    if let Some(name) = names.iter().find(is_parallel) {
-        return Err(Error::invalid(
-            folder,
-            format!(
-                "{name:?} comes from DeepSpeed's tensor, pipeline or expert parallelism, and only ZeRO is supported"
-            ),
-        ));
-    }
-    let by_rank = |ending: &str| {
-        let rank_of = |name: &str| {
-            name.split_once("zero_pp_rank_")?
-                .1
-                .strip_suffix(ending)?
-                .parse::<u32>()
-                .ok()
-        };
-        BTreeMap::from_iter(
-            names
-                .iter()
-                .filter_map(|name| Some((rank_of(name)?, folder.join(name)))),
-        )
-    };
-    let (optimizer_files, model_files) = (
-        by_rank("_mp_rank_00_optim_states.pt"),
-        by_rank("_mp_rank_00_model_states.pt"),
-    );
-    let missing = |rank: usize, kind: &str| {
-        Error::incomplete(
-            folder,
-            format!("rank {rank}'s file *_{kind}_states.pt is missing"),
-        )
-    };
-    let model_path = model_files
-        .get(&0)
-        .cloned()
-        .unwrap_or_else(|| folder.join("mp_rank_00_model_states.pt"));
-    if !model_path.exists() {
-        return Err(missing(0, "model"));
-    }
+    let files = Files::list(folder, names)?;
+    let model_path = files.first_model()?;
     let model = torch_file::open(&mut catalog.sources, &model_path, Some(0))?;
-    let fault = |problem: String| Error::invalid(folder, problem);
+    let ranks = files.read_optimizers(catalog)?;
 
-    let (mut ranks, mut count) = (Vec::new(), 1);
-    while ranks.len() < count {
-        let rank = ranks.len() as u32;
-        let path = optimizer_files
-            .get(&rank)
-            .ok_or_else(|| missing(ranks.len(), "optim"))?;
-        let state = torch_file::open(&mut catalog.sources, path, Some(rank))?
-            .get("optimizer_state_dict")
-            .clone();
-        let counts = state.get("partition_count");
-        let stated = counts
-            .count()
-            .or(counts.items().iter().filter_map(Value::count).max());
-        count = stated.ok_or_else(|| Error::invalid(path, "it has no partition_count"))? as usize;
-        ranks.push(state);
-    }
-    if optimizer_files.len() != count {
-        return Err(fault(format!(
-            "it was saved by {count} ranks, and has {} optimizer files; remove the stale files",
-            optimizer_files.len()
-        )));
-    }
-    let groups = model
-        .get("param_shapes")
-        .items()
-        .iter()
-        .map(parameters)
-        .collect::<Result<_, _>>()
-        .map_err(fault)?;
+    let fault = |problem: String| Error::invalid(folder, problem);
+    let groups = model.get("param_shapes").items().iter().map(parameters);
     let zero = Zero {
-        groups,
+        groups: groups.collect::<Result<_, _>>().map_err(fault)?,
         is_stage_3: !ranks[0].get("fp32_flat_groups").is_none(),
         ranks,
     };
-    let key = if zero.is_stage_3 {
-        "fp32_flat_groups"
-    } else {
-        "single_partition_of_fp32_groups"
-    };
-    let mut weights = BTreeMap::from_iter(
-        zero.unflatten(|rank| rank.get(key).items().iter().collect())
-            .map_err(fault)?,
-    );
-
-    let frozen = parameters(model.get("frozen_param_shapes")).map_err(fault)?;
-    let mut fragments = vec![model.get("frozen_param_fragments").clone()];
-    for rank in (1..count as u32).filter(|_| zero.is_stage_3 && !frozen.is_empty()) {
-        let path = model_files
-            .get(&rank)
-            .ok_or_else(|| missing(rank as usize, "model"))?;
-        fragments.push(
-            torch_file::open(&mut catalog.sources, path, Some(rank))?
-                .get("frozen_param_fragments")
-                .clone(),
-        );
-    }
-    for (name, shape) in frozen {
-        let joined = join(fragments.iter().map(|rank| rank.get(&name)))
-            .and_then(|flat| front(&flat, 0, &shape));
-        weights.insert(
-            name.clone(),
-            joined.map_err(|problem| Error::invalid(folder, Error::tensor(&name, problem)))?,
-        );
-    }
-    for name in model
-        .get("buffer_names")
-        .items()
-        .iter()
-        .filter_map(Value::text)
-    {
-        let buffer = model.get("module").get(name).view();
-        weights.extend(buffer.map(|view| {
-            (
-                name.into(),
-                if can_round(view.dtype) {
-                    view.cast(Dtype::F32)
-                } else {
-                    view.clone()
-                },
-            )
-        }));
-    }
-    for (name, source) in model.get("shared_params").named() {
-        let shared = source
-            .text()
-            .and_then(|source| weights.get(source))
-            .cloned();
-        weights.extend(shared.map(|view| (name.into(), view)));
-    }
+    let mut weights = zero.trained_weights().map_err(fault)?;
+    weights.extend(files.read_frozen(catalog, &model, &zero)?);
+    add_buffers_and_ties(&mut weights, &model);
     weights
         .into_iter()
         .try_for_each(|(name, view)| catalog.add(&model_path, &name, view))?;
@@ -195,6 +73,130 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         })
     })));
     Ok(Format::Deepspeed)
+}
+
+/// The two kinds of file in a checkpoint's folder, by rank.
+struct Files<'a> {
+    folder: &'a Path,
+    optimizers: BTreeMap<u32, PathBuf>,
+    /// Only in stage 3 does each rank have one.
+    models: BTreeMap<u32, PathBuf>,
+}
+
+impl<'a> Files<'a> {
+    fn list(folder: &'a Path, names: &[String]) -> Result<Self> {
+        let is_parallel = |name: &&String| {
+            name.ends_with("_states.pt")
+                && (name.starts_with("layer_")
+                    || name.starts_with("expp_")
+                    || !name.contains("mp_rank_00_"))
+        };
+        if let Some(name) = names.iter().find(is_parallel) {
+            return Err(Error::invalid(
+                folder,
+                format!(
+                    "{name:?} comes from DeepSpeed's tensor, pipeline or expert parallelism, and only ZeRO is supported"
+                ),
+            ));
+        }
+        let by_rank = |ending: &str| {
+            let numbered = |name: &String| {
+                let (_, rest) = name.split_once("zero_pp_rank_")?;
+                Some((rest.strip_suffix(ending)?.parse().ok()?, folder.join(name)))
+            };
+            names.iter().filter_map(numbered).collect()
+        };
+        Ok(Self {
+            folder,
+            optimizers: by_rank("_mp_rank_00_optim_states.pt"),
+            models: by_rank("_mp_rank_00_model_states.pt"),
+        })
+    }
+
+    fn missing(&self, rank: u32, kind: &str) -> Error {
+        let problem = format!("rank {rank}'s file *_{kind}_states.pt is missing");
+        Error::incomplete(self.folder, problem)
+    }
+
+    fn first_model(&self) -> Result<PathBuf> {
+        let of_all_ranks = || self.folder.join("mp_rank_00_model_states.pt");
+        Some(self.models.get(&0).cloned().unwrap_or_else(of_all_ranks))
+            .filter(|path| path.exists())
+            .ok_or_else(|| self.missing(0, "model"))
+    }
+
+    /// Each rank's `optimizer_state_dict`, which also says how many ranks there were.
+    fn read_optimizers(&self, catalog: &mut Catalog) -> Result<Vec<Value>> {
+        let mut ranks = Vec::new();
+        let mut count = 1;
+        while ranks.len() < count {
+            let rank = ranks.len() as u32;
+            let path = self.optimizers.get(&rank);
+            let path = path.ok_or_else(|| self.missing(rank, "optim"))?;
+            let saved = torch_file::open(&mut catalog.sources, path, Some(rank))?;
+            let state = saved.get("optimizer_state_dict");
+            let counts = state.get("partition_count");
+            let stated = counts
+                .count()
+                .or(counts.items().iter().filter_map(Value::count).max());
+            count =
+                stated.ok_or_else(|| Error::invalid(path, "it has no partition_count"))? as usize;
+            ranks.push(state.clone());
+        }
+        if self.optimizers.len() != count {
+            let problem = format!(
+                "it was saved by {count} ranks, and has {} optimizer files; remove the stale files",
+                self.optimizers.len()
+            );
+            return Err(Error::invalid(self.folder, problem));
+        }
+        Ok(ranks)
+    }
+
+    /// The parameters that are not trained. The model files hold them, in stage 3 a fragment each.
+    fn read_frozen(&self, catalog: &mut Catalog, model: &Value, zero: &Zero) -> Result<Views> {
+        let frozen = parameters(model.get("frozen_param_shapes"))
+            .map_err(|problem| Error::invalid(self.folder, problem))?;
+        let mut fragments = vec![model.get("frozen_param_fragments").clone()];
+        if zero.is_stage_3 && !frozen.is_empty() {
+            for rank in 1..zero.ranks.len() as u32 {
+                let path = self.models.get(&rank);
+                let path = path.ok_or_else(|| self.missing(rank, "model"))?;
+                let saved = torch_file::open(&mut catalog.sources, path, Some(rank))?;
+                fragments.push(saved.get("frozen_param_fragments").clone());
+            }
+        }
+        let whole = |(name, shape): (String, Shape)| {
+            let view = join(fragments.iter().map(|rank| rank.get(&name)))
+                .and_then(|flat| front(&flat, 0, &shape))
+                .map_err(|problem| Error::invalid(self.folder, Error::tensor(&name, problem)))?;
+            Ok((name, view))
+        };
+        frozen.into_iter().map(whole).collect()
+    }
+}
+
+/// Buffers become f32 like the weights, and a tied parameter appears under each of its names.
+fn add_buffers_and_ties(weights: &mut Views, model: &Value) {
+    for name in model
+        .get("buffer_names")
+        .items()
+        .iter()
+        .filter_map(Value::text)
+    {
+        match model.get("module").get(name).view() {
+            Some(view) if can_round(view.dtype) => {
+                weights.insert(name.into(), view.cast(Dtype::F32))
+            }
+            Some(view) => weights.insert(name.into(), view.clone()),
+            None => continue,
+        };
+    }
+    for (name, source) in model.get("shared_params").named() {
+        if let Some(view) = source.text().and_then(|source| weights.get(source)) {
+            weights.insert(name.into(), view.clone());
+        }
+    }
 }
 
 fn parameters(shapes: &Value) -> Result<Parameters, String> {
@@ -230,6 +232,16 @@ fn front(flat: &View, at: u64, shape: &Shape) -> Result<View, String> {
 }
 
 impl Zero {
+    fn trained_weights(&self) -> Result<Views, String> {
+        let key = if self.is_stage_3 {
+            "fp32_flat_groups"
+        } else {
+            "single_partition_of_fp32_groups"
+        };
+        let weights = self.unflatten(|rank| rank.get(key).items().iter().collect())?;
+        Ok(weights.into_iter().collect())
+    }
+
     /// Cuts every parameter out of the vectors that `vectors` finds in a rank's state.
     fn unflatten(
         &self,

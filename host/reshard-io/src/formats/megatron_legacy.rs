@@ -35,18 +35,8 @@ fn is_chunk(key: &str) -> bool {
 }
 
 pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Format> {
-    let mut open = |name: &str, file: &str| {
-        let path = folder.join(name).join(file);
-        if !path.exists() {
-            return Err(Error::incomplete(
-                folder,
-                format!("{name}/{file} is missing"),
-            ));
-        }
-        torch_file::open(&mut catalog.sources, &path, None)
-    };
     let folders = Vec::from_iter(names.iter().filter(|name| name.starts_with("mp_rank_")));
-    let first = open(folders[0], megatron::RANK_FILE)?;
+    let first = open(catalog, folder, folders[0], megatron::RANK_FILE)?;
     let args = Args::of(&first);
     if args.count("tensor_model_parallel_size").is_none() && folders.len() > 1 {
         return Err(Error::invalid(
@@ -59,7 +49,7 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         .holders()
         .map_err(|problem| Error::invalid(folder, problem))?;
 
-    let (mut files, mut entries) = (Vec::new(), BTreeMap::new());
+    let mut files = Vec::new();
     for (stage, &holder) in
         (0..grid.pp).flat_map(|stage| holders.iter().map(move |holder| (stage, holder)))
     {
@@ -67,7 +57,7 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         let saved = if name == *folders[0] {
             first.clone()
         } else {
-            open(&name, megatron::RANK_FILE)?
+            open(catalog, folder, &name, megatron::RANK_FILE)?
         };
         let path = folder.join(&name).join(megatron::RANK_FILE);
         if Grid::of(&Args::of(&saved)) != grid
@@ -81,27 +71,21 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
                 ),
             ));
         }
-        let mut chunks = Vec::from_iter(saved.named().filter(|(key, _)| is_chunk(key)));
-        chunks.sort_by_key(|(key, _)| (key.len(), *key));
-        if chunks.is_empty() || !chunks[0].1.get("language_model").is_none() {
-            return Err(Error::invalid(
-                &path,
-                "it holds no Megatron-Core model; the older `language_model` layers are not supported",
-            ));
-        }
+        let chunks = model_chunks(&saved, &path)?;
         if !saved.get("rng_state").is_none() {
             let states = Entry::Parsed(Value::list([saved.get("rng_state").clone()]));
-            entries
+            catalog
+                .state
+                .entries
                 .entry(megatron::rng_entry(stage, holder.tp, &grid))
                 .or_insert(states);
         }
         let has_flat = path.with_file_name(megatron::OPTIMIZER_FILE).exists();
         let flat = if has_flat {
-            open(&name, megatron::OPTIMIZER_FILE)?
+            open(catalog, folder, &name, megatron::OPTIMIZER_FILE)?
         } else {
             Value::None
         };
-        let chunks = chunks.into_iter().map(|(_, chunk)| chunk.clone()).collect();
         files.push(RankFile {
             path,
             stage,
@@ -117,15 +101,11 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
             folders.len() - files.len()
         ));
     }
-    let common = first
-        .named()
-        .filter(|(key, _)| !is_chunk(key) && !["optimizer", "rng_state"].contains(key));
-    let common = Value::dict(common.map(|(key, value)| (key, value.clone())));
-    catalog.state.entries = entries;
-    catalog.state.entries.insert(
-        megatron::COMMON_ENTRY.into(),
-        Entry::Parsed(Value::list([common])),
-    );
+    let common = Entry::Parsed(Value::list([common_part(&first)]));
+    catalog
+        .state
+        .entries
+        .insert(megatron::COMMON_ENTRY.into(), common);
 
     let layers = number_layers(&files, &args);
     if let Some(stated) = args
@@ -161,6 +141,38 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         })));
     }
     Ok(format)
+}
+
+/// Reads `file` in the subfolder of one rank.
+fn open(catalog: &mut Catalog, folder: &Path, subfolder: &str, file: &str) -> Result<Value> {
+    let path = folder.join(subfolder).join(file);
+    if !path.exists() {
+        return Err(Error::incomplete(
+            folder,
+            format!("{subfolder}/{file} is missing"),
+        ));
+    }
+    torch_file::open(&mut catalog.sources, &path, None)
+}
+
+/// The state dicts under `model`, or under `model0`, `model1` and so on, in that order.
+fn model_chunks(saved: &Value, path: &Path) -> Result<Vec<Value>> {
+    let mut chunks = Vec::from_iter(saved.named().filter(|(key, _)| is_chunk(key)));
+    chunks.sort_by_key(|(key, _)| (key.len(), *key));
+    if chunks.is_empty() || !chunks[0].1.get("language_model").is_none() {
+        return Err(Error::invalid(
+            path,
+            "it holds no Megatron-Core model; the older `language_model` layers are not supported",
+        ));
+    }
+    Ok(chunks.into_iter().map(|(_, chunk)| chunk.clone()).collect())
+}
+
+/// What is the same in every rank's file: the arguments, the iteration and the schedule.
+fn common_part(saved: &Value) -> Value {
+    let is_own = |key| is_chunk(key) || ["optimizer", "rng_state"].contains(&key);
+    let common = saved.named().filter(|(key, _)| !is_own(key));
+    Value::dict(common.map(|(key, value)| (key, value.clone())))
 }
 
 /// The number in the whole model of each layer, by its stage, its chunk and its number there.

@@ -1,5 +1,7 @@
 //! A whole model and its run, made ready for a Megatron or MindSpeed job of other degrees.
 
+use std::collections::BTreeSet;
+
 use super::degrees::{Dealt, check_degrees, deal_layers, pad_vocabulary};
 use super::run::{adopt, complete, generators};
 use super::{ExportOptions, OptimizerForm, Trainer};
@@ -13,6 +15,7 @@ use crate::view::Views;
 use crate::{Checkpoint, Dtype, ReshardOptions};
 
 const USUAL_VOCAB_MULTIPLE: u64 = 128;
+
 #[derive(Debug)]
 pub(super) struct Job {
     /// The weights, with the config and the notes.
@@ -44,16 +47,7 @@ impl Job {
         layout: &ReshardOptions,
     ) -> Result<Self> {
         let is_mindspeed = options.trainer == Trainer::Mindspeed;
-        if layout.fsdp.is_some() {
-            return Err(Error::options(
-                "Megatron's forms do not depend on data parallelism, so they take no fsdp degree",
-            ));
-        }
-        if !options.selection.only.is_empty() {
-            return Err(Error::options(
-                "Megatron's forms hold a whole model, so tensors can be skipped but not picked",
-            ));
-        }
+        check_options(options, layout)?;
         let sharding = layout.to_sharding()?;
         let degrees = sharding.meshes.degrees();
         let grid = Grid {
@@ -66,10 +60,8 @@ impl Job {
 
         let filter = Filter::new(&options.selection)?;
         let mut training = Training::of(source, &filter, options.optimizer != OptimizerForm::None)?;
-        let (source_args, was_megatron) = (
-            training.args(),
-            training.names == conventions::Names::Megatron,
-        );
+        let source_args = training.args();
+        let was_megatron = training.names == conventions::Names::Megatron;
         let mut args = training.convert_to_megatron(is_mindspeed)?;
         let mut notes = Vec::new();
         filter.apply(source, &mut training.weights, &mut notes)?;
@@ -83,35 +75,7 @@ impl Job {
             ));
         }
         let experts = names::count_experts(&training.weights);
-        let is_latent = training
-            .weights
-            .keys()
-            .any(|name| name.ends_with("linear_kv_down_proj.weight"));
-        let transformer_engine = options
-            .transformer_engine
-            .unwrap_or(Dialect::of(&source_args).transformer_engine);
-        let was_grouped = source_args.flag("moe_grouped_gemm").filter(|_| {
-            if is_mindspeed {
-                source_args.is_mindspeed()
-            } else {
-                transformer_engine
-            }
-        });
-        let grouped_gemm =
-            options.grouped_gemm.or(was_grouped).unwrap_or(is_mindspeed) && experts > 0;
-        let dialect = Dialect {
-            is_mindspeed,
-            transformer_engine,
-            is_latent,
-            grouped_gemm,
-            ..Dialect::of(&args)
-        };
-        if options.transformer_engine.is_none()
-            && source_args.get("transformer_impl").is_none()
-            && !is_mindspeed
-        {
-            notes.push("the norms are named for --transformer-impl local, and Megatron's own default is transformer_engine".into());
-        }
+        let dialect = choose_dialect(options, &source_args, &args, &training.weights, &mut notes);
         check_degrees(&grid, &args, &dialect, experts, &training.weights)?;
         if is_mindspeed {
             let fault = |problem| Error::invalid(source.path(), problem);
@@ -132,17 +96,7 @@ impl Job {
             chunks,
             stages,
         } = deal_layers(layers, &sharding, options)?;
-        if is_uneven(&sizes) && options.trainer != Trainer::Megatron {
-            let flag = if is_mindspeed {
-                "--num-layer-list"
-            } else {
-                "--pipeline-model-parallel-layout"
-            };
-            notes.push(format!(
-                "its stages have {} layers; give the job the same with {flag}",
-                listed(&sizes)
-            ));
-        }
+        notes.extend(note_on_uneven_stages(&sizes, options.trainer));
 
         record_layout(&mut args, options, &grid, &dialect, &sizes);
         if sharding.folded && is_mindspeed {
@@ -160,7 +114,8 @@ impl Job {
         ["optimizer", "content_metadata", "rerun_state_machine"]
             .iter()
             .for_each(|key| common.remove(key));
-        let (mut optimizer, mut steps) = (training.optimizer.take(), 0.0);
+        let mut optimizer = training.optimizer.take();
+        let mut steps = 0.0;
         if let Some(optimizer) = &mut optimizer {
             steps = source.steps(optimizer)?.unwrap_or(0.0);
             if !was_megatron {
@@ -189,14 +144,11 @@ impl Job {
         common.set("checkpoint_version", 3.0);
         common.set("iteration", iteration);
 
-        let routed = std::collections::BTreeSet::from_iter(
-            names::experts(&training.weights).map(|(layer, _)| layer),
-        );
         let was_numbered = was_megatron
             && source.format() == crate::Format::TorchNative
             && !training.stacks_layers;
-        let is_mixed = (1..layers as usize).contains(&routed.len())
-            || args.get("moe_layer_freq").is_sequence();
+        let numbers_layers =
+            options.numbered_layers || was_numbered || has_mixed_layers(&training.weights, &args);
         training.notes.append(&mut notes);
         Ok(Self {
             checkpoint: training.checkpoint(training.weights.clone())?,
@@ -210,7 +162,7 @@ impl Job {
             experts,
             chunks,
             stages,
-            numbers_layers: options.numbered_layers || was_numbered || is_mixed,
+            numbers_layers,
             rng,
             folder: if iteration > 0 {
                 megatron::iteration_folder(iteration)
@@ -219,6 +171,78 @@ impl Job {
             },
         })
     }
+}
+
+/// Refuses the options that mean nothing for Megatron's forms.
+fn check_options(options: &ExportOptions, layout: &ReshardOptions) -> Result<()> {
+    if layout.fsdp.is_some() {
+        return Err(Error::options(
+            "Megatron's forms do not depend on data parallelism, so they take no fsdp degree",
+        ));
+    }
+    if !options.selection.only.is_empty() {
+        return Err(Error::options(
+            "Megatron's forms hold a whole model, so tensors can be skipped but not picked",
+        ));
+    }
+    Ok(())
+}
+
+/// How the output names and packs its tensors: as the options say, and otherwise as the source did.
+fn choose_dialect(
+    options: &ExportOptions,
+    source_args: &Args,
+    args: &Args,
+    weights: &Views,
+    notes: &mut Vec<String>,
+) -> Dialect {
+    let is_mindspeed = options.trainer == Trainer::Mindspeed;
+    let transformer_engine = options
+        .transformer_engine
+        .unwrap_or(Dialect::of(source_args).transformer_engine);
+    if options.transformer_engine.is_none()
+        && source_args.get("transformer_impl").is_none()
+        && !is_mindspeed
+    {
+        notes.push("the norms are named for --transformer-impl local, and Megatron's own default is transformer_engine".into());
+    }
+    let inherits_grouping = if is_mindspeed {
+        source_args.is_mindspeed()
+    } else {
+        transformer_engine
+    };
+    let was_grouped = source_args
+        .flag("moe_grouped_gemm")
+        .filter(|_| inherits_grouping);
+    let is_grouped = options.grouped_gemm.or(was_grouped).unwrap_or(is_mindspeed);
+    Dialect {
+        is_mindspeed,
+        transformer_engine,
+        is_latent: weights
+            .keys()
+            .any(|name| name.ends_with("linear_kv_down_proj.weight")),
+        grouped_gemm: is_grouped && names::count_experts(weights) > 0,
+        ..Dialect::of(args)
+    }
+}
+
+/// Whether the job would not take all layers for alike, and so could not stack them.
+fn has_mixed_layers(weights: &Views, args: &Args) -> bool {
+    let routed = BTreeSet::from_iter(names::experts(weights).map(|(layer, _)| layer));
+    (1..names::count_layers(weights) as usize).contains(&routed.len())
+        || args.get("moe_layer_freq").is_sequence()
+}
+
+/// The legacy forms only load in a job that deals its layers in the same way.
+fn note_on_uneven_stages(sizes: &[u32], trainer: Trainer) -> Option<String> {
+    let flag = match trainer {
+        Trainer::Megatron => return None,
+        Trainer::Mindspeed => "--num-layer-list",
+        _ => "--pipeline-model-parallel-layout",
+    };
+    let layers = listed(sizes);
+    is_uneven(sizes)
+        .then(|| format!("its stages have {layers} layers; give the job the same with {flag}"))
 }
 
 fn is_uneven(sizes: &[u32]) -> bool {

@@ -1,8 +1,8 @@
 //! Writing a native PyTorch distributed checkpoint: `.distcp` files, and the `.metadata` that lists them.
 
+mod metadata;
+
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
 
 use shardwright_reshard_math::{Region, Shape};
 
@@ -12,12 +12,11 @@ use super::super::output::{FileWriter, Output, Target};
 use crate::Checkpoint;
 use crate::checkpoint::Buffers;
 use crate::checkpoint::state::Entry;
-use crate::error::{At, Error, Result};
+use crate::error::{Error, Result};
 use crate::formats::state_file;
 use crate::formats::torch_tensor::TorchType;
-use crate::pickle::{Array, Pickler, Value};
+use crate::pickle::{Array, Value};
 
-const MODULE: &str = "torch.distributed.checkpoint.metadata";
 /// A rank's data is spread over files of about this size, so that threads and processes can share it.
 const FILE_BYTES: u64 = 512 << 20;
 
@@ -179,161 +178,8 @@ impl Native {
             });
         }
         output.add_small(&format!("{}.metadata", self.folder), move |target| {
-            self.write_metadata(checkpoint, target)
+            metadata::write(self, checkpoint, target)
         });
-    }
-
-    /// It is written a chunk at a time, since it may list millions.
-    fn write_metadata(&self, checkpoint: &Checkpoint, target: &Target) -> Result<()> {
-        let kinds = (0..checkpoint.tensors.len())
-            .map(|tensor| kind_of(checkpoint, tensor))
-            .collect::<Result<Vec<_>>>()?;
-        let mut items = Vec::from_iter(
-            self.data_files()
-                .flat_map(|file| file.items.iter().map(move |item| (file, item))),
-        );
-        items.sort_by_key(|(_, item)| (item.place.is_none(), item.number));
-        let groups = || {
-            items.chunk_by(|(_, a), (_, b)| {
-                (a.place.is_none(), a.number) == (b.place.is_none(), b.number)
-            })
-        };
-        let name_of = |item: &Item| match item.place {
-            Some(_) => checkpoint.tensors[item.number as usize].info.name(),
-            None => &self.entries[item.number as usize],
-        };
-        let object = |class: &str, fields: Vec<(&str, Value)>| {
-            Value::instance(MODULE, class, Value::dict(fields))
-        };
-        let size = |item: &Item, dims: &[u64]| {
-            Value::call(
-                "torch",
-                "Size",
-                [Value::of_counts(&kinds[item.number as usize].packed(dims))],
-            )
-        };
-        let describe = |group: &[(&DataFile, &Item)]| {
-            let first = group[0].1;
-            if first.place.is_none() {
-                return Value::instance(MODULE, "BytesStorageMetadata", Value::None);
-            }
-            let layout = Value::call(
-                "torch.serialization",
-                "_get_layout",
-                ["torch.strided".into()],
-            );
-            let contiguous = Value::call(MODULE, "_MEM_FORMAT_ENCODING", [Value::Int(0)]);
-            let properties = Value::tuple([
-                kinds[first.number as usize].global(),
-                layout,
-                false.into(),
-                contiguous,
-                false.into(),
-            ]);
-            let chunks = group.iter().filter_map(|(_, item)| item.region());
-            let chunks = chunks.map(|region| {
-                object(
-                    "ChunkStorageMetadata",
-                    vec![
-                        ("offsets", size(first, region.start())),
-                        ("sizes", size(first, region.size())),
-                    ],
-                )
-            });
-            object(
-                "TensorStorageMetadata",
-                vec![
-                    (
-                        "properties",
-                        Value::instance(MODULE, "TensorProperties", properties),
-                    ),
-                    (
-                        "size",
-                        size(
-                            first,
-                            checkpoint.tensors[first.number as usize].info.shape(),
-                        ),
-                    ),
-                    ("chunks", Value::list(chunks)),
-                ],
-            )
-        };
-        let write = || {
-            let no_tensors =
-                |_: &Arc<Array>| Err(io::Error::other("a key of the state dict is a tensor"));
-            let mut out =
-                Pickler::new(BufWriter::with_capacity(1 << 16, &target.file), no_tensors)?;
-            out.push(&Value::instance(MODULE, "Metadata", Value::None))?;
-            out.push(&Value::dict([
-                ("planner_data", Value::None),
-                ("storage_meta", Value::None),
-                ("version", "1.0.0".into()),
-            ]))?;
-            let mut attribute = |name: &str, pairs: &mut dyn Iterator<Item = (Value, Value)>| {
-                out.push(&name.into())?;
-                out.push(&Value::empty_dict())?;
-                for (key, value) in pairs {
-                    out.push(&key)?;
-                    out.push(&value)?;
-                    out.set_item()?;
-                }
-                out.set_item()
-            };
-            attribute(
-                "state_dict_metadata",
-                &mut groups().map(|group| (name_of(group[0].1).into(), describe(group))),
-            )?;
-            let keys = |name: &str| {
-                checkpoint
-                    .state
-                    .nesting
-                    .get(name)
-                    .cloned()
-                    .unwrap_or_else(|| Value::tuple([name.into()]))
-            };
-            if self.is_nested {
-                attribute(
-                    "planner_data",
-                    &mut groups()
-                        .map(|group| name_of(group[0].1))
-                        .map(|name| (name.into(), keys(name))),
-                )?;
-            }
-            let numbered = groups().flat_map(|group| (0u64..).zip(group));
-            attribute(
-                "storage_data",
-                &mut numbered.map(|(index, (file, item))| {
-                    let (index, offset) =
-                        item.region().map_or((Value::None, Value::None), |region| {
-                            (index.into(), size(item, region.start()))
-                        });
-                    let place = Value::dict([
-                        ("relative_path", file.name.as_str().into()),
-                        ("offset", item.offset.into()),
-                        ("length", item.len.into()),
-                    ]);
-                    let key = object(
-                        "MetadataIndex",
-                        vec![
-                            ("fqn", name_of(item).into()),
-                            ("index", index),
-                            ("offset", offset),
-                        ],
-                    );
-                    (
-                        key,
-                        Value::instance(
-                            "torch.distributed.checkpoint.filesystem",
-                            "_StorageInfo",
-                            place,
-                        ),
-                    )
-                }),
-            )?;
-            out.set_state()?;
-            out.finish()?.flush()
-        };
-        write().at(&target.path)
     }
 }
 
