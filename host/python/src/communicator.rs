@@ -119,6 +119,20 @@ impl Communicator {
         })
     }
 
+    /// Runs a collective in place if `tensor` is contiguous and on the CPU, and returns whether it is.
+    fn run_if_plain(
+        &self,
+        call: &Call,
+        tensor: &Bound<'_, PyAny>,
+        limit: Option<Duration>,
+    ) -> PyResult<bool> {
+        let Some(memory) = Memory::of_plain_tensor(tensor) else {
+            return Ok(false);
+        };
+        self.run(tensor.py(), call, memory, None, limit)?;
+        Ok(true)
+    }
+
     /// Joins the next collective with bad arguments, so that it fails on the other ranks too.
     fn refuse(&self, py: Python<'_>) -> PyResult<()> {
         wait(py, None, || {

@@ -1,4 +1,4 @@
-//! The memory of tensors, which Python names by address and length.
+//! The memory of tensors, which Python names by address and length, or DLPack describes.
 //!
 //! The module does not link to PyTorch, so it cannot check an address. Its only callers are the
 //! package's own modules, which pass `data_ptr()` and `nbytes` of contiguous CPU tensors.
@@ -6,6 +6,9 @@
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 
+use dlpark::TensorRef;
+use dlpark::ffi::DLDeviceType;
+use dlpark::python::consumer::exchange::ExchangeApi;
 use pyo3::prelude::*;
 
 use crate::arguments::value_error;
@@ -19,6 +22,23 @@ pub struct Memory(
 );
 
 impl Memory {
+    /// The bytes of a contiguous CPU tensor that has some. One call of DLPack's C interface tells
+    /// what six attributes of the tensor would, in a fraction of their time.
+    pub fn of_plain_tensor(tensor: &Bound<'_, PyAny>) -> Option<Self> {
+        let exchange = ExchangeApi::from_object(tensor.as_borrowed()).ok()??;
+        // PyTorch refuses to describe a sparse or a nested tensor.
+        let found = exchange.with_tensor_view_no_sync(tensor.as_borrowed(), |view, _| {
+            // SAFETY: DLPack keeps the shape and the strides of a view readable during this closure.
+            let view = unsafe { TensorRef::from_raw(view) }.ok()?;
+            let is_plain = view.device().device_type == DLDeviceType::CPU
+                && !view.data_ptr().is_null()
+                && view.is_compact().ok()?;
+            let start = view.data_ptr().expose_provenance() + view.byte_offset() as usize;
+            is_plain.then(|| Self(tensor.clone().unbind(), start, view.num_bytes()))
+        });
+        found.ok()?
+    }
+
     /// Refuses a tensor without storage, such as a parameter that FSDP2 has freed.
     pub fn check(&self) -> PyResult<()> {
         if self.1 == 0 && self.2 > 0 {

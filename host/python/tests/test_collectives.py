@@ -114,6 +114,12 @@ def test_tensors_of_any_layout(backend):
         conjugate = torch.tensor([1 + 1j]).conj() if rank == 0 else torch.tensor([1 + 1j])
         sw.all_reduce(conjugate)
         assert conjugate.tolist() == [3 + 1j]
+        negated = torch.tensor([2j]).conj().imag if rank == 0 else torch.tensor([5.0])
+        sw.all_reduce(negated)
+        assert negated.tolist() == [8.0]
+        row = torch.ones(6)
+        sw.all_reduce(row[2:4])
+        assert row.tolist() == [1, 1, 3, 3, 1, 1]
 
         counts, whole = [2, 0, 3], torch.arange(5.0) + rank
         own = whole[:2] if rank == 0 else whole[2 : 2 + counts[rank]]

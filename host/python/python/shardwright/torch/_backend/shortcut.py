@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, strided
+from torch import Tensor
 
 from shardwright import _native
 from shardwright.torch._backend.calls import Calls
@@ -16,13 +16,11 @@ def all_reduce_shortcut(
     communicator: _native.Communicator, calls: Calls, worker: Worker
 ) -> Callable[[Tensor, Any, torch.dtype | None], bool]:
     """A function that reduces a plain CPU tensor if no other call is pending, and returns whether it did."""
-    run, pending = communicator.run, worker.pending
+    run_if_plain, pending = communicator.run_if_plain, worker.pending
     parsed: dict[tuple[torch.dtype, str, torch.dtype | None], _native.Call] = {}
 
     def all_reduce(tensor: Tensor, op: Any, accumulate: torch.dtype | None) -> bool:
-        if pending or type(tensor) is not Tensor or not tensor.is_cpu or tensor.layout is not strided:
-            return False
-        if tensor.is_nested or not tensor.is_contiguous() or tensor.is_neg():
+        if pending or type(tensor) is not Tensor or tensor.is_neg():
             return False
         dtype = tensor.dtype
         try:
@@ -35,9 +33,6 @@ def all_reduce_shortcut(
                 call = parsed[dtype, op, accumulate] = _native.Call(reduction("all_reduce", dtype, 0, op, accumulate))
             except (TypeError, ValueError):
                 return False
-        address = tensor.data_ptr()
-        if address:
-            run(call, (tensor, address, tensor.nbytes), None, calls.limit)
-        return address != 0
+        return run_if_plain(call, tensor, calls.limit)
 
     return all_reduce
