@@ -19,7 +19,8 @@ use super::{Move, Tree};
 /// As for `Simd::reduce`, and the processor has AVX-512 F and DQ.
 #[target_feature(enable = "avx512f,avx512dq")]
 pub unsafe fn reduce(tree: &Tree<'_>) -> usize {
-    let done = tree::reduce_floats::<__m512, __m512d, 8>(tree, 0);
+    // Longer blocks load and store in bursts, which is slower on lines that other cores hold.
+    let done = tree::reduce_floats::<__m512, __m512d, 4>(tree, 0);
     tree::reduce_floats::<__m512, __m512d, 1>(tree, done)
 }
 
