@@ -23,8 +23,9 @@ def algorithm(number: int) -> list[str]:
     return ["--mca", "coll_tuned_use_dynamic_rules", "1", "--mca", "coll_tuned_allreduce_algorithm", str(number)]
 
 
-def seconds(lines: Sequence[str]) -> list[float]:
-    return [float(line.split()[1]) for line in lines]
+def seconds(lines: Sequence[str]) -> float:
+    [line] = lines
+    return float(line)
 
 
 @dataclass

@@ -1,8 +1,8 @@
 /* Times MPI_Allreduce as `shardwright bench` times ours: the median over batches of the slowest
  * rank's mean time for a call.
  *
- * usage: PROGRAM in-place|out-of-place ROTATE BYTES...  prints "BYTES SECONDS" for each size, taking
- *            turns among as many buffers as make up ROTATE bytes
+ * usage: PROGRAM in-place|out-of-place ROTATE BYTES  prints the seconds for BYTES, taking turns
+ *            among as many buffers as make up ROTATE bytes
  *        PROGRAM sum LEAVES_FILE LEAVES RESULT_FILE  adds f32 leaves, dealt evenly to the ranks */
 #include <mpi.h>
 #include <stdio.h>
@@ -87,11 +87,9 @@ int main(int argc, char **argv) {
     if (argc == 5 && !strcmp(argv[1], "sum")) {
         sum(argv[2], atoi(argv[3]), argv[4], rank, ranks);
     } else {
-        for (int i = 3; i < argc; i++) {
-            size_t count = atol(argv[i]) / sizeof(float), rotate = atol(argv[2]) / sizeof(float);
-            double seconds = median_seconds(!strcmp(argv[1], "in-place"), count, rotate);
-            if (rank == 0) printf("%s %.9g\n", argv[i], seconds);
-        }
+        size_t rotate = atol(argv[2]) / sizeof(float), count = atol(argv[3]) / sizeof(float);
+        double seconds = median_seconds(!strcmp(argv[1], "in-place"), count, rotate);
+        if (rank == 0) printf("%.9g\n", seconds);
     }
     return MPI_Finalize();
 }

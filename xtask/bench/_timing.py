@@ -3,16 +3,16 @@
 import json
 import os
 import subprocess
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
 SIZES = {"8 B": 8, "4 KiB": 4 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
-ROUNDS = 5
+ROUNDS = 9
 
-Contender = Callable[[], list[float]]
-"""One run, which gives the seconds for each size."""
+Run = Callable[[], float]
+"""Times one contender on one size, in seconds."""
 
 
 def output(command: Sequence[str], **variables: str) -> list[str]:
@@ -20,26 +20,35 @@ def output(command: Sequence[str], **variables: str) -> list[str]:
     return done.stdout.splitlines()
 
 
-def our_bench(sizes: Sequence[int], *flags: str) -> list[str]:
-    return [os.environ["SHARDWRIGHT"], "bench", "all-reduce", "--json", "--bytes", ",".join(map(str, sizes)), *flags]
+def our_bench(size: int, *flags: str) -> list[str]:
+    return [os.environ["SHARDWRIGHT"], "bench", "all-reduce", "--json", "--bytes", str(size), *flags]
 
 
-def our_seconds(lines: Sequence[str]) -> list[float]:
-    rows = [json.loads(line) for line in lines]
-    assert all(row["wrong"] == 0 for row in rows), rows
-    return [row["seconds"] for row in rows]
+def our_seconds(lines: Sequence[str]) -> float:
+    [row] = map(json.loads, lines)
+    assert row["wrong"] == 0, row
+    return float(row["seconds"])
 
 
-def best_of(settings: Sequence[Contender]) -> list[Contender]:
-    """Tries all settings of a peer once, and keeps those that are the fastest for some size."""
-    times = np.array([run() for run in settings])
-    return [settings[index] for index in sorted(set(times.argmin(axis=0)))]
+def fastest(settings: Sequence[Run]) -> Run:
+    """Tries each setting of a peer twice, so that a slow spell of the machine does not hide the best."""
+    tries = [[run() for run in settings] for _ in range(2)]
+    return settings[int(np.min(tries, axis=0).argmin())]
 
 
-def in_turn(contenders: dict[str, list[Contender]], rounds: int = ROUNDS) -> dict[str, list[float]]:
-    """Runs all in turn, several times over. Each name gets, for each size, the median of its best setting."""
-    runs = [{name: [run() for run in settings] for name, settings in contenders.items()} for _ in range(rounds)]
-    return {name: list(np.median([one[name] for one in runs], axis=0).min(axis=0)) for name in contenders}
+class Race:
+    """Contenders that have run in turn, several times over."""
+
+    def __init__(self, contenders: dict[str, Run]) -> None:
+        rounds = np.array([[run() for run in contenders.values()] for _ in range(ROUNDS)])
+        self._seconds = dict(zip(contenders, rounds.T, strict=True))
+
+    def time(self, name: str) -> str:
+        return duration(float(np.median(self._seconds[name])))
+
+    def times_as_fast(self, name: str, peers: Iterable[str]) -> float:
+        """Against the fastest peer. Times are divided within a round, because a shared machine's speed drifts."""
+        return min(float(np.median(self._seconds[peer] / self._seconds[name])) for peer in peers)
 
 
 def processor() -> str:

@@ -12,7 +12,7 @@ import _gloo
 import _mpi
 import matplotlib.pyplot as plt
 import numpy as np
-from _timing import SIZES, best_of, duration, in_turn, our_bench, our_seconds, output, print_table, processor
+from _timing import SIZES, Race, fastest, our_bench, our_seconds, output, print_table, processor
 from safetensors.numpy import load_file, save_file
 
 LEAVES = 24
@@ -23,53 +23,45 @@ OURS = {
     "Registered": ["--backend", "shm", "--buffers", "registered"],
     "Threads": ["--backend", "threads"],
 }
-# Each run of a contender times these sizes on one buffer, and then one size on many buffers in turn.
-RUNS = [(0, list(SIZES.values())), (256 << 20, [1 << 20])]
-LABELS = [*SIZES, "1 MiB, cold"]
+# The bytes of a call, and of all the buffers that take turns.
+CASES = {label: (size, 0) for label, size in SIZES.items()} | {"1 MiB, cold": (1 << 20, 256 << 20)}
 
-# Seconds for each label, by contender.
-Times = dict[str, list[float]]
-
-
-def time_ours(flags: list[str]) -> list[float]:
-    runs = [output(our_bench(sizes, *flags, "--rotate", str(rotate))) for rotate, sizes in RUNS]
-    return our_seconds(sum(runs, []))
+# For each number of ranks, a race for each case.
+Races = dict[int, dict[str, Race]]
 
 
-def time_mpi(library: _mpi.Library, ranks: int, flags: list[str], place: str) -> list[float]:
-    runs = [library.run(ranks, flags, [place, *map(str, [rotate, *sizes])]) for rotate, sizes in RUNS]
-    return _mpi.seconds(sum(runs, []))
+def race(libraries: dict[str, _mpi.Library], ranks: int, size: int, rotate: int) -> Race:
+    def time_ours(flags: list[str]) -> float:
+        return our_seconds(output(our_bench(size, *flags, "--ranks", str(ranks), "--rotate", str(rotate))))
 
+    def time_mpi(library: _mpi.Library, flags: list[str], place: str) -> float:
+        return _mpi.seconds(library.run(ranks, flags, [place, str(rotate), str(size)]))
 
-def measure(ranks: int, libraries: dict[str, _mpi.Library]) -> Times:
-    contenders: dict[str, list[Callable[[], list[float]]]] = {
-        name: [partial(time_ours, [*flags, "--ranks", str(ranks)])] for name, flags in OURS.items()
+    peers = {
+        name: fastest([partial(time_mpi, library, flags, place) for flags in library.settings for place in _mpi.PLACES])
+        for name, library in libraries.items()
     }
-    for name, library in libraries.items():
-        settings = itertools.product(library.settings, _mpi.PLACES)
-        contenders[name] = best_of([partial(time_mpi, library, ranks, flags, place) for flags, place in settings])
-    times = in_turn(contenders)
-    return times | {"peer": list(np.min([times[name] for name in libraries], axis=0))}
+    return Race(peers | {name: partial(time_ours, flags) for name, flags in OURS.items()})
 
 
-def print_speed(by_ranks: dict[int, Times], peers: list[str]) -> None:
+def print_speed(races: Races, peers: list[str]) -> None:
     rows = []
-    for (ranks, times), (index, label) in itertools.product(by_ranks.items(), enumerate(LABELS)):
-        at = {name: seconds[index] for name, seconds in times.items()}
-        ours = [f"{duration(at[name])}, {at['peer'] / at[name]:.1f}×" for name in OURS]
-        rows.append([str(ranks), label, *(duration(at[name]) for name in peers), *ours])
+    for ranks, label in itertools.product(races, CASES):
+        one = races[ranks][label]
+        ours = [f"{one.time(name)}, {one.times_as_fast(name, peers):.1f}×" for name in OURS]
+        rows.append([str(ranks), label, *map(one.time, peers), *ours])
     print_table(["Ranks", "Size", *peers, *OURS], rows)
 
 
-def plot(by_ranks: dict[int, Times]) -> None:
-    figure, panels = plt.subplots(1, len(by_ranks), figsize=(9, 3.2), sharey=True, layout="constrained")
-    places = np.arange(len(LABELS))
-    for panel, (ranks, times) in zip(panels, by_ranks.items(), strict=True):
+def plot(races: Races, peers: list[str]) -> None:
+    figure, panels = plt.subplots(1, len(races), figsize=(9, 3.2), sharey=True, layout="constrained")
+    places = np.arange(len(CASES))
+    for panel, (ranks, by_case) in zip(panels, races.items(), strict=True):
         for shift, name in enumerate(OURS, start=-1):
-            ratios = np.divide(times["peer"], times[name])
+            ratios = [one.times_as_fast(name, peers) for one in by_case.values()]
             panel.bar_label(panel.bar(places + 0.28 * shift, ratios, 0.26, label=name), fmt="%.1f", fontsize=8)
         panel.axhline(1, color="black", linewidth=0.8)
-        panel.set_xticks(places, LABELS, fontsize=8)
+        panel.set_xticks(places, list(CASES), fontsize=8)
         panel.set_title(f"f32 all-reduce on {ranks} ranks")
     panels[0].set_ylabel("times as fast as the fastest peer")
     panels[0].legend(frameon=False)
@@ -108,9 +100,9 @@ def print_drift(folder: Path, open_mpi_library: _mpi.Library) -> None:
 def main() -> None:
     libraries = _mpi.libraries()
     print(processor(), end="\n\n")
-    by_ranks = {ranks: measure(ranks, libraries) for ranks in [2, 4]}
-    print_speed(by_ranks, list(libraries))
-    plot(by_ranks)
+    races = {ranks: {label: race(libraries, ranks, *case) for label, case in CASES.items()} for ranks in [2, 4]}
+    print_speed(races, list(libraries))
+    plot(races, list(libraries))
     with tempfile.TemporaryDirectory() as folder:
         print_drift(Path(folder), libraries["Open MPI"])
     print(f"the plot is {PLOT}")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import _mpi
-from _timing import SIZES, best_of, duration, in_turn, our_bench, our_seconds, output, print_table, processor
+from _timing import SIZES, Race, duration, fastest, our_bench, our_seconds, output, print_table, processor
 
 sys.path.append(str(Path(__file__).parents[1] / "interop"))
 from _hosts import Hosts  # noqa: E402
@@ -24,23 +24,22 @@ LINK_BYTES_PER_SECOND = 1e9 / 8
 PAYLOAD_SHARE = 1448 / 1514
 
 
-def time_ours(hosts: Hosts, shape: list[int], sizes: list[int]) -> list[float]:
-    return our_seconds(output(hosts.mpirun(shape, our_bench(sizes, "--backend", "mpi", "--no-pin"))))
+def time_ours(hosts: Hosts, shape: list[int], size: int) -> float:
+    return our_seconds(output(hosts.mpirun(shape, our_bench(size, "--backend", "mpi", "--no-pin"))))
 
 
-def time_mpi(hosts: Hosts, shape: list[int], command: list[str]) -> list[float]:
-    return _mpi.seconds(output(hosts.mpirun(shape, [*command, "0", *map(str, SIZES.values())]), **_mpi.KEEP_MEMORY))
+def time_mpi(hosts: Hosts, shape: list[int], size: int, command: list[str]) -> float:
+    return _mpi.seconds(output(hosts.mpirun(shape, [*command, "0", str(size)]), **_mpi.KEEP_MEMORY))
 
 
 def print_speed(hosts: Hosts) -> None:
     program, rows = _mpi.systems_open_mpi().program, []
     settings = [[*flags, program, "in-place"] for flags in [[], *map(_mpi.algorithm, [4, 5, 6])]]
     settings.append([program, "out-of-place"])
-    for name, shape in SHAPES.items():
-        peer = best_of([partial(time_mpi, hosts, shape, command) for command in settings])
-        times = in_turn({"ours": [partial(time_ours, hosts, shape, list(SIZES.values()))], "peer": peer}, rounds=3)
-        for label, ours, theirs in zip(SIZES, times["ours"], times["peer"], strict=True):
-            rows.append([name, label, duration(theirs), duration(ours), f"{theirs / ours:.2f}"])
+    for (name, shape), (label, size) in itertools.product(SHAPES.items(), SIZES.items()):
+        peer = fastest([partial(time_mpi, hosts, shape, size, command) for command in settings])
+        race = Race({"peer": peer, "ours": partial(time_ours, hosts, shape, size)})
+        rows.append([name, label, race.time("peer"), race.time("ours"), f"{race.times_as_fast('ours', ['peer']):.2f}"])
     print_table(["Hosts × ranks", "Size", "`MPI_Allreduce`", "Ours", "Times as fast"], rows)
 
 
@@ -49,7 +48,7 @@ def print_slow_links(hosts: Hosts) -> None:
     for host in range(8):
         hosts.limit(host, "1gbit")
     for name, shape in SHAPES.items():
-        [seconds] = time_ours(hosts, shape, [size])
+        seconds = time_ours(hosts, shape, size)
         least = 2 * (1 - 1 / len(shape)) * size / (LINK_BYTES_PER_SECOND * PAYLOAD_SHARE)
         rows.append([name, f"{seconds:.3f} s", f"{least:.3f} s", f"{least / seconds:.0%}"])
     print_table(["64 MiB at 1 Gbit/s", "Ours", "The least that the link allows", "Share"], rows)

@@ -1,15 +1,15 @@
 """`dist.all_reduce` on our back end, and our schedule over Gloo, beside Gloo's own all-reduce on 2 ranks."""
 
-import statistics
+from functools import partial
 
 import torch.distributed as dist
 from _gloo import median_seconds
 from _ranks import on_ranks
+from _timing import Race, print_table, processor
 
 import shardwright.torch as sw
 
 SIZES = {"8 B": 8, "4 KiB": 4 << 10, "1 MiB": 1 << 20, "8 MiB": 8 << 20, "64 MiB": 64 << 20}
-ROUNDS = 5
 CONTENDERS = {
     "Gloo": ("gloo", dist.all_reduce),
     "back end": ("shardwright", dist.all_reduce),
@@ -17,25 +17,21 @@ CONTENDERS = {
 }
 
 
-def measure(name: str) -> list[float]:
+def measure(name: str, size: int) -> float:
     backend, all_reduce = CONTENDERS[name]
-    return list(on_ranks(2, lambda _: [median_seconds(size, all_reduce) for size in SIZES.values()], backend))
+    return float(on_ranks(2, lambda _: median_seconds(size, all_reduce), backend))
 
 
 def main() -> None:
-    rounds = [{name: measure(name) for name in CONTENDERS} for _ in range(ROUNDS)]
-    print("| f32, 2 ranks | Gloo | Our back end | Times as fast | `sw.all_reduce` over Gloo | Of Gloo's time |")
-    print("|---|---|---|---|---|---|")
-    for index, label in enumerate(SIZES):
-        gloo, ours, schedule = (statistics.median(one[name][index] for one in rounds) * 1e6 for name in CONTENDERS)
-        cells = [
-            f"{gloo:,.0f} µs",
-            f"{ours:,.0f} µs",
-            f"{gloo / ours:.1f}",
-            f"{schedule:,.0f} µs",
-            f"{schedule / gloo:.2f}",
-        ]
-        print(f"| {label} | {' | '.join(cells)} |")
+    print(processor(), end="\n\n")
+    rows = []
+    for label, size in SIZES.items():
+        race = Race({name: partial(measure, name, size) for name in CONTENDERS})
+        back_end = [race.time("back end"), f"{race.times_as_fast('back end', ['Gloo']):.1f}"]
+        schedule = [race.time("schedule"), f"{1 / race.times_as_fast('schedule', ['Gloo']):.2f}"]
+        rows.append([label, race.time("Gloo"), *back_end, *schedule])
+    header = ["f32, 2 ranks", "Gloo", "Our back end", "Times as fast", "`sw.all_reduce` over Gloo", "Of Gloo's time"]
+    print_table(header, rows)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from _gloo import AllReduce, median_seconds
 from _ranks import on_ranks
-from _timing import SIZES, duration, in_turn, output, print_table, processor, workspace
+from _timing import SIZES, Race, output, print_table, processor, workspace
 from torch.utils import cpp_extension
 
 import shardwright.torch as sw
@@ -81,18 +81,18 @@ def vllm(name: str, rank: int) -> AllReduce:
     return partial(torch.ops.vllm_shm.all_reduce.default, handle)
 
 
-def measure(start: Callable[[str, int], AllReduce]) -> list[float]:
+def measure(start: Callable[[str, int], AllReduce], size: int) -> float:
     name = f"shardwright_bench_{os.getpid()}"
 
-    def work(rank: int) -> list[float]:
+    def work(rank: int) -> float:
         os.sched_setaffinity(0, [sorted(os.sched_getaffinity(0))[rank]])
         all_reduce, check = start(name, rank), torch.full((1000,), rank + 1.0)
         all_reduce(check)
         assert (check == 3).all()
-        return [median_seconds(size, all_reduce) for size in SIZES.values()]
+        return median_seconds(size, all_reduce)
 
     try:
-        return list(on_ranks(RANKS, work, "shardwright"))
+        return float(on_ranks(RANKS, work, "shardwright"))
     finally:
         for left_behind in Path("/dev/shm").glob(f"*{name}_*"):
             left_behind.unlink()
@@ -109,12 +109,12 @@ def main() -> None:
         "vLLM": vllm,
         "`sw.all_reduce`": lambda _, __: sw.all_reduce,
     }
-    times = in_turn({name: [partial(measure, start)] for name, start in starts.items()})
-    rows = [
-        [label, *map(duration, [*peers, ours]), f"{min(peers) / ours:.1f}"]
-        for label, *peers, ours in zip(SIZES, *times.values(), strict=True)
-    ]
-    print_table(["Size", *times, "Times as fast"], rows)
+    *peers, ours = starts
+    rows = []
+    for label, size in SIZES.items():
+        race = Race({name: partial(measure, start, size) for name, start in starts.items()})
+        rows.append([label, *map(race.time, starts), f"{race.times_as_fast(ours, peers):.1f}"])
+    print_table(["Size", *starts, "Times as fast"], rows)
 
 
 if __name__ == "__main__":
