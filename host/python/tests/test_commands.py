@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
@@ -132,12 +133,14 @@ def test_notes_are_warnings_and_names_stay_text(tmp_path):
 
 
 def test_other_threads_run_meanwhile_and_ctrl_c_leaves_nothing(tmp_path):
+    # A shell starts its background jobs with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     source = zeros(tmp_path / "big.safetensors", "w", 4 << 30)
 
     def interrupt():
         while not list(tmp_path.glob(".out*")):
             time.sleep(0.001)
-        os.kill(os.getpid(), 2)
+        os.kill(os.getpid(), signal.SIGINT)
 
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):

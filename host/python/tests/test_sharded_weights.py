@@ -106,12 +106,12 @@ def test_separate_experts_are_loaded_into_stacked_ones(tmp_path, family):
     on_ranks(2, work)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.filterwarnings("ignore:torch.distributed is ")
 def test_a_training_checkpoint_is_loaded_under_the_names_of_the_model(tmp_path):
     import torch.distributed.checkpoint as dcp
 
     original, model = build(0), build(1).to(torch.bfloat16)
-    dcp.save({"app": {"model": original.state_dict()}}, checkpoint_id=tmp_path, no_dist=True)
+    dcp.save({"app": {"model": original.state_dict()}}, checkpoint_id=tmp_path)
     sw.load_checkpoint(model, tmp_path, config=original.config)
     assert_same_bits(model.state_dict(), original.to(torch.bfloat16).state_dict())
 
