@@ -31,7 +31,6 @@ def on_ranks(count, work, backend="gloo", *, may_die=(), before=None, timeout=DE
     def play(rank, folder, pipe):
         try:
             torch.set_num_threads(1)
-            signal.signal(signal.SIGINT, signal.default_int_handler)
             warnings.simplefilter("error", sw.ReproducibilityWarning)
             if before is not None:
                 before(rank)

@@ -133,8 +133,6 @@ def test_notes_are_warnings_and_names_stay_text(tmp_path):
 
 
 def test_other_threads_run_meanwhile_and_ctrl_c_leaves_nothing(tmp_path):
-    # A shell starts its background jobs with Ctrl-C ignored.
-    signal.signal(signal.SIGINT, signal.default_int_handler)
     source = zeros(tmp_path / "big.safetensors", "w", 4 << 30)
 
     def interrupt():

@@ -106,7 +106,7 @@ def test_separate_experts_are_loaded_into_stacked_ones(tmp_path, family):
     on_ranks(2, work)
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is ")
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:torch.distributed is unavailable")
 def test_a_training_checkpoint_is_loaded_under_the_names_of_the_model(tmp_path):
     import torch.distributed.checkpoint as dcp
 
