@@ -42,11 +42,20 @@ impl Job {
     }
 
     fn run(&self, rank: u32, progress: impl Fn(u64) + Sync) -> Result<Contribution, Error> {
+        self.run_into(&self.output(), rank, progress)
+    }
+
+    fn run_into(
+        &self,
+        output: &Path,
+        rank: u32,
+        progress: impl Fn(u64) + Sync,
+    ) -> Result<Contribution, Error> {
         let mut options = degrees(DEGREES);
         options.processes = Some(Processes::new(rank, self.count)?.with_patience(self.patience));
         options.replace = self.replace;
         let source = Checkpoint::open(&self.source)?;
-        Reshard::new(&source, self.output(), &options)?.contribute(progress)
+        Reshard::new(&source, output, &options)?.contribute(progress)
     }
 
     /// Each process waits in its first file until all have one.
@@ -186,4 +195,40 @@ fn copies_that_disagree_fail_every_process_and_leave_nothing() {
         }
     });
     assert_eq!(names(job.parent.path()), [""; 0]);
+}
+
+#[test]
+fn a_forced_run_leaves_a_rival_that_is_at_work_alone() {
+    let (mut slow, mut quick) = (Job::new(2, HASTY), Job::new(2, HASTY));
+    quick.source = model(Value::Null, &[("other", &[6])]);
+    for job in [&mut slow, &mut quick] {
+        job.replace = true;
+    }
+    let (output, first) = (slow.output(), Once::new());
+    let overtake = || assert!(quick.run_into(&output, 0, |_| {}).unwrap().published);
+    let done = slow.run(0, |_| first.call_once(overtake)).unwrap();
+    assert!(done.published);
+    slow.assert_same_bytes_as_one_process();
+}
+
+#[test]
+fn two_forced_runs_at_once_leave_one_whole_checkpoint() {
+    let mut rivals = [Job::new(2, PATIENT), Job::new(2, PATIENT)];
+    rivals[1].source = model(Value::Null, &[("other", &[6])]);
+    rivals.iter_mut().for_each(|job| job.replace = true);
+    let sources = rivals
+        .each_ref()
+        .map(|job| Checkpoint::open(&job.source).unwrap());
+    for _ in 0..40 {
+        let parent = TempDir::new().unwrap();
+        let output = &parent.path().join("out");
+        let succeeded = std::thread::scope(|scope| {
+            let start = |job: &'_ Job| job.run_into(output, 0, |_| {}).is_ok();
+            let runs = rivals.each_ref().map(|job| scope.spawn(move || start(job)));
+            runs.map(|run| run.join().unwrap())
+        });
+        let found = Checkpoint::open(output).unwrap();
+        let is_there = |source: &Checkpoint| source.diff(&found, |_| {}).unwrap().is_empty();
+        assert!((0..2).any(|run| succeeded[run] && is_there(&sources[run])));
+    }
 }

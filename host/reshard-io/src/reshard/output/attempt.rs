@@ -8,7 +8,7 @@
 //! left/      the ranks that have seen the result; the last one removes the attempt
 //! ```
 
-use std::fs;
+use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -35,17 +35,22 @@ pub(super) struct Attempt {
     pub claims: Claims,
     /// This process's folder among the writers.
     pub own: TempDir,
+    /// A lock on that folder, which tells other runs that the attempt is alive.
+    _lock: File,
 }
 
 impl Attempt {
     pub fn join(folder: &Path, rank: u32, patience: Duration) -> io::Result<Self> {
         let prefix = format!("{rank}-");
         let own = TempDir::with_prefix_in(prefix, folder.join(WRITERS))?;
+        let lock = File::open(own.path())?;
+        let _ = lock.try_lock();
         fs::create_dir(own.path().join(DRAFTS))?;
         Ok(Self {
             folder: folder.into(),
             claims: Claims::new(folder.join(TASKS), patience),
             own,
+            _lock: lock,
         })
     }
 
@@ -60,7 +65,7 @@ impl Attempt {
 
     /// Removes every process's unfinished files, once the output is in place.
     pub fn clear_writers(&self) {
-        entries(&self.folder.join(WRITERS)).for_each(|writer| _ = fs::remove_dir_all(writer));
+        entries(&self.folder.join(WRITERS)).for_each(|writer| _ = remove_writer(&writer));
     }
 
     /// Leaves an attempt that failed. The last process to do so removes it.
@@ -72,13 +77,35 @@ impl Attempt {
     }
 }
 
-/// Removes the chosen attempts, except one that holds the only copy of a replaced checkpoint.
+/// Removes the chosen attempts, except those in which another run is at work, and one that holds
+/// the only copy of a replaced checkpoint.
 pub(super) fn remove_attempts(destination: &Destination, chosen: impl Fn(&Path) -> bool) {
+    let is_locked = |writer: &Path| {
+        let locked = File::open(writer).map(|folder| folder.try_lock());
+        matches!(locked, Ok(Err(TryLockError::WouldBlock)))
+    };
     for attempt in destination.hidden_folders(KIND) {
         let mut writers = entries(&attempt.join(WRITERS));
-        if chosen(&attempt) && !writers.any(|writer| writer.join(REPLACED).exists()) {
+        if chosen(&attempt)
+            && !writers.any(|writer| is_locked(&writer) || writer.join(REPLACED).exists())
+            && withdraw_output(&attempt).is_ok()
+            && entries(&attempt.join(WRITERS)).all(|writer| remove_writer(&writer).is_ok())
+        {
             let _ = fs::remove_dir_all(attempt);
         }
+    }
+}
+
+fn remove_writer(writer: &Path) -> io::Result<()> {
+    withdraw_output(writer).and_then(|()| fs::remove_dir_all(writer))
+}
+
+/// Takes an output from whoever might still publish it, since a lock may not show on another
+/// machine. Removing a folder goes on inside it after it is renamed, and would empty the destination.
+fn withdraw_output(holder: &Path) -> io::Result<()> {
+    match fs::rename(holder.join(OUTPUT), holder.join("withdrawn")) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        other => other,
     }
 }
 

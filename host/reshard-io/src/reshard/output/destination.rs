@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::fs;
+use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
@@ -140,6 +140,10 @@ impl Destination {
     /// Puts the holder's output, which has the files `names`, in place. What it replaces is left
     /// in the holder.
     pub(super) fn publish(&self, holder: &mut TempDir, names: &[&str]) -> Result<()> {
+        // Files move in one by one, so two runs must take turns or they would mix theirs.
+        let turn = self.is_fixed.then(|| File::open(&self.path));
+        let turn = turn.transpose().at(&self.given)?;
+        let _ = turn.as_ref().map(File::lock);
         // The folder may have gained files while the output was being written.
         self.check(names)?;
         let output = holder.path().join(OUTPUT);
