@@ -1,12 +1,12 @@
 //! What appears at the destination, and what never does.
 
 use std::fs;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
 use shardwright_reshard_io::{
-    Checkpoint, Dtype, Reshard, TensorFile, TensorFileWriter, TensorInfo,
+    Checkpoint, Dtype, Processes, Reshard, TensorFile, TensorFileWriter, TensorInfo,
 };
 use tempfile::TempDir;
 
@@ -250,4 +250,82 @@ fn a_dangling_link_is_left_out_with_a_note() {
     let source = Checkpoint::open(&folder).unwrap();
     let plan = Reshard::new(&source, TempDir::new().unwrap(), &degrees("")).unwrap();
     assert!(matches!(plan.notes(), [note] if note.contains("tokenizer.json")));
+}
+
+fn mode_of(path: impl AsRef<std::path::Path>) -> u32 {
+    path.as_ref().metadata().unwrap().mode() & 0o7777
+}
+
+fn set_mode(path: impl AsRef<std::path::Path>, mode: u32) {
+    fs::set_permissions(path, fs::Permissions::from_mode(mode)).unwrap();
+}
+
+#[test]
+fn a_destination_keeps_its_mode_and_its_group() {
+    let source = Checkpoint::open(fixture("hf-tiny-llama")).unwrap();
+    for (mode, processes) in [
+        (0o700, None),
+        (0o2770, None),
+        (0o2750, Processes::new(0, 2).ok()),
+    ] {
+        let taken = TempDir::new().unwrap();
+        // Only root, or a member of several groups, can give the folder another one.
+        let others = rustix::process::getgroups().unwrap().into_iter();
+        for group in others.map(|group| group.as_raw()).chain([4242]) {
+            let _ = std::os::unix::fs::chown(&taken, None, Some(group));
+        }
+        set_mode(&taken, mode);
+        let group = taken.path().metadata().unwrap().gid();
+        let mut options = degrees("tp 2");
+        options.processes = processes;
+        options.replace = true;
+        for _ in 0..2 {
+            Reshard::new(&source, &taken, &options)
+                .unwrap()
+                .write(|_| {})
+                .unwrap();
+            assert_eq!(mode_of(&taken), mode);
+            assert_eq!(taken.path().metadata().unwrap().gid(), group);
+            let file = tensor_files(&taken)[0].metadata().unwrap();
+            assert!(mode & 0o2000 == 0 || file.gid() == group);
+        }
+    }
+}
+
+#[test]
+fn private_weights_stay_private_even_while_they_are_written() {
+    let (folder, parent) = (model(Value::Null, &[("a", &[4])]), TempDir::new().unwrap());
+    set_mode(&folder, 0o755);
+    set_mode(&tensor_files(&folder)[0], 0o600);
+    let (source, output) = (
+        Checkpoint::open(&folder).unwrap(),
+        parent.path().join("out"),
+    );
+    let hidden_folder_is_closed = |_| {
+        let hidden = &names(parent.path())[0];
+        assert_eq!(mode_of(parent.path().join(hidden)) & 0o077, 0);
+    };
+    let mut options = degrees("");
+    Reshard::new(&source, &output, &options)
+        .unwrap()
+        .write(hidden_folder_is_closed)
+        .unwrap();
+    assert_eq!(
+        [mode_of(&output), mode_of(&tensor_files(&output)[0])],
+        [0o700, 0o600]
+    );
+
+    // What replaces a private file is private too, whatever its source.
+    set_mode(&output, 0o755);
+    set_mode(&tensor_files(&folder)[0], 0o644);
+    options.replace = true;
+    let source = Checkpoint::open(&folder).unwrap();
+    Reshard::new(&source, &output, &options)
+        .unwrap()
+        .write(|_| {})
+        .unwrap();
+    assert_eq!(
+        [mode_of(&output), mode_of(&tensor_files(&output)[0])],
+        [0o755, 0o600]
+    );
 }

@@ -7,10 +7,10 @@ use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
-use rustix::fs::{Access, Mode};
+use rustix::fs::Access;
 use tempfile::TempDir;
 
-use super::replaceable;
+use super::{access, replaceable};
 use crate::error::{At, Error, Result, shown};
 use crate::{Checkpoint, files};
 
@@ -30,6 +30,8 @@ pub(crate) struct Destination {
     replace: bool,
     /// The folder exists and cannot be renamed over, so the output is built inside it.
     is_fixed: bool,
+    /// The permission bits of those who can read the source.
+    readers: u32,
 }
 
 impl Destination {
@@ -49,7 +51,9 @@ impl Destination {
                 "the destination {given} overlaps the source {source}, which is never changed"
             )));
         }
+        let data = source.sources.paths();
         Ok(Self {
+            readers: access::readers(data.flat_map(|file| [file, files::parent(file)])),
             given: given.into(),
             is_fixed: is_fixed(&path),
             path,
@@ -148,6 +152,7 @@ impl Destination {
         self.check(names)?;
         let output = holder.path().join(OUTPUT);
         let replaced = holder.path().join(REPLACED);
+        self.set_access(&output, names).at(&self.given)?;
         let moved = if self.is_fixed {
             self.fill(&output, &replaced, names)
         } else {
@@ -167,6 +172,23 @@ impl Destination {
         }
         files::sync_folder(self.workplace());
         moved.at(&self.given)
+    }
+
+    /// A folder that is there keeps its owner, group and mode. All that is new is closed to those
+    /// who cannot read the source, or the files that it replaces.
+    fn set_access(&self, output: &Path, names: &[&str]) -> io::Result<()> {
+        let before = self.path.metadata().ok();
+        let old = before.iter().flat_map(|_| self.contents()).flatten();
+        let old = Vec::from_iter(old.map(|name| self.path.join(name)));
+        let allowed = self.readers & access::readers(old.iter().map(PathBuf::as_path));
+        let entries = names.iter().flat_map(|name| Path::new(name).ancestors());
+        for entry in HashSet::<&Path>::from_iter(entries) {
+            access::restrict(&output.join(entry), allowed, before.as_ref())?;
+        }
+        match before {
+            Some(before) if !self.is_fixed => access::imitate(output, &before),
+            _ => Ok(()),
+        }
     }
 
     fn swap(&self, output: &Path, replaced: &Path) -> io::Result<()> {
@@ -232,20 +254,18 @@ fn check_writable(folder: &Path) -> io::Result<()> {
     )?)
 }
 
-/// Whether `path` is a folder that has to stay: a mount point, one that this user may not rename,
-/// or the current folder, whose replacement the user's shell would not see.
+/// Whether `path` is a folder that has to stay: a mount point, one that this user may not rename or
+/// could not make again, or the current folder, whose replacement the user's shell would not see.
 fn is_fixed(path: &Path) -> bool {
     let parent = files::parent(path);
     let (Ok(own), Ok(above)) = (path.metadata(), parent.metadata()) else {
         return false;
     };
-    let user = rustix::process::geteuid().as_raw();
-    let is_sticky = Mode::from_raw_mode(above.mode() as _).contains(Mode::SVTX);
     own.is_dir()
         && (own.dev() != above.dev()
             || is_bind_mount(path)
             || check_writable(parent).is_err()
-            || (is_sticky && ![0, own.uid(), above.uid()].contains(&user))
+            || !access::can_imitate(path, &own)
             || std::env::current_dir().is_ok_and(|current| current == path))
 }
 

@@ -4,6 +4,7 @@
 //! A format lists its files in an [`Output`]. [`Destination`] says whether the folder may be
 //! written and puts it in place, `staging` fills it from one process, and `shared` from several.
 
+mod access;
 mod attempt;
 mod claims;
 mod destination;

@@ -19,7 +19,7 @@ use super::attempt::{
     Attempt, DRAFTS, KIND, LEFT, RECEIPT, TASKS, WRITERS, remove_attempts, remove_idle_attempts,
 };
 use super::destination::{OUTPUT, is_not_empty};
-use super::{Contribution, Output, Progress, create_folders_of, staging};
+use super::{Contribution, Output, Progress, access, create_folders_of, staging};
 use crate::error::{At, Error, Result};
 use crate::{files, parallel};
 
@@ -228,7 +228,8 @@ impl<'a, 'files> Job<'a, 'files> {
         // The attempt appears with all its parts, by a rename that only one process wins.
         let create = || {
             let mut draft = tempfile::Builder::new();
-            let draft = draft.prefix(&prefix).suffix(".new").tempdir_in(workplace)?;
+            let draft = draft.prefix(&prefix).suffix(".new");
+            let draft = draft.permissions(access::private()).tempdir_in(workplace)?;
             for part in [TASKS, WRITERS, OUTPUT, LEFT] {
                 fs::create_dir(draft.path().join(part))?;
             }

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 
 use super::destination::{OUTPUT, REPLACED};
-use super::{Contribution, Destination, Output, Progress, attempt};
+use super::{Contribution, Destination, Output, Progress, access, attempt};
 use crate::error::{At, Result};
 use crate::parallel;
 
@@ -17,6 +17,7 @@ pub(super) fn write(output: &Output<'_>, progress: Progress<'_>) -> Result<Contr
 
     let mut holder = tempfile::Builder::new()
         .prefix(&destination.hidden_prefix(KIND))
+        .permissions(access::private())
         .tempdir_in(destination.create_workplace()?)
         .at(destination.path())?;
     // The lock is released however the process ends, which marks the holder as abandoned. Where
