@@ -115,7 +115,8 @@ def degrees_of(words: str) -> dict[str, int]:
 
 def convert(source: Path, target: Path, form: str, words: str, *more: str) -> None:
     degrees = [f"--{name}={degree}" for name, degree in degrees_of(words).items() if name != "dp"]
-    shardwright("reshard", source, target, "--to", form, "--vocab-multiple", 8, *degrees, *more)
+    job = ["--transformer-impl=local", "--vocab-multiple=8", *degrees]
+    shardwright("reshard", source, target, "--to", form, *job, *more)
 
 
 def run(family: str, form: str, words: str, flags: str, steps: int = 0, save_after: int = 0) -> Any:

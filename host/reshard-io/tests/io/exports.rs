@@ -329,6 +329,38 @@ fn flat_buffers_in_another_order_are_refused_but_the_weights_convert() {
 }
 
 #[test]
+fn a_model_gets_the_names_of_a_default_megatron_job() {
+    let write = |source: &Checkpoint, options: &ExportOptions| {
+        let folder = TempDir::new().unwrap();
+        let plan = Export::new(source, &folder, options, &degrees(""))?;
+        plan.write(|_| {})?;
+        let files = contents(folder.path());
+        let file = files.iter().find(|file| file.0.ends_with(".pt")).unwrap();
+        let stored = Checkpoint::open(folder.path().join(&file.0))?;
+        Ok::<_, Error>((listing(&stored), plan.notes().join("\n")))
+    };
+    let mut options = ExportOptions::new(Trainer::MegatronLegacy);
+    // MindSpeed-LLM's job has local layers, which says nothing of Megatron's.
+    for name in ["live-qwen3_moe", "mindspeed-moe"] {
+        let (names, notes) = write(&open(name), &options).unwrap();
+        assert!(names.contains("layers.0.self_attention.linear_qkv.layer_norm_weight"));
+        assert!(names.contains("mlp.experts.linear_fc1.weight1"), "{names}");
+        assert!(!names.contains("input_layernorm") && !names.contains("local_experts"));
+        assert!(notes.contains("--transformer-impl transformer_engine --moe-grouped-gemm"));
+    }
+    let (names, notes) = write(&open("megatron-legacy-moe"), &options).unwrap();
+    assert!(names.contains("input_layernorm") && names.contains("local_experts.1."));
+    assert!(notes.contains("--transformer-impl local --no-moe-grouped-gemm"));
+
+    options.transformer_engine = Some(true);
+    let (names, _) = write(&open("megatron-legacy-moe"), &options).unwrap();
+    assert!(names.contains("mlp.experts.linear_fc1.weight1"));
+    options.transformer_engine = Some(false);
+    options.grouped_gemm = Some(true);
+    refused(write(&open("live-qwen3_moe"), &options), &["0.17"]);
+}
+
+#[test]
 fn degrees_that_do_not_fit_are_refused() {
     let source = open("mindspeed-moe");
     refused(
@@ -427,7 +459,8 @@ proptest! {
         let original = Checkpoint::open(&folders[0]).unwrap();
         for (form, tp, pipeline, ep, [transformer_engine, grouped_gemm, whole_experts, has_empty_layers]) in trips {
             let mut options = ExportOptions::new(MEGATRONS[form]);
-            (options.transformer_engine, options.grouped_gemm) = (Some(transformer_engine), Some(grouped_gemm));
+            options.transformer_engine = Some(transformer_engine);
+            options.grouped_gemm = Some(grouped_gemm && (transformer_engine || form == 2));
             let mut words = format!("tp {} {}", 1 << tp, ["pp 1", "pp 3", "pp 2 vpp 2", "stage-layers 0,3,1"][pipeline]);
             if has_empty_layers && form == 2 && pipeline < 3 {
                 options.noop_layers = vec![0, 3];

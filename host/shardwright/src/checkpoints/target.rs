@@ -63,10 +63,10 @@ pub(super) struct TargetArgs {
     /// What becomes of the optimizer's state [default: kept, for the kind that saved it]
     #[arg(long, value_name = "KIND", requires = "to")]
     optimizer: Option<Optimizer>,
-    /// Whose names the norms get [default: the source job's, or else local]
+    /// Whose names the norms get [default: the source job's, or else transformer_engine; local for MindSpeed]
     #[arg(long, value_name = "LAYERS", requires = "to")]
     transformer_impl: Option<Layers>,
-    /// Store a rank's experts for one grouped product [default: true for MindSpeed]
+    /// Store a rank's experts for one grouped product [default: the source job's, or else true where the layers can]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", requires = "to")]
     moe_grouped_gemm: Option<bool>,
     /// With --to megatron: number the layers, as a job does whose --moe-layer-freq is a list

@@ -75,7 +75,8 @@ impl Job {
             ));
         }
         let experts = names::count_experts(&training.weights);
-        let dialect = choose_dialect(options, &source_args, &args, &training.weights, &mut notes);
+        let dialect = choose_dialect(options, &source_args, &args, &training.weights)?;
+        notes.push(note_on_flags(options.trainer, &dialect, experts));
         check_degrees(&grid, &args, &dialect, experts, &training.weights)?;
         if is_mindspeed {
             let fault = |problem| Error::invalid(source.path(), problem);
@@ -188,42 +189,68 @@ fn check_options(options: &ExportOptions, layout: &ReshardOptions) -> Result<()>
     Ok(())
 }
 
-/// How the output names and packs its tensors: as the options say, and otherwise as the source did.
+/// How the output names and packs its tensors: as the options say, or else as the source's job did
+/// if it was this trainer's, or else as the trainer does by default.
 fn choose_dialect(
     options: &ExportOptions,
     source_args: &Args,
     args: &Args,
     weights: &Views,
-    notes: &mut Vec<String>,
-) -> Dialect {
+) -> Result<Dialect> {
     let is_mindspeed = options.trainer == Trainer::Mindspeed;
+    let is_own_job = source_args.is_mindspeed() == is_mindspeed
+        && (is_mindspeed || source_args.get("transformer_impl").text().is_some());
+    let before = Some(Dialect::of(source_args)).filter(|_| is_own_job);
     let transformer_engine = options
         .transformer_engine
-        .unwrap_or(Dialect::of(source_args).transformer_engine);
-    if options.transformer_engine.is_none()
-        && source_args.get("transformer_impl").is_none()
-        && !is_mindspeed
-    {
-        notes.push("the norms are named for --transformer-impl local, and Megatron's own default is transformer_engine".into());
+        .or(before.map(|before| before.transformer_engine))
+        .unwrap_or(!is_mindspeed);
+    let was_grouped = before
+        .filter(|before| is_mindspeed || before.transformer_engine == transformer_engine)
+        .and(source_args.flag("moe_grouped_gemm"));
+    let can_group = is_mindspeed || transformer_engine;
+    let has_experts = names::count_experts(weights) > 0;
+    if options.grouped_gemm == Some(true) && !can_group && has_experts {
+        return Err(Error::options(
+            "Megatron's local layers have had no grouped experts since Megatron-Core 0.17, and would keep random ones; \
+             take Transformer Engine's layers, or leave the experts apart",
+        ));
     }
-    let inherits_grouping = if is_mindspeed {
-        source_args.is_mindspeed()
-    } else {
-        transformer_engine
-    };
-    let was_grouped = source_args
-        .flag("moe_grouped_gemm")
-        .filter(|_| inherits_grouping);
-    let is_grouped = options.grouped_gemm.or(was_grouped).unwrap_or(is_mindspeed);
-    Dialect {
+    Ok(Dialect {
         is_mindspeed,
         transformer_engine,
         is_latent: weights
             .keys()
             .any(|name| name.ends_with("linear_kv_down_proj.weight")),
-        grouped_gemm: is_grouped && names::count_experts(weights) > 0,
+        grouped_gemm: has_experts
+            && can_group
+            && options.grouped_gemm.or(was_grouped).unwrap_or(true),
         ..Dialect::of(args)
-    }
+    })
+}
+
+/// The flags that decide which names a job looks for. Megatron only prints the names that it
+/// misses, and trains on with random weights in their place.
+fn note_on_flags(trainer: Trainer, dialect: &Dialect, experts: u32) -> String {
+    let layers = if dialect.transformer_engine {
+        "transformer_engine"
+    } else {
+        "local"
+    };
+    let format = if trainer == Trainer::Megatron {
+        "torch_dist"
+    } else {
+        "torch"
+    };
+    let grouping = match (experts, dialect.grouped_gemm) {
+        (0, _) => "",
+        (_, true) => " --moe-grouped-gemm",
+        (_, false) if dialect.is_mindspeed => ", and without --moe-grouped-gemm",
+        (_, false) => {
+            " --no-moe-grouped-gemm (in releases that lack this flag, leave out --moe-grouped-gemm)"
+        }
+    };
+    format!("start the job with --ckpt-format {format} --transformer-impl {layers}{grouping}")
 }
 
 /// Whether the job would not take all layers for alike, and so could not stack them.

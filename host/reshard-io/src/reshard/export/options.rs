@@ -42,10 +42,12 @@ pub struct ExportOptions {
     pub selection: Selection,
     /// What becomes of the optimizer's state.
     pub optimizer: OptimizerForm,
-    /// Whether norms have Transformer Engine's names. By default they do if the source's job used it.
+    /// Whether norms have Transformer Engine's names. By default they are as in the source's job, if
+    /// that was this trainer's; otherwise they do for Megatron, and do not for MindSpeed-LLM.
     pub transformer_engine: Option<bool>,
     /// Whether a rank's experts are stored for one grouped product. By default they are as the
-    /// source's job had them, if the trainer can load that, and otherwise grouped only for MindSpeed-LLM.
+    /// source's job had them, if it had the same layers, and otherwise grouped. Megatron's local layers
+    /// cannot group them.
     pub grouped_gemm: Option<bool>,
     /// The vocabulary is padded to a multiple of this times `tp`: by default 128 for Megatron, and
     /// 1 for MindSpeed-LLM.
