@@ -2,11 +2,8 @@
 
 mod choices;
 mod cluster;
-mod error;
-pub mod input;
 mod job;
 mod links;
-mod model;
 pub mod output;
 mod profile;
 mod rank_table;
@@ -16,10 +13,10 @@ mod table;
 
 pub use choices::{layout_keys, parse_module_layers, training_keys, with_stage_layers};
 pub use cluster::ClusterConfig;
-pub use error::Error;
 pub use links::{CrossedLink, Links};
-pub use model::ModelConfig;
 pub use profile::{format_profile, framework_named, parse_profile, read_profile, write_profile};
 pub use rank_table::{RankDevice, RankServer, RankTable};
 pub use runs::{RunRow, parse_runs, read_runs};
 pub use saved::SavedLayout;
+pub use shardwright_families::ModelConfig;
+pub use shardwright_input::{self as input, Error};

@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
+pub(crate) use shardwright_atomic_file::{folder_of as parent, sync_folder};
+
 use crate::error::{At, Error, Result};
 
 /// Opens a regular file, with its length. A named pipe would block for ever.
@@ -100,15 +102,4 @@ pub(crate) fn beside(listing: &Path, relative: &str, tensor: &str) -> Result<Pat
         ));
     }
     Ok(parent(listing).join(relative))
-}
-
-pub(crate) fn parent(path: &Path) -> &Path {
-    path.parent()
-        .filter(|parent| !parent.as_os_str().is_empty())
-        .unwrap_or(Path::new("."))
-}
-
-/// Makes a rename durable where the file system can; some cannot sync a folder.
-pub(crate) fn sync_folder(folder: &Path) {
-    let _ = File::open(folder).and_then(|folder| folder.sync_all());
 }

@@ -102,9 +102,7 @@ impl<'a> RankShards<'a> {
             .iter()
             .find(|name| formats::is_checkpoint_file(name) && !is_peer(name))
         {
-            return Err(Error::Exists {
-                path: folder.join(name),
-            });
+            return Err(Error::exists(&folder.join(name)));
         }
         let path = folder.join(&own);
         let tensors = self.arrays.iter().map(|(array, _)| array.clone()).collect();

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use criterion::{Criterion, criterion_group, criterion_main};
 use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
-use shardwright_config_io::ModelConfig;
 use shardwright_det_runtime::{Communicator, Options, Shape};
-use shardwright_reshard_io::{Dtype, Placements, Sharding, TensorInfo};
+use shardwright_placement::ModelConfig;
+use shardwright_placement::{Dtype, Placements, Sharding, TensorInfo};
 use shardwright_weight_sync::{Side, SyncPlan};
 
 /// 0.62 GB in bf16.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_reshard_math::Region;
+use shardwright_placement::math::Region;
 
 use crate::error::{Error, Result};
 
@@ -34,7 +34,7 @@ pub struct BoxMove {
 /// the same lists get their common moves in the same order.
 ///
 /// ```
-/// use shardwright_reshard_io::math::Region;
+/// use shardwright_placement::math::Region;
 /// use shardwright_weight_sync::{HeldBox, box_moves};
 ///
 /// let held = |rank, start: [u64; 2], size: [u64; 2]| Region::new(&start, &size).map(|region| HeldBox { rank, region });

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use shardwright_reshard_io::Dtype;
+use shardwright_placement::Dtype;
 
 use crate::error::{Error, Result};
 

@@ -1,6 +1,6 @@
 //! A sync that all ranks have agreed on, and running it.
 
-use shardwright_reshard_io::TensorInfo;
+use shardwright_placement::TensorInfo;
 
 use crate::error::{Error, Result};
 use crate::route::Routes;

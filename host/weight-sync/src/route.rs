@@ -3,8 +3,8 @@
 use std::hash::Hasher;
 use std::sync::Arc;
 
-use shardwright_reshard_io::{PlacedTensor, TensorInfo};
-use shardwright_reshard_math::{Layout, Plan, Ranks, Runs, SourceChoice, Transfer, Window};
+use shardwright_placement::math::{Layout, Plan, Ranks, Runs, SourceChoice, Transfer, Window};
+use shardwright_placement::{PlacedTensor, TensorInfo};
 use twox_hash::XxHash64;
 
 use crate::Side;

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use shardwright_reshard_io::{PlacedTensor, Placements, TensorInfo};
-use shardwright_reshard_math::{LayoutError, Mesh, Ranks, Region, Shape, Shard, Window};
+use shardwright_placement::math::{LayoutError, Mesh, Ranks, Region, Shape, Shard, Window};
+use shardwright_placement::{PlacedTensor, Placements, TensorInfo};
 
 use crate::Naming;
 use crate::error::{Error, Result};

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use shardwright_reshard_math::Runs;
+use shardwright_placement::math::Runs;
 
 /// One box of a tensor, row-major in its stream.
 #[derive(Clone, Debug)]

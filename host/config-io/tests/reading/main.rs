@@ -1,7 +1,6 @@
 //! Tests of the readers.
 
 mod input;
-mod models;
 mod our_formats;
 mod rank_tables;
 mod runs;

@@ -99,9 +99,9 @@ impl Catalog {
             return Ok(self.tensors.len() as u32 - 1);
         };
         let tensor = &mut self.tensors[number as usize];
-        let known = tensor.info.shape;
+        let known = tensor.info.dims();
         let can_grow = matches!(extent, Extent::AtLeast(_)) && known.len() == shape.len();
-        if tensor.info.dtype != dtype || (known != shape && !can_grow) {
+        if tensor.info.dtype() != dtype || (known != shape && !can_grow) {
             let other = tensor
                 .pieces
                 .first()
@@ -110,7 +110,7 @@ impl Catalog {
                 });
             let problem = format!(
                 "tensor {name:?} is {dtype} {shape:?} here, but {} {known:?} in {other}",
-                tensor.info.dtype
+                tensor.info.dtype()
             );
             return Err(Error::invalid(path, problem));
         }
@@ -122,8 +122,8 @@ impl Catalog {
                 .collect();
             let larger =
                 Shape::new(&larger).map_err(|error| in_file(Error::tensor(name, error)))?;
-            tensor.info =
-                TensorInfo::with_shape(tensor.info.name.clone(), dtype, larger).map_err(in_file)?;
+            tensor.info = TensorInfo::with_shape(tensor.info.shared_name().clone(), dtype, larger)
+                .map_err(in_file)?;
         }
         Ok(number)
     }
@@ -141,7 +141,7 @@ impl Catalog {
         let before = if region.is_empty() { 0 } else { before.sum() };
         let piece = Piece::new(
             file,
-            self.tensors[tensor as usize].info.dtype,
+            self.tensors[tensor as usize].info.dtype(),
             offset,
             &region,
             &strides,
@@ -151,7 +151,7 @@ impl Catalog {
 
     pub fn place_piece(&mut self, tensor: u32, mut piece: Piece) -> Result<()> {
         let (tensor, region) = (&mut self.tensors[tensor as usize], piece.region());
-        Window::new(tensor.info.shape, region).map_err(|error| {
+        Window::new(tensor.info.dims(), region).map_err(|error| {
             Error::invalid(
                 self.sources.path(piece.file),
                 Error::tensor(tensor.info.name(), error),
@@ -182,12 +182,17 @@ impl Catalog {
     /// Adds a tensor that `file` holds whole.
     pub fn place_whole(&mut self, file: u32, info: &TensorInfo, offset: u64) -> Result<()> {
         let path = self.sources.path(file).to_owned();
-        let tensor = self.declare(&path, &info.name, info.dtype, Extent::Exactly(info.shape))?;
+        let tensor = self.declare(
+            &path,
+            &info.shared_name(),
+            info.dtype(),
+            Extent::Exactly(info.dims()),
+        )?;
         self.place(
             tensor,
             file,
             offset,
-            Geometry::plain(Region::whole(info.shape)),
+            Geometry::plain(Region::whole(info.dims())),
         )
     }
 
@@ -205,13 +210,13 @@ impl Catalog {
             state,
         } = self;
         drop((numbers, dims));
-        tensors.sort_unstable_by(|a, b| a.info.name.cmp(&b.info.name));
+        tensors.sort_unstable_by(|a, b| a.info.shared_name().cmp(&b.info.shared_name()));
         let mut holes = Vec::new();
         for tensor in &mut tensors {
             let flaw = tensor.arrange();
             let (name, tiles) = (tensor.info.name(), &tensor.pieces[..tensor.tiles]);
             match flaw {
-                Some(Flaw::Hole(hole)) => holes.push((tensor.info.name.clone(), hole)),
+                Some(Flaw::Hole(hole)) => holes.push((tensor.info.shared_name().clone(), hole)),
                 Some(Flaw::Overlap(a, b)) => {
                     let [a, b] = [a, b].map(|at| {
                         format!(

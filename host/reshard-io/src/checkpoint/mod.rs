@@ -156,10 +156,11 @@ impl Checkpoint {
     ) -> Result<()> {
         let tensor = self.require(name)?;
         let (stored, shape) = (&tensor.info, shard.layout().shape());
-        if (stored.dtype, &stored.shape) != (dtype, shape) {
+        if (stored.dtype(), &stored.dims()) != (dtype, shape) {
             let problem = format!(
                 "it is {} {:?}, but {dtype} {shape:?} was asked for",
-                stored.dtype, stored.shape
+                stored.dtype(),
+                stored.dims()
             );
             return Err(Error::tensor(name, problem));
         }
@@ -180,8 +181,8 @@ impl Checkpoint {
     /// If the box is not within the tensor, or as [`Checkpoint::load_shard`].
     pub fn load_region(&self, name: &str, region: &Region, buffer: &mut [u8]) -> Result<()> {
         let tensor = self.require(name)?;
-        Window::new(tensor.info.shape, *region).map_err(|error| Error::tensor(name, error))?;
-        TensorInfo::new(name, tensor.info.dtype, region.size())?.check_buffer(buffer)?;
+        Window::new(tensor.info.dims(), *region).map_err(|error| Error::tensor(name, error))?;
+        TensorInfo::new(name, tensor.info.dtype(), region.size())?.check_buffer(buffer)?;
         let window = Window::whole(*region.size());
         self.load_window(tensor, region, &window, buffer, &mut Buffers::default())
     }
@@ -216,7 +217,7 @@ impl Checkpoint {
     pub fn verify_replicas(&self) -> Result<()> {
         parallel::drain(&[self.tensors.len()], |_, index, buffers| {
             let tensor = &self.tensors[index];
-            self.compare_replicas(tensor, &Region::whole(tensor.info.shape), buffers)
+            self.compare_replicas(tensor, &Region::whole(tensor.info.dims()), buffers)
         })
     }
 
@@ -229,7 +230,7 @@ impl Checkpoint {
         self.verify_replicas()?;
         let hashes = parallel::filter_map(&self.tensors, |tensor, buffers| {
             let mut hasher = Sha256::new();
-            for chunk in tensor.chunks(tensor.info.shape).iter() {
+            for chunk in tensor.chunks(tensor.info.dims()).iter() {
                 hasher.update(self.read_chunk(
                     tensor,
                     &chunk,

@@ -118,7 +118,7 @@ impl Checkpoint {
         let (piece, shared) = self
             .meeting(tensor, &tensor.pieces[..tensor.tiles], region)
             .next()?;
-        if shared != *region || !is_verbatim(piece, tensor.info.dtype) {
+        if shared != *region || !is_verbatim(piece, tensor.info.dtype()) {
             return None;
         }
         let mut runs =
@@ -154,7 +154,7 @@ impl Checkpoint {
         sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
         let tensor = Tensor::whole(name, view)?;
-        self.stream_region(&tensor, &Region::whole(tensor.info.shape), buffers, sink)
+        self.stream_region(&tensor, &Region::whole(tensor.info.dims()), buffers, sink)
     }
 
     /// The same for a box of a tensor.
@@ -221,7 +221,7 @@ impl Checkpoint {
             second,
             scratch,
         } = &mut Buffers::default();
-        for chunk in ours.chunks(ours.info.shape).iter() {
+        for chunk in ours.chunks(ours.info.dims()).iter() {
             if self.read_chunk(&ours, &chunk, first, scratch)?
                 != other.read_chunk(&theirs, &chunk, second, scratch)?
             {
@@ -263,7 +263,7 @@ impl Checkpoint {
         out: &mut [u8],
         scratch: &mut Buffer,
     ) -> Result<()> {
-        let (dtype, transfer) = (tensor.info.dtype, Transfer::new(piece, region, window));
+        let (dtype, transfer) = (tensor.info.dtype(), Transfer::new(piece, region, window));
         let inside_byte = || Error::tensor(tensor.info.name(), CopyError::InsideByte);
         if !is_verbatim(piece, dtype) && dtype.size().bits() < 8 {
             return Err(inside_byte());

@@ -14,7 +14,7 @@ impl Checkpoint {
         let share = Vec::from_iter(self.tensors.iter().skip(part).step_by(parts));
         parallel::drain(&[share.len()], |_, index, buffers| {
             let tensor = share[index];
-            self.compare_replicas(tensor, &Region::whole(tensor.info.shape), buffers)
+            self.compare_replicas(tensor, &Region::whole(tensor.info.dims()), buffers)
         })
     }
 
@@ -47,7 +47,7 @@ impl Checkpoint {
         region: &Region,
         buffers: &mut Buffers,
     ) -> Result<bool> {
-        for chunk in Chunks::new(*region.size(), tensor.info.dtype).iter() {
+        for chunk in Chunks::new(*region.size(), tensor.info.dtype()).iter() {
             let part = corresponding(&chunk.region, &Region::whole(*region.size()), region);
             let window = Window::whole(*part.size());
             let (first, second) = (

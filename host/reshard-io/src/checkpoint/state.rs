@@ -5,7 +5,7 @@ use std::fmt;
 use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::pickle::Value;
 use crate::view::{View, Views};
 
@@ -65,6 +65,12 @@ impl Optimizer {
 pub(crate) struct PackedOptimizer(
     pub Arc<dyn Fn() -> Result<Optimizer> + Send + Sync + RefUnwindSafe>,
 );
+
+impl PackedOptimizer {
+    pub fn unpack(&self) -> Result<Optimizer> {
+        self.0().map_err(Error::of_optimizer)
+    }
+}
 
 impl fmt::Debug for PackedOptimizer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -50,8 +50,8 @@ impl Tensor {
 
     pub fn view(&self) -> View {
         View {
-            dtype: self.info.dtype,
-            shape: self.info.shape,
+            dtype: self.info.dtype(),
+            shape: self.info.dims(),
             pieces: self.pieces.clone(),
         }
     }
@@ -63,7 +63,7 @@ impl Tensor {
         } else {
             CHUNK_BYTES
         };
-        Chunks::of_at_most(bytes, shape, self.info.dtype)
+        Chunks::of_at_most(bytes, shape, self.info.dtype())
     }
 
     /// Sorts the pieces, moves all but the first of each region to the end, and checks the rest.
@@ -86,6 +86,6 @@ impl Tensor {
         let regions = Vec::from_iter(self.pieces.iter().map(Piece::region));
         self.pieces.append(&mut copies);
         self.pieces.shrink_to_fit();
-        coverage::flaw(&self.info.shape, &Vec::from_iter(&regions))
+        coverage::flaw(&self.info.dims(), &Vec::from_iter(&regions))
     }
 }

@@ -1,8 +1,10 @@
 //! Megatron's arguments: checking them against a Hugging Face config, and making them from one.
 
 use serde_json::{Value as Json, json};
+use shardwright_cost_model::QkNorm;
+use shardwright_families::{AnyConfig, Routing};
 
-use super::{Config, megatron::FAMILIES};
+use super::megatron::require;
 use crate::error::{Error, Result};
 use crate::megatron::Args;
 use crate::pickle::Value;
@@ -79,13 +81,14 @@ pub(super) fn unmapped(args: &Args) -> Vec<String> {
 /// and what only changes the arithmetic is a note, since a user may mean it.
 pub(super) fn compare(
     args: &Args,
-    config: &Config,
+    config: &AnyConfig,
     faults: &mut Vec<String>,
     notes: &mut Vec<String>,
 ) {
-    let Ok(model) = config.require(&FAMILIES, "") else {
+    let Ok((known, _)) = require(config) else {
         return;
     };
+    let model = known.model().architecture();
     let sizes = [
         (
             "num_attention_heads",
@@ -159,14 +162,15 @@ fn from_json(json: &Json) -> Value {
 }
 
 /// The arguments that describe a config's model.
-pub(super) fn args_from(config: &Config, for_mindspeed: bool) -> Result<Args> {
-    let (model, json) = (config.require(&FAMILIES, "Megatron's")?, &config.json);
+pub(super) fn args_from(config: &AnyConfig, for_mindspeed: bool) -> Result<Args> {
+    let (known, family) = require(config)?;
+    let (model, json) = (known.model().architecture(), &config.json);
     if model.biases.attention_output != model.biases.mlp {
         return Err(Error::options(
             "Megatron's add_bias_linear gives a bias to both the attention's output and the MLP, and this config to only one",
         ));
     }
-    if json["quantization_config"].is_object()
+    if config.is_quantised()
         || json["hidden_act"]
             .as_str()
             .is_some_and(|name| name != "silu")
@@ -185,12 +189,7 @@ pub(super) fn args_from(config: &Config, for_mindspeed: bool) -> Result<Args> {
     };
     if for_mindspeed {
         add(json.clone());
-        let family = match config.model_type() {
-            "llama" | "mistral" | "qwen2" => "llama2".into(),
-            "kimi_k2" => "deepseek3".into(),
-            other => other.replace("deepseek_v", "deepseek").replace('_', "-"),
-        };
-        add(json!({"model_type_hf": family}));
+        add(json!({"model_type_hf": family.mindspeed}));
     }
     let is_llama3 = config.rope("rope_type") == "llama3";
     add(json!({
@@ -213,13 +212,13 @@ pub(super) fn args_from(config: &Config, for_mindspeed: bool) -> Result<Args> {
         "swiglu": true,
         "add_bias_linear": model.biases.mlp,
         "add_qkv_bias": model.biases.qkv,
-        "qk_layernorm": config.model_type().starts_with("qwen3") || model.latent.is_some(),
+        "qk_layernorm": model.qk_norm != QkNorm::None || model.latent.is_some(),
         "untie_embeddings_and_output_weights": !model.tied_embeddings,
     }));
-    if let (Some(experts), Some(known)) = (model.experts, &config.known) {
+    if let Some(experts) = model.experts {
         let routed =
             Vec::from_iter((0..model.layers).map(|layer| u32::from(known.has_experts(layer))));
-        let is_biased = ["deepseek_v3", "kimi_k2"].contains(&config.model_type());
+        let is_biased = family.routing == Routing::Sigmoid;
         add(json!({
             "num_experts": experts.routed,
             "moe_router_topk": experts.top_k,
@@ -227,7 +226,7 @@ pub(super) fn args_from(config: &Config, for_mindspeed: bool) -> Result<Args> {
             "moe_layer_freq": if routed.contains(&0) { json!(routed) } else { json!(1) },
             "moe_shared_expert_intermediate_size": Some(experts.shared_width).filter(|&width| width > 0),
             "moe_shared_expert_gate": experts.shared_gate,
-            "moe_router_pre_softmax": config.model_type() != "mixtral" && !is_biased && json["norm_topk_prob"] != true,
+            "moe_router_pre_softmax": family.routing == Routing::SoftmaxOfAll && json["norm_topk_prob"] != true,
             "moe_router_score_function": if is_biased { "sigmoid" } else { "softmax" },
             "moe_router_enable_expert_bias": is_biased,
             "moe_router_num_groups": json["n_group"],

@@ -1,298 +1,215 @@
-//! The two sets of names that transformers has: those of a live model, and those of its files.
+//! The two sets of names that transformers has: those of its files, and those of a live model.
+//!
+//! Every other convention maps to and from the first.
 
 use std::collections::BTreeMap;
 
-use super::Config;
+use shardwright_families::{AnyConfig, ModelConfig, embedding_names};
+
+use super::mapping::Mapping;
 use super::selection::Filter;
 use crate::error::{Error, Result};
-use crate::megatron::names::numbered;
 use crate::view::{View, Views};
-use crate::{Checkpoint, Dtype, ExpertStorage, TensorInfo, model_tensors};
+use crate::{Checkpoint, Format};
 
-pub(super) const EMBEDDING: &str = "model.embed_tokens.weight";
-pub(super) const HEAD: &str = "lm_head.weight";
-pub(super) const LAYERS: &str = "model.layers.";
+/// The config's model, if the names of all its tensors are known.
+fn known(config: &AnyConfig) -> Option<&ModelConfig> {
+    config
+        .known
+        .as_ref()
+        .filter(|known| known.has_known_names())
+}
 
-/// The families whose experts are stacked in a live model, and stored one by one.
-const STACKS_EXPERTS: [&str; 9] = [
-    "mixtral",
-    "qwen2_moe",
-    "qwen3_moe",
-    "qwen3_next",
-    "olmoe",
-    "deepseek_v2",
-    "deepseek_v3",
-    "kimi_k2",
-    "glm4_moe",
-];
+fn mapping(known: &ModelConfig) -> Mapping<'_> {
+    Mapping {
+        names: known.live_names(),
+        model: known.model().architecture(),
+    }
+}
 
-/// For a family, parts of names in a live model and in its files. They are replaced in this order.
-#[rustfmt::skip]
-const RENAMED: [(&str, &[(&str, &str)]); 2] = [
-    ("mixtral", &[(".mlp.", ".block_sparse_moe."), (".gate_proj.", ".w1."), (".up_proj.", ".w3."), (".down_proj.", ".w2.")]),
-    ("gemma3", &[
-        ("^model.language_model.", "^language_model.model."),
-        ("^model.vision_tower.", "^vision_tower."),
-        ("^model.multi_modal_projector.", "^multi_modal_projector."),
-        ("^lm_head.", "^language_model.lm_head."),
-    ]),
-];
-
-fn renamed(views: Views, config: &Config, to_files: bool) -> Views {
-    let Some((_, pairs)) = RENAMED
-        .iter()
-        .find(|(family, _)| *family == config.model_type())
-    else {
+/// From any names that transformers loads to those of its files.
+pub(super) fn saved(views: Views, config: &AnyConfig, faults: &mut Vec<String>) -> Views {
+    let Some(known) = known(config) else {
         return views;
     };
-    let rename = |name: String| {
-        let pairs = pairs.iter().map(|&(live, saved)| {
-            if to_files {
-                (live, saved)
-            } else {
-                (saved, live)
-            }
-        });
-        pairs
-            .fold(format!("^{name}"), |name, (from, to)| {
-                name.replacen(from, to, 1)
-            })
-            .split_off(1)
+    let saved = mapping(known).to_saved(views, faults);
+    // What a quantiser keeps for a stack of experts would stay behind when they are parted.
+    let is_stranded = |name: &&String| {
+        name.rsplit_once(".experts.").is_some_and(|(layer, rest)| {
+            !rest.starts_with(|first: char| first.is_ascii_digit())
+                && has_module(&saved, &format!("{layer}.experts.0."))
+        })
     };
-    views
-        .into_iter()
-        .map(|(name, view)| (rename(name), view))
-        .collect()
+    faults.extend(
+        saved
+            .keys()
+            .filter(is_stranded)
+            .map(|name| format!("{name:?} cannot be parted by expert")),
+    );
+    saved
 }
 
-/// Either set of names as a live model's, but with each expert on its own. Other conventions map
-/// to and from these.
-pub(super) fn plain(views: Views, config: &Config) -> Result<Views> {
-    let mut plain = Views::new();
-    for (name, view) in renamed(views, config, false) {
-        let stacked = name
-            .rsplit_once("experts.")
-            .filter(|_| STACKS_EXPERTS.contains(&config.model_type()));
-        let (at, projections): (_, &[_]) = match stacked {
-            Some((at, "gate_up_proj")) => (at, &["gate_proj", "up_proj"]),
-            Some((at, "down_proj")) => (at, &["down_proj"]),
-            _ => {
-                plain.insert(name, view);
-                continue;
+/// From the names of its files to those of a live model of transformers 5.
+pub(super) fn live(source: &Checkpoint, saved: Views, config: &AnyConfig) -> Result<Views> {
+    let Some(known) = known(config) else {
+        return refuse_unknown_renames(&saved, config).map(|()| saved);
+    };
+    let mut faults = Vec::new();
+    let (mut live, unlinked) = mapping(known).to_wholes(saved, &mut faults);
+    live.extend(unlinked);
+    for (name, shape) in known.transposable_tensors()? {
+        match live.get_mut(&name).filter(|view| *view.shape != *shape) {
+            Some(_) if config.is_quantised() => {
+                faults.push(format!("{name:?} is quantised, and cannot be transposed"))
             }
-        };
-        let fault = |problem| Error::tensor(&name, problem);
-        for (expert, fused) in view.unstack().map_err(fault)?.iter().enumerate() {
-            for (index, projection) in (0..).zip(projections) {
-                let part = fused
-                    .part(0, index, projections.len() as u64)
-                    .map_err(fault)?;
-                plain.insert(format!("{at}experts.{expert}.{projection}.weight"), part);
+            Some(view) => {
+                let experts = view
+                    .unstack()
+                    .map_err(|problem| Error::tensor(&name, problem))?;
+                let experts = Vec::from_iter(experts.iter().map(View::transposed));
+                *view = View::stack(&experts).map_err(|problem| Error::tensor(&name, problem))?;
             }
+            None => {}
         }
     }
-    Ok(plain)
+    super::refuse(source, "a live model cannot hold its tensors", &faults).map(|()| live)
 }
 
-/// From plain names to those that `save_pretrained` writes.
-pub(super) fn saved(plain: Views, config: &Config) -> Views {
-    renamed(plain, config, true)
-}
-
-/// From plain names to those of a live model of transformers 5.
-pub(crate) fn live(plain: Views, config: &Config) -> Result<Views> {
-    if !STACKS_EXPERTS.contains(&config.model_type())
-        || config.json["quantization_config"].is_object()
+/// transformers stacks the experts of most families when it loads them, and moves the parts of most
+/// multimodal ones. For one that is not known, the files' names would be a guess.
+fn refuse_unknown_renames(saved: &Views, config: &AnyConfig) -> Result<()> {
+    let is_expert = |name: &String| name.contains(".experts.0.");
+    let doubt = if saved.keys().any(is_expert) {
+        "how it stacks its experts"
+    } else if config.is_multimodal()
+        && !saved
+            .keys()
+            .any(|name| name.starts_with("model.language_model."))
     {
-        return Ok(plain);
-    }
-    let (mut live, mut stacks) = (
-        Views::new(),
-        BTreeMap::<String, BTreeMap<u32, Vec<View>>>::new(),
-    );
-    // A gate sorts before its up projection.
-    for (name, view) in plain {
-        let expert = name
-            .split_once(".experts.")
-            .and_then(|(at, rest)| Some((at, numbered(rest, "")?)));
-        let (at, expert, stack) = match expert {
-            Some((at, (expert, "gate_proj.weight" | "up_proj.weight"))) => {
-                (at, expert, "gate_up_proj")
-            }
-            Some((at, (expert, "down_proj.weight"))) => (at, expert, "down_proj"),
-            _ => {
-                live.insert(name, view);
-                continue;
-            }
-        };
-        stacks
-            .entry(format!("{at}.experts.{stack}"))
-            .or_default()
-            .entry(expert)
-            .or_default()
-            .push(view);
-    }
-    for (name, experts) in stacks {
-        let fused = experts
-            .values()
-            .map(|parts| View::concat(parts))
-            .collect::<Result<Vec<_>, _>>();
-        let stack = fused
-            .and_then(|fused| View::stack(&fused))
-            .map_err(|problem| Error::tensor(&name, problem))?;
-        live.insert(name, stack);
-    }
-    Ok(live)
+        "where it puts its parts"
+    } else if config.tied_embeddings.is_none()
+        && embedding(saved, config).is_some()
+        && !saved.contains_key(USUAL_HEAD)
+    {
+        "whether it ties its embeddings"
+    } else {
+        return Ok(());
+    };
+    Err(Error::options(format!(
+        "model type {:?} is not known, and neither is {doubt} in a live model; if it is built like a known one, \
+         give a copy of its config with that model_type",
+        config.outer_model_type()
+    )))
 }
 
-fn embedding_name(plain: &Views) -> Option<&'static str> {
-    [
-        EMBEDDING,
-        "model.language_model.embed_tokens.weight",
-        "transformer.wte.weight",
-    ]
-    .into_iter()
-    .find(|name| plain.contains_key(*name))
+const USUAL_HEAD: &str = "lm_head.weight";
+
+fn embedding(saved: &Views, config: &AnyConfig) -> Option<String> {
+    let found = || {
+        embedding_names()
+            .iter()
+            .find(|name| saved.contains_key(*name))
+            .cloned()
+    };
+    known(config)
+        .map(ModelConfig::embedding_name)
+        .or_else(found)
 }
 
-/// A live model has a tied weight under both its names.
-pub(crate) fn add_tied_head(plain: &mut Views, config: &Config) {
-    if let Some(embedding) = embedding_name(plain).filter(|_| config.is_tied()) {
-        plain.insert(HEAD.into(), plain[embedding].clone());
-    }
+/// The saved names of the embedding and the head, if the config ties them.
+pub(super) fn tied_pair(saved: &Views, config: &AnyConfig) -> Option<(String, String)> {
+    config.tied_embeddings.filter(|&is_tied| is_tied)?;
+    let embedding = embedding(saved, config)?;
+    let head = match known(config) {
+        Some(known) => known.head_name()?,
+        None if embedding.starts_with("language_model.") => format!("language_model.{USUAL_HEAD}"),
+        None => USUAL_HEAD.into(),
+    };
+    Some((embedding, head))
 }
 
 /// Leaves a tied weight under the embedding's name alone.
-pub(super) fn drop_tied_head(source: &Checkpoint, plain: &mut Views) -> Result<()> {
-    let Some(head) = plain.remove(HEAD) else {
+pub(super) fn drop_tied_head(
+    source: &Checkpoint,
+    saved: &mut Views,
+    embedding: &str,
+    head: &str,
+) -> Result<()> {
+    let Some(copy) = saved.remove(head) else {
         return Ok(());
     };
-    match embedding_name(plain) {
-        None => drop(plain.insert(EMBEDDING.into(), head)),
-        Some(name)
-            if plain[name] == head || source.same_bits(HEAD, &head, source, &plain[name])? => {}
-        Some(_) => {
-            let problem = "the config ties it to the embedding, but it has other values; set tie_word_embeddings to false in the config";
-            return Err(Error::tensor(HEAD, problem));
-        }
+    let kept = saved
+        .entry(embedding.into())
+        .or_insert_with(|| copy.clone());
+    if *kept == copy || source.same_bits(head, &copy, source, kept)? {
+        return Ok(());
     }
-    Ok(())
+    let problem = "the config ties it to the embedding, but it has other values; set tie_word_embeddings to false in the config";
+    Err(Error::tensor(head, problem))
 }
 
-/// Refuses plain weights that transformers would not load as the config's model.
+/// Refuses saved weights that transformers would not load as the config's model.
 pub(super) fn check(
     source: &Checkpoint,
-    plain: &Views,
-    config: &Config,
+    saved: &Views,
+    config: &AnyConfig,
     filter: &Filter,
     mut faults: Vec<String>,
     notes: &mut Vec<String>,
 ) -> Result<()> {
-    let listed = config
-        .known
-        .as_ref()
-        .and_then(|known| model_tensors(known, Dtype::F32, ExpertStorage::Separate).ok());
-    let Some(listed) = listed else {
-        if embedding_name(plain).is_none() && !matches!(source.format(), crate::Format::Safetensors)
-        {
-            return Err(Error::invalid(
-                source.path(),
-                format!(
-                    "it has no tensor {EMBEDDING:?}, and the names of model type {:?} are not known",
-                    config.model_type()
-                ),
-            ));
+    let model_type = config.outer_model_type();
+    let Some(known) = known(config) else {
+        if embedding(saved, config).is_none() && source.format() != Format::Safetensors {
+            let problem = format!(
+                "it has no embedding of any known name, and the names of model type {model_type:?} are not known"
+            );
+            return Err(Error::invalid(source.path(), problem));
         }
-        notes.push(format!("the tensors of model type {:?} are not known, so they were not checked against the config", config.model_type()));
+        notes.push(format!("the tensors of model type {model_type:?} are not known, so they were neither renamed nor checked against the config"));
         return Ok(());
     };
-    let expected = expected_tensors(&listed, plain, config)?;
-    // Checks and messages go by the names in the files.
-    let expected = saved(expected, config);
-    let found = saved(plain.clone(), config);
-    let is_quantised = config.json["quantization_config"].is_object();
-    let is_allowed = |name: &str| {
-        is_beside_the_decoder(name, config)
-            || (is_quantised && (has_module(&expected, name) || name.contains("scale")))
-    };
-
-    for (name, view) in expected.iter().filter(|(name, _)| filter.keeps(name)) {
-        match found.get(name) {
+    let (expected, transposable) = (known.parted_tensors()?, known.transposable_tensors()?);
+    let is_quantised = config.is_quantised();
+    for (name, shape) in expected.iter().filter(|(name, _)| filter.keeps(name)) {
+        let is_transposed = |own: &View| {
+            transposable.contains_key(name) && *own.shape == [shape[0], shape[2], shape[1]]
+        };
+        match saved.get(name) {
+            Some(own) if *own.shape == **shape || is_transposed(own) => {}
             // Packed weights have other names and shapes.
-            None if is_quantised && has_module(&found, name) => {}
-            Some(own)
-                if own.shape == view.shape
-                    || (is_quantised && own.dtype.name().starts_with(['I', 'U'])) => {}
-            None => faults.push(format!("missing: {name:?} {:?}", view.shape)),
+            None if is_quantised && has_module(saved, name) => {}
+            Some(own) if is_quantised && own.dtype.name().starts_with(['I', 'U']) => {}
+            None => faults.push(format!("missing: {name:?} {shape:?}")),
             Some(own) => faults.push(format!(
-                "{name:?} is {:?}, and the config says {:?}",
-                own.shape, view.shape
+                "{name:?} is {:?}, and the config says {shape:?}",
+                own.shape
             )),
         }
     }
-    let extra = found.iter().filter(|(name, _)| {
-        !expected.contains_key(*name) && filter.keeps(name) && !is_allowed(name)
-    });
+    let unused = known.unused_tensors()?;
+    let is_allowed = |name: &str, view: &View| {
+        expected.contains_key(name)
+            || unused.contains_key(name)
+            || view.shape.elements() == 0
+            || known.is_beside_the_decoder(name)
+            || (is_quantised && (has_module(&expected, name) || name.contains("scale")))
+    };
+    let extra = saved
+        .iter()
+        .filter(|(name, view)| filter.keeps(name) && !is_allowed(name, view));
     faults.extend(extra.map(|(name, view)| format!("not in the model: {name:?} {:?}", view.shape)));
     super::refuse(
         source,
-        &format!(
-            "its tensors do not fit the config of a {} model",
-            config.model_type()
-        ),
+        &format!("its tensors do not fit the config of a {model_type} model"),
         &faults,
     )
 }
 
-/// Placeholders for the `listed` tensors of the config's model, named as in `plain`.
-fn expected_tensors(listed: &[TensorInfo], plain: &Views, config: &Config) -> Result<Views> {
-    let placeholder = |info: &TensorInfo| {
-        (
-            info.name().to_owned(),
-            View::constant(Dtype::F32, info.shape, 0),
-        )
-    };
-    let mut expected = self::plain(listed.iter().map(placeholder).collect(), config)?;
-    if embedding_name(plain).is_some_and(|name| name.contains("language_model"))
-        && embedding_name(&expected) == Some(EMBEDDING)
-    {
-        expected = expected
-            .into_iter()
-            .map(|(name, view)| (name.replacen("model.", "model.language_model.", 1), view))
-            .collect();
-    }
-    if has_score(config) {
-        expected.remove(HEAD);
-    }
-    Ok(expected)
-}
-
-/// A reward or value model has a head of its own, whose width the config need not give.
-fn has_score(config: &Config) -> bool {
-    let class = config.json["architectures"][0].as_str();
-    class.is_some_and(|class| class.ends_with("Classification"))
-}
-
-/// Whether a tensor is of a prediction layer, a tower or a score, which the config allows and does not describe.
-fn is_beside_the_decoder(name: &str, config: &Config) -> bool {
-    let known = config.known.as_ref();
-    let layers = known.map_or(0, |known| known.model().architecture().layers);
-    let predicting = config.json["num_nextn_predict_layers"]
-        .as_u64()
-        .unwrap_or(0);
-    let predicting = layers..layers.saturating_add(predicting as u32);
-    let towers = ["vision", "visual", "projector", "audio"];
-    numbered(name, LAYERS).is_some_and(|(layer, _)| predicting.contains(&layer))
-        || name.starts_with("mtp.")
-        || (has_score(config) && name.starts_with("score."))
-        || (config.is_multimodal() && towers.iter().any(|word| name.contains(word)))
-}
-
 /// Whether some tensor belongs to the same module as `name`.
-fn has_module(views: &Views, name: &str) -> bool {
+fn has_module<T>(tensors: &BTreeMap<String, T>, name: &str) -> bool {
     let module = name
         .rsplit_once('.')
         .map_or(String::new(), |(module, _)| format!("{module}."));
-    let next = views.range(module.clone()..).next();
+    let next = tensors.range(module.clone()..).next();
     next.is_some_and(|(next, _)| next.starts_with(&module))
 }

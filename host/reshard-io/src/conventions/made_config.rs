@@ -3,9 +3,9 @@
 use std::collections::BTreeSet;
 
 use serde_json::{Map, Value as Json, json};
+use shardwright_families::{AnyConfig, ModelConfig, Routing};
 use shardwright_reshard_math::Shape;
 
-use super::Config;
 use super::arguments::{is_on, number};
 use crate::error::{Error, Result};
 use crate::formats::torch_tensor::TorchType;
@@ -67,12 +67,12 @@ const COPIED: [&str; 27] = [
 ];
 
 /// The config of a whole model. Its tensors give the family and most sizes, and the arguments the rest.
-pub(super) fn config_from(args: &Args, whole: &Views, notes: &mut Vec<String>) -> Result<Config> {
-    let lacks = |what: &str| {
-        Error::options(format!(
-            "the checkpoint has no config.json, and no {what} to make one from; give the model's config"
-        ))
-    };
+pub(super) fn config_from(
+    args: &Args,
+    whole: &Views,
+    notes: &mut Vec<String>,
+) -> Result<AnyConfig> {
+    let lacks = |what: &str| Error::no_config(format!("and no {what} to make one from"));
     let heads = args
         .count("num_attention_heads")
         .ok_or_else(|| lacks("num_attention_heads among its arguments"))?;
@@ -81,8 +81,9 @@ pub(super) fn config_from(args: &Args, whole: &Views, notes: &mut Vec<String>) -
         .filter(|view| view.shape.len() == 2)
         .ok_or_else(|| lacks("embedding"))?;
     let model = Trained { args, whole, heads };
-    let (family, class) = model.family();
-    if let Some(name) = model.setting_beyond(family) {
+    let family = model.family();
+    let record = ModelConfig::megatron_model(family).expect("one of the mapped families");
+    if let Some(name) = model.setting_beyond(family, record.routing) {
         return Err(Error::options(format!(
             "its setting {name} is {}, which a {family} config cannot express",
             args.get(name)
@@ -90,7 +91,7 @@ pub(super) fn config_from(args: &Args, whole: &Views, notes: &mut Vec<String>) -
     }
 
     let parts = [
-        json!({"architectures": [format!("{class}ForCausalLM")], "model_type": family}),
+        json!({"architectures": [format!("{}ForCausalLM", record.class)], "model_type": family}),
         model.common_keys(family, embedding, notes),
         model.expert_keys(family),
         model.latent_keys(),
@@ -115,11 +116,10 @@ pub(super) fn config_from(args: &Args, whole: &Views, notes: &mut Vec<String>) -
     notes.push(format!(
         "its config was made from the trainer's arguments, as a {family} model; it has no tokenizer"
     ));
-    Config::new(
+    Ok(AnyConfig::new(
         config.into(),
         "the config made from the trainer's arguments",
-        true,
-    )
+    )?)
 }
 
 /// What a checkpoint shows of its model.
@@ -171,8 +171,8 @@ impl Trained<'_> {
         self.routes_by_sigmoid() || !self.args.is_set("moe_router_pre_softmax")
     }
 
-    /// The `model_type`, and the start of its class's name.
-    fn family(&self) -> (&'static str, &'static str) {
+    /// The `model_type` that has these tensors.
+    fn family(&self) -> &'static str {
         let qk_norm = self.has("self_attention.q_layernorm.weight");
         let qkv_bias = self.has("self_attention.linear_qkv.bias");
         let is_mistral =
@@ -181,22 +181,20 @@ impl Trained<'_> {
             self.kv_rank().is_some(),
             names::count_experts(self.whole) > 0,
         ) {
-            (true, _) if self.has("mlp.router.expert_bias") => ("deepseek_v3", "DeepseekV3"),
-            (true, _) => ("deepseek_v2", "DeepseekV2"),
-            (_, true) if qk_norm => ("qwen3_moe", "Qwen3Moe"),
-            (_, true) if qkv_bias || self.has("mlp.shared_experts.gate_weight") => {
-                ("qwen2_moe", "Qwen2Moe")
-            }
-            (_, true) => ("mixtral", "Mixtral"),
-            _ if qk_norm => ("qwen3", "Qwen3"),
-            _ if qkv_bias && !self.has("self_attention.linear_proj.bias") => ("qwen2", "Qwen2"),
-            _ if is_mistral => ("mistral", "Mistral"),
-            _ => ("llama", "Llama"),
+            (true, _) if self.has("mlp.router.expert_bias") => "deepseek_v3",
+            (true, _) => "deepseek_v2",
+            (_, true) if qk_norm => "qwen3_moe",
+            (_, true) if qkv_bias || self.has("mlp.shared_experts.gate_weight") => "qwen2_moe",
+            (_, true) => "mixtral",
+            _ if qk_norm => "qwen3",
+            _ if qkv_bias && !self.has("self_attention.linear_proj.bias") => "qwen2",
+            _ if is_mistral => "mistral",
+            _ => "llama",
         }
     }
 
     /// The first argument whose value a config of `family` cannot express.
-    fn setting_beyond(&self, family: &str) -> Option<&'static str> {
+    fn setting_beyond(&self, family: &str, routing: Routing) -> Option<&'static str> {
         if self.window().is_some() && !["mistral", "mixtral"].contains(&family) {
             return Some("window_size");
         }
@@ -204,10 +202,10 @@ impl Trained<'_> {
             return None;
         }
         let states_scoring = self.args.get("moe_router_score_function").text().is_some();
-        if states_scoring && self.routes_by_sigmoid() != (family == "deepseek_v3") {
+        if states_scoring && self.routes_by_sigmoid() != (routing == Routing::Sigmoid) {
             return Some("moe_router_score_function");
         }
-        if family == "mixtral" && !self.normalises_routing() {
+        if routing == Routing::SoftmaxOfChosen && !self.normalises_routing() {
             return Some("moe_router_pre_softmax");
         }
         let is_used =

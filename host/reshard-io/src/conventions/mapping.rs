@@ -1,209 +1,197 @@
-//! A convention as a table between its modules and Hugging Face's, which serves both directions.
+//! Joining and parting views by a table between the names in saved files and another set.
 
 use std::collections::BTreeMap;
 
 use shardwright_cost_model::Architecture;
+use shardwright_families::{Join, NameMap, Whole};
 
-use super::hugging_face;
-use crate::megatron::names::numbered;
 use crate::view::{Mismatch, View, Views};
 
-/// How the rows of Hugging Face's modules make up one of the trainer's.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Fused {
-    /// One below another, all of one height.
-    Rows,
-    /// Along a new first dimension.
-    Stacked,
-    /// For each key-value head: its query heads, the key and the value.
-    Groups,
-    /// The same, with each rotated pair of a query or key side by side, where Hugging Face has all
-    /// the first halves and then all the second.
-    GroupsOfPairs,
-}
-
-/// The trainer's module or tensor, and Hugging Face's. `{}` stands for an expert's number.
-pub(super) type Rule = (&'static str, &'static [&'static str], Fused);
-
 pub(super) struct Mapping<'a> {
-    /// What comes before a layer's number.
-    pub layers: &'static str,
-    pub outside_layers: &'a [Rule],
-    pub in_layers: &'a [Rule],
+    pub names: NameMap,
     pub model: &'a Architecture,
 }
 
-/// A name as what comes before its module, the module with `{}` for its expert, and that number.
-struct Parsed<'a> {
-    layer: Option<u32>,
-    expert: u32,
-    part: std::borrow::Cow<'a, str>,
+/// The parts of one tensor that have been found so far: for each expert, or once if there are none.
+struct Gathered {
+    join: Join,
+    parts: BTreeMap<Option<u32>, Vec<Option<View>>>,
 }
 
-fn parse<'a>(name: &'a str, layers: &str) -> Parsed<'a> {
-    let Some((layer, part)) = numbered(name, layers) else {
-        return Parsed {
-            layer: None,
-            expert: 0,
-            part: name.into(),
-        };
-    };
-    match numbered(part, "mlp.experts.") {
-        Some((expert, rest)) => Parsed {
-            layer: Some(layer),
-            expert,
-            part: format!("mlp.experts.{{}}.{rest}").into(),
-        },
-        None => Parsed {
-            layer: Some(layer),
-            expert: 0,
-            part: part.into(),
-        },
+fn add(views: &mut Views, name: String, view: View, faults: &mut Vec<String>) {
+    if views.contains_key(&name) {
+        faults.push(format!("{name:?} is there under two names"));
     }
-}
-
-impl Parsed<'_> {
-    /// What follows `module` in the name, if that is the module's tensor.
-    fn leaf(&self, module: &str) -> Option<&str> {
-        self.part
-            .strip_prefix(module)
-            .filter(|leaf| ["", ".weight", ".bias"].contains(leaf))
-    }
-
-    fn sibling(&self, layers: &str, module: &str, leaf: &str) -> String {
-        let at = self
-            .layer
-            .map(|layer| format!("{layers}{layer}."))
-            .unwrap_or_default();
-        format!(
-            "{at}{}{leaf}",
-            module.replace("{}", &self.expert.to_string())
-        )
-    }
+    views.insert(name, view);
 }
 
 impl Mapping<'_> {
-    fn rules(&self, name: &Parsed<'_>) -> &[Rule] {
-        if name.layer.is_some() {
-            self.in_layers
-        } else {
-            self.outside_layers
-        }
-    }
-
-    /// Tensors that no rule covers keep their names. `faults` gets those that cannot be parted.
-    pub fn to_hf(&self, views: Views, faults: &mut Vec<String>) -> Views {
-        let mut mapped = Views::new();
+    /// Tensors that no link covers keep their names. `faults` gets those that cannot be parted.
+    pub fn to_saved(&self, views: Views, faults: &mut Vec<String>) -> Views {
+        let mut saved = Views::new();
         for (name, view) in views {
-            let parsed = parse(&name, self.layers);
-            let Some(((_, modules, fused), leaf)) = self
-                .rules(&parsed)
-                .iter()
-                .find_map(|rule| Some((rule, parsed.leaf(rule.0)?)))
-            else {
-                mapped.insert(name, view);
-                continue;
-            };
-            let names = modules
-                .iter()
-                .map(|module| parsed.sibling(hugging_face::LAYERS, module, leaf));
-            match self.parted(&view, *fused, modules.len() as u64) {
-                Ok(parts) => mapped.extend(names.zip(parts)),
+            match self.named_parts(&name, view) {
+                Ok(parts) => parts
+                    .into_iter()
+                    .for_each(|(name, view)| add(&mut saved, name, view, faults)),
                 Err(problem) => faults.push(format!("{name:?}: {problem}")),
             }
         }
-        mapped
+        saved
     }
 
-    /// `faults` gets the tensors that no rule covers, and those that cannot be fused.
-    pub fn to_trainer(&self, views: Views, faults: &mut Vec<String>) -> Views {
-        let mut groups = BTreeMap::<String, (Fused, Vec<Option<View>>)>::new();
-        for (name, view) in views {
-            let parsed = parse(&name, hugging_face::LAYERS);
-            let found = self.rules(&parsed).iter().find_map(|rule| {
-                rule.1
-                    .iter()
-                    .enumerate()
-                    .find_map(|(index, module)| Some((rule, index, parsed.leaf(module)?)))
-            });
-            match found.filter(|_| parsed.layer.is_none_or(|layer| layer < self.model.layers)) {
-                Some((&(own, modules, fused), index, leaf)) => {
-                    let group = groups.entry(parsed.sibling(self.layers, own, leaf));
-                    group
-                        .or_insert_with(|| (fused, vec![None; modules.len()]))
-                        .1[index] = Some(view);
+    fn named_parts(&self, name: &str, view: View) -> Result<Vec<(String, View)>, Mismatch> {
+        let Some(link) = self.names.parts_of(name)? else {
+            return Ok(vec![(name.into(), view)]);
+        };
+        let count = link.names.len() as u64;
+        if link.join != Join::Experts {
+            return Ok(link
+                .names
+                .into_iter()
+                .zip(self.parted(view, link.join, count)?)
+                .collect());
+        }
+        let mut parts = Vec::new();
+        for (expert, own) in view.unstack()?.into_iter().enumerate() {
+            let names = link
+                .names
+                .iter()
+                .map(|name| name.replacen('*', &expert.to_string(), 1));
+            parts.extend(names.zip(self.parted(own, Join::Rows, count)?));
+        }
+        Ok(parts)
+    }
+
+    /// Returns the joined tensors, and those that no link covers. `faults` gets those that cannot be joined.
+    pub fn to_wholes(&self, saved: Views, faults: &mut Vec<String>) -> (Views, Views) {
+        let (mut gathered, mut unlinked) = (BTreeMap::new(), Views::new());
+        for (name, view) in saved {
+            match self.names.whole_of(&name) {
+                Ok(Some(Whole {
+                    name,
+                    part,
+                    parts,
+                    expert,
+                    join,
+                })) => {
+                    let whole = gathered.entry(name).or_insert_with(|| Gathered {
+                        join,
+                        parts: BTreeMap::new(),
+                    });
+                    whole
+                        .parts
+                        .entry(expert)
+                        .or_insert_with(|| vec![None; parts])[part] = Some(view);
                 }
-                None => faults.push(format!("it has no place for {name:?}")),
+                Ok(None) => drop(unlinked.insert(name, view)),
+                Err(problem) => faults.push(format!("{name:?}: {problem}")),
             }
         }
-        let joined = groups.into_iter().filter_map(|(name, (fused, parts))| {
-            let parts = parts
-                .into_iter()
-                .collect::<Option<Vec<_>>>()
-                .ok_or_else(|| "one of its parts is missing".to_owned());
-            let view = parts.and_then(|parts| self.joined(parts, fused));
-            view.map_err(|problem| faults.push(format!("{name:?}: {problem}")))
-                .ok()
-                .map(|view| (name, view))
-        });
-        joined.collect()
+        let mut wholes = Views::new();
+        for (name, whole) in gathered {
+            match self.whole(whole) {
+                Ok(view) => drop(wholes.insert(name, view)),
+                Err(problem) => faults.push(format!("{name:?}: {problem}")),
+            }
+        }
+        (wholes, unlinked)
     }
 
-    fn parted(&self, view: &View, fused: Fused, count: u64) -> Result<Vec<View>, Mismatch> {
+    fn whole(&self, Gathered { join, parts }: Gathered) -> Result<View, Mismatch> {
+        let experts = self.model.experts.map_or(0, |experts| experts.routed);
+        if join == Join::Experts && !parts.keys().copied().eq((0..experts).map(Some)) {
+            return Err(format!(
+                "it needs each of the config's {experts} experts, and no other"
+            ));
+        }
+        let joined = parts.into_values().map(|parts| {
+            let parts: Option<Vec<_>> = parts.into_iter().collect();
+            self.joined(parts.ok_or("one of its parts is missing")?, join)
+        });
+        let mut joined = joined.collect::<Result<Vec<_>, _>>()?;
+        if join == Join::Experts {
+            View::stack(&joined)
+        } else {
+            Ok(joined.remove(0))
+        }
+    }
+
+    fn parted(&self, view: View, join: Join, count: u64) -> Result<Vec<View>, Mismatch> {
+        match join {
+            Join::Rows | Join::Experts if count == 1 => Ok(vec![view]),
+            Join::Rows | Join::Experts => {
+                (0..count).map(|index| view.part(0, index, count)).collect()
+            }
+            Join::Stacked if view.rows() == count => view.unstack(),
+            Join::Stacked => Err(format!(
+                "it is {:?}, and not a stack of {count}",
+                view.shape
+            )),
+            Join::Pairs => Ok(vec![self.unpaired(&view)?]),
+            Join::HeadGroups => Ok(self.ungrouped(&view)?.into()),
+            Join::HeadGroupsOfPairs => {
+                let [queries, keys, values] = self.ungrouped(&view)?;
+                Ok(vec![
+                    self.unpaired(&queries)?,
+                    self.unpaired(&keys)?,
+                    values,
+                ])
+            }
+        }
+    }
+
+    /// The queries, the keys and the values.
+    fn ungrouped(&self, view: &View) -> Result<[View; 3], Mismatch> {
         let [heads, groups, width] =
             [self.model.heads, self.model.kv_heads, self.model.head_dim].map(u64::from);
-        match fused {
-            Fused::Rows if count == 1 => return Ok(vec![view.clone()]),
-            Fused::Rows => return (0..count).map(|index| view.part(0, index, count)).collect(),
-            Fused::Stacked if view.rows() == count => return view.unstack(),
-            Fused::Stacked => {
-                return Err(format!(
-                    "it is {:?}, and not a stack of {count}",
-                    view.shape
-                ));
-            }
-            _ if view.rows() != (heads + 2 * groups) * width => {
-                return Err(format!(
-                    "it is {:?}, and the config says {heads} + 2 x {groups} heads of {width} rows",
-                    view.shape
-                ));
-            }
-            Fused::Groups | Fused::GroupsOfPairs => {}
+        if view.rows() != (heads + 2 * groups) * width {
+            let shape = view.shape;
+            return Err(format!(
+                "it is {shape:?}, and the config says {heads} + 2 x {groups} heads of {width} rows"
+            ));
         }
-        let (queries, mut parts) = (heads / groups * width, [Vec::new(), Vec::new(), Vec::new()]);
-        for group in 0..groups {
-            let group = view.part(0, group, groups)?;
-            let ranges = [
-                0..queries,
-                queries..queries + width,
-                queries + width..queries + 2 * width,
-            ];
-            for (index, rows) in ranges.into_iter().enumerate() {
-                if fused == Fused::Groups || index == 2 {
-                    parts[index].push(group.slice(0, rows)?);
-                    continue;
-                }
-                for first in rows.step_by(width as usize) {
-                    let head = group.slice(0, first..first + width)?;
-                    parts[index].extend([0, 1].map(|half| head.alternate_rows(half)));
-                }
-            }
-        }
-        parts.iter().map(|parts| View::concat(parts)).collect()
+        let from_each_group = |rows: std::ops::Range<u64>| {
+            let parts =
+                (0..groups).map(|group| view.part(0, group, groups)?.slice(0, rows.clone()));
+            View::concat(&parts.collect::<Result<Vec<_>, _>>()?)
+        };
+        let keys = heads / groups * width;
+        let values = keys + width;
+        Ok([
+            from_each_group(0..keys)?,
+            from_each_group(keys..values)?,
+            from_each_group(values..values + width)?,
+        ])
     }
 
-    fn joined(&self, mut parts: Vec<View>, fused: Fused) -> Result<View, Mismatch> {
+    /// Gives each head all its first halves of pairs, and then all the second.
+    fn unpaired(&self, view: &View) -> Result<View, Mismatch> {
+        let width = u64::from(self.model.head_dim);
+        let heads = view.rows() / width;
+        if !view.rows().is_multiple_of(width) || heads > self.model.heads.into() {
+            return Err(format!(
+                "it is {:?}, which is not the config's heads of {width} rows",
+                view.shape
+            ));
+        }
+        let halves =
+            (0..2 * heads).map(|half| Ok(view.part(0, half / 2, heads)?.alternate_rows(half % 2)));
+        View::concat(&halves.collect::<Result<Vec<_>, Mismatch>>()?)
+    }
+
+    fn joined(&self, mut parts: Vec<View>, join: Join) -> Result<View, Mismatch> {
         let groups = u64::from(self.model.kv_heads);
-        match fused {
-            Fused::Rows if parts.len() == 1 => Ok(parts.remove(0)),
-            Fused::Rows => View::concat(&parts),
-            Fused::Stacked => View::stack(&parts),
-            Fused::Groups => {
+        match join {
+            Join::Rows | Join::Experts if parts.len() == 1 => Ok(parts.remove(0)),
+            Join::Rows | Join::Experts => View::concat(&parts),
+            Join::Stacked => View::stack(&parts),
+            Join::HeadGroups => {
                 let rows = (0..groups)
                     .flat_map(|group| parts.iter().map(move |part| part.part(0, group, groups)));
                 View::concat(&rows.collect::<Result<Vec<_>, _>>()?)
             }
-            Fused::GroupsOfPairs => {
+            Join::Pairs | Join::HeadGroupsOfPairs => {
                 Err("rotated pairs can be parted, but not put side by side again".into())
             }
         }

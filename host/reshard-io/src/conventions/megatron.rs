@@ -1,115 +1,56 @@
 //! Megatron's names for a whole model, to and from Hugging Face's.
 
-use super::mapping::Fused::{Groups, Rows};
-use super::mapping::{Mapping, Rule};
-use super::{Config, hugging_face};
+use shardwright_families::{AnyConfig, MegatronModel, ModelConfig};
+
+use super::mapping::Mapping;
 use crate::error::Result;
 use crate::megatron::Args;
 use crate::megatron::names::{LAYERS, in_layer, numbered};
 use crate::view::{View, Views};
 
-pub(super) const FAMILIES: [&str; 10] = [
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "qwen2_moe",
-    "qwen3_moe",
-    "mixtral",
-    "deepseek_v2",
-    "deepseek_v3",
-    "kimi_k2",
-];
-
-#[rustfmt::skip]
-const OUTSIDE_LAYERS: [Rule; 3] = [
-    ("embedding.word_embeddings", &["model.embed_tokens"], Rows),
-    ("decoder.final_layernorm", &["model.norm"], Rows),
-    ("output_layer", &["lm_head"], Rows),
-];
-
-#[rustfmt::skip]
-const IN_LAYERS: [Rule; 10] = [
-    ("input_layernorm", &["input_layernorm"], Rows),
-    ("pre_mlp_layernorm", &["post_attention_layernorm"], Rows),
-    ("self_attention.linear_proj", &["self_attn.o_proj"], Rows),
-    ("mlp.linear_fc1", &["mlp.gate_proj", "mlp.up_proj"], Rows),
-    ("mlp.linear_fc2", &["mlp.down_proj"], Rows),
-    ("mlp.router", &["mlp.gate"], Rows),
-    ("mlp.router.expert_bias", &["mlp.gate.e_score_correction_bias"], Rows),
-    ("mlp.experts.{}.linear_fc1", &["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"], Rows),
-    ("mlp.experts.{}.linear_fc2", &["mlp.experts.{}.down_proj"], Rows),
-    ("mlp.shared_experts.gate_weight", &["mlp.shared_expert_gate.weight"], Rows),
-];
-
-#[rustfmt::skip]
-const ATTENTION: [Rule; 3] = [
-    ("self_attention.linear_qkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], Groups),
-    ("self_attention.q_layernorm", &["self_attn.q_norm"], Rows),
-    ("self_attention.k_layernorm", &["self_attn.k_norm"], Rows),
-];
-
-#[rustfmt::skip]
-const LATENT_ATTENTION: [Rule; 7] = [
-    ("self_attention.linear_q_proj", &["self_attn.q_proj"], Rows),
-    ("self_attention.linear_q_down_proj", &["self_attn.q_a_proj"], Rows),
-    ("self_attention.q_layernorm", &["self_attn.q_a_layernorm"], Rows),
-    ("self_attention.linear_q_up_proj", &["self_attn.q_b_proj"], Rows),
-    ("self_attention.linear_kv_down_proj", &["self_attn.kv_a_proj_with_mqa"], Rows),
-    ("self_attention.kv_layernorm", &["self_attn.kv_a_layernorm"], Rows),
-    ("self_attention.linear_kv_up_proj", &["self_attn.kv_b_proj"], Rows),
-];
-
-#[rustfmt::skip]
-const SHARED_EXPERTS: [Rule; 2] = [
-    ("mlp.shared_experts.linear_fc1", &["mlp.shared_experts.gate_proj", "mlp.shared_experts.up_proj"], Rows),
-    ("mlp.shared_experts.linear_fc2", &["mlp.shared_experts.down_proj"], Rows),
-];
-
-/// Qwen 2 has one, behind a gate.
-#[rustfmt::skip]
-const SHARED_EXPERT: [Rule; 2] = [
-    ("mlp.shared_experts.linear_fc1", &["mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"], Rows),
-    ("mlp.shared_experts.linear_fc2", &["mlp.shared_expert.down_proj"], Rows),
-];
-
-fn mapped(config: &Config, apply: impl FnOnce(&Mapping<'_>) -> Views) -> Result<Views> {
-    let model = config.require(&FAMILIES, "Megatron's")?;
-    let attention = if model.latent.is_some() {
-        &LATENT_ATTENTION[..]
-    } else {
-        &ATTENTION
-    };
-    let shared = if model.experts.is_some_and(|experts| experts.shared_gate) {
-        &SHARED_EXPERT
-    } else {
-        &SHARED_EXPERTS
-    };
-    let in_layers = [&IN_LAYERS, attention, shared].concat();
-    Ok(apply(&Mapping {
-        layers: LAYERS,
-        outside_layers: &OUTSIDE_LAYERS,
-        in_layers: &in_layers,
-        model,
-    }))
+/// The config's model, if Megatron's names are mapped for it.
+pub(super) fn require(config: &AnyConfig) -> Result<(&ModelConfig, MegatronModel)> {
+    let known = super::require_family(config, "Megatron's", |family| {
+        ModelConfig::megatron_model(family).is_some()
+    })?;
+    Ok((
+        known,
+        ModelConfig::megatron_model(known.model_type()).expect("checked just now"),
+    ))
 }
 
-pub(super) fn to_hf(whole: Views, config: &Config, faults: &mut Vec<String>) -> Result<Views> {
-    mapped(config, |mapping| {
-        let mut plain = mapping.to_hf(whole, faults);
-        let words = u64::from(mapping.model.vocab);
-        for name in [hugging_face::EMBEDDING, hugging_face::HEAD] {
-            let unpadded = plain
-                .get(name)
-                .and_then(|padded| padded.slice(0, 0..words).ok());
-            plain.extend(unpadded.map(|view| (name.into(), view)));
-        }
-        plain
-    })
+fn mapping(known: &ModelConfig) -> Mapping<'_> {
+    Mapping {
+        names: known.megatron_names().unwrap_or_default(),
+        model: known.model().architecture(),
+    }
 }
 
-pub(super) fn from_hf(plain: Views, config: &Config, faults: &mut Vec<String>) -> Result<Views> {
-    mapped(config, |mapping| mapping.to_trainer(plain, faults))
+pub(super) fn to_hf(whole: Views, config: &AnyConfig, faults: &mut Vec<String>) -> Result<Views> {
+    let (known, _) = require(config)?;
+    let mut saved = mapping(known).to_saved(whole, faults);
+    let words = u64::from(known.model().architecture().vocab);
+    for name in [known.embedding_name()]
+        .into_iter()
+        .chain(known.head_name())
+    {
+        let unpadded = saved
+            .get(&name)
+            .and_then(|padded| padded.slice(0, 0..words).ok());
+        saved.extend(unpadded.map(|view| (name, view)));
+    }
+    Ok(saved)
+}
+
+pub(super) fn from_hf(saved: Views, config: &AnyConfig, faults: &mut Vec<String>) -> Result<Views> {
+    let (known, _) = require(config)?;
+    let (beside, own): (Views, Views) = saved
+        .into_iter()
+        .partition(|(name, _)| known.is_beside_the_decoder(name));
+    let (whole, unlinked) = mapping(known).to_wholes(own, faults);
+    let placeless = beside.keys().chain(unlinked.keys());
+    faults.extend(placeless.map(|name| format!("it has no place for {name:?}")));
+    Ok(whole)
 }
 
 fn layers_with(whole: &Views, part: &str) -> Vec<u32> {

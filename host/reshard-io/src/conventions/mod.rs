@@ -4,9 +4,8 @@
 //! has the shapes of its parameters, so it goes through the same mapping.
 
 mod arguments;
-mod config;
 mod flat_state;
-pub(crate) mod hugging_face;
+mod hugging_face;
 mod made_config;
 mod mapping;
 pub(crate) mod megatron;
@@ -17,10 +16,11 @@ mod torch_dist;
 mod torchtitan;
 mod training;
 
-pub(crate) use config::Config;
 pub(crate) use selection::Filter;
 pub use selection::Selection;
 pub(crate) use training::Training;
+
+use shardwright_families::{AnyConfig, ModelConfig};
 
 use crate::Checkpoint;
 use crate::error::{Error, Result};
@@ -31,6 +31,26 @@ pub(crate) enum Names {
     Torchtitan,
     /// Those of a [whole](crate::megatron) model.
     Megatron,
+}
+
+/// The config's model, if it is a language model alone, of a family for which `whose` names are mapped.
+fn require_family<'a>(
+    config: &'a AnyConfig,
+    whose: &str,
+    is_mapped: impl Fn(&str) -> bool,
+) -> Result<&'a ModelConfig> {
+    let known = config
+        .known
+        .as_ref()
+        .filter(|known| !config.is_multimodal() && is_mapped(known.model_type()));
+    known.ok_or_else(|| {
+        let mapped = Vec::from_iter(ModelConfig::model_types().filter(|family| is_mapped(family)))
+            .join(", ");
+        let model_type = config.outer_model_type();
+        Error::options(format!(
+            "{whose} names are not mapped for model type {model_type:?}; they are for {mapped}"
+        ))
+    })
 }
 
 /// Lists every fault, with those that differ only in a layer or an expert folded
@@ -87,8 +107,15 @@ impl Checkpoint {
         let mut training = Training::of(self, &filter, false)?;
         training.convert_to_hf()?;
         let config = training.config.as_ref().expect("checked just now");
-        let mut saved = hugging_face::saved(std::mem::take(&mut training.weights), config);
-        filter.apply(self, &mut saved, &mut training.notes)?;
+        let mut saved = std::mem::take(&mut training.weights);
+        if config
+            .known
+            .as_ref()
+            .is_some_and(ModelConfig::saves_live_names)
+        {
+            saved = hugging_face::live(self, saved, config)?;
+        }
+        filter.apply(self, Some(config), &mut saved, &mut training.notes)?;
         training.checkpoint(saved)
     }
 }

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use super::{Names, hugging_face, torchtitan};
+use shardwright_families::{embedding_names, is_tower};
+
+use super::{Names, torchtitan};
 use crate::checkpoint::state::{Optimizer, STEP};
 use crate::error::{Error, Result};
 use crate::pickle::Value;
@@ -14,22 +16,6 @@ const WRAPPERS: [&str; 3] = [
     "_orig_mod.",
     "_checkpoint_wrapped_module.",
     "_fsdp_wrapped_module.",
-];
-
-/// The embedding's name tells the convention, and what comes before it is the model's place.
-const EMBEDDINGS: [(&str, Names); 6] = [
-    (
-        "model.language_model.embed_tokens.weight",
-        Names::HuggingFace,
-    ),
-    (
-        "language_model.model.embed_tokens.weight",
-        Names::HuggingFace,
-    ),
-    (hugging_face::EMBEDDING, Names::HuggingFace),
-    ("transformer.wte.weight", Names::HuggingFace),
-    (torchtitan::EMBEDDING, Names::Torchtitan),
-    (megatron::names::EMBEDDING, Names::Megatron),
 ];
 
 fn unwrapped(name: &str) -> String {
@@ -70,17 +56,25 @@ fn is_trainers_own(name: &str) -> bool {
 
 /// Each model among these names: what comes before its own names, and their convention.
 pub(crate) fn models<'a>(names: impl Iterator<Item = &'a str>) -> BTreeSet<(String, Names)> {
+    // The embedding's name tells the convention, and what comes before it is the model's place.
+    let trainers = [
+        (torchtitan::EMBEDDING, Names::Torchtitan),
+        (megatron::names::EMBEDDING, Names::Megatron),
+    ];
     let model = |name: String| {
-        EMBEDDINGS.iter().find_map(|&(embedding, names)| {
+        let families = embedding_names()
+            .iter()
+            .map(|name| (name.as_str(), Names::HuggingFace));
+        families.chain(trainers).find_map(|(embedding, names)| {
             let prefix = name
                 .strip_suffix(embedding)
                 .filter(|prefix| prefix.is_empty() || prefix.ends_with('.'))?;
             Some((prefix.to_owned(), names))
         })
     };
-    // A prediction layer has an embedding of its own.
+    // A prediction layer or a tower may have an embedding of its own.
     names
-        .filter(|name| !is_optimizer_state(name) && !name.contains("layers."))
+        .filter(|name| !name.contains("layers.") && !is_optimizer_state(name) && !is_tower(name))
         .map(unwrapped)
         .filter_map(model)
         .collect()

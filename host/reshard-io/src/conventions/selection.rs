@@ -1,6 +1,7 @@
 //! Choosing tensors by name, and the type that weights are rounded to.
 
 use glob::Pattern;
+use shardwright_families::AnyConfig;
 
 use super::nested;
 use crate::checkpoint::can_round;
@@ -20,7 +21,8 @@ pub struct Selection {
     /// A tensor that matches one of these is left out.
     pub skip: Vec<String>,
     /// Weights of 16 bits or more are rounded once, from their stored values, to this
-    /// floating-point type. Optimizer state and the scales of quantised weights keep theirs.
+    /// floating-point type. Optimizer state, the scales of quantised weights, and what transformers holds
+    /// in f32 whatever the model's type keep theirs.
     pub dtype: Option<Dtype>,
 }
 
@@ -75,6 +77,7 @@ impl Filter {
     pub fn apply(
         &self,
         source: &Checkpoint,
+        config: Option<&AnyConfig>,
         views: &mut Views,
         notes: &mut Vec<String>,
     ) -> Result<()> {
@@ -110,20 +113,41 @@ impl Filter {
         if views.is_empty() && !(self.only.is_empty() && self.skip.is_empty()) {
             return Err(Error::options("the patterns leave no tensor"));
         }
-        let is_weight = |name: &str| {
-            !nested::is_optimizer_state(name)
-                && !name
-                    .rsplit('.')
-                    .next()
-                    .is_some_and(|leaf| leaf.contains("scale"))
+        let Some(dtype) = self.dtype else {
+            return Ok(());
         };
+        let kept = kept_types(config);
         for (name, view) in views {
-            if can_round(view.dtype) && is_weight(name) && !source.state.complex.contains(name) {
-                view.dtype = self.dtype.unwrap_or(view.dtype);
+            let is_scale = name
+                .rsplit('.')
+                .next()
+                .is_some_and(|leaf| leaf.contains("scale"));
+            let keeps_type = is_scale
+                || nested::is_optimizer_state(name)
+                || kept.iter().any(|pattern| pattern.matches(name))
+                || source.state.complex.contains(name);
+            if can_round(view.dtype) && !keeps_type {
+                view.dtype = dtype;
             }
         }
         Ok(())
     }
+}
+
+/// The tensors that must not be rounded. In any family, only the small differences within a router's bias count.
+fn kept_types(config: Option<&AnyConfig>) -> Vec<Pattern> {
+    let known = config.and_then(|config| config.known.as_ref());
+    let own = known
+        .map(|known| known.tensors_that_keep_their_type())
+        .unwrap_or_default();
+    let endings = own
+        .iter()
+        .map(String::as_str)
+        .chain(["e_score_correction_bias", "router.expert_bias"]);
+    let patterns = endings.flat_map(|ending| [ending.into(), format!("*.{ending}")]);
+    patterns
+        .filter_map(|text: String| Pattern::new(&text).ok())
+        .collect()
 }
 
 impl Checkpoint {
@@ -133,7 +157,9 @@ impl Checkpoint {
     /// If a pattern is unsound, or one of `only` matches nothing.
     pub fn selected(&self, selection: &Selection) -> Result<Self> {
         let (filter, mut views, mut notes) = (Filter::new(selection)?, self.views(), Vec::new());
-        filter.apply(self, &mut views, &mut notes)?;
+        // Rounding needs no config, so one that cannot be read only names no tensor that must keep its type.
+        let config = filter.dtype.and_then(|_| self.read_config().ok()?);
+        filter.apply(self, config.as_ref(), &mut views, &mut notes)?;
         let mut selected = self.derived(views)?;
         selected.notes.append(&mut notes);
         selected.state = self.state.clone();
@@ -146,7 +172,7 @@ impl Checkpoint {
             .optimizer
             .take_if(|_| !filter.keeps_optimizer());
         if let Some(dtype) = filter.dtype {
-            super::config::set_dtype(&mut selected, dtype)?;
+            selected.set_config_dtype(dtype)?;
         }
         Ok(selected)
     }

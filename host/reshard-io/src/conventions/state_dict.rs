@@ -103,7 +103,7 @@ impl Checkpoint {
             self.state
                 .optimizer
                 .as_ref()
-                .map(|packed| packed.0())
+                .map(|packed| packed.unpack())
                 .transpose()?,
             Keys {
                 model: None,
@@ -150,11 +150,13 @@ impl Checkpoint {
             self.format(),
             Format::Safetensors | Format::RankFiles | Format::TorchSave
         ) && self.config().is_some()
-            && models.iter().eq([&(String::new(), Names::HuggingFace)])
+            && models
+                .iter()
+                .all(|model| *model == (String::new(), Names::HuggingFace))
             && self.state.entries.is_empty()
-            && !self
-                .tensors()
-                .any(|tensor| nested::is_optimizer_state(tensor.name()));
+            && !self.tensors().any(|tensor| {
+                nested::is_optimizer_state(tensor.name()) || tensor.name().contains(".lora_")
+            });
         let nested = if is_megatron || is_saved_model {
             let mut training = Training::of(self, &filter, with_optimizer)?;
             training.convert_to_hf()?;
@@ -167,7 +169,7 @@ impl Checkpoint {
                 .filter(|_| with_optimizer && filter.keeps_optimizer());
             self.nest(
                 self.views(),
-                packed.map(|packed| packed.0()).transpose()?,
+                packed.map(|packed| packed.unpack()).transpose()?,
                 keys,
             )?
         };
@@ -199,9 +201,18 @@ impl Training<'_> {
             .config
             .take()
             .expect("Hugging Face's names come with a config");
-        hugging_face::add_tied_head(&mut self.weights, &config);
+        if let Some((embedding, head)) = hugging_face::tied_pair(&self.weights, &config) {
+            // A live model has a tied weight under both its names.
+            self.weights.extend(
+                self.weights
+                    .get(&embedding)
+                    .cloned()
+                    .map(|view| (head, view)),
+            );
+        }
+        let source = self.source;
         self.for_each(|views| {
-            *views = hugging_face::live(std::mem::take(views), &config)?;
+            *views = hugging_face::live(source, std::mem::take(views), &config)?;
             Ok(())
         })?;
         self.config = Some(config);

@@ -1,15 +1,19 @@
 //! torchtitan's names for Llama 3, which began as those of Meta's own code.
 
-use super::Config;
-use super::mapping::Fused::{GroupsOfPairs, Rows, Stacked};
-use super::mapping::{Mapping, Rule};
+use shardwright_families::Join::{HeadGroupsOfPairs, Pairs, Rows, Stacked};
+use shardwright_families::{AnyConfig, Join, Link};
+
+use super::mapping::Mapping;
 use crate::error::Result;
-use crate::view::{View, Views};
+use crate::view::Views;
 
 pub(super) const EMBEDDING: &str = "tok_embeddings.weight";
 
+/// torchtitan's module, Hugging Face's, and how they are joined.
+type Row = (&'static str, &'static [&'static str], Join);
+
 #[rustfmt::skip]
-const OUTSIDE_LAYERS: [Rule; 4] = [
+const OUTSIDE_LAYERS: [Row; 4] = [
     ("tok_embeddings", &["model.embed_tokens"], Rows),
     ("norm", &["model.norm"], Rows),
     ("lm_head", &["lm_head"], Rows),
@@ -17,55 +21,43 @@ const OUTSIDE_LAYERS: [Rule; 4] = [
 ];
 
 #[rustfmt::skip]
-const IN_LAYERS: [Rule; 11] = [
+const IN_LAYERS: [Row; 14] = [
     ("attention_norm", &["input_layernorm"], Rows),
     ("ffn_norm", &["post_attention_layernorm"], Rows),
-    ("attention.qkv_linear.wqkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], GroupsOfPairs),
+    ("attention.qkv_linear.wqkv", &["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"], HeadGroupsOfPairs),
     ("attention.wo", &["self_attn.o_proj"], Rows),
     ("feed_forward.w13", &["mlp.gate_proj", "mlp.up_proj"], Stacked),
     ("feed_forward.w2", &["mlp.down_proj"], Rows),
     // Earlier versions do not fuse.
-    ("attention.wq", &["self_attn.q_proj"], Rows),
-    ("attention.wk", &["self_attn.k_proj"], Rows),
+    ("attention.wq", &["self_attn.q_proj"], Pairs),
+    ("attention.wk", &["self_attn.k_proj"], Pairs),
     ("attention.wv", &["self_attn.v_proj"], Rows),
+    ("attention.qkv_linear.wq", &["self_attn.q_proj"], Pairs),
+    ("attention.qkv_linear.wk", &["self_attn.k_proj"], Pairs),
+    ("attention.qkv_linear.wv", &["self_attn.v_proj"], Rows),
     ("feed_forward.w1", &["mlp.gate_proj"], Rows),
     ("feed_forward.w3", &["mlp.up_proj"], Rows),
 ];
 
-pub(super) fn to_hf(views: Views, config: &Config, faults: &mut Vec<String>) -> Result<Views> {
-    let model = config.require(&["llama", "mistral"], "torchtitan's")?;
-    let width = u64::from(model.head_dim);
-    let views = views
-        .into_iter()
-        .filter(|(name, _)| name != "freqs_cis")
-        .map(|(name, mut view)| {
-            let name = name
-                .replace(".qkv_linear.wq.", ".wq.")
-                .replace(".qkv_linear.wk.", ".wk.")
-                .replace(".qkv_linear.wv.", ".wv.");
-            if name.contains(".attention.wq.") || name.contains(".attention.wk.") {
-                let heads = u64::from(if name.contains(".wq.") {
-                    model.heads
-                } else {
-                    model.kv_heads
-                });
-                let halves = (0..2 * heads)
-                    .map(|half| Ok(view.part(0, half / 2, heads)?.alternate_rows(half % 2)));
-                // One of another height is left for the check against the config to name.
-                if view.rows() == heads * width {
-                    view = halves
-                        .collect::<Result<Vec<_>, String>>()
-                        .and_then(|halves| View::concat(&halves))
-                        .unwrap_or(view);
-                }
-            }
-            (name, view)
-        });
-    Ok(Mapping {
-        layers: "layers.",
-        outside_layers: &OUTSIDE_LAYERS,
-        in_layers: &IN_LAYERS,
-        model,
-    }
-    .to_hf(views.collect(), faults))
+pub(super) fn to_hf(
+    mut views: Views,
+    config: &AnyConfig,
+    faults: &mut Vec<String>,
+) -> Result<Views> {
+    let known = super::require_family(config, "torchtitan's", |family| {
+        ["llama", "mistral"].contains(&family)
+    })?;
+    let link = |(own, parts, join): Row, own_start: &str, start: &str| Link {
+        whole: format!("{own_start}{own}"),
+        parts: parts.iter().map(|part| format!("{start}{part}")).collect(),
+        join,
+    };
+    let outside = OUTSIDE_LAYERS.map(|row| link(row, "", ""));
+    let inside = IN_LAYERS.map(|row| link(row, "layers.*.", "model.layers.*."));
+    let mapping = Mapping {
+        names: outside.into_iter().chain(inside).collect(),
+        model: known.model().architecture(),
+    };
+    views.remove("freqs_cis");
+    Ok(mapping.to_saved(views, faults))
 }

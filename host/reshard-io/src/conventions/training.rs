@@ -1,10 +1,11 @@
 //! A checkpoint's model and optimizer, on their way from one convention to another.
 
+use shardwright_families::AnyConfig;
 use shardwright_reshard_math::Region;
 
 use super::{
-    Config, Filter, Names, arguments, config, hugging_face, made_config, megatron, nested, refuse,
-    torch_dist, torchtitan,
+    Filter, Names, arguments, hugging_face, made_config, megatron, nested, refuse, torch_dist,
+    torchtitan,
 };
 use crate::Checkpoint;
 use crate::checkpoint::Tensor;
@@ -17,7 +18,7 @@ use crate::view::{View, Views};
 
 /// A checkpoint taken apart into its model, its optimizer and Megatron's top dict.
 pub(crate) struct Training<'a> {
-    source: &'a Checkpoint,
+    pub source: &'a Checkpoint,
     filter: &'a Filter,
     pub names: Names,
     pub weights: Views,
@@ -26,7 +27,9 @@ pub(crate) struct Training<'a> {
     pub common: Value,
     /// Whether the source is Megatron's with a dimension for the layers.
     pub stacks_layers: bool,
-    pub config: Option<Config>,
+    pub config: Option<AnyConfig>,
+    /// Whether that was made from the trainer's arguments.
+    has_made_config: bool,
     pub notes: Vec<String>,
 }
 
@@ -43,7 +46,7 @@ impl<'a> Training<'a> {
         let fault = |problem: String| Error::invalid(source.path(), problem);
         let mut optimizer = match (&source.state.optimizer, names) {
             _ if !with_optimizer || filter.skips("optimizer.state.") => None,
-            (Some(packed), _) => Some(packed.0()?),
+            (Some(packed), _) => Some(packed.unpack()?),
             (None, Names::Megatron) => torch_dist::take_optimizer(
                 source, &common, &mut rest, &weights,
             )
@@ -51,6 +54,7 @@ impl<'a> Training<'a> {
                 fault(format!(
                     "its optimizer state cannot be matched to its parameters: {problem}"
                 ))
+                .of_optimizer()
             })?,
             (None, _) => nested::take_optimizer(source, &mut rest, &weights)?,
         };
@@ -79,14 +83,17 @@ impl<'a> Training<'a> {
             optimizer,
             common,
             stacks_layers,
-            config: Config::of(source)?,
+            config: source.read_config()?,
+            has_made_config: false,
             notes,
         };
         if names == Names::Megatron {
             training.weights =
                 torch_dist::whole(std::mem::take(&mut training.weights)).map_err(fault)?;
-            training.check_optimizer()?;
-            training.check_master_weights()?;
+            training.check_optimizer().map_err(Error::of_optimizer)?;
+            training
+                .check_master_weights()
+                .map_err(Error::of_optimizer)?;
             let args = training.args();
             training
                 .for_each(|whole| megatron::from_mindspeed_latent(whole, &args).map_err(fault))?;
@@ -217,7 +224,7 @@ impl<'a> Training<'a> {
         )
     }
 
-    /// To Hugging Face's [plain](hugging_face::plain) names, checked against the config.
+    /// To the names of Hugging Face's files, checked against the config.
     pub fn convert_to_hf(&mut self) -> Result<()> {
         let (source, args, names) = (self.source, self.args(), self.names);
         let mut faults = Vec::new();
@@ -231,6 +238,7 @@ impl<'a> Training<'a> {
             match &self.config {
                 Some(config) => arguments::compare(&args, config, &mut faults, &mut self.notes),
                 None => {
+                    self.has_made_config = true;
                     self.config = Some(made_config::config_from(
                         &args,
                         &self.weights,
@@ -239,23 +247,32 @@ impl<'a> Training<'a> {
                 }
             }
         }
-        let is_adapter = self.weights.keys().any(|name| name.contains(".lora_"));
-        let config = self.config.take().filter(|_| !is_adapter).ok_or_else(|| match is_adapter {
-            true => Error::invalid(source.path(), "it holds a LoRA adapter, and not a whole model; merge it with peft first"),
-            false => Error::options("the checkpoint has no config.json, which Hugging Face's names need; give the model's config"),
-        })?;
+        if self.weights.keys().any(|name| name.contains(".lora_")) {
+            let problem =
+                "it holds a LoRA adapter, and not a whole model; merge it with peft first";
+            return Err(Error::invalid(source.path(), problem));
+        }
+        let config = self
+            .config
+            .take()
+            .ok_or_else(|| Error::no_config("which Hugging Face's names need"))?;
+        if config.model_type.is_empty() {
+            return Err(Error::options(
+                "the config has no model_type; is it a Hugging Face config.json?",
+            ));
+        }
         self.for_each(|views| {
             let own = std::mem::take(views);
             *views = match names {
-                Names::HuggingFace => hugging_face::plain(own, &config)?,
+                Names::HuggingFace => hugging_face::saved(own, &config, &mut faults),
                 Names::Torchtitan => torchtitan::to_hf(own, &config, &mut faults)?,
                 Names::Megatron => megatron::to_hf(own, &config, &mut faults)?,
             };
             Ok(())
         })?;
-        if config.is_tied() {
-            hugging_face::drop_tied_head(source, &mut self.weights)?;
-            self.remove(hugging_face::HEAD);
+        if let Some((embedding, head)) = hugging_face::tied_pair(&self.weights, &config) {
+            hugging_face::drop_tied_head(source, &mut self.weights, &embedding, &head)?;
+            self.remove(&head);
         }
         hugging_face::check(
             source,
@@ -265,7 +282,8 @@ impl<'a> Training<'a> {
             faults,
             &mut self.notes,
         )?;
-        (self.names, self.config) = (Names::HuggingFace, Some(config));
+        self.names = Names::HuggingFace;
+        self.config = Some(config);
         Ok(())
     }
 
@@ -304,7 +322,8 @@ impl<'a> Training<'a> {
                 "Megatron's model does not fit these tensors; skip those that it need not have",
                 &faults,
             )?;
-            (self.names, self.config) = (Names::Megatron, Some(config));
+            self.names = Names::Megatron;
+            self.config = Some(config);
         }
         Ok(args)
     }
@@ -314,11 +333,11 @@ impl<'a> Training<'a> {
         let mut checkpoint = self.source.derived(views)?;
         checkpoint.is_converted = true;
         checkpoint.notes.extend(self.notes.iter().cloned());
-        if let Some(text) = self.config.as_ref().and_then(Config::made_text) {
-            checkpoint.config_text = Some(text);
+        if let Some(made) = self.config.as_ref().filter(|_| self.has_made_config) {
+            checkpoint.config_text = Some(crate::config::text_of(&made.json));
         }
         if let Some(dtype) = self.filter.dtype {
-            config::set_dtype(&mut checkpoint, dtype)?;
+            checkpoint.set_config_dtype(dtype)?;
         }
         Ok(checkpoint)
     }

@@ -204,7 +204,7 @@ impl Checkpoint {
         let sides = [(self, ours), (second, theirs)];
         let found = values::compare(sides, options.tolerance, buffers, progress)?;
         Ok(found.map(|(gap, values)| match values {
-            _ if options.tolerance.is_none() && info.dtype != theirs.info.dtype => {
+            _ if options.tolerance.is_none() && info.dtype() != theirs.info.dtype() => {
                 Finding::Different(described, Some(gap))
             }
             Some(values) => Finding::Different(Difference::Values(info, values), Some(gap)),

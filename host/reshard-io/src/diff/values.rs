@@ -67,9 +67,9 @@ impl Gap {
 /// Types narrower than a byte are compared only with themselves, since their rows need not end
 /// where another type's do.
 pub(super) fn are_comparable(first: &TensorInfo, second: &TensorInfo) -> bool {
-    let has_whole_bytes = |info: &TensorInfo| info.dtype.size().bits() >= 8;
-    first.shape == second.shape
-        && (first.dtype == second.dtype || (has_whole_bytes(first) && has_whole_bytes(second)))
+    let has_whole_bytes = |info: &TensorInfo| info.dtype().size().bits() >= 8;
+    first.dims() == second.dims()
+        && (first.dtype() == second.dtype() || (has_whole_bytes(first) && has_whole_bytes(second)))
 }
 
 /// `None` if the tensors have the same type and bits. Otherwise their gap, and the elements that
@@ -81,13 +81,13 @@ pub(super) fn compare(
     progress: impl Fn(u64),
 ) -> Result<Option<(Gap, Option<ValueDifference>)>> {
     let [(first, ours), (second, theirs)] = sides;
-    let dtypes = [ours.info.dtype, theirs.info.dtype];
+    let dtypes = [ours.info.dtype(), theirs.info.dtype()];
     let is_one_type = dtypes[0] == dtypes[1];
     let wider = std::cmp::max_by_key(dtypes[0], dtypes[1], |dtype| dtype.size().bits());
     let mut gap = (!is_one_type).then(Gap::default);
     let mut found = None;
     let mut before = 0;
-    for chunk in Chunks::new(ours.info.shape, wider).iter() {
+    for chunk in Chunks::new(ours.info.dims(), wider).iter() {
         let elements = chunk.region.size().elements();
         let [our_chunk, their_chunk] = dtypes.map(|dtype| {
             let bytes =
@@ -116,7 +116,7 @@ pub(super) fn compare(
                 .then(|| element::distance(wider, a, b))
                 .flatten();
             let found = found.get_or_insert_with(|| ValueDifference {
-                index: unravel(before + at, &ours.info.shape),
+                index: unravel(before + at, &ours.info.dims()),
                 first: element::decimal(dtypes[0], a),
                 second: element::decimal(dtypes[1], b),
                 ulps,

@@ -5,13 +5,14 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value;
-use shardwright_config_io::input;
+use shardwright_families::{is_in_prediction_module, is_tower};
+use shardwright_input as input;
 
 use super::shards;
 use crate::checkpoint::Catalog;
 use crate::error::{Error, Result};
 use crate::safetensors::header::{Entry, Header};
-use crate::{Format, Rules, files};
+use crate::{Format, files};
 
 pub(crate) const NAME: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
@@ -137,7 +138,6 @@ fn open(path: &Path) -> Result<(Header, File)> {
 fn read_side_files(catalog: &mut Catalog, folder: &Path, mut known: HashSet<String>) -> Result<()> {
     const SHOWN: usize = 10;
     let read: HashSet<PathBuf> = catalog.sources.paths().map(Path::to_owned).collect();
-    let rules = Rules::builtin().for_model("");
     let mut passed_over = Vec::new();
     for name in files::list(folder)? {
         let path = folder.join(&name);
@@ -148,7 +148,8 @@ fn read_side_files(catalog: &mut Catalog, folder: &Path, mut known: HashSet<Stri
         let is_named_so = name.split(['-', '_', '.']).any(|word| word == "mtp");
         let belongs = |entry: &Entry| {
             let tensor = entry.info.name();
-            !known.contains(tensor) && (is_named_so || rules.find(tensor).is_set_aside)
+            !known.contains(tensor)
+                && (is_named_so || is_tower(tensor) || is_in_prediction_module(tensor))
         };
         match open(&path) {
             Ok((header, file))

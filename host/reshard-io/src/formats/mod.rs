@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 
 use crate::checkpoint::Catalog;
 use crate::error::{At, Error, Result};
-use crate::{Checkpoint, Format, files, model};
+use crate::{Checkpoint, Format, config, files};
 pub(crate) use trainer_folder::is_trainer_file;
 
 /// What is known about a checkpoint beyond its own files.
@@ -50,9 +50,9 @@ impl Checkpoint {
     /// As [`Checkpoint::open`].
     pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
         let mut checkpoint = open(path.as_ref(), options.ranks)?;
-        checkpoint.config = model::find_config(&checkpoint.home, options.config.as_deref())?;
+        checkpoint.config = config::find(&checkpoint.home, options.config.as_deref())?;
         if checkpoint.format() == Format::TorchSafetensors {
-            model::check_inferred_shapes(&checkpoint)?;
+            checkpoint.check_inferred_shapes()?;
             if options.ranks.is_none() {
                 let note = "shapes were inferred from the shards, as no file records them or the number of ranks; \
                     a lost last file would look like smaller tensors";

@@ -263,10 +263,15 @@ fn place_ours(
             .and_then(|&number| manifest.shards.get(number));
         let shard =
             shard.ok_or_else(|| fault(info.name(), &"it is not in the file's layout record"))?;
-        let tensor = catalog.declare(path, &info.name, info.dtype, Extent::Exactly(shard.shape))?;
+        let tensor = catalog.declare(
+            path,
+            &info.shared_name(),
+            info.dtype(),
+            Extent::Exactly(shard.shape),
+        )?;
         for block in &shard.blocks {
             let geometry = block
-                .geometry(info.shape)
+                .geometry(info.dims())
                 .map_err(|error| fault(info.name(), &error))?;
             catalog.place(tensor, file, *offset, geometry)?;
         }
@@ -297,7 +302,7 @@ fn place_torch(
         let extent = entry
             .global_shape
             .map_or(Extent::AtLeast(ends), Extent::Exactly);
-        let tensor = catalog.declare(path, &info.name, info.dtype, extent)?;
+        let tensor = catalog.declare(path, &info.shared_name(), info.dtype(), extent)?;
         catalog.place(tensor, file, *offset, Geometry::plain(region))?;
     }
     Ok(())

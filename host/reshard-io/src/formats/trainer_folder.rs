@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use shardwright_config_io::input::{self, CONFIG_LIMIT};
+use shardwright_input::{self as input, CONFIG_LIMIT};
 
 use super::{deepspeed, megatron_legacy, native, state_file, torch_file, torch_save, verl};
 use crate::checkpoint::Catalog;
 use crate::error::{Error, Result};
-use crate::model::CONFIG_NAME;
 use crate::{Format, files, megatron};
+use shardwright_families::CONFIG_NAME;
 
 /// DeepSpeed's name for its newest subfolder.
 const LATEST: &str = "latest";

@@ -3,7 +3,7 @@
 use shardwright_comm_groups::{Mesh, Parallelism, Rank};
 
 use super::Args;
-use crate::placement::smallest_meshes;
+use shardwright_placement::smallest_meshes;
 
 const MAX_RANKS: u32 = 65_536;
 

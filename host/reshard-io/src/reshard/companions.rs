@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use super::output::Output;
 use crate::error::Result;
-use crate::model::CONFIG_NAME;
 use crate::{Checkpoint, files, formats};
+use shardwright_families::CONFIG_NAME;
 
 /// The same weights in other formats, and their indexes.
 const WEIGHT_ENDINGS: [&str; 13] = [

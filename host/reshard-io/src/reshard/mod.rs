@@ -10,14 +10,13 @@ mod write;
 use std::ops::Range;
 use std::path::Path;
 
+use shardwright_placement::Table;
 use shardwright_reshard_math::Shard;
 
 use crate::Placements;
 use crate::conventions::{Names, nested};
 use crate::error::{Error, Result};
 use crate::formats::{index, manifest, state_file};
-use crate::model::Model;
-use crate::placement::Table;
 use crate::safetensors::header::MAX_HEADER_BYTES;
 use crate::{Checkpoint, Sharding, TensorInfo, parallel};
 use companions::Companions;
@@ -65,21 +64,19 @@ fn place(
     options: &ReshardOptions,
 ) -> Result<(Table, Vec<String>)> {
     // Joining and FSDP need no config, so one that cannot be read does not stop them.
-    let needs_model = sharding.needs_split_rules()
-        || sharding.separates_experts()
-        || sharding.meshes.degrees().pp > 1
-        || sharding.stage_layers.is_some();
-    let model = if needs_model {
-        Model::of(source)?
+    let config = if sharding.needs_model() {
+        source.read_config()?
     } else {
-        Model::default()
+        None
     };
+    let model = config.unwrap_or_default();
     let tensors = Vec::from_iter(source.tensors());
     let placements = Table::new(&tensors, &model, sharding, &options.rules)?;
     if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
         placements.require_experts("etp", etp)?;
     }
-    Ok((placements, model.warnings))
+    let warnings = model.known.map(|known| known.warnings().to_vec());
+    Ok((placements, warnings.unwrap_or_default()))
 }
 
 /// What a user might take the output for, and it is not.

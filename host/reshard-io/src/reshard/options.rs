@@ -5,7 +5,7 @@ use shardwright_comm_groups::Parallelism;
 use super::Processes;
 use crate::Rules;
 use crate::error::{Error, Result};
-use crate::placement::{Sharding, USUAL_VOCAB_MULTIPLE, smallest_meshes};
+use shardwright_placement::{Sharding, USUAL_VOCAB_MULTIPLE, smallest_meshes};
 
 /// One file for each.
 const MAX_RANKS: u32 = 65_536;
@@ -139,12 +139,11 @@ impl ReshardOptions {
                     "{in_words} need more than the limit of {MAX_RANKS} ranks"
                 ))
             })?;
-        Ok(Sharding {
-            vpp,
-            stage_layers: self.stage_layers.clone(),
-            fsdp: fsdp > 1,
-            vocab_multiple: self.tp.map_or(1, |_| self.vocab_multiple),
-            ..Sharding::new(meshes)
-        })
+        let mut sharding = Sharding::new(meshes);
+        sharding.vpp = vpp;
+        sharding.stage_layers.clone_from(&self.stage_layers);
+        sharding.fsdp = fsdp > 1;
+        sharding.vocab_multiple = self.tp.map_or(1, |_| self.vocab_multiple);
+        Ok(sharding)
     }
 }

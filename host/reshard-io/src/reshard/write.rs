@@ -12,7 +12,7 @@ use crate::checkpoint::{Buffers, Tensor};
 use crate::chunks::{Chunk, corresponding, narrowed};
 use crate::error::{At, Result};
 use crate::formats::index;
-use crate::formats::manifest::Manifest;
+use crate::formats::manifest::{Manifest, torch_region};
 use crate::safetensors::header;
 
 /// A file whose header is written. Each chunk of each tensor is one job.
@@ -50,7 +50,10 @@ impl FileWriter for Writer<'_> {
 
 impl Reshard<'_> {
     pub(super) fn add_safetensors<'a>(&'a self, output: &mut Output<'a>) {
-        let for_torch = self.placements.suit_torch();
+        let for_torch = self
+            .placements
+            .shards()
+            .all(|shard| torch_region(&shard).is_some());
         for file in &self.files {
             output.add_large(&file.name, move |target| {
                 self.start(target, file, for_torch)
@@ -80,7 +83,8 @@ impl Reshard<'_> {
         let (tensors, rank) = (&self.source.tensors, planned.rank.unwrap_or(0));
         let metadata = if planned.rank.is_some() {
             let placements = &self.placements;
-            let mut manifest = Manifest::new(rank, placements.ranks(), placements.degrees.clone());
+            let mut manifest =
+                Manifest::new(rank, placements.ranks(), placements.degrees().clone());
             self.contents(planned).for_each(|(tensor, shard)| {
                 manifest.add(tensors[tensor].info.name().into(), &shard)
             });
@@ -89,7 +93,7 @@ impl Reshard<'_> {
             header::pytorch_metadata()
         };
         let mut order: Vec<usize> = self.contents(planned).map(|(tensor, _)| tensor).collect();
-        order.sort_by_key(|&tensor| header::alignment_order(tensors[tensor].info.dtype));
+        order.sort_by_key(|&tensor| header::alignment_order(tensors[tensor].info.dtype()));
         let array = |&tensor: &usize| {
             tensors[tensor]
                 .info
@@ -108,7 +112,7 @@ impl Reshard<'_> {
                 first_job: jobs,
             });
             offset += array.bytes();
-            jobs += tensors[tensor].chunks(array.shape).count() as usize;
+            jobs += tensors[tensor].chunks(array.dims()).count() as usize;
         }
         Ok(Writer {
             plan: self,

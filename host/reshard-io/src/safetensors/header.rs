@@ -141,11 +141,11 @@ impl Header {
             ));
         }
         self.entries
-            .sort_unstable_by(|a, b| a.info.name.cmp(&b.info.name));
+            .sort_unstable_by(|a, b| a.info.shared_name().cmp(&b.info.shared_name()));
         match self
             .entries
             .windows(2)
-            .find(|pair| pair[0].info.name == pair[1].info.name)
+            .find(|pair| pair[0].info.shared_name() == pair[1].info.shared_name())
         {
             Some(pair) => Err(format!("tensor {:?} is listed twice", pair[0].info.name())),
             None => Ok(()),
@@ -234,8 +234,8 @@ fn write_json(
         serde_json::to_writer(
             &mut *out,
             &Fields {
-                dtype: tensor.dtype,
-                shape: tensor.shape,
+                dtype: tensor.dtype(),
+                shape: tensor.dims(),
                 data_offsets: [start, end],
             },
         )?;

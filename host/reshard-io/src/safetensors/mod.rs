@@ -1,6 +1,5 @@
 //! The safetensors format.
 
-mod draft;
 pub(crate) mod header;
 mod reader;
 mod writer;

@@ -1,15 +1,16 @@
 //! Writing one safetensors file, tensor by tensor.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::draft::Draft;
 use super::header::{self, Metadata};
 use crate::TensorInfo;
 use crate::error::{At, Error, Result};
+use shardwright_atomic_file::Draft;
 
 /// Writes a safetensors file that appears whole or not at all. Dropping it leaves nothing.
 #[derive(Debug)]
@@ -41,13 +42,18 @@ impl TensorFileWriter {
         mut tensors: Vec<TensorInfo>,
         metadata: &Metadata,
     ) -> Result<Self> {
-        tensors.sort_by_key(|tensor| (header::alignment_order(tensor.dtype), tensor.name.clone()));
-        let draft = Draft::beside(path)?;
-        let mut start = header::write(path, &draft.file, metadata, tensors.iter().cloned())?;
+        tensors.sort_by_key(|tensor| {
+            (
+                header::alignment_order(tensor.dtype()),
+                tensor.shared_name().clone(),
+            )
+        });
+        let draft = Draft::new(path).at(path)?;
+        let mut start = header::write(path, draft.file(), metadata, tensors.iter().cloned())?;
         let mut unwritten = BTreeMap::new();
         for tensor in &tensors {
             if unwritten
-                .insert(tensor.name.clone(), start..start + tensor.bytes())
+                .insert(tensor.shared_name().clone(), start..start + tensor.bytes())
                 .is_some()
             {
                 return Err(Error::tensor(tensor.name(), "given twice"));
@@ -78,7 +84,7 @@ impl TensorFileWriter {
             ));
         }
         self.draft
-            .file
+            .file()
             .write_all_at(bytes, room.start)
             .at(&self.path)?;
         room.start += len;
@@ -108,6 +114,11 @@ impl TensorFileWriter {
                 format!("{} bytes were never written", room.end - room.start),
             ));
         }
-        self.draft.publish(&self.path, replace)
+        match self.draft.publish(replace) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => {
+                Err(Error::exists(&self.path))
+            }
+            other => other.at(&self.path),
+        }
     }
 }

@@ -1,54 +1,237 @@
-//! Every family that the planner knows, with the tensors that transformers saves and holds for it.
+//! Every family that the planner knows, against what `xtask/interop/families.py` recorded of transformers.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
 
-use serde_json::{Value, json};
+use serde::Deserialize;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
 use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
 use shardwright_config_io::ModelConfig;
 use shardwright_reshard_io::{
-    Dtype, ExpertStorage, PlacedTensor, Placements, Rules, Sharding, TensorInfo, model_tensors,
+    Checkpoint, Dtype, ExpertStorage, Export, ExportOptions, PlacedTensor, Placements, Rules,
+    Sharding, TensorFile, TensorFileWriter, TensorInfo, Trainer, model_tensors,
 };
+use tempfile::TempDir;
 
 use crate::support::*;
 
-/// Families that transformers has under another name.
-const ALIASES: [(&str, &str); 2] = [("kimi_k2", "deepseek_v3"), ("gemma3", "gemma3_text")];
+type Shapes = BTreeMap<String, Vec<u64>>;
+/// Each tensor's shape and the number of its first element. The others count up from there.
+type Numbered = BTreeMap<String, (Vec<u64>, u32)>;
 
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 struct Recorded {
-    config: ModelConfig,
-    is_multimodal: bool,
-    saved: Value,
-    live: Value,
+    config: Value,
+    parameters: u64,
+    /// Digests of the language model's names and shapes.
+    saved_list: String,
+    live_list: String,
+    /// The rest is only there for the tiny models.
+    live: Shapes,
+    tied: BTreeMap<String, String>,
+    saved: Numbered,
+    kept_in_f32: Vec<String>,
+    /// A digest of the last rank's shards under TP 2 and PP 2.
+    last_rank: String,
+}
+
+impl Recorded {
+    fn model(&self) -> ModelConfig {
+        ModelConfig::parse(&self.config.to_string(), "the record").unwrap()
+    }
+
+    /// The elements are numbered in the order of the live names.
+    fn numbered_live(&self) -> Numbered {
+        let (mut numbered, mut first) = (Numbered::new(), 0);
+        for (name, shape) in &self.live {
+            numbered.insert(name.clone(), (shape.clone(), first));
+            first += shape.iter().product::<u64>() as u32;
+        }
+        for (head, embedding) in &self.tied {
+            numbered.insert(head.clone(), numbered[embedding].clone());
+        }
+        numbered
+    }
+
+    fn folder(&self, tensors: &Numbered, dtype: Dtype) -> TempDir {
+        let folder = TempDir::new().unwrap();
+        let infos = tensors
+            .iter()
+            .map(|(name, (shape, _))| TensorInfo::new(name, dtype, shape).unwrap());
+        let mut writer =
+            TensorFileWriter::create(folder.path().join("model.safetensors"), infos).unwrap();
+        for (name, (shape, first)) in tensors {
+            writer.append(name, &counting(shape, *first)).unwrap();
+        }
+        writer.finish().unwrap();
+        fs::write(folder.path().join("config.json"), self.config.to_string()).unwrap();
+        folder
+    }
+}
+
+fn counting(shape: &[u64], first: u32) -> Vec<u8> {
+    let elements = (first..).take(shape.iter().product::<u64>() as usize);
+    elements.flat_map(u32::to_le_bytes).collect()
 }
 
 fn record() -> Vec<Recorded> {
-    let text = std::fs::read_to_string(fixture("tensors-by-family.jsonl")).unwrap();
-    let mut entries = Vec::from_iter(
-        text.lines()
-            .map(|line| serde_json::from_str::<Value>(line).unwrap()),
-    );
-    for (alias, family) in ALIASES {
-        let original = entries
-            .iter()
-            .find(|entry| entry["config"]["model_type"] == family);
-        let mut entry = original.unwrap().clone();
-        entry["config"]["model_type"] = alias.into();
-        entries.push(entry);
-    }
-    let recorded = entries.iter().map(|entry| Recorded {
-        config: ModelConfig::parse(&entry["config"].to_string(), "the record").unwrap(),
-        is_multimodal: entry["config"].get("text_config").is_some(),
-        saved: entry["saved"].clone(),
-        live: entry.get("live").unwrap_or(&entry["saved"]).clone(),
-    });
-    recorded.collect()
+    let text = fs::read_to_string(fixture("families.jsonl")).unwrap();
+    let mut entries: Vec<Recorded> = text
+        .lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect();
+    // transformers has Kimi K2 only as DeepSeek V3.
+    let mut kimi = entries
+        .iter()
+        .find(|entry| entry.config["model_type"] == "deepseek_v3")
+        .unwrap()
+        .clone();
+    kimi.config["model_type"] = "kimi_k2".into();
+    entries.push(kimi);
+    entries
 }
 
-fn place(config: &ModelConfig, shapes: &Value, degrees: Parallelism) -> Placements {
-    let tensors = shapes.as_object().unwrap().iter().map(|(name, shape)| {
-        let shape: Vec<u64> = serde_json::from_value(shape.clone()).unwrap();
-        TensorInfo::new(name, Dtype::F32, &shape).unwrap()
-    });
+fn tiny_models() -> impl Iterator<Item = Recorded> {
+    record().into_iter().filter(|entry| !entry.live.is_empty())
+}
+
+fn digest(bytes: impl AsRef<[u8]>) -> String {
+    Sha256::digest(bytes)[..8]
+        .iter()
+        .map(|byte| format!("{byte:02x}"))
+        .collect()
+}
+
+#[track_caller]
+fn assert_holds(checkpoint: &Checkpoint, expected: &Numbered, config: &Value) {
+    let names = Vec::from_iter(checkpoint.tensors().map(TensorInfo::name));
+    assert_eq!(names, Vec::from_iter(expected.keys()), "{config}");
+    for (tensor, (shape, first)) in checkpoint.tensors().zip(expected.values()) {
+        let mut bytes = vec![0; tensor.bytes() as usize];
+        checkpoint
+            .load(tensor.name(), Dtype::U32, &mut bytes)
+            .unwrap();
+        assert!(
+            tensor.shape() == shape && bytes == counting(shape, *first),
+            "{} of {config}",
+            tensor.name()
+        );
+    }
+}
+
+#[test]
+fn the_record_has_a_tiny_model_of_every_family() {
+    let recorded = BTreeSet::from_iter(tiny_models().map(|entry| entry.model().model_type()));
+    let missing =
+        Vec::from_iter(ModelConfig::model_types().filter(|family| !recorded.contains(family)));
+    assert!(
+        missing.is_empty(),
+        "add {missing:?} to xtask/interop/_tiny.py, and run families.py --write"
+    );
+}
+
+#[test]
+fn a_config_has_the_parameters_and_the_tensors_that_transformers_builds() {
+    for entry in record() {
+        let model = entry.model();
+        assert_eq!(
+            model.model().parameters().0,
+            entry.parameters,
+            "{}",
+            entry.config
+        );
+        for (storage, expected) in [
+            (ExpertStorage::Separate, &entry.saved_list),
+            (ExpertStorage::Stacked, &entry.live_list),
+        ] {
+            let tensors = model_tensors(&model, Dtype::F32, storage).unwrap();
+            let lines = String::from_iter(
+                tensors
+                    .iter()
+                    .map(|tensor| format!("{} {:?}\n", tensor.name(), tensor.shape())),
+            );
+            assert!(
+                digest(&lines) == *expected,
+                "{storage:?} of {}:\n{lines:.4000}",
+                entry.config
+            );
+        }
+    }
+}
+
+#[test]
+fn every_family_goes_between_its_saved_names_and_its_live_ones() {
+    for entry in tiny_models() {
+        let live = entry.numbered_live();
+        let [saved_folder, live_folder] =
+            [&entry.saved, &live].map(|tensors| entry.folder(tensors, Dtype::U32));
+        for folder in [&saved_folder, &live_folder] {
+            let (source, output) = (Checkpoint::open(folder).unwrap(), TempDir::new().unwrap());
+            assert_holds(&source.as_hf().unwrap(), &entry.saved, &entry.config);
+            let plan = Export::new(
+                &source,
+                &output,
+                &ExportOptions::new(Trainer::Dcp),
+                &degrees(""),
+            )
+            .unwrap();
+            assert_holds(plan.checkpoint(), &live, &entry.config);
+        }
+    }
+}
+
+#[test]
+fn rounding_spares_what_transformers_keeps_in_f32() {
+    let mut options = ExportOptions::new(Trainer::Dcp);
+    options.selection.dtype = Some(Dtype::Bf16);
+    for entry in tiny_models() {
+        let (folder, output) = (
+            entry.folder(&entry.saved, Dtype::F32),
+            TempDir::new().unwrap(),
+        );
+        let source = Checkpoint::open(&folder).unwrap();
+        let plan = Export::new(&source, &output, &options, &degrees("")).unwrap();
+        for tensor in plan.checkpoint().tensors() {
+            let name = tensor.name();
+            let is_kept = entry.kept_in_f32.iter().any(|kept| kept == name);
+            let is_spared_anywhere =
+                name.ends_with("e_score_correction_bias") || name.contains("scale");
+            assert!(
+                is_spared_anywhere || (tensor.dtype() == Dtype::F32) == is_kept,
+                "{name} of {}",
+                entry.config
+            );
+        }
+    }
+}
+
+#[test]
+fn every_family_is_cut_into_the_shards_that_add_up_and_is_joined_again() {
+    for entry in tiny_models() {
+        let cut = reshard(
+            entry.folder(&entry.saved, Dtype::U32),
+            &degrees("tp 2 pp 2"),
+        )
+        .unwrap();
+        assert_holds(
+            &Checkpoint::open(&cut).unwrap(),
+            &entry.saved,
+            &entry.config,
+        );
+        let last = &tensor_files(&cut)[3];
+        let file = TensorFile::open(last).unwrap();
+        let shard = |name: &str| [name.as_bytes(), &stored(last, name).unwrap().1].concat();
+        let shards = Vec::from_iter(file.tensors().flat_map(|tensor| shard(tensor.name())));
+        assert_eq!(digest(shards), entry.last_rank, "{}", entry.config);
+    }
+}
+
+fn place(config: &ModelConfig, shapes: &Shapes, degrees: Parallelism) -> Placements {
+    let tensors = shapes
+        .iter()
+        .map(|(name, shape)| TensorInfo::new(name, Dtype::F32, shape).unwrap());
     let ranks = degrees.tp * degrees.pp * degrees.ep;
     let sharding = Sharding::new(Meshes::new(ranks, degrees, AxisOrder::default()).unwrap());
     Placements::of_tensors(tensors, Some(config), &sharding, &Rules::default())
@@ -56,15 +239,21 @@ fn place(config: &ModelConfig, shapes: &Value, degrees: Parallelism) -> Placemen
 }
 
 fn is_tower(name: &str) -> bool {
-    ["vis", "multi_modal", "image_newline"]
-        .iter()
-        .any(|word| name.contains(word))
+    [
+        "vis",
+        "audio",
+        "multi_modal",
+        "image_newline",
+        "patch_merge",
+    ]
+    .iter()
+    .any(|word| name.contains(word))
 }
 
 fn layer_of(name: &str) -> Option<u32> {
     name.split('.')
         .find_map(|part| part.parse().ok())
-        .filter(|_| !is_tower(name))
+        .filter(|_| !is_tower(name) && !name.contains("projections"))
 }
 
 /// The share of some tensors' elements that rank 1 holds.
@@ -77,25 +266,15 @@ fn share<'a>(tensors: impl Iterator<Item = PlacedTensor<'a>> + Clone) -> f64 {
 }
 
 #[test]
-fn the_record_has_every_family() {
-    let recorded = BTreeSet::from_iter(record().iter().map(|entry| entry.config.model_type()));
-    let missing =
-        Vec::from_iter(ModelConfig::model_types().filter(|family| !recorded.contains(family)));
-    assert!(
-        missing.is_empty(),
-        "give {missing:?} split rules, and add them to xtask/interop/_families.py"
-    );
-}
-
-#[test]
 fn every_family_is_cut_by_tp_pp_and_ep() {
-    for Recorded {
-        config,
-        saved,
-        live,
-        ..
-    } in record()
-    {
+    for entry in tiny_models() {
+        let (config, live) = (entry.model(), entry.live);
+        let saved = Shapes::from_iter(
+            entry
+                .saved
+                .into_iter()
+                .map(|(name, (shape, _))| (name, shape)),
+        );
         let family = config.model_type();
         let model = config.model().architecture();
         for shapes in [saved, live] {
@@ -117,14 +296,23 @@ fn every_family_is_cut_by_tp_pp_and_ep() {
                 let name = tensor.info().name();
                 let is_vocabulary =
                     tensor.info().shape() == [37, model.embedding_width.unwrap_or(24).into()];
-                let is_input = ["embed", "wte", "wpe", "per_layer", "project_in"]
-                    .iter()
-                    .any(|word| name.contains(word));
+                let is_input = [
+                    "embed",
+                    "wte",
+                    "wpe",
+                    "per_layer",
+                    "project_in",
+                    "altup_proj",
+                ]
+                .iter()
+                .any(|word| name.contains(word));
                 let expected = match layer_of(name) {
                     Some(layer) => vec![2 * layer / model.layers],
                     None if is_tower(name) => vec![0],
                     None if is_vocabulary && model.tied_embeddings => vec![0, 1],
-                    None => vec![u32::from(!is_input || name.contains("embed_out"))],
+                    None => vec![u32::from(
+                        !is_input || name.contains("embed_out") || name.contains("unembed"),
+                    )],
                 };
                 assert_eq!(tensor.ranks(), expected, "{family}: {name}");
             }
@@ -161,28 +349,4 @@ fn every_family_is_cut_by_tp_pp_and_ep() {
             );
         }
     }
-}
-
-#[test]
-fn a_config_lists_the_tensors_that_transformers_saves_and_holds() {
-    let mut listed = BTreeSet::new();
-    for entry in record().iter().filter(|entry| !entry.is_multimodal) {
-        let family = entry.config.model_type();
-        for (storage, expected) in [
-            (ExpertStorage::Separate, &entry.saved),
-            (ExpertStorage::Stacked, &entry.live),
-        ] {
-            match model_tensors(&entry.config, Dtype::F32, storage) {
-                Ok(tensors) => {
-                    let shapes = BTreeMap::from_iter(
-                        tensors.iter().map(|tensor| (tensor.name(), tensor.shape())),
-                    );
-                    assert_eq!(json!(shapes), *expected, "{family}");
-                    listed.insert(family);
-                }
-                refusal => refused(refusal, &[family, "llama"]),
-            }
-        }
-    }
-    assert!(listed.len() >= 38, "{listed:?}");
 }

@@ -94,14 +94,8 @@ fn with_flags(error: Error) -> anyhow::Error {
     let message = error.to_string();
     let hint = match &error {
         Error::Exists { .. } => "; choose another folder, or pass --force to replace it",
-        Error::Options { .. } if message.ends_with("give the model's config") => " with --config",
-        Error::Invalid { problem, .. }
-        | Error::Incomplete { problem, .. }
-        | Error::Options { problem, .. }
-            if problem.starts_with("its optimizer") || problem.contains("optimizer keeps") =>
-        {
-            "; `reshard --optimizer none` converts the weights alone"
-        }
+        Error::NoConfig { .. } => " with --config",
+        Error::Optimizer(_) => "; `reshard --optimizer none` converts the weights alone",
         _ => return error.into(),
     };
     let message = message + hint;

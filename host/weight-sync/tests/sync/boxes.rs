@@ -1,7 +1,7 @@
 //! Routing between plain lists of boxes.
 
 use proptest::prelude::*;
-use shardwright_reshard_io::math::Region;
+use shardwright_placement::math::Region;
 use shardwright_weight_sync::{HeldBox, box_moves};
 
 const SIDE: u64 = 6;

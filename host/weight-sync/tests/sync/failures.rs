@@ -1,7 +1,7 @@
 //! Whatever goes wrong on one rank is an error on all, with its cause.
 
-use shardwright_reshard_io::math::Layout;
-use shardwright_reshard_io::{Dtype, Placements};
+use shardwright_placement::math::Layout;
+use shardwright_placement::{Dtype, Placements};
 use shardwright_weight_sync::{AllToAll, Error, Naming, Side, SyncPlan};
 
 use crate::support::{Channels, blank, config, on_ranks, placed, sharding, shards};

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashSet};
 use proptest::prelude::*;
 use proptest::sample::select;
 use shardwright_det_runtime::{Communicator, Options, Shape};
-use shardwright_reshard_io::math::{Layout, Mesh, Split};
-use shardwright_reshard_io::{Dtype, Placements};
+use shardwright_placement::math::{Layout, Mesh, Split};
+use shardwright_placement::{Dtype, Placements};
 use shardwright_weight_sync::{AllToAll, Naming, Side, SyncPlan};
 
 use crate::support::{UNTOUCHED, blank, on_ranks, on_threads, placed, shard_of, shards};

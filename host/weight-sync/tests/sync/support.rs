@@ -5,9 +5,9 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::time::Duration;
 
 use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
-use shardwright_config_io::ModelConfig;
-use shardwright_reshard_io::math::Shard;
-use shardwright_reshard_io::{Dtype, Placements, Sharding, TensorInfo};
+use shardwright_placement::ModelConfig;
+use shardwright_placement::math::Shard;
+use shardwright_placement::{Dtype, Placements, Sharding, TensorInfo};
 use shardwright_weight_sync::{AllToAll, TransportError};
 
 /// Fails, as a real library hangs or does, if two ranks' counts differ or one never calls.

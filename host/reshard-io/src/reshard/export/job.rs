@@ -64,7 +64,7 @@ impl Job {
         let was_megatron = training.names == conventions::Names::Megatron;
         let mut args = training.convert_to_megatron(is_mindspeed)?;
         let mut notes = Vec::new();
-        filter.apply(source, &mut training.weights, &mut notes)?;
+        filter.apply(source, None, &mut training.weights, &mut notes)?;
 
         if args.is_set("untie_embeddings_and_output_weights")
             && !training.weights.contains_key(HEAD)
@@ -127,7 +127,7 @@ impl Job {
                 OptimizerForm::Plain => false,
                 _ => optimizer.is_distributed,
             };
-            complete(source, optimizer, &training.weights)?;
+            complete(source, optimizer, &training.weights).map_err(Error::of_optimizer)?;
             args.0
                 .set("use_distributed_optimizer", optimizer.is_distributed);
         }

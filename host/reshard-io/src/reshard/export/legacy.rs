@@ -43,7 +43,7 @@ impl Legacy {
             }
         }
         let mut plan = Self {
-            modules: module_order(&job)?,
+            modules: module_order(&job).map_err(Error::of_optimizer)?,
             job,
             files: Vec::new(),
         };

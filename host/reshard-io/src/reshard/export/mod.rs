@@ -224,7 +224,7 @@ fn plan_dcp(source: &Checkpoint, options: &ExportOptions, layout: &ReshardOption
             }
         }
         if first_holders.is_empty() {
-            first_holders.insert(Region::whole(info.shape), 0);
+            first_holders.insert(Region::whole(info.dims()), 0);
         }
         Ok(first_holders
             .into_iter()

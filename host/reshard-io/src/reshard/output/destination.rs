@@ -88,9 +88,7 @@ impl Destination {
     }
 
     fn exists(&self) -> Error {
-        Error::Exists {
-            path: self.given.clone(),
-        }
+        Error::exists(&self.given)
     }
 
     /// The names in the folder, without those that a folder to be filled in place keeps.

@@ -61,8 +61,8 @@ pub(super) struct Native {
 
 fn kind_of(checkpoint: &Checkpoint, tensor: usize) -> Result<TorchType> {
     let info = &checkpoint.tensors[tensor].info;
-    let kind = TorchType::of(info.dtype, checkpoint.state.complex.contains(info.name()));
-    kind.ok_or_else(|| Error::tensor(info.name(), format!("PyTorch has no type {}", info.dtype)))
+    let kind = TorchType::of(info.dtype(), checkpoint.state.complex.contains(info.name()));
+    kind.ok_or_else(|| Error::tensor(info.name(), format!("PyTorch has no type {}", info.dtype())))
 }
 
 fn chunk_archive(checkpoint: &Checkpoint, tensor: usize, region: &Region) -> Result<Archive> {

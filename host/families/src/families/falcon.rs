@@ -1,0 +1,77 @@
+//! BLOOM, Falcon and MPT, which can take positions as biases on attention.
+
+use super::gpt;
+use super::prelude::*;
+
+#[rustfmt::skip]
+pub static FAMILIES: &[Family] = &[
+    family("bloom", bloom, &[WORDS, norm("word_embeddings_layernorm"), layers("h.*", BLOOM_LAYER), norm("ln_f")])
+        .under("transformer", "transformer").layers(2).hidden(64).heads(8).vocab(250_880).tied(),
+    family("falcon", falcon, &[WORDS, layers("h.*", FALCON_LAYER), norm("ln_f")])
+        .under("transformer", "transformer").hidden(4544).heads(71).vocab(65_024).tied(),
+    family("mpt", mpt, &[gpt::TOKENS, layers("blocks.*", MPT_LAYER), norm("norm_f")])
+        .under("transformer", "transformer").layers(24).hidden(2048).heads(16).vocab(50_368).tied(),
+];
+
+const PARALLEL_ATTN: &str = "parallel_attn";
+const HAS_NORMS_SIDE_BY_SIDE: Test = |at| at.is(PARALLEL_ATTN) && at.model.norms_per_layer == 2;
+
+const WORDS: Module = EMBEDDING.named("word_embeddings");
+const BLOCKS: Module = group(
+    "",
+    &[gpt::NEOX_ATTENTION.named("self_attention"), gpt::NEOX_MLP],
+);
+const BLOOM_LAYER: &[Module] = &[NORMS, BLOCKS];
+
+#[rustfmt::skip]
+const FALCON_LAYER: &[Module] = &[
+    INPUT_NORM.when(|at| !HAS_NORMS_SIDE_BY_SIDE(at)),
+    MLP_NORM.when(|at| !at.is(PARALLEL_ATTN)),
+    group("", &[norm("ln_attn"), norm("ln_mlp")]).when(HAS_NORMS_SIDE_BY_SIDE),
+    BLOCKS,
+];
+
+#[rustfmt::skip]
+const MPT_LAYER: &[Module] = &[
+    norm("norm_1"), norm("norm_2"),
+    group("attn", &[attention::fused("Wqkv"), OUTPUT.named("out_proj")]),
+    mlp::dense("ffn", &[UP, DOWN]),
+];
+
+fn bloom(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = read::ungated(config, true)?;
+    model.outer_norms = 2;
+    model.alibi = true;
+    Ok(model)
+}
+
+fn falcon(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = read::ungated(config, config.flag("bias", false)?)?;
+    model.alibi = config.flag("alibi", false)?;
+    let new_decoder = config.flag("new_decoder_architecture", false)?;
+    if new_decoder {
+        model.kv_heads = config.count("num_kv_heads", model.heads)?;
+    } else if config.flag("multi_query", true)? {
+        model.kv_heads = 1;
+    }
+    let parallel_norms =
+        config.count("num_ln_in_parallel_attn", if new_decoder { 2 } else { 1 })?;
+    let is_parallel = config.flag(PARALLEL_ATTN, true)?;
+    config.state(PARALLEL_ATTN, [is_parallel])?;
+    if is_parallel && parallel_norms != 2 {
+        model.norms_per_layer = 1;
+    }
+    Ok(model)
+}
+
+fn mpt(config: &mut Reader) -> Result<Architecture, Error> {
+    let bias = !config.flag("no_bias", true)?;
+    let mut model = read::ungated(config, bias)?;
+    model.biases.norm = bias;
+    model.layer_norm = true;
+    model.alibi = true;
+    if let Some(ratio) = config.fields.number("expansion_ratio")? {
+        model.mlp_width = (f64::from(model.hidden) * ratio) as u32;
+    }
+    Ok(model)
+}

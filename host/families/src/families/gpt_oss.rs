@@ -1,0 +1,41 @@
+//! gpt-oss.
+
+use super::prelude::*;
+
+#[rustfmt::skip]
+pub static FAMILIES: &[Family] = &[
+    family("gpt_oss", gpt_oss, &decoder(&[NORMS, ATTENTION, column("self_attn.sinks", &[HEADS]).bare(), MIXTURE]))
+        .layers(36).hidden(2880).heads(64).vocab(201_088).mlp(2880).kv_heads(8).head_dim(64),
+];
+
+#[rustfmt::skip]
+const MIXTURE: Module = mlp::sparse("mlp", &[
+    ROUTER.named("router").bias(ALWAYS),
+    // The gate's and the up projection's outputs alternate, so they are one part.
+    mlp::TRANSPOSED_GATE_UP.parts(1),
+    column("experts.gate_up_proj_bias", &[EXPERTS, |at| 2 * EXPERT(at)]).dim(1).stacked(),
+    mlp::TRANSPOSED_DOWN,
+    copied("experts.down_proj_bias", &[EXPERTS, HIDDEN]).stacked(),
+    // The published MXFP4 form is `[experts, out, groups of inputs]`.
+    group("experts", &[
+        column("gate_up_proj_blocks", &[]).dim(1).stacked(), column("gate_up_proj_scales", &[]).dim(1).stacked(),
+        row("down_proj_blocks", &[]).dim(2).stacked(), row("down_proj_scales", &[]).dim(2).stacked(),
+    ]).used_when(NEVER),
+]);
+
+fn gpt_oss(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = config.sizes()?;
+    model.biases.qkv = config.flag("attention_bias", true)?;
+    model.biases.attention_output = model.biases.qkv;
+    model.biases.mlp = true;
+    model.attention_sinks = true;
+    model.window = config.window(Some(128), model.layers.div_ceil(2))?;
+    routed::everywhere(
+        config,
+        model,
+        Usual {
+            experts: 128,
+            top_k: 4,
+        },
+    )
+}

@@ -1,0 +1,141 @@
+//! Qwen 2 and 3, with their mixtures of experts and their vision models.
+
+use std::collections::BTreeSet;
+
+use shardwright_cost_model::{Experts, Window};
+
+use super::llama;
+use super::prelude::*;
+
+const QWEN2: Family = family("qwen2", qwen2, llama::MODULES)
+    .vocab(151_936)
+    .mlp(22_016);
+const QWEN2_VL: Family = QWEN2
+    .relative("qwen2_vl_text")
+    .layers(80)
+    .hidden(8192)
+    .heads(64)
+    .vocab(152_064)
+    .mlp(29_568)
+    .kv_heads(8);
+const QWEN3: Family = QWEN2.relative("qwen3").read_by(qwen3).head_dim(128);
+
+#[rustfmt::skip]
+pub static FAMILIES: &[Family] = &[
+    QWEN2.in_megatron("Qwen2", "llama2", Routing::Dense),
+    QWEN2_VL,
+    QWEN2_VL.relative("qwen2_5_vl_text"),
+    QWEN3.in_megatron("Qwen3", "qwen3", Routing::Dense),
+    QWEN3.relative("qwen3_vl_text"),
+    family("qwen2_moe", qwen2_moe, &decoder(&[NORMS, ATTENTION, DENSE_MLP, GATED_MIXTURE]))
+        .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632)
+        .in_megatron("Qwen2Moe", "qwen2-moe", Routing::SoftmaxOfAll),
+    family("qwen3_moe", qwen3_moe, &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::MIXTURE]))
+        .layers(24).hidden(2048).vocab(151_936).mlp(6144).kv_heads(4)
+        .in_megatron("Qwen3Moe", "qwen3-moe", Routing::SoftmaxOfAll),
+    family("qwen3_vl_moe_text", qwen3_vl_moe, &decoder(&[NORMS, ATTENTION, DENSE_MLP, VL_MIXTURE]))
+        .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(16).tied(),
+];
+
+const VL: Wrapper = Wrapper {
+    body: renamed("model", "model.language_model"),
+    towers: &[renamed("visual", "model.visual")],
+    ..wrapper("qwen2_vl", "qwen2_vl_text", Tying::Either)
+};
+
+#[rustfmt::skip]
+pub static WRAPPERS: &[Wrapper] = &[
+    VL,
+    Wrapper { name: "qwen2_5_vl", language_model: "qwen2_5_vl_text", ..VL },
+    wrapper("qwen3_vl", "qwen3_vl_text", Tying::Outer(false)),
+    wrapper("qwen3_vl_moe", "qwen3_vl_moe_text", Tying::Outer(false)),
+];
+
+/// One shared expert, behind a gate.
+#[rustfmt::skip]
+pub const GATED_MIXTURE: Module = mlp::sparse("mlp", &[
+    ROUTER, ROUTED, mlp::shared("shared_expert", GATED),
+    copied("shared_expert_gate.weight", &[ONE, HIDDEN]).bare().megatron("shared_experts.gate_weight"),
+]);
+
+/// These were published as `[experts, in, out]`, and transformers loads either form.
+#[rustfmt::skip]
+const VL_MIXTURE: Module = mlp::sparse("mlp", &[
+    ROUTER, mlp::STACKED_GATE_UP.may_be_transposed(), mlp::STACKED_DOWN.may_be_transposed(),
+]);
+
+fn window(config: &Reader, layers: u32) -> Result<Option<Window>, Error> {
+    if !config.flag("use_sliding_window", false)? {
+        return Ok(None);
+    }
+    config.window(
+        Some(4096),
+        layers.saturating_sub(config.count("max_window_layers", 28)?),
+    )
+}
+
+fn qwen2(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = config.sizes()?;
+    model.biases.qkv = config.flag("qkv_bias", true)?;
+    model.window = window(config, model.layers)?;
+    Ok(model)
+}
+
+pub fn qwen3(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = read::with_qk_norm(config, QkNorm::Shared)?;
+    model.window = window(config, model.layers)?;
+    Ok(model)
+}
+
+pub fn place_experts(
+    config: &mut Reader,
+    model: Architecture,
+    experts: Experts,
+) -> Result<Architecture, Error> {
+    let step = config.count("decoder_sparse_step", 1)?;
+    let dense = BTreeSet::from_iter(config.fields.counts("mlp_only_layers")?.unwrap_or_default());
+    routed::place(config, model, experts, |layer| {
+        (layer + 1).is_multiple_of(step) && !dense.contains(&layer)
+    })
+}
+
+fn qwen2_moe(config: &mut Reader) -> Result<Architecture, Error> {
+    let model = qwen2(config)?;
+    let mut experts = routed::narrow(
+        config,
+        Usual {
+            experts: 60,
+            top_k: 4,
+        },
+        1408,
+    )?;
+    experts.shared_width = config.size(&["shared_expert_intermediate_size"], 5632)?;
+    experts.shared_gate = true;
+    place_experts(config, model, experts)
+}
+
+fn qwen3_moe(config: &mut Reader) -> Result<Architecture, Error> {
+    let model = qwen3(config)?;
+    let experts = routed::narrow(
+        config,
+        Usual {
+            experts: 128,
+            top_k: 8,
+        },
+        768,
+    )?;
+    place_experts(config, model, experts)
+}
+
+fn qwen3_vl_moe(config: &mut Reader) -> Result<Architecture, Error> {
+    let model = qwen3(config)?;
+    let experts = routed::narrow(
+        config,
+        Usual {
+            experts: 60,
+            top_k: 4,
+        },
+        1408,
+    )?;
+    place_experts(config, model, experts)
+}

@@ -1,0 +1,107 @@
+//! Qwen3-Next and Qwen3.5, most of whose layers use the gated delta rule.
+
+use shardwright_cost_model::Recurrence;
+
+use super::prelude::*;
+use super::qwen;
+use crate::blocks::read::LinearHeads;
+
+#[rustfmt::skip]
+pub static FAMILIES: &[Family] = &[
+    family("qwen3_next", qwen3_next, &decoder(&[NORMS, MIXERS, GROUPED_INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
+        .layers(48).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(2).head_dim(256),
+    family("qwen3_5_text", qwen3_5, &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP]))
+        .heads(16).vocab(248_320).mlp(12_288).kv_heads(4).head_dim(256),
+    family("qwen3_5_moe_text", qwen3_5_moe, &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
+        .layers(40).hidden(2048).heads(16).vocab(248_320).kv_heads(2).head_dim(256),
+];
+
+#[rustfmt::skip]
+pub static WRAPPERS: &[Wrapper] = &[
+    wrapper("qwen3_5", "qwen3_5_text", Tying::Outer(false)),
+    wrapper("qwen3_5_moe", "qwen3_5_moe_text", Tying::Outer(false)),
+];
+
+const BY_KEY: &[Heads] = &[Heads::LinearKey];
+const BY_VALUE: &[Heads] = &[Heads::LinearValue];
+const BY_EACH: &[Heads] = &[Heads::LinearKey, Heads::LinearKey, Heads::LinearValue];
+
+#[rustfmt::skip]
+const MIXERS: Module = group("", &[
+    ATTENTION.when(SOFTMAX),
+    group("linear_attn", &[
+        column("conv1d", &[LINEAR_QKV, ONE, CONVOLUTION]).dim(0).heads(BY_EACH),
+        column("A_log", &[LINEAR_HEADS]).bare().heads(BY_VALUE),
+        column("dt_bias", &[LINEAR_HEADS]).bare().heads(BY_VALUE),
+        copied("norm", &[LINEAR_HEAD]),
+        row("out_proj", &[HIDDEN, LINEAR_VALUES]).heads(BY_VALUE),
+    ]).when(LINEAR),
+]);
+
+/// Qwen3-Next fuses its projections, and groups their rows by key head.
+#[rustfmt::skip]
+const GROUPED_INPUTS: Module = group("linear_attn", &[
+    column("in_proj_qkvz", &[|at| LINEAR_QKV(at) + LINEAR_VALUES(at), HIDDEN]).heads(BY_KEY),
+    column("in_proj_ba", &[|at| 2 * LINEAR_HEADS(at), HIDDEN]).heads(BY_KEY),
+]).when(LINEAR);
+
+#[rustfmt::skip]
+const INPUTS: Module = group("linear_attn", &[
+    column("in_proj_qkv", &[LINEAR_QKV, HIDDEN]).heads(BY_EACH),
+    column("in_proj_z", &[LINEAR_VALUES, HIDDEN]).heads(BY_VALUE),
+    column("in_proj_a", &[LINEAR_HEADS, HIDDEN]).heads(BY_VALUE),
+    column("in_proj_b", &[LINEAR_HEADS, HIDDEN]).heads(BY_VALUE),
+]).when(LINEAR);
+
+fn qwen3_5(config: &mut Reader) -> Result<Architecture, Error> {
+    let mut model = qwen::qwen3(config)?;
+    let period = config.count("full_attention_interval", 4)?;
+    let is_linear = read::linear_layers(config, |layer| !(layer + 1).is_multiple_of(period))?;
+    let keys = LinearHeads {
+        count: config.size(&["linear_num_key_heads"], 16)?,
+        width: config.size(&["linear_key_head_dim"], 128)?,
+    };
+    let values = LinearHeads {
+        count: config.size(&["linear_num_value_heads"], 32)?,
+        width: config.size(&["linear_value_head_dim"], 128)?,
+    };
+    let convolution = config.count("linear_conv_kernel_dim", 4)?;
+    model.gated_attention = true;
+    model.linear_attention = read::linear_attention(
+        config,
+        Recurrence::GatedDelta,
+        &is_linear,
+        keys,
+        values,
+        convolution,
+    )?;
+    Ok(model)
+}
+
+fn mixture(config: &mut Reader, usual: Usual) -> Result<Architecture, Error> {
+    let model = qwen3_5(config)?;
+    let mut experts = routed::narrow(config, usual, 512)?;
+    experts.shared_width = config.size(&["shared_expert_intermediate_size"], 512)?;
+    experts.shared_gate = true;
+    qwen::place_experts(config, model, experts)
+}
+
+fn qwen3_next(config: &mut Reader) -> Result<Architecture, Error> {
+    mixture(
+        config,
+        Usual {
+            experts: 512,
+            top_k: 10,
+        },
+    )
+}
+
+fn qwen3_5_moe(config: &mut Reader) -> Result<Architecture, Error> {
+    mixture(
+        config,
+        Usual {
+            experts: 256,
+            top_k: 8,
+        },
+    )
+}

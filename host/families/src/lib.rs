@@ -1,0 +1,26 @@
+#![doc = include_str!("../README.md")]
+
+mod any_config;
+mod blocks;
+mod config;
+mod cut;
+mod families;
+mod family;
+mod listing;
+mod lookup;
+mod module;
+mod name_map;
+mod naming;
+mod reader;
+mod rules;
+mod sizes;
+
+pub use any_config::AnyConfig;
+pub use config::{CONFIG_NAME, ModelConfig};
+pub use cut::{Cut, CutKind, Heads, Stage};
+pub use family::{MegatronModel, Routing};
+pub use listing::{MAX_TENSORS, Shapes};
+pub use name_map::{Join, Link, NameMap, Parts, Whole};
+pub use naming::embedding_names;
+pub use rules::{SplitRule, is_in_prediction_module, is_tower, split_rules};
+pub use shardwright_input::Error;

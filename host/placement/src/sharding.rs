@@ -1,0 +1,156 @@
+//! How a model's weights lie over a job's ranks.
+
+use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
+#[cfg(feature = "config-io")]
+use shardwright_config_io::SavedLayout;
+use shardwright_cost_model::{Layout, Planner, Zero};
+
+use crate::error::{Error, Result};
+
+/// vLLM's multiple, which tensor parallelism pads a vocabulary to unless told otherwise.
+pub const USUAL_VOCAB_MULTIPLE: u64 = 64;
+
+/// The part of a parallel layout that decides where weights lie.
+///
+/// Make one from a plan with [`Sharding::planned`], from a file with `Sharding::saved`, or from
+/// meshes with [`Sharding::new`], and then set the fields that differ.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Sharding {
+    /// The ranks, in any order of axes.
+    pub meshes: Meshes,
+    /// Model chunks on each pipeline stage.
+    pub vpp: u32,
+    /// The layers in each of the `pp × vpp` chunks, in the model's order. `None` deals them evenly.
+    pub stage_layers: Option<Vec<u32>>,
+    /// Whether every second round of chunks runs back through the stages, as in DualPipeV. With two
+    /// rounds, the output layer is then on the first stage.
+    pub folded: bool,
+    /// Whether each shard group cuts the first dimension of its weights, by PyTorch's rule.
+    /// Otherwise every data-parallel replica holds a copy.
+    pub fsdp: bool,
+    /// The vocabulary is padded to a multiple of both this and `tp`. It is 64 under tensor
+    /// parallelism, and otherwise 1.
+    pub vocab_multiple: u64,
+    /// The file that says which model this is for.
+    #[cfg(feature = "config-io")]
+    pub(crate) saved: Option<Box<SavedLayout>>,
+}
+
+impl Sharding {
+    /// Whole copies on every data-parallel replica, and layers dealt evenly.
+    pub fn new(meshes: Meshes) -> Self {
+        Self {
+            meshes,
+            vpp: 1,
+            stage_layers: None,
+            folded: false,
+            fsdp: false,
+            vocab_multiple: match meshes.degrees().tp {
+                1 => 1,
+                _ => USUAL_VOCAB_MULTIPLE,
+            },
+            #[cfg(feature = "config-io")]
+            saved: None,
+        }
+    }
+
+    /// Where a planner's estimate of `layout` puts the weights. Only ZeRO-3 shards them.
+    ///
+    /// # Errors
+    /// If the planner cannot estimate the layout.
+    pub fn planned(planner: &Planner, layout: &Layout) -> Result<Self> {
+        let estimate = planner.estimate(layout).map_err(Error::options)?;
+        let stages = planner.stages(layout).map_err(Error::options)?;
+        let meshes = estimate.meshes().map_err(Error::options)?;
+        Ok(Self::of_layout(meshes, layout, stages.sizes().collect()))
+    }
+
+    /// That of a saved layout. Placing another model with it is an error.
+    #[cfg(feature = "config-io")]
+    pub fn saved(saved: &SavedLayout) -> Self {
+        Self {
+            saved: Some(Box::new(saved.clone())),
+            ..Self::of_layout(*saved.meshes(), saved.layout(), saved.stage_layers().into())
+        }
+    }
+
+    fn of_layout(meshes: Meshes, layout: &Layout, stage_layers: Vec<u32>) -> Self {
+        Self {
+            vpp: layout.vpp,
+            stage_layers: Some(stage_layers),
+            folded: layout.is_folded(),
+            fsdp: layout.zero == Zero::Weights,
+            ..Self::new(meshes)
+        }
+    }
+
+    /// The same shards on the fewest ranks, in Megatron's order, without the data-parallel replicas
+    /// that only hold copies.
+    ///
+    /// # Errors
+    /// Never for meshes that exist: the result has no more ranks than they do.
+    pub fn without_replicas(self) -> Result<Self> {
+        let [dense, experts] = self.shards();
+        let meshes = smallest_meshes(self.meshes.degrees(), dense, experts)
+            .ok_or_else(|| Error::options("the ranks of one replica cannot be counted"))?;
+        Ok(Self { meshes, ..self })
+    }
+
+    /// Into how many pieces FSDP cuts a dense tensor, and an expert's.
+    pub(crate) fn shards(&self) -> [u32; 2] {
+        if self.fsdp {
+            [self.meshes.shard_group(), self.meshes.expert_shard_group()]
+        } else {
+            [1, 1]
+        }
+    }
+
+    /// Tensor parallelism inside a routed expert.
+    pub fn etp(&self) -> u32 {
+        let degrees = self.meshes.degrees();
+        degrees.etp.unwrap_or(degrees.tp)
+    }
+
+    /// Whether placing tensors needs their names and the model's config. Joining and FSDP do not.
+    pub fn needs_model(&self) -> bool {
+        self.needs_split_rules()
+            || self.separates_experts()
+            || self.meshes.degrees().pp > 1
+            || self.stage_layers.is_some()
+    }
+
+    /// Whether tensors must be matched to split rules.
+    pub(crate) fn needs_split_rules(&self) -> bool {
+        self.meshes.degrees().tp > 1 || self.etp() > 1 || self.vocab_multiple != 1
+    }
+
+    /// Whether experts lie differently from the dense layers, and so must be told apart from them.
+    pub(crate) fn separates_experts(&self) -> bool {
+        let (degrees, [dense, experts]) = (self.meshes.degrees(), self.shards());
+        degrees.ep > 1 || self.etp() != degrees.tp || dense != experts
+    }
+}
+
+/// The fewest ranks that hold a whole number of copies of both the dense layers and the experts, when
+/// FSDP cuts those into `dense` and `experts` pieces.
+/// `None` if a degree is 0, or they are too many to count.
+pub fn smallest_meshes(degrees: Parallelism, dense: u32, experts: u32) -> Option<Meshes> {
+    let dense_copy = degrees.tp.checked_mul(dense).filter(|&ranks| ranks > 0)?;
+    let etp = degrees.etp.unwrap_or(degrees.tp);
+    let expert_copy = etp.checked_mul(degrees.ep)?.checked_mul(experts)?;
+    let common = shardwright_topology::factor::gcd(dense_copy, expert_copy);
+    let stage = (dense_copy / common).checked_mul(expert_copy)?;
+    let degrees = Parallelism { cp: 1, ..degrees };
+    Meshes::new(
+        stage.checked_mul(degrees.pp)?,
+        degrees,
+        AxisOrder::default(),
+    )
+    .and_then(|meshes| {
+        meshes
+            .with_shard_group(dense)?
+            .with_expert_shard_group(experts)
+    })
+    .ok()
+}

@@ -1,0 +1,110 @@
+//! A checkpoint's `config.json`.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value as Json;
+use shardwright_families::{AnyConfig, CONFIG_NAME, ModelConfig, is_tower};
+use shardwright_input::{self as input, CONFIG_LIMIT};
+
+use crate::error::{At, Error, Result, shown};
+use crate::formats::torch_tensor::TorchType;
+use crate::{Checkpoint, Dtype};
+
+/// The config that was given, or else the one in `folder`.
+pub(crate) fn find(folder: &Path, given: Option<&Path>) -> Result<Option<PathBuf>> {
+    let Some(path) = given.map(ModelConfig::file) else {
+        return Ok(Some(folder.join(CONFIG_NAME)).filter(|path| path.is_file()));
+    };
+    path.metadata().at(&path).map(|_| Some(path))
+}
+
+pub(crate) fn text_of(json: &Json) -> String {
+    format!("{json:#}\n")
+}
+
+impl Checkpoint {
+    /// Its config, with the name by which messages call it.
+    fn config_json(&self) -> Result<Option<(Json, String)>> {
+        Ok(match (&self.config_text, &self.config) {
+            (Some(text), _) => Some((input::parse_json(text, CONFIG_NAME)?, CONFIG_NAME.into())),
+            (None, Some(path)) => Some((input::read_json(path, CONFIG_LIMIT)?, shown(path))),
+            (None, None) => None,
+        })
+    }
+
+    pub(crate) fn read_config(&self) -> Result<Option<AnyConfig>> {
+        let read = self
+            .config_json()?
+            .map(|(json, place)| AnyConfig::new(json, &place));
+        Ok(read.transpose()?)
+    }
+
+    /// transformers loads a model in the type that its config names.
+    pub(crate) fn set_config_dtype(&mut self, dtype: Dtype) -> Result<()> {
+        let (Some((Json::Object(mut json), _)), Some(kind)) =
+            (self.config_json()?, TorchType::of(dtype, false))
+        else {
+            return Ok(());
+        };
+        // transformers 4 calls it torch_dtype.
+        let keys = Vec::from_iter(
+            ["dtype", "torch_dtype"]
+                .into_iter()
+                .filter(|key| json.contains_key(*key)),
+        );
+        for key in if keys.is_empty() { vec!["dtype"] } else { keys } {
+            json.insert(key.into(), kind.name.into());
+        }
+        self.config_text = Some(text_of(&Json::Object(json)));
+        Ok(())
+    }
+
+    /// Refuses shapes that were inferred from shards and are smaller than the config says.
+    pub(crate) fn check_inferred_shapes(&self) -> Result<()> {
+        // Joining needs no config, so one that cannot be read only means that there is no check.
+        let Some(config) = self
+            .read_config()
+            .ok()
+            .flatten()
+            .and_then(|config| config.known)
+        else {
+            return Ok(());
+        };
+        let mut listed = config.saved_tensors()?;
+        listed.extend(config.live_tensors()?);
+        // The language model of a multimodal one may have been trained alone.
+        let alone = listed.iter().filter_map(|(name, shape)| {
+            Some((name.strip_prefix("language_model.")?.into(), shape.clone()))
+        });
+        listed.extend(Vec::from_iter(alone));
+        for tensor in self.tensors().filter(|tensor| !is_tower(tensor.name())) {
+            let (name, found) = (tensor.name(), tensor.shape());
+            // A state dict may have the model under keys of its own.
+            let mut endings =
+                std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1));
+            let Some(expected) = endings.find_map(|ending| listed.get(ending)) else {
+                continue;
+            };
+            // A quantised weight may pack several inputs into one element.
+            let is_quantised = self.tensor(&format!("{name}_scale")).is_some();
+            let compared = if is_quantised {
+                found.len().min(1)
+            } else {
+                found.len()
+            };
+            if found.len() == expected.len()
+                && found[..compared] != expected[..compared]
+                && found
+                    .iter()
+                    .zip(expected)
+                    .all(|(found, expected)| found <= expected)
+            {
+                let problem = format!(
+                    "the shards of tensor {name:?} make up {found:?}, and the config says {expected:?}"
+                );
+                return Err(Error::incomplete(self.path(), problem));
+            }
+        }
+        Ok(())
+    }
+}
