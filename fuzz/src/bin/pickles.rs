@@ -28,7 +28,7 @@ fn check(bytes: &[u8]) -> Option<()> {
     ));
     shown(plan.filter(|plan| plan.bytes() < 1 << 20)?.write(|_| {}))?;
     let written = shown(Checkpoint::open(&target))?;
-    let found = shown(source.compare(&written, &DiffOptions::default(), |_| {}))?;
+    let found = shown(source.diff_with(&written, &DiffOptions::default(), |_| {}))?;
     assert_eq!(found.differences, []);
     Some(())
 }

@@ -26,7 +26,7 @@ const SAMPLES: [&str; 12] = [
 const TRAINERS: [Trainer; 4] = [
     Trainer::Megatron,
     Trainer::MegatronLegacy,
-    Trainer::Mindspeed,
+    Trainer::MindSpeed,
     Trainer::Dcp,
 ];
 

@@ -193,6 +193,11 @@ impl ModelConfig {
             .chain([&body])
             .filter(|start| !start.saved.is_empty());
         all.extend(starts.map(|start| renaming(start.live.into(), start.saved.into())));
+        all.extend(
+            towers
+                .iter()
+                .map(|tower| renaming(tower.saved.into(), tower.saved.into())),
+        );
         for other in [body.saved].into_iter().chain(other_bodies) {
             all.extend(links(&leaves, live_under(other), join));
             for placed in &leaves {

@@ -11,6 +11,9 @@ pub(crate) type Facts = BTreeMap<&'static str, Vec<u32>>;
 /// How many prediction layers are numbered after the last layer.
 pub(crate) const PREDICTION_LAYERS: &str = "num_nextn_predict_layers";
 
+/// Whether the MLPs have biases though the routed experts do not, which an `Architecture` cannot say.
+pub(crate) const HAS_UNROUTED_BIAS: &str = "has biases in its MLPs";
+
 /// Facts that several families state for each layer.
 pub(crate) const HAS_EXPERTS: &str = "has experts";
 pub(crate) const IS_LINEAR: &str = "has linear attention";
@@ -90,4 +93,4 @@ pub(crate) const LINEAR: Test = |at| at.is(IS_LINEAR);
 pub(crate) const SOFTMAX: Test = |at| !at.is(IS_LINEAR);
 pub(crate) const QKV_BIAS: Test = |at| at.model.biases.qkv;
 pub(crate) const OUTPUT_BIAS: Test = |at| at.model.biases.attention_output;
-pub(crate) const MLP_BIAS: Test = |at| at.model.biases.mlp;
+pub(crate) const MLP_BIAS: Test = |at| at.model.biases.mlp || at.is(HAS_UNROUTED_BIAS);

@@ -7,7 +7,7 @@ use shardwright_families::{AnyConfig, CONFIG_NAME, ModelConfig, is_tower};
 use shardwright_input::{self as input, CONFIG_LIMIT};
 
 use crate::error::{At, Error, Result, shown};
-use crate::formats::torch_tensor::TorchType;
+use crate::torch::type_name;
 use crate::{Checkpoint, Dtype};
 
 /// The config that was given, or else the one in `folder`.
@@ -42,7 +42,7 @@ impl Checkpoint {
     /// transformers loads a model in the type that its config names.
     pub(crate) fn set_config_dtype(&mut self, dtype: Dtype) -> Result<()> {
         let (Some((Json::Object(mut json), _)), Some(kind)) =
-            (self.config_json()?, TorchType::of(dtype, false))
+            (self.config_json()?, type_name(dtype))
         else {
             return Ok(());
         };
@@ -53,7 +53,7 @@ impl Checkpoint {
                 .filter(|key| json.contains_key(*key)),
         );
         for key in if keys.is_empty() { vec!["dtype"] } else { keys } {
-            json.insert(key.into(), kind.name.into());
+            json.insert(key.into(), kind.into());
         }
         self.config_text = Some(text_of(&Json::Object(json)));
         Ok(())

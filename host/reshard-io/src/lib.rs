@@ -2,36 +2,31 @@
 #![forbid(unsafe_code)]
 
 mod checkpoint;
-mod chunks;
 mod config;
 mod conventions;
 mod diff;
-mod files;
+mod format;
 mod formats;
 mod megatron;
-mod parallel;
-mod pickle;
+mod optimizer;
 mod reshard;
-mod safetensors;
-mod save;
-mod view;
 
-pub use checkpoint::{Checkpoint, Format};
+pub use checkpoint::Checkpoint;
 pub use conventions::Selection;
-pub use diff::{
+pub use format::Format;
+pub use formats::OpenOptions;
+pub use reshard::{Export, ExportOptions, OptimizerForm, Reshard, ReshardOptions, Trainer};
+pub use shardwright_placement::{
+    ExpertStorage, PlacedTensor, Placements, Rules, Sharding, math, model_tensors,
+};
+use shardwright_tensor::error;
+pub use shardwright_tensor_files::diff::{
     Comparison, DiffOptions, Difference, EntryDifference, Gap, Tolerance, ValueDifference,
 };
-pub use formats::OpenOptions;
-pub use reshard::{
-    Contribution, Export, ExportOptions, OptimizerForm, OutputFile, Processes, Reshard,
-    ReshardOptions, Trainer,
+pub use shardwright_tensor_files::publish::{Contribution, OutputFile, Processes};
+use shardwright_tensor_files::{
+    Catalog, dcp, files, parallel, pickle, publish, safetensors, state_dict, torch, view,
 };
-pub use safetensors::{TensorFile, TensorFileWriter};
-pub use save::RankShards;
-pub use shardwright_placement::{
-    ExpertStorage, PlacedTensor, Placements, Rules, Sharding, model_tensors,
+pub use shardwright_tensor_files::{
+    Dtype, Error, RankShards, StateDict, TensorFile, TensorFileWriter, TensorInfo,
 };
-/// The layouts and shards that this crate's calls take.
-pub use shardwright_reshard_math as math;
-use shardwright_tensor::error;
-pub use shardwright_tensor::{Dtype, Error, TensorInfo};

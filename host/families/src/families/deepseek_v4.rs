@@ -80,7 +80,7 @@ fn v4(config: &mut Reader) -> Result<Architecture, Error> {
         config.layers()?,
         &["moe_intermediate_size", "intermediate_size"],
     )?;
-    model.biases.mlp = config.flag("mlp_bias", false)?;
+    config.state(HAS_UNROUTED_BIAS, [config.flag("mlp_bias", false)?])?;
     config.keep(Q_LORA_RANK, 1024)?;
     config.keep(O_LORA_RANK, 1024)?;
     config.keep(O_GROUPS, 8)?;

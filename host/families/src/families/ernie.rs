@@ -28,7 +28,9 @@ fn ernie(config: &mut Reader) -> Result<Architecture, Error> {
 }
 
 fn ernie_moe(config: &mut Reader) -> Result<Architecture, Error> {
-    let model = ernie(config)?;
+    let mut model = ernie(config)?;
+    model.biases.logits = model.biases.mlp;
+    config.state(HAS_UNROUTED_BIAS, [std::mem::take(&mut model.biases.mlp)])?;
     let mut experts = routed::narrow(
         config,
         Usual {

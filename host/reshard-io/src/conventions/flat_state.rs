@@ -6,10 +6,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crate::checkpoint::state::Optimizer;
 use crate::megatron::flat::{self, Parameter};
 use crate::megatron::names::{self, EMBEDDING, HEAD, MODULES};
 use crate::megatron::{Args, Dialect, Grid, Holder, Position};
+use crate::optimizer::Optimizer;
 use crate::view::{View, Views};
 
 /// Where experts lie apart, Megatron chains a second optimizer for them.

@@ -34,18 +34,22 @@ pub(super) fn saved(views: Views, config: &AnyConfig, faults: &mut Vec<String>) 
     };
     let saved = mapping(known).to_saved(views, faults);
     // What a quantiser keeps for a stack of experts would stay behind when they are parted.
-    let is_stranded = |name: &&String| {
-        name.rsplit_once(".experts.").is_some_and(|(layer, rest)| {
-            !rest.starts_with(|first: char| first.is_ascii_digit())
-                && has_module(&saved, &format!("{layer}.experts.0."))
-        })
+    let own = saved
+        .keys()
+        .filter(|name| name.contains(".experts.") && !known.is_beside_the_decoder(name));
+    let is_numbered = |name: &&String| {
+        name.rsplit(".experts.")
+            .next()
+            .is_some_and(|rest| rest.starts_with(char::is_numeric))
     };
-    faults.extend(
-        saved
-            .keys()
-            .filter(is_stranded)
-            .map(|name| format!("{name:?} cannot be parted by expert")),
-    );
+    let (parted, stranded): (Vec<_>, Vec<_>) = own.partition(is_numbered);
+    if !parted.is_empty() {
+        faults.extend(
+            stranded
+                .iter()
+                .map(|name| format!("{name:?} cannot be parted by expert")),
+        );
+    }
     saved
 }
 

@@ -8,10 +8,10 @@ use shardwright_reshard_math::Shape;
 
 use super::arguments::{is_on, number};
 use crate::error::{Error, Result};
-use crate::formats::torch_tensor::TorchType;
 use crate::megatron::Args;
 use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS};
 use crate::pickle::Value;
+use crate::torch::type_name;
 use crate::view::{View, Views};
 
 fn to_json(value: &Value) -> Option<Json> {
@@ -233,7 +233,7 @@ impl Trained<'_> {
             .or(stated_width.map(u64::from));
         let is_latent = self.kv_rank().is_some();
         json!({
-            "dtype": TorchType::of(embedding.dtype, false).map(|kind| kind.name),
+            "dtype": type_name(embedding.dtype),
             "num_hidden_layers": names::count_layers(self.whole),
             "hidden_size": embedding.shape[1],
             "intermediate_size": dense_width.filter(|_| family != "mixtral").or(self.expert_width()),

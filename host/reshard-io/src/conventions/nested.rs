@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use shardwright_families::{embedding_names, is_tower};
 
 use super::{Names, torchtitan};
-use crate::checkpoint::state::{Optimizer, STEP};
 use crate::error::{Error, Result};
+use crate::optimizer::{Optimizer, STEP};
 use crate::pickle::Value;
 use crate::view::Views;
 use crate::{Checkpoint, megatron};
@@ -91,10 +91,10 @@ pub(super) fn take_model(source: &Checkpoint, views: &mut Views) -> Result<(Name
         ));
     }
     // Without its embedding, a model may still be told by the whole checkpoint, or by its layers.
-    let by_layers = if views
-        .keys()
-        .any(|name| name.starts_with(megatron::names::LAYERS))
-    {
+    // OPT's published files start as Megatron's do.
+    let is_megatrons = |name: &String| name.starts_with(megatron::names::LAYERS);
+    let is_opts = |name: &String| name.contains(".self_attn.");
+    let by_layers = if views.keys().any(is_megatrons) && !views.keys().any(is_opts) {
         Names::Megatron
     } else {
         Names::HuggingFace

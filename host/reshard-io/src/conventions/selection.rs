@@ -4,8 +4,8 @@ use glob::Pattern;
 use shardwright_families::AnyConfig;
 
 use super::nested;
-use crate::checkpoint::can_round;
 use crate::error::{Error, Result};
+use crate::state_dict::can_round;
 use crate::view::Views;
 use crate::{Checkpoint, Dtype, megatron};
 
@@ -94,7 +94,7 @@ impl Filter {
             )));
         }
         let is_idle = |pattern: &&Pattern| {
-            let hidden = source.state.optimizer.as_ref().map(|_| "optimizer.state.");
+            let hidden = source.optimizer.as_ref().map(|_| "optimizer.state.");
             !source
                 .tensors()
                 .map(|tensor| tensor.name())
@@ -160,17 +160,15 @@ impl Checkpoint {
         // Rounding needs no config, so one that cannot be read only names no tensor that must keep its type.
         let config = filter.dtype.and_then(|_| self.read_config().ok()?);
         filter.apply(self, config.as_ref(), &mut views, &mut notes)?;
-        let mut selected = self.derived(views)?;
+        let mut selected = self.with_views(views)?;
         selected.notes.append(&mut notes);
-        selected.state = self.state.clone();
+        selected.dict.state = self.state.clone();
         selected
+            .dict
             .state
             .entries
             .retain(|name, _| filter.keeps(name) || name == megatron::COMMON_ENTRY);
-        selected
-            .state
-            .optimizer
-            .take_if(|_| !filter.keeps_optimizer());
+        selected.optimizer = self.optimizer.clone().filter(|_| filter.keeps_optimizer());
         if let Some(dtype) = filter.dtype {
             selected.set_config_dtype(dtype)?;
         }

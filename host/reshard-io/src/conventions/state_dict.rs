@@ -1,10 +1,11 @@
 //! A checkpoint as the nested dict that PyTorch's `get_state_dict` gives a live job.
 
 use super::{Filter, Names, Selection, Training, hugging_face, nested};
-use crate::checkpoint::state::{Entry, Optimizer, STEP, TrainerState};
 use crate::error::Result;
 use crate::megatron::optimizer::{is_decayed, is_for_experts};
+use crate::optimizer::{Optimizer, STEP};
 use crate::pickle::Value;
+use crate::state_dict::{Entry, TrainerState};
 use crate::view::{self, View, Views};
 use crate::{Checkpoint, Dtype, Format};
 
@@ -25,12 +26,12 @@ pub(crate) struct Keys<'a> {
 }
 
 #[derive(Default)]
-struct StateDict {
+struct Nested {
     views: Views,
     state: TrainerState,
 }
 
-impl StateDict {
+impl Nested {
     fn name(&mut self, under: &str, keys: &[Value]) -> String {
         let keys = Vec::from_iter(
             under
@@ -100,8 +101,7 @@ impl Checkpoint {
     pub(crate) fn unpacked(&self) -> Result<Self> {
         self.nest(
             self.views(),
-            self.state
-                .optimizer
+            self.optimizer
                 .as_ref()
                 .map(|packed| packed.unpack())
                 .transpose()?,
@@ -113,12 +113,9 @@ impl Checkpoint {
     }
 
     fn nest(&self, weights: Views, optimizer: Option<Optimizer>, keys: Keys<'_>) -> Result<Self> {
-        let mut dict = StateDict {
-            state: TrainerState {
-                optimizer: None,
-                ..self.state.clone()
-            },
-            ..StateDict::default()
+        let mut dict = Nested {
+            state: self.state.clone(),
+            ..Nested::default()
         };
         match keys.model {
             Some(under) => weights
@@ -130,8 +127,8 @@ impl Checkpoint {
             let steps = self.steps(&optimizer)?;
             dict.add_optimizer(keys.optimizer.unwrap_or("optimizer"), optimizer, steps);
         }
-        let mut nested = self.derived(dict.views)?;
-        nested.state = dict.state;
+        let mut nested = self.with_views(dict.views)?;
+        nested.dict.state = dict.state;
         Ok(nested)
     }
 
@@ -163,7 +160,6 @@ impl Checkpoint {
             training.into_live_model(keys)?
         } else {
             let packed = self
-                .state
                 .optimizer
                 .as_ref()
                 .filter(|_| with_optimizer && filter.keeps_optimizer());
@@ -254,7 +250,8 @@ impl Training<'_> {
             .checkpoint(Views::new())?
             .nest(weights, optimizer, keys)?;
         if has_optimizer && progress.is_dict() {
-            live.state
+            live.dict
+                .state
                 .entries
                 .insert(MEGATRON_ENTRY.into(), Entry::Parsed(progress));
         }

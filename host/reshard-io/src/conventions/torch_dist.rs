@@ -2,10 +2,10 @@
 
 use super::flat_state::{self, Flat};
 use crate::Checkpoint;
-use crate::checkpoint::state::Optimizer;
 use crate::megatron::Args;
 use crate::megatron::names::{self, EXPERTS, LAYERS, in_layer, numbered};
 use crate::megatron::optimizer::{chained, state_name};
+use crate::optimizer::Optimizer;
 use crate::pickle::Value;
 use crate::view::{View, Views};
 

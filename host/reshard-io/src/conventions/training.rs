@@ -8,12 +8,12 @@ use super::{
     torchtitan,
 };
 use crate::Checkpoint;
-use crate::checkpoint::Tensor;
-use crate::checkpoint::state::{MASTER, Optimizer, STEP};
 use crate::error::{Error, Result};
 use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS};
 use crate::megatron::{Args, COMMON_ENTRY};
+use crate::optimizer::{MASTER, Optimizer, STEP};
 use crate::pickle::Value;
+use crate::state_dict::Tensor;
 use crate::view::{View, Views};
 
 /// A checkpoint taken apart into its model, its optimizer and Megatron's top dict.
@@ -44,7 +44,7 @@ impl<'a> Training<'a> {
             .at(0)
             .clone();
         let fault = |problem: String| Error::invalid(source.path(), problem);
-        let mut optimizer = match (&source.state.optimizer, names) {
+        let mut optimizer = match (&source.optimizer, names) {
             _ if !with_optimizer || filter.skips("optimizer.state.") => None,
             (Some(packed), _) => Some(packed.unpack()?),
             (None, Names::Megatron) => torch_dist::take_optimizer(
@@ -330,7 +330,7 @@ impl<'a> Training<'a> {
 
     /// A checkpoint of these tensors, with the config and the notes so far.
     pub fn checkpoint(&self, views: Views) -> Result<Checkpoint> {
-        let mut checkpoint = self.source.derived(views)?;
+        let mut checkpoint = self.source.with_views(views)?;
         checkpoint.is_converted = true;
         checkpoint.notes.extend(self.notes.iter().cloned());
         if let Some(made) = self.config.as_ref().filter(|_| self.has_made_config) {

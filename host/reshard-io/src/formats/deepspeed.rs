@@ -6,11 +6,12 @@ use std::sync::Arc;
 
 use shardwright_reshard_math::Shape;
 
-use super::{torch_file, torch_save};
-use crate::checkpoint::state::{Optimizer, PackedOptimizer, STEP};
-use crate::checkpoint::{Catalog, can_round};
 use crate::error::{Error, Result};
+use crate::format::Found;
+use crate::optimizer::{Optimizer, PackedOptimizer, STEP};
 use crate::pickle::Value;
+use crate::state_dict::{Catalog, can_round};
+use crate::torch::{file as torch_file, nested};
 use crate::view::{self, View, Views};
 use crate::{Dtype, Format};
 
@@ -40,7 +41,7 @@ struct Zero {
     is_stage_3: bool,
 }
 
-pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Format> {
+pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Found> {
     let files = Files::list(folder, names)?;
     let model_path = files.first_model()?;
     let model = torch_file::open(&mut catalog.sources, &model_path, Some(0))?;
@@ -62,9 +63,9 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
 
     let mut progress = model.clone();
     NOT_ENTRIES.iter().for_each(|key| progress.remove(key));
-    torch_save::add_entries(catalog, &model_path, &[], &progress)?;
+    nested::add_entries(catalog, &model_path, &[], &progress)?;
     let folder = folder.to_owned();
-    catalog.state.optimizer = Some(PackedOptimizer(Arc::new(move || {
+    let optimizer = Some(PackedOptimizer(Arc::new(move || {
         zero.optimizer().map_err(|problem| {
             Error::invalid(
                 &folder,
@@ -72,7 +73,10 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
             )
         })
     })));
-    Ok(Format::Deepspeed)
+    Ok(Found {
+        format: Format::Deepspeed,
+        optimizer,
+    })
 }
 
 /// The two kinds of file in a checkpoint's folder, by rank.

@@ -8,10 +8,10 @@ use serde_json::Value;
 use shardwright_families::{is_in_prediction_module, is_tower};
 use shardwright_input as input;
 
-use super::shards;
-use crate::checkpoint::Catalog;
+use crate::Catalog;
 use crate::error::{Error, Result};
 use crate::safetensors::header::{Entry, Header};
+use crate::safetensors::shards;
 use crate::{Format, files};
 
 pub(crate) const NAME: &str = "model.safetensors.index.json";
@@ -125,7 +125,7 @@ pub(super) fn read_single(
         let known = header.entries.iter().map(|entry| entry.info.name().into());
         read_side_files(catalog, files::parent(path), known.collect())?;
     }
-    Ok(format)
+    Ok(format.into())
 }
 
 fn open(path: &Path) -> Result<(Header, File)> {
@@ -141,7 +141,7 @@ fn read_side_files(catalog: &mut Catalog, folder: &Path, mut known: HashSet<Stri
     let mut passed_over = Vec::new();
     for name in files::list(folder)? {
         let path = folder.join(&name);
-        if !super::is_tensor_file(&name) || shards::is_named_as_shard(&name) || read.contains(&path)
+        if !files::is_tensor_file(&name) || shards::is_named_as_shard(&name) || read.contains(&path)
         {
             continue;
         }

@@ -8,15 +8,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::megatron_optimizer::{self, RankState};
-use super::{torch_file, torch_save};
+use crate::Catalog;
 use crate::Format;
-use crate::checkpoint::Catalog;
-use crate::checkpoint::state::{Entry, PackedOptimizer};
 use crate::error::{Error, Result};
+use crate::format::Found;
 use crate::megatron::flat::Parameter;
 use crate::megatron::names::{LAYERS, numbered};
 use crate::megatron::{self, Args, Cut, Dialect, Grid, Holder, Position};
+use crate::optimizer::PackedOptimizer;
 use crate::pickle::Value;
+use crate::state_dict::Entry;
+use crate::torch::{file as torch_file, nested};
 
 /// What is kept of one rank's file until the layers of all stages have been counted.
 struct RankFile {
@@ -34,7 +36,7 @@ fn is_chunk(key: &str) -> bool {
         .is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_digit()))
 }
 
-pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Format> {
+pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Found> {
     let folders = Vec::from_iter(names.iter().filter(|name| name.starts_with("mp_rank_")));
     let first = open(catalog, folder, folders[0], megatron::RANK_FILE)?;
     let args = Args::of(&first);
@@ -125,13 +127,13 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         .map(|file| join(catalog, file, &args, &layers))
         .collect::<Result<Vec<_>>>()?;
     let format = if args.is_mindspeed() {
-        Format::Mindspeed
+        Format::MindSpeed
     } else {
         Format::MegatronLegacy
     };
     if ranks.iter().any(|rank| !rank.optimizer.is_none()) {
         let folder = folder.to_owned();
-        catalog.state.optimizer = Some(PackedOptimizer(Arc::new(move || {
+        let optimizer = Some(PackedOptimizer(Arc::new(move || {
             megatron_optimizer::unpack(&ranks, &args).map_err(|problem| {
                 Error::invalid(
                     &folder,
@@ -139,8 +141,9 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
                 )
             })
         })));
+        return Ok(Found { format, optimizer });
     }
-    Ok(format)
+    Ok(format.into())
 }
 
 /// Reads `file` in the subfolder of one rank.
@@ -236,7 +239,7 @@ fn join(
             .named()
             .filter(|(name, _)| !name.ends_with("_extra_state"))
         {
-            torch_save::refuse_unread_tensor(&path, name, value)?;
+            nested::refuse_unread_tensor(&path, name, value)?;
             let Some(view) = value.view() else { continue };
             let layer =
                 numbered(name, LAYERS).map_or(0, |(local, _)| layers[&(stage, chunk, local)]);

@@ -1,10 +1,10 @@
 //! The optimizer state of Megatron's legacy form, which names no parameter.
 
-use crate::checkpoint::state::{MASTER, Optimizer, STEP};
 use crate::megatron::flat::{self, Buckets, Parameter};
 use crate::megatron::names::{self, LAYERS, is_buffer, numbered};
 use crate::megatron::optimizer::{chained, inner, is_decayed};
 use crate::megatron::{Args, Grid, OPTIMIZER_FILE};
+use crate::optimizer::{MASTER, Optimizer, STEP};
 use crate::pickle::Value;
 
 pub(super) struct RankState {

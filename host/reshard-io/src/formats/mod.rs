@@ -2,24 +2,21 @@
 
 mod deepspeed;
 pub(crate) mod index;
-pub(crate) mod manifest;
 mod megatron_legacy;
 mod megatron_optimizer;
-mod native;
-mod native_metadata;
-mod shards;
-pub(crate) mod state_file;
-pub(crate) mod torch_file;
+mod torch_dist;
 mod torch_save;
-pub(crate) mod torch_tensor;
 mod trainer_folder;
 mod verl;
 
 use std::path::{Path, PathBuf};
 
-use crate::checkpoint::Catalog;
 use crate::error::{At, Error, Result};
-use crate::{Checkpoint, Format, config, files};
+use crate::files::{is_index, is_native_metadata, is_tensor_file};
+use crate::format::Found;
+use crate::safetensors::shards;
+use crate::torch::{file as torch_file, state_file};
+use crate::{Catalog, Checkpoint, Format, config, files};
 pub(crate) use trainer_folder::is_trainer_file;
 
 /// What is known about a checkpoint beyond its own files.
@@ -63,40 +60,26 @@ impl Checkpoint {
     }
 }
 
-/// Hidden names are drafts, or the `._` files that macOS scatters.
-fn is_tensor_file(name: &str) -> bool {
-    name.ends_with(".safetensors") && !name.starts_with('.')
-}
-
-fn is_index(name: &str) -> bool {
-    name.ends_with(".safetensors.index.json") && !name.starts_with('.')
-}
-
-fn is_native_metadata(name: &str) -> bool {
-    name == ".metadata" || (name.starts_with("__") && name.ends_with(".metadata"))
-}
-
-pub(crate) fn is_checkpoint_file(name: &str) -> bool {
-    is_tensor_file(name) || is_index(name) || is_native_metadata(name) || name.ends_with(".distcp")
-}
-
 fn open(path: &Path, ranks: Option<u32>) -> Result<Checkpoint> {
     let mut catalog = Catalog::new(path);
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let mut folders = vec![files::parent(path).to_owned()];
+    let mut optimizer = None;
     let format = if path.metadata().at(path)?.is_dir() {
         folders = vec![path.into()];
-        descend(&mut catalog, &mut folders, ranks)?
+        let found = descend(&mut catalog, &mut folders, ranks)?;
+        optimizer = found.optimizer;
+        found.format
     } else if is_index(&name) {
         index::read(&mut catalog, path)?
     } else if torch_save::is_index(&name) {
         torch_save::read_index(&mut catalog, path)?
     } else if name == ".metadata" {
-        native::read(&mut catalog, &[path.into()])?
+        torch_dist::read(&mut catalog, &[path.into()])?
     } else if !is_tensor_file(&name) && torch_file::is_one(path)? {
         torch_save::read(&mut catalog, path)?
     } else {
-        shards::read_alone(&mut catalog, path)?
+        shards::read_alone(&mut catalog, path).map(|()| Format::Safetensors)?
     };
     if !catalog.state.complex.is_empty() {
         let names = Vec::from_iter(&catalog.state.complex);
@@ -105,34 +88,40 @@ fn open(path: &Path, ranks: Option<u32>) -> Result<Checkpoint> {
         );
         catalog.notes.push(note);
     }
-    let mut checkpoint = catalog.finish(format)?;
-    checkpoint.home = trainer_folder::home(&folders).unwrap_or(checkpoint.home);
-    Ok(checkpoint)
+    Ok(Checkpoint {
+        notes: std::mem::take(&mut catalog.notes),
+        dict: catalog.finish()?,
+        format,
+        home: trainer_folder::home(&folders).unwrap_or_else(|| folders.swap_remove(0)),
+        config: None,
+        config_text: None,
+        is_converted: false,
+        optimizer,
+    })
 }
 
 /// Reads the checkpoint in the last of `folders`, or in the subfolder that it leads to, which is added.
-fn descend(
-    catalog: &mut Catalog,
-    folders: &mut Vec<PathBuf>,
-    ranks: Option<u32>,
-) -> Result<Format> {
+fn descend(catalog: &mut Catalog, folders: &mut Vec<PathBuf>, ranks: Option<u32>) -> Result<Found> {
     /// More than any trainer nests, in case links make a circle.
     const MAX_DEPTH: usize = 4;
     loop {
         let folder = folders.last().expect("the folder that was given");
         let names = files::list(folder)?;
         if let Some(format) = read_folder(catalog, folder, &names, ranks)? {
-            state_file::read(catalog, folder, format)?;
-            return Ok(format);
+            if matches!(format, Format::Safetensors | Format::RankFiles) {
+                state_file::read(catalog, folder)?;
+            }
+            return Ok(format.into());
         }
-        if let Some(format) = trainer_folder::read(catalog, folder, &names)? {
-            return Ok(format);
+        if let Some(found) = trainer_folder::read(catalog, folder, &names)? {
+            return Ok(found);
         }
         match trainer_folder::latest(catalog, folder, &names)?.filter(|_| folders.len() < MAX_DEPTH)
         {
             Some(inner) => folders.push(inner),
             None => {
                 return torch_save::read_only_file(catalog, folder, &names)?
+                    .map(Found::from)
                     .ok_or_else(|| nothing_to_read(folder, &names));
             }
         }
@@ -169,7 +158,8 @@ fn read_folder(
                 .push("the folder's safetensors files were passed over for its .metadata".into());
         }
         let joint = named(&|name| name == ".metadata");
-        return native::read(catalog, if joint.is_empty() { &metadata } else { &joint }).map(Some);
+        return torch_dist::read(catalog, if joint.is_empty() { &metadata } else { &joint })
+            .map(Some);
     }
     match (usual_index.first(), &indexes[..]) {
         (Some(index), _) | (None, [index]) => {
@@ -190,7 +180,9 @@ fn read_folder(
     }
     match named(&|name| name == index::SINGLE_FILE).first() {
         Some(single) if !has_shards => index::read_single(catalog, single, ranks).map(Some),
-        _ if !tensor_files.is_empty() => shards::read(catalog, &tensor_files, ranks).map(Some),
+        _ if !tensor_files.is_empty() => {
+            Ok(Some(shards::read(catalog, &tensor_files, ranks)?.into()))
+        }
         _ => torch_save::read_model(catalog, folder, names),
     }
 }

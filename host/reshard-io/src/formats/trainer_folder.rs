@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use shardwright_input::{self as input, CONFIG_LIMIT};
 
-use super::{deepspeed, megatron_legacy, native, state_file, torch_file, torch_save, verl};
-use crate::checkpoint::Catalog;
+use super::{deepspeed, megatron_legacy, torch_dist, verl};
+use crate::Catalog;
 use crate::error::{Error, Result};
+use crate::format::Found;
+use crate::torch::{file as torch_file, nested, state_file};
 use crate::{Format, files, megatron};
 use shardwright_families::CONFIG_NAME;
 
@@ -55,7 +57,7 @@ pub(super) fn read(
     catalog: &mut Catalog,
     folder: &Path,
     names: &[String],
-) -> Result<Option<Format>> {
+) -> Result<Option<Found>> {
     let has = |wanted: &dyn Fn(&str) -> bool| names.iter().any(|name| wanted(name));
     Ok(Some(
         if has(&|name| name.starts_with("mp_rank_") && folder.join(name).is_dir()) {
@@ -67,7 +69,7 @@ pub(super) fn read(
         } else if has(&|name| verl::rank_of(name).is_some()) {
             verl::read(catalog, folder, names)?
         } else if has(&|name| name == ACCELERATE_MODEL) {
-            accelerate(catalog, folder, names)?
+            accelerate(catalog, folder, names)?.into()
         } else {
             return Ok(None);
         },
@@ -85,7 +87,7 @@ fn accelerate(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<
                 "it has no .metadata, which is hidden and is written last",
             ));
         }
-        native::read(catalog, &[metadata])?;
+        torch_dist::read(catalog, &[metadata])?;
     }
     for name in names {
         let stem = name.split('.').next().unwrap_or_default();
@@ -100,7 +102,7 @@ fn accelerate(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<
         {
             let path = folder.join(name);
             let value = torch_file::open(&mut catalog.sources, &path, None)?;
-            torch_save::add_entries(catalog, &path, &[stem], &value)?;
+            nested::add_entries(catalog, &path, &[stem], &value)?;
         }
     }
     Ok(Format::TorchNative)

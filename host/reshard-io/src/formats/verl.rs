@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use shardwright_reshard_math::Shape;
 
-use super::{torch_file, torch_save};
+use crate::Catalog;
 use crate::Format;
-use crate::checkpoint::Catalog;
-use crate::checkpoint::state::{Optimizer, PackedOptimizer, STEP};
 use crate::error::{Error, Result};
+use crate::format::Found;
+use crate::optimizer::{Optimizer, PackedOptimizer, STEP};
 use crate::pickle::Value;
+use crate::torch::{file as torch_file, nested};
 
 /// The number of ranks and the rank of a model file.
 pub(super) fn rank_of(name: &str) -> Option<(u32, u32)> {
@@ -22,7 +23,7 @@ pub(super) fn rank_of(name: &str) -> Option<(u32, u32)> {
     ranks.parse().ok().zip(rank.parse().ok())
 }
 
-pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Format> {
+pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<Found> {
     let mut sizes = names.iter().filter_map(|name| Some(rank_of(name)?.0));
     let ranks = sizes.next().unwrap_or(1).max(1);
     if let Some(other) = sizes.find(|&other| other != ranks) {
@@ -45,7 +46,7 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
             ));
         }
         for (name, value) in torch_file::open(&mut catalog.sources, &model, Some(rank))?.named() {
-            torch_save::refuse_unread_tensor(&model, name, value)?;
+            nested::refuse_unread_tensor(&model, name, value)?;
             if let Some(view) = value.view() {
                 order.extend((rank == 0).then(|| (name.to_owned(), view.shape)));
                 catalog.add(&model, name, view.clone())?;
@@ -60,19 +61,19 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         }
         if extra.exists() {
             let mut value = torch_file::open(&mut catalog.sources, &extra, Some(rank))?;
-            torch_save::add_entries(
+            nested::add_entries(
                 catalog,
                 &extra,
                 &["rng", &format!("rank_{rank}")],
                 value.get("rng"),
             )?;
             value.remove("rng");
-            torch_save::add_entries(catalog, &extra, &[], &value)?;
+            nested::add_entries(catalog, &extra, &[], &value)?;
         }
     }
     if !optimizers.is_empty() {
         let folder = folder.to_owned();
-        catalog.state.optimizer = Some(PackedOptimizer(Arc::new(move || {
+        let optimizer = Some(PackedOptimizer(Arc::new(move || {
             if optimizers.len() != ranks as usize {
                 return Err(Error::incomplete(
                     &folder,
@@ -89,8 +90,12 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
                 )
             })
         })));
+        return Ok(Found {
+            format: Format::Verl,
+            optimizer,
+        });
     }
-    Ok(Format::Verl)
+    Ok(Format::Verl.into())
 }
 
 /// PyTorch numbers the parameters in the order of the model's state dict, which also has buffers

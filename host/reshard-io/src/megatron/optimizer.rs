@@ -1,7 +1,7 @@
 //! What the state dicts of Megatron's optimizers have in common.
 
 use super::flat::Parameter;
-use crate::checkpoint::state::{MASTER, Optimizer, STEP};
+use crate::optimizer::{MASTER, Optimizer, STEP};
 use crate::pickle::Value;
 use crate::view::View;
 

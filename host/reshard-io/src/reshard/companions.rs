@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
-use super::output::Output;
 use crate::error::Result;
+use crate::publish::Output;
 use crate::{Checkpoint, files, formats};
 use shardwright_families::CONFIG_NAME;
 
@@ -137,7 +137,7 @@ impl Companions {
         wanted: impl Fn(&str) -> bool,
     ) -> Result<()> {
         for name in files::list(folder)? {
-            let is_weights = formats::is_checkpoint_file(&name)
+            let is_weights = files::is_checkpoint_file(&name)
                 || WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
             let path = folder.join(&name);
             if !wanted(&name)

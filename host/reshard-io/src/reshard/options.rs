@@ -2,10 +2,9 @@
 
 use shardwright_comm_groups::Parallelism;
 
-use super::Processes;
-use crate::Rules;
 use crate::error::{Error, Result};
-use shardwright_placement::{Sharding, USUAL_VOCAB_MULTIPLE, smallest_meshes};
+use crate::{Checkpoint, Placements, Processes, Rules};
+use shardwright_placement::{Sharding, Table, USUAL_VOCAB_MULTIPLE, smallest_meshes};
 
 /// One file for each.
 const MAX_RANKS: u32 = 65_536;
@@ -145,5 +144,41 @@ impl ReshardOptions {
         sharding.fsdp = fsdp > 1;
         sharding.vocab_multiple = self.tp.map_or(1, |_| self.vocab_multiple);
         Ok(sharding)
+    }
+}
+
+/// Where a sharding puts each of a checkpoint's tensors, and what its config left to be assumed.
+pub(super) fn place(
+    source: &Checkpoint,
+    sharding: &Sharding,
+    options: &ReshardOptions,
+) -> Result<(Table, Vec<String>)> {
+    // Joining and FSDP need no config, so one that cannot be read does not stop them.
+    let config = if sharding.needs_model() {
+        source.read_config()?
+    } else {
+        None
+    };
+    let model = config.unwrap_or_default();
+    let tensors = Vec::from_iter(source.tensors());
+    let placements = Table::new(&tensors, &model, sharding, &options.rules)?;
+    if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
+        placements.require_experts("etp", etp)?;
+    }
+    let warnings = model.known.map(|known| known.warnings().to_vec());
+    Ok((placements, warnings.unwrap_or_default()))
+}
+
+impl Checkpoint {
+    /// Which boxes of its tensors each rank would hold after a [`Reshard`](crate::Reshard) with these options.
+    ///
+    /// # Errors
+    /// If the degrees do not fit the model, or a tensor has no rule or cannot be cut that way.
+    pub fn placements(&self, options: &ReshardOptions) -> Result<Placements> {
+        let (table, _) = place(self, &options.to_sharding()?, options)?;
+        Ok(Placements::of_table(
+            self.tensors().cloned().collect(),
+            table,
+        ))
     }
 }

@@ -32,7 +32,7 @@ fn compare(first: &TempDir, second: &TempDir, tolerance: Option<(f64, f64)>) -> 
     options.tolerance =
         tolerance.map(|(absolute, relative)| Tolerance::new(absolute, relative).unwrap());
     let [first, second] = [first, second].map(|folder| Checkpoint::open(folder).unwrap());
-    first.compare(&second, &options, |_| {}).unwrap()
+    first.diff_with(&second, &options, |_| {}).unwrap()
 }
 
 fn different(found: &Comparison) -> Vec<&str> {
@@ -131,11 +131,11 @@ fn diff_finds_the_first_element_in_any_chunk() {
         .diff(&Checkpoint::open(split(&second, "fsdp 7")).unwrap(), |_| {})
         .unwrap();
     let [
-        Difference::Values(_, values),
-        Difference::OnlyInFirst(_),
-        Difference::OnlyInSecond(_),
-        Difference::Description(..),
-    ] = &differences[..]
+        (Difference::OnlyInFirst(_), _),
+        (Difference::OnlyInSecond(_), _),
+        (Difference::Description(..), _),
+        (Difference::Values(_, values), _),
+    ] = &differences.differences[..]
     else {
         panic!("{differences:?}");
     };

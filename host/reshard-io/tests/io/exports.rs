@@ -20,7 +20,7 @@ use crate::trainers::{compare, expected, listing, open, sample, samples_with, wr
 const MEGATRONS: [Trainer; 3] = [
     Trainer::Megatron,
     Trainer::MegatronLegacy,
-    Trainer::Mindspeed,
+    Trainer::MindSpeed,
 ];
 
 fn export_with(
@@ -40,7 +40,7 @@ fn export(
     words: &str,
 ) -> Result<(Checkpoint, TempDir), Error> {
     let mut options = ExportOptions::new(trainer);
-    options.vocab_multiple = Some(8).filter(|_| trainer != Trainer::Mindspeed);
+    options.vocab_multiple = Some(8).filter(|_| trainer != Trainer::MindSpeed);
     export_with(source, &options, words)
 }
 
@@ -218,7 +218,7 @@ fn mindspeed_gets_the_files_of_its_own_converter() {
         ("mindspeed-moe", "tp 2 ep 2"),
         ("mindspeed-mla", "tp 2 ep 2"),
     ] {
-        let (_, ours) = export(&open(name).as_hf().unwrap(), Trainer::Mindspeed, words).unwrap();
+        let (_, ours) = export(&open(name).as_hf().unwrap(), Trainer::MindSpeed, words).unwrap();
         let theirs = sample(name).join("checkpoint");
         let files = |folder: &Path| {
             Vec::from_iter(
@@ -253,7 +253,7 @@ fn under_dualpipev_mindspeeds_first_stage_has_both_ends() {
         Export::new(&checkpoint, &folder, &ExportOptions::new(trainer), &layout)?.write(|_| {})
     };
     refused(write(Trainer::MegatronLegacy), &["DualPipeV"]);
-    write(Trainer::Mindspeed).unwrap();
+    write(Trainer::MindSpeed).unwrap();
     let first = Checkpoint::open(
         folder
             .path()
@@ -371,7 +371,7 @@ fn degrees_that_do_not_fit_are_refused() {
         export(&source, Trainer::MegatronLegacy, "tp 1 etp 2"),
         &["share a folder"],
     );
-    refused(export(&source, Trainer::Mindspeed, "fsdp 2"), &["no fsdp"]);
+    refused(export(&source, Trainer::MindSpeed, "fsdp 2"), &["no fsdp"]);
     refused(
         export(&open("mindspeed-dense"), Trainer::Megatron, "ep 2"),
         &["no experts"],
@@ -469,7 +469,7 @@ proptest! {
                 words += &format!(" ep {} etp {}", 1 << ep, if whole_experts { 1 } else { 1 << tp });
             }
             let (written, folder) = export_with(&Checkpoint::open(folders.last().unwrap()).unwrap(), &options, &words).unwrap();
-            prop_assert_eq!(original.diff(&written.as_hf().unwrap(), |_| {}).unwrap(), []);
+            prop_assert_eq!(original.diff(&written.as_hf().unwrap(), |_| {}).unwrap().differences, []);
             folders.push(folder);
         }
     }

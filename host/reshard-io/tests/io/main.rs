@@ -12,6 +12,8 @@ mod one_layout;
 mod output;
 mod placements;
 mod properties;
+mod published_names;
+mod recorded;
 mod rule_files;
 mod runtime;
 mod sharing;

@@ -234,6 +234,6 @@ proptest! {
             }).collect();
             prop_assert!(loaded == *file, "rank {} of {}", rank, layout);
         }
-        prop_assert_eq!(whole.diff(&Checkpoint::open(&output).unwrap(), |_| {}).unwrap(), []);
+        prop_assert_eq!(whole.diff(&Checkpoint::open(&output).unwrap(), |_| {}).unwrap().differences, []);
     }
 }

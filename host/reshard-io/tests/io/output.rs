@@ -46,7 +46,8 @@ fn a_whole_checkpoint_has_an_index_and_its_companions() {
         Checkpoint::open(&whole)
             .unwrap()
             .diff(&Checkpoint::open(&source).unwrap(), |_| {})
-            .unwrap(),
+            .unwrap()
+            .differences,
         []
     );
 }
@@ -196,7 +197,8 @@ fn a_damaged_checkpoint_and_an_earlier_output_are_replaced() {
     assert_eq!(
         source
             .diff(&Checkpoint::open(&taken).unwrap(), |_| {})
-            .unwrap(),
+            .unwrap()
+            .differences,
         []
     );
 }

@@ -55,7 +55,7 @@ impl Job {
         options.processes = Some(Processes::new(rank, self.count)?.with_patience(self.patience));
         options.replace = self.replace;
         let source = Checkpoint::open(&self.source)?;
-        Reshard::new(&source, output, &options)?.contribute(progress)
+        Reshard::new(&source, output, &options)?.write(progress)
     }
 
     /// Each process waits in its first file until all have one.

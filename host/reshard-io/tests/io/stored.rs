@@ -71,7 +71,8 @@ fn version_1_rank_files_still_open_and_are_what_is_written() {
     assert_eq!(
         stored
             .diff(&Checkpoint::open(&fused).unwrap(), |_| {})
-            .unwrap(),
+            .unwrap()
+            .differences,
         []
     );
 

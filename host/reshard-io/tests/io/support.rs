@@ -88,7 +88,7 @@ pub fn reshard(source: impl AsRef<Path>, options: &ReshardOptions) -> Result<Tem
     let (source, output) = (Checkpoint::open(&source)?, TempDir::new().unwrap());
     Reshard::new(&source, &output, options)?
         .write(|_| {})
-        .map(|()| output)
+        .map(|_| output)
 }
 
 /// Reshards, and checks that nothing was lost.
@@ -99,7 +99,8 @@ pub fn split(source: impl AsRef<Path>, words: &str) -> TempDir {
         Checkpoint::open(&source)
             .unwrap()
             .diff(&Checkpoint::open(&output).unwrap(), |_| {})
-            .unwrap(),
+            .unwrap()
+            .differences,
         []
     );
     output

@@ -5,8 +5,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 use shardwright_reshard_io::{
-    Checkpoint, Comparison, DiffOptions, Dtype, Format, OpenOptions, Reshard, ReshardOptions,
-    Selection,
+    Checkpoint, Comparison, Dtype, Format, OpenOptions, Reshard, ReshardOptions, Selection,
 };
 use tempfile::TempDir;
 
@@ -56,9 +55,7 @@ pub fn expected(name: &str, list: &str) -> String {
 }
 
 pub fn compare(first: &Checkpoint, second: &Checkpoint) -> Comparison {
-    first
-        .compare(second, &DiffOptions::default(), |_| {})
-        .unwrap()
+    first.diff(second, |_| {}).unwrap()
 }
 
 pub fn writable_copy(name: &str) -> TempDir {

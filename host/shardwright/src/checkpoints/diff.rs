@@ -61,7 +61,7 @@ impl Args {
         }
         let [first, second] = self.open()?;
         let bar = progress_bar(first.bytes());
-        let found = first.compare(&second, &options, |bytes| bar.inc(bytes))?;
+        let found = first.diff_with(&second, &options, |bytes| bar.inc(bytes))?;
         drop(bar);
         warn(&self.first, &found.notes);
 

@@ -155,7 +155,7 @@ impl Args {
                 notes: [source.notes(), plan.notes()],
                 cuts: None,
             };
-            return self.carry_out(out, &summary, |progress| plan.contribute(progress));
+            return self.carry_out(out, &summary, |progress| plan.write(progress));
         }
         if self.target.to == Some(Form::Hf) {
             source = converted(&source, |source| source.as_hf_with(&selection))?;
@@ -170,7 +170,7 @@ impl Args {
             notes: [source.notes(), plan.notes()],
             cuts: Some(&plan),
         };
-        self.carry_out(out, &summary, |progress| plan.contribute(progress))
+        self.carry_out(out, &summary, |progress| plan.write(progress))
     }
 
     fn carry_out(

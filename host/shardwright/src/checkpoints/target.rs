@@ -143,7 +143,7 @@ impl TargetArgs {
             None | Some(Form::Hf) => return Ok(None),
             Some(Megatron) => Trainer::Megatron,
             Some(MegatronLegacy) => Trainer::MegatronLegacy,
-            Some(Mindspeed) => Trainer::Mindspeed,
+            Some(Mindspeed) => Trainer::MindSpeed,
             Some(Dcp) => Trainer::Dcp,
         });
         options.selection = self.selection();

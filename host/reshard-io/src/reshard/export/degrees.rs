@@ -143,7 +143,7 @@ pub(super) fn deal_layers(
     }
     let slots = layers + empty.len() as u32;
     if !empty.is_empty()
-        && (options.trainer != Trainer::Mindspeed
+        && (options.trainer != Trainer::MindSpeed
             || (0..slots).filter(|slot| empty.contains(slot)).count() != empty.len())
     {
         return Err(Error::options(format!(

@@ -5,19 +5,20 @@ use std::collections::BTreeSet;
 use super::degrees::{Dealt, check_degrees, deal_layers, pad_vocabulary};
 use super::run::{adopt, complete, generators};
 use super::{ExportOptions, OptimizerForm, Trainer};
-use crate::checkpoint::state::Optimizer;
 use crate::conventions::{self, Filter, Training};
 use crate::error::{Error, Result};
 use crate::megatron::names::{self, EMBEDDING, HEAD};
 use crate::megatron::{self, Args, Dialect, Grid};
+use crate::optimizer::Optimizer;
 use crate::pickle::Value;
+use crate::publish::Output;
 use crate::view::Views;
 use crate::{Checkpoint, Dtype, ReshardOptions};
 
 const USUAL_VOCAB_MULTIPLE: u64 = 128;
 
 #[derive(Debug)]
-pub(super) struct Job {
+pub(super) struct MegatronJob {
     /// The weights, with the config and the notes.
     pub checkpoint: Checkpoint,
     pub weights: Views,
@@ -40,13 +41,13 @@ pub(super) struct Job {
     pub folder: String,
 }
 
-impl Job {
+impl MegatronJob {
     pub fn new(
         source: &Checkpoint,
         options: &ExportOptions,
         layout: &ReshardOptions,
     ) -> Result<Self> {
-        let is_mindspeed = options.trainer == Trainer::Mindspeed;
+        let is_mindspeed = options.trainer == Trainer::MindSpeed;
         check_options(options, layout)?;
         let sharding = layout.to_sharding()?;
         let degrees = sharding.meshes.degrees();
@@ -174,6 +175,14 @@ impl Job {
     }
 }
 
+/// Adds the file that names the iteration to load, which marks the checkpoint as complete.
+pub(super) fn add_tracker<'a>(folder: &'a str, output: &mut Output<'a>) {
+    output.add_text(
+        megatron::TRACKER,
+        folder.trim_start_matches("iter_").trim_start_matches('0'),
+    );
+}
+
 /// Refuses the options that mean nothing for Megatron's forms.
 fn check_options(options: &ExportOptions, layout: &ReshardOptions) -> Result<()> {
     if layout.fsdp.is_some() {
@@ -197,7 +206,7 @@ fn choose_dialect(
     args: &Args,
     weights: &Views,
 ) -> Result<Dialect> {
-    let is_mindspeed = options.trainer == Trainer::Mindspeed;
+    let is_mindspeed = options.trainer == Trainer::MindSpeed;
     let is_own_job = source_args.is_mindspeed() == is_mindspeed
         && (is_mindspeed || source_args.get("transformer_impl").text().is_some());
     let before = Some(Dialect::of(source_args)).filter(|_| is_own_job);
@@ -264,7 +273,7 @@ fn has_mixed_layers(weights: &Views, args: &Args) -> bool {
 fn note_on_uneven_stages(sizes: &[u32], trainer: Trainer) -> Option<String> {
     let flag = match trainer {
         Trainer::Megatron => return None,
-        Trainer::Mindspeed => "--num-layer-list",
+        Trainer::MindSpeed => "--num-layer-list",
         _ => "--pipeline-model-parallel-layout",
     };
     let layers = listed(sizes);

@@ -1,15 +1,16 @@
 //! Writing Megatron's legacy form and MindSpeed-LLM's: a folder for each model-parallel rank.
 
-use super::super::OutputFile;
-use super::super::archive::{Archive, ArchiveWriter};
-use super::super::output::Output;
-use super::job::Job;
+use super::super::plan::Form;
+use super::job::{MegatronJob, add_tracker};
 use crate::error::{Error, Result};
 use crate::megatron::flat::Parameter;
 use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS, MODULES};
 use crate::megatron::{Holder, OPTIMIZER_FILE, Position, RANK_FILE};
 use crate::parallel;
 use crate::pickle::Value;
+use crate::publish::Output;
+use crate::torch::archive::{Archive, ArchiveWriter};
+use crate::{Checkpoint, OutputFile};
 
 #[derive(Clone, Copy, Debug)]
 struct RankFile {
@@ -22,13 +23,13 @@ struct RankFile {
 /// A file's contents are worked out again when it is written, so that a large job's need not all be held.
 #[derive(Debug)]
 pub(super) struct Legacy {
-    job: Job,
+    job: MegatronJob,
     modules: Vec<String>,
     files: Vec<(RankFile, OutputFile)>,
 }
 
 impl Legacy {
-    pub fn new(mut job: Job) -> Result<Self> {
+    pub fn new(mut job: MegatronJob) -> Result<Self> {
         let holders = job.grid.holders().map_err(Error::options)?;
         if job.grid.pp > 1 {
             let states = job
@@ -95,28 +96,6 @@ impl Legacy {
         Ok(plan)
     }
 
-    pub fn job(&self) -> &Job {
-        &self.job
-    }
-
-    pub fn files(&self) -> Vec<OutputFile> {
-        self.files
-            .iter()
-            .map(|(_, summary)| summary.clone())
-            .collect()
-    }
-
-    pub fn add_to<'a>(&'a self, output: &mut Output<'a>) {
-        for (file, summary) in &self.files {
-            output.add_large(&summary.name, move |_| {
-                Ok(ArchiveWriter::new(
-                    &self.job.checkpoint,
-                    self.archive(*file)?,
-                ))
-            });
-        }
-    }
-
     fn archive(&self, file: RankFile) -> Result<Archive> {
         Archive::new(&self.contents(file).map_err(Error::options)?)
             .map_err(|error| Error::invalid(self.job.checkpoint.path(), error))
@@ -130,7 +109,7 @@ impl Legacy {
             flat,
         }: RankFile,
     ) -> Result<Value, String> {
-        let Job {
+        let MegatronJob {
             weights,
             grid,
             dialect,
@@ -197,9 +176,34 @@ impl Legacy {
     }
 }
 
+impl Form for Legacy {
+    fn checkpoint(&self) -> &Checkpoint {
+        &self.job.checkpoint
+    }
+
+    fn files(&self) -> Vec<OutputFile> {
+        self.files
+            .iter()
+            .map(|(_, summary)| summary.clone())
+            .collect()
+    }
+
+    fn add_to<'a>(&'a self, output: &mut Output<'a>) {
+        for (file, summary) in &self.files {
+            output.add_large(&summary.name, move |_| {
+                Ok(ArchiveWriter::new(
+                    &self.job.checkpoint,
+                    self.archive(*file)?,
+                ))
+            });
+        }
+        add_tracker(&self.job.folder, output);
+    }
+}
+
 /// The order of a layer's modules, by which the optimizer's state is matched to them. MindSpeed-LLM
 /// has latent attention of its own, whose order is known only from a file that its trainer wrote.
-fn module_order(job: &Job) -> Result<Vec<String>> {
+fn module_order(job: &MegatronJob) -> Result<Vec<String>> {
     let Some(optimizer) = &job.optimizer else {
         return Ok(MODULES.map(String::from).into());
     };
@@ -225,7 +229,7 @@ fn module_order(job: &Job) -> Result<Vec<String>> {
         Some(part) => Err(Error::options(format!(
             "where the optimizer keeps the state of {part:?} is not known"
         ))),
-        None if is_own && job.checkpoint.format() != crate::Format::Mindspeed => {
+        None if is_own && job.checkpoint.format() != crate::Format::MindSpeed => {
             Err(Error::options(
                 "where MindSpeed-LLM's optimizer keeps the state of latent attention is not known",
             ))

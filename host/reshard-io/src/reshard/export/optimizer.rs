@@ -1,16 +1,16 @@
 //! The state dicts that Megatron's optimizers load.
 
-use super::job::Job;
+use super::job::MegatronJob;
 use crate::Dtype;
-use crate::checkpoint::state::{MASTER, Optimizer, STEP};
-use crate::formats::torch_tensor::TorchType;
 use crate::megatron::flat::{self, Buckets, Parameter};
 use crate::megatron::names::{EMBEDDING, is_buffer};
 use crate::megatron::optimizer::{is_decayed, is_for_experts};
+use crate::optimizer::{MASTER, Optimizer, STEP};
 use crate::pickle::{Array, Value};
+use crate::torch::type_name;
 use crate::view::{self, View};
 
-impl Job {
+impl MegatronJob {
     /// Experts have an optimizer of their own if they lie otherwise than the dense layers.
     pub fn optimizers(&self) -> usize {
         1 + usize::from(self.experts > 0 && (self.grid.ep > 1 || self.grid.etp != self.grid.tp))
@@ -160,8 +160,8 @@ impl Job {
     ) -> Result<Value, String> {
         let buckets = Buckets::of(&self.args, stage, self.grid.pp);
         let global = |dtype| {
-            TorchType::of(dtype, false)
-                .map(TorchType::global)
+            type_name(dtype)
+                .map(|name| Value::global("torch", name))
                 .unwrap_or_default()
         };
         self.chain(|number, wanted| {

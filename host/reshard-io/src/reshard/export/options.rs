@@ -11,7 +11,7 @@ pub enum Trainer {
     /// Megatron's `--ckpt-format torch`.
     MegatronLegacy,
     /// MindSpeed-LLM's rank files, as its converter writes them.
-    Mindspeed,
+    MindSpeed,
     /// A native PyTorch distributed checkpoint, as FSDP2 jobs load it.
     Dcp,
 }

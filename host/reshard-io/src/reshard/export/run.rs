@@ -1,10 +1,10 @@
 //! What a run needs besides its weights to go on under Megatron.
 
-use crate::checkpoint::state::{MASTER, Optimizer};
 use crate::conventions::state_dict::{MEGATRON_ENTRY, PROGRESS_ARGUMENTS};
 use crate::error::{Error, Result};
 use crate::megatron::names::is_buffer;
 use crate::megatron::{self, Args, Grid};
+use crate::optimizer::{MASTER, Optimizer};
 use crate::pickle::Value;
 use crate::view::Views;
 use crate::{Checkpoint, Dtype};
@@ -101,7 +101,7 @@ pub(super) fn complete(
         views.retain(|name, _| weights.contains_key(name));
         for (name, weight) in parameters() {
             let view = views.get_mut(name).filter(|view| {
-                view.shape == weight.shape && crate::checkpoint::can_round(view.dtype)
+                view.shape == weight.shape && crate::state_dict::can_round(view.dtype)
             });
             let lack = || {
                 Error::invalid(

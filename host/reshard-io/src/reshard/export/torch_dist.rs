@@ -4,17 +4,55 @@ use std::collections::BTreeMap;
 
 use shardwright_reshard_math::Region;
 
-use super::job::Job;
-use super::native::Native;
-use crate::Checkpoint;
-use crate::checkpoint::state::Entry;
+use super::super::plan::Form;
+use super::job::{MegatronJob, add_tracker};
+use crate::dcp::Native;
 use crate::error::{Error, Result};
 use crate::megatron::names::{self, EXPERTS, LAYERS, numbered};
 use crate::megatron::{self, Cut};
 use crate::pickle::Value;
+use crate::publish::Output;
+use crate::state_dict::Entry;
+use crate::torch::archive;
 use crate::view::{View, Views};
+use crate::{Checkpoint, OutputFile};
 
-pub(super) const BACKEND: &str = r#"{"sharded_backend": "torch_dist", "sharded_backend_version": 1, "common_backend": "torch", "common_backend_version": 1}"#;
+const BACKEND: &str = concat!(
+    r#"{"sharded_backend": "torch_dist", "sharded_backend_version": 1, "#,
+    r#""common_backend": "torch", "common_backend_version": 1}"#,
+);
+
+#[derive(Debug)]
+pub(super) struct TorchDist {
+    stored: Checkpoint,
+    native: Native,
+    /// The top dict.
+    common: Value,
+    folder: String,
+}
+
+impl Form for TorchDist {
+    fn checkpoint(&self) -> &Checkpoint {
+        &self.stored
+    }
+
+    fn files(&self) -> Vec<OutputFile> {
+        self.native.files()
+    }
+
+    fn add_to<'a>(&'a self, output: &mut Output<'a>) {
+        self.native.add_to(&self.stored, output);
+        output.add_small(
+            &format!("{}/{}", self.folder, megatron::COMMON_FILE),
+            |target| archive::write_value(&self.stored, target, &self.common),
+        );
+        output.add_text(
+            &format!("{}/{}", self.folder, megatron::BACKEND_FILE),
+            BACKEND,
+        );
+        add_tracker(&self.folder, output);
+    }
+}
 
 /// A stored tensor.
 struct Stack {
@@ -24,7 +62,7 @@ struct Stack {
     outer: Vec<u64>,
 }
 
-fn stacks(job: &Job) -> Result<BTreeMap<String, Stack>> {
+fn stacks(job: &MegatronJob) -> Result<BTreeMap<String, Stack>> {
     let routed =
         std::collections::BTreeSet::from_iter(names::experts(&job.weights).map(|(layer, _)| layer));
     let (layers, mut stacks) = (names::count_layers(&job.weights), BTreeMap::new());
@@ -101,7 +139,11 @@ impl Stack {
     }
 
     /// The boxes that the job's ranks would save, so that each reads no more than it needs.
-    fn chunks(&self, job: &Job, stage_of: &BTreeMap<u32, u32>) -> Result<Vec<(u32, Region)>> {
+    fn chunks(
+        &self,
+        job: &MegatronJob,
+        stage_of: &BTreeMap<u32, u32>,
+    ) -> Result<Vec<(u32, Region)>> {
         let (grid, mut chunks) = (&job.grid, Vec::new());
         for ((&(layer, expert), name), outer) in self.members.iter().zip(self.indexes()) {
             let (shape, ranks) = (
@@ -149,7 +191,7 @@ impl Stack {
     }
 
     /// Megatron asks for an entry for every linear module, though the local ones keep nothing in it.
-    fn extra_states(&self, key: &str, job: &Job) -> Vec<String> {
+    fn extra_states(&self, key: &str, job: &MegatronJob) -> Vec<String> {
         let is_norm = key.ends_with("layernorm.weight") && job.dialect.transformer_engine;
         let Some(module) =
             names::extra_state_of(key).or(key.strip_suffix(".weight").filter(|_| is_norm))
@@ -173,8 +215,7 @@ impl Stack {
     }
 }
 
-/// The tensors and entries to store, where they go, and the top dict.
-pub(super) fn plan(source: &Checkpoint, job: &Job) -> Result<(Checkpoint, Native, Value)> {
+pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<TorchDist> {
     let stacks = stacks(job)?;
     let (mut views, mut stack_of) = (Views::new(), BTreeMap::new());
     let mut prefixed = vec![(String::new(), &job.weights)];
@@ -202,7 +243,7 @@ pub(super) fn plan(source: &Checkpoint, job: &Job) -> Result<(Checkpoint, Native
             stack_of.insert(name, stack);
         }
     }
-    let mut stored = job.checkpoint.derived(views)?;
+    let mut stored = job.checkpoint.with_views(views)?;
     let kept = source
         .state
         .entries
@@ -211,7 +252,7 @@ pub(super) fn plan(source: &Checkpoint, job: &Job) -> Result<(Checkpoint, Native
     let empty = stacks
         .iter()
         .flat_map(|(key, stack)| stack.extra_states(key, job));
-    let entries = &mut stored.state.entries;
+    let entries = &mut stored.dict.state.entries;
     entries.extend(empty.map(|name| (name, Entry::Parsed(Value::list([Value::None])))));
     entries.extend(kept.map(|(name, entry)| (name.clone(), entry.clone())));
     for (rank, state) in (0..).zip(&job.rng) {
@@ -227,7 +268,12 @@ pub(super) fn plan(source: &Checkpoint, job: &Job) -> Result<(Checkpoint, Native
     });
     let stage_of = BTreeMap::from_iter(stages);
     let chunks =
-        |tensor: usize| stack_of[stored.tensors[tensor].info.name()].chunks(job, &stage_of);
+        |tensor: usize| stack_of[stored.stored()[tensor].info.name()].chunks(job, &stage_of);
     let native = Native::new(&stored, &format!("{}/", job.folder), false, chunks)?;
-    Ok((stored, native, common))
+    Ok(TorchDist {
+        stored,
+        native,
+        common,
+        folder: job.folder.clone(),
+    })
 }

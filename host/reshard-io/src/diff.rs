@@ -1,0 +1,188 @@
+//! Comparing two checkpoints: their tensors, their optimizers' state and their other entries.
+
+use std::collections::BTreeSet;
+
+use crate::error::Result;
+use crate::megatron::{COMMON_ENTRY, LAYOUT_ARGUMENTS, RNG_ENTRIES};
+use crate::pickle::Value;
+use crate::state_dict::Entry;
+use crate::torch::state_file;
+use crate::view::View;
+use crate::{Checkpoint, Comparison, DiffOptions, EntryDifference, Format};
+
+impl Checkpoint {
+    /// What differs from `second`, bit for bit. Threads call `progress` with the bytes of this checkpoint
+    /// done since their last call.
+    ///
+    /// If both have an optimizer's state or other entries, those are compared too; if only one has, a note says so.
+    ///
+    /// # Errors
+    /// If copies within either checkpoint disagree, either changes meanwhile, or a read fails.
+    pub fn diff(&self, second: &Self, progress: impl Fn(u64) + Sync) -> Result<Comparison> {
+        self.diff_with(second, &DiffOptions::default(), progress)
+    }
+
+    /// The same, perhaps within a tolerance.
+    ///
+    /// # Errors
+    /// As [`Checkpoint::diff`].
+    pub fn diff_with(
+        &self,
+        second: &Self,
+        options: &DiffOptions,
+        progress: impl Fn(u64) + Sync,
+    ) -> Result<Comparison> {
+        let has_optimizer = |side: &Self| {
+            side.optimizer.is_some()
+                || side
+                    .tensors()
+                    .any(|tensor| tensor.name().starts_with("optimizer.state."))
+        };
+        let is_packed = self.optimizer.is_some() || second.optimizer.is_some();
+        if is_packed && has_optimizer(self) && has_optimizer(second) {
+            return self
+                .unpacked()?
+                .diff_with(&second.unpacked()?, options, progress);
+        }
+        let mut found = self.compare_tensors(second, options, progress)?;
+        if is_packed {
+            found
+                .notes
+                .push("only one of them has an optimizer's state, so that was not compared".into());
+        }
+        let sides = [self, second];
+        if sides.iter().all(|side| side.entries().len() > 0)
+            || sides.iter().all(|side| side.format == Format::TorchNative)
+        {
+            found.entries = compare_entries(self, second)?;
+        } else if let Some(name) = self.entries().chain(second.entries()).next() {
+            found.notes.push(format!("only one of them has entries that are not tensors, such as {name:?}, so those were not compared"));
+        }
+        Ok(found)
+    }
+}
+
+/// Within one entry, more than these say nothing new.
+const MAX_PER_ENTRY: usize = 32;
+
+struct Comparer<'a> {
+    sides: [&'a Checkpoint; 2],
+    is_megatrons_top: bool,
+    found: Vec<EntryDifference>,
+}
+
+/// An entry's archive. Equal ones need not be parsed.
+fn unread(side: &Checkpoint, name: &str) -> Option<View> {
+    match *side.state.entries.get(name)? {
+        Entry::Stored { file, offset, len } => Some(state_file::bytes(file, offset, len)),
+        Entry::Parsed(_) => None,
+    }
+}
+
+fn compare_entries(first: &Checkpoint, second: &Checkpoint) -> Result<Vec<EntryDifference>> {
+    let mut differences = Vec::new();
+    for name in BTreeSet::from_iter(first.entries().chain(second.entries())) {
+        if let [Some(ours), Some(theirs)] = [first, second].map(|side| unread(side, name))
+            && first.same_bits(name, &ours, second, &theirs)?
+        {
+            continue;
+        }
+        let values = [first.entry(name)?, second.entry(name)?];
+        // Megatron has these for each rank or module, so which there are depends on the layout.
+        if values.iter().any(Option::is_none)
+            && (name.starts_with(RNG_ENTRIES) || name.contains("._extra_state/"))
+        {
+            continue;
+        }
+        let mut comparer = Comparer {
+            sides: [first, second],
+            is_megatrons_top: name == COMMON_ENTRY,
+            found: Vec::new(),
+        };
+        comparer.compare(name, values.each_ref().map(Option::as_ref))?;
+        differences.append(&mut comparer.found);
+    }
+    Ok(differences)
+}
+
+impl Comparer<'_> {
+    fn compare(&mut self, name: &str, values: [Option<&Value>; 2]) -> Result<()> {
+        if self.found.len() == MAX_PER_ENTRY {
+            return Ok(());
+        }
+        let is_same = match values {
+            [Some(Value::Tensor(a)), Some(Value::Tensor(b))] => {
+                self.sides[0].same_bits(name, &a.parts[0], self.sides[1], &b.parts[0])?
+            }
+            [Some(a @ Value::Node(_)), Some(b @ Value::Node(_))] => {
+                self.compare_parts(name, a, b)?
+            }
+            [Some(Value::Float(a)), Some(Value::Float(b))] => a.to_bits() == b.to_bits(),
+            [Some(Value::Text(a)), Some(Value::Text(b))] => a == b,
+            [
+                Some(Value::Bytes(a) | Value::LongInt(a)),
+                Some(Value::Bytes(b) | Value::LongInt(b)),
+            ] => a == b,
+            [Some(a), Some(b)] => a.to_string() == b.to_string(),
+            _ => false,
+        };
+        if !is_same {
+            let [first, second] = values.map(|value| value.map(Value::to_string));
+            self.found.push(EntryDifference {
+                name: name.into(),
+                first,
+                second,
+            });
+        }
+        Ok(())
+    }
+
+    /// Returns whether the two are of one kind, and then compares what they hold.
+    fn compare_parts(&mut self, name: &str, a: &Value, b: &Value) -> Result<bool> {
+        let kind = |value: &Value| {
+            (
+                value.form(),
+                value.name().or(value.class()).map(str::to_owned),
+                value.items().len(),
+                value.arguments().len(),
+            )
+        };
+        let are_dicts = a.is_dict() && b.is_dict();
+        if !are_dicts && kind(a) != kind(b) {
+            return Ok(false);
+        }
+        for (index, (a, b)) in a.items().iter().zip(b.items()).enumerate() {
+            let name = if name == COMMON_ENTRY {
+                "common_state".into()
+            } else {
+                format!("{name}.{index}")
+            };
+            self.compare(&name, [Some(a), Some(b)])?;
+        }
+        for (a, b) in a
+            .arguments()
+            .iter()
+            .zip(b.arguments())
+            .filter(|_| !are_dicts)
+        {
+            self.compare(name, [Some(a), Some(b)])?;
+        }
+        let mut pairs = std::collections::BTreeMap::<String, [Option<&Value>; 2]>::new();
+        for (side, dict) in [a, b].into_iter().enumerate() {
+            for (key, value) in dict.pairs() {
+                pairs
+                    .entry(key.text().map_or_else(|| key.to_string(), str::to_owned))
+                    .or_default()[side] = Some(value);
+            }
+        }
+        for (key, values) in pairs {
+            if !(self.is_megatrons_top && LAYOUT_ARGUMENTS.contains(&key.as_str())) {
+                self.compare(&format!("{name}.{key}"), values)?;
+            }
+        }
+        if !are_dicts {
+            self.compare(name, [Some(a.state()), Some(b.state())])?;
+        }
+        Ok(true)
+    }
+}

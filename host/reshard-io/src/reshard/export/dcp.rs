@@ -1,0 +1,78 @@
+//! A native distributed checkpoint, as FSDP2 jobs load it.
+
+use std::collections::BTreeMap;
+
+use shardwright_reshard_math::Region;
+
+use super::super::options::place;
+use super::super::plan::Form;
+use super::options::{ExportOptions, OptimizerForm};
+use crate::conventions::state_dict::Keys;
+use crate::dcp::Native;
+use crate::error::{Error, Result};
+use crate::publish::Output;
+use crate::{Checkpoint, OutputFile, ReshardOptions};
+
+#[derive(Debug)]
+pub(super) struct Dcp {
+    stored: Checkpoint,
+    native: Native,
+}
+
+impl Form for Dcp {
+    fn checkpoint(&self) -> &Checkpoint {
+        &self.stored
+    }
+
+    fn files(&self) -> Vec<OutputFile> {
+        self.native.files()
+    }
+
+    fn add_to<'a>(&'a self, output: &mut Output<'a>) {
+        self.native.add_to(&self.stored, output);
+    }
+}
+
+/// A native checkpoint loads on any mesh, so the degrees only choose its chunks.
+pub(super) fn plan(
+    source: &Checkpoint,
+    options: &ExportOptions,
+    layout: &ReshardOptions,
+) -> Result<Dcp> {
+    let keys = Keys {
+        model: options.model_key.as_deref(),
+        optimizer: options.optimizer_key.as_deref(),
+    };
+    let stored = source.as_state_dict(
+        &options.selection,
+        options.optimizer != OptimizerForm::None,
+        keys,
+    )?;
+    let mut sharding = layout.to_sharding()?;
+    sharding.vocab_multiple = 1;
+    let (table, _) = place(&stored, &sharding, layout)?;
+    let chunks = |number: usize| {
+        let info = &stored.stored()[number].info;
+        let mut first_holders = BTreeMap::new();
+        if !stored.state.complex.contains(info.name()) {
+            for (position, rank) in (0..).zip(table.ranks_of(number)) {
+                let shard = table
+                    .layout(number)
+                    .shard(position)
+                    .map_err(|error| Error::tensor(info.name(), error))?;
+                for block in shard.blocks().filter(|block| !block.region.is_empty()) {
+                    first_holders.entry(block.region).or_insert(rank);
+                }
+            }
+        }
+        if first_holders.is_empty() {
+            first_holders.insert(Region::whole(info.dims()), 0);
+        }
+        Ok(first_holders
+            .into_iter()
+            .map(|(region, rank)| (rank, region))
+            .collect())
+    };
+    let native = Native::new(&stored, "", true, chunks)?;
+    Ok(Dcp { stored, native })
+}

@@ -1,0 +1,143 @@
+//! The plan of a conversion, whatever its form.
+
+use std::fmt::Debug;
+use std::panic::RefUnwindSafe;
+use std::path::Path;
+
+use shardwright_placement::Table;
+
+use super::companions::Companions;
+use super::{ReshardOptions, replaceable};
+use crate::error::Result;
+use crate::publish::{Destination, MayReplace, Output};
+use crate::{Checkpoint, Contribution, OutputFile, Processes, TensorInfo};
+
+/// One way to lay a checkpoint out in files.
+pub(super) trait Form: Debug + Send + Sync + RefUnwindSafe {
+    /// The whole tensors that it writes.
+    fn checkpoint(&self) -> &Checkpoint;
+
+    fn files(&self) -> Vec<OutputFile>;
+
+    /// Warnings besides those of its checkpoint.
+    fn notes(&self) -> &[String] {
+        &[]
+    }
+
+    /// Where each tensor goes, if placements alone decide that.
+    fn table(&self) -> Option<&Table> {
+        None
+    }
+
+    /// Lists its files, with what marks them as complete last.
+    fn add_to<'a>(&'a self, output: &mut Output<'a>);
+}
+
+/// A checked plan to write a checkpoint. Making it writes nothing.
+///
+/// [`Reshard::new`] plans safetensors files, and [`Export::new`](crate::Export::new) a trainer's form.
+#[derive(Debug)]
+pub struct Reshard<'a> {
+    form: Box<dyn Form + 'a>,
+    destination: Destination,
+    processes: Option<Processes>,
+    /// Everything besides the source's tensors that decides the bytes.
+    settings: String,
+    companions: Companions,
+    notes: Vec<String>,
+    files: Vec<OutputFile>,
+}
+
+impl<'a> Reshard<'a> {
+    /// `settings` is text that differs between two forms whenever their bytes may.
+    pub(super) fn of(
+        source: &Checkpoint,
+        destination: &Path,
+        options: &ReshardOptions,
+        settings: impl Debug,
+        form: impl FnOnce() -> Result<Box<dyn Form + 'a>>,
+    ) -> Result<Self> {
+        let may_replace = options.replace.then_some(replaceable::check as MayReplace);
+        let destination = Destination::new(source, source.config(), destination, may_replace)?;
+        let form = form()?;
+        let written = form.checkpoint();
+        let companions = Companions::of(written)?;
+        let config = (
+            written.config().and_then(|path| std::fs::read(path).ok()),
+            &written.config_text,
+        );
+        let plan = Self {
+            destination,
+            processes: options.processes,
+            settings: format!("{} {settings:?} {config:?}", options.settings()),
+            notes: [
+                &written.notes[source.notes.len()..],
+                form.notes(),
+                &companions.notes,
+            ]
+            .concat(),
+            companions,
+            files: form.files(),
+            form,
+        };
+        plan.output().check(plan.processes)?;
+        Ok(plan)
+    }
+
+    /// The whole tensors that it will write, under their new names. For Megatron's legacy forms, these
+    /// are the model's alone.
+    pub fn checkpoint(&self) -> &Checkpoint {
+        self.form.checkpoint()
+    }
+
+    /// The files of tensors that it will write.
+    pub fn files(&self) -> &[OutputFile] {
+        &self.files
+    }
+
+    /// The bytes of data in all of them.
+    pub fn bytes(&self) -> u64 {
+        self.files
+            .iter()
+            .fold(0, |total, file| total.saturating_add(file.bytes))
+    }
+
+    /// Warnings for the user besides the source's own, such as flags that the job must be given.
+    pub fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    /// For safetensors files: each tensor, with the shape of its largest shard and a few words on how it is dealt out.
+    pub fn cuts(&self) -> impl Iterator<Item = (&TensorInfo, Vec<u64>, String)> {
+        self.form.table().into_iter().flat_map(|table| {
+            self.checkpoint()
+                .tensors()
+                .enumerate()
+                .map(|(number, tensor)| {
+                    let largest = table
+                        .layout(number)
+                        .shard(0)
+                        .map(|shard| shard.shape().to_vec());
+                    (tensor, largest.unwrap_or_default(), table.describe(number))
+                })
+        })
+    }
+
+    /// Writes the output, with the source's config and tokenizer files. It appears whole or not at
+    /// all. Threads call `progress` with the bytes written since their last call.
+    ///
+    /// Returns this process's part in it, which is all unless [several](ReshardOptions::processes) share the work.
+    ///
+    /// # Errors
+    /// If copies within the source disagree, the source changes meanwhile, or a read or write fails.
+    pub fn write(&self, progress: impl Fn(u64) + Sync) -> Result<Contribution> {
+        self.output().write(self.processes, &progress)
+    }
+
+    fn output(&self) -> Output<'_> {
+        let mut output = Output::new(self.checkpoint(), &self.destination, &self.settings);
+        self.companions.add_to(&mut output);
+        self.form.add_to(&mut output);
+        output
+    }
+}

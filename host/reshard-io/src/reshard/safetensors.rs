@@ -1,0 +1,251 @@
+//! Safetensors files: whole tensors as transformers loads them, or a file for each rank.
+
+use std::io::Write;
+use std::ops::Range;
+use std::path::Path;
+
+use shardwright_placement::Table;
+use shardwright_reshard_math::Shard;
+
+use super::options::place;
+use super::plan::Form;
+use super::{Reshard, ReshardOptions};
+use crate::conventions::{Names, nested};
+use crate::error::{At, Error, Result};
+use crate::formats::index;
+use crate::publish::{FileWriter, Output, Target};
+use crate::safetensors::header::{self, MAX_HEADER_BYTES};
+use crate::safetensors::manifest::{self, Manifest, torch_region};
+use crate::safetensors::stream::ShardWriter;
+use crate::torch::{archive, state_file};
+use crate::{Checkpoint, OutputFile, TensorInfo, parallel};
+
+impl<'a> Reshard<'a> {
+    /// Plans the folder `destination` as safetensors files, under the source's names. For transformers, give it
+    /// what [`Checkpoint::as_hf`] returns.
+    ///
+    /// # Errors
+    /// If the degrees do not fit the model, a tensor has no rule or cannot be cut that way, or the
+    /// destination is taken, cannot be written or overlaps the source.
+    pub fn new(
+        source: &'a Checkpoint,
+        destination: impl AsRef<Path>,
+        options: &ReshardOptions,
+    ) -> Result<Self> {
+        Self::of(source, destination.as_ref(), options, (), || {
+            Ok(Box::new(Safetensors::new(source, options)?))
+        })
+    }
+}
+
+#[derive(Debug)]
+struct Safetensors<'a> {
+    source: &'a Checkpoint,
+    table: Table,
+    notes: Vec<String>,
+    files: Vec<File>,
+}
+
+#[derive(Clone, Debug)]
+struct File {
+    summary: OutputFile,
+    /// The source's tensors that it may hold.
+    candidates: Range<usize>,
+}
+
+impl<'a> Safetensors<'a> {
+    fn new(source: &'a Checkpoint, options: &ReshardOptions) -> Result<Self> {
+        let (table, mut notes) = place(source, &options.to_sharding()?, options)?;
+        notes.extend(caveats(source));
+        let file = |name, rank, candidates| File {
+            summary: OutputFile::named(name, rank),
+            candidates,
+        };
+        let (all, ranks) = (0..source.tensors().len(), table.ranks());
+        let outline: Vec<_> = if options.wants_rank_files() {
+            (0..ranks)
+                .map(|rank| file(manifest::file_name(rank, ranks), Some(rank), all.clone()))
+                .collect()
+        } else if is_adapter(source) {
+            vec![file(index::ADAPTER_FILE.into(), None, all)]
+        } else {
+            let runs = runs_of_tensors(source, options.max_file_bytes);
+            let numbered = runs.iter().enumerate();
+            numbered
+                .map(|(number, run)| file(index::file_name(number, runs.len()), None, run.clone()))
+                .collect()
+        };
+        let mut form = Self {
+            source,
+            table,
+            notes,
+            files: Vec::new(),
+        };
+        form.files = parallel::filter_map(&outline, |file, _| form.measured(file).map(Some))?;
+        Ok(form)
+    }
+
+    /// A file's tensors by number, with its shard of each.
+    fn contents(&self, file: &File) -> impl Iterator<Item = (usize, Shard<'_>)> {
+        let on_rank = self.table.on_rank(file.summary.rank.unwrap_or(0));
+        file.candidates
+            .clone()
+            .filter_map(move |tensor| Some((tensor, on_rank.shard(tensor)?)))
+    }
+
+    fn measured(&self, file: &File) -> Result<File> {
+        let mut summary = file.summary.clone();
+        for (number, shard) in self.contents(file) {
+            let tensor = &self.source.stored()[number];
+            let too_large = || {
+                Error::tensor(
+                    tensor.info.name(),
+                    "with its padding, the file would pass 2^64 bytes",
+                )
+            };
+            summary.bytes = summary
+                .bytes
+                .checked_add(tensor.info.of_shard(&shard)?.bytes())
+                .ok_or_else(too_large)?;
+            summary.tensors += 1;
+            let pieces = shard
+                .blocks()
+                .map(|block| self.source.pieces_in(tensor, &block.region) as u64);
+            summary.transfers += pieces.sum::<u64>();
+        }
+        Ok(File {
+            summary,
+            ..file.clone()
+        })
+    }
+
+    fn name(&self, tensor: usize) -> &str {
+        self.source.stored()[tensor].info.name()
+    }
+
+    fn start(
+        &self,
+        target: &Target,
+        file: &File,
+        for_torch: bool,
+    ) -> Result<impl FileWriter + use<'_>> {
+        let metadata = match file.summary.rank {
+            None => header::pytorch_metadata(),
+            Some(rank) => {
+                let mut manifest =
+                    Manifest::new(rank, self.table.ranks(), self.table.degrees().clone());
+                self.contents(file)
+                    .for_each(|(tensor, shard)| manifest.add(self.name(tensor).into(), &shard));
+                manifest.into_metadata(for_torch)
+            }
+        };
+        let tensors = self.contents(file).map(|(tensor, _)| tensor).collect();
+        let on_rank = self.table.on_rank(file.summary.rank.unwrap_or(0));
+        let shard_of = move |tensor| {
+            on_rank
+                .shard(tensor)
+                .expect("a file lists only its own tensors")
+        };
+        ShardWriter::start(
+            self.source,
+            target,
+            &metadata,
+            tensors,
+            shard_of,
+            self.files.len() >= parallel::threads(),
+        )
+    }
+
+    fn write_index(&self, target: &Target) -> Result<()> {
+        let files = self.files.iter();
+        let listed = files.flat_map(|file| {
+            file.candidates
+                .clone()
+                .map(|tensor| (self.name(tensor), &*file.summary.name))
+        });
+        let index = index::encode(self.source.bytes(), &listed.collect());
+        (&target.file).write_all(&index).at(&target.path)
+    }
+}
+
+impl Form for Safetensors<'_> {
+    fn checkpoint(&self) -> &Checkpoint {
+        self.source
+    }
+
+    fn files(&self) -> Vec<OutputFile> {
+        self.files.iter().map(|file| file.summary.clone()).collect()
+    }
+
+    fn notes(&self) -> &[String] {
+        &self.notes
+    }
+
+    fn table(&self) -> Option<&Table> {
+        Some(&self.table)
+    }
+
+    fn add_to<'a>(&'a self, output: &mut Output<'a>) {
+        if self.source.entries().len() > 0 {
+            output.add_small(state_file::NAME, |target| {
+                archive::write_value(self.source, target, &state_file::encode(&self.source.state))
+            });
+        }
+        let for_torch = self
+            .table
+            .shards()
+            .all(|shard| torch_region(&shard).is_some());
+        for file in &self.files {
+            output.add_large(&file.summary.name, move |target| {
+                self.start(target, file, for_torch)
+            });
+        }
+        if self.files.len() > 1 && self.files[0].summary.rank.is_none() {
+            output.add_small(index::NAME, |target| self.write_index(target));
+        }
+    }
+}
+
+/// What a user might take the output for, and it is not.
+fn caveats(source: &Checkpoint) -> Vec<String> {
+    let mut notes = Vec::new();
+    let models = nested::models(source.tensors().map(TensorInfo::name));
+    if models
+        .iter()
+        .any(|(prefix, names)| !prefix.is_empty() || *names != Names::HuggingFace)
+    {
+        notes.push("its tensors keep a trainer's names, which transformers would take for a model with random weights; --to hf converts them".into());
+    }
+    if source.optimizer.is_some() {
+        notes.push("its optimizer's state is left out; it comes along with --to megatron, megatron-legacy, mindspeed or dcp".into());
+    }
+    notes
+}
+
+/// A merged model may still have the adapter's config beside it, but not its names.
+fn is_adapter(source: &Checkpoint) -> bool {
+    let is_pefts = |name: &str| name.starts_with("base_model.") || name == "prompt_embeddings";
+    source.home.join(index::ADAPTER_CONFIG).is_file()
+        && source
+            .tensors()
+            .any(|tensor| is_pefts(tensor.name()) || tensor.name().contains(".lora_"))
+}
+
+/// Consecutive tensors for each file of a whole checkpoint, within the limits on data and header.
+fn runs_of_tensors(source: &Checkpoint, max_bytes: u64) -> Vec<Range<usize>> {
+    // More than the type, shape and offsets of any tensor take.
+    const ENTRY_BYTES: u64 = 160;
+    let (mut runs, mut start, mut bytes, mut header) = (Vec::new(), 0, 0, 0);
+    for (number, tensor) in source.tensors().enumerate() {
+        let entry = tensor.name().len() as u64 + ENTRY_BYTES;
+        if number > start
+            && (bytes + tensor.bytes() > max_bytes || header + entry > MAX_HEADER_BYTES)
+        {
+            runs.push(start..number);
+            (start, bytes, header) = (number, 0, 0);
+        }
+        (bytes, header) = (bytes + tensor.bytes(), header + entry);
+    }
+    runs.push(start..source.tensors().len());
+    runs
+}

@@ -1,0 +1,218 @@
+//! The `.metadata` of a native checkpoint: a pickle of PyTorch's `Metadata`.
+//!
+//! It is written a chunk at a time, since it may list millions.
+
+use std::io::{self, BufWriter, Write};
+use std::sync::Arc;
+
+use shardwright_reshard_math::Region;
+
+use crate::StateDict;
+use crate::error::{At, Error, Result};
+use crate::pickle::{Array, Pickler, Value};
+use crate::publish::{OutputFile, Target};
+use crate::torch::tensor::TorchType;
+
+const MODULE: &str = "torch.distributed.checkpoint.metadata";
+
+/// A chunk of a tensor, or an entry.
+#[derive(Debug)]
+pub struct Item {
+    /// Its place among the checkpoint's tensors, or with no box, among its entries.
+    pub number: u32,
+    /// The start and then the size.
+    pub place: Option<Box<[u64]>>,
+    pub offset: u64,
+    pub len: u64,
+}
+
+impl Item {
+    pub fn region(&self) -> Option<Region> {
+        let (start, size) = self
+            .place
+            .as_ref()
+            .map(|place| place.split_at(place.len() / 2))?;
+        Region::new(start, size).ok()
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct DataFile {
+    pub summary: OutputFile,
+    pub name: String,
+    pub items: Vec<Item>,
+}
+
+pub(crate) fn kind_of(checkpoint: &StateDict, tensor: usize) -> Result<TorchType> {
+    let info = &checkpoint.tensors[tensor].info;
+    let kind = TorchType::of(info.dtype(), checkpoint.state.complex.contains(info.name()));
+    kind.ok_or_else(|| Error::tensor(info.name(), format!("PyTorch has no type {}", info.dtype())))
+}
+
+/// An item, with the file that holds it.
+type Stored<'a> = (&'a DataFile, &'a Item);
+
+/// `entries` are the names that items without a box stand for. Unless `is_nested`, no name has keys that lead to it.
+pub fn write(
+    files: Vec<&DataFile>,
+    entries: &[String],
+    is_nested: bool,
+    checkpoint: &StateDict,
+    target: &Target,
+) -> Result<()> {
+    let kinds = (0..checkpoint.tensors.len()).map(|tensor| kind_of(checkpoint, tensor));
+    let metadata = Metadata {
+        files,
+        entries,
+        is_nested,
+        checkpoint,
+        kinds: kinds.collect::<Result<_>>()?,
+    };
+    let file = BufWriter::with_capacity(1 << 16, &target.file);
+    metadata.pickle(file).at(&target.path)
+}
+
+struct Metadata<'a> {
+    files: Vec<&'a DataFile>,
+    entries: &'a [String],
+    is_nested: bool,
+    checkpoint: &'a StateDict,
+    /// The type of each of the checkpoint's tensors.
+    kinds: Vec<TorchType>,
+}
+
+fn object<const N: usize>(class: &str, fields: [(&str, Value); N]) -> Value {
+    Value::instance(MODULE, class, Value::dict(fields))
+}
+
+impl Metadata<'_> {
+    fn pickle(&self, file: impl Write) -> io::Result<()> {
+        let files = self.files.iter().copied();
+        let mut items =
+            Vec::from_iter(files.flat_map(|file| file.items.iter().map(move |item| (file, item))));
+        let owner = |(_, item): &Stored<'_>| (item.place.is_none(), item.number);
+        items.sort_by_key(owner);
+        // The chunks of one tensor, or one entry.
+        let groups = || items.chunk_by(|a, b| owner(a) == owner(b));
+
+        let no_tensors =
+            |_: &Arc<Array>| Err(io::Error::other("a key of the state dict is a tensor"));
+        let mut out = Pickler::new(file, no_tensors)?;
+        out.push(&Value::instance(MODULE, "Metadata", Value::None))?;
+        out.push(&Value::dict([
+            ("planner_data", Value::None),
+            ("storage_meta", Value::None),
+            ("version", "1.0.0".into()),
+        ]))?;
+        let mut set_dict = |name: &str, pairs: &mut dyn Iterator<Item = (Value, Value)>| {
+            out.push(&name.into())?;
+            out.push(&Value::empty_dict())?;
+            for (key, value) in pairs {
+                out.push(&key)?;
+                out.push(&value)?;
+                out.set_item()?;
+            }
+            out.set_item()
+        };
+        let mut described =
+            groups().map(|group| (self.name(group[0].1).into(), self.describe(group)));
+        set_dict("state_dict_metadata", &mut described)?;
+        if self.is_nested {
+            let names = groups().map(|group| self.name(group[0].1));
+            set_dict(
+                "planner_data",
+                &mut names.map(|name| (name.into(), self.nested_keys(name))),
+            )?;
+        }
+        let numbered = groups().flat_map(|group| (0..).zip(group));
+        let mut places =
+            numbered.map(|(index, (file, item))| (self.index(item, index), place(file, item)));
+        set_dict("storage_data", &mut places)?;
+        out.set_state()?;
+        out.finish()?.flush()
+    }
+
+    fn name(&self, item: &Item) -> &str {
+        match item.place {
+            Some(_) => self.checkpoint.tensors[item.number as usize].info.name(),
+            None => &self.entries[item.number as usize],
+        }
+    }
+
+    /// The keys that lead to `name` in the state dict.
+    fn nested_keys(&self, name: &str) -> Value {
+        let known = self.checkpoint.state.nesting.get(name).cloned();
+        known.unwrap_or_else(|| Value::tuple([name.into()]))
+    }
+
+    /// A `torch.Size` of the tensor that `item` is a chunk of.
+    fn size(&self, item: &Item, dims: &[u64]) -> Value {
+        let dims = self.kinds[item.number as usize].packed(dims);
+        Value::call("torch", "Size", [Value::of_counts(&dims)])
+    }
+
+    fn describe(&self, group: &[Stored<'_>]) -> Value {
+        let (_, first) = group[0];
+        if first.place.is_none() {
+            return Value::instance(MODULE, "BytesStorageMetadata", Value::None);
+        }
+        let tensor = first.number as usize;
+        let layout = Value::call(
+            "torch.serialization",
+            "_get_layout",
+            ["torch.strided".into()],
+        );
+        let requires_grad = false.into();
+        let contiguous = Value::call(MODULE, "_MEM_FORMAT_ENCODING", [Value::Int(0)]);
+        let is_pinned = false.into();
+        let properties = Value::tuple([
+            self.kinds[tensor].global(),
+            layout,
+            requires_grad,
+            contiguous,
+            is_pinned,
+        ]);
+        let regions = group.iter().filter_map(|(_, item)| item.region());
+        let chunks = regions.map(|region| {
+            let offsets = ("offsets", self.size(first, region.start()));
+            let sizes = ("sizes", self.size(first, region.size()));
+            object("ChunkStorageMetadata", [offsets, sizes])
+        });
+        let shape = self.checkpoint.tensors[tensor].info.shape();
+        let fields = [
+            (
+                "properties",
+                Value::instance(MODULE, "TensorProperties", properties),
+            ),
+            ("size", self.size(first, shape)),
+            ("chunks", Value::list(chunks)),
+        ];
+        object("TensorStorageMetadata", fields)
+    }
+
+    /// The key by which PyTorch looks up an entry, or chunk number `index` of a tensor.
+    fn index(&self, item: &Item, index: u64) -> Value {
+        let (index, offset) = match item.region() {
+            Some(region) => (index.into(), self.size(item, region.start())),
+            None => (Value::None, Value::None),
+        };
+        let name = self.name(item).into();
+        object(
+            "MetadataIndex",
+            [("fqn", name), ("index", index), ("offset", offset)],
+        )
+    }
+}
+
+fn place(file: &DataFile, item: &Item) -> Value {
+    let fields = Value::dict([
+        ("relative_path", file.name.as_str().into()),
+        ("offset", item.offset.into()),
+        ("length", item.len.into()),
+    ]);
+    Value::instance(
+        "torch.distributed.checkpoint.filesystem",
+        "_StorageInfo",
+        fields,
+    )
+}

@@ -1,0 +1,156 @@
+//! Writing safetensors files, one cache-sized chunk at a time.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use shardwright_reshard_math::{Shard, Window};
+
+use super::header::{self, Metadata};
+use crate::chunks::{Chunk, corresponding, narrowed};
+use crate::error::{At, Result};
+use crate::publish::{FileWriter, Target};
+use crate::state_dict::{Buffers, StateDict, Tensor};
+
+/// Fills a file whose header is written. Each chunk of each tensor is one job.
+pub struct ShardWriter<'a, F> {
+    source: &'a StateDict,
+    shard_of: F,
+    has_own_thread: bool,
+    slots: Vec<Slot>,
+    jobs: usize,
+}
+
+struct Slot {
+    tensor: usize,
+    offset: u64,
+    first_job: usize,
+}
+
+impl<'a, F: Fn(usize) -> Shard<'a> + Sync> FileWriter for ShardWriter<'a, F> {
+    fn jobs(&self) -> usize {
+        self.jobs
+    }
+
+    fn run(&self, target: &Target, job: usize, buffers: &mut Buffers) -> Result<u64> {
+        let slot = &self.slots[self.slots.partition_point(|slot| slot.first_job <= job) - 1];
+        let (tensor, shard) = (
+            &self.source.tensors[slot.tensor],
+            (self.shard_of)(slot.tensor),
+        );
+        let chunk = tensor
+            .chunks(*shard.shape())
+            .get((job - slot.first_job) as u64);
+        self.write_chunk(
+            target,
+            slot.offset + chunk.offset,
+            tensor,
+            &shard,
+            &chunk,
+            buffers,
+        )?;
+        Ok(chunk.bytes as u64)
+    }
+}
+
+impl<'a, F: Fn(usize) -> Shard<'a>> ShardWriter<'a, F> {
+    /// Writes the header of a file with a shard of each of `tensors`, which are numbers in `source`.
+    /// `has_own_thread` says that there are files enough for no two threads to share one.
+    ///
+    /// # Errors
+    /// If the header would be too large, or the write fails.
+    pub fn start(
+        source: &'a StateDict,
+        target: &Target,
+        metadata: &Metadata,
+        mut tensors: Vec<usize>,
+        shard_of: F,
+        has_own_thread: bool,
+    ) -> Result<Self> {
+        let info = |tensor: usize| &source.tensors[tensor].info;
+        tensors.sort_by_key(|&tensor| header::alignment_order(info(tensor).dtype()));
+        let array = |&tensor: &usize| {
+            info(tensor)
+                .of_shard(&shard_of(tensor))
+                .expect("a part of a tensor that exists")
+        };
+        let mut offset = header::write(
+            &target.path,
+            &target.file,
+            metadata,
+            tensors.iter().map(array),
+        )?;
+        let (mut slots, mut jobs) = (Vec::with_capacity(tensors.len()), 0);
+        for tensor in tensors {
+            let array = array(&tensor);
+            slots.push(Slot {
+                tensor,
+                offset,
+                first_job: jobs,
+            });
+            offset += array.bytes();
+            jobs += source.tensors[tensor].chunks(array.dims()).count() as usize;
+        }
+        Ok(Self {
+            source,
+            shard_of,
+            has_own_thread,
+            slots,
+            jobs,
+        })
+    }
+
+    fn write_chunk(
+        &self,
+        target: &Target,
+        at: u64,
+        tensor: &Tensor,
+        shard: &Shard<'_>,
+        chunk: &Chunk,
+        buffers: &mut Buffers,
+    ) -> Result<()> {
+        let (out, whole) = (
+            buffers.first.sized(chunk.bytes),
+            Window::whole(*chunk.region.size()),
+        );
+        if shard.padding() > 0 {
+            out.fill(0);
+        }
+        for block in shard.blocks() {
+            let Ok(Some(shared)) = block.window.region().intersect(&chunk.region) else {
+                continue;
+            };
+            let region = corresponding(&shared, block.window.region(), &block.region);
+            // A file takes one write at a time. Threads that share one should read while they wait,
+            // which a copy within the kernel would not let them do.
+            if shared == chunk.region
+                && self.has_own_thread
+                && let Some((file, offset)) = self.source.contiguous(tensor, &region)
+                && copy_in_kernel(
+                    &*self.source.sources.open(file)?,
+                    offset,
+                    &target.file,
+                    at,
+                    chunk.bytes,
+                )
+            {
+                return Ok(());
+            }
+            let window = narrowed(&whole, &shared, &chunk.region);
+            self.source
+                .read(tensor, &region, &window, out, &mut buffers.scratch)?;
+        }
+        target.file.write_all_at(out, at).at(&target.path)
+    }
+}
+
+/// Saves one copy of the data. If it fails for any reason, the plain way is taken, and reports
+/// whatever is really wrong.
+#[cfg(target_os = "linux")]
+fn copy_in_kernel(source: &File, mut from: u64, target: &File, mut to: u64, len: usize) -> bool {
+    rustix::fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), len) == Ok(len)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn copy_in_kernel(_: &File, _: u64, _: &File, _: u64, _: usize) -> bool {
+    false
+}

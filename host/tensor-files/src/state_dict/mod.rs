@@ -1,0 +1,238 @@
+//! Whole tensors and other values by name, whatever their container and sharding.
+
+mod catalog;
+mod coverage;
+mod entries;
+mod read;
+mod replicas;
+mod round;
+mod sources;
+mod tensor;
+mod walk;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use sha2::{Digest, Sha256};
+use shardwright_reshard_math::{Layout, Region, Shard, Window};
+
+pub use catalog::Catalog;
+pub(crate) use catalog::{Extent, Geometry, MAX_TENSORS};
+pub use entries::{Entry, TrainerState};
+pub use read::Buffers;
+pub use round::can_round;
+pub use sources::Sources;
+pub use tensor::Tensor;
+
+use crate::error::{Error, Result, shown};
+use crate::view::{CONSTANT, Views};
+use crate::{Dtype, TensorInfo, parallel};
+
+/// Open files in which every element of every tensor is accounted for. Opening reads headers only, and
+/// threads can share it.
+#[derive(Clone, Debug)]
+pub struct StateDict {
+    path: PathBuf,
+    /// The files that it reads from.
+    pub sources: Arc<Sources>,
+    /// Sorted by name.
+    pub(crate) tensors: Vec<Tensor>,
+    /// What it holds besides tensors.
+    pub state: TrainerState,
+}
+
+impl StateDict {
+    /// Other tensors from the same files, without the trainer's state.
+    ///
+    /// # Errors
+    /// If a view has a hole or an overlap.
+    pub fn derived(&self, views: Views) -> Result<Self> {
+        let tensors = views
+            .into_iter()
+            .map(|(name, view)| Tensor::whole(&name, view));
+        Ok(Self {
+            path: self.path.clone(),
+            sources: self.sources.clone(),
+            tensors: tensors.collect::<Result<_>>()?,
+            state: TrainerState::default(),
+        })
+    }
+
+    /// The tensors with their pieces, in the order of [`StateDict::tensors`].
+    pub fn stored(&self) -> &[Tensor] {
+        &self.tensors
+    }
+
+    /// Tells apart views of the same files, which may have other tensors or types.
+    pub(crate) fn fingerprint(&self) -> [u8; 32] {
+        let mut hasher = Sha256::new();
+        self.tensors()
+            .for_each(|tensor| hasher.update(format!("{tensor:?}")));
+        self.entries()
+            .for_each(|name| hasher.update(format!("{name:?}")));
+        hasher.finalize().into()
+    }
+
+    /// Every tensor, to be rearranged.
+    pub fn views(&self) -> Views {
+        self.tensors
+            .iter()
+            .map(|tensor| (tensor.info.name().into(), tensor.view()))
+            .collect()
+    }
+
+    /// The path that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The whole tensors, without padding, sorted by name.
+    pub fn tensors(&self) -> impl ExactSizeIterator<Item = &TensorInfo> + Clone {
+        self.tensors.iter().map(|tensor| &tensor.info)
+    }
+
+    /// The tensor of this name.
+    pub fn tensor(&self, name: &str) -> Option<&TensorInfo> {
+        self.find(name).map(|tensor| &tensor.info)
+    }
+
+    /// The names of what a trainer saved besides tensors, such as its learning rate, sorted.
+    pub fn entries(&self) -> impl ExactSizeIterator<Item = &str> + Clone {
+        self.state.entries.keys().map(String::as_str)
+    }
+
+    /// The size of all whole tensors.
+    pub fn bytes(&self) -> u64 {
+        self.tensors().map(TensorInfo::bytes).sum()
+    }
+
+    /// Reads a whole tensor's row-major little-endian bytes into `buffer`.
+    ///
+    /// # Errors
+    /// As [`StateDict::load_shard`].
+    pub fn load(&self, name: &str, dtype: Dtype, buffer: &mut [u8]) -> Result<()> {
+        let shape = self.require(name)?.info.shape();
+        let layout = Layout::whole(shape).map_err(|error| Error::tensor(name, error))?;
+        self.load_shard(
+            name,
+            dtype,
+            &layout
+                .shard(0)
+                .map_err(|error| Error::tensor(name, error))?,
+            buffer,
+        )
+    }
+
+    /// Reads one rank's shard of a tensor into `buffer`, however the tensor was cut when saved.
+    /// Padding is zeroed. If what it needs is stored more than once, the copies are compared.
+    ///
+    /// # Errors
+    /// If the tensor is not there, `dtype` or the layout's shape is not the tensor's, `buffer` is
+    /// not the size of the shard, copies disagree, or a read fails.
+    pub fn load_shard(
+        &self,
+        name: &str,
+        dtype: Dtype,
+        shard: &Shard<'_>,
+        buffer: &mut [u8],
+    ) -> Result<()> {
+        let tensor = self.require(name)?;
+        let (stored, shape) = (&tensor.info, shard.layout().shape());
+        if (stored.dtype(), &stored.dims()) != (dtype, shape) {
+            let problem = format!(
+                "it is {} {:?}, but {dtype} {shape:?} was asked for",
+                stored.dtype(),
+                stored.dims()
+            );
+            return Err(Error::tensor(name, problem));
+        }
+        stored.of_shard(shard)?.check_buffer(buffer)?;
+        if shard.padding() > 0 {
+            buffer.fill(0);
+        }
+        let mut buffers = Buffers::default();
+        for block in shard.blocks() {
+            self.load_window(tensor, &block.region, &block.window, buffer, &mut buffers)?;
+        }
+        Ok(())
+    }
+
+    /// Reads any box of a tensor into `buffer`, row-major, in the tensor's own type.
+    ///
+    /// # Errors
+    /// If the box is not within the tensor, or as [`StateDict::load_shard`].
+    pub fn load_region(&self, name: &str, region: &Region, buffer: &mut [u8]) -> Result<()> {
+        let tensor = self.require(name)?;
+        Window::new(tensor.info.dims(), *region).map_err(|error| Error::tensor(name, error))?;
+        TensorInfo::new(name, tensor.info.dtype(), region.size())?.check_buffer(buffer)?;
+        let window = Window::whole(*region.size());
+        self.load_window(tensor, region, &window, buffer, &mut Buffers::default())
+    }
+
+    fn load_window(
+        &self,
+        tensor: &Tensor,
+        region: &Region,
+        window: &Window,
+        out: &mut [u8],
+        buffers: &mut Buffers,
+    ) -> Result<()> {
+        self.compare_replicas(tensor, region, buffers)?;
+        self.read(tensor, region, window, out, &mut buffers.scratch)?;
+        let (tiles, _) = tensor.pieces.split_at(tensor.tiles);
+        let mut read = self
+            .meeting(tensor, tiles, region)
+            .filter(|(piece, _)| piece.file != CONSTANT);
+        read.try_for_each(|(piece, _)| self.sources.check_file_unchanged(piece.file))
+    }
+
+    /// Makes all reading of it, and of its views, fail with [`Error::Stopped`] once `stop` is set.
+    /// A reshard then ends soon, and leaves nothing behind. Only the first flag that is given counts.
+    pub fn stop_when(&self, stop: Arc<AtomicBool>) {
+        self.sources.stop_when(stop);
+    }
+
+    /// Compares all copies of whatever is stored more than once.
+    ///
+    /// # Errors
+    /// If two copies disagree, or a read fails.
+    pub fn verify_replicas(&self) -> Result<()> {
+        self.verify_replicas_in(0, 1)
+    }
+
+    /// The SHA-256 of each tensor's row-major little-endian bytes, in the order of
+    /// [`StateDict::tensors`]. Threads call `progress` with the bytes done since their last call.
+    ///
+    /// # Errors
+    /// As [`StateDict::verify_replicas`].
+    pub fn sha256(&self, progress: impl Fn(u64) + Sync) -> Result<Vec<[u8; 32]>> {
+        self.verify_replicas()?;
+        let hashes = parallel::filter_map(&self.tensors, |tensor, buffers| {
+            let mut hasher = Sha256::new();
+            for chunk in tensor.chunks(tensor.info.dims()).iter() {
+                hasher.update(self.read_chunk(
+                    tensor,
+                    &chunk,
+                    &mut buffers.first,
+                    &mut buffers.scratch,
+                )?);
+                progress(chunk.bytes as u64);
+            }
+            Ok(Some(hasher.finalize().into()))
+        });
+        self.sources.check_unchanged().and(hashes)
+    }
+
+    pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
+        self.tensors
+            .binary_search_by(|tensor| tensor.info.name().cmp(name))
+            .ok()
+            .map(|found| &self.tensors[found])
+    }
+
+    fn require(&self, name: &str) -> Result<&Tensor> {
+        self.find(name)
+            .ok_or_else(|| Error::tensor(name, format!("not in {}", shown(&self.path))))
+    }
+}

@@ -1,0 +1,126 @@
+//! The data files of a checkpoint, which may outnumber the descriptors that a process can hold.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::error::{At, Error, Result};
+use crate::files::Version;
+
+/// Two open checkpoints stay within the 256 descriptors that macOS allows by default.
+const KEPT_OPEN: usize = 96;
+
+#[derive(Debug)]
+struct Source {
+    path: PathBuf,
+    rank: Option<u32>,
+    version: Version,
+    kept: Option<Arc<File>>,
+}
+
+/// The open files, by number.
+#[derive(Debug, Default)]
+pub struct Sources {
+    files: Vec<Source>,
+    stop: OnceLock<Arc<AtomicBool>>,
+}
+
+impl Sources {
+    /// Returns the file's number.
+    pub fn add(&mut self, path: &Path, file: File, rank: Option<u32>) -> Result<u32> {
+        let version = Version::of(path, &file)?;
+        let kept = (self.files.len() < KEPT_OPEN).then(|| Arc::new(file));
+        self.files.push(Source {
+            path: path.into(),
+            rank,
+            version,
+            kept,
+        });
+        Ok(self.files.len() as u32 - 1)
+    }
+
+    /// The path of a file, by its number.
+    pub fn path(&self, file: u32) -> &Path {
+        &self.files[file as usize].path
+    }
+
+    /// Those of all.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.files.iter().map(|source| source.path.as_path())
+    }
+
+    /// The file's name and rank, for messages.
+    pub fn label(&self, file: u32) -> String {
+        let Source { path, rank, .. } = &self.files[file as usize];
+        // Megatron's ranks have a folder each, and files of one name.
+        let is_ranks = |folder: &&Path| {
+            folder
+                .file_name()
+                .is_some_and(|name| name.to_string_lossy().starts_with("mp_rank_"))
+        };
+        let named = path.parent().filter(is_ranks).unwrap_or(path);
+        let name = named.file_name().unwrap_or_default().to_string_lossy();
+        let rank = rank
+            .map(|rank| format!(" (rank {rank})"))
+            .unwrap_or_default();
+        format!("{}{rank}", name.escape_debug())
+    }
+
+    pub(crate) fn stop_when(&self, stop: Arc<AtomicBool>) {
+        self.stop.get_or_init(|| stop);
+    }
+
+    pub(crate) fn check_not_stopped(&self) -> Result<()> {
+        match self.stop.get() {
+            Some(stop) if stop.load(Ordering::Relaxed) => Err(Error::Stopped),
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn open(&self, file: u32) -> Result<Arc<File>> {
+        self.check_not_stopped()?;
+        let source = &self.files[file as usize];
+        if let Some(kept) = &source.kept {
+            return Ok(kept.clone());
+        }
+        let reopened = File::open(&source.path).at(&source.path)?;
+        source.version.check(&source.path, &reopened)?;
+        Ok(Arc::new(reopened))
+    }
+
+    /// Refuses a file that was written to since it was opened, so that what was read from it may
+    /// be a mix of old and new data.
+    pub fn check_file_unchanged(&self, file: u32) -> Result<()> {
+        let source = &self.files[file as usize];
+        if source.kept.is_some() && source.path.is_file() {
+            // NFS answers from its cache until the file is opened again.
+            let _ = File::open(&source.path);
+        }
+        source.version.check(&source.path, &*self.open(file)?)
+    }
+
+    /// The same for every file. Call it after the last read.
+    pub fn check_unchanged(&self) -> Result<()> {
+        (0..self.files.len() as u32).try_for_each(|file| self.check_file_unchanged(file))
+    }
+
+    /// Text that is equal for two processes if they opened the same files in the same state.
+    pub fn versions(&self) -> String {
+        let described = self.files.iter().map(|source| {
+            format!(
+                "{:?} {}\n",
+                source.path.file_name(),
+                source.version.portable()
+            )
+        });
+        described.collect()
+    }
+
+    /// A function that fills a buffer from an offset in the file.
+    pub fn reader(&self, file: u32) -> Result<impl Fn(&mut [u8], u64) -> Result<()>> {
+        let (opened, path) = (self.open(file)?, self.path(file));
+        Ok(move |buffer: &mut [u8], offset| opened.read_exact_at(buffer, offset).at(path))
+    }
+}

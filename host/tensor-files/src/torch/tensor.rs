@@ -1,0 +1,327 @@
+//! The calls by which PyTorch pickles a tensor, read as views of its storage.
+
+use shardwright_reshard_math::{Region, Shape};
+
+use crate::Dtype;
+use crate::pickle::{Array, Value};
+use crate::view::{self, Sign, View, row_major};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TorchType {
+    pub dtype: Dtype,
+    pub name: &'static str,
+    /// The class of its typed storage, for the types that have one.
+    pub storage: &'static str,
+}
+
+const COMPLEX128: &str = "complex128";
+
+const TYPES: [(&str, &str, Dtype); 21] = [
+    ("bool", "BoolStorage", Dtype::Bool),
+    ("uint8", "ByteStorage", Dtype::U8),
+    ("int8", "CharStorage", Dtype::I8),
+    ("int16", "ShortStorage", Dtype::I16),
+    ("int32", "IntStorage", Dtype::I32),
+    ("int64", "LongStorage", Dtype::I64),
+    ("float16", "HalfStorage", Dtype::F16),
+    ("bfloat16", "BFloat16Storage", Dtype::Bf16),
+    ("float32", "FloatStorage", Dtype::F32),
+    ("float64", "DoubleStorage", Dtype::F64),
+    ("complex64", "ComplexFloatStorage", Dtype::C64),
+    (COMPLEX128, "ComplexDoubleStorage", Dtype::F64),
+    ("uint16", "", Dtype::U16),
+    ("uint32", "", Dtype::U32),
+    ("uint64", "", Dtype::U64),
+    ("float8_e5m2", "", Dtype::F8E5M2),
+    ("float8_e4m3fn", "", Dtype::F8E4M3),
+    ("float8_e8m0fnu", "", Dtype::F8E8M0),
+    ("float8_e4m3fnuz", "", Dtype::F8E4M3Fnuz),
+    ("float8_e5m2fnuz", "", Dtype::F8E5M2Fnuz),
+    ("float4_e2m1fn_x2", "", Dtype::F4),
+];
+
+impl TorchType {
+    fn find(wanted: impl Fn(&Self) -> bool) -> Option<Self> {
+        TYPES
+            .iter()
+            .map(|&(name, storage, dtype)| Self {
+                dtype,
+                name,
+                storage,
+            })
+            .find(wanted)
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::find(|kind| kind.name == name)
+    }
+
+    pub fn of_storage(class: &str) -> Option<Self> {
+        Self::find(|kind| kind.storage == class && !class.is_empty())
+    }
+
+    pub fn of(dtype: Dtype, is_complex: bool) -> Option<Self> {
+        Self::find(|kind| kind.dtype == dtype && kind.is_complex() == is_complex)
+    }
+
+    pub fn is_complex(self) -> bool {
+        self.name == COMPLEX128
+    }
+
+    pub fn global(self) -> Value {
+        Value::global("torch", self.name)
+    }
+
+    /// PyTorch counts F4 in pairs along the last dimension, and complex128 has one more here, in
+    /// which a size is 2 and an offset 0.
+    pub fn unpacked(self, dims: &[u64], in_added_dimension: u64) -> Vec<u64> {
+        let mut dims = dims.to_vec();
+        if let Some(last) = dims.last_mut().filter(|_| self.dtype == Dtype::F4) {
+            *last = last.saturating_mul(2);
+        }
+        dims.extend(self.is_complex().then_some(in_added_dimension));
+        dims
+    }
+
+    /// The reverse of that.
+    pub fn packed(self, dims: &[u64]) -> Vec<u64> {
+        let mut dims = dims[..dims.len().saturating_sub(self.is_complex().into())].to_vec();
+        if let Some(last) = dims.last_mut().filter(|_| self.dtype == Dtype::F4) {
+            *last /= 2;
+        }
+        dims
+    }
+
+    /// The bytes of one of PyTorch's elements.
+    pub fn width(self) -> u64 {
+        u64::from(self.dtype.size().bits().div_ceil(8)) << u32::from(self.is_complex())
+    }
+}
+
+/// Where a storage's bytes are.
+#[derive(Clone, Copy)]
+pub(crate) struct Storage {
+    pub file: u32,
+    pub offset: u64,
+    pub len: u64,
+}
+
+/// The tensor that a call makes, if it makes one of a kind that can be read.
+pub fn fold(
+    call: &Value,
+    storage: &mut impl FnMut(&str) -> Result<Storage, String>,
+) -> Result<Option<Value>, String> {
+    let (function, arguments) = match call.class() {
+        Some("_rebuild_from_type_v2") => (call.argument(0).name(), call.argument(2).items()),
+        Some("DeviceMesh") => return Ok(mesh_position(call)),
+        function => (function, call.arguments()),
+    };
+    let argument = |index: usize| arguments.get(index).cloned().unwrap_or_default();
+    let (kind, flags) = match function {
+        Some(
+            "_rebuild_parameter"
+            | "_rebuild_parameter_with_state"
+            | "_rebuild_device_tensor_from_cpu_tensor",
+        ) => {
+            return Ok(Some(argument(0)).filter(|data| data.view().is_some()));
+        }
+        Some("_rebuild_wrapper_subclass") => return distributed(&argument(2), call.argument(3)),
+        Some("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_npu_tensor") => (
+            argument(0)
+                .argument(1)
+                .name()
+                .and_then(TorchType::of_storage),
+            argument(6),
+        ),
+        Some("_rebuild_tensor_v3") => (argument(6).name().and_then(TorchType::named), argument(7)),
+        _ => return Ok(None),
+    };
+    let Some(kind) = kind else { return Ok(None) };
+    let id = argument(0);
+    let (Some(key), Some(first), Some(sizes), Some(strides)) = (
+        id.argument(2).text(),
+        argument(1).count(),
+        argument(2).counts(),
+        argument(3).counts(),
+    ) else {
+        return Err(
+            "a tensor lacks its storage, offset, sizes or strides, or has more than 8 dimensions"
+                .into(),
+        );
+    };
+    let sign = Sign {
+        negated: flags.get("neg").is_true(),
+        conjugated: flags.get("conj").is_true(),
+    };
+    let view = strided(kind, storage(key)?, first, &sizes, strides, sign)?;
+    Ok(Some(
+        Array {
+            dtype: view.dtype,
+            shape: view.shape,
+            parts: vec![view],
+            is_complex: kind.is_complex(),
+        }
+        .into(),
+    ))
+}
+
+fn strided(
+    kind: TorchType,
+    storage: Storage,
+    first: u64,
+    sizes: &[u64],
+    mut strides: Vec<u64>,
+    sign: Sign,
+) -> Result<View, String> {
+    let shape = view::shape(&kind.unpacked(sizes, 2))?;
+    if strides.len() != sizes.len() {
+        return Err(format!(
+            "a tensor has sizes {sizes:?} and strides {strides:?}"
+        ));
+    }
+    if shape.elements() == 0 {
+        return Ok(View::constant(kind.dtype, shape, 0));
+    }
+    let reach = sizes
+        .iter()
+        .zip(&strides)
+        .map(|(len, stride)| (len - 1).saturating_mul(*stride));
+    let last = reach.fold(first, u64::saturating_add);
+    if last >= storage.len / kind.width() {
+        return Err(format!(
+            "a tensor reaches element {last} of a storage of {} bytes",
+            storage.len
+        ));
+    }
+    // A dimension of length 1 may have any stride.
+    let packed = row_major(sizes);
+    (0..sizes.len())
+        .filter(|&dim| sizes[dim] == 1)
+        .for_each(|dim| strides[dim] = packed[dim]);
+    if kind.dtype == Dtype::F4 {
+        if strides != packed[..sizes.len()] {
+            return Err("packed 4-bit data must be contiguous".into());
+        }
+        strides = row_major(&shape).into();
+    } else if kind.is_complex() {
+        strides = strides
+            .iter()
+            .map(|stride| stride.saturating_mul(2))
+            .chain([1])
+            .collect();
+    }
+    let mut view = View::stored(
+        storage.file,
+        storage.offset + first * kind.width(),
+        kind.dtype,
+        shape,
+        &strides,
+    );
+    view.pieces[0].sign = sign;
+    if kind.is_complex() && sign.conjugated {
+        let dim = sizes.len();
+        let [real, mut imaginary] =
+            [0, 1].map(|index| view.part(dim, index, 2)?.as_part(dim, index, 2));
+        imaginary
+            .iter_mut()
+            .for_each(|part| part.pieces[0].sign.negated ^= true);
+        view = real?;
+        view.merge(imaginary?)?;
+    }
+    Ok(view)
+}
+
+/// A `DeviceMesh` as its shape and this rank's coordinates. PyTorch has stored the shape in three ways.
+fn mesh_position(mesh: &Value) -> Option<Value> {
+    let product = |sizes: &Value| match sizes.count() {
+        Some(size) => Some(size),
+        None => sizes.counts()?.into_iter().try_fold(1u64, u64::checked_mul),
+    };
+    let layout = mesh.field("_layout");
+    let shape: Vec<u64> = match (
+        mesh.field("mesh").view(),
+        layout.field("axes"),
+        layout.field("shape"),
+    ) {
+        (Some(ranks), ..) => ranks.shape.to_vec(),
+        (_, axes, _) if axes.is_sequence() => axes
+            .items()
+            .iter()
+            .map(|axis| product(axis.field("shape")))
+            .collect::<Option<_>>()?,
+        (.., sizes) if sizes.is_sequence() => {
+            sizes.items().iter().map(product).collect::<Option<_>>()?
+        }
+        (.., size) => vec![size.count()?],
+    };
+    let at = mesh.field("_coordinate_on_dim").counts()?;
+    Some(Value::tuple([
+        Value::of_counts(&shape),
+        Value::of_counts(&at),
+    ]))
+}
+
+/// A DTensor as a view of the whole tensor, with holes where other ranks hold it.
+fn distributed(sizes: &Value, state: &Value) -> Result<Option<Value>, String> {
+    let attribute = |name| {
+        [state, state.at(0), state.at(1)]
+            .into_iter()
+            .map(|dict| dict.get(name))
+            .find(|value| !value.is_none())
+    };
+    let (Some(local), Some(spec)) = (
+        attribute("_local_tensor").and_then(Value::view),
+        attribute("_spec"),
+    ) else {
+        return Ok(None);
+    };
+    let (mesh, placements) = (spec.field("mesh"), spec.field("placements").items());
+    let (Some(whole), Some(ranks), Some(at)) =
+        (sizes.counts(), mesh.at(0).counts(), mesh.at(1).counts())
+    else {
+        return Err("a DTensor's mesh is stored in a way that this version does not know".into());
+    };
+    if ranks.len() != placements.len()
+        || at.len() != ranks.len()
+        || at.iter().zip(&ranks).any(|(at, ranks)| at >= ranks)
+    {
+        return Err(format!(
+            "a DTensor has {} placements at {at:?} of a mesh of {ranks:?}",
+            placements.len()
+        ));
+    }
+    let (mut start, mut size) = (vec![0; whole.len()], whole.clone());
+    for (placement, (ranks, at)) in placements.iter().zip(ranks.into_iter().zip(at)) {
+        let dim = placement
+            .field("dim")
+            .count()
+            .or(placement.argument(0).count());
+        match (placement.class(), dim.map(|dim| dim as usize)) {
+            (Some("Replicate"), _) => {}
+            (Some("Shard"), Some(dim)) if dim < whole.len() => {
+                let run = size[dim].div_ceil(ranks);
+                let before = run.saturating_mul(at).min(size[dim]);
+                (start[dim], size[dim]) = (start[dim] + before, run.min(size[dim] - before));
+            }
+            _ => {
+                return Err(format!(
+                    "a DTensor has the placement {placement}, and only Shard and Replicate are supported"
+                ));
+            }
+        }
+    }
+    let whole: Shape = view::shape(&whole)?;
+    let region = Region::new(&start, &size).map_err(|error| error.to_string())?;
+    if local.shape != *region.size() && !(region.is_empty() && local.pieces.is_empty()) {
+        return Err(format!(
+            "a DTensor should hold {region:?} here, but holds {:?}",
+            local.shape
+        ));
+    }
+    Ok(Some(local.placed(whole, &start).into()))
+}
+
+/// PyTorch's name for a type, such as `bfloat16`, if it has one.
+pub fn type_name(dtype: Dtype) -> Option<&'static str> {
+    TorchType::of(dtype, false).map(|kind| kind.name)
+}

@@ -1,0 +1,330 @@
+//! A tensor as boxes of stored arrays.
+//!
+//! Slicing, joining, stacking and transposing only rewrite the boxes, so a converted tensor is
+//! read straight from the source's files, however many steps made it.
+
+mod piece;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use shardwright_reshard_math::{MAX_DIMS, Region, Shape};
+
+use crate::Dtype;
+use piece::Axis;
+pub(crate) use piece::{CONSTANT, Piece, Sign, row_major};
+
+/// Tensors by name.
+pub type Views = BTreeMap<String, View>;
+
+/// Why tensors cannot be combined. The caller adds their name.
+pub type Mismatch = String;
+
+/// Pieces may repeat a box, as replicas do, and may leave holes while a tensor is being collected.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct View {
+    /// The type that it is read as.
+    pub dtype: Dtype,
+    /// Its shape.
+    pub shape: Shape,
+    /// The boxes that make it up.
+    pub pieces: Vec<Piece>,
+}
+
+/// The shape with these lengths.
+pub fn shape(lengths: &[u64]) -> Result<Shape, Mismatch> {
+    Shape::new(lengths).map_err(|error| error.to_string())
+}
+
+impl View {
+    /// An array in a file.
+    pub fn stored(file: u32, offset: u64, dtype: Dtype, shape: Shape, strides: &[u64]) -> Self {
+        let piece = Piece::new(file, dtype, offset, &Region::whole(shape), strides);
+        let pieces = Vec::from_iter((shape.elements() > 0).then_some(piece));
+        Self {
+            dtype,
+            shape,
+            pieces,
+        }
+    }
+
+    /// A tensor whose elements all have these bits.
+    pub fn constant(dtype: Dtype, shape: Shape, bits: u64) -> Self {
+        Self::stored(CONSTANT, bits, dtype, shape, &[0; MAX_DIMS])
+    }
+
+    /// The length of its first dimension.
+    pub fn rows(&self) -> u64 {
+        self.shape.first().copied().unwrap_or(0)
+    }
+
+    /// The same values, rounded from those that are stored.
+    pub fn cast(&self, dtype: Dtype) -> Self {
+        Self {
+            dtype,
+            ..self.clone()
+        }
+    }
+
+    fn with(&self, lengths: &[u64], pieces: impl IntoIterator<Item = Piece>) -> Self {
+        Self {
+            dtype: self.dtype,
+            shape: Shape::new(lengths).expect("no more elements than a valid shape"),
+            pieces: Vec::from_iter(pieces),
+        }
+    }
+
+    /// A box that lies within the tensor.
+    pub fn crop(&self, region: &Region) -> Self {
+        if *region.size() == self.shape {
+            return self.clone();
+        }
+        let pieces = self.pieces.iter().filter_map(|piece| {
+            let meets = |(dim, range): (usize, Range<u64>)| {
+                let start = piece.start()[dim];
+                range.start.max(start) < range.end.min(start + piece.size()[dim])
+            };
+            region.ranges().enumerate().all(meets).then(|| {
+                let (mut axes, mut skipped) = (piece.axes(), 0);
+                for (axis, range) in axes.iter_mut().zip(region.ranges()) {
+                    let first = axis.start.max(range.start);
+                    skipped += (first - axis.start) * axis.stride;
+                    axis.len = axis.end().min(range.end) - first;
+                    axis.start = first - range.start;
+                }
+                piece.with_axes(skipped, &axes)
+            })
+        });
+        self.with(region.size(), pieces)
+    }
+
+    /// A range of one dimension.
+    pub fn slice(&self, dim: usize, range: Range<u64>) -> Result<Self, Mismatch> {
+        if self
+            .shape
+            .get(dim)
+            .is_none_or(|&len| range.start > range.end || range.end > len)
+        {
+            return Err(format!(
+                "{:?} has no {range:?} in dimension {dim}",
+                self.shape
+            ));
+        }
+        let (mut start, mut size) = (vec![0; self.shape.len()], self.shape.to_vec());
+        (start[dim], size[dim]) = (range.start, range.end - range.start);
+        Ok(self.crop(&Region::new(&start, &size).expect("a part of a valid shape")))
+    }
+
+    /// Part `index` of `count` equal ones.
+    pub fn part(&self, dim: usize, index: u64, count: u64) -> Result<Self, Mismatch> {
+        match self.shape.get(dim) {
+            Some(len) if count > 0 && len.is_multiple_of(count) => {
+                self.slice(dim, index * (len / count)..(index + 1) * (len / count))
+            }
+            _ => Err(format!(
+                "{:?} cannot be cut into {count} equal parts in dimension {dim}",
+                self.shape
+            )),
+        }
+    }
+
+    /// Every second row, from row `first`, of an even number of rows.
+    pub fn alternate_rows(&self, first: u64) -> Self {
+        let pieces = self.pieces.iter().filter_map(|piece| {
+            let mut axes = piece.axes();
+            let rows = *axes.first()?;
+            let [from, to] = [rows.start, rows.end()].map(|row| (row + 1 - first) / 2);
+            axes[0] = Axis {
+                start: from,
+                len: to - from,
+                stride: 2 * rows.stride,
+            };
+            (from < to)
+                .then(|| piece.with_axes((2 * from + first - rows.start) * rows.stride, &axes))
+        });
+        let mut lengths = self.shape.to_vec();
+        lengths.iter_mut().take(1).for_each(|rows| *rows /= 2);
+        self.with(&lengths, pieces)
+    }
+
+    /// This tensor as the box at `start` of a larger one, whose rest is left as a hole.
+    pub fn placed(&self, whole: Shape, start: &[u64]) -> Self {
+        let pieces = self.pieces.iter().map(|piece| {
+            let mut axes = piece.axes();
+            axes.iter_mut()
+                .zip(start)
+                .for_each(|(axis, start)| axis.start += start);
+            piece.with_axes(0, &axes)
+        });
+        self.with(&whole, pieces)
+    }
+
+    /// The same, as part `index` of `count` equal ones.
+    pub fn as_part(&self, dim: usize, index: u64, count: u64) -> Result<Self, Mismatch> {
+        let (mut start, mut whole) = (vec![0; self.shape.len()], self.shape.to_vec());
+        let len = whole
+            .get_mut(dim)
+            .ok_or_else(|| format!("{:?} has no dimension {dim}", self.shape))?;
+        *len = len.checked_mul(count).ok_or("it is too large")?;
+        start[dim] = index * self.shape[dim];
+        Ok(self.placed(shape(&whole)?, &start))
+    }
+
+    /// Takes in another's pieces of the same tensor.
+    pub fn merge(&mut self, other: Self) -> Result<(), Mismatch> {
+        if (self.dtype, self.shape) != (other.dtype, other.shape) {
+            return Err(self.unlike(&other));
+        }
+        self.pieces.extend(other.pieces);
+        Ok(())
+    }
+
+    fn unlike(&self, other: &Self) -> Mismatch {
+        format!(
+            "its parts do not match: {} {:?} and {} {:?}",
+            self.dtype, self.shape, other.dtype, other.shape
+        )
+    }
+
+    /// Joins tensors along their rows.
+    pub fn concat(parts: &[Self]) -> Result<Self, Mismatch> {
+        let first = parts
+            .first()
+            .filter(|first| !first.shape.is_empty())
+            .ok_or("it has no rows")?;
+        let mut lengths = first.shape.to_vec();
+        lengths[0] = 0;
+        for part in parts {
+            if part.dtype != first.dtype || part.shape.get(1..) != first.shape.get(1..) {
+                return Err(first.unlike(part));
+            }
+            lengths[0] = lengths[0]
+                .checked_add(part.rows())
+                .ok_or("it is too large")?;
+        }
+        let whole = shape(&lengths)?;
+        let (mut pieces, mut row) = (Vec::new(), 0);
+        for part in parts {
+            pieces.append(&mut part.placed(whole, &[row]).pieces);
+            row += part.rows();
+        }
+        Ok(first.with(&whole, pieces))
+    }
+
+    /// Joins tensors along a new first dimension.
+    pub fn stack(parts: &[Self]) -> Result<Self, Mismatch> {
+        let raised = parts.iter().map(|part| {
+            let whole = shape(&[&[1], &part.shape[..]].concat())?;
+            let outer = Axis {
+                start: 0,
+                len: 1,
+                stride: 0,
+            };
+            let pieces = part
+                .pieces
+                .iter()
+                .map(|piece| piece.with_axes(0, &[vec![outer], piece.axes()].concat()));
+            Ok(part.with(&whole, pieces))
+        });
+        Self::concat(&raised.collect::<Result<Vec<_>, Mismatch>>()?)
+    }
+
+    /// The tensors along the first dimension.
+    pub fn unstack(&self) -> Result<Vec<Self>, Mismatch> {
+        /// Far above the layers or experts of any model.
+        const MAX_STACKED: u64 = 1 << 16;
+        if !(1..=MAX_STACKED).contains(&self.rows()) {
+            return Err(format!(
+                "{:?} is not a stack of 1 to {MAX_STACKED} tensors",
+                self.shape
+            ));
+        }
+        let mut parts = vec![self.with(&self.shape[1..], []); self.rows() as usize];
+        for piece in &self.pieces {
+            let axes = piece.axes();
+            for row in 0..axes[0].len {
+                let part = &mut parts[(axes[0].start + row) as usize];
+                part.pieces
+                    .push(piece.with_axes(row * axes[0].stride, &axes[1..]));
+            }
+        }
+        Ok(parts)
+    }
+
+    /// With its dimensions in reverse order.
+    pub fn transposed(&self) -> Self {
+        let pieces = self
+            .pieces
+            .iter()
+            .map(|piece| piece.with_axes(0, &Vec::from_iter(piece.axes().into_iter().rev())));
+        self.with(&Vec::from_iter(self.shape.iter().rev().copied()), pieces)
+    }
+
+    /// Without its last rows, or with rows of zeros added.
+    pub fn with_rows(&self, rows: u64) -> Result<Self, Mismatch> {
+        if rows <= self.rows() || self.shape.is_empty() {
+            return self.slice(0, 0..rows);
+        }
+        let padding = shape(&[&[rows - self.rows()], &self.shape[1..]].concat())?;
+        Self::concat(&[self.clone(), Self::constant(self.dtype, padding, 0)])
+    }
+
+    /// The same elements in row-major order. Each piece must be one run of them.
+    pub fn reshaped(&self, lengths: &[u64]) -> Result<Self, Mismatch> {
+        let target = shape(lengths)?;
+        if target == self.shape {
+            return Ok(self.clone());
+        }
+        if target.elements() != self.shape.elements() {
+            return Err(format!("{:?} cannot be seen as {target:?}", self.shape));
+        }
+        let (own, mut pieces) = (row_major(&self.shape), Vec::new());
+        for piece in &self.pieces {
+            let inner = piece
+                .size()
+                .iter()
+                .position(|&len| len > 1)
+                .map_or(self.shape.len(), |dim| dim + 1);
+            if piece.size()[inner..] != self.shape[inner..]
+                || !(piece.is_contiguous() || piece.file == CONSTANT)
+            {
+                return Err("it is not stored contiguously".into());
+            }
+            let first: u64 = piece
+                .start()
+                .iter()
+                .zip(own)
+                .map(|(start, stride)| start * stride)
+                .sum();
+            let run = first..first + piece.size().iter().product::<u64>();
+            boxes_of_run(&target, run, |at, axes| {
+                pieces.push(piece.with_axes(at - first, axes))
+            });
+        }
+        Ok(self.with(&target, pieces))
+    }
+}
+
+/// Calls `found` with each of the few boxes that make up a run of a row-major array's elements,
+/// and the number of the box's first element.
+fn boxes_of_run(lengths: &[u64], mut run: Range<u64>, mut found: impl FnMut(u64, &[Axis])) {
+    let strides = row_major(lengths);
+    while !run.is_empty() {
+        let mut axes = Vec::from_iter(lengths.iter().zip(strides).map(|(len, stride)| Axis {
+            start: run.start / stride % len,
+            len: 1,
+            stride,
+        }));
+        // Grow from the last dimension outwards, for as long as the box has all of the inner ones.
+        let mut elements = 1;
+        for (axis, &len) in axes.iter_mut().zip(lengths).rev() {
+            axis.len = (len - axis.start).min((run.end - run.start) / elements);
+            elements *= axis.len;
+            if axis.len < len {
+                break;
+            }
+        }
+        found(run.start, &axes);
+        run.start += elements;
+    }
+}
