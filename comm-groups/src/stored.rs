@@ -55,9 +55,7 @@ struct StoredMeshes {
     world: u32,
     degrees: Parallelism,
     order: AxisOrder,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     shard_group: Option<u32>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
     expert_shard_group: Option<u32>,
 }
 

@@ -95,26 +95,21 @@ pub struct Job {
     #[cfg_attr(feature = "serde", serde(default))]
     pub bf16_moments: bool,
     /// Bytes of a summed gradient: 4 or 2. `None` follows the framework.
-    #[cfg_attr(feature = "serde", serde(default))]
     pub gradient_bytes: Option<u32>,
     /// Whether the layers' weights are kept and gathered in fp8. It needs [`Precision::Fp8`].
     #[cfg_attr(feature = "serde", serde(default))]
     pub fp8_weights: bool,
     /// An expert drops the tokens beyond this multiple of an even share.
-    #[cfg_attr(feature = "serde", serde(default))]
     pub expert_capacity: Option<f64>,
     /// `Some(false)` prices the imbalance of a real router, and `Some(true)` asks the trainer to
     /// balance it, as benchmarks do. `None` takes routing to be as `expert_skew` says.
-    #[cfg_attr(feature = "serde", serde(default))]
     pub forced_balance: Option<bool>,
     /// Whether attention stops at the boundaries of the documents packed into a sequence.
     #[cfg_attr(feature = "serde", serde(default))]
     pub packed: bool,
     /// The tokens of such a document. Without it, packing is given no saving.
-    #[cfg_attr(feature = "serde", serde(default))]
     pub document_len: Option<u32>,
     /// Trains only adapters.
-    #[cfg_attr(feature = "serde", serde(default))]
     pub lora: Option<Lora>,
 }
 

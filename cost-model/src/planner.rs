@@ -1,7 +1,5 @@
 //! One model, cluster, job and profile, ready to be asked about layouts.
 
-use core::ops::Range;
-
 use shardwright_topology::{Bytes, Cluster, Flops, Seconds};
 
 use crate::estimate::compute::Rates;
@@ -159,17 +157,6 @@ impl Planner {
         Split::new(self, layout)?.check()
     }
 
-    /// The layers of each of the `pp × vpp` chunks, in order. [`Planner::stages`] says where they run.
-    ///
-    /// # Errors
-    /// As [`Planner::estimate`].
-    pub fn chunks(
-        &self,
-        layout: &Layout,
-    ) -> Result<impl ExactSizeIterator<Item = Range<u32>> + use<>, Rejection> {
-        Ok(self.stages(layout)?.chunks())
-    }
-
     /// The layout's own stage sizes, or else those that the profile's framework deals.
     ///
     /// # Errors
@@ -230,14 +217,5 @@ impl Planner {
             loss_chunks: Some(split.loss_chunks()),
             ..*layout
         })
-    }
-
-    /// How many ranks of a context-parallel group trade heads by all-to-all. The rest of `cp` is a
-    /// ring.
-    ///
-    /// # Errors
-    /// As [`Planner::estimate`].
-    pub fn ulysses_degree(&self, layout: &Layout) -> Result<u32, Rejection> {
-        Ok(Split::new(self, layout)?.ulysses)
     }
 }

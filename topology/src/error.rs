@@ -110,7 +110,7 @@ pub enum LevelError {
     /// Devices were counted through an unlimited level.
     #[non_exhaustive]
     Unbounded { level: usize },
-    /// The job is larger than the machine, or its degrees do not factor into the levels.
+    /// The job is larger than the machine.
     #[non_exhaustive]
     DoesNotFit { devices: u64, capacity: u32 },
     /// The devices fill several servers, and the last only in part.
@@ -146,13 +146,9 @@ impl fmt::Display for LevelError {
                     "level {level} is unlimited, so its devices cannot be counted"
                 )
             }
-            Self::DoesNotFit { devices, capacity } if devices > u64::from(capacity) => {
+            Self::DoesNotFit { devices, capacity } => {
                 write!(f, "{devices} devices do not fit in a machine of {capacity}")
             }
-            Self::DoesNotFit { devices, capacity } => write!(
-                f,
-                "the degrees of {devices} devices do not factor into the levels of this machine of {capacity}"
-            ),
             Self::PartialServer {
                 devices,
                 per_server,

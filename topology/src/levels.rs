@@ -140,11 +140,11 @@ impl Levels {
     pub fn level_between(&self, a: Rank, b: Rank) -> Result<usize, LevelError> {
         let top = self.count() - 1;
         let highest = a.max(b).0;
-        if self
-            .unit_size(top)
-            .is_some_and(|capacity| highest >= capacity)
+        if let Some(capacity) = self.unit_size(top)
+            && highest >= capacity
         {
-            return Err(self.does_not_fit(u64::from(highest) + 1));
+            let devices = u64::from(highest) + 1;
+            return Err(LevelError::DoesNotFit { devices, capacity });
         }
         Ok((0..top)
             .find(|&level| a.0 / self.units[level] == b.0 / self.units[level])
@@ -184,13 +184,6 @@ impl Levels {
                 .find(|&level| self.units[level].is_multiple_of(block))
                 .unwrap_or(top)
         }))
-    }
-
-    pub(crate) fn does_not_fit(&self, devices: u64) -> LevelError {
-        LevelError::DoesNotFit {
-            devices,
-            capacity: self.units[self.count() - 1],
-        }
     }
 }
 

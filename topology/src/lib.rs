@@ -5,6 +5,7 @@
 #[cfg(feature = "alloc")]
 extern crate alloc;
 
+mod attention;
 mod cluster;
 mod error;
 pub mod factor;
@@ -15,12 +16,13 @@ mod machine;
 mod mapped;
 mod mesh;
 pub mod order;
-mod placement;
+
 mod preset;
 #[cfg(feature = "serde")]
 mod stored;
 mod units;
 
+pub use attention::AttentionKind;
 pub use cluster::{Cluster, Device};
 pub use error::{HardwareError, LevelError, MeshError};
 pub use group::{Group, Rank};
@@ -29,8 +31,6 @@ pub use levels::Levels;
 pub use machine::{Link, Machine, Wiring};
 pub use mapped::MappedMesh;
 pub use mesh::{AxisName, Coordinates, Mesh};
-#[allow(deprecated)]
-pub use placement::Degrees;
-pub use placement::{AttentionKind, ParallelAxis, Placement};
+pub use order::ParallelAxis;
 pub use preset::{Figure, Preset, Provenance};
 pub use units::{Bandwidth, Bytes, Elements, FlopRate, Flops, Seconds};

@@ -16,8 +16,32 @@
 //! assert_eq!([Tp, Dp, Pp].map(|axis| order::stride(axis, size)), [1, 8, 32]);
 //! ```
 
-use crate::ParallelAxis::{self, Cp, Dp, Ep, Pp, Tp};
 use crate::factor::gcd;
+use ParallelAxis::{Cp, Dp, Ep, Pp, Tp};
+
+/// One of the five ways of splitting a job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
+pub enum ParallelAxis {
+    /// Tensor parallelism.
+    Tp,
+    /// Expert parallelism.
+    Ep,
+    /// Context parallelism.
+    Cp,
+    /// Data parallelism.
+    Dp,
+    /// Pipeline parallelism.
+    Pp,
+}
+
+impl ParallelAxis {
+    /// `"tp"`, `"ep"`, `"cp"`, `"dp"` or `"pp"`.
+    pub const fn name(self) -> &'static str {
+        ["tp", "ep", "cp", "dp", "pp"][self as usize]
+    }
+}
 
 /// The axes, fastest first. The dense mesh has an `ep` of 1. In the experts' mesh `tp` stands for
 /// `etp`, `dp` for `edp`, and `cp` is 1.

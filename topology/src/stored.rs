@@ -1,7 +1,5 @@
 //! The serialised forms. Reading one goes through the validating constructors.
 
-#![allow(deprecated, reason = "`Degrees` must go on working")]
-
 use heapless::Vec;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -9,8 +7,8 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::error::Allowed;
 use crate::group::{Digit, Lattice};
 use crate::{
-    AxisName, Bandwidth, Bytes, Cluster, Degrees, Device, FlopRate, Group, HostLink,
-    HostLinkSettings, Levels, Link, Machine, Mesh, MeshError, ParallelAxis, Seconds, Wiring,
+    AxisName, Bandwidth, Bytes, Cluster, Device, FlopRate, Group, HostLink, HostLinkSettings,
+    Levels, Link, Machine, Mesh, MeshError, Seconds, Wiring,
 };
 
 macro_rules! read_through {
@@ -103,31 +101,6 @@ read_through!(Group, Strided<Digit>, |stored| {
 write_through!(Group, Strided<Digit>, |group| Strided {
     first: group.0.first,
     axes: group.0.digits().iter().copied().collect(),
-});
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct StoredDegrees {
-    tp: u32,
-    ep: u32,
-    cp: u32,
-    dp: u32,
-    pp: u32,
-}
-
-read_through!(
-    Degrees,
-    StoredDegrees,
-    |StoredDegrees { tp, ep, cp, dp, pp }| {
-        let mut given = ParallelAxis::ALL.into_iter().zip([tp, ep, cp, dp, pp]);
-        given.try_fold(Self::default(), |degrees, (axis, degree)| {
-            degrees.with(axis, degree)
-        })
-    }
-);
-write_through!(Degrees, StoredDegrees, |degrees| {
-    let [tp, ep, cp, dp, pp] = ParallelAxis::ALL.map(|axis| degrees.get(axis));
-    StoredDegrees { tp, ep, cp, dp, pp }
 });
 
 #[derive(Deserialize)]

@@ -89,9 +89,8 @@ fn a_shard_group_that_does_not_fit_is_refused_with_both_numbers() {
 
 #[cfg(feature = "serde")]
 #[test]
-fn shard_groups_are_stored_only_when_set() {
+fn shard_groups_are_stored() {
     let plain = meshes(16, [2, 1, 1, 2, 1], "tp-ep-dp").unwrap();
-    assert!(!serde_json::to_string(&plain).unwrap().contains("shard"));
     let hybrid = plain.with_shard_group(4).unwrap();
     let hybrid = hybrid.with_expert_shard_group(2).unwrap();
     let text = serde_json::to_string(&hybrid).unwrap();

@@ -7,9 +7,15 @@ const STORED: &str =
     r#"{"world":8,"degrees":{"tp":2,"cp":1,"pp":2,"ep":2,"etp":1},"order":"tp-ep-dp-pp"}"#;
 
 #[test]
-fn stored_meshes_open_and_are_written_the_same() {
+fn stored_meshes_open_and_round_trip() {
     let meshes: Meshes = from_str(STORED).unwrap();
-    assert_eq!(to_string(&meshes).unwrap(), STORED);
+    assert_eq!((meshes.world(), meshes.dp(), meshes.edp()), (8, 2, 2));
+    for meshes in [meshes, meshes.with_shard_group(1).unwrap()] {
+        assert_eq!(
+            from_str::<Meshes>(&to_string(&meshes).unwrap()).unwrap(),
+            meshes
+        );
+    }
     assert_eq!(
         to_string(&meshes.family("dp").unwrap()).unwrap(),
         "[[0,2],[1,3],[4,6],[5,7]]"

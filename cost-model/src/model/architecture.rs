@@ -46,7 +46,6 @@ pub struct Experts {
     /// Later layers that keep a dense MLP, taken to be spread evenly.
     pub other_dense_layers: u32,
     /// The width that tokens are projected to for the routed experts, if not the hidden size.
-    #[cfg_attr(feature = "serde", serde(skip_serializing_if = "is_default"))]
     pub latent_width: Option<u32>,
 }
 
@@ -132,12 +131,6 @@ pub struct Extras {
     pub embedding: u64,
 }
 
-/// Keeps the stored form of a model without the newer parts readable by earlier releases.
-#[cfg(feature = "serde")]
-pub(crate) fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}
-
 /// A decoder-only transformer. Widths count elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(
@@ -188,32 +181,28 @@ pub struct Architecture {
     /// The rows and columns that share a scale, if the weights are stored in fp8 blocks.
     pub fp8_block: Option<[u32; 2]>,
     /// Whether the query projection also gives a gate for attention's output, and is twice as wide.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    #[cfg_attr(feature = "serde", serde(default))]
     pub gated_attention: bool,
     /// Layers with linear attention in place of the plain kind.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
     pub linear_attention: Option<LinearAttention>,
     /// Attention to a chosen few of the earlier tokens.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
     pub sparse_attention: Option<SparseAttention>,
     /// Other heads for the layers without a sliding window.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
     pub global_heads: Option<GlobalHeads>,
     /// If a layer is either attention or an MLP and never both, as in Nemotron-H: how many are
     /// attention, of any kind.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
     pub attention_only_layers: Option<u32>,
     /// Whether a gated MLP uses GELU in place of SiLU.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    #[cfg_attr(feature = "serde", serde(default))]
     pub gelu_gate: bool,
     /// Whether its norms subtract the mean even though they have no bias.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    #[cfg_attr(feature = "serde", serde(default))]
     pub layer_norm: bool,
     /// Whether positions are biases on attention's scores, and not rotations.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    #[cfg_attr(feature = "serde", serde(default))]
     pub alibi: bool,
     /// Parameters of any other kind.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "is_default"))]
+    #[cfg_attr(feature = "serde", serde(default))]
     pub extras: Extras,
 }
 

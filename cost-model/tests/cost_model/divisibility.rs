@@ -83,8 +83,9 @@ fn device_counts_with_odd_factors_still_get_plans() {
     assert!(offered(8).contains(&(4, 2, 1)) && offered(8).iter().all(|grid| grid.0 != 8));
     assert_eq!(offered(3), BTreeSet::from([(1, 1, 3), (1, 3, 1)]));
     let stages = on_h100(model, Job::bf16(3, 4096, 24))
-        .chunks(&layout(|l| l.pp = 3))
-        .unwrap();
+        .stages(&layout(|l| l.pp = 3))
+        .unwrap()
+        .chunks();
     assert!(stages.map(|layers| layers.len()).eq([9, 10, 9]));
 }
 

@@ -133,7 +133,7 @@ proptest! {
 
     #[test]
     fn chunks_hold_every_layer_once(case in recipes()) {
-        let layers = case.planner().chunks(&case.layout).unwrap().flatten();
+        let layers = case.planner().stages(&case.layout).unwrap().chunks().flatten();
         prop_assert!(layers.eq(0..case.model.architecture().layers));
     }
 

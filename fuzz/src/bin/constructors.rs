@@ -1,6 +1,5 @@
 //! What a constructor of the core accepts, at any size, answers its queries consistently.
 
-#![allow(deprecated, reason = "`Degrees` must go on working")]
 #![no_main]
 
 use shardwright_comm_groups as groups;
@@ -46,17 +45,7 @@ fn meshes_and_levels(draw: &mut Draw<'_>) -> Option<()> {
     shown(levels.crossed_by(&group));
     shown(levels.pipeline_bound(draw.count()));
     shown(levels.split_server(draw.count()));
-    let mut degrees = topology::Degrees::default();
-    for &axis in topology::ParallelAxis::ALL.iter() {
-        degrees = shown(degrees.with(axis, draw.count()))?;
-    }
-    let placement = shown(levels.assign(degrees))?;
-    for &axis in topology::ParallelAxis::ALL.iter() {
-        assert_eq!(
-            placement.factors(axis).iter().product::<u32>(),
-            degrees.get(axis)
-        );
-    }
+    shown(levels.crossed(&mesh, &axes));
     Some(())
 }
 

@@ -1,17 +1,16 @@
 //! Every case of the stored vectors.
 
-#![allow(deprecated, reason = "`Degrees` must go on working")]
-
 use std::num::NonZeroU32;
 use std::path::PathBuf;
 
 use serde_json::{Value, json};
 use shardwright_topology::{
-    AttentionKind, Bytes, Degrees, HardwareError, HostLink, HostLinkSettings, LevelError, Levels,
-    Machine, ParallelAxis, factor,
+    AttentionKind, Bytes, HardwareError, HostLink, HostLinkSettings, LevelError, Levels, Machine,
+    Mesh, factor,
 };
 
 /// The vectors' name for a kind of error.
+#[derive(Debug)]
 struct Kind(&'static str);
 
 impl From<LevelError> for Kind {
@@ -51,13 +50,12 @@ fn levels(input: &Value) -> Result<Levels, LevelError> {
     )
 }
 
-fn degrees(input: &Value) -> Result<Degrees, LevelError> {
-    let degree = |axis: ParallelAxis| count(&input[axis.name()]).unwrap_or(1);
-    ParallelAxis::ALL
-        .into_iter()
-        .try_fold(Degrees::default(), |degrees, axis| {
-            degrees.with(axis, degree(axis))
-        })
+/// The vectors' order of axes, fastest first. All five multiply into the devices.
+const AXES: [&str; 5] = ["tp", "ep", "cp", "dp", "pp"];
+
+fn mesh(input: &Value) -> Result<Mesh, Kind> {
+    let axes = AXES.map(|axis| (axis, count(&input[axis]).unwrap_or(1)));
+    Mesh::fastest_first(&axes).map_err(|_| Kind("zero"))
 }
 
 fn machine(name: &Value) -> Result<Machine, HardwareError> {
@@ -66,13 +64,6 @@ fn machine(name: &Value) -> Result<Machine, HardwareError> {
             .as_str()
             .map_or_else(|| name.to_string(), str::to_owned),
     )
-}
-
-fn per_axis(value: impl Fn(ParallelAxis) -> Value) -> Value {
-    ParallelAxis::ALL
-        .into_iter()
-        .map(|axis| (axis.name(), value(axis)))
-        .collect()
 }
 
 fn host_link(input: &Value) -> Result<Value, Kind> {
@@ -132,10 +123,6 @@ fn answer(op: &str, input: &Value) -> Result<Value, Kind> {
                 "copy_cost_ms_per_gib": host.copy_cost_ms_per_gib,
             })
         }
-        "assign" => {
-            let placement = levels(input)?.assign(degrees(input)?)?;
-            per_axis(|axis| json!(placement.factors(axis)))
-        }
         "below" => json!(levels(input)?.below(number("level") as usize)?),
         "top_level" => json!(levels(input)?.top_level(number("n"))?),
         "pipeline_bound" => json!(levels(input)?.pipeline_bound(number("n"))?),
@@ -146,7 +133,7 @@ fn answer(op: &str, input: &Value) -> Result<Value, Kind> {
         "factor" => factors(input)?,
         "cp_in_node" => {
             let levels = Levels::new(&[Some(number("node")), None])?;
-            json!(levels.crossed_when_packed(degrees(input)?, ParallelAxis::Cp)? <= Some(0))
+            json!(levels.crossed(&mesh(input)?, &["cp"])? <= Some(0))
         }
         "bandwidth" => json!(
             machine(&input["name"])?.links()[number("level") as usize]
@@ -187,13 +174,17 @@ fn conformance_topology() {
     assert!(!cases.is_empty());
     for case in cases {
         let input = &case["in"];
-        match answer(case["op"].as_str().unwrap(), input) {
-            Ok(ours) => assert!(close(&ours, &case["out"]), "got {ours} for {case}"),
-            Err(Kind(kind)) => assert_eq!(case["error"], kind, "{case}"),
+        // This crate does not spread degrees over levels, so of those cases it answers only `crosses`.
+        let op = case["op"].as_str().filter(|&op| op != "assign");
+        match op.map(|op| answer(op, input)) {
+            None => {}
+            Some(Ok(ours)) => assert!(close(&ours, &case["out"]), "got {ours} for {case}"),
+            Some(Err(Kind(kind))) => assert_eq!(case["error"], kind, "{case}"),
         }
         if let Some(crosses) = case.get("crosses") {
-            let (levels, degrees) = (levels(input).unwrap(), degrees(input).unwrap());
-            let ours = per_axis(|axis| json!(levels.crossed_when_packed(degrees, axis).unwrap()));
+            let (levels, mesh) = (levels(input).unwrap(), mesh(input).unwrap());
+            let crossed = |axis| (axis, json!(levels.crossed(&mesh, &[axis]).unwrap()));
+            let ours = Value::from_iter(AXES.map(crossed));
             assert_eq!(&ours, crosses, "{case}");
         }
     }

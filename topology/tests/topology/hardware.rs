@@ -1,32 +1,16 @@
-//! Placements, factors, units and presets.
-
-#![allow(deprecated, reason = "`Degrees` must go on working")]
+//! Levels, factors, units and presets.
 
 use std::num::NonZeroU32;
 
 use proptest::prelude::*;
 use shardwright_topology::{
-    Bandwidth, Bytes, Degrees, Elements, Figure, FlopRate, Flops, HostLink, HostLinkSettings,
-    LevelError, Levels, Link, Machine, ParallelAxis, Preset, Provenance, Seconds, factor,
+    Bandwidth, Bytes, Elements, Figure, FlopRate, Flops, HostLink, HostLinkSettings, LevelError,
+    Levels, Link, Machine, Preset, Provenance, Seconds, factor,
 };
 
 proptest! {
     #![proptest_config(crate::seeded())]
 
-    #[test]
-    fn placements_multiply_back_and_respect_bounds(
-        bounds in prop::collection::vec(1u32..30, 0..4),
-        given in prop::array::uniform5(1u32..40),
-    ) {
-        let open: Vec<_> = bounds.iter().copied().map(Some).chain([None]).collect();
-        let mut pairs = ParallelAxis::ALL.into_iter().zip(given);
-        let degrees = pairs.try_fold(Degrees::default(), |all, (axis, degree)| all.with(axis, degree)).unwrap();
-        let placement = Levels::new(&open).unwrap().assign(degrees).unwrap();
-        prop_assert_eq!(ParallelAxis::ALL.map(|axis| placement.factors(axis).iter().product::<u32>()), given);
-        for (level, &bound) in bounds.iter().enumerate() {
-            prop_assert!(ParallelAxis::ALL.iter().map(|&axis| placement.factors(axis)[level]).product::<u32>() <= bound);
-        }
-    }
 
     #[test]
     fn factors_match_trial_division(n in 1u32..5000) {
@@ -66,11 +50,6 @@ fn bad_levels_are_refused() {
         Levels::new(&[Some(1 << 16); 2]),
         Err(LevelError::TooManyDevices)
     );
-    let huge = Degrees::default()
-        .with(ParallelAxis::Tp, 1 << 16)
-        .unwrap()
-        .with(ParallelAxis::Dp, 1 << 16);
-    assert_eq!(huge, Err(LevelError::TooManyDevices));
     let levels = Levels::new(&[Some(8), Some(2)]).unwrap();
     assert_eq!(
         levels.top_level(17).unwrap_err().to_string(),

@@ -1,9 +1,7 @@
 //! Serialised forms round-trip, and invalid ones are refused.
 
-#![allow(deprecated, reason = "`Degrees` must go on working")]
-
 use serde_json::{from_str, from_value, json, to_value};
-use shardwright_topology::{Cluster, Degrees, Group, Levels, Mesh, ParallelAxis, Preset, Rank};
+use shardwright_topology::{Cluster, Group, Levels, Mesh, Preset, Rank};
 
 #[test]
 fn values_round_trip() {
@@ -24,11 +22,6 @@ fn values_round_trip() {
     assert_eq!(
         from_value::<Group>(to_value(mesh.members()).unwrap()).unwrap(),
         mesh.members()
-    );
-    let degrees = Degrees::default().with(ParallelAxis::Cp, 3).unwrap();
-    assert_eq!(
-        from_value::<Degrees>(to_value(degrees).unwrap()).unwrap(),
-        degrees
     );
 }
 
@@ -53,7 +46,6 @@ fn invalid_values_are_refused() {
     }
     assert!(from_str::<Group>(r#"{"first":0,"axes":[{"size":2,"stride":0}]}"#).is_err());
     assert!(from_str::<Levels>("[null, 8]").is_err());
-    assert!(from_str::<Degrees>(r#"{"tp":0,"ep":1,"cp":1,"dp":1,"pp":1}"#).is_err());
     let good = to_value(Preset::all()[0].cluster()).unwrap();
     for (path, bad) in [
         ("/devices", json!(0)),
