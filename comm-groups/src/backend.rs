@@ -4,10 +4,8 @@ use core::fmt;
 
 use shardwright_topology::Rank;
 
-use crate::plan::MAX_FAMILIES;
-use crate::{
-    CommunicatorId, Creation, Fingerprint, Membership, Plan, PlanError, RealizeError, Text,
-};
+use crate::error::MAX_FAMILIES;
+use crate::{CommunicatorId, Creation, Fingerprint, Membership, Plan, PlanError, Text};
 
 /// A communicator from which others can be cut. [`Plan::realize`] calls these on the one of the whole job.
 pub trait Backend: Sized {
@@ -177,5 +175,51 @@ impl<B> fmt::Debug for Communicators<'_, B> {
             .field("rank", &self.rank)
             .field("live", &self.live.len())
             .finish_non_exhaustive()
+    }
+}
+
+/// Why [`Plan::realize`] failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "fields are named for the numbers they carry")]
+pub enum RealizeError<E> {
+    /// Another `rank` has another plan. Every rank gets this error, and nothing was created.
+    #[non_exhaustive]
+    PlansDiffer {
+        rank: Rank,
+        theirs: Fingerprint,
+        ours: Fingerprint,
+    },
+    /// The plan is for another number of ranks than the job has.
+    #[non_exhaustive]
+    WorldMismatch { planned: u32, running: u32 },
+    /// The back end failed.
+    Backend(E),
+}
+
+impl<E: fmt::Display> fmt::Display for RealizeError<E> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::PlansDiffer { rank, theirs, ours } => write!(
+                f,
+                "ranks disagree about their groups: the plan is {ours} here and {theirs} on rank {rank}"
+            ),
+            Self::WorldMismatch { planned, running } => {
+                write!(
+                    f,
+                    "the groups are planned for {planned} ranks, but the job has {running}"
+                )
+            }
+            Self::Backend(error) => error.fmt(f),
+        }
+    }
+}
+
+impl<E: core::error::Error> core::error::Error for RealizeError<E> {
+    fn source(&self) -> Option<&(dyn core::error::Error + 'static)> {
+        match self {
+            Self::Backend(error) => error.source(),
+            _ => None,
+        }
     }
 }

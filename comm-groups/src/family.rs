@@ -153,14 +153,13 @@ impl<'a> Family<'a> {
     /// # Errors
     /// If there is no group, or one is empty, does not ascend, leaves the job or overlaps another.
     pub fn explicit(world: u32, groups: &'a [&'a [Rank]]) -> Result<Self, FamilyError> {
-        let numbered = || (0..=u32::MAX).zip(groups);
-        let empty = numbered()
-            .find(|(_, ranks)| ranks.is_empty())
-            .map(|(group, _)| group);
-        if groups.is_empty() || empty.is_some() {
-            return Err(FamilyError::Empty { group: empty });
+        if groups.is_empty() {
+            return Err(FamilyError::NoGroups);
         }
-        for (group, ranks) in numbered() {
+        for (group, ranks) in (0..=u32::MAX).zip(groups) {
+            if ranks.is_empty() {
+                return Err(FamilyError::Empty { group });
+            }
             if let Some(&[before, rank]) = ranks.windows(2).find(|pair| pair[0] >= pair[1]) {
                 return Err(FamilyError::NotAscending {
                     group,

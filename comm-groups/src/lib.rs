@@ -25,8 +25,8 @@ mod stored;
 mod text;
 
 pub use answers::{BufferMemory, CommunicatorId, Creation, Membership};
-pub use backend::{Backend, Communicators};
-pub use error::{FamilyError, LayoutError, PlanError, RealizeError};
+pub use backend::{Backend, Communicators, RealizeError};
+pub use error::{FamilyError, LayoutError, PlanError};
 pub use family::Family;
 pub use fingerprint::Fingerprint;
 pub use members::Members;

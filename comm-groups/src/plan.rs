@@ -2,16 +2,15 @@
 
 use shardwright_topology::{Mesh, Rank};
 
+use crate::error::{MAX_FAMILIES, MAX_NAME_BYTES};
 use crate::{
     BufferMemory, CommunicatorId, Creation, Family, FamilyError, Members, Membership, Meshes,
     Options, PlanError, Platform, Settings, Text,
 };
 
-pub(crate) const MAX_FAMILIES: usize = 64;
-
 #[derive(Clone, Copy, Debug)]
 struct Entry<'a> {
-    name: Text<48>,
+    name: Text<MAX_NAME_BYTES>,
     family: Family<'a>,
     settings: Settings,
 }
@@ -31,7 +30,7 @@ impl<'a> Plan<'a> {
     /// The most names in a plan, the world's included.
     pub const MAX_FAMILIES: usize = MAX_FAMILIES;
     /// The longest name, in bytes of UTF-8.
-    pub const MAX_NAME_BYTES: usize = 48;
+    pub const MAX_NAME_BYTES: usize = MAX_NAME_BYTES;
     /// HCCL's buffer size when `HCCL_BUFFSIZE` is not set.
     pub const DEFAULT_BUFFER_MIB: u32 = 200;
 
@@ -321,7 +320,11 @@ impl<'a> Plan<'a> {
 }
 
 /// Finds the first rank in which two families of one name differ.
-fn same_groups(name: Text<48>, held: &Family<'_>, requested: &Family<'_>) -> Result<(), PlanError> {
+fn same_groups(
+    name: Text<MAX_NAME_BYTES>,
+    held: &Family<'_>,
+    requested: &Family<'_>,
+) -> Result<(), PlanError> {
     let count = held.count().max(requested.count());
     let Some(group) = (0..count).find(|&group| held.get(group) != requested.get(group)) else {
         return Ok(());

@@ -1,8 +1,6 @@
 //! What is being trained, apart from the model and its layout.
 
-use core::fmt;
-
-use shardwright_topology::LevelError;
+use shardwright_topology::{LevelError, error_enum};
 
 use crate::Determinism;
 
@@ -204,54 +202,26 @@ impl Job {
     }
 }
 
-/// Why a [`Job`] cannot run on a cluster.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "fields are named for the numbers they carry")]
-pub enum JobError {
-    /// A count is 0 or above its limit.
-    #[non_exhaustive]
-    OutOfRange {
-        what: &'static str,
-        value: u32,
-        max: u32,
-    },
-    /// The expert skew is below 1 or not finite.
-    #[non_exhaustive]
-    Skew { value: f64 },
-    /// The job asks for fp8 on a device without it.
-    NoFp8,
-    /// The job needs more devices than the cluster has.
-    #[non_exhaustive]
-    TooFewDevices { needed: u32, present: u32 },
-    /// The job does not fit the machine's levels.
-    Levels(LevelError),
-    /// A setting has no meaning, alone or beside another.
-    #[non_exhaustive]
-    Setting { problem: &'static str },
-}
-
-impl fmt::Display for JobError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::OutOfRange { what, value, max } => {
-                write!(f, "{what} is {value}, and must be from 1 to {max}")
-            }
-            Self::Skew { value } => write!(
-                f,
-                "the expert skew is {value}, and must be a finite number from 1 up"
-            ),
-            Self::NoFp8 => f.write_str("this cluster's devices have no fp8; use bf16"),
-            Self::TooFewDevices { needed, present } => {
-                write!(
-                    f,
-                    "the job needs {needed} devices, but the cluster has {present}"
-                )
-            }
-            Self::Levels(error) => error.fmt(f),
-            Self::Setting { problem } => f.write_str(problem),
-        }
+error_enum! {
+    /// Why a [`Job`] cannot run on a cluster.
+    pub enum JobError {
+        /// A count is 0 or above its limit.
+        #[non_exhaustive]
+        OutOfRange { what: &'static str, value: u32, max: u32 }
+            => "{what} is {value}, and must be from 1 to {max}";
+        /// The expert skew is below 1 or not finite.
+        #[non_exhaustive]
+        Skew { value: f64 } => "the expert skew is {value}, and must be a finite number from 1 up";
+        /// The job asks for fp8 on a device without it.
+        NoFp8 => "this cluster's devices have no fp8; use bf16";
+        /// The job needs more devices than the cluster has.
+        #[non_exhaustive]
+        TooFewDevices { needed: u32, present: u32 }
+            => "the job needs {needed} devices, but the cluster has {present}";
+        /// The job does not fit the machine's levels.
+        Levels(error: LevelError) => "{error}";
+        /// A setting has no meaning, alone or beside another.
+        #[non_exhaustive]
+        Setting { problem: &'static str } => "{problem}";
     }
 }
-
-impl core::error::Error for JobError {}

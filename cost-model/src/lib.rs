@@ -9,10 +9,12 @@ extern crate alloc;
 mod named;
 
 // What is asked: a model, a job, a layout, and the profile of the software that runs them.
+mod framework;
 mod job;
 mod layout;
 mod model;
 mod profile;
+mod rejection;
 
 // The answers, all reached through a `Planner`: the cost of a layout, whether it would start, the
 // best layouts, and the flags that run one.
@@ -34,6 +36,7 @@ pub use estimate::caveats::Caveat;
 #[cfg(feature = "alloc")]
 pub use estimate::timeline::Pass;
 pub use estimate::{Estimate, MemoryUse, StepTime};
+pub use framework::Framework;
 pub use job::{Job, JobError, Lora, LoraTarget, LoraTargets, Precision};
 #[cfg(feature = "alloc")]
 pub use launch::{Launch, Obstacle, Trainer};
@@ -50,9 +53,8 @@ pub use planner::Planner;
 #[cfg(feature = "alloc")]
 pub use profile::calibrate::Accuracy;
 pub use profile::calibrate::Run;
-pub use profile::framework::Framework;
 pub use profile::{Constant, Profile, ProfileError};
-pub use rules::rejection::Rejection;
+pub use rejection::Rejection;
 pub use search::SearchReport;
 #[cfg(feature = "alloc")]
 pub use search::plan::Plan;

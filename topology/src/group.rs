@@ -1,19 +1,7 @@
-//! Ranks, and regularly spaced sets of them.
+//! Regularly spaced sets of ranks.
 
-use core::fmt;
-
-use crate::{Mesh, MeshError};
-
-/// A process's number in the whole job. A position within a group is a plain `u32`.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-pub struct Rank(pub u32);
-
-impl fmt::Display for Rank {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)
-    }
-}
+use crate::axis::MAX_AXES;
+use crate::{MeshError, Rank};
 
 /// One digit of a mixed-radix numbering: `size` positions, `stride` ranks apart.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -29,7 +17,7 @@ pub(crate) struct Digit {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Lattice {
     pub first: u32,
-    digits: [Digit; Mesh::MAX_AXES],
+    digits: [Digit; MAX_AXES],
     len: u8,
 }
 
@@ -37,7 +25,7 @@ impl Lattice {
     pub fn point(first: u32) -> Self {
         Self {
             first,
-            digits: [Digit::default(); Mesh::MAX_AXES],
+            digits: [Digit::default(); MAX_AXES],
             len: 0,
         }
     }
@@ -54,9 +42,9 @@ impl Lattice {
 
     /// Appends a digit from outside.
     pub fn try_push(&mut self, digit: Digit) -> Result<(), MeshError> {
-        if self.digits().len() == Mesh::MAX_AXES {
+        if self.digits().len() == MAX_AXES {
             return Err(MeshError::TooManyAxes {
-                given: Mesh::MAX_AXES + 1,
+                given: MAX_AXES + 1,
             });
         }
         let span = self
@@ -102,9 +90,9 @@ impl Lattice {
     }
 
     /// Each digit's value for a member.
-    pub fn indices(&self, rank: Rank) -> Option<[u32; Mesh::MAX_AXES]> {
+    pub fn indices(&self, rank: Rank) -> Option<[u32; MAX_AXES]> {
         let mut rest = rank.0.checked_sub(self.first)?;
-        let mut indices = [0; Mesh::MAX_AXES];
+        let mut indices = [0; MAX_AXES];
         for (index, digit) in indices.iter_mut().zip(self.digits()).rev() {
             *index = rest / digit.stride;
             rest %= digit.stride;
@@ -116,7 +104,7 @@ impl Lattice {
     }
 }
 
-/// The ranks along some axes of a [`Mesh`], in ascending order.
+/// The ranks along some axes of a [`Mesh`](crate::Mesh), in ascending order.
 ///
 /// It is a small `Copy` value whatever its size. Two groups are equal when they hold the same
 /// ranks.

@@ -2,7 +2,7 @@
 
 use core::num::NonZeroU32;
 
-use crate::{Group, LevelError, Mesh, Rank};
+use crate::{Group, Mesh, MeshError, Rank};
 
 /// A machine's levels, innermost first. Level 0 is a server.
 ///
@@ -191,4 +191,40 @@ fn count_of(devices: u32) -> Result<NonZeroU32, LevelError> {
     NonZeroU32::new(devices).ok_or(LevelError::Zero {
         what: "the number of devices",
     })
+}
+
+error_enum! {
+    /// Why a job could not be placed on a machine's levels.
+    #[derive(Eq)]
+    pub enum LevelError {
+        /// A count, a bound or a degree is 0.
+        #[non_exhaustive]
+        Zero { what: &'static str } => "{what} is 0, and must be at least 1";
+        /// No levels, or more than [`Levels::MAX`].
+        #[non_exhaustive]
+        LevelCount { given: usize } => "a machine has 1 to {} levels, not {given}", Levels::MAX;
+        /// A level other than the last is unlimited.
+        #[non_exhaustive]
+        InnerUnlimited { level: usize } => "level {level} needs a size: only the last level may be unlimited";
+        /// The devices do not fit in `u32`.
+        TooManyDevices => "that is more than {} devices", u32::MAX;
+        /// Devices were counted through an unlimited level.
+        #[non_exhaustive]
+        Unbounded { level: usize } => "level {level} is unlimited, so its devices cannot be counted";
+        /// The job is larger than the machine.
+        #[non_exhaustive]
+        DoesNotFit { devices: u64, capacity: u32 } => "{devices} devices do not fit in a machine of {capacity}";
+        /// The devices fill several servers, and the last only in part.
+        #[non_exhaustive]
+        PartialServer { devices: u32, per_server: u32 }
+            => "{devices} devices do not fill whole servers of {per_server}";
+        /// The mesh could not be queried.
+        Mesh(error: MeshError) => "{error}";
+    }
+}
+
+impl From<MeshError> for LevelError {
+    fn from(error: MeshError) -> Self {
+        Self::Mesh(error)
+    }
 }

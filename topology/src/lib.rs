@@ -5,7 +5,11 @@
 #[cfg(feature = "alloc")]
 extern crate alloc;
 
+#[macro_use]
+mod error_enum;
+
 mod attention;
+mod axis;
 mod cluster;
 mod error;
 pub mod factor;
@@ -23,14 +27,15 @@ mod stored;
 mod units;
 
 pub use attention::AttentionKind;
+pub use axis::{AxisName, MeshError};
 pub use cluster::{Cluster, Device};
-pub use error::{HardwareError, LevelError, MeshError};
-pub use group::{Group, Rank};
+pub use error::HardwareError;
+pub use group::Group;
 pub use host_link::{HostLink, HostLinkSettings};
-pub use levels::Levels;
+pub use levels::{LevelError, Levels};
 pub use machine::{Link, Machine, Wiring};
 pub use mapped::MappedMesh;
-pub use mesh::{AxisName, Coordinates, Mesh};
+pub use mesh::{Coordinates, Mesh};
 pub use order::ParallelAxis;
 pub use preset::{Figure, Preset, Provenance};
-pub use units::{Bandwidth, Bytes, Elements, FlopRate, Flops, Seconds};
+pub use units::{Bandwidth, Bytes, Elements, FlopRate, Flops, Rank, Seconds};

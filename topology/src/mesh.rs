@@ -1,54 +1,8 @@
 //! Named axes over ranks.
 
-use core::fmt;
-
+use crate::axis::MAX_AXES;
 use crate::group::{Digit, Lattice};
-use crate::{Group, MeshError, Rank};
-
-/// The name of a mesh axis, held inline.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct AxisName {
-    bytes: [u8; Self::MAX_BYTES],
-    len: u8,
-}
-
-impl AxisName {
-    /// The longest name, in bytes of UTF-8.
-    pub const MAX_BYTES: usize = 15;
-    const UNUSED: Self = Self {
-        bytes: [0; Self::MAX_BYTES],
-        len: 0,
-    };
-
-    pub(crate) fn new(name: &str) -> Result<Self, MeshError> {
-        if name.is_empty() || name.len() > Self::MAX_BYTES {
-            return Err(MeshError::BadName { bytes: name.len() });
-        }
-        let mut bytes = [0; Self::MAX_BYTES];
-        bytes[..name.len()].copy_from_slice(name.as_bytes());
-        Ok(Self {
-            bytes,
-            len: name.len() as u8,
-        })
-    }
-
-    /// The name as text.
-    pub fn as_str(&self) -> &str {
-        core::str::from_utf8(&self.bytes[..usize::from(self.len)]).unwrap_or_default()
-    }
-}
-
-impl fmt::Display for AxisName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
-    }
-}
-
-impl fmt::Debug for AxisName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", self.as_str())
-    }
-}
+use crate::{AxisName, Group, MeshError, Rank};
 
 /// A rank's index on each axis, in the order of [`Mesh::axes`]. It dereferences to a slice.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -86,7 +40,7 @@ pub(crate) type DigitSet = u8;
 
 impl Mesh {
     /// The most axes in a mesh.
-    pub const MAX_AXES: usize = 8;
+    pub const MAX_AXES: usize = MAX_AXES;
 
     /// A row-major mesh over ranks `0..product`: the last axis is the fastest, as in PyTorch and
     /// JAX.

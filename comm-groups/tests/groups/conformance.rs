@@ -64,7 +64,7 @@ fn family(world: u32, given: &Value) -> Result<Family<'static>, &'static str> {
         }
     };
     family.map_err(|error| match error {
-        FamilyError::Empty { .. } => "empty",
+        FamilyError::NoGroups | FamilyError::Empty { .. } => "empty",
         FamilyError::NotAscending { .. } => "not_ascending",
         FamilyError::OutOfRange { .. } => "out_of_range",
         FamilyError::Overlap { .. } => "overlap",

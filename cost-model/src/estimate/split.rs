@@ -5,7 +5,7 @@ use shardwright_topology::factor::gcd;
 use shardwright_topology::order;
 
 use crate::layout::stages::check_sizes;
-use crate::rules::rejection::divide;
+use crate::rejection::divide;
 use crate::{ContextExchange, Layout, Offload, Planner, Rejection};
 
 /// Bytes of a weight or an activation.

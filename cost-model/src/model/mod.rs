@@ -4,52 +4,24 @@ pub(crate) mod architecture;
 pub(crate) mod attention;
 pub(crate) mod weights;
 
-use core::fmt;
-
-use shardwright_topology::{AttentionKind, Elements};
+use shardwright_topology::{AttentionKind, Elements, error_enum};
 
 use crate::Architecture;
 
-/// Why an [`Architecture`] was refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "fields are named for the numbers they carry")]
-pub enum ModelError {
-    /// A size is 0, or above its limit.
-    #[non_exhaustive]
-    OutOfRange {
-        what: &'static str,
-        value: u64,
-        min: u64,
-        max: u64,
-    },
-    /// The query heads cannot be shared evenly among the KV heads.
-    #[non_exhaustive]
-    UnevenKvHeads { heads: u32, kv_heads: u32 },
-}
-
-impl fmt::Display for ModelError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::OutOfRange {
-                what,
-                value,
-                min,
-                max,
-            } => {
-                write!(f, "{what} is {value}, and must be from {min} to {max}")
-            }
-            Self::UnevenKvHeads { heads, kv_heads } => {
-                write!(
-                    f,
-                    "{kv_heads} KV heads do not divide {heads} attention heads"
-                )
-            }
-        }
+error_enum! {
+    /// Why an [`Architecture`] was refused.
+    #[derive(Eq)]
+    pub enum ModelError {
+        /// A size is 0, or above its limit.
+        #[non_exhaustive]
+        OutOfRange { what: &'static str, value: u64, min: u64, max: u64 }
+            => "{what} is {value}, and must be from {min} to {max}";
+        /// The query heads cannot be shared evenly among the KV heads.
+        #[non_exhaustive]
+        UnevenKvHeads { heads: u32, kv_heads: u32 }
+            => "{kv_heads} KV heads do not divide {heads} attention heads";
     }
 }
-
-impl core::error::Error for ModelError {}
 
 /// An [`Architecture`] whose sizes are known to be sound.
 ///

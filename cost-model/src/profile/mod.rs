@@ -2,7 +2,6 @@
 
 pub(crate) mod calibrate;
 mod fitted;
-pub(crate) mod framework;
 
 use core::fmt;
 use core::ops::RangeInclusive;

@@ -2,10 +2,9 @@
 
 mod frameworks;
 mod mindspeed;
-pub(crate) mod rejection;
 
 use crate::estimate::split::Split;
-use crate::rules::rejection::divide;
+use crate::rejection::divide;
 use crate::{ContextExchange, Framework, Layout, Model, Rejection, Stages};
 
 fn whole_blocks(

@@ -1,8 +1,6 @@
 //! The inputs of the volume formulas.
 
-use core::fmt;
-
-use shardwright_topology::{Bytes, Elements};
+use shardwright_topology::{Bytes, Elements, error_enum};
 
 use crate::{ContextExchange, Zero};
 
@@ -172,43 +170,24 @@ impl ContextExchange {
     }
 }
 
-/// Why a layer's volumes cannot be worked out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-#[allow(missing_docs, reason = "fields are named for the numbers they carry")]
-pub enum VolumeError {
-    /// A degree or a count is 0.
-    #[non_exhaustive]
-    Zero { what: &'static str },
-    /// A rate or a token count is negative or not finite.
-    #[non_exhaustive]
-    OutOfRange { what: &'static str },
-    /// The kind of context parallelism is unknown.
-    UnknownCpExchange,
-    /// `ep` does not divide the experts.
-    #[non_exhaustive]
-    ExpertsNotDivisible { experts: u32, ep: u32 },
-    /// The routing does not have one entry for each expert.
-    #[non_exhaustive]
-    RoutingLength { given: usize, experts: u32 },
-}
-
-impl fmt::Display for VolumeError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Zero { what } => write!(f, "{what} is 0, and must be at least 1"),
-            Self::OutOfRange { what } => write!(f, "{what} must be from 0 to 1e18"),
-            Self::UnknownCpExchange => {
-                f.write_str("expected colossalai_cp, ulysses_cp or hybrid_cp")
-            }
-            Self::ExpertsNotDivisible { experts, ep } => {
-                write!(f, "ep is {ep}, which does not divide the {experts} experts")
-            }
-            Self::RoutingLength { given, experts } => {
-                write!(f, "{given} token counts were given for {experts} experts")
-            }
-        }
+error_enum! {
+    /// Why a layer's volumes cannot be worked out.
+    #[derive(Eq)]
+    pub enum VolumeError {
+        /// A degree or a count is 0.
+        #[non_exhaustive]
+        Zero { what: &'static str } => "{what} is 0, and must be at least 1";
+        /// A rate or a token count is negative or not finite.
+        #[non_exhaustive]
+        OutOfRange { what: &'static str } => "{what} must be from 0 to 1e18";
+        /// The kind of context parallelism is unknown.
+        UnknownCpExchange => "expected colossalai_cp, ulysses_cp or hybrid_cp";
+        /// `ep` does not divide the experts.
+        #[non_exhaustive]
+        ExpertsNotDivisible { experts: u32, ep: u32 }
+            => "ep is {ep}, which does not divide the {experts} experts";
+        /// The routing does not have one entry for each expert.
+        #[non_exhaustive]
+        RoutingLength { given: usize, experts: u32 } => "{given} token counts were given for {experts} experts";
     }
 }
-
-impl core::error::Error for VolumeError {}
