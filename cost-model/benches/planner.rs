@@ -17,6 +17,8 @@ fn planner(criterion: &mut Criterion) {
     (dense.tp, dense.pp, dense.vpp, dense.zero) = (8, 4, 5, Zero::Optimizer);
     (sparse.tp, sparse.pp, sparse.vpp, sparse.ep, sparse.zero) = (2, 16, 2, 64, Zero::Optimizer);
 
+    sparse.etp = Some(1);
+
     for (name, planner, layout) in [
         ("llama-70b on 256", llama, dense),
         ("deepseek-v3 on 16384", deepseek, sparse),

@@ -41,11 +41,13 @@ pub use job::{Job, JobError, Lora, LoraTarget, LoraTargets, Precision};
 #[cfg(feature = "alloc")]
 pub use launch::{Launch, Obstacle, Trainer};
 pub use layout::features::{
-    Dispatcher, ExpertOverlap, GraphCapture, Module, Modules, OffloadModule, OffloadModules,
+    ContextExchange, Dispatcher, ExpertOverlap, GraphCapture, Module, Modules, Offload,
+    OffloadModule, OffloadModules, PipelineSchedule, Zero,
 };
 pub use layout::lists::{LayerCounts, ModuleLayers, StageLayers};
+pub use layout::recompute::{PartialRecompute, Recompute, RecomputeKeys, RecomputeMode};
 pub use layout::stages::Stages;
-pub use layout::{ContextExchange, Layout, Offload, PipelineSchedule, Recompute, Zero};
+pub use layout::{Layout, Space};
 pub use model::architecture::{Architecture, Biases, Experts, Extras, Latent, QkNorm, Window};
 pub use model::attention::{GlobalHeads, LinearAttention, Recurrence, SparseAttention};
 pub use model::{Model, ModelError};
@@ -59,4 +61,3 @@ pub use search::SearchReport;
 #[cfg(feature = "alloc")]
 pub use search::plan::Plan;
 pub use search::savings::Saving;
-pub use search::space::Space;

@@ -51,6 +51,12 @@ macro_rules! named_set {
                 Self(self.0 | 1 << member as u8)
             }
 
+            /// The same set without a member.
+            #[must_use]
+            pub const fn without(self, member: $member) -> Self {
+                Self(self.0 & !(1 << member as u8))
+            }
+
             /// Whether it has this member.
             pub const fn contains(self, member: $member) -> bool {
                 self.0 & 1 << member as u8 != 0

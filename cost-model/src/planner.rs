@@ -209,11 +209,10 @@ impl Planner {
     /// As [`Planner::estimate`].
     pub fn settled(&self, layout: &Layout) -> Result<Layout, Rejection> {
         let split = Split::new(self, layout)?;
-        let is_hybrid = layout.cp > 1 && layout.cp_exchange == crate::ContextExchange::Hybrid;
         Ok(Layout {
             offload_modules: split.offload_modules(),
             expert_dispatcher: split.model().experts.map(|_| split.dispatcher()),
-            ulysses_degree: is_hybrid.then_some(split.ulysses),
+            ulysses_degree: layout.is_hybrid().then_some(split.ulysses),
             loss_chunks: Some(split.loss_chunks()),
             ..*layout
         })

@@ -52,6 +52,11 @@ error_enum! {
         #[non_exhaustive]
         ModuleCount { given: usize, pp: u32 }
             => "a module's recomputed layers are listed for {given} stages, but pp is {pp}";
+        /// Two choices say opposite things.
+        Contradiction { problem: &'static str } => "{problem}";
+        /// There is no such stage of ZeRO.
+        #[non_exhaustive]
+        ZeroStage { stage: u8 } => "zero is {stage}, and must be from 0 to 3";
         /// DualPipeV is asked for with other than two chunks a stage.
         #[non_exhaustive]
         DualPipeChunks { vpp: u32 } => "DualPipeV has two chunks on each stage, but vpp is {vpp}";

@@ -1,10 +1,11 @@
 //! From a layout to the meshes of `shardwright-comm-groups`.
 
+#![allow(clippy::result_large_err, reason = "the error holds its names inline")]
+
 use shardwright_comm_groups::{AxisOrder, LayoutError, Meshes, Parallelism};
 
-use crate::{Estimate, Layout};
+use crate::{Estimate, Layout, Planner};
 
-/// `etp` is always stated, so that it means the same on both sides.
 impl From<Layout> for Parallelism {
     fn from(layout: Layout) -> Self {
         Self {
@@ -12,12 +13,12 @@ impl From<Layout> for Parallelism {
             cp: layout.cp,
             pp: layout.pp,
             ep: layout.ep,
-            etp: Some(layout.etp),
+            etp: layout.etp,
         }
     }
 }
 
-/// An `etp` that is left open becomes `tp`, and the other choices are the default ones.
+/// The other choices are the default ones.
 impl From<Parallelism> for Layout {
     fn from(degrees: Parallelism) -> Self {
         Self {
@@ -25,7 +26,7 @@ impl From<Parallelism> for Layout {
             cp: degrees.cp,
             pp: degrees.pp,
             ep: degrees.ep,
-            etp: degrees.etp.unwrap_or(degrees.tp),
+            etp: degrees.etp,
             ..Self::default()
         }
     }
@@ -36,11 +37,18 @@ impl Layout {
     ///
     /// # Errors
     /// If a degree is 0, or does not divide the ranks that it splits.
-    #[allow(clippy::result_large_err, reason = "the error holds its names inline")]
     pub fn meshes(&self, devices: u32) -> Result<Meshes, LayoutError> {
         let meshes = Meshes::new(devices, (*self).into(), AxisOrder::default())?;
         self.shard_group
             .map_or(Ok(meshes), |shards| meshes.with_shard_group(shards))
+    }
+
+    /// A dense model ignores `etp`, so in a sound layout only that may fail to divide the devices.
+    fn meshes_of_sound(&self, devices: u32) -> Result<Meshes, LayoutError> {
+        self.meshes(devices).or_else(|error| match self.ep {
+            1 => Self { etp: None, ..*self }.meshes(devices),
+            _ => Err(error),
+        })
     }
 }
 
@@ -61,19 +69,21 @@ impl Estimate {
     /// ```
     ///
     /// # Errors
-    /// Never for an estimate as a [`Planner`](crate::Planner) made it.
-    #[allow(clippy::result_large_err, reason = "the error holds its names inline")]
+    /// Never for an estimate as a [`Planner`] made it.
     pub fn meshes(&self) -> Result<Meshes, LayoutError> {
-        let mut layout = self.layout;
-        let stage = [self.dp, layout.tp, layout.cp]
-            .into_iter()
-            .try_fold(1, u32::checked_mul)
-            .ok_or(LayoutError::TooManyRanks)?;
-        // A dense model ignores `etp`, which then need not divide anything.
-        if layout.ep == 1 && !stage.is_multiple_of(layout.etp) {
-            layout.etp = layout.tp;
-        }
-        let devices = stage.checked_mul(layout.pp);
-        layout.meshes(devices.ok_or(LayoutError::TooManyRanks)?)
+        let Layout { tp, cp, pp, .. } = self.layout;
+        let devices = [tp, cp, pp].into_iter().try_fold(self.dp, u32::checked_mul);
+        self.layout
+            .meshes_of_sound(devices.ok_or(LayoutError::TooManyRanks)?)
+    }
+}
+
+impl Planner {
+    /// The meshes of a layout that [`Planner::stages`] accepts, over the job's devices.
+    ///
+    /// # Errors
+    /// As [`Layout::meshes`].
+    pub fn meshes(&self, layout: &Layout) -> Result<Meshes, LayoutError> {
+        layout.meshes_of_sound(self.job().devices)
     }
 }

@@ -4,9 +4,7 @@ use core::fmt;
 
 use shardwright_topology::{Bytes, Preset};
 
-use crate::{
-    ContextExchange, Estimate, Framework, Layout, Offload, PipelineSchedule, Planner, Zero,
-};
+use crate::{Estimate, Framework, Layout, Offload, Planner, Zero};
 
 /// The presets on which the runs behind the built-in profiles were measured.
 const MEASURED_CLUSTERS: [&str; 10] = [
@@ -98,10 +96,9 @@ impl Planner {
     /// Whether published recipes use everything that a layout rests on. They do not use ZeRO-2,
     /// shard groups, GPipe or a `tp` beyond one server, nor ZeRO-3 in every framework.
     pub fn is_backed(&self, layout: &Layout) -> bool {
-        let gpipe = layout.pp > 1 && layout.schedule == PipelineSchedule::GPipe;
         layout.zero != Zero::Gradients
             && layout.shard_group.is_none()
-            && !gpipe
+            && !layout.is_gpipe()
             && !self.tp_leaves_server(layout)
             && !self.has_unusual_fsdp(layout)
     }
@@ -129,14 +126,8 @@ impl Planner {
             (Caveat::Determinism, self.job().determinism.is_some()),
             (Caveat::Zero2, any(|layout| layout.zero == Zero::Gradients)),
             (Caveat::Hsdp, any(|layout| layout.shard_group.is_some())),
-            (
-                Caveat::HybridContext,
-                any(|layout| layout.cp > 1 && layout.cp_exchange == ContextExchange::Hybrid),
-            ),
-            (
-                Caveat::GPipe,
-                any(|layout| layout.pp > 1 && layout.schedule == PipelineSchedule::GPipe),
-            ),
+            (Caveat::HybridContext, any(Layout::is_hybrid)),
+            (Caveat::GPipe, any(Layout::is_gpipe)),
             (
                 Caveat::Offload,
                 any(|layout| layout.offload != Offload::None),

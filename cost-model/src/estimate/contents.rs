@@ -87,7 +87,7 @@ impl Blocks {
         let predicted = f64::from(split.planner.job().mtp_layers);
         let attention = local(counts.all_attention) / f64::from(model.layers);
         let expert =
-            counts.expert.cut as f64 / f64::from(split.layout.etp) + counts.expert.copied as f64;
+            counts.expert.cut as f64 / f64::from(split.layout.etp()) + counts.expert.copied as f64;
         Self {
             dense_layer: attention + counts.mlp_share * local(counts.mlp),
             expert_layer: Parameters {
@@ -205,12 +205,7 @@ impl Split<'_> {
             .as_ref()
             .map(|sizes| sizes.as_slice());
         let chunk = move |stage, round| round * pp + place_in_round(stage, round, pp, folded);
-        let may_join = self
-            .layout
-            .recompute_module_layers
-            .uneven()
-            .next()
-            .is_none();
+        let may_join = self.layout.recompute.uneven_lists().next().is_none();
         let first_longer = dealer.first_longer_stage().filter(|_| !folded);
         // Only the first few chunks start among the leading dense layers, so only theirs is added up.
         let mut early = 0;

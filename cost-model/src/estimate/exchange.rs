@@ -71,7 +71,7 @@ impl Split<'_> {
     /// The tokens of a whole expert group, which the all-gather dispatcher gives each rank.
     pub fn gathered_tokens(&self) -> f64 {
         let sharers = if self.layout.sequence_parallel {
-            self.layout.etp
+            self.layout.etp()
         } else {
             1
         };
@@ -92,7 +92,7 @@ impl Split<'_> {
             _ => Route::new(self.planner, ep, self.expert_stride(Ep)),
         };
         let sharers = if self.layout.sequence_parallel {
-            self.layout.etp
+            self.layout.etp()
         } else {
             1
         };
@@ -130,7 +130,7 @@ impl Split<'_> {
             _ if self.layout.ep == 1 => rows / f64::from(experts.top_k),
             _ => rows,
         };
-        let over_etp = Route::new(self.planner, self.layout.etp, self.expert_stride(Tp)).ring();
+        let over_etp = Route::new(self.planner, self.layout.etp(), self.expert_stride(Tp)).ring();
         // Attention and any shared experts keep their collectives over `tp`; routed experts have
         // theirs over `etp`.
         let shared = if experts.shared_width > 0 {

@@ -10,6 +10,12 @@ use crate::{
 /// The chunks of torchtitan's loss, by default.
 pub(crate) const USUAL_LOSS_CHUNKS: u32 = 8;
 
+/// What Megatron means by selective recomputation.
+const SELECTIVE_MODULES: Modules = Modules::NONE
+    .with(Module::Attention)
+    .with(Module::MlaUp)
+    .with(Module::Activation);
+
 /// How one stage's layers are treated, each as a share from 0 to 1.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Shares {
@@ -39,34 +45,25 @@ impl Split<'_> {
 
     /// Whether some layer is recomputed in full.
     pub fn recomputes_layers(&self) -> bool {
-        let all = self.layout.recompute == Recompute::Full;
-        self.layout
-            .recompute_layers
-            .map_or(all, |layers| layers > 0)
+        self.recomputes_all() || self.layout.recompute.layers().is_some()
     }
 
     /// Whether every layer is.
     pub fn recomputes_all(&self) -> bool {
-        self.layout.recompute == Recompute::Full && self.layout.recompute_layers.is_none()
+        matches!(self.layout.recompute, Recompute::Full)
     }
 
     /// Whether selective recomputation is torchtitan's, which keeps every other product.
     pub fn recomputes_by_operator(&self) -> bool {
-        self.layout.recompute == Recompute::Selective
-            && self.layout.recompute_modules.is_empty()
-            && self.framework().recomputes_by_operator()
+        self.layout.recompute.is_selective() && self.framework().recomputes_by_operator()
     }
 
     /// The modules that the other layers recompute.
     pub fn modules(&self) -> Modules {
-        match self.layout.recompute_modules {
-            _ if self.recomputes_all() || self.recomputes_by_operator() => Modules::NONE,
-            Modules::NONE if self.layout.recompute == Recompute::Selective => Modules::NONE
-                .with(Module::Attention)
-                .with(Module::MlaUp)
-                .with(Module::Activation),
-            modules => modules,
+        if self.layout.recompute.is_selective() && !self.framework().recomputes_by_operator() {
+            return SELECTIVE_MODULES;
         }
+        self.layout.recompute.modules()
     }
 
     pub fn shares(&self, index: u32, stage: &Contents) -> Shares {
@@ -74,7 +71,8 @@ impl Split<'_> {
         let share = |count: u32, of: f64| (f64::from(count) / of.max(1.0)).min(1.0);
         let mut shares = Shares {
             full: layout
-                .recompute_layers
+                .recompute
+                .layers()
                 .map_or(self.recomputes_all().into(), |count| share(count, layers)),
             ..Shares::default()
         };
@@ -82,7 +80,7 @@ impl Split<'_> {
         if !modules.is_empty() {
             let others = layers * (1.0 - shares.full);
             for module in modules.iter() {
-                let count = layout.recompute_module_layers.on(module, index);
+                let count = layout.recompute.module_layers(module, index);
                 shares.modules[module as usize] = count.map_or(1.0, |count| share(count, others));
             }
         }
@@ -116,7 +114,7 @@ impl Split<'_> {
 
     pub fn dispatcher(&self) -> Dispatcher {
         self.layout.expert_dispatcher.unwrap_or_else(|| {
-            if self.may_fuse_dispatch() && self.layout.ep * self.layout.etp > 8 {
+            if self.may_fuse_dispatch() && self.layout.ep * self.layout.etp() > 8 {
                 Dispatcher::Fused
             } else {
                 Dispatcher::AllToAll

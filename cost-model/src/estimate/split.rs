@@ -61,7 +61,7 @@ impl Layout {
     /// The same in the experts' mesh.
     pub(crate) fn expert_stride(&self, axis: ParallelAxis, edp: u32) -> u32 {
         order::stride(axis, |axis| match axis {
-            Tp => self.etp,
+            Tp => self.etp(),
             Cp => 1,
             Ep => self.ep,
             Dp => edp,
@@ -79,10 +79,9 @@ impl<'a> Split<'a> {
             pp,
             vpp,
             ep,
-            etp,
-            micro_batch,
             ..
         } = *layout;
+        let etp = layout.etp();
         let counts = [
             ("tp", tp),
             ("cp", cp),
@@ -94,6 +93,10 @@ impl<'a> Split<'a> {
         let others = [
             ("the shard group", layout.shard_group.unwrap_or(1)),
             ("the Ulysses degree", layout.ulysses_degree.unwrap_or(1)),
+            (
+                "the number of offloaded layers",
+                layout.offload_layers.unwrap_or(1),
+            ),
             ("the number of loss chunks", layout.loss_chunks.unwrap_or(1)),
         ];
         if let Some(&(what, _)) = counts.iter().chain(&others).find(|(_, count)| *count == 0) {
@@ -114,8 +117,8 @@ impl<'a> Split<'a> {
             check_sizes(model.layers, pp, vpp, sizes.iter())?;
         }
         if let Some(given) = layout
-            .recompute_module_layers
-            .uneven()
+            .recompute
+            .uneven_lists()
             .find(|&given| given != pp as usize)
         {
             return Err(Rejection::ModuleCount { given, pp });
@@ -186,7 +189,7 @@ impl<'a> Split<'a> {
                 .into(),
             expert_rows: 0.0,
         };
-        split.resize(micro_batch)?;
+        split.resize(layout.micro_batch)?;
         Ok(split)
     }
 
@@ -207,7 +210,7 @@ impl<'a> Split<'a> {
         layout.micro_batch = micro_batch;
         self.tokens = f64::from(job.seq_len) * f64::from(micro_batch) / f64::from(layout.cp);
         let (parts, sharers) = if layout.sequence_parallel {
-            (layout.tp, layout.etp)
+            (layout.tp, layout.etp())
         } else {
             (1, 1)
         };
@@ -257,7 +260,7 @@ impl<'a> Split<'a> {
     /// One rank's share of a routed expert's inner width.
     pub fn expert_width(&self) -> f64 {
         self.model().experts.map_or(0.0, |experts| {
-            f64::from(experts.width) / f64::from(self.layout.etp)
+            f64::from(experts.width) / f64::from(self.layout.etp())
         })
     }
 

@@ -99,20 +99,12 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
     if split.model().experts.is_none() {
         return;
     }
-    let (
-        Layout {
-            ep,
-            etp,
-            expert_overlap,
-            ..
-        },
-        job,
-    ) = (split.layout, split.planner.job());
+    let (layout, job) = (&split.layout, split.planner.job());
     flags.push(flag![
         "--expert-model-parallel-size",
-        ep,
+        layout.ep,
         "--expert-tensor-parallel-size",
-        etp
+        layout.etp()
     ]);
     let dispatcher = match split.dispatcher() {
         Dispatcher::AllGather => "allgather",
@@ -128,7 +120,7 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
     } else {
         "--moe-grouped-gemm"
     }]);
-    add!(flags if expert_overlap == ExpertOverlap::WithinLayer => "--moe-shared-expert-overlap");
+    add!(flags if layout.expert_overlap == ExpertOverlap::WithinLayer => "--moe-shared-expert-overlap");
     add!(flags if split.overlaps_micro_batches() => "--overlap-moe-expert-parallel-comm");
     flags.extend(
         job.expert_capacity
@@ -170,7 +162,8 @@ fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
     if split.recomputes_layers() {
         let per_chunk = split
             .layout
-            .recompute_layers
+            .recompute
+            .layers()
             .map(|layers| layers / split.layout.vpp);
         let method = if per_chunk.is_some() {
             "block"

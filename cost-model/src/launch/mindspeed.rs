@@ -52,7 +52,7 @@ fn degrees(split: &Split, flags: &mut Vec<Flag>) {
         ContextExchange::Hybrid => "hybrid_cp_algo",
     };
     add!(flags if cp > 1 => "--context-parallel-size", cp, "--context-parallel-algo", exchange);
-    add!(flags if cp > 1 && layout.cp_exchange == ContextExchange::Hybrid => "--ulysses-degree-in-cp", split.ulysses);
+    add!(flags if layout.is_hybrid() => "--ulysses-degree-in-cp", split.ulysses);
     add!(flags if cp > split.ulysses && job.overlap => "--use-cp-send-recv-overlap");
 }
 
@@ -85,20 +85,12 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
     if split.model().experts.is_none() {
         return;
     }
-    let (
-        Layout {
-            ep,
-            etp,
-            expert_overlap,
-            ..
-        },
-        job,
-    ) = (split.layout, split.planner.job());
+    let (layout, job) = (&split.layout, split.planner.job());
     flags.push(flag![
         "--expert-model-parallel-size",
-        ep,
+        layout.ep,
         "--expert-tensor-parallel-size",
-        etp
+        layout.etp()
     ]);
     let (dispatcher, overlap) = match split.dispatcher() {
         Dispatcher::AllGather => ("allgather", "--moe-allgather-overlap-comm"),
@@ -108,7 +100,7 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
     };
     flags.push(flag!["--moe-token-dispatcher-type", dispatcher]);
     flags.push(flag!["--moe-grouped-gemm", "--moe-permutation-async-comm"]);
-    add!(flags if expert_overlap == ExpertOverlap::WithinLayer => overlap);
+    add!(flags if layout.expert_overlap == ExpertOverlap::WithinLayer => overlap);
     add!(flags if split.overlaps_micro_batches() => "--moe-fb-overlap");
     flags.extend(
         job.expert_capacity
@@ -145,8 +137,8 @@ fn sharding(split: &Split, flags: &mut Vec<Flag>) {
 
 fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
     let (layout, model, modules) = (&split.layout, split.model(), split.modules());
-    let count = |module| layout.recompute_module_layers.on(module, 0);
-    let mut layers = layout.recompute_layers.filter(|&layers| layers > 0);
+    let count = |module| layout.recompute.module_layers(module, 0);
+    let mut layers = layout.recompute.layers();
     if split.recomputes_layers() {
         let method = if layers.is_some() { "block" } else { "uniform" };
         flags.push(flag![

@@ -16,7 +16,6 @@ pub fn flags(split: &Split) -> Vec<Flag> {
         pp,
         vpp,
         ep,
-        etp,
         ..
     } = *layout;
     let mut flags = Vec::new();
@@ -34,7 +33,7 @@ pub fn flags(split: &Split) -> Vec<Flag> {
     parallelism(
         model.experts.is_some(),
         "expert_tensor_parallel_degree",
-        &if ep > 1 { etp } else { 1 },
+        &if ep > 1 { layout.etp() } else { 1 },
     );
     let is_fused = model.experts.is_some() && split.dispatcher() == Dispatcher::Fused;
     parallelism(is_fused, "expert_parallel_comm_backend", &"deepep");
@@ -81,7 +80,10 @@ pub fn flags(split: &Split) -> Vec<Flag> {
     flags.push(flag!["--training.seq_len", job.seq_len, "--compile.enable"]);
     add!(flags if tp > 1 && layout.tp_overlap && job.overlap => "--parallelism.enable_async_tensor_parallel");
     add!(flags if model.experts.is_some() && job.forced_balance == Some(true) => "--debug.moe_force_load_balance");
-    flags.push(flag!["--activation_checkpoint.mode", layout.recompute]);
+    flags.push(flag![
+        "--activation_checkpoint.mode",
+        layout.recompute.mode()
+    ]);
     flags.extend(
         (layout.recompute == Recompute::Selective)
             .then(|| flag!["--activation_checkpoint.selective_ac_option", "op"]),

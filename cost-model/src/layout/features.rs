@@ -1,4 +1,93 @@
-//! The finer choices with which vendors' recipes save memory and hide communication.
+//! The named values of a layout's choices.
+
+use crate::Rejection;
+
+named_enum! {
+    /// What data parallelism shards. Each stage includes those before it.
+    Zero {
+        /// Nothing.
+        Off = "0",
+        /// The optimizer's state.
+        Optimizer = "1",
+        /// Gradients too.
+        Gradients = "2",
+        /// Weights too, as in FSDP.
+        Weights = "3",
+    }
+}
+
+impl Zero {
+    /// The ZeRO stage, from 0 to 3.
+    pub fn stage(self) -> u8 {
+        self as u8
+    }
+}
+
+impl TryFrom<u8> for Zero {
+    type Error = Rejection;
+
+    fn try_from(stage: u8) -> Result<Self, Rejection> {
+        Self::ALL
+            .get(usize::from(stage))
+            .copied()
+            .ok_or(Rejection::ZeroStage { stage })
+    }
+}
+
+named_enum! {
+    /// How context parallelism lets each token see the others.
+    #[non_exhaustive]
+    ContextExchange {
+        /// Keys and values go round a ring.
+        Ring = "ring",
+        /// All-to-alls trade tokens for heads.
+        Ulysses = "ulysses",
+        /// Ulysses inside a server, and a ring between servers.
+        Hybrid = "hybrid",
+    }
+}
+
+named_enum! {
+    /// The order of a pipeline's passes.
+    #[non_exhaustive]
+    PipelineSchedule {
+        /// One forward, one backward; interleaved if `vpp` is above 1.
+        OneFOneB = "1f1b",
+        /// All forward passes, then all backward ones.
+        GPipe = "gpipe",
+        /// Two chunks on each stage, the second half running back to stage 0, with each forward
+        /// pass beside a backward one. `vpp` must be 2.
+        DualPipeV = "dualpipev",
+    }
+}
+
+named_enum! {
+    /// What is kept in the host's memory.
+    #[non_exhaustive]
+    Offload {
+        /// Nothing.
+        None = "none",
+        /// Stored activations, but for two layers' worth.
+        Activations = "activations",
+        /// The optimizer's state. Megatron steps it on the CPU; MindSpeed swaps it in, slice by
+        /// slice, and steps it on the device.
+        Optimizer = "optimizer",
+        /// Both.
+        Both = "both",
+    }
+}
+
+impl Offload {
+    /// Whether activations are among what is offloaded.
+    pub fn activations(self) -> bool {
+        matches!(self, Self::Activations | Self::Both)
+    }
+
+    /// Whether the optimizer's state is.
+    pub fn optimizer(self) -> bool {
+        matches!(self, Self::Optimizer | Self::Both)
+    }
+}
 
 named_enum! {
     /// A part of a layer that the backward pass can compute again on its own.

@@ -111,11 +111,6 @@ impl ModuleLayers {
             .map(|&count| count.into())
     }
 
-    /// Whether no module has a count.
-    pub fn is_empty(&self) -> bool {
-        self.0.iter().all(PerStage::is_empty)
-    }
-
     /// The lengths of the lists whose stages are not all alike.
     pub(crate) fn uneven(&self) -> impl Iterator<Item = usize> {
         self.0

@@ -4,7 +4,7 @@
 use crate::estimate::split::Split;
 use crate::{
     ContextExchange, Dispatcher, ExpertOverlap, Framework, GraphCapture, Layout, Module, Offload,
-    OffloadModule, PipelineSchedule, Zero,
+    OffloadModule, Zero,
 };
 
 /// The words of the first rule whose condition holds. Later conditions are not worked out.
@@ -20,10 +20,6 @@ type Lack = Option<&'static str>;
 impl Split<'_> {
     pub(super) fn is_sparse(&self) -> bool {
         self.model().experts.is_some()
-    }
-
-    pub(super) fn is_gpipe(&self) -> bool {
-        self.layout.pp > 1 && self.layout.schedule == PipelineSchedule::GPipe
     }
 
     pub(super) fn is_hsdp(&self) -> bool {
@@ -42,7 +38,9 @@ impl Split<'_> {
         } = self.layout;
         let offloads = self.layout.offload != Offload::None;
         self.anywhere().or_else(|| match framework {
-            Framework::Generic if self.is_gpipe() || self.layout.is_folded() || offloads => None,
+            Framework::Generic if self.layout.is_gpipe() || self.layout.is_folded() || offloads => {
+                None
+            }
             Framework::Generic => self.megatron().filter(|_| self.torchtitan().is_some()),
             Framework::MegatronCore => self.megatron(),
             Framework::MindSpeed => self.mindspeed(),
@@ -57,18 +55,18 @@ impl Split<'_> {
                 first_of! {
                     vpp > 1 => "an interleaved pipeline",
                     self.dealing().starves() => "a pipeline with empty stages",
-                    self.layout.recompute_layers.is_some() => "recomputing only some layers",
+                    self.layout.recompute.layers().is_some() => "recomputing only some layers",
                 }
             }),
             Framework::ComposerFsdp => first_of! {
                 tp > 1 || pp > 1 || cp > 1 => "tp, pp or cp",
                 zero == Zero::Optimizer => "ZeRO-1",
                 offloads => "offloading",
-                self.layout.recompute_layers.is_some() => "recomputing only some layers",
+                self.layout.recompute.layers().is_some() => "recomputing only some layers",
             }
             .or_else(|| self.without_recipes()),
             Framework::MindFormers => first_of! {
-                self.is_gpipe() || self.layout.is_folded() => "any schedule but 1F1B",
+                self.layout.is_gpipe() || self.layout.is_folded() => "any schedule but 1F1B",
                 zero == Zero::Gradients => "ZeRO-2",
                 tp > self.model().kv_heads => "tp above the number of KV heads",
                 self.layout.reuse_fp32_param => "reusing the weights in their master copy",
@@ -79,7 +77,7 @@ impl Split<'_> {
             Framework::Automodel => first_of! {
                 zero != Zero::Weights && self.dense.count > 1 => "any ZeRO stage but 3",
                 tp > self.model().kv_heads => "tp above the number of KV heads",
-                self.layout.recompute_layers.is_some() => "recomputing only some layers",
+                self.layout.recompute.layers().is_some() => "recomputing only some layers",
                 offloads => "offloading of this kind",
             }
             .or_else(|| self.without_recipes()),
@@ -107,16 +105,15 @@ impl Split<'_> {
             zero,
             ..
         } = self.layout;
-        let is_hybrid = cp > 1 && self.layout.cp_exchange == ContextExchange::Hybrid;
         first_of! {
             self.layout.is_folded() && pp == 1 => "DualPipeV without a pipeline",
             vpp > 1 && pp == 1 => "interleaving without a pipeline",
-            vpp > 1 && self.is_gpipe() => "an interleaved GPipe schedule",
+            vpp > 1 && self.layout.is_gpipe() => "an interleaved GPipe schedule",
             zero == Zero::Gradients && pp > 1 => "ZeRO-2 under a pipeline",
             zero == Zero::Off && self.is_hsdp() => "a shard group with nothing sharded",
             self.is_sparse() && tp > 1 && !self.layout.sequence_parallel => "experts under tp without sequence parallelism",
             cp > 1 && !self.planner.job().flash_attention => "context parallelism without flash attention",
-            is_hybrid && (self.ulysses == 1 || self.ulysses == cp) => "hybrid context parallelism with only one of its two parts",
+            self.layout.is_hybrid() && (self.ulysses == 1 || self.ulysses == cp) => "hybrid context parallelism with only one of its two parts",
             cp > self.ulysses && self.model().linear_attention.is_some() => "ring attention through layers of linear attention",
             ep == 1 && self.layout.expert_overlap != ExpertOverlap::None && self.dispatcher() != Dispatcher::AllGather
                 => "expert overlap without ep",
@@ -146,7 +143,7 @@ impl Split<'_> {
             .map_or(0, |experts| experts.shared_width);
         first_of! {
             zero > Zero::Optimizer && pp > 1 => "FSDP under a pipeline",
-            self.is_gpipe() => "the GPipe schedule",
+            self.layout.is_gpipe() => "the GPipe schedule",
             self.layout.is_folded() => "DualPipeV",
             self.is_hsdp() && self.is_sparse() => "a shard group for a model with experts",
             offload.optimizer() && zero != Zero::Optimizer => "an offloaded optimizer without ZeRO-1",
@@ -155,9 +152,9 @@ impl Split<'_> {
             !offloads_layers && self.layout.offload_layers.is_some() => "offloading modules in only some layers",
             offloads_experts && modules.contains(Module::Moe) => "offloading inside a recomputed mixture",
             full && !modules.is_empty() => "recomputing both whole layers and modules",
-            self.layout.recompute_layers.is_some_and(|layers| !layers.is_multiple_of(vpp))
+            self.layout.recompute.layers().is_some_and(|layers| !layers.is_multiple_of(vpp))
                 => "recomputing a number of layers that vpp does not divide",
-            !self.layout.recompute_module_layers.is_empty() => "recomputing a module in only some layers",
+            modules.iter().any(|module| self.layout.recompute.module_layers(module, 0).is_some()) => "recomputing a module in only some layers",
             modules.contains(Module::Dispatch) => "sending tokens to experts again",
             zero == Zero::Off && (self.layout.reuse_fp32_param || job.bf16_moments || job.fp8_weights)
                 => "lean weights or optimizer states without ZeRO",
@@ -169,7 +166,7 @@ impl Split<'_> {
                 => "expert overlap with the all-gather dispatcher",
             self.layout.expert_overlap == ExpertOverlap::WithinLayer && shared == 0
                 => "overlap within a layer that has no shared experts",
-            self.is_sparse() && self.layout.ep * self.layout.etp == 1 && self.dispatcher() == Dispatcher::Fused
+            self.is_sparse() && self.layout.ep * self.layout.etp() == 1 && self.dispatcher() == Dispatcher::Fused
                 => "a fused dispatcher with nowhere to send",
             graph_capture == GraphCapture::Layer && full => "graphs of layers that are recomputed in full",
         }
@@ -182,10 +179,10 @@ impl Split<'_> {
             pp,
             vpp,
             ep,
-            etp,
             zero,
             ..
         } = self.layout;
+        let etp = self.layout.etp();
         let model = self.model();
         // These models need FlexAttention there, which its context parallelism lacks.
         let needs_flex = model.latent.is_some() || (self.is_sparse() && model.window.is_some());
@@ -203,7 +200,7 @@ impl Split<'_> {
             self.layout.stage_layers.is_some() => "chosen stage sizes",
             vpp > 2 && self.dealing().shortfall() > 1 + model.layers.div_ceil(pp * vpp) => "so uneven an interleaved pipeline",
             self.layout.offload.activations() => "offloading of this kind",
-            self.layout.recompute_layers.is_some() => "recomputing only some layers",
+            self.layout.recompute.layers().is_some() => "recomputing only some layers",
             self.is_sparse() && self.dispatcher() == Dispatcher::AllGather => "the all-gather dispatcher",
         };
         own.or_else(|| self.without_recipes())
@@ -213,7 +210,7 @@ impl Split<'_> {
     fn without_recipes(&self) -> Lack {
         let layout = &self.layout;
         first_of! {
-            !layout.recompute_modules.is_empty() => "recomputing chosen modules",
+            !layout.recompute.modules().is_empty() => "recomputing chosen modules",
             layout.reuse_fp32_param => "reusing the weights in their master copy",
             layout.expert_overlap != ExpertOverlap::None => "expert overlap",
             layout.graph_capture != GraphCapture::None => "captured graphs",

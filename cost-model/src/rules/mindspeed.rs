@@ -38,11 +38,11 @@ impl Split<'_> {
             cp,
             pp,
             vpp,
-            etp,
             zero,
             offload,
             ..
         } = self.layout;
+        let etp = self.layout.etp();
         let (model, job, modules) = (self.model(), self.planner.job(), self.modules());
         let (folded, across, lora) = (
             self.layout.is_folded(),
@@ -61,7 +61,7 @@ impl Split<'_> {
         };
         first_of! {
             tp > model.kv_heads => "tp above the number of KV heads",
-            self.is_gpipe() => "the GPipe schedule",
+            self.layout.is_gpipe() => "the GPipe schedule",
             self.is_hsdp() => "a shard group",
             fsdp && (pp > 1 || self.is_sparse() || reuses || lora || offload.activations())
                 => "FSDP with a pipeline, experts, LoRA or other savings of memory",
@@ -112,11 +112,11 @@ impl Split<'_> {
             swaps_attention && self.recomputes_layers() => "swapped attention with layers recomputed in full",
             modules.contains(Module::Mlp) && !swaps_attention => "recomputing the MLP without swapping attention",
             modules.contains(Module::Attention) && self.recomputes_layers() => "recomputing both whole layers and attention",
-            self.layout.recompute_module_layers.uneven().next().is_some()
+            self.layout.recompute.uneven_lists().next().is_some()
                 => "recomputing a module in different numbers of layers on different stages",
-            [Module::Attention, Module::MlaUp].into_iter().any(|module| self.layout.recompute_module_layers.on(module, 0).is_some())
+            [Module::Attention, Module::MlaUp].into_iter().any(|module| self.layout.recompute.module_layers(module, 0).is_some())
                 => "recomputing attention or its up-projections in only some layers",
-            !swaps_attention && self.layout.recompute_module_layers.on(Module::Moe, 0).is_some()
+            !swaps_attention && self.layout.recompute.module_layers(Module::Moe, 0).is_some()
                 => "recomputing only some mixtures without swapping attention",
             modules.contains(Module::Moe) && (across || resends) => "recomputing whole mixtures with their exchange overlapped or repeated",
         }

@@ -98,13 +98,9 @@ impl Split<'_> {
     pub fn check_shapes(&self) -> Result<(), Rejection> {
         let (model, seq_len) = (self.model(), self.planner.job().seq_len);
         let Layout {
-            tp,
-            cp,
-            pp,
-            vpp,
-            etp,
-            ..
+            tp, cp, pp, vpp, ..
         } = self.layout;
+        let etp = self.layout.etp();
         if let Some(experts) = model.experts {
             divide(experts.width, "rows of an expert", "etp", &[etp])?;
             whole_blocks(self.planner.model(), "an expert", experts.width.into(), etp)?;

@@ -4,7 +4,7 @@ mod balance;
 #[cfg(feature = "alloc")]
 pub(crate) mod plan;
 pub(crate) mod savings;
-pub(crate) mod space;
+
 mod tune;
 mod walk;
 
@@ -110,7 +110,7 @@ impl Search<'_> {
         if new_state {
             self.state_overflows = None;
         }
-        let is_plain = split.layout.recompute == Recompute::None;
+        let is_plain = matches!(split.layout.recompute, Recompute::None);
         self.too_slow &= !is_plain;
         let only_counting = self.any_fits && self.best.is_empty();
         if only_counting || self.too_slow || self.is_too_long(self.least_time(split)) {

@@ -2,7 +2,7 @@
 
 use shardwright_topology::Bytes;
 
-use crate::{Job, Layout, ModuleLayers, Modules, Offload, Planner, Recompute};
+use crate::{Job, Layout, Modules, Offload, Planner, Recompute};
 
 named_enum! {
     /// A feature that saves memory. Its name is the key that asks for it.
@@ -49,22 +49,14 @@ impl Saving {
     }
 
     fn remove(self, job: &mut Job, layout: &mut Layout) {
-        let is_partial = layout.recompute_layers.is_some();
+        let recompute = &mut layout.recompute;
         match self {
-            Self::Recompute if is_partial => {}
-            Self::Recompute
-                if layout.recompute == Recompute::Selective
-                    && !layout.recompute_modules.is_empty() => {}
-            Self::Recompute => layout.recompute = Recompute::None,
-            Self::RecomputeLayers => layout.recompute_layers = is_partial.then_some(0),
-            Self::RecomputeModules if layout.recompute_modules.is_empty() => {}
-            Self::RecomputeModules => {
-                layout.recompute_modules = Modules::NONE;
-                layout.recompute_module_layers = ModuleLayers::default();
-                if layout.recompute == Recompute::Selective {
-                    layout.recompute = Recompute::None;
-                }
-            }
+            Self::Recompute if matches!(recompute, Recompute::Partial(_)) => {}
+            Self::Recompute => *recompute = Recompute::None,
+            Self::RecomputeLayers if recompute.layers().is_none() => {}
+            Self::RecomputeLayers => *recompute = recompute.with_layers(0),
+            Self::RecomputeModules if recompute.modules().is_empty() => {}
+            Self::RecomputeModules => *recompute = recompute.with_modules(Modules::NONE),
             Self::StageLayers => layout.stage_layers = None,
             Self::ReuseFp32Param => layout.reuse_fp32_param = false,
             Self::Offload => layout.offload = Offload::None,

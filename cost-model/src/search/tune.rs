@@ -189,7 +189,7 @@ impl<'a> Tuner<'a> {
 
     fn save_activations(&mut self, split: &Split<'a>) {
         self.move_layers(split);
-        if self.space.pins_recomputation() {
+        if self.space.recompute.is_some() {
             return;
         }
         let mut uncaptured = *split;
@@ -198,7 +198,7 @@ impl<'a> Tuner<'a> {
             let cheap = self.recompute_modules(split);
             if !cheap.is_empty() {
                 let mut both = uncaptured;
-                both.layout.recompute_modules = cheap;
+                both.layout.recompute = Recompute::None.with_modules(cheap);
                 self.recompute_layers(&both);
             }
         }
@@ -228,17 +228,16 @@ impl<'a> Tuner<'a> {
     fn recompute_modules(&mut self, split: &Split<'a>) -> Modules {
         let (mut split, mut cheap) = (*split, Modules::NONE);
         for module in split.modules_by_price() {
-            let added = split.attempt(|layout| {
-                layout.recompute = Recompute::Selective;
-                layout.recompute_modules = layout.recompute_modules.with(module);
-            });
+            let modules = split.layout.recompute.modules().with(module);
+            let added =
+                split.attempt(|layout| layout.recompute = Recompute::None.with_modules(modules));
             let is_cheap = !matches!(module, Module::Mlp | Module::Moe);
             if added && self.offer(&split) {
                 self.drop_spare_modules(&split, module);
                 return if is_cheap { Modules::NONE } else { cheap };
             }
             if added && is_cheap {
-                cheap = split.layout.recompute_modules;
+                cheap = modules;
             }
         }
         cheap
@@ -247,20 +246,13 @@ impl<'a> Tuner<'a> {
     /// The module that made a layout fit may have saved enough to do without earlier ones.
     fn drop_spare_modules(&mut self, split: &Split<'a>, needed: Module) {
         let mut leanest = *split;
-        for spare in split
-            .layout
-            .recompute_modules
-            .iter()
-            .filter(|&module| module != needed)
-        {
+        let modules = split.layout.recompute.modules();
+        for spare in modules.iter().filter(|&module| module != needed) {
             let mut fewer = leanest;
-            let others = leanest
-                .layout
-                .recompute_modules
-                .iter()
-                .filter(|&module| module != spare)
-                .collect();
-            if fewer.attempt(|layout| layout.recompute_modules = others) && self.offer(&fewer) {
+            let others = leanest.layout.recompute.modules().without(spare);
+            if fewer.attempt(|layout| layout.recompute = Recompute::None.with_modules(others))
+                && self.offer(&fewer)
+            {
                 leanest = fewer;
             }
         }
@@ -269,10 +261,7 @@ impl<'a> Tuner<'a> {
     /// Recomputes the fewest whole layers with which the layout fits.
     fn recompute_layers(&mut self, split: &Split<'a>) {
         let mut all = *split;
-        let starts = all.attempt(|layout| {
-            layout.recompute = Recompute::Full;
-            layout.recompute_modules = Modules::NONE;
-        });
+        let starts = all.attempt(|layout| layout.recompute = Recompute::Full);
         if !starts || !self.offer(&all) {
             return;
         }
@@ -288,13 +277,14 @@ impl<'a> Tuner<'a> {
             .max()
             .unwrap_or(0);
         let mut some = *split;
-        if !some.attempt(|layout| layout.recompute_layers = Some(step)) {
+        let in_full = |layers| split.layout.recompute.with_layers(layers);
+        if !some.attempt(|layout| layout.recompute = in_full(step)) {
             return;
         }
         let (mut too_few, mut enough) = (0, longest.div_ceil(step));
         while too_few + 1 < enough {
             let middle = (too_few + enough) / 2;
-            some.layout.recompute_layers = Some(middle * step);
+            some.layout.recompute = in_full(middle * step);
             if some.peak_memory(self.blocks).total() <= self.limit {
                 enough = middle;
             } else {
@@ -303,13 +293,7 @@ impl<'a> Tuner<'a> {
         }
         let layers = enough * step;
         if layers < longest {
-            some.layout.recompute_layers = Some(layers);
-            // `recompute` names whichever of its two ends is nearer.
-            some.layout.recompute = if 2 * layers > longest {
-                Recompute::Full
-            } else {
-                Recompute::None
-            };
+            some.layout.recompute = in_full(layers);
             self.offer(&some);
         }
     }

@@ -93,7 +93,7 @@ impl Planner {
                         tp,
                         cp,
                         pp,
-                        etp: tp,
+
                         sequence_parallel,
                         ..Layout::default()
                     };
@@ -219,8 +219,10 @@ impl Planner {
                     for zero in choices(space.zero, &Zero::ALL[..most_zero], matters) {
                         let groups = hybrid.clone().filter(|_| zero == Zero::Weights).map(Some);
                         for shard_group in [space.shard_group].into_iter().chain(groups) {
-                            (layout.ep, layout.etp) = (ep, etp);
-                            (layout.zero, layout.shard_group) = (zero, shard_group);
+                            layout.ep = ep;
+                            layout.etp = Some(etp);
+                            layout.zero = zero;
+                            layout.shard_group = shard_group;
                             layout.offload = offload;
                             if !space.backed_only || self.is_backed(&layout) {
                                 visit(&layout);
@@ -241,10 +243,13 @@ impl Planner {
         furthest: &mut Furthest,
         visit: &mut impl FnMut(&Split, &Blocks, bool),
     ) {
-        let modes: &[_] = match self.has_use_for_selective() {
-            _ if space.tune || space.pins_recomputation() => &[Recompute::None],
-            true => Recompute::ALL,
-            false => &[Recompute::None, Recompute::Full],
+        let recomputes: &[_] = match &space.recompute {
+            Some(pinned) => core::slice::from_ref(pinned),
+            None if space.tune => &[Recompute::None],
+            None if self.has_use_for_selective() => {
+                &[Recompute::None, Recompute::Selective, Recompute::Full]
+            }
+            None => &[Recompute::None, Recompute::Full],
         };
         let tunes_overlap = space.tune && placed.ep > 1 && self.job().overlap;
         let overlaps: &[_] = match self.rules {
@@ -272,18 +277,12 @@ impl Planner {
                 };
                 // No framework minds the micro-batch, so its rules are asked once for each
                 // recomputation.
-                let mut recomputes = [None; Recompute::ALL.len()];
-                for (slot, recompute) in
-                    recomputes
-                        .iter_mut()
-                        .zip(choices(space.recompute, modes, true))
-                {
-                    split.layout.recompute = recompute;
-                    *slot = furthest
-                        .note(2, split.check_framework())
-                        .map(|()| recompute);
+                let mut starts = [false; 3];
+                for (starts, recompute) in starts.iter_mut().zip(recomputes) {
+                    split.layout.recompute = *recompute;
+                    *starts = furthest.note(2, split.check_framework()).is_some();
                 }
-                if recomputes.iter().all(Option::is_none) {
+                if !starts.contains(&true) {
                     continue;
                 }
                 if space.tune {
@@ -300,8 +299,12 @@ impl Planner {
                     if furthest.note(4, sized).is_none() {
                         continue;
                     }
-                    for recompute in recomputes.into_iter().flatten() {
-                        split.layout.recompute = recompute;
+                    for (recompute, _) in
+                        recomputes.iter().zip(starts).filter(|(_, starts)| *starts)
+                    {
+                        if recomputes.len() > 1 {
+                            split.layout.recompute = *recompute;
+                        }
                         let new_state = blocks.is_none();
                         visit(
                             &split,

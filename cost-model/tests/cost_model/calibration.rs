@@ -26,7 +26,7 @@ fn runs() -> Vec<Run> {
     .with_profile(&truth);
     let mut runs = Vec::new();
     planner.for_each_layout(
-        &changed(Space::default(), |space| space.cp = Some(1)),
+        &changed(Space::untuned(), |space| space.cp = Some(1)),
         |estimate| {
             runs.push(changed(Run::unmeasured(planner, estimate.layout), |run| {
                 (run.step_time, run.peak_memory) =

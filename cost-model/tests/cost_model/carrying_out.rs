@@ -68,16 +68,16 @@ fn more_headroom_is_advised_only_within_the_error_of_the_estimate() {
 #[test]
 fn a_search_with_room_for_everything_sorts_what_the_walk_visits() {
     let (planner, mut all) = (planner("h100-sxm", 16), Vec::new());
-    planner.for_each_layout(&Space::default(), |estimate| all.push(*estimate));
+    planner.for_each_layout(&Space::untuned(), |estimate| all.push(*estimate));
     all.retain(Estimate::fits);
     let cost = |estimate: &Estimate| (estimate.time.total().0, estimate.memory.total());
     all.sort_by(|a, b| cost(a).partial_cmp(&cost(b)).unwrap());
     for room in [1, 2, all.len() / 3, all.len(), all.len() + 5] {
         let mut best = vec![Estimate::default(); room];
-        let found = planner.search(&Space::default(), &mut best).found;
+        let found = planner.search(&Space::untuned(), &mut best).found;
         assert!(best[..found] == all[..room.min(all.len())], "{room}");
     }
-    assert_eq!(planner.best(&Space::default()), Some(all[0]));
+    assert_eq!(planner.best(&Space::untuned()), Some(all[0]));
 }
 
 #[cfg(feature = "alloc")]
@@ -85,7 +85,7 @@ fn a_search_with_room_for_everything_sorts_what_the_walk_visits() {
 fn a_trainer_that_cannot_run_a_layout_says_why_and_offers_another() {
     use shardwright_cost_model::{Obstacle, Trainer};
     let asked_for = layout(|layout| (layout.pp, layout.zero) = (4, Zero::Optimizer));
-    let launch = |trainer| planner("h100-sxm", 16).launch(trainer, &asked_for, &Space::default());
+    let launch = |trainer| planner("h100-sxm", 16).launch(trainer, &asked_for, &Space::untuned());
     let megatron = launch(Trainer::Megatron);
     assert_eq!(megatron.estimate.unwrap().layout, asked_for);
     assert!(megatron.arguments().contains(&"Et*7|(t*8|)*2t*7L".into()));
@@ -130,10 +130,10 @@ fn etp_means_the_same_on_both_sides_of_a_conversion() {
     };
     let meshes = Meshes::new(16, open, AxisOrder::default());
     assert_eq!(Layout::from(open).meshes(16), meshes);
-    let stated = layout(|layout| (layout.tp, layout.ep) = (4, 2));
-    assert_eq!(Parallelism::from(stated).etp, Some(1));
+    let left_out = layout(|layout| (layout.tp, layout.ep) = (4, 2));
+    assert_eq!((Parallelism::from(left_out), left_out.etp()), (open, 4));
 
-    let ignored = planner("h100-sxm", 16).estimate(&layout(|layout| layout.etp = 3));
+    let ignored = planner("h100-sxm", 16).estimate(&layout(|layout| layout.etp = Some(3)));
     assert_eq!(ignored.unwrap().meshes().unwrap().degrees().etp, Some(1));
 }
 

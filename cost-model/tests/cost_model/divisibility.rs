@@ -38,7 +38,7 @@ fn plans_leave_out_cuts_through_fp8_blocks() {
                 Job::bf16(32, 4096, 32),
             );
             let mut widest = 0;
-            planner.for_each_layout(&changed(Space::default(), |s| s.cp = Some(1)), |e| {
+            planner.for_each_layout(&changed(Space::untuned(), |s| s.cp = Some(1)), |e| {
                 widest = e.layout.tp.max(widest)
             });
             (widest, planner.check(&layout(|l| l.tp = 32)))
@@ -73,7 +73,7 @@ fn device_counts_with_odd_factors_still_get_plans() {
     let offered = |devices| {
         let mut best = vec![Estimate::default(); 10_000];
         let found = on_h100(model, Job::bf16(devices, 4096, 24))
-            .search(&Space::default(), &mut best)
+            .search(&Space::untuned(), &mut best)
             .found;
         best[..found]
             .iter()
@@ -97,7 +97,7 @@ fn experts_have_their_own_divisors() {
     assert_eq!(planner.model().parameters().0, 46_702_792_704);
     let estimate = planner
         .estimate(&layout(|l| {
-            (l.tp, l.ep, l.etp, l.zero) = (2, 8, 1, Zero::Optimizer)
+            (l.tp, l.ep, l.etp, l.zero) = (2, 8, Some(1), Zero::Optimizer)
         }))
         .unwrap();
     let memory = estimate.memory;

@@ -20,7 +20,7 @@ fn sums(architecture: Architecture, cluster: &str) -> [f64; 2] {
     )
     .unwrap();
     let mut sums = [0.0; 2];
-    planner.for_each_layout(&Space::default(), |estimate| {
+    planner.for_each_layout(&Space::untuned(), |estimate| {
         sums = [
             sums[0] + estimate.time.total().0,
             sums[1] + estimate.memory.total().gib(),

@@ -50,6 +50,7 @@ fn small_mixture() -> Architecture {
 fn huaweis_deepseek_recipe_gets_huaweis_flags() {
     let recipe = layout(|l| {
         (l.tp, l.pp, l.vpp, l.ep, l.zero) = (2, 8, 2, 32, Zero::Optimizer);
+        l.etp = Some(1);
         (l.schedule, l.recompute, l.offload) = (
             PipelineSchedule::DualPipeV,
             Recompute::Full,
@@ -105,7 +106,7 @@ fn mindspeed_lists_plain_stages_and_counts_recomputed_layers_by_stage() {
         "--enable-recompute-layers-per-pp-rank",
     ];
     assert_has(
-        &flags(|l| (l.vpp, l.recompute_layers) = (4, Some(3))),
+        &flags(|l| (l.vpp, l.recompute) = (4, l.recompute.with_layers(3))),
         &present,
         &["noop"],
     );

@@ -12,13 +12,16 @@ mod models;
 mod physics;
 mod properties;
 mod recipes;
+mod recompute;
 mod rules;
 mod search;
 #[cfg(feature = "serde")]
 mod stored;
 mod strategies;
 
-use shardwright_cost_model::Layout;
+use shardwright_cost_model::{Layout, Recompute};
+
+const PLAIN_RECOMPUTES: &[Recompute] = &[Recompute::None, Recompute::Selective, Recompute::Full];
 
 fn seeded(cases: u32) -> proptest::test_runner::Config {
     proptest::test_runner::Config {

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use shardwright_cost_model::{
     Architecture, Estimate, Experts, Framework, Job, Model, Module, Offload, Planner, Profile,
-    Recompute, Space, StageLayers, Zero,
+    RecomputeKeys, Space, StageLayers, Zero,
 };
 use shardwright_topology::{Bandwidth, Cluster, Device, Link, Machine, Preset};
 
@@ -76,7 +76,7 @@ proptest! {
 
     #[test]
     fn activations_never_grow_with_recomputation(case in cases(), stage in 0u32..8) {
-        let memory = Recompute::ALL.iter().map(|&mode| changed(case, |case| case.layout.recompute = mode).stage_memory(stage));
+        let memory = crate::PLAIN_RECOMPUTES.iter().map(|&mode| changed(case, |case| case.layout.recompute = mode).stage_memory(stage));
         for pair in memory.collect::<Vec<_>>().windows(2) {
             prop_assert!(pair[1].activations <= pair[0].activations && pair[1].total() <= pair[0].total(), "{:?}", pair);
         }
@@ -124,8 +124,10 @@ proptest! {
 
     #[test]
     fn one_more_module_costs_time_and_never_memory(case in recipes(), module in select(Module::ALL)) {
-        let case = changed(case, |case| (case.layout.recompute, case.layout.offload) = (Recompute::None, Offload::None));
-        let more = changed(case, |case| case.layout.recompute_modules = case.layout.recompute_modules.with(module));
+        let mut keys = RecomputeKeys { mode: None, ..case.layout.recompute.into() };
+        let case = changed(case, |case| (case.layout.recompute, case.layout.offload) = (keys.try_into().unwrap(), Offload::None));
+        keys.modules = keys.modules.with(module);
+        let more = changed(case, |case| case.layout.recompute = keys.try_into().unwrap());
         let (before, after) = (case.estimate(), more.estimate());
         prop_assert!(after.memory.total().0 <= before.memory.total().0 + 2);
         prop_assert!(case.layout.pp > 1 || after.time.recompute.0 >= before.time.recompute.0 * (1.0 - 1e-12));
@@ -149,10 +151,11 @@ proptest! {
         let job = Job::bf16(devices, seq_len, batch.max(devices));
         let Ok(planner) = Planner::new(&model, &Preset::all()[0].cluster(), &job, &Profile::default()) else { return Ok(()) };
         let layout = layout(|l| {
-            [l.tp, l.cp, l.pp, l.vpp, l.ep, l.etp, l.micro_batch] = [tp, cp, pp, vpp, ep, etp, micro_batch];
+            [l.tp, l.cp, l.pp, l.vpp, l.ep, l.micro_batch] = [tp, cp, pp, vpp, ep, micro_batch];
+            l.etp = Some(etp);
             l.shard_group = Some(shards);
         });
-        let space = changed(Space::default(), |s| {
+        let space = changed(Space::untuned(), |s| {
             [s.tp, s.cp, s.pp, s.ep, s.etp, s.micro_batch, s.shard_group] = [tp, cp, pp, ep, etp, micro_batch, shards].map(Some);
             s.vpp = (vpp != 2).then_some(vpp);
         });

@@ -49,7 +49,7 @@ fn modules_and_layers_free_what_they_hold() {
     let with = |module| {
         on_one(
             |_| {},
-            |l| l.recompute_modules = l.recompute_modules.with(module),
+            |l| l.recompute = l.recompute.with_modules([module].into_iter().collect()),
         )
     };
     // One layer of the eight is whole while the backward pass is in it.
@@ -64,7 +64,8 @@ fn modules_and_layers_free_what_they_hold() {
     );
     assert_eq!(freed(in_megatron), 0.0);
 
-    let [three, all] = [3, 8].map(|layers| on_one(|_| {}, |l| l.recompute_layers = Some(layers)));
+    let [three, all] =
+        [3, 8].map(|layers| on_one(|_| {}, |l| l.recompute = l.recompute.with_layers(layers)));
     let full = on_one(|_| {}, |l| l.recompute = Recompute::Full);
     assert_eq!((all.memory, all.time), (full.memory, full.time));
     assert_near(
@@ -290,7 +291,7 @@ fn chosen_stage_sizes_are_priced() {
 fn overlaps_dispatchers_and_graphs_move_their_own_part_of_the_step() {
     let time = |change_job: fn(&mut Job), change: fn(&mut Layout)| {
         let base = layout(|l| {
-            (l.tp, l.pp, l.vpp, l.ep) = (2, 8, 2, 32);
+            (l.tp, l.pp, l.vpp, l.ep, l.etp) = (2, 8, 2, 32, Some(1));
             l.expert_dispatcher = Some(Dispatcher::AllToAll);
         });
         let job = changed(Job::bf16(512, 4096, 1024), change_job);
@@ -380,8 +381,10 @@ fn tuning_recomputes_just_enough_and_says_so() {
         (s.tp, s.pp, s.vpp, s.cp, s.micro_batch) = (Some(4), Some(4), Some(1), Some(1), Some(2))
     });
     let best = planner.best(&space).unwrap();
-    let layers = best.layout.recompute_layers.unwrap();
-    let one_fewer = changed(best.layout, |l| l.recompute_layers = Some(layers - 1));
+    let layers = best.layout.recompute.layers().unwrap();
+    let one_fewer = changed(best.layout, |l| {
+        l.recompute = l.recompute.with_layers(layers - 1)
+    });
     assert!(best.fits() && !planner.estimate(&one_fewer).unwrap().fits());
     let savings = |layout| {
         planner
@@ -419,7 +422,9 @@ fn tuning_leaves_the_last_chunk_room_for_the_loss_as_huawei_does() {
 
 #[test]
 fn mindspeed_refuses_what_its_own_checks_do() {
-    let base = layout(|l| (l.tp, l.pp, l.vpp, l.ep, l.zero) = (2, 4, 2, 16, Zero::Optimizer));
+    let base = layout(|l| {
+        (l.tp, l.pp, l.vpp, l.ep, l.etp, l.zero) = (2, 4, 2, 16, Some(1), Zero::Optimizer)
+    });
     type Change = fn(&mut Layout);
     let cases: [(Change, &str); 9] = [
         (|_| {}, ""),

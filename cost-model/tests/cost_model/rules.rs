@@ -107,10 +107,15 @@ fn rejections_say_why() {
         (
             sparse,
             Generic,
-            |l| (l.ep, l.etp) = (64, 2),
+            |l| (l.ep, l.etp) = (64, Some(2)),
             "ep × etp is 128",
         ),
-        (sparse, Generic, |l| l.etp = 3, "2048 rows of an expert"),
+        (
+            sparse,
+            Generic,
+            |l| l.etp = Some(3),
+            "2048 rows of an expert",
+        ),
         (
             sparse,
             Generic,
@@ -120,7 +125,7 @@ fn rejections_say_why() {
         (
             sparse,
             Torchtitan,
-            |l| (l.tp, l.ep, l.zero) = (4, 2, Zero::Weights),
+            |l| (l.tp, l.ep, l.etp, l.zero) = (4, 2, Some(1), Zero::Weights),
             "that tp × cp does not divide",
         ),
     ];

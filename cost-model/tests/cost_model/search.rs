@@ -18,7 +18,7 @@ proptest! {
     #[test]
     fn pruned_search_equals_brute_force(case in cases(), devices in 1u32..13, top in 0usize..6, share in 0.0..1.2) {
         let planner = changed(case, |case| (case.job.devices, case.job.global_batch) = (devices, 2 * devices)).planner();
-        let mut space = changed(Space::default(), |space| space.offload = Some(case.layout.offload));
+        let mut space = changed(Space::untuned(), |space| space.offload = Some(case.layout.offload));
         let mut all = Vec::new();
         planner.for_each_layout(&space, |estimate| all.push(*estimate));
         for estimate in &all {
@@ -78,13 +78,13 @@ proptest! {
 fn no_plain_layout_beats_the_winner() {
     let planner = on_h100(llama_70b(), Job::bf16(48, 4096, 96));
     let mut best = [Estimate::default()];
-    assert_eq!(planner.search(&Space::default(), &mut best).found, 1);
+    assert_eq!(planner.search(&Space::untuned(), &mut best).found, 1);
     let mut fitting = 0;
     for (tp, pp) in (1..=48).flat_map(|tp| (1..=48).map(move |pp| (tp, pp))) {
         for (micro_batch, &zero) in
             (1..=8).flat_map(|size| Zero::ALL.iter().map(move |zero| (size, zero)))
         {
-            for &recompute in Recompute::ALL {
+            for &recompute in crate::PLAIN_RECOMPUTES {
                 let rival = layout(|l| {
                     (l.tp, l.pp, l.micro_batch, l.zero, l.recompute) =
                         (tp, pp, micro_batch, zero, recompute)
@@ -111,7 +111,7 @@ fn no_plain_layout_beats_the_winner() {
 #[test]
 fn pinned_choices_hold_and_impossible_ones_are_explained() {
     let planner = on_h100(llama_70b(), Job::bf16(96, 4096, 192));
-    let space = changed(Space::default(), |s| {
+    let space = changed(Space::untuned(), |s| {
         (s.tp, s.vpp, s.recompute) = (Some(8), Some(3), Some(Recompute::Full))
     });
     let mut best = [Estimate::default(); 20];
@@ -128,7 +128,7 @@ fn pinned_choices_hold_and_impossible_ones_are_explained() {
 
     let why = |change: fn(&mut Space)| {
         planner
-            .search(&changed(Space::default(), change), &mut [])
+            .search(&changed(Space::untuned(), change), &mut [])
             .rejection
             .unwrap()
             .to_string()

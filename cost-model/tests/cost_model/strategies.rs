@@ -5,8 +5,8 @@ use proptest::sample::{select, subsequence};
 use shardwright_cost_model::{
     Architecture, ContextExchange, Determinism, Dispatcher, Estimate, ExpertOverlap, Experts,
     Framework, GraphCapture, Job, Latent, Layout, Lora, MemoryUse, Model, Module, Offload,
-    OffloadModule, PipelineSchedule, Planner, Precision, Profile, Recompute, StageLayers, Window,
-    Zero,
+    OffloadModule, PipelineSchedule, Planner, Precision, Profile, RecomputeKeys, RecomputeMode,
+    StageLayers, Window, Zero,
 };
 use shardwright_topology::{Cluster, Preset};
 
@@ -63,7 +63,7 @@ prop_compose! {
 prop_compose! {
     fn choices()(
         zero in select(Zero::ALL),
-        recompute in select(Recompute::ALL),
+        recompute in select(crate::PLAIN_RECOMPUTES),
         cp_exchange in select(ContextExchange::ALL),
         schedule in select(PipelineSchedule::ALL),
         offload in select(Offload::ALL),
@@ -91,7 +91,7 @@ prop_compose! {
         skew in 1.0..3.0,
     ) -> Case {
         (layout.tp, layout.cp, layout.pp, layout.shard_group) = (tp, cp, pp, hsdp.then_some(cp));
-        (layout.ep, layout.etp) = (if model.architecture().experts.is_some() { dp } else { 1 }, if spread { 1 } else { tp });
+        (layout.ep, layout.etp) = (if model.architecture().experts.is_some() { dp } else { 1 }, spread.then_some(1));
         let mut job = Job::bf16(tp * cp * pp * dp, seq_len, dp * layout.micro_batch * micro_batches);
         (job.flash_attention, job.overlap, job.expert_skew) = (flash, overlap, skew);
         job.determinism = deterministic.then(|| changed(Determinism::default(), |d| (d.wide, d.micro_batch_leaves) = (wide, leaves)));
@@ -116,15 +116,18 @@ prop_compose! {
         shift in 0u32..4,
     ) -> Case {
         let (layout, job) = (&mut case.layout, &mut case.job);
-        layout.recompute_modules = modules.iter().copied().collect();
+        let mut keys = RecomputeKeys { layers: full_layers, modules: modules.iter().copied().collect(), ..Default::default() };
+        keys.mode = Some(layout.recompute.mode()).filter(|&mode| mode != RecomputeMode::None);
         layout.offload_modules = offloaded.into_iter().collect();
         (layout.expert_dispatcher, layout.expert_overlap, layout.graph_capture) = (dispatcher, overlap, capture);
-        (layout.recompute_layers, layout.offload_layers, layout.loss_chunks) = (full_layers, offload_layers, loss_chunks);
+        (layout.offload_layers, layout.loss_chunks) = (offload_layers, loss_chunks);
         (layout.reuse_fp32_param, layout.tp_overlap) = (reuse, tp_overlap);
         if let Some(&module) = modules.first().filter(|_| counted) {
             let counts: Vec<u32> = (0..layout.pp).map(|stage| (stage + shift) % 3).collect();
-            layout.recompute_module_layers = layout.recompute_module_layers.with(module, &counts).unwrap();
+            keys.module_layers = keys.module_layers.with(module, &counts).unwrap();
         }
+        // Only modules beside every layer in full are refused, and those layouts stay as they were.
+        layout.recompute = keys.try_into().unwrap_or(layout.recompute);
         (job.bf16_moments, job.gradient_bytes) = (lean, lean.then_some(2));
         job.fp8_weights = lean && job.precision == Precision::Fp8;
         (job.forced_balance, job.lora, job.mtp_layers) = (real.then_some(false), lora.then(|| Lora::of_rank(8)), predicts.into());

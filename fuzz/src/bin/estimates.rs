@@ -67,13 +67,17 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
         layout.pp,
         layout.vpp,
         layout.ep,
-        layout.etp,
-        layout.micro_batch,
-    ] = [(); 7].map(|()| draw.maybe(Draw::count).unwrap_or(1));
+        layout.micro_batch, ] = [(); 6].map(|()| draw.maybe(Draw::count).unwrap_or(1));
+    layout.etp = draw.maybe(Draw::count);
     (layout.zero, layout.shard_group, layout.recompute) = (
         draw.one_of(Zero::ALL),
         draw.maybe(Draw::count),
-        draw.one_of(Recompute::ALL),
+        shown(Recompute::try_from(RecomputeKeys {
+            mode: draw.maybe(|draw| draw.one_of(RecomputeMode::ALL)),
+            layers: draw.maybe(Draw::count),
+            modules: draw.list(2, |draw| draw.one_of(Module::ALL)).into_iter().collect(),
+            module_layers: ModuleLayers::default(),
+        }))?,
     );
     (layout.sequence_parallel, layout.cp_exchange) =
         (draw.any(), draw.one_of(ContextExchange::ALL));

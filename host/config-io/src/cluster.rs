@@ -2,14 +2,16 @@
 
 use std::path::Path;
 
-use serde_json::{Map, Value};
+use serde::Deserialize;
+use serde_json::Value;
 use shardwright_topology::{
     Bandwidth, Bytes, Cluster, Device, FlopRate, HardwareError, HostLink, HostLinkSettings, Levels,
     Link, Machine, Preset, Seconds, Wiring,
 };
 
 use crate::Error;
-use crate::input::{CONFIG_LIMIT, Fields, parse_toml, read_text, unknown_name};
+use crate::input::{CONFIG_LIMIT, parse_toml, read_text, unknown_name};
+use crate::keys::read_file;
 
 /// A cluster as a user names it.
 ///
@@ -27,7 +29,7 @@ pub struct ClusterConfig {
     cluster: Cluster,
     preset: Option<&'static Preset>,
     /// The keys of its file, which a saved layout carries along.
-    file: Option<Map<String, Value>>,
+    file: Option<Value>,
 }
 
 /// How a file spells a cluster makes no difference.
@@ -55,7 +57,7 @@ impl ClusterConfig {
         }
     }
 
-    pub(crate) fn of_preset(name: &str) -> Result<Self, String> {
+    fn of_preset(name: &str) -> Result<Self, String> {
         let preset = preset(name)?;
         Ok(Self {
             name: name.to_owned(),
@@ -70,8 +72,18 @@ impl ClusterConfig {
         let Some(mut keys) = self.file.clone() else {
             return self.name.clone().into();
         };
-        keys.insert("name".to_owned(), self.name.clone().into());
-        keys.into()
+        keys["name"] = self.name.clone().into();
+        keys
+    }
+
+    /// Reads what [`to_value`](Self::to_value) wrote in the file called `place`.
+    pub(crate) fn from_name_or_keys(value: &Value, place: &str) -> Result<Self, Error> {
+        match value {
+            Value::String(name) => {
+                Self::of_preset(name).map_err(|problem| Error::invalid(place, problem))
+            }
+            keys => Self::from_keys(keys.clone(), place),
+        }
     }
 
     /// Reads the text of a cluster file. Errors name `place`.
@@ -79,34 +91,19 @@ impl ClusterConfig {
     /// # Errors
     /// If a key is unknown or missing, or a figure is out of range.
     pub fn parse(text: &str, place: &str) -> Result<Self, Error> {
-        let value = parse_toml(text, place)?;
-        Self::from_fields(&Fields::new(&value, place)?, place)
+        Self::from_keys(parse_toml(text, place)?, place)
     }
 
-    pub(crate) fn from_fields(file: &Fields, place: &str) -> Result<Self, Error> {
-        file.only(&["name", "base", "devices", "device", "level", "host_link"])?;
-        let preset = file
-            .text("base")?
-            .map(preset)
-            .transpose()
-            .map_err(|problem| file.error(problem))?;
-        let base = preset.map(Preset::cluster);
-        let device = match (file.object("device")?, base) {
-            (Some(fields), _) => device(&fields, base.as_ref().map(Cluster::device))?,
-            (None, Some(base)) => *base.device(),
-            (None, None) => return Err(file.error("give a [device] table, or a preset as base")),
-        };
-        let mut cluster = Cluster::new(machine(file, base.as_ref().map(Cluster::machine))?, device);
-        if let Some(devices) = file.count("devices")? {
-            cluster = cluster
-                .or_devices(devices)
-                .map_err(|error| file.error(error))?;
-        }
+    fn from_keys(keys: Value, place: &str) -> Result<Self, Error> {
+        let file: ClusterFile = read_file(&keys, place)?;
+        let preset = file.base.as_deref().map(preset).transpose();
+        let preset = preset.map_err(|problem| Error::invalid(place, problem))?;
+        let cluster = file.cluster(preset.map(Preset::cluster).as_ref());
         Ok(Self {
-            name: file.text("name")?.unwrap_or(place).to_owned(),
-            cluster,
+            cluster: cluster.map_err(|problem| Error::invalid(place, problem))?,
+            name: file.name.unwrap_or_else(|| place.to_owned()),
             preset,
-            file: Some(file.entries().clone()),
+            file: Some(keys),
         })
     }
 
@@ -133,147 +130,160 @@ pub(crate) fn preset(name: &str) -> Result<&'static Preset, String> {
     })
 }
 
-/// A number turned into a checked quantity.
+/// What is wrong with a file, before it is given the file's name.
+type Problem = Box<dyn std::error::Error>;
+
+#[derive(Deserialize)]
+struct ClusterFile {
+    name: Option<String>,
+    base: Option<String>,
+    devices: Option<u32>,
+    device: Option<DeviceKeys>,
+    #[serde(default)]
+    level: Vec<LevelKeys>,
+    host_link: Option<HostLinkKeys>,
+}
+
+#[derive(Deserialize)]
+struct HostLinkKeys {
+    gib_per_s: Option<f64>,
+    sustained_tflops: Option<f64>,
+    overlap: Option<f64>,
+    copy_cost_ms_per_gib: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct DeviceKeys {
+    memory: Option<u64>,
+    memory_gb_per_s: Option<f64>,
+    tflops: Option<f64>,
+    fp8_tflops: Option<f64>,
+    matmul_efficiency: Option<f64>,
+}
+
+#[derive(Deserialize)]
+struct LevelKeys {
+    size: Option<u32>,
+    gb_per_s: Option<f64>,
+    latency_us: Option<f64>,
+    efficiency: Option<f64>,
+    wiring: Option<Wiring>,
+}
+
+/// The figure that a key gives, or else the base's.
 fn figure<T>(
-    fields: &Fields,
     key: &str,
-    make: impl Fn(f64) -> Result<T, HardwareError>,
-) -> Result<Option<T>, Error> {
-    fields
-        .number(key)?
-        .map(make)
-        .transpose()
-        .map_err(|error| fields.error(format!("{key}: {error}")))
-}
-
-fn figure_or<T>(
-    fields: &Fields,
-    key: &str,
-    make: impl Fn(f64) -> Result<T, HardwareError>,
+    given: Option<Result<T, HardwareError>>,
     base: Option<T>,
-) -> Result<T, Error> {
-    fields.required(key, |fields, key| Ok(figure(fields, key, make)?.or(base)))
+) -> Result<T, String> {
+    let given = given
+        .transpose()
+        .map_err(|error| format!("{key}: {error}"))?;
+    given.or(base).ok_or_else(|| format!("{key} is missing"))
 }
 
-fn device(fields: &Fields, base: Option<&Device>) -> Result<Device, Error> {
-    fields.only(&[
-        "memory",
-        "memory_gb_per_s",
-        "tflops",
-        "fp8_tflops",
-        "matmul_efficiency",
-    ])?;
-    let memory = fields.required("memory", |f, key| {
-        Ok(f.size(key)?.map(Bytes).or(base.map(Device::memory)))
-    })?;
-    if memory < Bytes(1 << 20) {
-        return Err(fields.error(format!(
-            "memory is only {memory}; give it a unit, as in \"80GiB\""
-        )));
+impl ClusterFile {
+    fn cluster(&self, base: Option<&Cluster>) -> Result<Cluster, Problem> {
+        let device = match (&self.device, base.map(Cluster::device)) {
+            (Some(keys), base) => keys
+                .device(base)
+                .map_err(|problem| format!("in device, {problem}"))?,
+            (None, Some(base)) => *base,
+            (None, None) => return Err("give a [device] table, or a preset as base".into()),
+        };
+        let cluster = Cluster::new(self.machine(base.map(Cluster::machine))?, device);
+        Ok(self
+            .devices
+            .map_or(Ok(cluster), |devices| cluster.or_devices(devices))?)
     }
-    let bandwidth = figure_or(
-        fields,
-        "memory_gb_per_s",
-        Bandwidth::from_gb_per_s,
-        base.map(Device::memory_bandwidth),
-    )?;
-    let peak = figure_or(
-        fields,
-        "tflops",
-        FlopRate::from_tflops,
-        base.map(Device::peak),
-    )?;
-    let mut device = Device::new(memory, bandwidth, peak).map_err(|error| fields.error(error))?;
-    if let Some(fp8) =
-        figure(fields, "fp8_tflops", FlopRate::from_tflops)?.or(base.and_then(Device::peak_fp8))
-    {
-        device = device.with_fp8(fp8);
-    }
-    let efficiency = fields
-        .number("matmul_efficiency")?
-        .unwrap_or(base.unwrap_or(&device).matmul_efficiency());
-    device
-        .with_matmul_efficiency(efficiency)
-        .map_err(|error| fields.error(error))
-}
 
-fn link(fields: &Fields, level: usize, base: Option<&Link>) -> Result<Link, Error> {
-    let (usual_latency, usual_efficiency) = if level == 0 { (2e-6, 0.7) } else { (5e-6, 0.9) };
-    let bandwidth = figure_or(
-        fields,
-        "gb_per_s",
-        Bandwidth::from_gb_per_s,
-        base.map(Link::bandwidth),
-    )?;
-    let latency = fields
-        .number("latency_us")?
-        .map(|us| Seconds(us / 1e6))
-        .or(base.map(Link::latency));
-    let efficiency = fields.number("efficiency")?.or(base.map(Link::efficiency));
-    let wiring = fields.choice(
-        "wiring",
-        &[
-            ("switched", Wiring::Switched),
-            ("full-mesh", Wiring::FullMesh),
-        ],
-    )?;
-    Link::new(bandwidth, latency.unwrap_or(Seconds(usual_latency)))
-        .and_then(|link| link.with_efficiency(efficiency.unwrap_or(usual_efficiency)))
-        .map(|link| link.with_wiring(wiring.or(base.map(Link::wiring)).unwrap_or_default()))
-        .map_err(|error| fields.error(error))
-}
-
-/// Each `[[level]]` amends the base's level in the same position, or adds one.
-fn machine(file: &Fields, base: Option<&Machine>) -> Result<Machine, Error> {
-    let mut bounds: Vec<_> = base
-        .iter()
-        .flat_map(|base| base.levels().bounds())
-        .collect();
-    let mut links = base.map_or(&[][..], Machine::links).to_vec();
-    for (level, fields) in file
-        .objects("level")?
-        .unwrap_or_default()
-        .iter()
-        .enumerate()
-    {
-        fields.only(&["size", "gb_per_s", "latency_us", "efficiency", "wiring"])?;
-        let link = link(fields, level, links.get(level))?;
-        if level == links.len() {
-            links.push(link);
-            bounds.push(None);
+    /// Each `[[level]]` amends the base's level in the same position, or adds one.
+    fn machine(&self, base: Option<&Machine>) -> Result<Machine, Problem> {
+        let mut bounds = Vec::from_iter(base.iter().flat_map(|base| base.levels().bounds()));
+        let mut links = base.map_or(&[][..], Machine::links).to_vec();
+        for (level, keys) in self.level.iter().enumerate() {
+            let link = keys.link(level, links.get(level));
+            let link = link.map_err(|problem| format!("in level[{level}], {problem}"))?;
+            if level == links.len() {
+                links.push(link);
+                bounds.push(None);
+            }
+            links[level] = link;
+            bounds[level] = keys.size.or(bounds[level]);
         }
-        links[level] = link;
-        bounds[level] = fields.count("size")?.or(bounds[level]);
+        if links.is_empty() {
+            return Err("give a [[level]] table for the server and one for the network, or a preset as base".into());
+        }
+        let machine = Machine::new(Levels::new(&bounds)?, &links)?;
+        let host_link = match (
+            base.and_then(Machine::host_link),
+            self.host_link.as_ref().map(HostLinkKeys::settings),
+        ) {
+            (Some(base), settings) => base.with(settings.unwrap_or_default()),
+            (None, Some(settings)) => HostLink::new(settings),
+            (None, None) => return Ok(machine),
+        };
+        Ok(machine.with_host_link(host_link.map_err(|error| format!("in host_link, {error}"))?))
     }
-    if links.is_empty() {
-        return Err(file.error(
-            "give a [[level]] table for the server and one for the network, or a preset as base",
-        ));
-    }
-    let levels = Levels::new(&bounds).map_err(|error| file.error(error))?;
-    let machine = Machine::new(levels, &links).map_err(|error| file.error(error))?;
-    let inherited = base.and_then(Machine::host_link).copied();
-    let host = file
-        .object("host_link")?
-        .map(|fields| host_link(&fields, inherited))
-        .transpose()?;
-    Ok(host
-        .or(inherited)
-        .map_or(machine, |link| machine.with_host_link(link)))
 }
 
-fn host_link(fields: &Fields, base: Option<HostLink>) -> Result<HostLink, Error> {
-    fields.only(&[
-        "gib_per_s",
-        "sustained_tflops",
-        "overlap",
-        "copy_cost_ms_per_gib",
-    ])?;
-    let mut settings = HostLinkSettings::default();
-    settings.gib_per_s = fields.number("gib_per_s")?;
-    settings.sustained_tflops = fields.number("sustained_tflops")?;
-    settings.overlap = fields.number("overlap")?;
-    settings.copy_cost_ms_per_gib = fields.number("copy_cost_ms_per_gib")?;
-    base.map_or_else(|| HostLink::new(settings), |base| base.with(settings))
-        .map_err(|error| fields.error(error))
+impl DeviceKeys {
+    fn device(&self, base: Option<&Device>) -> Result<Device, Problem> {
+        let memory = figure(
+            "memory",
+            self.memory.map(Bytes).map(Ok),
+            base.map(Device::memory),
+        )?;
+        if memory < Bytes(1 << 20) {
+            return Err(format!("memory is only {memory}; give it a unit, as in \"80GiB\"").into());
+        }
+        let bandwidth = self.memory_gb_per_s.map(Bandwidth::from_gb_per_s);
+        let bandwidth = figure(
+            "memory_gb_per_s",
+            bandwidth,
+            base.map(Device::memory_bandwidth),
+        )?;
+        let peak = figure(
+            "tflops",
+            self.tflops.map(FlopRate::from_tflops),
+            base.map(Device::peak),
+        )?;
+        let mut device = Device::new(memory, bandwidth, peak)?;
+        let (fp8, base_fp8) = (
+            self.fp8_tflops.map(FlopRate::from_tflops),
+            base.and_then(Device::peak_fp8),
+        );
+        if fp8.is_some() || base_fp8.is_some() {
+            device = device.with_fp8(figure("fp8_tflops", fp8, base_fp8)?);
+        }
+        let usual_efficiency = base.unwrap_or(&device).matmul_efficiency();
+        Ok(device.with_matmul_efficiency(self.matmul_efficiency.unwrap_or(usual_efficiency))?)
+    }
+}
+
+impl LevelKeys {
+    fn link(&self, level: usize, base: Option<&Link>) -> Result<Link, Problem> {
+        let (usual_latency, usual_efficiency) = if level == 0 { (2e-6, 0.7) } else { (5e-6, 0.9) };
+        let bandwidth = self.gb_per_s.map(Bandwidth::from_gb_per_s);
+        let bandwidth = figure("gb_per_s", bandwidth, base.map(Link::bandwidth))?;
+        let latency = self
+            .latency_us
+            .map(|us| Seconds(us / 1e6))
+            .or(base.map(Link::latency));
+        let efficiency = self.efficiency.or(base.map(Link::efficiency));
+        let link = Link::new(bandwidth, latency.unwrap_or(Seconds(usual_latency)))?;
+        let link = link.with_wiring(self.wiring.or(base.map(Link::wiring)).unwrap_or_default());
+        Ok(link.with_efficiency(efficiency.unwrap_or(usual_efficiency))?)
+    }
+}
+
+impl HostLinkKeys {
+    fn settings(&self) -> HostLinkSettings {
+        let mut settings = HostLinkSettings::default();
+        settings.gib_per_s = self.gib_per_s;
+        settings.sustained_tflops = self.sustained_tflops;
+        settings.overlap = self.overlap;
+        settings.copy_cost_ms_per_gib = self.copy_cost_ms_per_gib;
+        settings
+    }
 }

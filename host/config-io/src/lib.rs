@@ -1,10 +1,10 @@
 #![doc = include_str!("../README.md")]
 
-mod choices;
 mod cluster;
 mod error;
 pub mod input;
 mod job;
+pub mod keys;
 mod links;
 mod model;
 pub mod output;
@@ -14,7 +14,6 @@ mod runs;
 mod saved;
 mod table;
 
-pub use choices::{layout_keys, parse_module_layers, training_keys, with_stage_layers};
 pub use cluster::ClusterConfig;
 pub use error::Error;
 pub use links::{CrossedLink, Links};

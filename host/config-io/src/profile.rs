@@ -5,19 +5,25 @@ use std::path::Path;
 use serde_json::{Value, json};
 use shardwright_cost_model::{Constant, Framework, Profile};
 
-use crate::input::{CONFIG_LIMIT, Fields, parse_json, parse_toml, read_text};
+use crate::input::{CONFIG_LIMIT, Fields, parse_json, parse_toml, read_text, unknown_name};
 use crate::{Error, output};
 
 const VERSION: u32 = 1;
 
 /// The framework that a name stands for, in either case and with `_` or `-`. `megatron` is
 /// Megatron-Core.
-pub fn framework_named(name: &str) -> Option<Framework> {
+///
+/// # Errors
+/// For any other name, with a suggestion.
+pub fn framework_named(name: &str) -> Result<Framework, String> {
     match name.trim().to_lowercase().replace(['_', ' '], "-").as_str() {
-        "megatron" | "megatron-bridge" => Some(Framework::MegatronCore),
-        "mindspeed-llm" => Some(Framework::MindSpeed),
-        "nemo-automodel" => Some(Framework::Automodel),
-        name => Framework::from_name(name),
+        "megatron" | "megatron-bridge" => Ok(Framework::MegatronCore),
+        "mindspeed-llm" => Ok(Framework::MindSpeed),
+        "nemo-automodel" => Ok(Framework::Automodel),
+        plain => Framework::from_name(plain).ok_or_else(|| {
+            let known = Vec::from_iter(Framework::ALL.iter().map(|framework| framework.name()));
+            unknown_name("framework", name, &known)
+        }),
     }
 }
 
@@ -38,48 +44,55 @@ pub fn read_profile(path: impl AsRef<Path>) -> Result<Profile, Error> {
 /// # Errors
 /// If a key or the version is unknown, or a constant is out of range. The message names `place`.
 pub fn parse_profile(text: &str, place: &str) -> Result<Profile, Error> {
-    let is_json = text
-        .trim_start_matches('\u{feff}')
-        .trim_start()
-        .starts_with('{');
-    let value = if is_json {
-        parse_json(text, place)?
-    } else {
-        parse_toml(text, place)?
-    };
-    from_fields(&Fields::new(&value, place)?)
+    let is_json = text.trim_start().starts_with('{');
+    let parse = if is_json { parse_json } else { parse_toml };
+    from_keys(&parse(text, place)?, place)
 }
 
-pub(crate) fn from_fields(file: &Fields) -> Result<Profile, Error> {
+fn from_keys(value: &Value, place: &str) -> Result<Profile, Error> {
+    let file = Fields::new(value, place)?;
     if let Some(version) = file.count("version")?.filter(|&version| version != VERSION) {
         return Err(file.error(format!(
             "this is a profile of version {version}; only version {VERSION} can be read"
         )));
     }
     file.only(&["version", "framework", "constants"])?;
-    let frameworks: Vec<_> = Framework::ALL
-        .iter()
-        .map(|&framework| (framework.name(), framework))
-        .collect();
-    let base = Profile::of(
-        file.choice("framework", &frameworks)?
-            .unwrap_or(Framework::Generic),
-    );
+    let framework = file
+        .text("framework")?
+        .map_or(Ok(Framework::Generic), framework_named);
+    let mut profile = Profile::of(framework.map_err(|problem| file.error(problem))?);
     let constants = file.required("constants", Fields::object)?;
-    constants.only(
-        &Constant::ALL
-            .iter()
-            .map(|constant| constant.name())
-            .collect::<Vec<_>>(),
-    )?;
-    Constant::ALL.iter().try_fold(base, |profile, &constant| {
-        match constants.number(constant.name())? {
-            Some(value) => profile
-                .with(constant, value)
-                .map_err(|error| constants.error(error)),
-            None => Ok(profile),
-        }
-    })
+    constants.only(&Vec::from_iter(
+        Constant::ALL.iter().map(|constant| constant.name()),
+    ))?;
+    for &constant in Constant::ALL {
+        let value = constants
+            .number(constant.name())?
+            .unwrap_or(profile.get(constant));
+        profile = profile
+            .with(constant, value)
+            .map_err(|error| constants.error(error))?;
+    }
+    Ok(profile)
+}
+
+/// A profile as a saved layout holds it.
+pub(crate) fn from_name_or_keys(value: &Value, place: &str) -> Result<Profile, Error> {
+    match value.as_str().map(framework_named) {
+        Some(framework) => framework
+            .map(Profile::of)
+            .map_err(|problem| Error::invalid(place, problem)),
+        None => from_keys(value, &format!("{place}, in profile")),
+    }
+}
+
+/// The name of a built-in profile, or else the keys of its file.
+pub(crate) fn to_name_or_keys(profile: &Profile) -> Value {
+    if *profile == Profile::of(profile.framework()) {
+        json!(profile.framework())
+    } else {
+        to_keys(profile)
+    }
 }
 
 /// A profile as TOML, with each constant's meaning beside it.
@@ -98,12 +111,8 @@ pub fn format_profile(profile: &Profile) -> String {
     )
 }
 
-pub(crate) fn to_value(profile: &Profile) -> Value {
-    let constants: Value = Constant::ALL
-        .iter()
-        .map(|&constant| (constant.name(), profile.get(constant)))
-        .collect();
-    json!({"version": VERSION, "framework": profile.framework(), "constants": constants})
+fn to_keys(profile: &Profile) -> Value {
+    json!({"version": VERSION, "framework": profile.framework(), "constants": json!(profile)["constants"]})
 }
 
 /// Writes a profile as TOML, or as JSON if the name ends in `.json`. The file appears whole or not
@@ -114,7 +123,7 @@ pub(crate) fn to_value(profile: &Profile) -> Value {
 pub fn write_profile(path: impl AsRef<Path>, profile: &Profile) -> Result<(), Error> {
     let path = path.as_ref();
     let text = match path.extension() {
-        Some(extension) if extension == "json" => format!("{:#}\n", to_value(profile)),
+        Some(extension) if extension == "json" => format!("{:#}\n", to_keys(profile)),
         _ => format_profile(profile),
     };
     output::write_text(path, &text)

@@ -2,15 +2,18 @@
 
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::Value;
 use shardwright_cost_model::{
-    ExpertOverlap, Framework, Layout, Model, Module, Offload, OffloadModule, Planner, Profile, Run,
+    ContextExchange, ExpertOverlap, Framework, Layout, Model, Module, Offload, OffloadModule,
+    Planner, Profile, RecomputeMode, Run, Zero,
 };
 use shardwright_topology::{Bandwidth, Bytes, Cluster, Link, Machine, Seconds};
 
 use crate::input::{Fields, parse_json, read_text};
+use crate::keys::{self, JobKeys, LayoutKeys, TrainingKeys, split_items};
 use crate::table::{Record, records};
-use crate::{ClusterConfig, Error, ModelConfig, choices, framework_named};
+use crate::{ClusterConfig, Error, ModelConfig, framework_named};
 
 const RUNS_LIMIT: Bytes = Bytes(256 << 20);
 
@@ -58,7 +61,7 @@ fn rows(text: &str, place: &str, folder: Option<&Path>) -> Result<Vec<RunRow>, E
             .and_then(|value| value.get("id"))
             .filter(|id| !id.is_null());
         let (id, mut warnings) = (id.cloned().unwrap_or(position.into()), Vec::new());
-        let run = value.and_then(|value| run(&Fields::new(&value, &place)?, folder, &mut warnings));
+        let run = value.and_then(|value| run(&value, &place, folder, &mut warnings));
         RunRow { id, run, warnings }
     };
     let rows: Vec<_> = (1..)
@@ -72,19 +75,41 @@ fn rows(text: &str, place: &str, folder: Option<&Path>) -> Result<Vec<RunRow>, E
     }
 }
 
-fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Result<Run, Error> {
+/// The keys of a row that say what was run.
+#[derive(Deserialize)]
+struct Recipe {
+    dp: Option<u32>,
+    #[serde(rename = "..layout")]
+    layout: LayoutKeys,
+    #[serde(rename = "..job")]
+    job: JobKeys,
+    #[serde(rename = "..training")]
+    training: TrainingKeys,
+}
+
+fn run(
+    value: &Value,
+    place: &str,
+    folder: Option<&Path>,
+    warnings: &mut Vec<String>,
+) -> Result<Run, Error> {
+    let row = &Fields::new(value, place)?;
     let config = model(row, folder)?;
     warnings.extend_from_slice(config.warnings());
     let framework = row.text("framework")?.map_or(Framework::Generic, |name| {
-        framework_named(name).unwrap_or_else(|| {
+        framework_named(name).unwrap_or_else(|_| {
             warnings.push(format!("framework {name:?} has no profile of its own"));
             Framework::Generic
         })
     });
-    let (mut layout, dp) = (choices::layout(row)?, row.count("dp")?);
-    // Most measured runs are older than torchtitan's habit of chunking its loss.
-    layout.loss_chunks = layout.loss_chunks.or(Some(1));
-    let job = choices::job(row, &layout, dp)?;
+    let mut recipe: Recipe = keys::read_known(value).map_err(|error| row.error(error))?;
+    let (dp, lists_stages) = (recipe.dp, recipe.layout.stage_layers.is_some());
+    fill_in(&mut recipe);
+    follow_tags(row, &mut recipe.layout);
+    let job = recipe
+        .job
+        .job(&recipe.training)
+        .map_err(|problem| row.error(problem))?;
     let planner = Planner::new(
         config.model(),
         &cluster(row, folder, warnings)?,
@@ -92,14 +117,10 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
         &Profile::of(framework),
     );
     let planner = planner.map_err(|error| row.error(error))?;
-    let listed = choices::counts(row, "stage_layers")?;
-    if let Some(sizes) = &listed {
-        if row.get("vpp").is_none() {
-            layout.vpp = (sizes.len() as u32 / layout.pp.max(1)).max(1);
-        }
-        layout = choices::with_stage_layers(&planner, &layout, sizes)
-            .map_err(|error| row.error(error))?;
-    }
+    let mut layout = recipe
+        .layout
+        .layout(&planner)
+        .map_err(|error| row.error(error))?;
     let estimate = planner
         .estimate(&layout)
         .map_err(|error| row.error(error))?;
@@ -109,22 +130,53 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
             estimate.dp, job.devices
         )));
     }
-    if row.is_null("vpp") && listed.is_none() && !layout.is_folded() {
+    if row.is_null("vpp") && !lists_stages && !layout.is_folded() {
         layout.vpp = usual_vpp(config.model(), &layout, estimate.micro_batches);
     }
     if row.is_null("recompute") && framework == Framework::MegatronCore && job.overlap {
         assume_tuned(row, &mut layout);
     }
-    let tags = choices::tags(row);
-    follow_tags(&tags, &mut layout);
+    measured(row, Run::unmeasured(planner, layout), warnings)
+}
 
+/// Gives the keys that a row leaves out the values that published runs imply, where those are not a
+/// layout's own defaults.
+fn fill_in(
+    Recipe {
+        dp, layout, job, ..
+    }: &mut Recipe,
+) {
+    let pp = *layout.pp.get_or_insert(1);
+    let listed_vpp = layout
+        .stage_layers
+        .as_ref()
+        .map(|sizes| (sizes.len() as u32 / pp.max(1)).max(1));
+    layout.vpp = layout.vpp.or(listed_vpp);
+    layout.etp = layout.etp.or((layout.ep > Some(1)).then_some(1));
+    layout.zero.get_or_insert(Zero::Optimizer.stage());
+    layout.cp_exchange.get_or_insert(ContextExchange::Ring);
+    layout.offload.get_or_insert(Offload::None);
+    // Most measured runs are older than torchtitan's habit of chunking its loss.
+    layout.loss_chunks.get_or_insert(1);
+    // A column has a value in every row, so here `none` means none but the layers and modules beside it.
+    layout
+        .recompute
+        .take_if(|mode| *mode == RecomputeMode::None);
+    let mut degrees = [layout.tp, layout.cp, layout.pp].into_iter().flatten();
+    job.devices = job
+        .devices
+        .or(dp.and_then(|dp| degrees.try_fold(dp, u32::checked_mul)));
+}
+
+/// The run, with what the row says was measured of it.
+fn measured(row: &Fields, mut run: Run, warnings: &mut Vec<String>) -> Result<Run, Error> {
     let positive = |key| match row.number(key)? {
         Some(value) if value <= 0.0 => {
             Err(row.error(format!("{key} is {value}, and must be above 0")))
         }
         value => Ok(value),
     };
-    let mut run = Run::unmeasured(planner, layout);
+
     match row.choice("status", &[("ok", true), ("oom", false)]) {
         Ok(fitted) => run.fitted = fitted,
         Err(unknown) => {
@@ -140,8 +192,8 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
         run.fitted = run.fitted.filter(|_| is_known);
         let steady = row.flag("time_noisy")? != Some(true);
         run.step_time = positive("step_seconds")?.filter(|_| steady).map(Seconds);
-        let memory =
-            positive("peak_memory_gib")?.map(|gib| Bytes((gib * f64::from(1 << 30)) as u64));
+        let memory = positive("peak_memory_gib")?
+            .map(|gib| Bytes((gib * Bytes::from_gib(1).0 as f64) as u64));
         match row.get("memory_kind").and_then(Value::as_str) {
             Some("first_step") => run.first_step_memory = memory,
             _ => run.peak_memory = memory,
@@ -150,8 +202,8 @@ fn run(row: &Fields, folder: Option<&Path>, warnings: &mut Vec<String>) -> Resul
     Ok(run)
 }
 
-/// A source that says it does not know a Megatron run's recomputation has published only the degrees
-/// of a tuned recipe, and such recipes overlap what they can.
+/// A Megatron run whose recomputation is unknown was published with its degrees alone. Such runs are
+/// tuned recipes, which overlap what they can.
 fn assume_tuned(row: &Fields, layout: &mut Layout) {
     if row.get("tp_overlap").is_none() {
         layout.tp_overlap = layout.tp > 1 && layout.sequence_parallel;
@@ -162,23 +214,31 @@ fn assume_tuned(row: &Fields, layout: &mut Layout) {
 }
 
 /// MindSpeed's zero-memory levels are tags of a run, and modules here.
-fn follow_tags(tags: &[String], layout: &mut Layout) {
-    let Some(level) = tags
-        .iter()
-        .find_map(|tag| tag.strip_prefix("moe-zero-memory-level"))
+fn follow_tags(row: &Fields, layout: &mut LayoutKeys) {
+    let tags = row.get("other").map(Value::to_string).unwrap_or_default();
+    let Some(level) = split_items(&tags).find_map(|tag| tag.strip_prefix("moe-zero-memory-level"))
     else {
         return;
     };
-    layout.recompute_modules = layout
-        .recompute_modules
-        .with(Module::Activation)
-        .with(Module::Dispatch);
+    let recomputes_all =
+        layout.recompute == Some(RecomputeMode::Full) && layout.recompute_layers.is_none();
+    if !recomputes_all {
+        layout
+            .recompute_modules
+            .get_or_insert_default()
+            .extend([Module::Activation, Module::Dispatch]);
+    }
     if level == "1" {
-        layout.offload_modules = layout.offload_modules.with(OffloadModule::ActivationInput);
-        layout.offload = match layout.offload {
-            Offload::None | Offload::Activations => Offload::Activations,
-            _ => Offload::Both,
-        };
+        layout
+            .offload_modules
+            .get_or_insert_default()
+            .push(OffloadModule::ActivationInput);
+        let has_optimizer = layout.offload.is_some_and(Offload::optimizer);
+        layout.offload = Some(if has_optimizer {
+            Offload::Both
+        } else {
+            Offload::Activations
+        });
     }
 }
 

@@ -12,7 +12,6 @@ pub struct Record {
 
 /// `key` is a column that the header of a CSV file must have, which tells it from a title.
 pub fn records(text: &str, place: &str, key: &str) -> Result<Vec<Record>, Error> {
-    let text = text.trim_start_matches('\u{feff}');
     let mut records = if text.trim_start().starts_with(['{', '[']) {
         from_json(text, place)?
     } else {

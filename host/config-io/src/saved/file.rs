@@ -1,158 +1,151 @@
 //! The JSON form of a saved layout. Its keys are those of a table of runs, wherever that has one.
 
-use serde_json::{Value, json};
-use shardwright_cost_model::{Determinism, Job, Layout, Model, Planner, Profile, Zero};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use shardwright_cost_model::{
+    ContextExchange, Determinism, Model, Offload, Planner, Profile, RecomputeMode,
+};
 
 use super::SavedLayout;
-use crate::input::{Fields, parse_json, unknown_name};
-use crate::{ClusterConfig, Error, choices, framework_named, profile};
+use crate::input::{Fields, parse_json};
+use crate::keys::{JobKeys, LayoutKeys, TrainingKeys, read_file};
+use crate::{ClusterConfig, Error, profile};
 
 const FORMAT: &str = "shardwright-layout";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
+
+#[derive(Serialize, Deserialize)]
+struct File<L, J> {
+    format: String,
+    version: u32,
+    layout: L,
+    job: J,
+    /// A preset's name, or the keys of a cluster file.
+    cluster: Value,
+    /// A framework's name, or the keys of a profile.
+    profile: Option<Value>,
+    model: NamedModel,
+}
+
+#[derive(Serialize, Deserialize)]
+struct NamedModel {
+    name: Option<String>,
+    architecture: Model,
+}
+
+#[derive(Deserialize)]
+struct ReadLayout {
+    dp: Option<u32>,
+    #[serde(rename = "..keys")]
+    keys: LayoutKeys,
+}
+
+#[derive(Deserialize)]
+struct ReadJob {
+    #[serde(rename = "..keys")]
+    keys: JobKeys,
+    determinism: Option<Determinism>,
+    #[serde(rename = "..training")]
+    training: TrainingKeys,
+}
+
+#[derive(Serialize)]
+struct WrittenJob {
+    #[serde(flatten)]
+    keys: JobKeys,
+    determinism: Option<Determinism>,
+    #[serde(flatten)]
+    training: TrainingKeys,
+}
 
 impl SavedLayout {
     /// The text of its file.
     pub fn to_json(&self) -> String {
-        let (layout, job, profile) = (self.layout(), self.planner.job(), self.planner.profile());
-        let profile = if *profile == Profile::of(profile.framework()) {
-            json!(profile.framework())
-        } else {
-            profile::to_value(profile)
+        let job = self.planner.job();
+        let file = File {
+            format: FORMAT.to_owned(),
+            version: VERSION,
+            layout: &self.keys,
+            job: WrittenJob {
+                keys: JobKeys::of(job),
+                determinism: job.determinism,
+                training: TrainingKeys::of(job),
+            },
+            cluster: self.cluster.to_value(),
+            profile: Some(profile::to_name_or_keys(self.planner.profile())),
+            model: NamedModel {
+                name: Some(self.model_name.clone()),
+                architecture: *self.planner.model(),
+            },
         };
-        let mut choices = choices::layout_keys(layout, self.estimate.dp);
-        choices.insert("stage_layers".to_owned(), json!(self.stage_layers));
-        let mut settings = json!({
-            "devices": job.devices,
-            "seq_len": job.seq_len,
-            "global_batch": job.global_batch,
-            "precision": job.precision,
-            "flash_attention": job.flash_attention,
-            "comm_overlap": job.overlap,
-            "expert_skew": job.expert_skew,
-            "determinism": job.determinism,
-        });
-        for (key, value) in choices::training_keys(job) {
-            settings[key] = value;
-        }
-        let file = json!({
-            "format": FORMAT,
-            "version": VERSION,
-            "layout": choices,
-            "job": settings,
-            "cluster": self.cluster.to_value(),
-            "profile": profile,
-            "model": {"name": self.model_name, "architecture": self.planner.model()},
-        });
-        format!("{file:#}\n")
+        serde_json::to_string_pretty(&file).expect("every key is text") + "\n"
     }
 
     /// Reads the text of a layout file. Errors name `place`.
     ///
     /// # Errors
-    /// If the version or a key is unknown, or the layout does not suit its own model and job.
+    /// If the version or a key is unknown, or the layout contradicts itself, its model or its job.
     pub fn parse(text: &str, place: &str) -> Result<Self, Error> {
         let value = parse_json(text, place)?;
-        let file = Fields::new(&value, place)?;
-        if file.get("format").and_then(Value::as_str) != Some(FORMAT) {
-            return Err(file.error(format!(
+        let top = Fields::new(&value, place)?;
+        if value["format"] != FORMAT {
+            return Err(top.error(format!(
                 "this is not a saved layout, whose format is {FORMAT:?}; `shardwright plan --output FILE` writes one"
             )));
         }
-        let version = file.required("version", Fields::count)?;
-        if version != VERSION {
-            return Err(file.error(format!(
-                "this is a layout of version {version}; only version {VERSION} can be read"
+        let version = top.required("version", Fields::count)?;
+        if !(1..=VERSION).contains(&version) {
+            return Err(top.error(format!(
+                "this is a layout of version {version}; only versions 1 to {VERSION} can be read"
             )));
         }
-        file.only(&[
-            "format", "version", "layout", "job", "cluster", "profile", "model",
-        ])?;
+        let file: File<ReadLayout, ReadJob> = read_file(&value, place)?;
+        let ReadLayout { dp, mut keys } = file.layout;
+        if version == 1 {
+            drop_overridden(&mut keys);
+        }
 
-        let chosen = file.required("layout", Fields::object)?;
-        let layout = layout(&chosen)?;
-        let job = job(&file.required("job", Fields::object)?, &layout)?;
-        let cluster = match file.get("cluster") {
-            Some(Value::String(name)) => {
-                ClusterConfig::of_preset(name).map_err(|problem| file.error(problem))?
-            }
-            _ => ClusterConfig::from_fields(&file.required("cluster", Fields::object)?, place)?,
+        let job = file.job.keys.job(&file.job.training);
+        let mut job = job.map_err(|problem| top.error(format!("in job, {problem}")))?;
+        job.determinism = file.job.determinism;
+        let cluster = ClusterConfig::from_name_or_keys(&file.cluster, place)?;
+        let profile = match &file.profile {
+            Some(stored) => profile::from_name_or_keys(stored, place)?,
+            None => Profile::default(),
         };
-        let described = file.required("model", Fields::object)?;
-        described.only(&["name", "architecture"])?;
-        let planner = Planner::new(
-            &model(&described)?,
-            cluster.cluster(),
-            &job,
-            &profile(&file)?,
-        )
-        .map_err(|error| file.error(error))?;
-
-        let name = described.text("name")?.unwrap_or(place);
-        let stage_layers = choices::counts(&chosen, "stage_layers")?;
-        let saved = Self::checked(place, name, &cluster, &planner, &layout, stage_layers)?;
-        match chosen.count("dp")? {
-            Some(dp) if dp != saved.estimate.dp => Err(chosen.error(format!(
-                "dp is {dp}, but {} devices over tp × cp × pp leave {}",
-                job.devices, saved.estimate.dp
+        let planner = Planner::new(&file.model.architecture, cluster.cluster(), &job, &profile);
+        let planner = planner.map_err(|error| top.error(error))?;
+        let layout = keys.layout(&planner).map_err(|error| top.error(error))?;
+        let name = file.model.name.as_deref().unwrap_or(place);
+        let saved = Self::checked(place, name, &cluster, &planner, &layout)?;
+        match (dp, saved.meshes.dp()) {
+            (Some(dp), left) if dp != left => Err(top.error(format!(
+                "dp is {dp}, but {} devices over tp × cp × pp leave {left}",
+                job.devices
             ))),
             _ => Ok(saved),
         }
     }
 }
 
-fn layout(fields: &Fields) -> Result<Layout, Error> {
-    let keys = choices::layout_keys(&Layout::default(), 1);
-    fields.only(&keys.keys().map(String::as_str).collect::<Vec<_>>())?;
-    let mut layout = choices::layout(fields)?;
-    // A key that is left out means what leaving out its flag does, not what published runs imply.
-    if fields.get("etp").is_none() {
-        layout.etp = layout.tp;
+/// In version 1, keys that contradict each other were no error, and one of them counted. This drops
+/// the other.
+fn drop_overridden(keys: &mut LayoutKeys) {
+    match (keys.recompute, keys.recompute_layers) {
+        (Some(RecomputeMode::Full), None) => {
+            keys.recompute_modules = None;
+            keys.recompute_module_layers.clear();
+        }
+        (Some(RecomputeMode::Selective), _) => {}
+        _ => keys.recompute = None,
     }
-    if fields.get("zero").is_none() {
-        layout.zero = Zero::Off;
+    let offload = keys.offload.unwrap_or(Offload::None);
+    if !offload.activations() || keys.offload_layers == Some(0) {
+        keys.offload = offload.optimizer().then_some(Offload::Optimizer);
+        keys.offload_modules = None;
+        keys.offload_layers = None;
     }
-    Ok(layout)
-}
-
-fn job(fields: &Fields, layout: &Layout) -> Result<Job, Error> {
-    let training = choices::training_keys(&Job::bf16(1, 1, 1));
-    let sizes = [
-        "devices",
-        "seq_len",
-        "global_batch",
-        "precision",
-        "flash_attention",
-        "comm_overlap",
-        "expert_skew",
-        "determinism",
-    ];
-    let known = sizes.into_iter().chain(training.keys().map(String::as_str));
-    fields.only(&known.collect::<Vec<_>>())?;
-    let mut job = choices::job(fields, layout, None)?;
-    if let Some(fields) = fields.object("determinism")? {
-        fields.only(&["micro_batch_leaves", "wide"])?;
-        let mut determinism = Determinism::default();
-        determinism.micro_batch_leaves = fields.flag("micro_batch_leaves")?.unwrap_or(false);
-        determinism.wide = fields.flag("wide")?.unwrap_or(false);
-        job.determinism = Some(determinism);
-    }
-    Ok(job)
-}
-
-fn model(fields: &Fields) -> Result<Model, Error> {
-    let architecture = fields.required("architecture", |fields, key| Ok(fields.get(key)))?;
-    serde_json::from_value(architecture.clone())
-        .map_err(|error| fields.error(format!("the architecture is unsound: {error}")))
-}
-
-fn profile(file: &Fields) -> Result<Profile, Error> {
-    match file.get("profile") {
-        None => Ok(Profile::default()),
-        Some(Value::String(name)) => framework_named(name).map(Profile::of).ok_or_else(|| {
-            let frameworks = shardwright_cost_model::Framework::ALL.iter();
-            let known: Vec<_> = frameworks.map(|framework| framework.name()).collect();
-            file.error(unknown_name("profile", name, &known))
-        }),
-        Some(_) => profile::from_fields(&file.required("profile", Fields::object)?),
+    if keys.cp_exchange != Some(ContextExchange::Hybrid) {
+        keys.ulysses_degree = None;
     }
 }

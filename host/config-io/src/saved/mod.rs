@@ -5,13 +5,15 @@ mod file;
 use std::path::Path;
 
 use shardwright_comm_groups::Meshes;
-use shardwright_cost_model::{Architecture, Estimate, Layout, Model, Planner, Stages};
+use shardwright_cost_model::{Architecture, Layout, Model, Planner};
 
 use crate::input::{CONFIG_LIMIT, read_text};
-use crate::{ClusterConfig, Error, output, with_stage_layers};
+use crate::keys::{LayoutKeys, with_stage_layers};
+use crate::{ClusterConfig, Error, output};
 
 /// A layout together with the model, cluster, job and profile that it was made for. Its file needs
-/// no other.
+/// no other. Opening one checks its arithmetic, and never whether it fits or a framework would start it.
+
 ///
 /// ```
 /// use shardwright_config_io::{ClusterConfig, ModelConfig, SavedLayout};
@@ -25,7 +27,7 @@ use crate::{ClusterConfig, Error, output, with_stage_layers};
 ///
 /// let text = SavedLayout::new("gpt2", &cluster, &planner, &best.layout)?.to_json();
 /// let saved = SavedLayout::parse(&text, "layout.json")?;
-/// assert_eq!(*saved.estimate(), best);
+/// assert_eq!(saved.planner().estimate(saved.layout())?.time, best.time);
 /// assert_eq!(saved.meshes().dp(), best.dp);
 /// let error = saved.check_ranks(8).unwrap_err();
 /// assert_eq!(error.to_string(), "layout.json: it is for 16 ranks, but there are 8");
@@ -38,23 +40,23 @@ pub struct SavedLayout {
     model_name: String,
     cluster: ClusterConfig,
     planner: Planner,
-    estimate: Estimate,
+    layout: Layout,
+    keys: LayoutKeys,
     meshes: Meshes,
-    stage_layers: Vec<u32>,
 }
 
 impl SavedLayout {
     /// A layout of the planner's job. `model_name` is for people.
     ///
     /// # Errors
-    /// If the planner is for another cluster, or cannot estimate the layout.
+    /// If the planner is for another cluster, or the layout does not divide its model and job.
     pub fn new(
         model_name: &str,
         cluster: &ClusterConfig,
         planner: &Planner,
         layout: &Layout,
     ) -> Result<Self, Error> {
-        Self::checked("the layout", model_name, cluster, planner, layout, None)
+        Self::checked("the layout", model_name, cluster, planner, layout)
     }
 
     fn checked(
@@ -63,7 +65,6 @@ impl SavedLayout {
         cluster: &ClusterConfig,
         planner: &Planner,
         layout: &Layout,
-        stage_layers: Option<Vec<u32>>,
     ) -> Result<Self, Error> {
         let (named, planned) = (cluster.cluster(), planner.cluster());
         if (named.machine(), named.device()) != (planned.machine(), planned.device()) {
@@ -71,24 +72,18 @@ impl SavedLayout {
             return Err(Error::invalid(place, problem));
         }
         let refused = |rejection| Error::invalid(place, rejection);
-        let stage_layers = match stage_layers {
-            Some(sizes) => sizes,
-            None => planner.stages(layout).map_err(refused)?.sizes().collect(),
-        };
-        let layers = planner.model().architecture().layers;
-        Stages::listed(layers, layout.pp, layout.vpp, &stage_layers).map_err(refused)?;
-        let layout = with_stage_layers(planner, layout, &stage_layers).map_err(refused)?;
-        let estimate = planner.estimate(&layout).map_err(refused)?;
+        let keys = LayoutKeys::of(planner, layout).map_err(refused)?;
+        let sizes = keys.stage_layers.as_deref().unwrap_or_default();
         Ok(Self {
             place: place.to_owned(),
             model_name: model_name.to_owned(),
             cluster: cluster.clone(),
             planner: *planner,
-            meshes: estimate
-                .meshes()
+            layout: with_stage_layers(planner, layout, sizes).map_err(refused)?,
+            meshes: planner
+                .meshes(layout)
                 .map_err(|error| Error::invalid(place, error))?,
-            estimate,
-            stage_layers,
+            keys,
         })
     }
 
@@ -126,12 +121,7 @@ impl SavedLayout {
 
     /// The layout.
     pub fn layout(&self) -> &Layout {
-        &self.estimate.layout
-    }
-
-    /// Its time and memory, as this release predicts them.
-    pub fn estimate(&self) -> &Estimate {
-        &self.estimate
+        &self.layout
     }
 
     /// Its meshes, and so its groups.
@@ -141,7 +131,7 @@ impl SavedLayout {
 
     /// The layers in each of its `pp × vpp` chunks, in the model's order.
     pub fn stage_layers(&self) -> &[u32] {
-        &self.stage_layers
+        self.keys.stage_layers.as_deref().unwrap_or_default()
     }
 
     /// Checks that it is for a job of so many ranks.

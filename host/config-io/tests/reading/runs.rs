@@ -29,7 +29,7 @@ fn every_form_of_a_table_gives_the_same_run() {
     let quoted = format!("\"{}\"", MODEL.replace('"', "\"\""));
     let forms = [
         format!(
-            "\u{feff}\r\n{}\r\n\r\n",
+            "\r\n{}\r\n\r\n",
             line(r#", "cp": null, "precision": "", "peak_memory_gib": NaN, "note": [Infinity]"#)
         ),
         format!(
@@ -178,7 +178,7 @@ fn paths_are_relative_to_the_table() {
     for (name, text) in [
         ("m.json", MODEL),
         ("c.toml", "base = 'v100'"),
-        ("runs.csv", table),
+        ("runs.csv", &format!("\u{feff}{table}")),
     ] {
         std::fs::write(folder.path().join(name), text).unwrap();
     }
@@ -203,10 +203,7 @@ fn a_recipes_lists_read_alike_from_json_and_from_a_spreadsheet() {
     );
     let run = only(&json).run.unwrap();
     assert_eq!(run.layout.stage_layers.unwrap().to_string(), "7,5");
-    assert_eq!(
-        run.layout.recompute_module_layers.on(Module::Mlp, 1),
-        Some(1)
-    );
+    assert_eq!(run.layout.recompute.module_layers(Module::Mlp, 1), Some(1));
     assert_eq!(run.planner.job().lora.unwrap().targets.to_string(), "qkv");
     let columns = "pp,stage_layers,recompute_modules,lora_rank,lora_targets";
     for (column, cells) in [
@@ -266,4 +263,65 @@ fn a_named_machine_picks_its_chip_and_a_first_steps_memory_is_no_peak() {
         ),
         (None, Some(2.0))
     );
+}
+
+#[test]
+fn keys_that_a_row_leaves_out_mean_what_published_runs_imply() {
+    let experts = r#"{"model_type": "mixtral", "hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 8}"#;
+    let layout = |keys: &str| {
+        only(&line(keys).replace(MODEL, experts))
+            .run
+            .unwrap()
+            .layout
+    };
+    assert_eq!([layout("").etp(), layout(r#", "ep": 2"#).etp()], [2, 1]);
+    // Every row of a spreadsheet fills each column, also where it has nothing to say.
+    let filled = r#", "recompute": "none", "recompute_layers": 0, "offload": "none", "offload_layers": 0,
+        "cp_exchange": "ring", "ulysses_degree": 1, "lora_rank": 0"#;
+    assert_eq!(layout(filled), layout(""));
+    for (keys, recomputed) in [
+        (
+            r#", "recompute": "none", "recompute_layers": 3"#,
+            "3 layers",
+        ),
+        (
+            r#", "recompute": "none", "recompute_modules": "norm""#,
+            "norm",
+        ),
+        (
+            r#", "other": ["moe-zero-memory-level0"]"#,
+            "activation,dispatch",
+        ),
+        (
+            r#", "recompute": "full", "other": "x, moe-zero-memory-level0""#,
+            "full",
+        ),
+    ] {
+        assert_eq!(layout(keys).recompute.to_string(), recomputed);
+    }
+}
+
+#[test]
+fn a_row_whose_keys_contradict_each_other_is_refused() {
+    for (keys, cause) in [
+        (
+            r#", "recompute": "full", "recompute_layers": 0"#,
+            "recompute_layers is 0",
+        ),
+        (
+            r#", "recompute": "full", "recompute_modules": "mlp""#,
+            "leaves no layer",
+        ),
+        (r#", "offload_layers": 2"#, "need offload to be activations"),
+        (
+            r#", "offload": "both", "offload_layers": 0"#,
+            "offloaded layers is 0",
+        ),
+        (
+            r#", "cp": 4, "ulysses_degree": 2"#,
+            "needs cp_exchange to be hybrid",
+        ),
+    ] {
+        assert_refused(only(&line(keys)).run, cause);
+    }
 }

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use shardwright_config_io::{ClusterConfig, Error, SavedLayout, read_profile, write_profile};
 use shardwright_cost_model::{
-    Constant, Determinism, Framework, Model, Planner, Profile, Recompute, Space, Zero,
+    Constant, Determinism, Estimate, Framework, Model, Planner, Profile, Recompute, Space, Zero,
 };
 
 use crate::assert_refused;
@@ -16,6 +16,10 @@ fn edited(edit: impl FnOnce(&mut Value)) -> Result<SavedLayout, Error> {
     SavedLayout::parse(&file.to_string(), "layout.json")
 }
 
+fn priced(saved: &SavedLayout) -> Estimate {
+    saved.planner().estimate(saved.layout()).unwrap()
+}
+
 fn calibrated() -> Profile {
     let profile = Profile::of(Framework::Nanotron);
     profile.with(Constant::UsableMemory, 0.1 + 0.7).unwrap()
@@ -26,7 +30,7 @@ fn a_layout_of_the_first_version_opens_whole() {
     let saved = SavedLayout::parse(SAMPLE, "layout.json").unwrap();
     let (layout, planner) = (saved.layout(), saved.planner());
     assert_eq!(
-        [layout.tp, layout.pp, layout.vpp, layout.ep, layout.etp],
+        [layout.tp, layout.pp, layout.vpp, layout.ep, layout.etp()],
         [2, 3, 2, 4, 1]
     );
     assert_eq!((layout.zero, layout.shard_group), (Zero::Weights, Some(4)));
@@ -48,7 +52,7 @@ fn every_layout_reads_back_with_the_same_estimate_and_needs_no_other_file() {
     let sample = *edited(|_| {}).unwrap().planner();
     let mut job = *sample.job();
     (job.expert_skew, job.overlap) = (1.1, false);
-    let mut space = Space::default();
+    let mut space = Space::untuned();
     (space.micro_batch, space.offload, space.schedule) = (Some(1), None, None);
     let mut layouts = 0;
     for profile in [calibrated(), Profile::default()] {
@@ -60,7 +64,7 @@ fn every_layout_reads_back_with_the_same_estimate_and_needs_no_other_file() {
             }
             let saved = SavedLayout::new("m", &cluster, &planner, &estimate.layout).unwrap();
             let read = SavedLayout::parse(&saved.to_json(), "layout.json").unwrap();
-            assert_eq!((read.estimate(), read.cluster()), (estimate, &cluster));
+            assert_eq!((&priced(&read), read.cluster()), (estimate, &cluster));
             let dealt = planner.stages(&estimate.layout).unwrap().sizes();
             assert!(dealt.eq(read.stage_layers().iter().copied()));
         });
@@ -80,7 +84,7 @@ fn a_key_that_is_left_out_means_what_leaving_out_its_flag_does() {
 #[test]
 fn a_layout_that_contradicts_itself_is_refused() {
     for (pointer, value, cause) in [
-        ("/version", json!(2), "of version 2; only version 1"),
+        ("/version", json!(3), "of version 3; only versions 1 to 2"),
         ("/format", json!(null), "not a saved layout"),
         ("/layout/tp", json!(0), "tp is 0"),
         ("/layout/dp", json!(4), "dp is 4, but 48 devices"),
@@ -155,8 +159,8 @@ fn edited_stage_sizes_are_priced() {
     let even = edited(|_| {}).unwrap();
     let lopsided =
         edited(|file| file["layout"]["stage_layers"] = json!([8, 4, 4, 8, 4, 4])).unwrap();
-    assert!(lopsided.estimate().time.total().0 > 1.2 * even.estimate().time.total().0);
-    assert!(lopsided.estimate().memory.weights > even.estimate().memory.weights);
+    assert!(priced(&lopsided).time.total().0 > 1.2 * priced(&even).time.total().0);
+    assert!(priced(&lopsided).memory.weights > priced(&even).memory.weights);
 }
 
 #[test]
@@ -165,15 +169,13 @@ fn a_layout_with_a_recipes_features_opens_whole() {
     let saved = SavedLayout::parse(text, "layout.json").unwrap();
     let (layout, job) = (saved.layout(), saved.planner().job());
     assert!(layout.is_folded() && layout.tp_overlap && job.bf16_moments);
-    assert_eq!(
-        layout.recomputation().to_string(),
-        "norm,activation + 2 layers"
-    );
+    assert_eq!(layout.recompute.to_string(), "norm,activation + 2 layers");
     assert_eq!((job.mtp_layers, job.document_len), (1, Some(1024)));
     assert_eq!(saved.stage_layers(), [16, 16, 16, 13]);
-    // Every key that the file has is written back with its value.
-    let [read, written] =
+    // Every key that the file has is written back with its value, but for the `none` that its layers overrode.
+    let [mut read, written] =
         [text, &saved.to_json()].map(|text| serde_json::from_str::<Value>(text).unwrap());
+    read["layout"]["recompute"] = json!("full");
     for part in ["layout", "job"] {
         for (key, value) in read[part].as_object().unwrap() {
             assert_eq!(&written[part][key], value, "{key}");
@@ -195,9 +197,64 @@ fn every_tuned_layout_reads_back_with_the_same_estimate() {
                 SavedLayout::new("m", sample.cluster(), &planner, &estimate.layout).unwrap();
             let read = SavedLayout::parse(&saved.to_json(), "layout.json").unwrap();
             assert_eq!(
-                (read.estimate().time, read.estimate().memory),
+                (priced(&read).time, priced(&read).memory),
                 (estimate.time, estimate.memory)
             );
         }
     }
+}
+
+/// The first release wrote these, each from flags of which one overrode another.
+const OVERRIDING: [(&str, &str, &str); 4] = [
+    (
+        include_str!("../samples/layout-v1-full-no-layers.json"),
+        "norm",
+        "recompute_layers is 0",
+    ),
+    (
+        include_str!("../samples/layout-v1-full-modules.json"),
+        "full",
+        "leaves no layer",
+    ),
+    (
+        include_str!("../samples/layout-v1-none-layers.json"),
+        "3 layers",
+        "recompute is none",
+    ),
+    (
+        include_str!("../samples/layout-v1-unused-details.json"),
+        "none",
+        "need offload to be",
+    ),
+];
+
+#[test]
+fn keys_that_overrode_each_other_keep_their_meaning_in_version_1_alone() {
+    for (text, recomputed, cause) in OVERRIDING {
+        let saved = SavedLayout::parse(text, "layout.json").unwrap();
+        let layout = saved.layout();
+        assert_eq!(layout.recompute.to_string(), recomputed);
+        assert_eq!((layout.offload_layers, layout.ulysses_degree), (None, None));
+        let again = SavedLayout::parse(&saved.to_json(), "layout.json").unwrap();
+        assert_eq!(again.layout(), layout);
+        let current = text.replace("\"version\": 1", "\"version\": 2");
+        assert_refused(SavedLayout::parse(&current, "layout.json"), cause);
+    }
+}
+
+#[test]
+fn a_layout_of_the_second_version_opens_whole() {
+    let text = include_str!("../samples/layout-v2.json");
+    let saved = SavedLayout::parse(text, "layout.json").unwrap();
+    assert_eq!(
+        saved.layout().to_string(),
+        "tp 2, pp 2, ep 4, etp 1, zero 1, micro-batch 1, recomputing norm + 3 layers, activations offloaded, chosen stage sizes"
+    );
+    assert_eq!(saved.stage_layers(), [17, 15]);
+}
+
+#[test]
+fn a_layout_opens_whether_or_not_it_would_be_offered() {
+    let saved = edited(|file| file["layout"] = json!({"pp": 3, "zero": 2})).unwrap();
+    assert!(saved.planner().check(saved.layout()).is_err() && !priced(&saved).fits());
 }

@@ -50,7 +50,7 @@ fn configs() -> impl Strategy<Value = Value> {
 /// are pinned. Some kinds of layout are rare, so a kind is drawn first.
 fn offered(planner: &Planner, [kind, which]: [Index; 2]) -> Option<Estimate> {
     let mut all = vec![Estimate::default(); 4000];
-    let mut space = Space::default();
+    let mut space = Space::untuned();
     space.micro_batch = Some(1);
     space.recompute = Some(shardwright_cost_model::Recompute::None);
     let found = planner.search(&space, &mut all).found;
@@ -61,7 +61,7 @@ fn offered(planner: &Planner, [kind, which]: [Index; 2]) -> Option<Estimate> {
         let kind = (
             sharding,
             layout.vpp > 1,
-            layout.etp != layout.tp,
+            layout.etp() != layout.tp,
             layout.ep > 1,
         );
         kinds.entry(kind).or_default().push(*estimate);

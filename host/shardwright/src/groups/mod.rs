@@ -9,8 +9,9 @@ use shardwright_comm_groups::{AxisOrder, Meshes, Plan, Platform, Rank};
 use shardwright_config_io::{ClusterConfig, Links, RankTable, SavedLayout};
 
 use crate::output::{Answer, Output};
-use crate::planning::layout_args::{FinerArgs, LayoutArgs, positive};
+use crate::planning::layout_args::positive;
 use report::Report;
+use shardwright_config_io::keys::LayoutKeys;
 
 /// The groups are listed, so the output grows with the job.
 const MOST_DEVICES: u32 = 1 << 24;
@@ -27,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "N", value_parser = positive)]
     devices: Option<u32>,
     /// A layout that `plan --output` saved, with its devices and cluster
-    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = ["LayoutArgs", "FinerArgs", "axis_order"])]
+    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = ["LayoutKeys", "axis_order"])]
     saved_layout: Option<PathBuf>,
     /// An Ascend rank table, which says which server holds each rank
     #[arg(long, value_name = "FILE")]
@@ -56,9 +57,7 @@ pub struct Args {
     #[arg(long, hide = true)]
     profile: Option<PathBuf>,
     #[command(flatten)]
-    layout: LayoutArgs,
-    #[command(flatten)]
-    finer: FinerArgs,
+    layout: LayoutKeys,
 }
 
 impl Args {
@@ -67,7 +66,7 @@ impl Args {
             saved.check_ranks(devices)?;
             return Ok(*saved.meshes());
         }
-        let layout = self.layout.space(&self.finer)?.pinned_layout();
+        let layout = self.layout.space()?.pinned_layout();
         let meshes = Meshes::new(devices, layout.into(), self.axis_order)?;
         Ok(match layout.shard_group {
             Some(shards) => meshes.with_shard_group(shards)?,

@@ -6,15 +6,16 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow};
 use serde_json::{Value, json};
-use shardwright_config_io::{RunRow, SavedLayout, read_runs, with_stage_layers};
+use shardwright_config_io::keys::with_stage_layers;
+use shardwright_config_io::{RunRow, SavedLayout, read_runs};
 use shardwright_cost_model::{Estimate, Layout, Profile, Rejection, Run};
 use shardwright_topology::Bytes;
 
 use super::job_args::{JobArgs, ProfileArgs, Setup};
-use super::layout_args::{FinerArgs, LayoutArgs};
 use super::report::{self, duration, estimate_json, gib, percent, warn};
 use super::{caveats, save};
 use crate::output::{Answer, Output};
+use shardwright_config_io::keys::LayoutKeys;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -23,10 +24,10 @@ pub struct Args {
     #[arg(required_unless_present_any = ["runs", "saved_layout"])]
     model: Option<PathBuf>,
     /// Estimate every row of a table of runs (JSON lines or CSV)
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "JobArgs", "LayoutArgs", "FinerArgs"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "JobArgs", "LayoutKeys"])]
     runs: Option<PathBuf>,
     /// A layout that `plan --output` saved, with its model and job; job flags amend that
-    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = ["runs", "LayoutArgs", "FinerArgs"])]
+    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = ["runs", "LayoutKeys"])]
     saved_layout: Option<PathBuf>,
     /// Save the layout with its job, for the --layout of other commands
     #[arg(long, short, value_name = "FILE", conflicts_with = "runs")]
@@ -34,9 +35,7 @@ pub struct Args {
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
-    layout: LayoutArgs,
-    #[command(flatten)]
-    finer: FinerArgs,
+    layout: LayoutKeys,
     #[command(flatten)]
     profile: ProfileArgs,
 }
@@ -50,7 +49,7 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         None => {
             let model = args.model.as_ref().context("give a model or --runs")?;
             let setup = args.job.load(model, &args.profile)?;
-            (setup, args.layout.space(&args.finer)?.pinned_layout())
+            (setup, args.layout.space()?.pinned_layout())
         }
     };
     let estimate = setup

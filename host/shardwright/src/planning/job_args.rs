@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use shardwright_config_io::input::unknown_name;
+
 use shardwright_config_io::{
     ClusterConfig, ModelConfig, SavedLayout, framework_named, read_profile,
 };
@@ -14,20 +14,12 @@ use shardwright_cost_model::{
 use super::layout_args::{count, one_of, positive};
 use super::report::warn;
 
-fn framework(name: &str) -> Result<Framework, String> {
-    let known: Vec<_> = Framework::ALL
-        .iter()
-        .map(|framework| framework.name())
-        .collect();
-    framework_named(name).ok_or_else(|| unknown_name("framework", name, &known))
-}
-
 #[derive(clap::Args)]
 #[command(next_help_heading = "Constants")]
 pub struct ProfileArgs {
     /// A built-in profile: default, megatron-core, megatron-lm, megatron-deepspeed, mindspeed,
     /// nanotron, torchtitan, composer-fsdp, mindformers or automodel [default: mindspeed on Ascend]
-    #[arg(long, value_name = "NAME", value_parser = framework)]
+    #[arg(long, value_name = "NAME", value_parser = framework_named)]
     pub framework: Option<Framework>,
     /// A profile that `calibrate` wrote
     #[arg(long, value_name = "FILE", conflicts_with = "framework")]

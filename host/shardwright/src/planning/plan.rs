@@ -11,10 +11,11 @@ use shardwright_cost_model::{Estimate, Framework, Launch, Offload, Space};
 use shardwright_topology::Bytes;
 
 use super::job_args::{JobArgs, ProfileArgs, Setup};
-use super::layout_args::{FinerArgs, LayoutArgs, positive};
+use super::layout_args::positive;
 use super::report::{self, estimate_json, gib, warn};
 use super::{caveats, launch, page, save};
 use crate::output::{Answer, Output, Streamed, printable};
+use shardwright_config_io::keys::LayoutKeys;
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -42,9 +43,7 @@ pub struct Args {
     #[command(flatten)]
     job: JobArgs,
     #[command(flatten)]
-    layout: LayoutArgs,
-    #[command(flatten)]
-    finer: FinerArgs,
+    layout: LayoutKeys,
     #[command(flatten)]
     profile: ProfileArgs,
 }
@@ -130,7 +129,7 @@ pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
         );
     }
     let setup = args.job.load(&args.model, &args.profile)?;
-    let mut space = args.layout.space(&args.finer)?;
+    let mut space = args.layout.space()?;
     space.headroom = args.headroom;
     space.backed_only = args.backed_only;
     space.offload = space.offload.filter(|_| !args.allow_offload);

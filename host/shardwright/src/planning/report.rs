@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use serde_json::{Value, json};
-use shardwright_config_io::{layout_keys, training_keys};
+use shardwright_config_io::keys::{LayoutKeys, TrainingKeys};
 use shardwright_cost_model::{
     Determinism, Estimate, ExpertOverlap, GraphCapture, Layout, Planner, Zero,
 };
@@ -20,14 +20,11 @@ pub fn warn(message: impl Display) {
 /// `peak_memory_gib`.
 pub fn estimate_json(planner: &Planner, estimate: &Estimate) -> Value {
     let layout = &estimate.layout;
-    let mut keys = layout_keys(&planner.settled(layout).unwrap_or(*layout), estimate.dp);
+    let object = |value: Value| value.as_object().cloned().unwrap_or_default();
+    let settled = planner.settled(layout).unwrap_or(*layout);
+    let mut keys = object(json!(LayoutKeys::of(planner, &settled).ok()));
     keys["sequence_parallel"] = (layout.sequence_parallel && layout.tp > 1).into();
-    let sizes = planner
-        .stages(layout)
-        .into_iter()
-        .flat_map(|stages| stages.sizes());
-    keys["stage_layers"] = sizes.collect();
-    keys.extend(training_keys(planner.job()));
+    keys.extend(object(json!(TrainingKeys::of(planner.job()))));
     let savings = planner.savings(layout, Bytes(0));
     let figures = json!({
         "parameters": planner.model().parameters(),
@@ -160,8 +157,8 @@ pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item =
         ("ep", any(|e| e.layout.ep > 1), |e| e.layout.ep.to_string()),
         (
             "etp",
-            any(|e| e.layout.ep > 1 || e.layout.etp != e.layout.tp),
-            |e| e.layout.etp.to_string(),
+            any(|e| e.layout.ep > 1 || e.layout.etp() != e.layout.tp),
+            |e| e.layout.etp().to_string(),
         ),
         ("zero", true, |e| {
             match e.layout.shard_group.filter(|_| e.layout.zero != Zero::Off) {
@@ -170,7 +167,7 @@ pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item =
             }
         }),
         ("micro-batch", true, |e| e.layout.micro_batch.to_string()),
-        ("recompute", true, |e| e.layout.recomputation().to_string()),
+        ("recompute", true, |e| e.layout.recompute.to_string()),
         (
             "offload",
             any(|e| e.layout.offload != shardwright_cost_model::Offload::None),
