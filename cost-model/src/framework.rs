@@ -59,7 +59,7 @@ impl Framework {
 
     /// Whether it is one of Huawei's, which can recompute the activation function of a dense MLP
     /// and have no fused dispatcher.
-    pub(crate) fn is_for_ascend(self) -> bool {
+    pub fn is_for_ascend(self) -> bool {
         matches!(self, Self::MindSpeed | Self::MindFormers)
     }
 

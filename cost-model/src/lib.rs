@@ -59,5 +59,5 @@ pub use profile::{Constant, Profile, ProfileError};
 pub use rejection::Rejection;
 pub use search::SearchReport;
 #[cfg(feature = "alloc")]
-pub use search::plan::Plan;
+pub use search::plan::Ranking;
 pub use search::savings::Saving;

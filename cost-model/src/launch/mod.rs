@@ -69,11 +69,6 @@ impl Trainer {
         }
     }
 
-    /// Whether it runs on Ascend, and not on GPUs.
-    pub fn is_for_ascend(self) -> bool {
-        self.framework().is_for_ascend()
-    }
-
     /// What a job asks for that its framework may have, but this release has no flag for.
     fn lacks_for_job(self, job: &Job) -> Option<&'static str> {
         let is_lean = job.bf16_moments || job.gradient_bytes == Some(2) || job.fp8_weights;

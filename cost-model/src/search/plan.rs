@@ -8,7 +8,7 @@ use crate::{Estimate, Launch, Planner, Rejection, Space, Trainer};
 /// What [`Planner::plan`] found.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
-pub struct Plan {
+pub struct Ranking {
     /// Layouts that would start, whether or not they fit.
     pub searched: u64,
     /// The fastest that fit, fastest first.
@@ -38,7 +38,7 @@ impl Planner {
     ///
     /// # Errors
     /// If no layout would start, with the reason of one that came nearest.
-    pub fn plan(&self, space: &Space, top: u32) -> Result<Plan, Rejection> {
+    pub fn plan(&self, space: &Space, top: u32) -> Result<Ranking, Rejection> {
         // A huge `top` needs no more room than there are layouts.
         let room = if top > 1000 {
             self.search(space, &mut []).searched
@@ -62,7 +62,7 @@ impl Planner {
             })
         });
         let launch = |&trainer| Some(self.launch(trainer, first?, space));
-        Ok(Plan {
+        Ok(Ranking {
             searched: report.searched,
             nearest_miss: report.nearest_miss,
             backed,

@@ -143,26 +143,23 @@ pub fn box_moves(
         .collect())
 }
 
-/// The dense mesh and the experts', and then the two as FSDP sees them.
-fn all_axes(meshes: &Meshes) -> [Axes; 4] {
-    let all = [
-        *meshes.dense(),
-        *meshes.expert(),
-        meshes.sharded_dense(),
-        meshes.sharded_expert(),
-    ];
-    all.map(|mesh| {
-        mesh.axes()
-            .map(|(name, size)| (name.into(), size))
-            .collect()
-    })
+/// The axes of the dense mesh or the experts', as they are or as FSDP sees them.
+fn axes_of(meshes: &Meshes, experts: bool, fsdp: bool) -> Axes {
+    let mesh = match (experts, fsdp) {
+        (false, false) => *meshes.dense(),
+        (false, true) => meshes.sharded_dense(),
+        (true, false) => *meshes.expert(),
+        (true, true) => meshes.sharded_expert(),
+    };
+    mesh.axes()
+        .map(|(name, size)| (name.into(), size))
+        .collect()
 }
 
 #[pyfunction]
-pub fn saved_mesh_axes(path: PathBuf) -> PyResult<[Axes; 4]> {
-    Ok(all_axes(
-        SavedLayout::read(path).map_err(exception)?.meshes(),
-    ))
+pub fn saved_mesh_axes(path: PathBuf, experts: bool, fsdp: bool) -> PyResult<Axes> {
+    let saved = SavedLayout::read(path).map_err(exception)?;
+    Ok(axes_of(saved.meshes(), experts, fsdp))
 }
 
 /// `degrees` are `tp`, `cp`, `dp`, `pp`, `ep` and `etp`.
@@ -171,7 +168,9 @@ pub fn mesh_axes(
     degrees: [u32; 6],
     shard_group: Option<u32>,
     order: Option<&str>,
-) -> PyResult<[Axes; 4]> {
+    experts: bool,
+    fsdp: bool,
+) -> PyResult<Axes> {
     let [tp, cp, dp, pp, ep, etp] = degrees;
     let world = [tp, cp, dp, pp].into_iter().try_fold(1, u32::checked_mul);
     let world = world.ok_or_else(|| value_error("the ranks cannot be counted"))?;
@@ -189,5 +188,5 @@ pub fn mesh_axes(
     if let Some(shards) = shard_group {
         meshes = meshes.with_shard_group(shards).map_err(value_error)?;
     }
-    Ok(all_axes(&meshes))
+    Ok(axes_of(&meshes, experts, fsdp))
 }

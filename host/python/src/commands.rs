@@ -1,4 +1,4 @@
-//! The command line's own code, called from Python, so that flags and JSON are written once.
+//! The commands, with Python's keywords read straight into their requests.
 
 use std::ffi::OsString;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -6,10 +6,15 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use pyo3::exceptions::{PyFileExistsError, PyTypeError};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use shardwright::call::{Call, UnknownOption, Value};
+use shardwright::call::{Call, Value};
+use shardwright::{PlanWithPage, printable};
+use shardwright_commands::{
+    self as commands, Caller, Collector, Error, EstimateReport, Setup, from_keywords,
+};
 use shardwright_config_io::Error as ConfigError;
+use shardwright_config_io::input::parse_json;
 use shardwright_reshard_io::Error as CheckpointError;
 
 use crate::arguments::value_error;
@@ -39,17 +44,13 @@ pub fn call(name: &str, operands: Vec<OsString>, options: Options) -> PyResult<C
 pub fn exception(error: impl Into<anyhow::Error>) -> PyErr {
     let error = error.into();
     let message = format!("{error:#}");
-    let of_config = |error: &ConfigError| match error {
-        ConfigError::Read { cause, .. } | ConfigError::Write { cause, .. } => Some(cause.kind()),
-        _ => None,
-    };
-    let kind = match error.downcast_ref() {
-        Some(CheckpointError::Exists { .. }) => return PyFileExistsError::new_err(message),
-        Some(CheckpointError::Io { error, .. }) => Some(error.kind()),
-        Some(CheckpointError::Config(error)) => of_config(error),
-        _ if error.is::<UnknownOption>() => return PyTypeError::new_err(message),
-        _ => (error.downcast_ref().and_then(of_config))
-            .or(error.downcast_ref().map(std::io::Error::kind)),
+    let typed = (error.downcast::<Error>())
+        .or_else(|other| other.downcast::<ConfigError>().map(Error::from))
+        .or_else(|other| other.downcast::<CheckpointError>().map(Error::from));
+    let kind = match typed {
+        Ok(Error::UnknownOption { .. }) => return PyTypeError::new_err(message),
+        Ok(error) => error.io_kind(),
+        Err(other) => other.downcast_ref().map(std::io::Error::kind),
     };
     match kind {
         Some(kind) => std::io::Error::new(kind, message).into(),
@@ -92,7 +93,62 @@ pub fn interruptible<T: Send + 'static>(
     }
 }
 
-/// Returns the command's JSON and its remarks.
+/// A report as JSON, and the layout that it stands for, if any, as the text of its file.
+type Answer = (Vec<u8>, Option<String>);
+
+fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> anyhow::Result<Answer> {
+    let keywords = parse_json(keywords, "the keywords")?;
+    let saved = |setup: &Setup, layout| setup.saved(layout).map(|saved| saved.to_json());
+    Ok(match name {
+        "plan" => {
+            let report = from_keywords::<PlanWithPage>(&keywords)?.run(caller)?;
+            let best = report
+                .found
+                .layouts
+                .first()
+                .map(|best| saved(&report.setup, &best.layout));
+            (serde_json::to_vec(&report)?, best.transpose()?)
+        }
+        "estimate" => {
+            let report = commands::estimate(&from_keywords(&keywords)?, caller)?;
+            report.check()?;
+            let layout = match &report {
+                EstimateReport::Layout(setup, estimate) => Some(saved(setup, &estimate.layout)?),
+                EstimateReport::Runs(_) => None,
+            };
+            (serde_json::to_vec(&report)?, layout)
+        }
+        "groups" => (
+            serde_json::to_vec(&commands::groups(&from_keywords(&keywords)?, caller)?)?,
+            None,
+        ),
+        _ => anyhow::bail!("there is no command {name:?}"),
+    })
+}
+
+/// Runs a command on its keywords, which are JSON. Returns its answer and its remarks.
+#[pyfunction]
+pub fn run_request(
+    py: Python<'_>,
+    name: String,
+    keywords: String,
+) -> PyResult<(Answer, Vec<String>)> {
+    let caller = Collector::default();
+    let stop = caller.stop_flag();
+    let result = interruptible(py, None, move || {
+        let answer = answer(&name, &keywords, &caller)?;
+        let remarks = caller.into_remarks().into_iter();
+        Ok((
+            answer,
+            remarks.map(|remark| printable(&remark.text)).collect(),
+        ))
+    });
+    // A search that Ctrl-C left running must not write its files later.
+    stop.inspect(|stop| stop.store(true, Ordering::Relaxed));
+    result
+}
+
+/// Returns a checkpoint command's JSON and its remarks.
 #[pyfunction]
 pub fn run_command(
     py: Python<'_>,
@@ -102,8 +158,7 @@ pub fn run_command(
 ) -> PyResult<(Vec<u8>, Vec<String>)> {
     let call = call(name, operands, options)?;
     let stop = Arc::new(AtomicBool::new(false));
-    let heeded = matches!(name, "reshard" | "diff").then(|| stop.clone());
-    interruptible(py, heeded, move || call.run(stop))
+    interruptible(py, Some(stop.clone()), move || call.run(stop))
 }
 
 /// The whole command line. `again` is the command that starts this program once more.

@@ -55,6 +55,29 @@ def test_results_are_the_json_of_the_commands(tmp_path):
         assert repr(result).splitlines()[0] in result._repr_html_()
 
 
+def test_keywords_take_every_spelling(tmp_path):
+    plain = {"tp": 2, "pp": 2, "sequence_parallel": False, "overlap": False, "stage_layers": [17, 15]}
+    plain |= {"recompute_modules": ["mlp"], "recompute_module_layers": {"norm": [2, 1]}, "seq_len": 2048}
+    other = {"tp": torch.tensor(2).numpy()[()], "pp": "2", "no_sequence_parallel": True, "no_overlap": True}
+    other |= {"stage_layers": "17,15", "recompute_modules": "mlp", "recompute_module_layers": ["norm=2,1"]}
+    other |= {"seq-len": "2k", "offload_modules": [], "no_flash_attention": False}
+    words = ["--tp=2", "--pp=2", "--no-sequence-parallel", "--no-overlap", "--stage-layers=17,15", "--seq-len=2k"]
+    words += ["--recompute-modules=mlp", "--recompute-module-layers=norm=2,1", "--cluster=h100-sxm", "--devices=16"]
+    expected = command("estimate", LLAMA, *words)
+    assert shardwright.estimate(LLAMA, **JOB, **plain).to_dict() == expected
+    assert shardwright.estimate(LLAMA, **JOB, **other).to_dict() == expected
+
+    page, layout = tmp_path / "plan.html", tmp_path / os.fsdecode(b"caf\xe9.json")
+    plan = shardwright.plan(LLAMA, **JOB, top=1, html=page, output=layout, headroom=4 << 30)
+    assert "<svg" in page.read_text() and shardwright.estimate(layout=layout) == plan.best
+
+
+def test_a_plan_warns_where_it_was_called():
+    with pytest.warns(shardwright.ShardwrightWarning, match="not 16384") as caught:
+        shardwright.plan(LLAMA, **JOB, seq_len="16k", top=1)
+    assert caught[0].filename == __file__
+
+
 def test_a_table_of_runs_gives_a_list():
     runs = shardwright.estimate(runs=EXAMPLES / "runs.csv").runs
     assert len(runs) > 1 and all(run["step_seconds"] > 0 for run in runs)
@@ -84,6 +107,8 @@ def test_errors_are_the_usual_exceptions(tmp_path):
     for kind, words, call in [
         (TypeError, 'no option "tpp".* tp,', lambda: shardwright.plan(LLAMA, **JOB, tpp=2)),
         (ValueError, "invalid value '-1'", lambda: shardwright.plan(LLAMA, **JOB, tp=-1)),
+        (ValueError, "is full", lambda: shardwright.estimate(LLAMA, **JOB, recompute="full", recompute_layers=0)),
+        (ValueError, "cannot be used with", lambda: shardwright.estimate(runs=EXAMPLES / "runs.csv", tp=2)),
         (FileNotFoundError, "nowhere", lambda: shardwright.plan("nowhere", **JOB)),
         (FileNotFoundError, "--help", lambda: shardwright.open("--help")),
         (ValueError, "tp 3", lambda: shardwright.reshard(TINY, tmp_path / "out", tp=3)),

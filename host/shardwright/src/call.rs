@@ -1,4 +1,4 @@
-//! Running a command for a caller in this process, who gets its JSON and its remarks as values.
+//! Running a checkpoint command for a caller in this process, who gets its JSON and its remarks as values.
 //!
 //! The caller names options as the flags do, so that a new flag needs nothing here.
 
@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use clap::{ArgAction, CommandFactory, Parser};
+use shardwright_commands::Error;
 use shardwright_reshard_io::{Checkpoint, ReshardOptions};
 
 use crate::output::Output;
@@ -19,18 +20,6 @@ pub enum Value {
     /// One word, or a list.
     Words(Vec<OsString>),
 }
-
-/// A command has no option of this name.
-#[derive(Debug)]
-pub struct UnknownOption(String);
-
-impl std::fmt::Display for UnknownOption {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for UnknownOption {}
 
 /// A command with its arguments.
 pub struct Call(Command);
@@ -102,14 +91,12 @@ fn spell(command: &clap::Command, option: &str, value: Value) -> anyhow::Result<
         (None, Value::Switch(is_on)) if find(&opposite).is_some() => switch(&opposite, !is_on),
         (None, _) => {
             let known = command.get_arguments().filter(|flag| !flag.is_hide_set());
-            let known =
-                Vec::from_iter(known.filter_map(|flag| Some(flag.get_long()?.replace('-', "_"))));
-            let name = command.get_name();
-            let problem = format!(
-                "{name} has no option {option:?}; it has {}",
-                known.join(", ")
-            );
-            return Err(UnknownOption(problem).into());
+            let known = known.filter_map(|flag| Some(flag.get_long()?.replace('-', "_")));
+            return Err(Error::UnknownOption {
+                option: option.to_owned(),
+                known: known.collect(),
+            }
+            .into());
         }
         (Some(flag), Value::Switch(is_on)) if flag.get_action().takes_values() => {
             vec![with_value(is_on.to_string().as_ref())]

@@ -1,4 +1,4 @@
-//! Whom a command speaks to beside its output: a terminal, or a caller in this process.
+//! Whom a checkpoint command speaks to beside its output: a terminal, or a caller in this process.
 
 use std::cell::RefCell;
 use std::fmt::Display;

@@ -1,7 +1,9 @@
 //! The `shardwright` command line: arguments in, tables, JSON and pages out.
 //!
-//! This is a library only so that the Python wheel can hold the command. Programs should use the
-//! crates that it is built from.
+//! This is a library only so that the Python wheel can hold the command. Programs should use
+//! `shardwright-commands`, or the crates that it is built from.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[doc(hidden)]
 pub mod call;
@@ -11,6 +13,7 @@ mod collectives;
 mod groups;
 mod output;
 mod planning;
+mod terminal;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -19,7 +22,14 @@ use std::sync::OnceLock;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
+use shardwright_commands::{
+    self as commands, CalibrateRequest, EstimateRequest, GroupsRequest, ScheduleRequest,
+};
+
 use output::{Answer, Output};
+use terminal::Terminal;
+#[doc(hidden)]
+pub use {output::printable, planning::plan::PlanWithPage};
 
 /// Plan distributed training, reshard checkpoints and sum with identical bits.
 #[derive(Parser)]
@@ -34,12 +44,22 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    #[command(flatten)]
-    Planning(planning::Command),
-    #[command(flatten)]
-    Groups(groups::Command),
-    #[command(flatten)]
-    Collectives(collectives::Command),
+    /// Find the fastest layouts that fit a model on a cluster
+    Plan(PlanWithPage),
+    /// Predict the step time and memory of one layout, or of a table of runs
+    Estimate(EstimateRequest),
+    /// Fit a profile to measured runs
+    Calibrate(CalibrateRequest),
+    /// List the built-in clusters, and where their figures come from
+    Clusters,
+    /// List a layout's process groups, the links that they cross and the communicators that they need
+    Groups(GroupsRequest),
+    /// Show, prove or trace the steps of a collective
+    Schedule(ScheduleRequest),
+    /// Reduce safetensors files, with the same bits on any cluster
+    Sum(collectives::SumArgs),
+    /// Time a collective, and check every bit of it
+    Bench(collectives::BenchArgs),
     #[command(flatten)]
     Checkpoints(checkpoints::Command),
     /// Print a completion script for a shell
@@ -48,9 +68,23 @@ enum Command {
 
 fn run(command: Command, out: &mut Output) -> anyhow::Result<Answer> {
     let answer = match command {
-        Command::Planning(command) => command.run(out)?,
-        Command::Groups(command) => command.run(out)?,
-        Command::Collectives(command) => command.run(out)?,
+        Command::Plan(request) => planning::plan::show(&request, &request.run(&Terminal)?, out)?,
+        Command::Estimate(request) => {
+            planning::estimate::show(&commands::estimate(&request, &Terminal)?, out)?
+        }
+        Command::Calibrate(request) => {
+            planning::calibrate::show(&request, &commands::calibrate(&request, &Terminal)?, out)?
+        }
+        Command::Clusters => planning::clusters::show(&commands::clusters(), out)?,
+        Command::Groups(request) => {
+            groups::show(&request, &commands::groups(&request, &Terminal)?, out)?
+        }
+        Command::Schedule(mut request) => {
+            request.may_abridge = !out.wants_json();
+            collectives::schedule::show(&request, &commands::schedule(&request)?, out)?
+        }
+        Command::Sum(args) => args.run(out)?,
+        Command::Bench(args) => args.run(out)?,
         Command::Checkpoints(command) => command.run(out)?,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -3,9 +3,9 @@
 use std::borrow::Borrow;
 use std::io::{self, BufWriter, ErrorKind, Stdout, Write};
 
-use serde::{Serialize, Serializer};
-
-pub use shardwright_config_io::output::write_whole;
+use serde::Serialize;
+pub use shardwright_commands::Streamed;
+use unicode_width::UnicodeWidthStr;
 
 /// The rows that settle the widths of a table's columns. Later ones can only widen them.
 const MEASURED_ROWS: usize = 10_000;
@@ -14,6 +14,12 @@ const MEASURED_ROWS: usize = 10_000;
 pub enum Answer {
     Yes,
     No,
+}
+
+impl From<bool> for Answer {
+    fn from(is_yes: bool) -> Self {
+        if is_yes { Self::Yes } else { Self::No }
+    }
 }
 
 /// Buffered standard output, on which a closed pipe is no error.
@@ -80,6 +86,19 @@ impl Output {
         writeln!(self)
     }
 
+    /// Prints a report as JSON if that is wanted, and otherwise as `in_words` does.
+    pub fn report(
+        &mut self,
+        report: &impl Serialize,
+        in_words: impl FnOnce(&mut Self) -> io::Result<()>,
+    ) -> io::Result<()> {
+        if self.wants_json {
+            self.json(report)
+        } else {
+            in_words(self)
+        }
+    }
+
     /// Prints aligned columns. Those whose cells all start with a digit align right. It holds only
     /// the first rows, and stops early if the reader has gone.
     pub fn table(
@@ -113,7 +132,7 @@ struct Column {
 
 impl Column {
     fn of<'a>(mut cells: impl Iterator<Item = &'a String> + Clone) -> Self {
-        let widths = cells.clone().map(|cell| cell.chars().count());
+        let widths = cells.clone().map(|cell| cell.width());
         Self {
             width: widths.max().unwrap_or(0),
             is_numeric: cells
@@ -122,7 +141,7 @@ impl Column {
     }
 
     fn pad(&mut self, cell: &str) -> String {
-        let len = cell.chars().count();
+        let len = cell.width();
         self.width = self.width.max(len);
         let padding = " ".repeat(self.width - len);
         if self.is_numeric {
@@ -130,15 +149,6 @@ impl Column {
         } else {
             cell.to_owned() + &padding
         }
-    }
-}
-
-/// A JSON list whose items are made as they are written.
-pub struct Streamed<I>(pub I);
-
-impl<I: Iterator<Item: Serialize> + Clone> Serialize for Streamed<I> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.0.clone())
     }
 }
 

@@ -44,7 +44,7 @@ macro_rules! options {
         #[derive(Clone, Debug, Default, PartialEq, serde::Deserialize)]
         $(#[derive $derives])?
         #[serde(default)]
-        #[cfg_attr(feature = "clap", derive(clap::Args), group(multiple = true) $(, command(next_help_heading = $heading))?)]
+        #[cfg_attr(feature = "clap", derive(clap::Args), group(skip) $(, command(next_help_heading = $heading))?)]
         #[allow(rustdoc::broken_intra_doc_links, reason = "help gives a default in brackets")]
         pub struct $type {
             $(

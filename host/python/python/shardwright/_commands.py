@@ -13,10 +13,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from shardwright import _native
-from shardwright._results import Diff, Estimate, Groups, Plan, Resharded, Savable
+from shardwright._results import Diff, Estimate, Groups, Plan, Resharded, Result, Savable
 
 StrPath: TypeAlias = str | os.PathLike[str]
-_Saved = TypeVar("_Saved", bound=Savable)
+_Result = TypeVar("_Result", bound=Result)
 
 
 class _HasJson(Protocol):
@@ -31,8 +31,63 @@ class ShardwrightWarning(UserWarning):
     """What a command prints as a note or a warning."""
 
 
+# The keys of the requests, where a keyword is spelt otherwise.
+_KEYS = {"overlap": "comm_overlap"}
+# One text is a list with commas or spaces between its items, except for these keys, whose items may hold those.
+_UNSPLIT = {"only", "skip", "rules"}
+
+
+def _config_text(model: Mapping[str, Any] | _HasJson) -> str:
+    if not isinstance(model, Mapping) and not hasattr(model, "to_json_string"):
+        raise TypeError(f"a model is a path, a dict or a config of transformers, not {type(model).__name__}")
+    return json.dumps(dict(model)) if isinstance(model, Mapping) else model.to_json_string()
+
+
+def _json_value(value: Any) -> Any:
+    """Numbers go as text, which the requests read too, so that those of NumPy and PyTorch need no case here."""
+    if isinstance(value, bool):
+        return value
+    if isinstance(value, Savable):
+        return {"text": value._layout_file()}
+    if isinstance(value, Mapping):
+        return {str(key): _json_value(item) for key, item in value.items()}
+    if isinstance(value, Iterable) and not isinstance(value, str | bytes):
+        return [_json_value(item) for item in value] or None
+    text = os.fsdecode(value) if isinstance(value, os.PathLike | bytes) else str(value)
+    is_unicode = not any("\ud800" <= letter <= "\udfff" for letter in text)
+    return text if is_unicode else {"Unix": list(os.fsencode(text))}
+
+
+def _keywords(flags: Mapping[str, Any]) -> str:
+    """The JSON of a request. `no_x=True` is `x=False`."""
+    keys = {}
+    for name, value in flags.items():
+        key = name.rstrip("_").replace("-", "_")
+        if key.startswith("no_") and isinstance(value, bool | None):
+            key, value = key.removeprefix("no_"), False if value else None
+        if value is None:
+            continue
+        if key in ("model", "config") and not isinstance(value, str | os.PathLike):
+            value = {"text": _config_text(value)}
+        elif key in _UNSPLIT and isinstance(value, str | os.PathLike):
+            value = [value]
+        keys[_KEYS.get(key, key)] = _json_value(value)
+    return json.dumps(keys)
+
+
+def _run(kind: type[_Result], command: str, flags: Mapping[str, Any]) -> _Result:
+    (report, saved), remarks = _native.run_request(command, _keywords(flags))
+    for remark in remarks:
+        warnings.warn(remark, ShardwrightWarning, stacklevel=3)
+    values = json.loads(report)
+    result = kind({"runs": values} if isinstance(values, list) else values)
+    if isinstance(result, Savable):
+        result._saved = saved
+    return result
+
+
 class Arguments:
-    """Spells Python values as a command takes them. Those that must be files are written for the `with` block."""
+    """Spells values as a checkpoint command takes them. Those that must be files are written for the `with` block."""
 
     def __init__(self) -> None:
         self._folder: tempfile.TemporaryDirectory[str] | None = None
@@ -54,10 +109,8 @@ class Arguments:
     def model(self, model: Model) -> str:
         if isinstance(model, str | os.PathLike):
             return os.fspath(model)
-        if not isinstance(model, Mapping) and not hasattr(model, "to_json_string"):
-            raise TypeError(f"a model is a path, a dict or a config of transformers, not {type(model).__name__}")
         path = self.file("model.json")
-        path.write_text(json.dumps(dict(model)) if isinstance(model, Mapping) else model.to_json_string(), "utf-8")
+        path.write_text(_config_text(model), "utf-8")
         return str(path)
 
     def options(self, flags: Mapping[str, Any]) -> list[tuple[str, bool | list[str]]]:
@@ -71,8 +124,6 @@ class Arguments:
         if isinstance(value, Savable):
             value.save(self.file("layout.json"))
             return [str(self.file("layout.json"))]
-        if isinstance(value, Mapping):
-            return [json.dumps(dict(value))]
         is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
         words = value if is_list else [value]
         return [os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else str(word) for word in words]
@@ -80,21 +131,7 @@ class Arguments:
     def run(self, command: str, operands: Iterable[StrPath], flags: Mapping[str, Any]) -> Any:
         """Returns the JSON. The command's remarks become warnings when the `with` block ends."""
         text, self.remarks = _native.run_command(command, [os.fspath(one) for one in operands], self.options(flags))
-        # A table of runs gives a line of JSON for each.
-        return {"runs": list(map(json.loads, text.splitlines()))} if flags.get("runs") else json.loads(text)
-
-    def run_for_layout(self, kind: type[_Saved], command: str, model: Model | None, flags: dict[str, Any]) -> _Saved:
-        """Runs a command with `--output`, and keeps the layout that it saves."""
-        operands = [] if model is None else [self.model(model)]
-        if flags.get("runs") is not None:
-            return kind(self.run(command, operands, flags))
-        saved = Path(flags.get("output") or self.file("saved.json"))
-        result = kind(self.run(command, operands, flags | {"output": saved}))
-        if "nearest" not in result and saved.is_file():
-            result._saved = saved.read_bytes()
-        elif flags.get("output") is None:
-            self.remarks = [remark for remark in self.remarks if not remark.startswith("no layout is saved")]
-        return result
+        return json.loads(text)
 
 
 def plan(model: Model, cluster: StrPath | None = None, devices: int | None = None, **flags: Any) -> Plan:
@@ -104,8 +141,7 @@ def plan(model: Model, cluster: StrPath | None = None, devices: int | None = Non
         cluster: A preset such as `"h100-sxm"`, or a cluster file.
         flags: Any other flag, such as `seq_len=8192`, `top=3`, or `tp=4` to pin a choice.
     """
-    with Arguments() as arguments:
-        return arguments.run_for_layout(Plan, "plan", model, {"cluster": cluster, "devices": devices, **flags})
+    return _run(Plan, "plan", {"model": model, "cluster": cluster, "devices": devices, **flags})
 
 
 def estimate(
@@ -116,14 +152,12 @@ def estimate(
     Give its degrees, such as `tp=2`, or `layout=` with a plan or a saved layout. With `runs=`, the result has only
     `runs`, a list of the command's lines.
     """
-    with Arguments() as arguments:
-        return arguments.run_for_layout(Estimate, "estimate", model, {"cluster": cluster, "devices": devices, **flags})
+    return _run(Estimate, "estimate", {"model": model, "cluster": cluster, "devices": devices, **flags})
 
 
 def groups(devices: int | None = None, **flags: Any) -> Groups:
     """Lists the process groups of some degrees or of a `layout=`, as `shardwright groups` does."""
-    with Arguments() as arguments:
-        return Groups(arguments.run("groups", [], {"devices": devices, **flags}))
+    return _run(Groups, "groups", {"devices": devices, **flags})
 
 
 def reshard(src: StrPath, dst: StrPath, **flags: Any) -> Resharded:

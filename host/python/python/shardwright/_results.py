@@ -104,13 +104,16 @@ class Result(Shown):
 class Savable(Result):
     """A result with a layout that other calls take as `layout=`."""
 
-    _saved: bytes | None = None
+    _saved: str | None = None
+
+    def _layout_file(self) -> str:
+        if self._saved is None:
+            raise ValueError("only what `estimate` returns for one layout, or a plan that fits, can be saved")
+        return self._saved
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the layout with its job, as `--output` does."""
-        if self._saved is None:
-            raise ValueError("only what `estimate` returns for one layout, or a plan that fits, can be saved")
-        Path(path).write_bytes(self._saved)
+        Path(path).write_text(self._layout_file(), "utf-8")
 
 
 class Estimate(Savable):

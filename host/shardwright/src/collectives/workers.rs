@@ -7,9 +7,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, anyhow, ensure};
-use shardwright_det_runtime::{Communicator, Error, Options, Shape};
-
-use super::ranks::culprit;
+use shardwright_commands::Error;
+use shardwright_det_runtime::{self as runtime, Communicator, Options, Shape};
 
 /// Tells a process that we started its rank, its parent and its job.
 const WORKER: &str = "SHARDWRIGHT_WORKER";
@@ -50,7 +49,7 @@ fn ended_worker() -> Option<u32> {
 pub fn on_processes<R>(
     shape: Shape<'_>,
     options: Options,
-    run_one: impl Fn(Communicator) -> anyhow::Result<Option<R>>,
+    run_one: impl Fn(Communicator) -> Result<Option<R>, Error>,
 ) -> anyhow::Result<Option<R>> {
     let options = options.with_unique_job_name();
     if let Ok(worker) = std::env::var(WORKER) {
@@ -58,12 +57,8 @@ pub fn on_processes<R>(
             return Err(anyhow!("{WORKER} is malformed"));
         };
         end_with_parent(parent.parse()?)?;
-        return run_one(Communicator::shared_memory(
-            job,
-            rank.parse()?,
-            shape,
-            &options,
-        )?);
+        let world = Communicator::shared_memory(job, rank.parse()?, shape, &options)?;
+        return Ok(run_one(world)?);
     }
     let ranks = shape.ranks();
     ensure!(
@@ -89,13 +84,11 @@ pub fn on_processes<R>(
         .map_err(Into::into)
         .and_then(run_one)
         .map_err(|error| {
-            let is_interrupted = matches!(error.downcast_ref(), Some(Error::Interrupted));
-            let rank = if is_interrupted {
-                ended_worker()
-            } else {
-                culprit(&error)
+            let rank = match error {
+                Error::Runtime(runtime::Error::Interrupted) => ended_worker(),
+                _ => error.culprit(),
             };
-            rank.and_then(last_words).unwrap_or(error)
+            rank.and_then(last_words).unwrap_or(error.into())
         })
 }
 

@@ -1,95 +1,48 @@
-//! `clusters`: the presets, with the provenance of each figure.
+//! `clusters`: the presets as a table, with a mark for the provenance of each figure.
 
-use std::io::Write;
+use std::io::{self, Write};
 
-use serde_json::json;
-use shardwright_topology::{Figure, Link, Preset, Provenance};
+use shardwright_commands::{ClustersReport, PresetReport};
+use shardwright_topology::Provenance;
 
 use crate::output::{Answer, Output};
 
-fn figures(preset: &Preset) -> [(&'static str, Figure, f64); 9] {
-    let cluster = preset.cluster();
-    let (device, links) = (cluster.device(), cluster.machine().links());
-    let (inside, outside) = (&links[0], &links[links.len() - 1]);
-    let rate = |link: &Link| link.bandwidth().gb_per_s();
-    let host = cluster
-        .machine()
-        .host_link()
-        .and_then(|link| link.settings().gib_per_s);
-    [
-        ("memory_gib", Figure::Memory, device.memory().gib()),
-        (
-            "memory_gb_per_s",
-            Figure::MemoryBandwidth,
-            device.memory_bandwidth().gb_per_s(),
-        ),
-        ("tflops", Figure::Peak, device.peak().tflops()),
-        (
-            "matmul_efficiency",
-            Figure::MatmulEfficiency,
-            device.matmul_efficiency(),
-        ),
-        ("server_gb_per_s", Figure::ServerBandwidth, rate(inside)),
-        (
-            "server_efficiency",
-            Figure::ServerEfficiency,
-            inside.efficiency(),
-        ),
-        ("network_gb_per_s", Figure::NetworkBandwidth, rate(outside)),
-        (
-            "network_efficiency",
-            Figure::NetworkEfficiency,
-            outside.efficiency(),
-        ),
-        ("host_gib_per_s", Figure::HostLink, host.unwrap_or_default()),
-    ]
+const HEADER: [&str; 10] = [
+    "cluster",
+    "GiB",
+    "memory GB/s",
+    "TFLOP/s",
+    "reached",
+    "server GB/s",
+    "reached",
+    "network GB/s",
+    "reached",
+    "host GiB/s",
+];
+const LEGEND: &str =
+    "For one device, in one direction. m: measured, p: published, s: second-hand, a: assumed.";
+
+fn row(preset: &PresetReport) -> Vec<String> {
+    let cells = preset.figures.iter().map(|(_, figure)| {
+        let mark = match figure.provenance {
+            Provenance::Measured => 'm',
+            Provenance::Published => 'p',
+            Provenance::SecondHand => 's',
+            _ => 'a',
+        };
+        format!("{} {mark}", (figure.value * 100.0).round() / 100.0)
+    });
+    std::iter::once(preset.name.to_owned())
+        .chain(cells)
+        .collect()
 }
 
-pub fn run(out: &mut Output) -> anyhow::Result<Answer> {
-    if out.wants_json() {
-        let described = Preset::all().iter().map(|preset| {
-            let mut entry = json!({"name": preset.name(), "description": preset.description()});
-            for (name, figure, value) in figures(preset) {
-                entry[name] = json!({"value": value, "provenance": preset.provenance(figure)});
-            }
-            entry
-        });
-        out.json(&json!({"clusters": described.collect::<Vec<_>>()}))?;
-        return Ok(Answer::Yes);
-    }
-    let row = |preset: &Preset| {
-        let cells = figures(preset).map(|(_, figure, value)| {
-            let mark = match preset.provenance(figure) {
-                Provenance::Measured => 'm',
-                Provenance::Published => 'p',
-                Provenance::SecondHand => 's',
-                _ => 'a',
-            };
-            format!("{} {mark}", (value * 100.0).round() / 100.0)
-        });
-        std::iter::once(preset.name().to_owned())
-            .chain(cells)
-            .collect::<Vec<_>>()
-    };
-    let header = [
-        "cluster",
-        "GiB",
-        "memory GB/s",
-        "TFLOP/s",
-        "reached",
-        "server GB/s",
-        "reached",
-        "network GB/s",
-        "reached",
-        "host GiB/s",
-    ];
-    out.table(&header, Preset::all().iter().map(row))?;
-    writeln!(
-        out,
-        "\nFor one device, in one direction. m: measured, p: published, s: second-hand, a: assumed.\n"
-    )?;
-    for preset in Preset::all() {
-        writeln!(out, "{}: {}", preset.name(), preset.description())?;
-    }
+pub fn show(report: &ClustersReport, out: &mut Output) -> io::Result<Answer> {
+    out.report(report, |out| {
+        out.table(&HEADER, report.clusters.iter().map(row))?;
+        writeln!(out, "\n{LEGEND}\n")?;
+        let mut presets = report.clusters.iter();
+        presets.try_for_each(|preset| writeln!(out, "{}: {}", preset.name, preset.description))
+    })?;
     Ok(Answer::Yes)
 }

@@ -1,110 +1,52 @@
-//! `estimate`: one layout, or a table of runs.
+//! `estimate`: one layout's breakdowns, or a row for each run.
 
-use std::collections::BTreeSet;
-use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::io::{self, Write};
 
-use anyhow::{Context, anyhow};
-use serde_json::{Value, json};
-use shardwright_config_io::keys::with_stage_layers;
-use shardwright_config_io::{RunRow, SavedLayout, read_runs};
-use shardwright_cost_model::{Estimate, Layout, Profile, Rejection, Run};
+use shardwright_commands::{Caller, EstimateReport, RunReport, Setup, Severity};
+use shardwright_cost_model::Estimate;
 use shardwright_topology::Bytes;
 
-use super::job_args::{JobArgs, ProfileArgs, Setup};
-use super::report::{self, duration, estimate_json, gib, percent, warn};
-use super::{caveats, save};
+use super::words::{self, duration, gib, percent};
 use crate::output::{Answer, Output};
-use shardwright_config_io::keys::LayoutKeys;
+use crate::terminal::Terminal;
 
-#[derive(clap::Args)]
-#[group(skip)]
-pub struct Args {
-    /// A Hugging Face config.json, or a folder that holds one
-    #[arg(required_unless_present_any = ["runs", "saved_layout"])]
-    model: Option<PathBuf>,
-    /// Estimate every row of a table of runs (JSON lines or CSV)
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["model", "JobArgs", "LayoutKeys"])]
-    runs: Option<PathBuf>,
-    /// A layout that `plan --output` saved, with its model and job; job flags amend that
-    #[arg(long = "layout", value_name = "FILE", conflicts_with_all = ["runs", "LayoutKeys"])]
-    saved_layout: Option<PathBuf>,
-    /// Save the layout with its job, for the --layout of other commands
-    #[arg(long, short, value_name = "FILE", conflicts_with = "runs")]
-    output: Option<PathBuf>,
-    #[command(flatten)]
-    job: JobArgs,
-    #[command(flatten)]
-    layout: LayoutKeys,
-    #[command(flatten)]
-    profile: ProfileArgs,
-}
-
-pub fn run(args: &Args, out: &mut Output) -> anyhow::Result<Answer> {
-    if let Some(runs) = &args.runs {
-        return table_of_runs(runs, args.profile.load()?.as_ref(), out);
-    }
-    let (setup, layout) = match &args.saved_layout {
-        Some(path) => from_saved(path, args)?,
-        None => {
-            let model = args.model.as_ref().context("give a model or --runs")?;
-            let setup = args.job.load(model, &args.profile)?;
-            (setup, args.layout.space()?.pinned_layout())
+pub fn show(report: &EstimateReport, out: &mut Output) -> anyhow::Result<Answer> {
+    match report {
+        EstimateReport::Layout(setup, estimate) => {
+            out.report(report, |out| describe(setup, estimate, out))?
         }
-    };
-    let estimate = setup
-        .planner
-        .estimate(&layout)
-        .map_err(|rejection| match rejection {
-            Rejection::Indivisible { factor, .. }
-                if factor.contains("etp") && args.layout.etp.is_none() && layout.tp > 1 =>
-            {
-                anyhow!("{rejection} (--etp defaults to --tp)")
-            }
-            _ => rejection.into(),
-        })?;
-    if let Some(path) = &args.output {
-        save::layout(path, &layout, &setup)?;
-    }
-    if out.wants_json() {
-        out.json(&estimate_json(&setup.planner, &estimate))?;
-    } else {
-        describe(&setup, &estimate, out)?;
+        EstimateReport::Runs(runs) if out.wants_json() => {
+            runs.iter().try_for_each(|run| out.json(run))?;
+            report.check()?;
+        }
+        EstimateReport::Runs(runs) => {
+            let rows = Vec::from_iter(runs.iter().filter_map(|run| cells(run, &Terminal)));
+            report.check()?;
+            out.table(
+                &[
+                    "id", "step", "measured", "error", "MFU", "memory", "measured", "fits",
+                ],
+                rows,
+            )?;
+        }
     }
     Ok(Answer::Yes)
 }
 
-fn from_saved(path: &Path, args: &Args) -> anyhow::Result<(Setup, Layout)> {
-    let saved = SavedLayout::read(path)?;
-    let mut setup = args
-        .job
-        .load_over(&saved, args.model.as_deref(), &args.profile)?;
-    setup.inputs.push(path.to_owned());
-    // Another profile may deal the layers in another way, so the file's sizes are stated again.
-    let layout = with_stage_layers(&setup.planner, saved.layout(), saved.stage_layers())?;
-    Ok((setup, layout))
-}
+fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> io::Result<()> {
+    let Estimate {
+        layout,
+        dp,
+        micro_batches,
+        time,
+        memory,
+        ..
+    } = estimate;
+    writeln!(out, "{}", words::headline(setup))?;
+    writeln!(out, "{layout}; dp {dp}, {micro_batches} micro-batches\n")?;
 
-fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Result<()> {
-    let (planner, step, peak) = (
-        &setup.planner,
-        estimate.time.total(),
-        estimate.memory.total().gib(),
-    );
-    writeln!(
-        out,
-        "{}: {}",
-        report::title(setup),
-        report::subtitle(planner)
-    )?;
-    writeln!(
-        out,
-        "{}; dp {}, {} micro-batches\n",
-        estimate.layout, estimate.dp, estimate.micro_batches
-    )?;
-
-    let times = estimate
-        .time
+    let step = time.total();
+    let times = time
         .parts()
         .filter(|(_, part)| part.0 > 0.0)
         .chain([("total", step)]);
@@ -112,128 +54,81 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> anyhow::Res
         times.map(|(name, part)| vec![name.to_owned(), duration(part), percent(part.0 / step.0)]);
     out.table(&["step", "time", "share"], rows)?;
     writeln!(out)?;
-    let sizes = estimate
-        .memory
+    let peak = memory.total();
+    let sizes = memory
         .parts()
-        .map(|(name, part)| (name, part.gib()))
-        .filter(|(_, size)| *size > 0.0);
-    let rows = sizes
-        .chain([("total", peak)])
-        .map(|(name, size)| vec![name.to_owned(), gib(size), percent(size / peak)]);
+        .filter(|(_, part)| part.0 > 0)
+        .chain([("total", peak)]);
+    let rows = sizes.map(|(name, part)| {
+        vec![
+            name.to_owned(),
+            gib(part.gib()),
+            percent(part.gib() / peak.gib()),
+        ]
+    });
     out.table(&["memory", "size", "share"], rows)?;
 
-    let rate = report::rounded(planner.tokens_per_second(estimate));
-    writeln!(
-        out,
-        "\nMFU {}, {rate} tokens a second.",
-        percent(estimate.mfu)
-    )?;
-    let (headroom, usable) = (estimate.headroom_gib(), gib(estimate.usable_memory.gib()));
+    let planner = &setup.planner;
+    let (mfu, rate) = (
+        percent(estimate.mfu),
+        words::rounded(planner.tokens_per_second(estimate)),
+    );
+    writeln!(out, "\nMFU {mfu}, {rate} tokens a second.")?;
+    let headroom = estimate.headroom_gib();
+    let (margin, usable) = (gib(headroom.abs()), gib(estimate.usable_memory.gib()));
     if estimate.fits() {
-        let thanks = report::thanks_to(planner, &estimate.layout, Bytes(0));
+        let thanks = words::thanks_to(planner, layout, Bytes(0));
         let thanks = thanks.map(|words| format!(", {words}")).unwrap_or_default();
         writeln!(
             out,
-            "It fits, leaving {} of the {usable} usable{thanks}.",
-            gib(headroom)
+            "It fits, leaving {margin} of the {usable} usable{thanks}."
         )?;
     } else if headroom < 0.0 {
         writeln!(
             out,
-            "It does not fit: it needs {} more than the {usable} usable.",
-            gib(-headroom)
+            "It does not fit: it needs {margin} more than the {usable} usable."
         )?;
     }
-    if let (None, Some(chunks @ 2..)) = (
-        estimate.layout.loss_chunks,
-        planner.settled(&estimate.layout)?.loss_chunks,
-    ) {
+    let assumed_chunks = planner
+        .settled(layout)
+        .ok()
+        .and_then(|settled| settled.loss_chunks);
+    if let (None, Some(chunks @ 2..)) = (layout.loss_chunks, assumed_chunks) {
         writeln!(
             out,
-            "The loss is taken to be in {chunks} chunks, as recent torchtitan has it; --loss-chunks 1 keeps the logits whole."
+            "The loss is taken to be in {chunks} chunks, as recent torchtitan has it; \
+             --loss-chunks 1 keeps the logits whole."
         )?;
     }
-    if let Err(rejection) = planner.check(&estimate.layout) {
+    if let Err(rejection) = planner.check(layout) {
         writeln!(out, "`plan` would not offer it: {rejection}.")?;
     }
-    let caveat = caveats::line(&caveats::unmeasured(setup, &[*estimate]));
-    for line in report::cost_of_identical_bits(planner, estimate)
-        .into_iter()
-        .chain(caveat)
-    {
-        writeln!(out, "{line}")?;
-    }
-    Ok(())
+    let last_lines = [
+        words::cost_of_identical_bits(planner, estimate),
+        words::unmeasured(setup, &[*estimate]),
+    ];
+    last_lines
+        .iter()
+        .flatten()
+        .try_for_each(|line| writeln!(out, "{line}"))
 }
 
-/// Shows each distinct warning once, however many rows raise it.
-pub fn warn_once(rows: &[RunRow]) {
-    rows.iter()
-        .flat_map(|row| &row.warnings)
-        .collect::<BTreeSet<_>>()
-        .into_iter()
-        .for_each(warn);
-}
-
-fn table_of_runs(
-    path: &Path,
-    profile: Option<&Profile>,
-    out: &mut Output,
-) -> anyhow::Result<Answer> {
-    let rows = read_runs(path)?;
-    warn_once(&rows);
-    let (mut table, mut first_error, mut any_answer) = (Vec::new(), None, false);
-    for RunRow {
-        id, run, warnings, ..
-    } in rows
-    {
-        let answer = run.map_err(anyhow::Error::from).and_then(|mut run| {
-            run.planner = run
-                .planner
-                .with_profile(profile.unwrap_or(run.planner.profile()));
-            Ok((run, run.planner.estimate(&run.layout)?))
-        });
-        if out.wants_json() {
-            let mut line = serde_json::Map::from_iter([("id".to_owned(), id)]);
-            if let Value::Object(fields) = match &answer {
-                Ok((run, estimate)) => estimate_json(&run.planner, estimate),
-                Err(error) => json!({"error": error.to_string()}),
-            } {
-                line.extend(fields);
-            }
-            if !warnings.is_empty() {
-                line.insert("warnings".to_owned(), warnings.into());
-            }
-            out.json(&line)?;
-        } else {
-            let name = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
-            match &answer {
-                Ok((run, estimate)) => table.push(run_cells(name, run, estimate)),
-                Err(error) => warn(format!("no estimate for {name}: {error}")),
-            }
-        }
-        any_answer |= answer.is_ok();
-        first_error = first_error.or(answer.err());
-    }
-    if let Some(error) = first_error.filter(|_| !any_answer) {
-        return Err(error.context("no row could be estimated"));
-    }
-    if !out.wants_json() {
-        out.table(
-            &[
-                "id", "step", "measured", "error", "MFU", "memory", "measured", "fits",
-            ],
-            &table,
-        )?;
-    }
-    Ok(Answer::Yes)
-}
-
-fn run_cells(name: String, run: &Run, estimate: &Estimate) -> Vec<String> {
-    let (step, or_dash) = (estimate.time.total(), |cell: Option<String>| {
-        cell.unwrap_or_else(|| "-".to_owned())
-    });
-    vec![
+/// A run's row. One that has no estimate gets a warning instead.
+fn cells(report: &RunReport, caller: &dyn Caller) -> Option<Vec<String>> {
+    let name = report
+        .id
+        .as_str()
+        .map_or_else(|| report.id.to_string(), str::to_owned);
+    let warn = |error: &_| {
+        caller.say(
+            Severity::Warning,
+            format_args!("no estimate for {name}: {error}"),
+        )
+    };
+    let (run, estimate) = report.answer.as_ref().map_err(warn).ok()?;
+    let step = estimate.time.total();
+    let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned());
+    Some(vec![
         name,
         duration(step),
         or_dash(run.step_time.map(duration)),
@@ -245,5 +140,5 @@ fn run_cells(name: String, run: &Run, estimate: &Estimate) -> Vec<String> {
         gib(estimate.memory.total().gib()),
         or_dash(run.peak_memory.map(|measured| gib(measured.gib()))),
         if estimate.fits() { "yes" } else { "no" }.to_owned(),
-    ]
+    ])
 }

@@ -160,7 +160,7 @@ fn bad_input_is_refused_and_the_output_is_kept() {
             "tensor \"w\": i32 is an integer type",
         ),
         ("a a a --order hccl --output out", "3 leaves on 2 ranks"),
-        ("a a --output ./a", "would replace the input a"),
+        ("a a --output ./a", "./a is the input"),
         ("a a --output .", "is a folder"),
         ("a a --output out/under", "out"),
     ] {

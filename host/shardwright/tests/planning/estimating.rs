@@ -116,3 +116,17 @@ fn calibrating_never_overwrites_the_runs() {
     shardwright("calibrate --output", &[&table, &table]).assert_refused("is the input");
     assert_eq!(std::fs::read_to_string(table).unwrap(), text);
 }
+
+#[test]
+fn columns_line_up_under_names_of_any_width() {
+    let folder = tempfile::tempdir().unwrap();
+    let table = folder.path().join("runs.csv");
+    let header = "id,model_type,n_embd,n_layer,cluster,devices,seq_len,global_batch\n";
+    // Two wide characters fill four columns, and a combining accent fills none.
+    let ids = ["abcd", "模型", "cafe\u{301}"];
+    let rows = ids.map(|id| format!("{id},gpt2,768,12,v100,8,1024,8\n"));
+    std::fs::write(&table, header.to_owned() + &rows.concat()).unwrap();
+    let text = shardwright("estimate --runs", &[&table]).stdout;
+    let rests = ids.map(|id| text.lines().find_map(|line| line.strip_prefix(id)).unwrap());
+    assert_eq!(rests, [rests[0]; 3]);
+}

@@ -141,6 +141,11 @@ fn bad_input_gets_one_clear_message() {
         ("--fp8-weights", "fp8 weights need the precision fp8"),
         ("--gradient-bytes 3", "4 bytes or 2"),
         ("--zero 4", "0..=3"),
+        (
+            "--recompute full --recompute-layers 0",
+            "recompute is full, but recompute_layers is 0",
+        ),
+        ("--allow-offload --offload none", "cannot be used with"),
         ("--recompute ful", "similar value exists: 'full'"),
         ("--framework torchtitian", "did you mean \"torchtitan\""),
         ("--headroom 4", "give it a unit"),

@@ -35,14 +35,14 @@ def device_mesh(
     if isinstance(layout, Plan):
         layout = layout.best
     if isinstance(layout, Estimate):
-        meshes = _native.mesh_axes([layout[name] for name in _DEGREES], layout.shard_group, None)
+        mesh = _native.mesh_axes([layout[name] for name in _DEGREES], layout.shard_group, None, experts, fsdp)
     elif isinstance(layout, Groups):
         shards = len(layout.groups["dp-shard"][0]) if "dp-shard" in layout.groups else None
-        meshes = _native.mesh_axes([layout.degrees[name] for name in _DEGREES], shards, layout.axis_order)
+        mesh = _native.mesh_axes([layout.degrees[name] for name in _DEGREES], shards, layout.axis_order, experts, fsdp)
     else:
-        meshes = _native.saved_mesh_axes(os.fspath(layout))
+        mesh = _native.saved_mesh_axes(os.fspath(layout), experts, fsdp)
     # Each mesh has the other's own axis too, with one rank.
-    axes = [axis for axis in meshes[2 * fsdp + experts] if axis[0] != ("cp" if experts else "ep")]
+    axes = [axis for axis in mesh if axis[0] != ("cp" if experts else "ep")]
     names, sizes = zip(*axes, strict=True)
     if experts:
         names = tuple(f"e{name}" if name.startswith(("dp", "tp")) else name for name in names)

@@ -1,9 +1,12 @@
 //! Every layout's time against its memory.
 
 use std::collections::BTreeSet;
-use std::fmt::{Error, Write};
 
-use super::{COLOURS, Plan, escape, legend, section};
+use maud::{Markup, html};
+use shardwright_commands::PlanReport;
+use shardwright_cost_model::Estimate;
+
+use super::parts::{BLUE, GREY, ORANGE, RED, SKY, legend, px, section, svg};
 
 /// A logarithmic axis from `start` to `end` pixels.
 struct Axis {
@@ -19,16 +22,13 @@ impl Axis {
     fn covering(
         values: impl Iterator<Item = f64> + Clone,
         most: f64,
-        start: f64,
-        end: f64,
+        [start, end]: [f64; 2],
     ) -> Self {
-        let (low, high) = (
-            values.clone().fold(f64::MAX, f64::min),
-            values.fold(0.0, f64::max).min(most),
-        );
+        let low = values.clone().fold(f64::MAX, f64::min) / 1.15;
+        let high = values.fold(0.0, f64::max).min(most) * 1.15;
         Self {
-            low: low / 1.15,
-            high: high * 1.15,
+            low,
+            high,
             start,
             end,
         }
@@ -53,112 +53,81 @@ impl Axis {
     }
 }
 
-pub fn chart(plan: &Plan) -> Result<String, Error> {
-    let mut points = Vec::new();
-    plan.setup.planner.for_each_layout(&plan.space, |e| {
-        points.push((e.memory.total().gib(), e.time.total().0))
-    });
-    points.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
-    let best = &plan.layouts[0];
-    let usable = best.usable_memory.gib();
-    let x = Axis::covering(
-        points.iter().map(|point| point.0).chain([usable]),
-        8.0 * usable,
-        56.0,
-        534.0,
-    );
-    let y = Axis::covering(
-        points.iter().map(|point| point.1),
-        10.0 * best.time.total().0,
-        276.0,
-        6.0,
-    );
+/// A layout's memory in GiB, and its step in seconds.
+fn point(estimate: &Estimate) -> (f64, f64) {
+    (estimate.memory.total().gib(), estimate.time.total().0)
+}
 
-    let mut svg = String::from(
-        r#"<svg viewBox="0 0 540 296" role="img" aria-label="Step time against memory">"#,
-    );
-    for tick in x.ticks() {
-        write!(
-            svg,
-            r#"<path class="grid" d="M{0:.1} 6V276"/><text x="{0:.1}" y="291" class="middle">{1} GiB</text>"#,
-            x.at(tick),
-            tick as f32
-        )?;
-    }
-    for tick in y.ticks() {
-        write!(
-            svg,
-            r#"<path class="grid" d="M56 {0:.1}H534"/><text x="51" y="{0:.1}" dy="4" class="end">{1} s</text>"#,
-            y.at(tick),
-            tick as f32
-        )?;
-    }
+pub fn chart(plan: &PlanReport, best: &Estimate) -> Markup {
+    let mut points = Vec::new();
+    plan.setup
+        .planner
+        .for_each_layout(&plan.space, |estimate| points.push(point(estimate)));
+    points.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)));
+    let usable = best.usable_memory.gib();
+    let memories = points.iter().map(|&(memory, _)| memory).chain([usable]);
+    let x = Axis::covering(memories, 8.0 * usable, [56.0, 534.0]);
+    let times = points.iter().map(|&(_, time)| time);
+    let y = Axis::covering(times, 10.0 * best.time.total().0, [276.0, 6.0]);
+
     // Layouts that land on the same spot share a dot, which keeps the page small.
-    for (fits, colour) in [(false, COLOURS[9]), (true, COLOURS[1])] {
-        let chosen = points.iter().filter(|point| (point.0 <= usable) == fits);
-        let spots: BTreeSet<_> = chosen
-            .map(|point| (x.at(point.0) as u32 / 2 * 2, y.at(point.1) as u32 / 2 * 2))
-            .collect();
-        let dots: String = spots.iter().map(|(x, y)| format!("M{x} {y}h0")).collect();
-        write!(
-            svg,
-            r#"<path d="{dots}" stroke="{colour}" stroke-width="3" stroke-linecap="round" opacity=".8"/>"#
-        )?;
-    }
+    let dots = |fits: bool| {
+        let chosen = points
+            .iter()
+            .filter(|&&(memory, _)| (memory <= usable) == fits);
+        let spots = chosen
+            .map(|&(memory, time)| [x.at(memory), y.at(time)].map(|pixel| pixel as u32 / 2 * 2));
+        String::from_iter(
+            BTreeSet::from_iter(spots)
+                .iter()
+                .map(|[x, y]| format!("M{x} {y}h0")),
+        )
+    };
     let (mut frontier, mut fastest) = (String::new(), f64::MAX);
     for &(memory, time) in &points {
-        match (time < fastest, frontier.is_empty()) {
-            (true, true) => write!(frontier, "M{:.1} {:.1}", x.at(memory), y.at(time))?,
-            (true, false) => write!(frontier, "H{:.1}V{:.1}", x.at(memory), y.at(time))?,
-            (false, _) => {}
+        if time < fastest {
+            let (x, y) = (x.at(memory), y.at(time));
+            frontier += &if frontier.is_empty() {
+                format!("M{x:.1} {y:.1}")
+            } else {
+                format!("H{x:.1}V{y:.1}")
+            };
+            fastest = time;
         }
-        fastest = fastest.min(time);
     }
-    write!(
-        svg,
-        r#"<path d="{frontier}" fill="none" stroke="{}" stroke-width="1.5"/>"#,
-        COLOURS[0]
-    )?;
-    write!(
-        svg,
-        r#"<path class="limit" d="M{:.1} 6V276"/>"#,
-        x.at(usable)
-    )?;
-    for (index, estimate) in plan.layouts.iter().enumerate().take(50).rev() {
-        let (cx, cy) = (
-            x.at(estimate.memory.total().gib()),
-            y.at(estimate.time.total().0),
-        );
-        let (radius, colour) = if index == 0 {
-            (5, COLOURS[10])
-        } else {
-            (3, COLOURS[5])
-        };
-        let name = escape(&format!("{}: {}", index + 1, estimate.layout));
-        write!(
-            svg,
-            r#"<circle cx="{cx:.1}" cy="{cy:.1}" r="{radius}" fill="{colour}"><title>{name}</title></circle>"#
-        )?;
-    }
+    let shapes = html! {
+        @for tick in x.ticks() {
+            path.grid d={ "M" (px(x.at(tick))) " 6V276" } {}
+            text.middle x=(px(x.at(tick))) y="291" { (tick as f32) " GiB" }
+        }
+        @for tick in y.ticks() {
+            path.grid d={ "M56 " (px(y.at(tick))) "H534" } {}
+            text.end x="51" y=(px(y.at(tick))) dy="4" { (tick as f32) " s" }
+        }
+        @for (fits, colour) in [(false, GREY), (true, SKY)] {
+            path d=(dots(fits)) stroke=(colour) stroke-width="3" stroke-linecap="round" opacity=".8" {}
+        }
+        path d=(frontier) fill="none" stroke=(BLUE) stroke-width="1.5" {}
+        path.limit d={ "M" (px(x.at(usable))) " 6V276" } {}
+        @for (index, estimate) in plan.found.layouts.iter().enumerate().take(50).rev() {
+            @let (memory, time) = point(estimate);
+            @let (radius, colour) = if index == 0 { (5, RED) } else { (3, ORANGE) };
+            circle cx=(px(x.at(memory))) cy=(px(y.at(time))) r=(radius) fill=(colour) {
+                title { (index + 1) ": " (estimate.layout) }
+            }
+        }
+    };
     let keys = [
-        ("first", 10),
-        ("others listed", 5),
-        ("fits", 1),
-        ("does not fit", 9),
-        ("fastest for its memory", 0),
+        ("first", RED),
+        ("others listed", ORANGE),
+        ("fits", SKY),
+        ("does not fit", GREY),
+        ("fastest for its memory", BLUE),
     ];
-    let body = svg
-        + "</svg>"
-        + &legend(
-            keys.into_iter()
-                .map(|(name, colour)| (name, COLOURS[colour])),
-        );
-    Ok(section(
-        "Time against memory",
-        &format!(
-            "All {} layouts. Those off the scale lie on its edge.",
-            points.len()
-        ),
-        &body,
-    ))
+    let remark = format!(
+        "All {} layouts. Those off the scale lie on its edge.",
+        points.len()
+    );
+    let body = html! { (svg("Step time against memory", 540, 296, shapes)) (legend(keys)) };
+    section("Time against memory", &remark, body)
 }

@@ -1,53 +1,12 @@
-//! Estimates as JSON and as text.
+//! Estimates in words and in rows, for the terminal and the page alike.
 
-use std::fmt::Display;
-
-use serde_json::{Value, json};
-use shardwright_config_io::keys::{LayoutKeys, TrainingKeys};
+use shardwright_commands::{PlanReport, Setup};
 use shardwright_cost_model::{
-    Determinism, Estimate, ExpertOverlap, GraphCapture, Layout, Planner, Zero,
+    Determinism, Estimate, ExpertOverlap, GraphCapture, Launch, Layout, Offload, Planner, Zero,
 };
 use shardwright_topology::{Bytes, Seconds};
 
-use super::job_args::Setup;
 use crate::output::printable;
-
-pub fn warn(message: impl Display) {
-    crate::caller::remark("warning", message);
-}
-
-/// `time` is in seconds and adds up to `step_seconds`; `memory` is in GiB and adds up to
-/// `peak_memory_gib`.
-pub fn estimate_json(planner: &Planner, estimate: &Estimate) -> Value {
-    let layout = &estimate.layout;
-    let object = |value: Value| value.as_object().cloned().unwrap_or_default();
-    let settled = planner.settled(layout).unwrap_or(*layout);
-    let mut keys = object(json!(LayoutKeys::of(planner, &settled).ok()));
-    keys["sequence_parallel"] = (layout.sequence_parallel && layout.tp > 1).into();
-    keys.extend(object(json!(TrainingKeys::of(planner.job()))));
-    let savings = planner.savings(layout, Bytes(0));
-    let figures = json!({
-        "parameters": planner.model().parameters(),
-        "step_seconds": estimate.time.total(),
-        "tokens_per_second": planner.tokens_per_second(estimate),
-        "peak_memory_gib": estimate.memory.total().gib(),
-        "headroom_gib": estimate.headroom_gib(),
-        "fits": estimate.fits(),
-        "fits_thanks_to": savings.map(|(saving, size)| (saving.name(), size.gib())).collect::<Value>(),
-        "rejected": planner.check(layout).err().map(|rejection| rejection.to_string()),
-        "mfu": estimate.mfu,
-        "time": estimate.time,
-        "memory": estimate.memory.parts().map(|(name, size)| (name, size.gib())).collect::<Value>(),
-    });
-    keys.extend(
-        figures
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(key, value)| (key.clone(), value.clone())),
-    );
-    keys.into()
-}
 
 /// Which features make a layout fit, to follow "It fits" or "The first layout fits".
 pub fn thanks_to(planner: &Planner, layout: &Layout, headroom: Bytes) -> Option<String> {
@@ -63,26 +22,22 @@ pub fn thanks_to(planner: &Planner, layout: &Layout, headroom: Bytes) -> Option<
 
 /// The features of a layout that have no column of their own.
 fn features(layout: &Layout) -> String {
+    let overlap = layout.expert_overlap;
     let features = [
         (layout.is_folded(), "dualpipev"),
         (layout.stage_layers.is_some(), "stages"),
         (layout.tp_overlap, "tp-overlap"),
-        (
-            layout.expert_overlap == ExpertOverlap::WithinLayer,
-            "ep-overlap",
-        ),
-        (
-            layout.expert_overlap == ExpertOverlap::AcrossMicroBatches,
-            "ep-across",
-        ),
+        (overlap == ExpertOverlap::WithinLayer, "ep-overlap"),
+        (overlap == ExpertOverlap::AcrossMicroBatches, "ep-across"),
         (layout.graph_capture != GraphCapture::None, "graphs"),
         (layout.reuse_fp32_param, "reuse"),
         (layout.loss_chunks > Some(1), "chunked-loss"),
     ];
-    let used: Vec<_> = features
-        .into_iter()
-        .filter_map(|(is_on, name)| is_on.then_some(name))
-        .collect();
+    let used = Vec::from_iter(
+        features
+            .into_iter()
+            .filter_map(|(is_on, name)| is_on.then_some(name)),
+    );
     if used.is_empty() {
         "-".to_owned()
     } else {
@@ -116,12 +71,12 @@ pub fn rounded(count: f64) -> String {
 }
 
 pub fn title(setup: &Setup) -> String {
-    printable(&format!(
-        "{} on {} × {}",
-        setup.model_name,
-        setup.planner.job().devices,
-        setup.cluster.name()
-    ))
+    let (model, devices) = (&setup.model_name, setup.planner.job().devices);
+    printable(&format!("{model} on {devices} × {}", setup.cluster.name()))
+}
+
+pub fn headline(setup: &Setup) -> String {
+    format!("{}: {}", title(setup), subtitle(&setup.planner))
 }
 
 pub fn subtitle(planner: &Planner) -> String {
@@ -145,6 +100,11 @@ pub fn subtitle(planner: &Planner) -> String {
 pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item = Vec<String>>) {
     type Cell = fn(&Estimate) -> String;
     let any = |matters: fn(&Estimate) -> bool| layouts.iter().any(matters);
+    let has_ep = any(|e| e.layout.ep > 1);
+    let has_etp = has_ep || any(|e| e.layout.etp() != e.layout.tp);
+    let has_offload = any(|e| e.layout.offload != Offload::None);
+    let has_features = any(|e| features(&e.layout) != "-");
+    // Each column has a title, whether it is shown, and its cell.
     let columns: [(&str, bool, Cell); 16] = [
         ("tp", true, |e| e.layout.tp.to_string()),
         ("cp", true, |e| match e.layout.cp {
@@ -154,12 +114,8 @@ pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item =
         ("pp", true, |e| e.layout.pp.to_string()),
         ("vpp", true, |e| e.layout.vpp.to_string()),
         ("dp", true, |e| e.dp.to_string()),
-        ("ep", any(|e| e.layout.ep > 1), |e| e.layout.ep.to_string()),
-        (
-            "etp",
-            any(|e| e.layout.ep > 1 || e.layout.etp() != e.layout.tp),
-            |e| e.layout.etp().to_string(),
-        ),
+        ("ep", has_ep, |e| e.layout.ep.to_string()),
+        ("etp", has_etp, |e| e.layout.etp().to_string()),
         ("zero", true, |e| {
             match e.layout.shard_group.filter(|_| e.layout.zero != Zero::Off) {
                 Some(ranks) => format!("{} over {ranks}", e.layout.zero),
@@ -168,18 +124,12 @@ pub fn ranking(layouts: &[Estimate]) -> (Vec<&'static str>, impl Iterator<Item =
         }),
         ("micro-batch", true, |e| e.layout.micro_batch.to_string()),
         ("recompute", true, |e| e.layout.recompute.to_string()),
-        (
-            "offload",
-            any(|e| e.layout.offload != shardwright_cost_model::Offload::None),
-            |e| e.layout.offload.to_string(),
-        ),
+        ("offload", has_offload, |e| e.layout.offload.to_string()),
         ("step", true, |e| duration(e.time.total())),
         ("MFU", true, |e| percent(e.mfu)),
         ("memory", true, |e| gib(e.memory.total().gib())),
         ("headroom", true, |e| gib(e.headroom_gib())),
-        ("with", any(|e| features(&e.layout) != "-"), |e| {
-            features(&e.layout)
-        }),
+        ("with", has_features, |e| features(&e.layout)),
     ];
     let shown: Vec<_> = columns.into_iter().filter(|column| column.1).collect();
     let header = std::iter::once("#").chain(shown.iter().map(|column| column.0));
@@ -202,9 +152,75 @@ pub fn cost_of_identical_bits(planner: &Planner, estimate: &Estimate) -> Option<
     let change = 100.0 * (time.total().0 / estimate.time.total().0 - 1.0);
     // Most of the exchange hides behind the backward pass, so the step alone can look unchanged.
     Some(format!(
-        "With deterministic gradient sums (--deterministic): {} a step ({change:+.2}%), of which dp takes {} and not {}.",
+        "With deterministic gradient sums (--deterministic): {} a step ({change:+.2}%), \
+         of which dp takes {} and not {}.",
         duration(time.total()),
         duration(time.dp),
         duration(estimate.time.dp)
     ))
+}
+
+/// Where no published run backs these estimates.
+pub fn unmeasured(setup: &Setup, layouts: &[Estimate]) -> Option<String> {
+    let features = printable(&setup.unmeasured(layouts).join(", "));
+    (!features.is_empty())
+        .then(|| format!("Little or no measurement backs these estimates for: {features}."))
+}
+
+/// What a reader should know before acting on a plan, a sentence each.
+pub fn notes(plan: &PlanReport, best: &Estimate) -> Vec<String> {
+    let planner = &plan.setup.planner;
+    let thanks = thanks_to(planner, &best.layout, plan.space.headroom);
+    let usable = gib(best.usable_memory.gib());
+    let whole = planner.cluster().device().memory().gib();
+    let notes = [
+        thanks.map(|words| format!("The first layout fits {words}.")),
+        (best.layout.stage_layers).map(|sizes| format!("The first layout's chunks have {sizes} layers.")),
+        Some(format!("Headroom is what is left of the {usable} that tensors can use, of {whole:.0} GiB.")),
+        best.advised_headroom().map(Bytes::gib).map(|enough| {
+            format!(
+                "The first layout's headroom is within the estimate's error; \
+                 --headroom {enough}GiB keeps clear of it."
+            )
+        }),
+        cost_of_identical_bits(planner, best),
+        unmeasured(&plan.setup, &plan.found.layouts),
+        plan.found.backed.map(|Estimate { layout, time, .. }| {
+            format!(
+                "No published recipe is like the first layout. The fastest that they back is {layout} ({}); \
+                 --backed-only keeps to those.",
+                duration(time.total())
+            )
+        }),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+/// For each trainer that runs on the cluster's kind of device: a heading, and the lines for a shell.
+pub fn launches(plan: &PlanReport) -> impl Iterator<Item = (String, Vec<String>)> {
+    let is_ascend =
+        plan.setup.cluster.is_ascend() || plan.setup.planner.profile().framework().is_for_ascend();
+    let launches = plan.found.launches.iter();
+    launches
+        .filter(move |launch| launch.trainer.framework().is_for_ascend() == is_ascend)
+        .map(|launch| {
+            (
+                heading(launch),
+                [launch.shell_exports(), launch.shell_lines()].concat(),
+            )
+        })
+}
+
+fn heading(launch: &Launch) -> String {
+    let release = launch.trainer.release();
+    match (&launch.obstacle, &launch.estimate) {
+        (None, _) => format!("Flags for {release}:"),
+        (Some(obstacle), None) => {
+            format!("No flags for {release}: {obstacle}, and no other layout suits it.")
+        }
+        (Some(obstacle), Some(Estimate { layout, time, .. })) => {
+            let step = duration(time.total());
+            format!("Flags for {release}. As {obstacle},\nthese are for {layout} ({step}):")
+        }
+    }
 }

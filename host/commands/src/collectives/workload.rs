@@ -2,7 +2,7 @@
 
 use shardwright_det_runtime::{Communicator, Element, Error, Operation, Partition, Reduce, oracle};
 
-use super::args::Collective;
+use crate::Collective;
 
 /// The data repeats after this prime number of elements, which keeps the oracle quick.
 const PERIOD: usize = 65_521;

@@ -1,0 +1,35 @@
+#![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+
+#[macro_use]
+mod error;
+
+mod caller;
+mod collectives;
+mod groups;
+mod planning;
+mod report;
+mod request;
+
+pub use caller::{Caller, Collector, Remark, Severity};
+pub use collectives::bench::{BenchReport, BenchRequest, Buffers, Timing, bench};
+pub use collectives::group::{Group, GroupOptions};
+pub use collectives::launcher::{Launcher, RankOptions, Threads};
+pub use collectives::listing::{Listed, ScheduleReport, Steps};
+pub use collectives::options::{
+    Accumulate, Collective, ReduceOptions, ShapeOptions, describe_shape,
+};
+pub use collectives::schedule::{ScheduleRequest, Transport, schedule};
+pub use collectives::sum::{SumReport, SumRequest, sum};
+pub use collectives::trace::describe_action;
+pub use error::Error;
+pub use groups::{GroupsReport, GroupsRequest, groups};
+pub use planning::calibrate::{CalibrateReport, CalibrateRequest, calibrate};
+pub use planning::clusters::{ClustersReport, PresetFigure, PresetReport, clusters};
+pub use planning::estimate::{EstimateReport, EstimateRequest, estimate};
+pub use planning::figures::Figures;
+pub use planning::plan::{PlanReport, PlanRequest, plan};
+pub use planning::runs::RunReport;
+pub use planning::setup::{JobOptions, Leaves, ProfileOptions, Setup};
+pub use report::Streamed;
+pub use request::{Input, from_keywords, path_keyword};
