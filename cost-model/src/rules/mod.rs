@@ -2,10 +2,9 @@
 
 mod frameworks;
 mod mindspeed;
-pub(crate) mod rejection;
 
 use crate::estimate::split::Split;
-use crate::rules::rejection::divide;
+use crate::rejection::divide;
 use crate::{ContextExchange, Framework, Layout, Model, Rejection, Stages};
 
 fn whole_blocks(
@@ -99,13 +98,9 @@ impl Split<'_> {
     pub fn check_shapes(&self) -> Result<(), Rejection> {
         let (model, seq_len) = (self.model(), self.planner.job().seq_len);
         let Layout {
-            tp,
-            cp,
-            pp,
-            vpp,
-            etp,
-            ..
+            tp, cp, pp, vpp, ..
         } = self.layout;
+        let etp = self.layout.etp();
         if let Some(experts) = model.experts {
             divide(experts.width, "rows of an expert", "etp", &[etp])?;
             whole_blocks(self.planner.model(), "an expert", experts.width.into(), etp)?;

@@ -1,8 +1,8 @@
 #![doc = include_str!("../README.md")]
 
-mod choices;
 mod cluster;
 mod job;
+pub mod keys;
 mod links;
 pub mod output;
 mod profile;
@@ -11,7 +11,6 @@ mod runs;
 mod saved;
 mod table;
 
-pub use choices::{layout_keys, parse_module_layers, training_keys, with_stage_layers};
 pub use cluster::ClusterConfig;
 pub use links::{CrossedLink, Links};
 pub use profile::{format_profile, framework_named, parse_profile, read_profile, write_profile};
