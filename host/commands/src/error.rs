@@ -68,14 +68,30 @@ pub enum Error {
     #[error(transparent)]
     Config(#[from] ConfigError),
     /// A checkpoint or a file of tensors could not be.
-    #[error(transparent)]
-    Checkpoint(#[from] CheckpointError),
+    #[error("{0}{hint}", hint = flag_that_helps(.0))]
+    Checkpoint(CheckpointError),
     /// The collective has no schedule.
     #[error(transparent)]
     Schedule(#[from] shardwright_det_pipeline::Error),
     /// The collective failed as it ran.
     #[error(transparent)]
     Runtime(#[from] shardwright_det_runtime::Error),
+}
+
+impl From<CheckpointError> for Error {
+    fn from(error: CheckpointError) -> Self {
+        Self::Checkpoint(error)
+    }
+}
+
+/// The library knows no flags, so its messages name none.
+fn flag_that_helps(error: &CheckpointError) -> &'static str {
+    match error {
+        CheckpointError::Exists { .. } => "; choose another folder, or pass --force to replace it",
+        CheckpointError::NoConfig { .. } => " with --config",
+        CheckpointError::Optimizer(_) => "; `reshard --optimizer none` converts the weights alone",
+        _ => "",
+    }
 }
 
 impl Error {

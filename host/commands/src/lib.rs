@@ -5,6 +5,7 @@
 mod error;
 
 mod caller;
+mod checkpoints;
 mod collectives;
 mod groups;
 mod planning;
@@ -12,6 +13,12 @@ mod report;
 mod request;
 
 pub use caller::{Caller, Collector, Remark, Severity};
+pub use checkpoints::diff::{DiffReport, DiffRequest, diff};
+pub use checkpoints::inspect::{InspectReport, InspectRequest, Inspected, inspect};
+pub use checkpoints::layout::ShardOptions;
+pub use checkpoints::reshard::{CutKind, ReshardReport, ReshardRequest, reshard};
+pub use checkpoints::source::{SeenAs, SourceOptions};
+pub use checkpoints::target::{Float, Form, Optimizer, TargetOptions, TransformerImpl};
 pub use collectives::bench::{BenchReport, BenchRequest, Buffers, Timing, bench};
 pub use collectives::group::{Group, GroupOptions};
 pub use collectives::launcher::{Launcher, RankOptions, Threads};

@@ -57,6 +57,17 @@ pub fn path_keyword<'de, D: Deserializer<'de>, T: From<PathBuf>>(
     }))
 }
 
+/// Deserialises a list of paths.
+pub(crate) fn path_keywords<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<PathBuf>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(transparent)]
+    struct Item(#[serde(deserialize_with = "path_keyword")] PathBuf);
+    let items = Vec::<Item>::deserialize(deserializer)?;
+    Ok(items.into_iter().map(|item| item.0).collect())
+}
+
 /// A model's config or a saved layout: a file, or what the file would hold.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(untagged, expecting = "expected a path, or the text of a file")]
@@ -84,7 +95,11 @@ impl Input {
         }
     }
 
-    pub(crate) fn model(&self) -> Result<ModelConfig, Error> {
+    /// Reads it as a model's config.
+    ///
+    /// # Errors
+    /// As [`ModelConfig::read`].
+    pub fn model(&self) -> Result<ModelConfig, Error> {
         Ok(match self {
             Self::File(path) => ModelConfig::read(path),
             Self::Text { text } => ModelConfig::parse(text, "the model"),
@@ -100,7 +115,7 @@ impl Input {
 }
 
 /// An option's name in messages, and whether it was given.
-type Given = (&'static str, bool);
+pub(crate) type Given = (&'static str, bool);
 
 /// Refuses an option beside any of the `others`. Such rules stand here and not in clap's attributes, so
 /// that they hold for every caller.

@@ -4,13 +4,14 @@ use std::path::PathBuf;
 
 use pyo3::prelude::*;
 use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
-use shardwright_config_io::{ModelConfig, SavedLayout};
+use shardwright_commands::{Input, ShardOptions, SourceOptions};
+use shardwright_config_io::SavedLayout;
 use shardwright_reshard_io::math::{Layout, Mesh, Region, Shard, Split};
 use shardwright_reshard_io::{self as io, Dtype, ReshardOptions, TensorInfo};
 use shardwright_weight_sync::HeldBox;
 
 use crate::arguments::value_error;
-use crate::commands::{Options, call, exception};
+use crate::commands::{exception, request};
 
 /// A tensor's name, element type, shape and bytes.
 pub type Description = (String, &'static str, Vec<u64>, u64);
@@ -45,10 +46,10 @@ fn blocks(shard: &Shard<'_>) -> Blocks {
     (shard.shape().to_vec(), blocks.collect())
 }
 
-/// What these options of `reshard` would cut by.
-pub fn layout_of(options: Options) -> PyResult<ReshardOptions> {
-    let call = call("reshard", vec![".".into(), ".".into()], options)?;
-    call.reshard_options().map_err(exception)
+/// What these keywords of `reshard` would cut by.
+pub fn layout_of(keywords: &str) -> PyResult<ReshardOptions> {
+    let options = request::<ShardOptions>(keywords).and_then(|options| options.read());
+    options.map_err(exception)
 }
 
 #[pyclass(frozen)]
@@ -56,17 +57,15 @@ pub struct Placements(pub io::Placements);
 
 #[pymethods]
 impl Placements {
-    /// `options` are those of `reshard`.
+    /// `source` has the keyword `config`, if any, and `layout` those of `reshard` that cut.
     #[new]
-    fn new(
-        shapes: Vec<(String, Vec<u64>)>,
-        config: Option<PathBuf>,
-        options: Options,
-    ) -> PyResult<Self> {
-        let options = layout_of(options)?;
+    fn new(shapes: Vec<(String, Vec<u64>)>, source: &str, layout: &str) -> PyResult<Self> {
+        let options = layout_of(layout)?;
         let sharding = options.to_sharding().map_err(exception)?;
+        let config = request::<SourceOptions>(source).map_err(exception)?.config;
         let config = config
-            .map(ModelConfig::read)
+            .as_ref()
+            .map(Input::model)
             .transpose()
             .map_err(exception)?;
         // Boxes count elements, so any type of whole bytes gives the same ones.

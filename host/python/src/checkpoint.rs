@@ -1,14 +1,13 @@
 //! An open checkpoint.
 
-use std::ffi::OsString;
-
 use pyo3::prelude::*;
 use pyo3::types::PyByteArray;
+use shardwright_commands::{Collector, InspectRequest};
 use shardwright_reshard_io::{self as io, TensorInfo};
 
 use crate::arguments::value_error;
 use crate::boxes::{Description, Placements, PlainBox, describe, layout_of, region};
-use crate::commands::{Options, call, exception, interruptible};
+use crate::commands::{exception, interruptible, request};
 use crate::memory::Memory;
 
 #[pyclass(frozen)]
@@ -34,11 +33,11 @@ fn filled<'py>(
 
 #[pymethods]
 impl Checkpoint {
-    /// `options` are those of `inspect`.
+    /// `keywords` are those of `inspect`.
     #[new]
-    fn new(py: Python<'_>, path: OsString, options: Options) -> PyResult<Self> {
-        let call = call("inspect", vec![path], options)?;
-        interruptible(py, None, move || call.checkpoint()).map(Self)
+    fn new(py: Python<'_>, keywords: &str) -> PyResult<Self> {
+        let request: InspectRequest = request(keywords).map_err(exception)?;
+        interruptible(py, None, move || request.open(&Collector::default())).map(Self)
     }
 
     /// As the JSON of `inspect` spells it.
@@ -55,9 +54,8 @@ impl Checkpoint {
         self.0.tensors().map(describe).collect()
     }
 
-    /// `options` are those of `reshard`.
-    fn place(&self, py: Python<'_>, options: Options) -> PyResult<Placements> {
-        let options = layout_of(options)?;
+    fn place(&self, py: Python<'_>, keywords: &str) -> PyResult<Placements> {
+        let options = layout_of(keywords)?;
         let placed = py.detach(|| self.0.placements(&options));
         placed.map(Placements).map_err(exception)
     }

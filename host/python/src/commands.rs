@@ -8,14 +8,12 @@ use std::time::Duration;
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use shardwright::call::{Call, Value};
+use serde::de::DeserializeOwned;
 use shardwright::{PlanWithPage, printable};
 use shardwright_commands::{
-    self as commands, Caller, Collector, Error, EstimateReport, Setup, from_keywords,
+    self as commands, Caller, Collector, Error, EstimateReport, from_keywords,
 };
-use shardwright_config_io::Error as ConfigError;
 use shardwright_config_io::input::parse_json;
-use shardwright_reshard_io::Error as CheckpointError;
 
 use crate::arguments::value_error;
 use crate::waiting::runtime_error;
@@ -24,37 +22,18 @@ const SIGNAL_INTERVAL: Duration = Duration::from_millis(20);
 /// That of a main thread, on which the commands otherwise run.
 const STACK_BYTES: usize = 8 << 20;
 
-#[derive(FromPyObject)]
-pub enum OptionValue {
-    Switch(bool),
-    Words(Vec<OsString>),
-}
-
-pub type Options = Vec<(String, OptionValue)>;
-
-pub fn call(name: &str, operands: Vec<OsString>, options: Options) -> PyResult<Call> {
-    let options = options.into_iter().map(|(name, value)| match value {
-        OptionValue::Switch(is_on) => (name, Value::Switch(is_on)),
-        OptionValue::Words(words) => (name, Value::Words(words)),
-    });
-    Call::new(name, operands, options.collect()).map_err(exception)
+/// Fills a request from keywords, which are JSON.
+pub fn request<T: DeserializeOwned>(keywords: &str) -> Result<T, Error> {
+    from_keywords(&parse_json(keywords, "the keywords")?)
 }
 
 /// The usual Python exception for the kind of an error.
-pub fn exception(error: impl Into<anyhow::Error>) -> PyErr {
+pub fn exception(error: impl Into<Error>) -> PyErr {
     let error = error.into();
-    let message = format!("{error:#}");
-    let typed = (error.downcast::<Error>())
-        .or_else(|other| other.downcast::<ConfigError>().map(Error::from))
-        .or_else(|other| other.downcast::<CheckpointError>().map(Error::from));
-    let kind = match typed {
-        Ok(Error::UnknownOption { .. }) => return PyTypeError::new_err(message),
-        Ok(error) => error.io_kind(),
-        Err(other) => other.downcast_ref().map(std::io::Error::kind),
-    };
-    match kind {
-        Some(kind) => std::io::Error::new(kind, message).into(),
-        None => value_error(message),
+    match (&error, error.io_kind()) {
+        (Error::UnknownOption { .. }, _) => PyTypeError::new_err(error.to_string()),
+        (_, Some(kind)) => std::io::Error::new(kind, error.to_string()).into(),
+        (_, None) => value_error(error),
     }
 }
 
@@ -63,7 +42,7 @@ pub fn exception(error: impl Into<anyhow::Error>) -> PyErr {
 pub fn interruptible<T: Send + 'static>(
     py: Python<'_>,
     stop: Option<Arc<AtomicBool>>,
-    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    work: impl FnOnce() -> Result<T, Error> + Send + 'static,
 ) -> PyResult<T> {
     let (sender, receiver) = mpsc::channel();
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES);
@@ -96,34 +75,31 @@ pub fn interruptible<T: Send + 'static>(
 /// A report as JSON, and the layout that it stands for, if any, as the text of its file.
 type Answer = (Vec<u8>, Option<String>);
 
-fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> anyhow::Result<Answer> {
-    let keywords = parse_json(keywords, "the keywords")?;
-    let saved = |setup: &Setup, layout| setup.saved(layout).map(|saved| saved.to_json());
-    Ok(match name {
+fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Error> {
+    let mut saved = None;
+    let report = match name {
         "plan" => {
-            let report = from_keywords::<PlanWithPage>(&keywords)?.run(caller)?;
-            let best = report
-                .found
-                .layouts
-                .first()
-                .map(|best| saved(&report.setup, &best.layout));
-            (serde_json::to_vec(&report)?, best.transpose()?)
+            let report = request::<PlanWithPage>(keywords)?.run(caller)?;
+            if let Some(best) = report.found.layouts.first() {
+                saved = Some(report.setup.saved(&best.layout)?);
+            }
+            serde_json::to_vec(&report)
         }
         "estimate" => {
-            let report = commands::estimate(&from_keywords(&keywords)?, caller)?;
+            let report = commands::estimate(&request(keywords)?, caller)?;
             report.check()?;
-            let layout = match &report {
-                EstimateReport::Layout(setup, estimate) => Some(saved(setup, &estimate.layout)?),
-                EstimateReport::Runs(_) => None,
-            };
-            (serde_json::to_vec(&report)?, layout)
+            if let EstimateReport::Layout(setup, estimate) = &report {
+                saved = Some(setup.saved(&estimate.layout)?);
+            }
+            serde_json::to_vec(&report)
         }
-        "groups" => (
-            serde_json::to_vec(&commands::groups(&from_keywords(&keywords)?, caller)?)?,
-            None,
-        ),
-        _ => anyhow::bail!("there is no command {name:?}"),
-    })
+        "groups" => serde_json::to_vec(&commands::groups(&request(keywords)?, caller)?),
+        "reshard" => serde_json::to_vec(&commands::reshard(&request(keywords)?, caller)?),
+        "diff" => serde_json::to_vec(&commands::diff(&request(keywords)?, caller)?),
+        _ => return Err(Error::Invalid(format!("there is no command {name:?}"))),
+    };
+    let report = report.map_err(|error| Error::Invalid(error.to_string()))?;
+    Ok((report, saved.map(|saved| saved.to_json())))
 }
 
 /// Runs a command on its keywords, which are JSON. Returns its answer and its remarks.
@@ -135,7 +111,9 @@ pub fn run_request(
 ) -> PyResult<(Answer, Vec<String>)> {
     let caller = Collector::default();
     let stop = caller.stop_flag();
-    let result = interruptible(py, None, move || {
+    // These two heed the flag at once, and `reshard` must be given the time to clear up.
+    let awaited = stop.clone().filter(|_| name == "reshard" || name == "diff");
+    let result = interruptible(py, awaited, move || {
         let answer = answer(&name, &keywords, &caller)?;
         let remarks = caller.into_remarks().into_iter();
         Ok((
@@ -146,19 +124,6 @@ pub fn run_request(
     // A search that Ctrl-C left running must not write its files later.
     stop.inspect(|stop| stop.store(true, Ordering::Relaxed));
     result
-}
-
-/// Returns a checkpoint command's JSON and its remarks.
-#[pyfunction]
-pub fn run_command(
-    py: Python<'_>,
-    name: &str,
-    operands: Vec<OsString>,
-    options: Options,
-) -> PyResult<(Vec<u8>, Vec<String>)> {
-    let call = call(name, operands, options)?;
-    let stop = Arc::new(AtomicBool::new(false));
-    interruptible(py, Some(stop.clone()), move || call.run(stop))
 }
 
 /// The whole command line. `again` is the command that starts this program once more.

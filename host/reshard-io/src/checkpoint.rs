@@ -22,7 +22,7 @@ pub struct Checkpoint {
     /// The folder of its tokenizer and the like.
     pub(crate) home: PathBuf,
     pub(crate) config: Option<PathBuf>,
-    /// A config that a conversion made or changed, which stands in for the file's.
+    /// A config that was given as text, or that a conversion made or changed, which stands in for the file's.
     pub(crate) config_text: Option<String>,
     /// Whether its names are those of another convention than its files'.
     pub(crate) is_converted: bool,
@@ -66,10 +66,14 @@ impl Checkpoint {
 
     /// Takes `other`'s config, if it has none of its own.
     pub fn share_config(&mut self, other: &Self) {
-        if self.config.is_none() && self.config_text.is_none() {
+        if !self.has_config() {
             self.config.clone_from(&other.config);
             self.config_text.clone_from(&other.config_text);
         }
+    }
+
+    pub(crate) fn has_config(&self) -> bool {
+        self.config.is_some() || self.config_text.is_some()
     }
 
     pub(crate) fn config(&self) -> Option<&Path> {

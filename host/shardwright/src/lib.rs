@@ -5,9 +5,6 @@
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-#[doc(hidden)]
-pub mod call;
-mod caller;
 mod checkpoints;
 mod collectives;
 mod groups;
@@ -23,7 +20,8 @@ use std::sync::OnceLock;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use shardwright_commands::{
-    self as commands, CalibrateRequest, EstimateRequest, GroupsRequest, ScheduleRequest,
+    self as commands, CalibrateRequest, DiffRequest, EstimateRequest, GroupsRequest,
+    InspectRequest, ReshardRequest, ScheduleRequest,
 };
 
 use output::{Answer, Output};
@@ -60,8 +58,12 @@ enum Command {
     Sum(collectives::SumArgs),
     /// Time a collective, and check every bit of it
     Bench(collectives::BenchArgs),
-    #[command(flatten)]
-    Checkpoints(checkpoints::Command),
+    /// Write a checkpoint again in another parallel layout, whole, or for a trainer
+    Reshard(ReshardRequest),
+    /// List a checkpoint's tensors, whatever its sharding
+    Inspect(InspectRequest),
+    /// Compare two checkpoints bit for bit or within a tolerance, whatever their sharding
+    Diff(DiffRequest),
     /// Print a completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -85,7 +87,15 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Answer> {
         }
         Command::Sum(args) => args.run(out)?,
         Command::Bench(args) => args.run(out)?,
-        Command::Checkpoints(command) => command.run(out)?,
+        Command::Reshard(request) => {
+            checkpoints::reshard::show(&request, &commands::reshard(&request, &Terminal)?, out)?
+        }
+        Command::Inspect(request) => {
+            checkpoints::inspect::show(&request, &commands::inspect(&request, &Terminal)?, out)?
+        }
+        Command::Diff(request) => {
+            checkpoints::diff::show(&commands::diff(&request, &Terminal)?, out)?
+        }
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "shardwright", &mut script);

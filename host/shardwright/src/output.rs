@@ -4,7 +4,6 @@ use std::borrow::Borrow;
 use std::io::{self, BufWriter, ErrorKind, Stdout, Write};
 
 use serde::Serialize;
-pub use shardwright_commands::Streamed;
 use unicode_width::UnicodeWidthStr;
 
 /// The rows that settle the widths of a table's columns. Later ones can only widen them.
@@ -25,54 +24,13 @@ impl From<bool> for Answer {
 /// Buffered standard output, on which a closed pipe is no error.
 pub struct Output {
     wants_json: bool,
-    stdout: BufWriter<Sink>,
-}
-
-enum Sink {
-    Standard(Stdout),
-    Memory(Vec<u8>),
-}
-
-impl Write for Sink {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match self {
-            Self::Standard(stdout) => stdout.write(bytes),
-            Self::Memory(memory) => memory.write(bytes),
-        }
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        match self {
-            Self::Standard(stdout) => stdout.flush(),
-            Self::Memory(_) => Ok(()),
-        }
-    }
+    stdout: BufWriter<Stdout>,
 }
 
 impl Output {
     pub fn new(wants_json: bool) -> Self {
-        let stdout = BufWriter::new(Sink::Standard(io::stdout()));
+        let stdout = BufWriter::new(io::stdout());
         Self { wants_json, stdout }
-    }
-
-    /// Keeps the JSON for [`into_bytes`](Self::into_bytes).
-    pub fn in_memory() -> Self {
-        Self {
-            wants_json: true,
-            stdout: BufWriter::new(Sink::Memory(Vec::new())),
-        }
-    }
-
-    /// Whether other processes of a job may be printing to the same place.
-    pub fn is_standard(&self) -> bool {
-        matches!(self.stdout.get_ref(), Sink::Standard(_))
-    }
-
-    pub fn into_bytes(self) -> Vec<u8> {
-        match self.stdout.into_inner() {
-            Ok(Sink::Memory(bytes)) => bytes,
-            _ => Vec::new(),
-        }
     }
 
     pub fn wants_json(&self) -> bool {

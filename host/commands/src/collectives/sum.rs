@@ -245,9 +245,5 @@ fn sha256(path: &Path) -> std::io::Result<String> {
     while let read @ 1.. = file.read(&mut block)? {
         hash.update(&block[..read]);
     }
-    Ok(hash
-        .finalize()
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect())
+    Ok(crate::report::hexadecimal(&hash.finalize()))
 }

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 from shardwright import _native
-from shardwright._commands import Arguments, ShardwrightWarning, StrPath
+from shardwright._commands import ShardwrightWarning, StrPath, keywords
 from shardwright._results import Shown, Table, size
 
 # From the names of safetensors to PyTorch's. NumPy has the same names, for the types that it has.
@@ -74,10 +74,8 @@ class Checkpoint(Shown):
 
     def __init__(self, path: StrPath, **flags: Any) -> None:
         self.path = os.fspath(path)
-        # A config that was given as an object is a file for as long as the checkpoint is open.
-        self._arguments = Arguments()
-        self._opened: _native.Checkpoint | None = _native.Checkpoint(self.path, self._arguments.options(flags))
-        self._last_layout: tuple[object, _native.Placements, dict[int, dict[str, tuple[int, ...]]]] | None = None
+        self._opened: _native.Checkpoint | None = _native.Checkpoint(keywords({"checkpoint": self.path, **flags}))
+        self._last_layout: tuple[str, _native.Placements, dict[int, dict[str, tuple[int, ...]]]] | None = None
         self.format: str = self._reader.format()
         self.notes: list[str] = self._reader.notes()
         """What was inferred, and what was passed over."""
@@ -117,10 +115,9 @@ class Checkpoint(Shown):
         """Placing looks at every tensor, so the last layout is kept for the next read."""
         if rank < 0:
             raise ValueError(f"there is no rank {rank}")
-        last, key = self._last_layout, {name: getattr(value, "_saved", repr(value)) for name, value in layout.items()}
+        last, key = self._last_layout, keywords(layout)
         if last is None or last[0] != key:
-            with Arguments() as arguments:
-                last = self._last_layout = (key, self._reader.place(arguments.options(layout)), {})
+            last = self._last_layout = (key, self._reader.place(key), {})
         _, placements, shapes = last
         if rank not in shapes:
             shapes[rank] = {name: tuple(shape) for name, (shape, _) in placements.held_by(rank)}
@@ -138,7 +135,6 @@ class Checkpoint(Shown):
     def close(self) -> None:
         """Closes its files, which also happens when it is dropped."""
         self._opened = None
-        self._arguments.__exit__()
 
     def __enter__(self) -> "Checkpoint":
         return self

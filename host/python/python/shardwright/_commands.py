@@ -6,10 +6,8 @@ Keyword arguments are the command's flags, with `_` for `-`: `--stage-layers 3,4
 
 import json
 import os
-import tempfile
 import warnings
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 from shardwright import _native
@@ -58,7 +56,7 @@ def _json_value(value: Any) -> Any:
     return text if is_unicode else {"Unix": list(os.fsencode(text))}
 
 
-def _keywords(flags: Mapping[str, Any]) -> str:
+def keywords(flags: Mapping[str, Any]) -> str:
     """The JSON of a request. `no_x=True` is `x=False`."""
     keys = {}
     for name, value in flags.items():
@@ -76,7 +74,7 @@ def _keywords(flags: Mapping[str, Any]) -> str:
 
 
 def _run(kind: type[_Result], command: str, flags: Mapping[str, Any]) -> _Result:
-    (report, saved), remarks = _native.run_request(command, _keywords(flags))
+    (report, saved), remarks = _native.run_request(command, keywords(flags))
     for remark in remarks:
         warnings.warn(remark, ShardwrightWarning, stacklevel=3)
     values = json.loads(report)
@@ -84,54 +82,6 @@ def _run(kind: type[_Result], command: str, flags: Mapping[str, Any]) -> _Result
     if isinstance(result, Savable):
         result._saved = saved
     return result
-
-
-class Arguments:
-    """Spells values as a checkpoint command takes them. Those that must be files are written for the `with` block."""
-
-    def __init__(self) -> None:
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
-        self.remarks: list[str] = []
-
-    def __enter__(self) -> "Arguments":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._folder is not None:
-            self._folder.cleanup()
-        for remark in self.remarks:
-            warnings.warn(remark, ShardwrightWarning, stacklevel=3)
-
-    def file(self, name: str) -> Path:
-        self._folder = self._folder or tempfile.TemporaryDirectory(prefix="shardwright-", ignore_cleanup_errors=True)
-        return Path(self._folder.name, name)
-
-    def model(self, model: Model) -> str:
-        if isinstance(model, str | os.PathLike):
-            return os.fspath(model)
-        path = self.file("model.json")
-        path.write_text(_config_text(model), "utf-8")
-        return str(path)
-
-    def options(self, flags: Mapping[str, Any]) -> list[tuple[str, bool | list[str]]]:
-        return [(name, self._value(name, value)) for name, value in flags.items() if value is not None]
-
-    def _value(self, name: str, value: Any) -> bool | list[str]:
-        if isinstance(value, bool):
-            return value
-        if name == "config":
-            return [self.model(value)]
-        if isinstance(value, Savable):
-            value.save(self.file("layout.json"))
-            return [str(self.file("layout.json"))]
-        is_list = isinstance(value, Iterable) and not isinstance(value, str | bytes)
-        words = value if is_list else [value]
-        return [os.fsdecode(word) if isinstance(word, os.PathLike | bytes) else str(word) for word in words]
-
-    def run(self, command: str, operands: Iterable[StrPath], flags: Mapping[str, Any]) -> Any:
-        """Returns the JSON. The command's remarks become warnings when the `with` block ends."""
-        text, self.remarks = _native.run_command(command, [os.fspath(one) for one in operands], self.options(flags))
-        return json.loads(text)
 
 
 def plan(model: Model, cluster: StrPath | None = None, devices: int | None = None, **flags: Any) -> Plan:
@@ -169,11 +119,9 @@ def reshard(src: StrPath, dst: StrPath, **flags: Any) -> Resharded:
     Raises:
         FileExistsError: `dst` is taken, and `force` was not given.
     """
-    with Arguments() as arguments:
-        return Resharded(arguments.run("reshard", [src, dst], flags))
+    return _run(Resharded, "reshard", {"src": os.fspath(src), "dst": os.fspath(dst), **flags})
 
 
 def diff(a: StrPath, b: StrPath, **flags: Any) -> Diff:
     """Compares two checkpoints bit for bit, or within `atol` and `rtol`, as `shardwright diff` does."""
-    with Arguments() as arguments:
-        return Diff(arguments.run("diff", [a, b], flags))
+    return _run(Diff, "diff", {"first": os.fspath(a), "second": os.fspath(b), **flags})

@@ -103,19 +103,33 @@ impl Checkpoint {
     /// # Errors
     /// As [`Checkpoint::as_hf`] and [`Checkpoint::selected`].
     pub fn as_hf_with(&self, selection: &Selection) -> Result<Self> {
+        self.as_transformers(selection, false)
+    }
+
+    /// The model alone, as a live model of transformers 5 names and stacks its tensors. A tied head is
+    /// under the embedding's name only.
+    ///
+    /// # Errors
+    /// As [`Checkpoint::as_hf`], and if the family is not known and a live model may rename it.
+    pub fn as_live(&self) -> Result<Self> {
+        self.as_transformers(&Selection::default(), true)
+    }
+
+    fn as_transformers(&self, selection: &Selection, is_live: bool) -> Result<Self> {
         let filter = Filter::new(selection)?;
         let mut training = Training::of(self, &filter, false)?;
         training.convert_to_hf()?;
         let config = training.config.as_ref().expect("checked just now");
-        let mut saved = std::mem::take(&mut training.weights);
-        if config
-            .known
-            .as_ref()
-            .is_some_and(ModelConfig::saves_live_names)
+        let mut weights = std::mem::take(&mut training.weights);
+        if is_live
+            || config
+                .known
+                .as_ref()
+                .is_some_and(ModelConfig::saves_live_names)
         {
-            saved = hugging_face::live(self, saved, config)?;
+            weights = hugging_face::live(self, weights, config)?;
         }
-        filter.apply(self, Some(config), &mut saved, &mut training.notes)?;
-        training.checkpoint(saved)
+        filter.apply(self, Some(config), &mut weights, &mut training.notes)?;
+        training.checkpoint(weights)
     }
 }

@@ -146,7 +146,7 @@ impl Checkpoint {
         let is_saved_model = matches!(
             self.format(),
             Format::Safetensors | Format::RankFiles | Format::TorchSave
-        ) && self.config().is_some()
+        ) && self.has_config()
             && models
                 .iter()
                 .all(|model| *model == (String::new(), Names::HuggingFace))

@@ -25,6 +25,8 @@ pub(crate) use trainer_folder::is_trainer_file;
 pub struct OpenOptions {
     /// The model's `config.json`, if it is not the one in the checkpoint's folder.
     pub config: Option<PathBuf>,
+    /// What that file would hold, in place of any file.
+    pub config_text: Option<String>,
     /// How many ranks saved it. PyTorch's safetensors shards do not record that, so without it
     /// the loss of the last files can pass for smaller tensors.
     pub ranks: Option<u32>,
@@ -48,6 +50,7 @@ impl Checkpoint {
     pub fn open_with(path: impl AsRef<Path>, options: &OpenOptions) -> Result<Self> {
         let mut checkpoint = open(path.as_ref(), options.ranks)?;
         checkpoint.config = config::find(&checkpoint.home, options.config.as_deref())?;
+        checkpoint.config_text.clone_from(&options.config_text);
         if checkpoint.format() == Format::TorchSafetensors {
             checkpoint.check_inferred_shapes()?;
             if options.ranks.is_none() {

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwright import _native
-from shardwright._commands import Arguments, Model
+from shardwright._commands import Model, keywords
 from shardwright.torch._pieces import SplitBlock, _modules, _split_whole
 
 Shape: TypeAlias = tuple[int, ...]
@@ -63,13 +63,11 @@ class RankShards:
 
     def _blocks(self, shapes: Mapping[str, Shape], checkpoint: _native.Checkpoint | None = None) -> dict[str, Blocks]:
         """This rank's shards of these whole tensors, or of all those of a checkpoint."""
-        with Arguments() as arguments:
-            options = arguments.options(self._layout)
-            if checkpoint is not None and self._config is None:
-                placements = checkpoint.place(options)
-            else:
-                config = None if self._config is None else arguments.model(self._config)
-                placements = _native.Placements(list(shapes.items()), config, options)
+        layout = keywords(self._layout)
+        if checkpoint is not None and self._config is None:
+            placements = checkpoint.place(layout)
+        else:
+            placements = _native.Placements(list(shapes.items()), keywords({"config": self._config}), layout)
         return dict(placements.held_by(self._rank))
 
 

@@ -46,7 +46,7 @@ def load_checkpoint(weights: Weights, checkpoint: StrPath | Checkpoint, *, stric
     Args:
         weights: A module or a state dict, which may be nested, of plain tensors or DTensors; or `RankShards`.
         checkpoint: A path, or what `shardwright.open` returned. If a path lacks some of the model's names, it is
-            also tried under Hugging Face's, as with `as_="hf"`.
+            also tried as with `as_="hf"` and `as_="live"`.
         strict: Refuses a checkpoint that lacks one of the tensors, before any is changed.
         flags: Those of `shardwright.open`.
     """
@@ -62,7 +62,7 @@ def load_checkpoint(weights: Weights, checkpoint: StrPath | Checkpoint, *, stric
 
 
 class _Names:
-    """Finds the stored name of a live tensor. transformers saves some families under other wrappers than it runs."""
+    """Finds the stored name of a live tensor, where no family's record gives it, by leaving out the wrappers."""
 
     def __init__(self, checkpoint: Checkpoint, tensors: list[Held]) -> None:
         self._stored = checkpoint.tensors
@@ -83,23 +83,26 @@ def _core(name: str) -> str:
 
 
 def _open_for(tensors: list[Held], path: StrPath, flags: dict[str, Any]) -> Checkpoint:
-    """As it is stored, or under Hugging Face's names if more of the tensors are found that way."""
+    """As it is stored, or under transformers' saved or live names if more of the tensors are found that way."""
 
     def found(checkpoint: Checkpoint) -> int:
         names = _Names(checkpoint, tensors)
         return sum(names.find(*tensor.names) is not None for tensor in tensors)
 
-    plain = Checkpoint(path, **flags)
-    if "as_" in flags or (count := found(plain)) == len(tensors):
-        return plain
-    try:
-        converted = Checkpoint(path, as_="hf", **flags)
-    except ValueError as error:
-        if count > 0:
-            return plain
-        example = f"it has {next(iter(plain), None)!r} where the model has {tensors[0].names[0]!r}"
-        raise ValueError(f"{plain.path} has none of the model's names ({example}), and {error}") from None
-    return converted if found(converted) > count else plain
+    best = Checkpoint(path, **flags)
+    for seen_as in () if "as_" in flags else ("hf", "live"):
+        if (count := found(best)) == len(tensors):
+            break
+        try:
+            converted = Checkpoint(path, as_=seen_as, **flags)
+        except ValueError as error:
+            if count > 0:
+                break
+            example = f"it has {next(iter(best), None)!r} where the model has {tensors[0].names[0]!r}"
+            raise ValueError(f"{best.path} has none of the model's names ({example}), and {error}") from None
+        if found(converted) > count:
+            best = converted
+    return best
 
 
 def _load(weights: Weights, tensors: list[Held], checkpoint: Checkpoint, strict: bool) -> Loaded:

@@ -1,0 +1,192 @@
+//! The options of `reshard` that choose a trainer's form.
+
+use serde::Deserialize;
+#[cfg(feature = "clap")]
+use shardwright_config_io::input::parse_count;
+use shardwright_config_io::options;
+use shardwright_reshard_io::{Dtype, ExportOptions, OptimizerForm, Selection, Trainer};
+
+use crate::Error;
+use crate::request::needs;
+
+/// What a converted checkpoint is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub enum Form {
+    /// A folder that transformers loads: the model alone, checked against its config
+    Hf,
+    /// Megatron's torch_dist
+    Megatron,
+    /// Megatron's --ckpt-format torch
+    MegatronLegacy,
+    /// MindSpeed-LLM's rank files
+    #[serde(rename = "mindspeed")]
+    #[cfg_attr(feature = "clap", value(name = "mindspeed"))]
+    MindSpeed,
+    /// A PyTorch distributed checkpoint, for FSDP2
+    Dcp,
+}
+
+/// A type that weights can be rounded to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+#[allow(missing_docs, reason = "each is the type of its name")]
+pub enum Float {
+    #[serde(alias = "fp32", alias = "float32")]
+    #[cfg_attr(feature = "clap", value(alias = "fp32", alias = "float32"))]
+    F32,
+    #[serde(alias = "bfloat16")]
+    #[cfg_attr(feature = "clap", value(alias = "bfloat16"))]
+    Bf16,
+    #[serde(alias = "fp16", alias = "float16")]
+    #[cfg_attr(feature = "clap", value(alias = "fp16", alias = "float16"))]
+    F16,
+}
+
+/// A value of Megatron's `--transformer-impl`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(
+    feature = "clap",
+    derive(clap::ValueEnum),
+    value(rename_all = "snake_case")
+)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs, reason = "each is Megatron's value of its name")]
+pub enum TransformerImpl {
+    Local,
+    #[cfg_attr(feature = "clap", value(alias = "transformer-engine"))]
+    TransformerEngine,
+}
+
+/// What becomes of an optimizer's state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
+#[serde(rename_all = "kebab-case")]
+pub enum Optimizer {
+    /// For a Megatron job with --use-distributed-optimizer
+    Distributed,
+    /// For one without
+    Plain,
+    /// Leave it out
+    None,
+}
+
+options! {
+    /// Which tensors `reshard` writes, and for whom.
+    #[heading = "Conversion"]
+    pub struct TargetOptions {
+        /// Write what this trainer or library loads [default: safetensors, under the source's names]
+        #[arg(long, value_name = "FORM")]
+        pub to: Option<Form>,
+        /// Round floating-point weights once, to this type
+        #[arg(long, value_name = "TYPE", ignore_case = true)]
+        pub dtype: Option<Float>,
+        /// Take only the tensors that match; * stands for any text; may be repeated
+        #[arg(long, value_name = "GLOB")]
+        pub only: Vec<String>,
+        /// Leave out the tensors that match; may be repeated
+        #[arg(long, value_name = "GLOB")]
+        pub skip: Vec<String>,
+        /// What becomes of the optimizer's state [default: kept, for the kind that saved it]
+        #[arg(long, value_name = "KIND")]
+        pub optimizer: Option<Optimizer>,
+        /// Whose names the norms get [default: the source job's, or else transformer_engine; local for MindSpeed]
+        #[arg(long, value_name = "LAYERS")]
+        pub transformer_impl: Option<TransformerImpl>,
+        /// Store a rank's experts for one grouped product [default: the source job's, or else true
+        /// where the layers can]
+        #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        pub moe_grouped_gemm: Option<bool>,
+        /// With --to megatron: number the layers, as a job does whose --moe-layer-freq is a list
+        #[arg(long)]
+        pub numbered_layers: bool,
+        /// With --to mindspeed: the empty slots among the layers
+        #[arg(long, value_name = "A,B,...", value_delimiter = ',', value_parser = parse_count)]
+        pub noop_layers: Vec<u32>,
+        /// With --to dcp: put the model under this dotted key, such as app.model
+        #[arg(long, value_name = "KEY")]
+        pub model_key: Option<String>,
+        /// With --to dcp: the key for an optimizer that has none yet [default: optimizer]
+        #[arg(long, value_name = "KEY")]
+        pub optimizer_key: Option<String>,
+    }
+}
+
+impl TargetOptions {
+    pub(super) fn selects(&self) -> bool {
+        self.dtype.is_some() || !self.only.is_empty() || !self.skip.is_empty()
+    }
+
+    pub(super) fn selection(&self) -> Selection {
+        let mut selection = Selection::default();
+        selection.only.clone_from(&self.only);
+        selection.skip.clone_from(&self.skip);
+        selection.dtype = self.dtype.map(|dtype| match dtype {
+            Float::F32 => Dtype::F32,
+            Float::Bf16 => Dtype::Bf16,
+            Float::F16 => Dtype::F16,
+        });
+        selection
+    }
+
+    /// Refuses an option that means nothing to the form.
+    fn check(&self) -> Result<(), Error> {
+        use Form::{Dcp, Megatron, MegatronLegacy, MindSpeed};
+        let is_megatrons = matches!(self.to, Some(Megatron | MegatronLegacy | MindSpeed));
+        let megatrons = ("--to megatron, megatron-legacy or mindspeed", is_megatrons);
+        let megatron = ("--to megatron", self.to == Some(Megatron));
+        let mindspeed = ("--to mindspeed", self.to == Some(MindSpeed));
+        let dcp = ("--to dcp", self.to == Some(Dcp));
+        let optimizer = match self.optimizer {
+            Some(Optimizer::None) => ("--to", self.to.is_some()),
+            _ => megatrons,
+        };
+        needs(("--optimizer", self.optimizer.is_some()), optimizer)?;
+        needs(
+            ("--transformer-impl", self.transformer_impl.is_some()),
+            megatrons,
+        )?;
+        needs(
+            ("--moe-grouped-gemm", self.moe_grouped_gemm.is_some()),
+            megatrons,
+        )?;
+        needs(("--numbered-layers", self.numbered_layers), megatron)?;
+        needs(("--noop-layers", !self.noop_layers.is_empty()), mindspeed)?;
+        needs(("--model-key", self.model_key.is_some()), dcp)?;
+        needs(("--optimizer-key", self.optimizer_key.is_some()), dcp)
+    }
+
+    /// `None` if the output is safetensors.
+    pub(super) fn export(
+        &self,
+        vocab_multiple: Option<u64>,
+    ) -> Result<Option<ExportOptions>, Error> {
+        self.check()?;
+        let mut options = ExportOptions::new(match self.to {
+            None | Some(Form::Hf) => return Ok(None),
+            Some(Form::Megatron) => Trainer::Megatron,
+            Some(Form::MegatronLegacy) => Trainer::MegatronLegacy,
+            Some(Form::MindSpeed) => Trainer::MindSpeed,
+            Some(Form::Dcp) => Trainer::Dcp,
+        });
+        options.selection = self.selection();
+        options.optimizer = match self.optimizer {
+            None => OptimizerForm::Same,
+            Some(Optimizer::Distributed) => OptimizerForm::Distributed,
+            Some(Optimizer::Plain) => OptimizerForm::Plain,
+            Some(Optimizer::None) => OptimizerForm::None,
+        };
+        options.transformer_engine = self
+            .transformer_impl
+            .map(|layers| layers == TransformerImpl::TransformerEngine);
+        options.grouped_gemm = self.moe_grouped_gemm;
+        options.vocab_multiple = vocab_multiple;
+        options.numbered_layers = self.numbered_layers;
+        options.noop_layers.clone_from(&self.noop_layers);
+        options.model_key.clone_from(&self.model_key);
+        options.optimizer_key.clone_from(&self.optimizer_key);
+        Ok(Some(options))
+    }
+}
