@@ -52,7 +52,8 @@ pub struct Communicators<'a, B> {
 }
 
 impl<'a> Plan<'a> {
-    /// Checks that all ranks have this plan, then creates its communicators from that of the whole job. All ranks call this.
+    /// Checks that all ranks have this plan, then creates its communicators from that of the whole job. All
+    /// ranks call this.
     ///
     /// # Errors
     /// If ranks have different plans, the plan is for another number of ranks, or the back end fails. Every
@@ -61,16 +62,15 @@ impl<'a> Plan<'a> {
         &self,
         mut world: B,
     ) -> Result<Communicators<'a, B>, RealizeError<B::Error>> {
-        let ((rank, running), ours) = (world.place(), self.fingerprint());
+        let (rank, running) = world.place();
+        let ours = self.fingerprint();
         // First, so that no rank leaves while the others wait for it.
         if let Some((rank, theirs)) = world.compare(ours).map_err(RealizeError::Backend)? {
             return Err(RealizeError::PlansDiffer { rank, theirs, ours });
         }
-        if running != self.world() {
-            return Err(RealizeError::WorldMismatch {
-                planned: self.world(),
-                running,
-            });
+        let planned = self.world();
+        if running != planned {
+            return Err(RealizeError::WorldMismatch { planned, running });
         }
         let mut all = Communicators {
             plan: self.clone(),
@@ -79,19 +79,13 @@ impl<'a> Plan<'a> {
         };
         all.keep(Some(CommunicatorId::WORLD.family), Some(world));
         for creation in self.creations() {
-            let created = all
-                .world()
-                .create(&creation)
-                .map_err(RealizeError::Backend)?;
-            all.keep(
-                Some(creation.id.family),
-                created.filter(|_| creation.members.position(rank).is_some()),
-            );
+            let created = all.world().create(&creation);
+            let created = created.map_err(RealizeError::Backend)?;
+            let is_member = creation.members.position(rank).is_some();
+            all.keep(Some(creation.id.family), created.filter(|_| is_member));
         }
-        if self
-            .memberships(rank)
-            .any(|place| place.communicator.is_none())
-        {
+        let mut places = self.memberships(rank);
+        if places.any(|place| place.communicator.is_none()) {
             let alone = all.world().alone().map_err(RealizeError::Backend)?;
             all.keep(None, alone);
         }
@@ -153,12 +147,8 @@ impl<'a, B: Backend> Communicators<'a, B> {
     fn slot(&self, name: &str) -> Result<Option<(usize, Membership<'_>)>, PlanError> {
         Ok(self.membership(name)?.and_then(|place| {
             let creator = place.communicator.map(|id| id.family);
-            Some((
-                self.live
-                    .iter()
-                    .position(|&(family, _)| family == creator)?,
-                place,
-            ))
+            let slot = self.live.iter().position(|&(family, _)| family == creator);
+            Some((slot?, place))
         }))
     }
 }

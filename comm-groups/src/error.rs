@@ -88,7 +88,8 @@ error_enum! {
         #[non_exhaustive]
         ShardGroup { shards: u32, replicas: u32 }
             => "the shard group is {shards}, which does not divide the {replicas} replicas";
-        /// In this order, another axis lies between `cp` and `dp`, and a shard group would end inside a `run` of the faster.
+        /// In this order, another axis lies between `cp` and `dp`, and a shard group would end inside a
+        /// `run` of the faster.
         #[non_exhaustive]
         ShardGroupAcrossAxes { shards: u32, run: u32 }
             => "this axis order puts replicas in runs of {run}, and a shard group of {shards} neither divides \
@@ -101,8 +102,8 @@ error_enum! {
     #[derive(Eq)]
     #[allow(clippy::large_enum_variant, reason = "there is no heap to put the names on")]
     pub enum PlanError {
-        /// The name stands for other groups. The first `group` that differs holds `held` at `position`, where the request
-        /// has `requested`; `None` is past the end.
+        /// The name stands for other groups. The first `group` that differs holds `held` at `position`,
+        /// where the request has `requested`; `None` is past the end.
         #[non_exhaustive]
         NameTaken { name: Text<48>, group: u32, position: u32, held: Option<Rank>, requested: Option<Rank> }
             => "{name:?} names other groups already: its group {group} has {} at position {position}, \

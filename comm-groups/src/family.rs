@@ -25,22 +25,20 @@ pub struct Family<'a> {
 
 #[derive(Clone, Copy, Debug)]
 enum Form<'a> {
-    Along {
-        mesh: Mesh,
-        axes: &'static [&'static str],
-    },
+    /// Along one axis of a mesh, or along none.
+    Along(Mesh, &'static [&'static str]),
     /// Evenly spaced groups that tile the ranks from 0: the usual case, and the quickest.
-    Tiled {
-        size: u32,
-        stride: u32,
-    },
+    Tiled(Spacing),
     One(Group),
-    Started {
-        starts: &'a [Rank],
-        size: u32,
-        stride: u32,
-    },
+    /// Evenly spaced groups with these first ranks.
+    Started(&'a [Rank], Spacing),
     Listed(&'a [&'a [Rank]]),
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Spacing {
+    size: u32,
+    stride: u32,
 }
 
 impl<'a> Family<'a> {
@@ -62,34 +60,12 @@ impl<'a> Family<'a> {
     pub fn along(mesh: &Mesh, axes: &[&str]) -> Result<Self, FamilyError> {
         let members = mesh.members();
         let first = mesh.group(axes, members.first())?;
-        if let Some(stride) = first
-            .stride()
-            .filter(|_| members.last().0 == members.size() - 1)
-        {
-            let size = first.size();
-            return Ok(Self::of(
-                Form::Tiled { size, stride },
-                members.size() / size,
-                members.last(),
-            ));
-        }
-        let (form, size) = if axes.is_empty() {
-            (
-                Form::Along {
-                    mesh: *mesh,
-                    axes: &[],
-                },
-                1,
-            )
-        } else {
-            let mesh = mesh.flatten(axes, JOINED)?;
-            (
-                Form::Along {
-                    mesh,
-                    axes: &[JOINED],
-                },
-                mesh.axis_size(JOINED)?,
-            )
+        let size = first.size();
+        let covers_job = members.last().0 == members.size() - 1;
+        let form = match (first.stride(), axes) {
+            (Some(stride), _) if covers_job => Form::Tiled(Spacing { size, stride }),
+            (_, []) => Form::Along(*mesh, &[]),
+            _ => Form::Along(mesh.flatten(axes, JOINED)?, &[JOINED]),
         };
         Ok(Self::of(form, members.size() / size, members.last()))
     }
@@ -110,11 +86,8 @@ impl<'a> Family<'a> {
         if !count.is_multiple_of(stride) {
             return Err(FamilyError::BadStride { stride, count });
         }
-        Ok(Self::of(
-            Form::Tiled { size, stride },
-            count,
-            Rank(world - 1),
-        ))
+        let last = Rank(world - 1);
+        Ok(Self::of(Form::Tiled(Spacing { size, stride }), count, last))
     }
 
     /// As [`strided`](Self::strided), with each group's first rank given. Their order is kept.
@@ -129,20 +102,14 @@ impl<'a> Family<'a> {
         starts: &'a [Rank],
     ) -> Result<Self, FamilyError> {
         check_sizes(world, count, size, stride)?;
-        if starts.len() as u64 != u64::from(count) {
-            return Err(FamilyError::StartCount {
-                given: starts.len(),
-                count,
-            });
+        let given = starts.len();
+        if given as u64 != u64::from(count) {
+            return Err(FamilyError::StartCount { given, count });
         }
         let span = u64::from(size - 1) * u64::from(stride);
         let lasts = starts.iter().map(|start| u64::from(start.0) + span);
         Self::checked(
-            Form::Started {
-                starts,
-                size,
-                stride,
-            },
+            Form::Started(starts, Spacing { size, stride }),
             world,
             lasts,
         )
@@ -185,7 +152,8 @@ impl<'a> Family<'a> {
             if rank >= u64::from(world) {
                 return Err(FamilyError::OutOfRange { group, rank, world });
             }
-            (family.count, family.last) = (group + 1, family.last.max(Rank(rank as u32)));
+            family.count = group + 1;
+            family.last = family.last.max(Rank(rank as u32));
         }
         family.check_disjoint()?;
         family.sorted = family.groups().map(|group| group.first()).is_sorted();
@@ -207,10 +175,8 @@ impl<'a> Family<'a> {
                     }
                     if seen[bit / 8] >> (bit % 8) & 1 == 1 {
                         let earlier = self.group_of(rank).map_or(0, |(number, _)| number);
-                        return Err(FamilyError::Overlap {
-                            rank,
-                            groups: [earlier, later],
-                        });
+                        let groups = [earlier, later];
+                        return Err(FamilyError::Overlap { rank, groups });
                     }
                     seen[bit / 8] |= 1 << (bit % 8);
                 }
@@ -257,32 +223,25 @@ impl<'a> Family<'a> {
     /// The group with this number.
     pub fn get(&self, number: u32) -> Option<Members<'a>> {
         let members = match self.form {
-            Form::Along { ref mesh, axes } => Members::of(mesh.group_at(axes, number).ok()??),
-            Form::Tiled { size, stride } => (number < self.count).then(|| {
-                Members::spaced(
-                    Rank(number / stride * stride * size + number % stride),
-                    stride,
-                    size,
-                )
+            Form::Along(ref mesh, axes) => Members::of(mesh.group_at(axes, number).ok()??),
+            Form::Tiled(Spacing { size, stride }) => (number < self.count).then(|| {
+                let first = number / stride * stride * size + number % stride;
+                Members::spaced(Rank(first), stride, size)
             })?,
             Form::One(group) => (number == 0).then(|| Members::of(group))?,
-            Form::Started {
-                starts,
-                size,
-                stride,
-            } => Members::spaced(*starts.get(number as usize)?, stride, size),
+            Form::Started(starts, Spacing { size, stride }) => {
+                Members::spaced(*starts.get(number as usize)?, stride, size)
+            }
             Form::Listed(groups) => Members::listed(groups.get(number as usize)?),
         };
         Some(self.finish(members))
     }
 
     fn finish(&self, members: Members<'a>) -> Members<'a> {
-        if self.only_ends {
-            members.ends()
-        } else {
-            members
+        match self.only_ends {
+            true => members.ends().shifted(self.offset),
+            false => members.shifted(self.offset),
         }
-        .shifted(self.offset)
     }
 
     /// Every group, lazily and in order.
@@ -294,12 +253,12 @@ impl<'a> Family<'a> {
     /// The number and the members of the group that holds `rank`, if one does.
     pub fn group_of(&self, rank: Rank) -> Option<(u32, Members<'a>)> {
         let holds = |(_, members): &(u32, Members<'_>)| members.position(rank).is_some();
-        if let Form::Tiled { size, stride } = self.form {
+        if let Form::Tiled(Spacing { size, stride }) = self.form {
             let inner = rank.0.checked_sub(self.offset)?;
             let number = inner / (stride * size) * stride + inner % stride;
             return Some((number, self.get(number)?)).filter(holds);
         }
-        if let Form::Along { ref mesh, axes } = self.form {
+        if let Form::Along(ref mesh, axes) = self.form {
             let inner = Rank(rank.0.checked_sub(self.offset)?);
             let members = self.finish(Members::of(mesh.group(axes, inner).ok()?));
             return Some((mesh.group_index(axes, inner).ok()?, members))
@@ -312,7 +271,7 @@ impl<'a> Family<'a> {
     pub(crate) fn number_of(&self, members: &Members<'_>) -> Option<u32> {
         let first = members.first();
         let number = match self.form {
-            Form::Along { ref mesh, axes } => {
+            Form::Along(ref mesh, axes) => {
                 // Unequal sizes are the usual case, and cheap to see.
                 if !self.only_ends && mesh.size() / self.count != members.size() {
                     return None;
@@ -321,9 +280,11 @@ impl<'a> Family<'a> {
                 let found = self.finish(Members::of(mesh.group(axes, inner).ok()?));
                 return (found == *members).then(|| mesh.group_index(axes, inner).ok())?;
             }
-            Form::Tiled { size, .. } if !self.only_ends && size != members.size() => return None,
-            Form::Tiled { .. } => self.group_of(first)?.0,
-            Form::Started { starts, .. } if self.sorted => {
+            Form::Tiled(Spacing { size, .. }) if !self.only_ends && size != members.size() => {
+                return None;
+            }
+            Form::Tiled(_) => self.group_of(first)?.0,
+            Form::Started(starts, _) if self.sorted => {
                 starts.partition_point(|start| start.0 + self.offset < first.0) as u32
             }
             Form::Listed(groups) if self.sorted => {

@@ -54,19 +54,14 @@ impl<'a> Members<'a> {
     }
 
     pub(crate) fn shifted(self, offset: u32) -> Self {
-        Self {
-            offset: self.offset + offset,
-            ..self
-        }
+        let offset = self.offset + offset;
+        Self { offset, ..self }
     }
 
     /// Only the first and the last rank.
     pub(crate) fn ends(self) -> Self {
-        Self::spaced(
-            self.first(),
-            self.last().0 - self.first().0,
-            self.size().min(2),
-        )
+        let stride = self.last().0 - self.first().0;
+        Self::spaced(self.first(), stride, self.size().min(2))
     }
 
     /// How many ranks there are: at least 1.
@@ -132,7 +127,8 @@ impl<'a> Members<'a> {
 
     /// The ranks that are at least `floor`.
     pub(crate) fn ranks_from(self, floor: u32) -> impl Iterator<Item = Rank> + use<'a> {
-        let (mut low, mut high) = (0, self.size());
+        let mut low = 0;
+        let mut high = self.size();
         while low < high {
             let middle = low + (high - low) / 2;
             if self.at(middle).0 < floor {

@@ -74,27 +74,18 @@ impl Meshes {
     /// Lays both meshes over ranks `0..world`.
     ///
     /// # Errors
-    /// If a degree is 0 or does not divide `world`, the order lacks an axis, or it gives the meshes different pipelines.
+    /// If a degree is 0 or does not divide `world`, the order lacks an axis, or it gives the meshes
+    /// different pipelines.
     pub fn new(world: u32, degrees: Parallelism, order: AxisOrder) -> Result<Self, LayoutError> {
-        let Parallelism {
-            tp,
-            cp,
-            pp,
-            ep,
-            etp,
-        } = degrees;
-        let etp = etp.unwrap_or(tp);
+        let Parallelism { tp, cp, pp, ep, .. } = degrees;
+        let etp = degrees.etp.unwrap_or(tp);
         let dp = remainder(world, [("tp", tp), ("cp", cp), ("pp", pp)])?;
         let edp = remainder(world, [("etp", etp), ("ep", ep), ("pp", pp)])?;
-        let (dense, expert) = (
-            order.mesh(tp, cp, 1, dp, pp)?,
-            order.mesh(etp, 1, ep, edp, pp)?,
-        );
+        let dense = order.mesh(tp, cp, 1, dp, pp)?;
+        let expert = order.mesh(etp, 1, ep, edp, pp)?;
         let [dense_stride, expert_stride] = [dense, expert].map(|mesh| {
-            mesh.group(&["pp"], Rank(0))
-                .ok()
-                .and_then(|group| group.stride())
-                .unwrap_or(1)
+            let pipeline = mesh.group(&["pp"], Rank(0)).ok();
+            pipeline.and_then(|group| group.stride()).unwrap_or(1)
         });
         if dense_stride != expert_stride {
             return Err(LayoutError::PipelineMismatch {
@@ -111,8 +102,8 @@ impl Meshes {
         })
     }
 
-    /// The same meshes under HSDP: `shards` neighbours among the `dp × cp` replicas share one copy of the model. Experts
-    /// are sharded within the same block of ranks.
+    /// The same meshes under HSDP: `shards` neighbours among the `dp × cp` replicas share one copy of the
+    /// model. Experts are sharded within the same block of ranks.
     ///
     /// ```
     /// use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism, Rank};
@@ -230,7 +221,7 @@ impl Meshes {
     /// |---|---|
     /// | `tp`, `cp`, `dp`, `pp`, or several joined in any order, as in `dp-cp` | along those axes of the dense mesh |
     /// | a name with `ep`, `etp` or `edp` in it | along the expert mesh, where `tp` and `dp` mean `etp` and `edp` |
-    /// | `dp-shard`, `dp-replicate` | the replicas that share one copy of the dense layers; the ranks that hold the same shard of it |
+    /// | `dp-shard`, `dp-replicate` | the replicas that share one copy of the dense layers; those with the same shard |
     /// | `edp-shard`, `edp-replicate` | the same for experts |
     /// | `embedding` | the first and the last rank of each pipeline |
     /// | `first-stage`, `last-stage` | one group: all the ranks of that stage |
@@ -243,10 +234,8 @@ impl Meshes {
             known,
         };
         let stage = |rank| {
-            self.dense
-                .group(&["tp", "cp", "dp"], Rank(rank))
-                .ok()
-                .map(Family::single)
+            let ranks = self.dense.group(&["tp", "cp", "dp"], Rank(rank));
+            ranks.ok().map(Family::single)
         };
         let special = match name {
             "embedding" => Some(self.family("pp")?.ends()),
@@ -260,10 +249,10 @@ impl Meshes {
         if let Some(family) = special {
             return Ok(family);
         }
-        let (mesh, known) = if name
+        let is_of_experts = name
             .split('-')
-            .any(|axis| matches!(axis, "ep" | "etp" | "edp"))
-        {
+            .any(|axis| matches!(axis, "ep" | "etp" | "edp"));
+        let (mesh, known) = if is_of_experts {
             (&self.expert, "etp, ep, edp and pp for experts")
         } else {
             (&self.dense, "tp, cp, dp and pp, or etp, ep and edp")
@@ -275,7 +264,7 @@ impl Meshes {
                 "dp" | "edp" => "dp",
                 "pp" => "pp",
                 "ep" => "ep",
-                "cp" if core::ptr::eq(mesh, &self.dense) => "cp",
+                "cp" if !is_of_experts => "cp",
                 _ => return Err(unknown(given, known)),
             };
             if axes.contains(&axis) {

@@ -115,19 +115,15 @@ pub struct Options {
 
 impl Options {
     /// Sets the size of the communicator's buffer. It takes twice that on each device.
-    pub fn with_buffer_mib(self, mib: u32) -> Self {
-        Self {
-            buffer_mib: Some(mib),
-            ..self
-        }
+    pub fn with_buffer_mib(mut self, mib: u32) -> Self {
+        self.buffer_mib = Some(mib);
+        self
     }
 
     /// Sets the platform.
-    pub fn with_platform(self, platform: Platform) -> Self {
-        Self {
-            platform: Some(platform),
-            ..self
-        }
+    pub fn with_platform(mut self, platform: Platform) -> Self {
+        self.platform = Some(platform);
+        self
     }
 
     /// Sets the expansion mode.
@@ -135,28 +131,23 @@ impl Options {
         Self { mode, ..self }
     }
 
-    /// Gives each group, even of one rank, a communicator that nothing shares, as fused dispatch and combine kernels need.
-    pub fn exclusive(self) -> Self {
-        Self {
-            exclusive: true,
-            ..self
-        }
+    /// Gives each group, even of one rank, a communicator that nothing shares, as fused dispatch and
+    /// combine kernels need.
+    pub fn exclusive(mut self) -> Self {
+        self.exclusive = true;
+        self
     }
 
     /// Makes the groups for coordination between CPUs. They are never shared and take no device memory.
-    pub fn on_host(self) -> Self {
-        Self {
-            on_host: true,
-            ..self
-        }
+    pub fn on_host(mut self) -> Self {
+        self.on_host = true;
+        self
     }
 
     /// Lets [`Communicators::backend_name`](crate::Communicators::backend_name) answer for these groups.
-    pub fn keep_name(self) -> Self {
-        Self {
-            keep_name: true,
-            ..self
-        }
+    pub fn keep_name(mut self) -> Self {
+        self.keep_name = true;
+        self
     }
 
     pub(crate) fn resolve(
@@ -170,20 +161,13 @@ impl Options {
                 what: "a buffer's size in MiB",
             });
         }
-        let Self {
-            mode,
-            exclusive,
-            on_host,
-            keep_name,
-            ..
-        } = self;
         Ok(Settings {
             buffer_mib,
             platform: self.platform.unwrap_or(platform),
-            mode,
-            exclusive,
-            on_host,
-            keep_name,
+            mode: self.mode,
+            exclusive: self.exclusive,
+            on_host: self.on_host,
+            keep_name: self.keep_name,
         })
     }
 }

@@ -11,7 +11,8 @@ pub(crate) const AXES: [&str; 5] = {
     [a.name(), b.name(), c.name(), d.name(), e.name()]
 };
 
-/// Which axes vary fastest, written as Megatron does: the default is `tp-cp-ep-dp-pp`. An axis of size 1 may be left out.
+/// Which axes vary fastest, written as Megatron does: the default is `tp-cp-ep-dp-pp`. An axis of size 1
+/// may be left out.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct AxisOrder {
     /// Indices into `AXES`: the listed ones, then the rest.
@@ -89,12 +90,8 @@ impl FromStr for AxisOrder {
 impl fmt::Display for AxisOrder {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (at, &axis) in self.axes[..usize::from(self.listed)].iter().enumerate() {
-            write!(
-                f,
-                "{}{}",
-                if at == 0 { "" } else { "-" },
-                AXES[usize::from(axis)]
-            )?;
+            let separator = if at == 0 { "" } else { "-" };
+            write!(f, "{separator}{}", AXES[usize::from(axis)])?;
         }
         Ok(())
     }

@@ -87,17 +87,14 @@ impl<'a> Plan<'a> {
     /// # Errors
     /// As [`add`](Self::add).
     pub fn add_usual(&mut self, meshes: &Meshes) -> Result<(), PlanError> {
-        self.add_all(
-            Meshes::USUAL
-                .iter()
-                .chain(meshes.hsdp_names())
-                .filter_map(|&name| Some((name, meshes.family(name).ok()?))),
-            Options::default(),
-        )
+        let names = Meshes::USUAL.iter().chain(meshes.hsdp_names());
+        let families = names.filter_map(|&name| Some((name, meshes.family(name).ok()?)));
+        self.add_all(families, Options::default())
     }
 
-    /// Adds the groups on the host that coordinate replicas of `tp × cp` consecutive ranks: `dp_leader_group`, the first
-    /// rank of each, and then `tp_cpu_group`, the replicas. Each is left out if its groups would have one rank.
+    /// Adds the groups on the host that coordinate replicas of `tp × cp` consecutive ranks:
+    /// `dp_leader_group`, the first rank of each, and then `tp_cpu_group`, the replicas. Each is left out
+    /// if its groups would have one rank.
     ///
     /// # Errors
     /// If `tp × cp` does not divide the number of ranks, or as [`add`](Self::add).
@@ -154,26 +151,20 @@ impl<'a> Plan<'a> {
         }
         family.check_range(0, self.world)?;
         let defaults = self.entries[0].settings;
-        let settings = options.resolve(defaults.buffer_mib, defaults.platform)?;
+        let mut settings = options.resolve(defaults.buffer_mib, defaults.platform)?;
         let Some(at) = self.find(name) else {
-            return self
-                .entries
-                .push(Entry {
-                    name: text,
-                    family,
-                    settings,
-                })
-                .map_err(|_| PlanError::Full);
+            let entry = Entry {
+                name: text,
+                family,
+                settings,
+            };
+            return self.entries.push(entry).map_err(|_| PlanError::Full);
         };
         let held = &self.entries[at];
         same_groups(text, &held.family, &family)?;
         // The world's name is always kept.
-        if held.settings
-            != (Settings {
-                keep_name: settings.keep_name || at == 0,
-                ..settings
-            })
-        {
+        settings.keep_name |= at == 0;
+        if held.settings != settings {
             return Err(PlanError::OptionsDiffer { name: text });
         }
         Ok(())
@@ -198,26 +189,20 @@ impl<'a> Plan<'a> {
 
     /// The communicators to create, in order, lazily. The world's is not among them.
     pub fn creations(&self) -> impl Iterator<Item = Creation<'_>> {
-        self.entries
-            .iter()
-            .enumerate()
-            .skip(1)
-            .flat_map(move |(at, entry)| {
-                (0..entry.family.count())
-                    .zip(entry.family.groups())
-                    .filter_map(move |(group, members)| {
-                        let id = self
-                            .communicator(at, group, &members)
-                            .filter(|id| id.family as usize == at)?;
-                        Some(Creation {
-                            id,
-                            family: entry.name.as_str(),
-                            group,
-                            members,
-                            settings: entry.settings,
-                        })
-                    })
+        let entries = self.entries.iter().enumerate().skip(1);
+        entries.flat_map(move |(at, entry)| {
+            let groups = (0..entry.family.count()).zip(entry.family.groups());
+            groups.filter_map(move |(group, members)| {
+                let id = self.communicator(at, group, &members)?;
+                (id.family as usize == at).then_some(Creation {
+                    id,
+                    family: entry.name.as_str(),
+                    group,
+                    members,
+                    settings: entry.settings,
+                })
             })
+        })
     }
 
     /// The place of `rank` under a name, or `None` if it is in none of those groups.
@@ -237,15 +222,12 @@ impl<'a> Plan<'a> {
     pub fn buffer_memory(&self, rank: Rank) -> BufferMemory {
         let mut memory = BufferMemory::default();
         for at in 0..self.entries.len() {
-            let Some(Membership {
-                communicator: Some(id),
-                settings,
-                ..
-            }) = self.membership_at(at, rank)
-            else {
-                continue;
-            };
-            if !settings.on_host {
+            let place = self
+                .membership_at(at, rank)
+                .filter(|place| !place.settings.on_host);
+            if let Some(Membership { settings, .. }) = place
+                && let Some(id) = place.and_then(|place| place.communicator)
+            {
                 let bytes = 2 * (u64::from(settings.buffer_mib) << 20);
                 memory.without_reuse.0 += bytes;
                 if id.family as usize == at {
@@ -270,7 +252,7 @@ impl<'a> Plan<'a> {
         })
     }
 
-    /// The first group with the same key creates the communicator, so no cache is needed.
+    /// Of the groups with the same ranks and settings, the one under the earliest name creates the communicator.
     fn communicator(&self, at: usize, group: u32, members: &Members<'_>) -> Option<CommunicatorId> {
         let own = CommunicatorId {
             family: at as u32,

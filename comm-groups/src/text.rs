@@ -43,12 +43,8 @@ impl<const N: usize> Text<N> {
 
 impl<const N: usize> fmt::Display for Text<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "{}{}",
-            self.as_str().escape_debug(),
-            if self.cut { "…" } else { "" }
-        )
+        let ellipsis = if self.cut { "…" } else { "" };
+        write!(f, "{}{ellipsis}", self.as_str().escape_debug())
     }
 }
 

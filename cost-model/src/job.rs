@@ -2,8 +2,6 @@
 
 use shardwright_topology::{LevelError, error_enum};
 
-use crate::Determinism;
-
 named_enum! {
     /// The type that the layers' matrix products run in.
     #[non_exhaustive]
@@ -39,11 +37,8 @@ named_set! {
 
 /// Training low-rank adapters beside frozen weights.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(deny_unknown_fields)
-)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
 #[non_exhaustive]
 pub struct Lora {
     /// The rank of an adapter.
@@ -60,14 +55,24 @@ impl Lora {
     }
 }
 
+/// How gradients are summed when their bits must not depend on the cluster.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(default, deny_unknown_fields))]
+#[non_exhaustive]
+pub struct Determinism {
+    /// Each micro-batch is a leaf of the sum, so that the bits do not depend on the number of ranks
+    /// either. A rank then holds several partial sums at once. Otherwise each rank is one leaf.
+    pub micro_batch_leaves: bool,
+    /// Gradients are 16-bit, and their partial sums are kept and sent in f32.
+    pub wide: bool,
+}
+
 /// The size and settings of a training step. Whatever changes the numbers that training computes
 /// is here, and a search never changes it. [`Planner::new`](crate::Planner::new) checks it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(deny_unknown_fields)
-)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
 #[non_exhaustive]
 pub struct Job {
     /// Devices in the job.
@@ -137,61 +142,40 @@ impl Job {
 
     /// Checks what does not depend on the cluster.
     pub(crate) fn check(&self) -> Result<(), JobError> {
-        let most = 1 << 24;
-        let counts = [
-            ("the number of devices", self.devices, most),
-            ("the sequence length", self.seq_len, most),
-            ("the global batch", self.global_batch, most),
-            ("the document length", self.document_len.unwrap_or(1), most),
-            (
-                "the number of prediction layers",
-                self.mtp_layers.max(1),
-                64,
-            ),
-            (
-                "the LoRA rank",
-                self.lora.map_or(1, |lora| lora.rank),
-                1 << 14,
-            ),
-        ];
-        if let Some(&(what, value, max)) = counts
-            .iter()
-            .find(|(_, value, max)| !(1..=*max).contains(value))
-        {
-            return Err(JobError::OutOfRange { what, value, max });
+        const MOST: u32 = 1 << 24;
+        let check = |what, value, max| match value {
+            1.. if value <= max => Ok(()),
+            _ => Err(JobError::OutOfRange { what, value, max }),
+        };
+        let lora_rank = self.lora.map_or(1, |lora| lora.rank);
+        check("the number of devices", self.devices, MOST)?;
+        check("the sequence length", self.seq_len, MOST)?;
+        check("the global batch", self.global_batch, MOST)?;
+        check("the document length", self.document_len.unwrap_or(1), MOST)?;
+        check(
+            "the number of prediction layers",
+            self.mtp_layers.max(1),
+            64,
+        )?;
+        check("the LoRA rank", lora_rank, 1 << 14)?;
+        let value = self.expert_skew;
+        if !(1.0..f64::INFINITY).contains(&value) {
+            return Err(JobError::Skew { value });
         }
-        if !(1.0..f64::INFINITY).contains(&self.expert_skew) {
-            return Err(JobError::Skew {
-                value: self.expert_skew,
-            });
-        }
-        let problems = [
-            (
-                !matches!(self.gradient_bytes, None | Some(2 | 4)),
-                "a gradient must have 4 bytes or 2",
-            ),
-            (
-                self.fp8_weights && self.precision != Precision::Fp8,
-                "fp8 weights need the precision fp8",
-            ),
-            (
-                self.expert_capacity
-                    .is_some_and(|factor| !(factor > 0.0 && factor.is_finite())),
-                "the experts' capacity must be a finite number above 0",
-            ),
-            (
-                self.document_len.is_some() && !self.packed,
-                "a document length needs packed sequences",
-            ),
-            (
-                self.lora.is_some_and(|lora| lora.targets.is_empty()),
-                "LoRA needs at least one target",
-            ),
-        ];
-        match problems.into_iter().find(|(applies, _)| *applies) {
-            Some((_, problem)) => Err(JobError::Setting { problem }),
-            None => Ok(()),
-        }
+        let problem = first_of! {
+            !matches!(self.gradient_bytes, None | Some(2 | 4)) => "a gradient must have 4 bytes or 2",
+            self.fp8_weights && self.precision != Precision::Fp8 => "fp8 weights need the precision fp8",
+            self.expert_capacity.is_some_and(|factor| !(factor > 0.0 && factor.is_finite()))
+                => "the experts' capacity must be a finite number above 0",
+            self.document_len.is_some() && !self.packed => "a document length needs packed sequences",
+            self.lora.is_some_and(|lora| lora.targets.is_empty()) => "LoRA needs at least one target",
+        };
+        problem.map_or(Ok(()), |problem| Err(JobError::Setting { problem }))
+    }
+
+    /// Bytes of Adam's two moments for a parameter.
+    pub(crate) fn moment_bytes(&self) -> f64 {
+        if self.bf16_moments { 4.0 } else { 8.0 }
     }
 
     /// The global batch of a job that names none: the least that holds 4M tokens and gives each

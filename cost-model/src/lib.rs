@@ -6,7 +6,7 @@
 extern crate alloc;
 
 #[macro_use]
-mod named;
+mod macros;
 
 // What is asked: a model, a job, a layout, and the profile of the software that runs them.
 mod framework;
@@ -18,7 +18,8 @@ mod rejection;
 
 // The answers, all reached through a `Planner`: the cost of a layout, whether it would start, the
 // best layouts, and the flags that run one.
-mod deterministic;
+mod calibrate;
+mod counts;
 mod estimate;
 #[cfg(feature = "alloc")]
 mod launch;
@@ -31,13 +32,16 @@ pub mod volume;
 
 #[cfg(feature = "det-pipeline")]
 pub use bridges::schedules::transfer_time;
-pub use deterministic::{Determinism, Traffic};
+#[cfg(feature = "alloc")]
+pub use calibrate::Accuracy;
+pub use calibrate::Run;
 pub use estimate::caveats::Caveat;
+pub use estimate::deterministic::Traffic;
 #[cfg(feature = "alloc")]
 pub use estimate::timeline::Pass;
 pub use estimate::{Estimate, MemoryUse, StepTime};
 pub use framework::Framework;
-pub use job::{Job, JobError, Lora, LoraTarget, LoraTargets, Precision};
+pub use job::{Determinism, Job, JobError, Lora, LoraTarget, LoraTargets, Precision};
 #[cfg(feature = "alloc")]
 pub use launch::{Launch, Obstacle, Trainer};
 pub use layout::features::{
@@ -52,10 +56,8 @@ pub use model::architecture::{Architecture, Biases, Experts, Extras, Latent, QkN
 pub use model::attention::{GlobalHeads, LinearAttention, Recurrence, SparseAttention};
 pub use model::{Model, ModelError};
 pub use planner::Planner;
-#[cfg(feature = "alloc")]
-pub use profile::calibrate::Accuracy;
-pub use profile::calibrate::Run;
-pub use profile::{Constant, Profile, ProfileError};
+pub use profile::constants::Constant;
+pub use profile::{Profile, ProfileError};
 pub use rejection::Rejection;
 pub use search::SearchReport;
 #[cfg(feature = "alloc")]

@@ -1,15 +1,9 @@
 //! One model, cluster, job and profile, ready to be asked about layouts.
 
-use shardwright_topology::{Bytes, Cluster, Flops, Seconds};
+use shardwright_topology::{Bytes, Cluster, Flops};
 
-use crate::estimate::compute::Rates;
-use crate::estimate::contents::Blocks;
-use crate::estimate::counts::Counts;
-use crate::estimate::split::Split;
-use crate::{
-    Constant, Determinism, Estimate, Framework, Job, JobError, Layout, MemoryUse, Model, Precision,
-    Profile, Rejection, Stages, StepTime,
-};
+use crate::counts::{Counts, Rates};
+use crate::{Constant, Determinism, Framework, Job, JobError, Model, Precision, Profile};
 
 /// Estimates, checks and searches the layouts of one job.
 #[derive(Clone, Copy, Debug)]
@@ -41,17 +35,12 @@ impl Planner {
         if job.precision == Precision::Fp8 && cluster.device().peak_fp8().is_none() {
             return Err(JobError::NoFp8);
         }
-        if let Some(present) = cluster.devices().filter(|&present| present < job.devices) {
-            return Err(JobError::TooFewDevices {
-                needed: job.devices,
-                present,
-            });
+        let needed = job.devices;
+        if let Some(present) = cluster.devices().filter(|&present| present < needed) {
+            return Err(JobError::TooFewDevices { needed, present });
         }
-        cluster
-            .machine()
-            .levels()
-            .top_level(job.devices)
-            .map_err(JobError::Levels)?;
+        let levels = cluster.machine().levels();
+        levels.top_level(needed).map_err(JobError::Levels)?;
         Ok(Self {
             model: *model,
             cluster: *cluster,
@@ -83,6 +72,16 @@ impl Planner {
         &self.profile
     }
 
+    /// Devices in a server, or `None` for a machine of one unlimited level.
+    pub(crate) fn per_server(&self) -> Option<u32> {
+        self.cluster.machine().levels().per_server()
+    }
+
+    /// Whether a "server" is a whole rack, as on a GB200.
+    pub(crate) fn has_racks(&self) -> bool {
+        self.per_server() > Some(8)
+    }
+
     /// The same job under another profile.
     #[must_use]
     pub fn with_profile(&self, profile: &Profile) -> Self {
@@ -95,10 +94,8 @@ impl Planner {
 
     /// The memory that tensors can fill, after the runtime's own needs and fragmentation.
     pub fn usable_memory(&self) -> Bytes {
-        Bytes(
-            (self.cluster.device().memory().0 as f64 * self.profile.get(Constant::UsableMemory))
-                as u64,
-        )
+        let whole = self.cluster.device().memory().0 as f64;
+        Bytes((whole * self.profile.get(Constant::UsableMemory)) as u64)
     }
 
     /// The arithmetic of one step, forward and backward, with causal attention and no
@@ -120,56 +117,6 @@ impl Planner {
         Flops(6.0 * per_token * f64::from(self.job.seq_len) * f64::from(self.job.global_batch))
     }
 
-    /// The time and memory of a layout, whether or not it fits or would start.
-    ///
-    /// # Errors
-    /// Only if the layout has no meaning: a count is 0, or the degrees do not divide the devices,
-    /// the batch or the experts. [`Planner::check`] is stricter.
-    pub fn estimate(&self, layout: &Layout) -> Result<Estimate, Rejection> {
-        let split = Split::new(self, layout)?;
-        let blocks = Blocks::new(&split);
-        Ok(self.with_time(&split, &blocks, split.peak_memory(&blocks)))
-    }
-
-    pub(crate) fn with_time(&self, split: &Split, blocks: &Blocks, memory: MemoryUse) -> Estimate {
-        self.assemble(split, split.step_time(blocks), memory)
-    }
-
-    pub(crate) fn assemble(&self, split: &Split, time: StepTime, memory: MemoryUse) -> Estimate {
-        let Seconds(ideal) = self.cluster.device().peak().time_for(self.model_flops());
-        Estimate {
-            layout: split.layout,
-            dp: split.dp,
-            micro_batches: split.micro_batches,
-            mfu: ideal / f64::from(self.job.devices) / time.total().0,
-            time,
-            memory,
-            empty_stages: split.dealing().starves(),
-            usable_memory: self.usable_memory(),
-        }
-    }
-
-    /// Whether the profile's framework would start a layout. Memory is not judged.
-    ///
-    /// # Errors
-    /// The first reason why it would not.
-    pub fn check(&self, layout: &Layout) -> Result<(), Rejection> {
-        Split::new(self, layout)?.check()
-    }
-
-    /// The layout's own stage sizes, or else those that the profile's framework deals.
-    ///
-    /// # Errors
-    /// As [`Planner::estimate`].
-    pub fn stages(&self, layout: &Layout) -> Result<Stages<'static>, Rejection> {
-        Ok(Split::new(self, layout)?.dealing())
-    }
-
-    /// The tokens that the job trains on in a second, at an estimate's pace.
-    pub fn tokens_per_second(&self, estimate: &Estimate) -> f64 {
-        f64::from(self.job.seq_len) * f64::from(self.job.global_batch) / estimate.time.total().0
-    }
-
     /// The same job, with its gradients summed by the deterministic collectives, or by the vendor's.
     #[must_use]
     pub fn with_determinism(&self, determinism: Option<Determinism>) -> Self {
@@ -182,39 +129,5 @@ impl Planner {
     /// For a job that differs only in what the counts do not depend on.
     pub(crate) fn with_job(&self, job: Job) -> Self {
         Self { job, ..*self }
-    }
-
-    /// The peak memory of one pipeline stage, or `None` past the last. An [`Estimate`] has that of
-    /// the fullest.
-    ///
-    /// # Errors
-    /// As [`Planner::estimate`].
-    pub fn stage_memory(
-        &self,
-        layout: &Layout,
-        stage: u32,
-    ) -> Result<Option<MemoryUse>, Rejection> {
-        let split = Split::new(self, layout)?;
-        let blocks = Blocks::new(&split);
-        let found = split
-            .stages()
-            .find(|stages| stage < stages.index + stages.count);
-        Ok(found.map(|stages| split.stage_memory(&blocks)(stage, &stages.contents)))
-    }
-
-    /// The layout with every choice stated that it leaves to the framework, but for its stage sizes.
-    /// It has the same estimate.
-    ///
-    /// # Errors
-    /// As [`Planner::estimate`].
-    pub fn settled(&self, layout: &Layout) -> Result<Layout, Rejection> {
-        let split = Split::new(self, layout)?;
-        Ok(Layout {
-            offload_modules: split.offload_modules(),
-            expert_dispatcher: split.model().experts.map(|_| split.dispatcher()),
-            ulysses_degree: layout.is_hybrid().then_some(split.ulysses),
-            loss_chunks: Some(split.loss_chunks()),
-            ..*layout
-        })
     }
 }

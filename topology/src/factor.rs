@@ -14,7 +14,8 @@ use core::ops::RangeBounds;
 
 /// The prime factors of `n`, ascending, with repeats. Their product is `n`.
 pub fn primes(n: NonZeroU32) -> impl Iterator<Item = u32> + Clone {
-    let (mut rest, mut candidate) = (n.get(), 2);
+    let mut rest = n.get();
+    let mut candidate = 2;
     core::iter::from_fn(move || {
         if rest == 1 {
             return None;

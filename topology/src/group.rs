@@ -42,27 +42,19 @@ impl Lattice {
 
     /// Appends a digit from outside.
     pub fn try_push(&mut self, digit: Digit) -> Result<(), MeshError> {
-        if self.digits().len() == MAX_AXES {
-            return Err(MeshError::TooManyAxes {
-                given: MAX_AXES + 1,
-            });
+        let Digit { size, stride } = digit;
+        let given = self.digits().len() + 1;
+        if given > MAX_AXES {
+            return Err(MeshError::TooManyAxes { given });
         }
-        let span = self
-            .digits()
-            .last()
-            .map_or(1, |last| last.size * last.stride);
-        if digit.stride == 0 || digit.size == 0 || !digit.stride.is_multiple_of(span) {
-            return Err(MeshError::BadStride {
-                stride: digit.stride,
-            });
+        let slowest = self.digits().last();
+        let span = slowest.map_or(1, |last| last.size * last.stride);
+        if stride == 0 || size == 0 || !stride.is_multiple_of(span) {
+            return Err(MeshError::BadStride { stride });
         }
-        let span = digit
-            .size
-            .checked_mul(digit.stride)
-            .ok_or(MeshError::TooManyRanks)?;
-        self.last()
-            .checked_add(span - digit.stride)
-            .ok_or(MeshError::TooManyRanks)?;
+        let span = size.checked_mul(stride);
+        let last = span.and_then(|span| self.last().checked_add(span - stride));
+        last.ok_or(MeshError::TooManyRanks)?;
         self.push(digit);
         Ok(())
     }
@@ -72,12 +64,8 @@ impl Lattice {
     }
 
     pub fn last(&self) -> u32 {
-        self.first
-            + self
-                .digits()
-                .iter()
-                .map(|d| (d.size - 1) * d.stride)
-                .sum::<u32>()
+        let reach = |digit: &Digit| (digit.size - 1) * digit.stride;
+        self.first + self.digits().iter().map(reach).sum::<u32>()
     }
 
     pub fn at(&self, mut position: u32) -> Rank {

@@ -59,40 +59,29 @@ impl HostLink {
     pub fn new(settings: HostLinkSettings) -> Result<Self, HardwareError> {
         let required = |figure, value: Option<f64>| value.ok_or(HardwareError::Missing { figure });
         let rate = required("gib_per_s", settings.gib_per_s)?;
-        Self::preset(
-            rate,
-            required("sustained_tflops", settings.sustained_tflops)?,
-            0.0,
-        )
-        .with(settings)
+        let sustained = required("sustained_tflops", settings.sustained_tflops)?;
+        Self::preset(rate, sustained, 0.0).with(settings)
     }
 
     /// This link with the figures that `overrides` names replaced.
     ///
     /// # Errors
     /// If a figure is out of range.
-    pub fn with(self, overrides: HostLinkSettings) -> Result<Self, HardwareError> {
-        let positive = |figure, value| Allowed::Positive.check(figure, value);
-        let optional =
-            |figure, value: Option<f64>| value.map(|value| positive(figure, value)).transpose();
-        let copy_cost = overrides
-            .copy_cost_ms_per_gib
-            .unwrap_or(self.copy_cost_ms_per_gib);
-        Ok(Self {
-            gib_per_s: positive("gib_per_s", overrides.gib_per_s.unwrap_or(self.gib_per_s))?,
-            sustained_tflops: positive(
-                "sustained_tflops",
-                overrides.sustained_tflops.unwrap_or(self.sustained_tflops),
-            )?,
-            overlap: Allowed::Fraction
-                .check("overlap", overrides.overlap.unwrap_or(self.overlap))?,
-            copy_cost_ms_per_gib: Allowed::NotNegative.check("copy_cost_ms_per_gib", copy_cost)?,
-            ms_per_unit: optional("ms_per_unit", overrides.ms_per_unit.or(self.ms_per_unit))?,
-            score_ms_per_unit: optional(
-                "score_ms_per_unit",
-                overrides.score_ms_per_unit.or(self.score_ms_per_unit),
-            )?,
-        })
+    pub fn with(mut self, overrides: HostLinkSettings) -> Result<Self, HardwareError> {
+        macro_rules! amend {
+            ($figure:ident, $allowed:ident) => {
+                if let Some(value) = overrides.$figure {
+                    self.$figure = Allowed::$allowed.check(stringify!($figure), value)?.into();
+                }
+            };
+        }
+        amend!(gib_per_s, Positive);
+        amend!(sustained_tflops, Positive);
+        amend!(overlap, Fraction);
+        amend!(copy_cost_ms_per_gib, NotNegative);
+        amend!(ms_per_unit, Positive);
+        amend!(score_ms_per_unit, Positive);
+        Ok(self)
     }
 
     /// Its figures, with the defaults filled in.
@@ -130,17 +119,14 @@ impl HostLink {
     /// Units of a forward estimate done in a second. Uncalibrated, a unit is one FLOP on one byte
     /// of a parameter.
     pub fn estimate_units_per_s(&self, parameter_width: Bytes) -> f64 {
-        self.ms_per_unit
-            .map_or(self.sustained().0 * parameter_width.0 as f64, |ms| {
-                1000.0 / ms
-            })
+        let uncalibrated = self.sustained().0 * parameter_width.0 as f64;
+        self.ms_per_unit.map_or(uncalibrated, |ms| 1000.0 / ms)
     }
 
     /// Units of an overall score done in a second. Uncalibrated, they are the estimate's units.
     pub fn score_units_per_s(&self, parameter_width: Bytes) -> f64 {
-        self.score_ms_per_unit.map_or_else(
-            || self.estimate_units_per_s(parameter_width),
-            |ms| 1000.0 / ms,
-        )
+        let uncalibrated = self.estimate_units_per_s(parameter_width);
+        self.score_ms_per_unit
+            .map_or(uncalibrated, |ms| 1000.0 / ms)
     }
 }

@@ -26,10 +26,9 @@ impl Levels {
     /// If a bound is 0, an inner level is unlimited, or there are too few or too many levels or
     /// devices.
     pub const fn new(bounds: &[Option<u32>]) -> Result<Self, LevelError> {
-        if bounds.is_empty() || bounds.len() > Self::MAX {
-            return Err(LevelError::LevelCount {
-                given: bounds.len(),
-            });
+        let given = bounds.len();
+        if given == 0 || given > Self::MAX {
+            return Err(LevelError::LevelCount { given });
         }
         let (mut units, mut devices, mut level) = ([0; Self::MAX], 1u32, 0);
         while level < bounds.len() {
@@ -67,10 +66,8 @@ impl Levels {
 
     /// Devices in one unit of `level`, or `None` if that level is unlimited or absent.
     pub fn unit_size(&self, level: usize) -> Option<u32> {
-        self.units
-            .get(level)
-            .copied()
-            .filter(|&devices| devices != 0)
+        let devices = self.units.get(level).copied();
+        devices.filter(|&devices| devices != 0)
     }
 
     /// Devices in a server, or `None` for a machine of one unlimited level.

@@ -26,7 +26,8 @@ impl<'a> MappedMesh<'a> {
     /// # Errors
     /// If the list's length is not the mesh's size, or it repeats a rank.
     pub fn new(shape: Mesh, ranks: &'a [Rank]) -> Result<Self, MeshError> {
-        let (given, expected) = (ranks.len(), shape.size() as usize);
+        let given = ranks.len();
+        let expected = shape.size() as usize;
         if given != expected {
             return Err(MeshError::WrongLength { given, expected });
         }

@@ -71,13 +71,8 @@ impl Mesh {
             if mesh.digits_named(axis) != 0 {
                 return Err(MeshError::RepeatedAxis { axis });
             }
-            mesh.try_push(
-                axis,
-                Digit {
-                    size,
-                    stride: mesh.size(),
-                },
-            )?;
+            let stride = mesh.size();
+            mesh.try_push(axis, Digit { size, stride })?;
         }
         Ok(mesh)
     }
@@ -136,10 +131,9 @@ impl Mesh {
     /// If the rank is not in the mesh.
     pub fn coordinates(&self, rank: Rank) -> Result<Coordinates, MeshError> {
         let indices = self.indices(rank)?;
+        let sets = self.axis_digits().map(|(_, set)| set);
         Ok(Coordinates(
-            self.axis_digits()
-                .map(|(_, set)| self.index_in(set, &indices))
-                .collect(),
+            sets.map(|set| self.index_in(set, &indices)).collect(),
         ))
     }
 
@@ -148,12 +142,10 @@ impl Mesh {
     /// # Errors
     /// If their number is wrong or one is out of range.
     pub fn rank_at(&self, coordinates: &[u32]) -> Result<Rank, MeshError> {
+        let given = coordinates.len();
         let expected = self.axis_digits().count();
-        if coordinates.len() != expected {
-            return Err(MeshError::WrongLength {
-                given: coordinates.len(),
-                expected,
-            });
+        if given != expected {
+            return Err(MeshError::WrongLength { given, expected });
         }
         let mut rank = self.lattice.first;
         for ((&axis, set), &index) in self.axis_digits().zip(coordinates) {
@@ -172,10 +164,8 @@ impl Mesh {
     /// If an axis is unknown or repeated, or the rank is not in the mesh.
     pub fn submesh(&self, axes: &[&str], rank: Rank) -> Result<Self, MeshError> {
         let (set, indices) = (self.select(axes)?, self.indices(rank)?);
-        let offset: u32 = self
-            .digits_in(set)
-            .map(|(i, digit)| indices[i] * digit.stride)
-            .sum();
+        let digits = self.digits_in(set);
+        let offset: u32 = digits.map(|(i, digit)| indices[i] * digit.stride).sum();
         Ok(self.keep(set, rank.0 - offset))
     }
 
@@ -217,15 +207,12 @@ impl Mesh {
     ) -> Result<impl ExactSizeIterator<Item = Group> + Clone + use<>, MeshError> {
         let set = self.select(axes)?;
         let shape = self.keep(set, 0).members();
-        Ok(self
-            .keep(!set, self.lattice.first)
-            .members()
-            .ranks()
-            .map(move |first| {
-                let mut group = shape;
-                group.0.first = first.0;
-                group
-            }))
+        let firsts = self.keep(!set, self.lattice.first).members();
+        Ok(firsts.ranks().map(move |first| {
+            let mut group = shape;
+            group.0.first = first.0;
+            group
+        }))
     }
 
     /// [`Mesh::groups`] as vectors, which is what a framework's `new_group` takes.
@@ -237,10 +224,8 @@ impl Mesh {
         &self,
         axes: &[&str],
     ) -> Result<alloc::vec::Vec<alloc::vec::Vec<Rank>>, MeshError> {
-        Ok(self
-            .groups(axes)?
-            .map(|group| group.ranks().collect())
-            .collect())
+        let groups = self.groups(axes)?;
+        Ok(groups.map(|group| group.ranks().collect()).collect())
     }
 
     /// Joins `axes`, adjacent or not, into one called `name`, whose index rises with the rank.
@@ -249,7 +234,8 @@ impl Mesh {
     /// If `axes` is empty or has an unknown or repeated name, or `name` is bad or belongs to
     /// another axis.
     pub fn flatten(&self, axes: &[&str], name: &str) -> Result<Self, MeshError> {
-        let (set, axis) = (self.select(axes)?, AxisName::new(name)?);
+        let set = self.select(axes)?;
+        let axis = AxisName::new(name)?;
         if set == 0 {
             return Err(MeshError::Zero { axis });
         }
@@ -276,23 +262,16 @@ impl Mesh {
         &self,
         set: DigitSet,
     ) -> impl DoubleEndedIterator<Item = (usize, Digit)> {
-        self.lattice
-            .digits()
-            .iter()
-            .copied()
-            .enumerate()
-            .filter(move |(i, _)| set >> i & 1 == 1)
+        let digits = self.lattice.digits().iter().copied().enumerate();
+        digits.filter(move |(i, _)| set >> i & 1 == 1)
     }
 
     fn digits_named(&self, axis: AxisName) -> DigitSet {
-        self.names
-            .iter()
-            .enumerate()
-            .map(|(i, &name)| u8::from(name == axis) << i)
-            .sum()
+        let names = self.names.iter().enumerate();
+        names.map(|(i, &name)| u8::from(name == axis) << i).sum()
     }
 
-    /// Each axis stands where its slowest digit does.
+    /// The digits of each axis, slowest axis first. A flattened axis comes where its slowest digit does.
     fn axis_digits(&self) -> impl Iterator<Item = (&AxisName, DigitSet)> + Clone {
         (0..self.lattice.digits().len()).rev().filter_map(|i| {
             let set = self.digits_named(self.names[i]);

@@ -5,8 +5,10 @@
 //! nccl-tests timings in NVIDIA's AIConfigurator (Apache-2.0): a 256 MiB all-gather over the
 //! nominal rate, and a 512-byte all-reduce over its 14 hops.
 
-use crate::Wiring::{FullMesh, Switched};
-use crate::{Bandwidth, Bytes, Cluster, Device, FlopRate, HardwareError, HostLink, Link, Machine};
+use crate::{
+    Bandwidth, Bytes, Cluster, Device, FlopRate, HardwareError, HostLink, Link, Machine, Wiring,
+};
+use Provenance::{Assumed, Measured, Published, SecondHand};
 
 /// How well a figure is known.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -96,216 +98,185 @@ impl Preset {
     }
 }
 
-const fn device(
-    gib: u32,
-    gb_per_s: f64,
-    tflops: f64,
+/// What a preset is made from, for one device. Each figure that users see comes with how well it is known.
+struct Figures {
+    memory_gib: (u32, Provenance),
+    memory_gb_per_s: (f64, Provenance),
+    tflops: (f64, Provenance),
     fp8_tflops: Option<f64>,
-    best_tflops: f64,
-) -> Device {
-    Device {
-        memory: Bytes::from_gib(gib),
-        memory_bandwidth: Bandwidth(gb_per_s * 1e9),
+    /// The rate of the best matrix product.
+    best_tflops: (f64, Provenance),
+    per_server: u32,
+    server_gb_per_s: (f64, Provenance),
+    server_efficiency: (f64, Provenance),
+    server_latency_us: f64,
+    wiring: Wiring,
+    /// The servers in a supernode, and the link between them.
+    supernode: Option<(u32, Link)>,
+    network_gbit: (f64, Provenance),
+    host_gib_per_s: (f64, Provenance),
+    /// The rate that the device sustains while it offloads, if not half its peak.
+    sustained_tflops: Option<f64>,
+    copy_cost_ms_per_gib: f64,
+}
+
+const fn preset(name: &'static str, description: &'static str, of: Figures) -> Preset {
+    let tflops = of.tflops.0;
+    let device = Device {
+        memory: Bytes::from_gib(of.memory_gib.0),
+        memory_bandwidth: Bandwidth(of.memory_gb_per_s.0 * 1e9),
         peak: FlopRate(tflops * 1e12),
-        peak_fp8: match fp8_tflops {
+        peak_fp8: match of.fp8_tflops {
             Some(tflops) => Some(FlopRate(tflops * 1e12)),
             None => None,
         },
-        matmul_efficiency: best_tflops / tflops,
+        matmul_efficiency: of.best_tflops.0 / tflops,
+    };
+    let sustained = match of.sustained_tflops {
+        Some(measured) => measured,
+        None => tflops / 2.0,
+    };
+    let host = HostLink::preset(of.host_gib_per_s.0, sustained, of.copy_cost_ms_per_gib);
+    let (rate, efficiency) = (of.server_gb_per_s.0, of.server_efficiency.0);
+    let inside = Link::preset(rate, of.server_latency_us, efficiency, of.wiring);
+    let network = Link::preset(of.network_gbit.0 / 8.0, 5.0, 0.9, Wiring::Switched);
+    let server = Some(of.per_server);
+    let machine = match of.supernode {
+        Some((servers, between)) => Machine::preset(
+            &[server, Some(servers), None],
+            &[inside, between, network],
+            host,
+        ),
+        None => Machine::preset(&[server, None], &[inside, network], host),
+    };
+    let provenance = [
+        of.memory_gib.1,
+        of.memory_gb_per_s.1,
+        of.tflops.1,
+        of.best_tflops.1,
+        of.server_gb_per_s.1,
+        of.server_efficiency.1,
+        of.network_gbit.1,
+        Assumed,
+        of.host_gib_per_s.1,
+    ];
+    Preset {
+        name,
+        description,
+        cluster: Cluster::new(machine, device),
+        provenance,
     }
 }
 
-const fn network(gbit_per_device: f64) -> Link {
-    Link::preset(gbit_per_device / 8.0, 5.0, 0.9, Switched)
-}
+#[rustfmt::skip]
+const A100: Figures = Figures {
+    memory_gib: (80, Published), memory_gb_per_s: (2000.0, Published),
+    tflops: (312.0, Published), fp8_tflops: None, best_tflops: (271.0, Measured),
+    per_server: 8, server_gb_per_s: (300.0, Published), wiring: Wiring::Switched,
+    server_efficiency: (193.0 / 300.0, Measured), server_latency_us: 23.0 / 14.0,
+    supernode: None, network_gbit: (200.0, Published),
+    host_gib_per_s: (20.0, Assumed), sustained_tflops: None, copy_cost_ms_per_gib: 0.0,
+};
 
-const fn servers_of_eight(
-    device: Device,
-    inside: Link,
-    gbit_per_device: f64,
-    host_gib_per_s: f64,
-) -> Cluster {
-    let host_link = HostLink::preset(host_gib_per_s, device.peak.0 / 2e12, 0.0);
-    let links = [inside, network(gbit_per_device)];
-    Cluster::new(Machine::preset(&[Some(8), None], &links, host_link), device)
-}
+#[rustfmt::skip]
+const H100: Figures = Figures {
+    memory_gib: (80, Published), memory_gb_per_s: (3350.0, Published),
+    tflops: (989.0, Published), fp8_tflops: Some(1979.0), best_tflops: (795.0, Measured),
+    server_gb_per_s: (450.0, Published), server_efficiency: (322.0 / 450.0, Measured), server_latency_us: 16.0 / 14.0,
+    network_gbit: (400.0, Published), host_gib_per_s: (40.0, Assumed), ..A100
+};
 
-const A100_NVLINK: Link = Link::preset(300.0, 23.0 / 14.0, 193.0 / 300.0, Switched);
-const HOPPER_NVLINK: Link = Link::preset(450.0, 16.0 / 14.0, 322.0 / 450.0, Switched);
-const BLACKWELL_NVLINK: Link = Link::preset(900.0, 25.0 / 14.0, 597.0 / 900.0, Switched);
-const A2_MESH: Link = Link::preset(196.0, 2.0, 0.8, FullMesh);
+#[rustfmt::skip]
+const B200: Figures = Figures {
+    memory_gib: (180, Published), memory_gb_per_s: (8000.0, Published),
+    tflops: (2250.0, Published), fp8_tflops: Some(4500.0), best_tflops: (1745.0, Measured),
+    server_gb_per_s: (900.0, Published), server_efficiency: (597.0 / 900.0, Measured), server_latency_us: 25.0 / 14.0,
+    ..H100
+};
 
-use Provenance::{Assumed as A, Measured as M, Published as P, SecondHand as S};
+#[rustfmt::skip]
+const A2: Figures = Figures {
+    memory_gib: (64, SecondHand), memory_gb_per_s: (1600.0, Assumed),
+    tflops: (313.0, SecondHand), best_tflops: (272.0, Assumed),
+    server_gb_per_s: (196.0, SecondHand), server_efficiency: (0.8, Assumed), server_latency_us: 2.0,
+    wiring: Wiring::FullMesh, network_gbit: (200.0, Assumed), host_gib_per_s: (16.0, Assumed), ..A100
+};
 
-const NVIDIA: [Provenance; 9] = [P, P, P, M, P, M, P, A, A];
-
+#[rustfmt::skip]
 static PRESETS: [Preset; 15] = [
-    Preset {
-        name: "v100",
-        description: "NVIDIA V100 SXM 32 GB, 8 a server, 100 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(32, 900.0, 125.0, None, 100.0),
-            Link::preset(150.0, 2.0, 134.0 / 150.0, Switched),
-            100.0,
-            12.0,
-        ),
-        provenance: [P, P, P, A, P, M, A, A, A],
-    },
-    Preset {
-        name: "a100-40g",
-        description: "NVIDIA A100 SXM 40 GB, 8 a server, 100 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(40, 1555.0, 312.0, None, 271.0),
-            A100_NVLINK,
-            100.0,
-            20.0,
-        ),
-        provenance: NVIDIA,
-    },
-    Preset {
-        name: "a100-80g",
-        description: "NVIDIA A100 SXM 80 GB, 8 a server, 200 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(80, 2000.0, 312.0, None, 271.0),
-            A100_NVLINK,
-            200.0,
-            20.0,
-        ),
-        provenance: NVIDIA,
-    },
-    Preset {
-        name: "h100-sxm",
-        description: "NVIDIA H100 SXM 80 GB, 8 a server, 400 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(80, 3350.0, 989.0, Some(1979.0), 795.0),
-            HOPPER_NVLINK,
-            400.0,
-            40.0,
-        ),
-        provenance: NVIDIA,
-    },
-    Preset {
-        name: "h100-96g-500w",
-        description: "NVIDIA H100 96 GB limited to 500 W, 8 a server, 400 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(96, 2400.0, 989.0, Some(1979.0), 640.0),
-            HOPPER_NVLINK,
-            400.0,
-            40.0,
-        ),
-        provenance: [P, P, A, A, A, A, A, A, A],
-    },
-    Preset {
-        name: "h200",
-        description: "NVIDIA H200 141 GB, 8 a server, 400 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(141, 4800.0, 989.0, Some(1979.0), 795.0),
-            HOPPER_NVLINK,
-            400.0,
-            40.0,
-        ),
-        provenance: NVIDIA,
-    },
-    Preset {
-        name: "b200",
-        description: "NVIDIA B200 180 GB, 8 a server, 400 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(180, 8000.0, 2250.0, Some(4500.0), 1745.0),
-            BLACKWELL_NVLINK,
-            400.0,
-            40.0,
-        ),
-        provenance: NVIDIA,
-    },
-    Preset {
-        name: "mi300x",
-        description: "AMD MI300X 192 GB, 8 a server in a full mesh, 400 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(192, 5300.0, 1300.0, Some(2610.0), 668.0),
-            Link::preset(448.0, 2.0, 0.7, FullMesh),
-            400.0,
-            40.0,
-        ),
-        provenance: [P, P, P, M, P, A, A, A, A],
-    },
-    Preset {
-        name: "ascend-a2",
-        description: "Huawei Atlas A2 (Ascend 910B3) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
-        cluster: servers_of_eight(device(64, 1600.0, 313.0, None, 272.0), A2_MESH, 200.0, 16.0),
-        provenance: [S, A, S, A, S, A, A, A, A],
-    },
+    preset("v100", "NVIDIA V100 SXM 32 GB, 8 a server, 100 Gbit/s a device", Figures {
+        memory_gib: (32, Published), memory_gb_per_s: (900.0, Published),
+        tflops: (125.0, Published), best_tflops: (100.0, Assumed),
+        server_gb_per_s: (150.0, Published), server_efficiency: (134.0 / 150.0, Measured), server_latency_us: 2.0,
+        network_gbit: (100.0, Assumed), host_gib_per_s: (12.0, Assumed), ..A100
+    }),
+    preset("a100-40g", "NVIDIA A100 SXM 40 GB, 8 a server, 100 Gbit/s a device", Figures {
+        memory_gib: (40, Published), memory_gb_per_s: (1555.0, Published), network_gbit: (100.0, Published), ..A100
+    }),
+    preset("a100-80g", "NVIDIA A100 SXM 80 GB, 8 a server, 200 Gbit/s a device", A100),
+    preset("h100-sxm", "NVIDIA H100 SXM 80 GB, 8 a server, 400 Gbit/s a device", H100),
+    preset("h100-96g-500w", "NVIDIA H100 96 GB limited to 500 W, 8 a server, 400 Gbit/s a device", Figures {
+        memory_gib: (96, Published), memory_gb_per_s: (2400.0, Published),
+        tflops: (989.0, Assumed), best_tflops: (640.0, Assumed),
+        server_gb_per_s: (450.0, Assumed), server_efficiency: (H100.server_efficiency.0, Assumed),
+        network_gbit: (400.0, Assumed), ..H100
+    }),
+    preset("h200", "NVIDIA H200 141 GB, 8 a server, 400 Gbit/s a device", Figures {
+        memory_gib: (141, Published), memory_gb_per_s: (4800.0, Published), ..H100
+    }),
+    preset("b200", "NVIDIA B200 180 GB, 8 a server, 400 Gbit/s a device", B200),
+    preset("mi300x", "AMD MI300X 192 GB, 8 a server in a full mesh, 400 Gbit/s a device", Figures {
+        memory_gib: (192, Published), memory_gb_per_s: (5300.0, Published),
+        tflops: (1300.0, Published), fp8_tflops: Some(2610.0), best_tflops: (668.0, Measured),
+        server_gb_per_s: (448.0, Published), server_efficiency: (0.7, Assumed), server_latency_us: 2.0,
+        wiring: Wiring::FullMesh, network_gbit: (400.0, Assumed), ..H100
+    }),
+    preset("ascend-a2", "Huawei Atlas A2 (Ascend 910B3) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device", A2),
     // A device is one of a package's two dies, as Huawei's scheduler counts, so memory and peak are
     // halved. Its best product is taken to be a 910B2's, whose matrix units it has. The link figures
     // are read as per die. The host link is HyperParallel's measurement.
-    Preset {
-        name: "ascend-a3",
-        description: "Huawei Atlas A3 (one die of an Ascend 910C) 64 GB, 16 a server, 24 servers a supernode",
-        cluster: Cluster::new(
-            Machine::preset(
-                &[Some(16), Some(24), None],
-                &[
-                    Link::preset(196.0, 2.0, 0.8, Switched),
-                    Link::preset(196.0, 3.0, 0.7, Switched),
-                    network(200.0),
-                ],
-                HostLink::preset(6.92, 160.0, 2.8),
-            ),
-            device(64, 1600.0, 376.0, None, 326.0),
-        ),
-        provenance: [S, A, S, A, S, A, S, A, M],
-    },
+    preset(
+        "ascend-a3",
+        "Huawei Atlas A3 (one die of an Ascend 910C) 64 GB, 16 a server, 24 servers a supernode",
+        Figures {
+            tflops: (376.0, SecondHand), best_tflops: (326.0, Assumed), per_server: 16, wiring: Wiring::Switched,
+            supernode: Some((24, Link::preset(196.0, 3.0, 0.7, Wiring::Switched))), network_gbit: (200.0, SecondHand),
+            host_gib_per_s: (6.92, Measured), sustained_tflops: Some(160.0), copy_cost_ms_per_gib: 2.8, ..A2
+        },
+    ),
     // NVIDIA's dgxc-benchmarking and AIConfigurator. A rack's 72 devices, four to a tray, share one
     // NVLink switch, so the rack is what other machines call a server. Efficiencies are the B200's.
-    Preset {
-        name: "gb200",
-        description: "NVIDIA GB200 NVL72 185 GiB, 72 a rack on NVLink, 800 Gbit/s a device between racks",
-        cluster: Cluster::new(
-            Machine::preset(
-                &[Some(72), None],
-                &[BLACKWELL_NVLINK, network(800.0)],
-                HostLink::preset(150.0, 1225.0, 0.0),
-            ),
-            device(185, 8000.0, 2450.0, Some(4900.0), 1900.0),
-        ),
-        provenance: [P, P, P, A, P, A, P, A, A],
-    },
+    preset("gb200", "NVIDIA GB200 NVL72 185 GiB, 72 a rack on NVLink, 800 Gbit/s a device between racks", Figures {
+        memory_gib: (185, Published), tflops: (2450.0, Published), fp8_tflops: Some(4900.0),
+        best_tflops: (1900.0, Assumed), per_server: 72, server_efficiency: (B200.server_efficiency.0, Assumed),
+        network_gbit: (800.0, Published), host_gib_per_s: (150.0, Assumed), ..B200
+    }),
     // An H100 with slower NVLink, by resellers' comparisons. The DeepSeek-V3 report gives the 160 GB/s
     // that it reaches, and the network.
-    Preset {
-        name: "h800",
-        description: "NVIDIA H800 80 GB, 8 a server, 400 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(80, 3350.0, 989.0, Some(1979.0), 795.0),
-            Link::preset(200.0, 16.0 / 14.0, 160.0 / 200.0, Switched),
-            400.0,
-            40.0,
-        ),
-        provenance: [S, S, S, A, S, P, P, A, A],
-    },
+    preset("h800", "NVIDIA H800 80 GB, 8 a server, 400 Gbit/s a device", Figures {
+        memory_gib: (80, SecondHand), memory_gb_per_s: (3350.0, SecondHand),
+        tflops: (989.0, SecondHand), best_tflops: (795.0, Assumed),
+        server_gb_per_s: (200.0, SecondHand), server_efficiency: (160.0 / 200.0, Published), ..H100
+    }),
     // Press reports. Its matrix units are slow beside its memory, so they should run near their peak.
-    Preset {
-        name: "h20",
-        description: "NVIDIA H20 96 GB, 8 a server, 400 Gbit/s a device",
-        cluster: servers_of_eight(
-            device(96, 4000.0, 148.0, Some(296.0), 136.0),
-            HOPPER_NVLINK,
-            400.0,
-            40.0,
-        ),
-        provenance: [S, S, S, A, S, A, A, A, A],
-    },
+    preset("h20", "NVIDIA H20 96 GB, 8 a server, 400 Gbit/s a device", Figures {
+        memory_gib: (96, SecondHand), memory_gb_per_s: (4000.0, SecondHand),
+        tflops: (148.0, SecondHand), fp8_tflops: Some(296.0), best_tflops: (136.0, Assumed),
+        server_gb_per_s: (450.0, SecondHand), server_efficiency: (H100.server_efficiency.0, Assumed),
+        network_gbit: (400.0, Assumed), ..H100
+    }),
     // The rates are those of the matrix units alone, from Huawei's torchtitan-npu. Which chip is in
     // which machine is our inference, from recipes that run 12% to 20% faster on the second.
-    Preset {
-        name: "atlas-800t-a2",
-        description: "Huawei Atlas 800T A2 (taken to be Ascend 910B3) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
-        cluster: servers_of_eight(device(64, 1600.0, 295.0, None, 272.0), A2_MESH, 200.0, 16.0),
-        provenance: [S, S, P, A, S, A, A, A, A],
-    },
-    Preset {
-        name: "atlas-900-a2",
-        description: "Huawei Atlas 900 A2 PODc (taken to be Ascend 910B2) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
-        cluster: servers_of_eight(device(64, 1600.0, 354.0, None, 326.0), A2_MESH, 200.0, 16.0),
-        provenance: [S, S, P, A, S, A, A, A, A],
-    },
+    preset(
+        "atlas-800t-a2",
+        "Huawei Atlas 800T A2 (taken to be Ascend 910B3) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
+        Figures { memory_gb_per_s: (1600.0, SecondHand), tflops: (295.0, Published), ..A2 },
+    ),
+    preset(
+        "atlas-900-a2",
+        "Huawei Atlas 900 A2 PODc (taken to be Ascend 910B2) 64 GB, 8 a server in a full mesh, 200 Gbit/s a device",
+        Figures {
+            memory_gb_per_s: (1600.0, SecondHand), tflops: (354.0, Published), best_tflops: (326.0, Assumed), ..A2
+        },
+    ),
 ];

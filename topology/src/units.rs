@@ -41,11 +41,8 @@ impl fmt::Display for Bytes {
             0 => write!(f, "{} B", self.0),
             power => {
                 let unit = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power as usize - 1];
-                write!(
-                    f,
-                    "{:.2} {unit}",
-                    self.0 as f64 / (1u64 << (10 * power)) as f64
-                )
+                let size = self.0 as f64 / (1u64 << (10 * power)) as f64;
+                write!(f, "{size:.2} {unit}")
             }
         }
     }

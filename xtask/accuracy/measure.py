@@ -216,20 +216,28 @@ def plot(rows: list[Row], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def fitted_source(profiles: dict[str, dict[str, float]]) -> str:
+    """A row for each constant, and a column for each framework in the order of `Framework::ALL`."""
+    # The frameworks' names are wider than their columns, so they take turns on three lines.
+    header = [" " * (24 + 8 * line) + "".join(f"{name:24}" for name in list(profiles)[line::3]) for line in range(3)]
+    lines = [f"//{line}".rstrip() for line in header]
+    for constant in profiles["Generic"]:
+        figures = " ".join(f"{float(f'{profile[constant]:.4g}')},".ljust(7) for profile in profiles.values())
+        lines.append(f"{constant.title().replace('_', '') + ' =>':25}[{figures.rstrip(', ')}],")
+    rows = "".join(f"        {line}\n" for line in lines)
+    return (
+        "//! The constants of the built-in profiles.\n"
+        "//! Written by `xtask/accuracy/measure.py --fitted`; do not edit.\n\n"
+        "use crate::Constant::{self, *};\nuse crate::Framework;\n\n#[rustfmt::skip]\n#[allow(clippy::approx_constant)]\n"
+        "pub(crate) fn by_framework(constant: Constant) -> [f64; Framework::ALL.len()] {\n"
+        f"    match constant {{\n{rows}    }}\n}}\n"
+    )
+
+
 def write_fitted(rows: list[Row], path: Path) -> None:
     default = fit_default(rows)
     profiles = {"Generic": default} | {name: fit_framework(rows, key, default) for key, name in FRAMEWORKS.items()}
-    arms = [
-        f"        Framework::{name} => {[float(f'{value:.4g}') for value in profile['constants'].values()]},\n"
-        for name, profile in profiles.items()
-    ]
-    path.write_text(
-        "//! The constants of the built-in profiles, in the order of `Constant::ALL`.\n"
-        "//! Written by `xtask/accuracy/measure.py --fitted`; do not edit.\n\n"
-        "use crate::Framework;\nuse crate::profile::CONSTANTS;\n\n#[rustfmt::skip]\n#[allow(clippy::approx_constant)]\n"
-        "pub(crate) fn values(framework: Framework) -> [f64; CONSTANTS] {\n"
-        f"    match framework {{\n{''.join(arms)}    }}\n}}\n"
-    )
+    path.write_text(fitted_source({name: profile["constants"] for name, profile in profiles.items()}))
 
 
 def read(path: Path, is_recipe: bool) -> list[Row]:

@@ -2,7 +2,7 @@
 
 use super::contents::Contents;
 use super::recipe::Shares;
-use super::split::{HALF, Split};
+use super::split::{BYTES_PER_BF16, Split};
 use crate::{Constant, Module, OffloadModule, OffloadModules};
 
 /// Bytes of one layer's activations for one micro-batch.
@@ -87,53 +87,39 @@ impl Activations {
     /// The textbook count, after Korthikanti et al. (2022): the input of every product and
     /// nonlinearity.
     pub fn new(split: &Split) -> Self {
-        let (model, job, counts) = (split.model(), split.planner.job(), &split.planner.counts);
-        let (framework, factor) = (
-            split.framework(),
-            split.constant(Constant::ActivationFactor),
-        );
-        let (per_token, per_own_token) = (
-            factor * HALF * split.tokens,
-            factor * HALF * split.own_tokens,
-        );
+        let model = split.model();
+        let job = split.job();
+        let counts = &split.planner.counts;
+        let framework = split.framework();
+        let factor = split.constant(Constant::ActivationFactor);
+        let per_token = factor * BYTES_PER_BF16 * split.tokens;
+        let per_own_token = factor * BYTES_PER_BF16 * split.own_tokens;
         let stream = per_own_token * split.hidden();
         let softmax = per_token * counts.softmax_share;
         let heads = softmax * (split.query_width() + split.exchanged_kv_width());
         let output = softmax * split.heads * split.value_dim;
         // Fused attention keeps one f32 for each query; otherwise each score has two values and a
         // dropout mask.
-        let per_query = if job.flash_attention {
-            2.0
-        } else {
-            2.5 * f64::from(job.seq_len)
-        };
+        let unfused = 2.5 * f64::from(job.seq_len);
+        let per_query = if job.flash_attention { 2.0 } else { unfused };
         let scores = softmax * split.heads * per_query;
         let (latents, projected) = model.latent.map_or((0.0, 0.0), |latent| {
             let ranks = f64::from(latent.q_rank.unwrap_or(0) + latent.kv_rank);
-            (
-                2.0 * per_own_token * counts.softmax_share * ranks,
-                heads - output,
-            )
+            let latents = 2.0 * per_own_token * counts.softmax_share * ranks;
+            (latents, heads - output)
         });
         let traded = if split.ulysses > 1 { output } else { 0.0 };
         let others = per_token * counts.other_width / f64::from(split.layout.tp);
 
         // What only a product needs is kept in that product's type.
-        let narrowed = if split.is_fp8() && framework.has_transformer_engine() {
-            0.5
-        } else {
-            1.0
-        };
+        let is_narrow = split.is_fp8() && framework.has_transformer_engine();
+        let narrowed = if is_narrow { 0.5 } else { 1.0 };
         let product_input = if framework.keeps_gathered_inputs() {
             per_token * split.hidden()
         } else {
             stream
         };
-        let blocks = if model.attention_only_layers.is_some() {
-            1
-        } else {
-            2
-        };
+        let blocks = model.attention_only_layers.map_or(2, |_| 1);
         let first_half = Layer {
             streams: f64::from(model.norms_per_layer.max(blocks)) * stream,
             normed: f64::from(blocks) * product_input * narrowed,
@@ -144,12 +130,7 @@ impl Activations {
         };
         // `plain` and `routed` are the outputs of the activation functions.
         let layer = |plain: f64, routed: f64, dispatched: f64| {
-            let cheap = routed
-                + if framework.is_for_ascend() {
-                    plain
-                } else {
-                    0.0
-                };
+            let cheap = routed + f64::from(framework.is_for_ascend()) * plain;
             // Grouped products are not among the operators whose output is kept, but all-to-alls are.
             let exchanged = if split.layout.ep > 1 { dispatched } else { 0.0 };
             let kept = 2.0 * stream + (heads + output) / 2.0 + plain + exchanged;
@@ -162,13 +143,10 @@ impl Activations {
                 ..first_half
             }
         };
-        let per_row = factor * HALF * split.expert_rows;
+        let per_row = factor * BYTES_PER_BF16 * split.expert_rows;
+        let mlp = per_token * counts.mlp_share * split.cut(model.mlp_width);
         Self {
-            dense: layer(
-                per_token * counts.mlp_share * split.cut(model.mlp_width),
-                0.0,
-                0.0,
-            ),
+            dense: layer(mlp, 0.0, 0.0),
             expert: model.experts.map_or_else(Layer::default, |experts| {
                 layer(
                     per_token * split.cut(experts.shared_width),
@@ -176,7 +154,7 @@ impl Activations {
                     per_row * split.expert_input(),
                 )
             }),
-            input: HALF * split.own_tokens * split.hidden(),
+            input: BYTES_PER_BF16 * split.own_tokens * split.hidden(),
             offload: split.offload_modules(),
         }
     }
@@ -191,20 +169,16 @@ impl Activations {
             let (partial, movable) = layer.stored(shares, block, self.offload);
             let input = self.input.min(partial);
             let mean = shares.full * input + (1.0 - shares.full) * partial;
-            let host = shares.offloaded
-                * if self.offload.contains(OffloadModule::All) {
-                    mean
-                } else {
-                    (1.0 - shares.full) * movable
-                };
+            let moves_all = self.offload.contains(OffloadModule::All);
+            let some = (1.0 - shares.full) * movable;
+            let host = shares.offloaded * if moves_all { mean } else { some };
             stored.device += count * (mean - host);
             stored.host += count * host;
             let least = if shares.full > 0.0 { input } else { partial };
             let rebuilt = count.min(1.0) * (layer.whole() - least);
             stored.rebuilt = stored.rebuilt.max(rebuilt);
-            stored.moving = stored
-                .moving
-                .max(rebuilt + 2.0 * host / shares.offloaded.max(1e-9));
+            let in_transit = 2.0 * host / shares.offloaded.max(1e-9);
+            stored.moving = stored.moving.max(rebuilt + in_transit);
         }
         stored
     }

@@ -89,8 +89,7 @@ impl Planner {
     }
 
     pub(crate) fn tp_leaves_server(&self, layout: &Layout) -> bool {
-        let per_server = self.cluster().machine().levels().per_server();
-        per_server.is_some_and(|devices| layout.tp > devices)
+        self.per_server().is_some_and(|devices| layout.tp > devices)
     }
 
     /// Whether published recipes use everything that a layout rests on. They do not use ZeRO-2,
@@ -111,35 +110,23 @@ impl Planner {
             .filter_map(|name| Some(Preset::named(name).ok()?.cluster()))
             .any(|preset| (preset.machine(), preset.device()) == hardware);
         let model = self.model().architecture();
-        let has_measured_experts = matches!(
-            self.profile().framework(),
-            Framework::MegatronCore | Framework::MindSpeed
-        );
-        let any = |has: fn(&Layout) -> bool| estimates.iter().any(|e| has(&e.layout));
+        let framework = self.profile().framework();
+        let is_for_experts = matches!(framework, Framework::MegatronCore | Framework::MindSpeed);
+        let is_unusual = model.linear_attention.is_some() || model.sparse_attention.is_some();
+        let any = |has: &dyn Fn(&Layout) -> bool| estimates.iter().any(|e| has(&e.layout));
+        let offloads = any(&|layout| layout.offload != Offload::None);
         [
             (Caveat::Cluster, !is_measured),
-            (
-                Caveat::Experts,
-                model.experts.is_some() && !has_measured_experts,
-            ),
+            (Caveat::Experts, model.experts.is_some() && !is_for_experts),
             (Caveat::Scale, self.job().devices > MOST_MEASURED_DEVICES),
             (Caveat::Determinism, self.job().determinism.is_some()),
-            (Caveat::Zero2, any(|layout| layout.zero == Zero::Gradients)),
-            (Caveat::Hsdp, any(|layout| layout.shard_group.is_some())),
-            (Caveat::HybridContext, any(Layout::is_hybrid)),
-            (Caveat::GPipe, any(Layout::is_gpipe)),
-            (
-                Caveat::Offload,
-                any(|layout| layout.offload != Offload::None),
-            ),
-            (
-                Caveat::Fsdp,
-                estimates.iter().any(|e| self.has_unusual_fsdp(&e.layout)),
-            ),
-            (
-                Caveat::Attention,
-                model.linear_attention.is_some() || model.sparse_attention.is_some(),
-            ),
+            (Caveat::Zero2, any(&|layout| layout.zero == Zero::Gradients)),
+            (Caveat::Hsdp, any(&|layout| layout.shard_group.is_some())),
+            (Caveat::HybridContext, any(&Layout::is_hybrid)),
+            (Caveat::GPipe, any(&Layout::is_gpipe)),
+            (Caveat::Offload, offloads),
+            (Caveat::Fsdp, any(&|layout| self.has_unusual_fsdp(layout))),
+            (Caveat::Attention, is_unusual),
             (Caveat::Lora, self.job().lora.is_some()),
         ]
         .into_iter()

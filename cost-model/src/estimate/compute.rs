@@ -1,9 +1,7 @@
 //! The time that one device computes for one micro-batch.
 
-use shardwright_topology::Device;
-
-use crate::estimate::split::{HALF, Split};
-use crate::{Constant, Dispatcher, Precision};
+use crate::estimate::split::{BYTES_PER_BF16, Split};
+use crate::{Constant, Dispatcher, Experts, Planner, Precision};
 
 /// Seconds that a kernel takes to fill the device and drain again.
 const KERNEL_RAMP: f64 = 5e-6;
@@ -12,11 +10,6 @@ const EXPOSED_TRAFFIC: f64 = 0.5;
 /// Bytes moved for each attention score in an unfused forward pass: product, softmax, dropout,
 /// product.
 const UNFUSED_SCORE_BYTES: f64 = 9.0;
-/// An A100's best product, in FLOP/s. Newer matrix units have outgrown the rest of their chips.
-const A100_RATE: f64 = 271e12;
-/// So faster devices throttle more: the sustained share of the best rate falls with this power of
-/// the speed-up.
-const THROTTLING: f64 = 0.1;
 /// Bytes moved for each logit in the loss's forward pass.
 const LOGIT_BYTES: f64 = 8.0;
 /// Bytes moved to cast an element to fp8: it is read, and written by rows and by columns.
@@ -25,6 +18,13 @@ const CAST_BYTES: f64 = 4.0;
 const PADDING_ROWS: f64 = 64.0;
 /// Bytes moved to add one gradient into its fp32 sum.
 const ACCUMULATE_BYTES: f64 = 6.0;
+/// Bytes moved to merge an element of a ring's block into the output: two f32 are read, and one written.
+const MERGE_BYTES: f64 = 12.0;
+/// Keys that a query meets beyond those of each block, since tiles on a block's edge are computed whole.
+const EDGE_KEYS: f64 = 64.0;
+/// Bytes moved by a fused Adam step: it reads and writes 12 of state, reads the gradient twice and writes
+/// the weight.
+const ADAM_BYTES: f64 = 34.0;
 
 /// Seconds of a block's forward pass. The backward pass takes twice as long.
 #[derive(Clone, Copy, Default)]
@@ -67,38 +67,13 @@ pub(crate) struct Compute<'a> {
     per_cast: f64,
 }
 
-/// What a device sustains.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Rates {
-    /// Seconds for each FLOP of a large 16-bit product.
-    per_flop: f64,
-    /// The unit of what fused attention loses to its softmax, which runs on the vector units. Their
-    /// speed has grown about as the square root of the matrix units'.
-    per_vector_flop: f64,
-}
-
-impl Rates {
-    pub fn new(device: &Device) -> Self {
-        let best = device.peak().flops_per_s() * device.matmul_efficiency();
-        Self {
-            per_flop: libm::pow((best / A100_RATE).max(1.0), THROTTLING) / best,
-            per_vector_flop: 1.0 / libm::sqrt(best * best.min(A100_RATE)),
-        }
-    }
-}
-
 /// Seconds for each FLOP of a large product in the layers, which alone may use fp8.
-pub(crate) fn seconds_per_layer_flop(planner: &crate::Planner) -> f64 {
+pub(crate) fn seconds_per_layer_flop(planner: &Planner) -> f64 {
     let (device, profile) = (planner.cluster().device(), planner.profile());
-    let gain = match device
-        .peak_fp8()
-        .filter(|_| planner.job().precision == Precision::Fp8)
-    {
-        Some(fp8) => {
-            fp8.flops_per_s() / device.peak().flops_per_s() * profile.get(Constant::Fp8Efficiency)
-        }
-        None => 1.0,
-    };
+    let is_fp8 = planner.job().precision == Precision::Fp8;
+    let gain = device.peak_fp8().filter(|_| is_fp8).map_or(1.0, |fp8| {
+        fp8.flops_per_s() / device.peak().flops_per_s() * profile.get(Constant::Fp8Efficiency)
+    });
     planner.rates.per_flop / (gain * profile.get(Constant::MatmulEfficiency))
 }
 
@@ -120,7 +95,7 @@ impl<'a> Compute<'a> {
 
     /// `count` products of `m × k` by `k × n`, in one kernel.
     fn products(&self, per_flop: f64, count: f64, [m, k, n]: [f64; 3]) -> f64 {
-        let traffic = HALF * (m * k + k * n + m * n) * EXPOSED_TRAFFIC * self.per_byte;
+        let traffic = BYTES_PER_BF16 * (m * k + k * n + m * n) * EXPOSED_TRAFFIC * self.per_byte;
         count * (2.0 * m * k * n * per_flop + traffic) + KERNEL_RAMP
     }
 
@@ -139,15 +114,14 @@ impl<'a> Compute<'a> {
         let inputs = self.split.mlp_inputs();
         let up = self.layer_products(per_flop, count, [rows, hidden, inputs * width]);
         let down = self.layer_products(per_flop, count, [rows, width, hidden]);
-        (
-            up + down,
-            count * rows * HALF * (3.0 * inputs - 1.0) * width * self.per_elementwise_byte,
-        )
+        let activation_bytes = count * rows * BYTES_PER_BF16 * (3.0 * inputs - 1.0) * width;
+        (up + down, activation_bytes * self.per_elementwise_byte)
     }
 
     fn attention_core(&self) -> f64 {
         let split = self.split;
-        let (job, widths) = (split.planner.job(), split.qk_dim + split.value_dim);
+        let job = split.job();
+        let widths = split.qk_dim + split.value_dim;
         let queries = split.tokens * split.heads;
         if job.flash_attention {
             let lost = 1.0 / split.constant(Constant::AttentionEfficiency) - 1.0;
@@ -157,9 +131,9 @@ impl<'a> Compute<'a> {
             // rest in f32.
             let ring = f64::from(split.layout.cp / split.ulysses);
             let merging =
-                (ring - 1.0) * queries * split.value_dim * 12.0 * self.per_elementwise_byte;
-            // Tiles on the edge of each block are computed whole.
-            queries * (split.planner.counts.keys_seen + 64.0 * ring) * per_score
+                (ring - 1.0) * queries * split.value_dim * MERGE_BYTES * self.per_elementwise_byte;
+
+            queries * (split.planner.counts.keys_seen + EDGE_KEYS * ring) * per_score
                 + ring * KERNEL_RAMP
                 + merging
         } else {
@@ -178,7 +152,8 @@ impl<'a> Compute<'a> {
         let (down, up) = match split.model().latent {
             None => (self.linear(tokens, hidden, queries + split.kv_width()), 0.0),
             Some(latent) => {
-                let (q_rank, kv_rank) = (latent.q_rank.map(f64::from), f64::from(latent.kv_rank));
+                let q_rank = latent.q_rank.map(f64::from);
+                let kv_rank = f64::from(latent.kv_rank);
                 let compressed = q_rank.unwrap_or(0.0) + kv_rank + f64::from(latent.rope_dim);
                 let keys_and_values = split.kv_width() - split.heads * f64::from(latent.rope_dim);
                 let up = self.linear(tokens, q_rank.unwrap_or(hidden), queries)
@@ -188,17 +163,14 @@ impl<'a> Compute<'a> {
         };
         let output = self.linear(tokens, split.heads * split.value_dim, hidden);
         // A norm reads and writes the stream, and a residual addition reads it twice and writes it.
-        let stream = split.own_tokens
-            * hidden
-            * (2.0 * f64::from(split.model().norms_per_layer.max(1)) + 6.0);
-        let rotated = if split.model().learned_positions > 0 {
-            0.0
-        } else {
-            split.heads + split.kv_heads
-        };
+        let norms = f64::from(split.model().norms_per_layer.max(1));
+        let stream = split.own_tokens * hidden * (2.0 * norms + 6.0);
+        let rotated =
+            f64::from(split.model().learned_positions == 0) * (split.heads + split.kv_heads);
         let rotary = 4.0 * tokens * rotated * split.qk_dim;
         let counts = &split.planner.counts;
-        let (share, per_rank) = (counts.softmax_share, tokens / f64::from(split.layout.tp));
+        let share = counts.softmax_share;
+        let per_rank = tokens / f64::from(split.layout.tp);
         let attention = share * self.attention_core()
             + 2.0 * per_rank * counts.other_scores * self.per_flop
                 / split.constant(Constant::AttentionEfficiency);
@@ -207,8 +179,8 @@ impl<'a> Compute<'a> {
         Forward {
             matmul: (share * (down + up + output) + others).max(0.0),
             attention,
-            elementwise: HALF * moved * self.per_elementwise_byte,
-            norms: HALF * 4.0 * split.own_tokens * hidden * self.per_elementwise_byte,
+            elementwise: BYTES_PER_BF16 * moved * self.per_elementwise_byte,
+            norms: BYTES_PER_BF16 * 4.0 * split.own_tokens * hidden * self.per_elementwise_byte,
             up: share * up,
             ..Forward::default()
         }
@@ -217,25 +189,17 @@ impl<'a> Compute<'a> {
     /// A dense MLP, or the shared experts.
     fn plain_mlp(&self, width: u32) -> (f64, f64) {
         let split = self.split;
-        match width {
-            0 => (0.0, 0.0),
-            _ => self.mlp(
-                self.per_layer_flop,
-                1.0,
-                split.tokens,
-                split.hidden(),
-                split.cut(width),
-            ),
+        if width == 0 {
+            return (0.0, 0.0);
         }
+        let hidden = split.hidden();
+        let width = split.cut(width);
+        self.mlp(self.per_layer_flop, 1.0, split.tokens, hidden, width)
     }
 
     /// What recomputing the activation function repeats of a dense MLP's.
     fn plain_activation(&self, seconds: f64) -> f64 {
-        if self.split.framework().is_for_ascend() {
-            seconds
-        } else {
-            0.0
-        }
+        f64::from(self.split.framework().is_for_ascend()) * seconds
     }
 
     pub fn dense_layer(&self, attention: &Forward) -> Forward {
@@ -248,23 +212,14 @@ impl<'a> Compute<'a> {
     }
 
     /// `rows` are those of the busiest rank.
-    pub fn expert_layer(
-        &self,
-        attention: &Forward,
-        experts: &crate::Experts,
-        rows: f64,
-    ) -> Forward {
+    pub fn expert_layer(&self, attention: &Forward, experts: &Experts, rows: f64) -> Forward {
         let split = self.split;
         let (local, input) = (split.local_experts(), split.expert_input());
         let per_flop = self.per_layer_flop / split.constant(Constant::GroupedEfficiency);
-        let (routed, activation) = self.mlp(
-            per_flop,
-            local,
-            rows / local + PADDING_ROWS,
-            input,
-            split.expert_width(),
-        );
-        let shared = self.plain_mlp(experts.shared_width);
+        let rows_each = rows / local + PADDING_ROWS;
+        let (routed, activation) =
+            self.mlp(per_flop, local, rows_each, input, split.expert_width());
+        let (shared, shared_activation) = self.plain_mlp(experts.shared_width);
         let outputs = experts.routed + 2 * experts.latent_width.unwrap_or(0);
         let router = self.linear(split.own_tokens, split.hidden(), outputs.into());
         // Each sort reads and writes the rows, and is undone on their way back. An all-to-all sorts
@@ -280,25 +235,29 @@ impl<'a> Compute<'a> {
             Dispatcher::AllGather => 8.0 * rows + 4.0 * split.gathered_tokens(),
             _ => 4.0 * rows,
         };
-        let sorting =
-            HALF * moved * input * self.per_byte * split.constant(Constant::SortingTraffic);
+        let sorting = BYTES_PER_BF16
+            * moved
+            * input
+            * self.per_byte
+            * split.constant(Constant::SortingTraffic);
         Forward {
-            activation: activation + self.plain_activation(shared.1),
+            activation: activation + self.plain_activation(shared_activation),
             sorting,
-            ..attention.and_block(routed + shared.0 + router, activation + shared.1 + sorting)
+            ..attention.and_block(
+                routed + shared + router,
+                activation + shared_activation + sorting,
+            )
         }
     }
 
     /// The projection to the vocabulary, and the loss.
     pub fn head(&self) -> Forward {
         let split = self.split;
-        let (vocab, width) = (
-            split.cut(split.model().vocab),
-            split
-                .model()
-                .embedding_width
-                .map_or(split.hidden(), f64::from),
-        );
+        let vocab = split.cut(split.model().vocab);
+        let width = split
+            .model()
+            .embedding_width
+            .map_or(split.hidden(), f64::from);
         let per_flop = self.per_flop / split.constant(Constant::MatmulEfficiency);
         Forward {
             matmul: self.products(per_flop, 1.0, [split.tokens, width, vocab]),
@@ -311,34 +270,26 @@ impl<'a> Compute<'a> {
     /// prediction.
     pub fn prediction(&self) -> f64 {
         let split = self.split;
-        self.linear(
-            split.tokens,
-            2.0 * split.hidden(),
-            split.cut(split.model().hidden),
-        )
+        let outputs = split.cut(split.model().hidden);
+        self.linear(split.tokens, 2.0 * split.hidden(), outputs)
     }
 
     /// All passes through adapters of so many parameters, which see `rows` each. Their products are
     /// too thin to be bound by arithmetic, so they cost the traffic of their inputs and outputs.
     pub fn adapters(&self, parameters: f64, rows: f64, rank: u32) -> f64 {
-        let per_width = 3.0 * HALF * self.per_elementwise_byte;
+        let per_width = 3.0 * BYTES_PER_BF16 * self.per_elementwise_byte;
         rows * parameters * (6.0 * self.per_flop + per_width / f64::from(rank))
     }
 
     /// Adding a micro-batch's gradients to their sums.
     pub fn accumulate(&self, parameters: f64) -> f64 {
-        let narrowed = self
-            .split
-            .planner
-            .job()
-            .gradient_bytes
-            .map_or(1.0, |bytes| f64::from(bytes) / 4.0);
+        let bytes = self.split.job().gradient_bytes;
+        let narrowed = bytes.map_or(1.0, |bytes| f64::from(bytes) / 4.0);
         parameters * ACCUMULATE_BYTES * narrowed * self.per_byte
     }
 
-    /// One fused Adam step reads and writes 12 bytes of state, reads the gradient twice and writes
-    /// the weight.
+    /// The optimizer's step.
     pub fn optimizer(&self, parameters: f64) -> f64 {
-        parameters * 34.0 * self.per_byte * self.split.constant(Constant::OptimizerTraffic)
+        parameters * ADAM_BYTES * self.per_byte * self.split.constant(Constant::OptimizerTraffic)
     }
 }

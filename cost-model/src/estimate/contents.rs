@@ -5,7 +5,7 @@ use core::ops::Range;
 use crate::estimate::split::Split;
 use crate::layout::stages::place_in_round;
 use crate::model::weights::Weights;
-use crate::{LoraTarget, Stages};
+use crate::{LoraTarget, StageLayers, Stages};
 
 /// What one stage holds.
 #[derive(Clone, Copy, PartialEq)]
@@ -56,14 +56,15 @@ pub(crate) struct Blocks {
 /// An adapter has `rank × (inputs + outputs)` parameters, and `tp` cuts the side that it cuts in
 /// the frozen matrix.
 fn adapters(split: &Split) -> Option<(f64, Parameters)> {
-    let (lora, model, hidden) = (split.planner.job().lora?, split.model(), split.hidden());
+    let lora = split.job().lora?;
+    let model = split.model();
+    let hidden = split.hidden();
     let adapter = |target, sides: f64| {
         f64::from(lora.targets.contains(target)) * f64::from(lora.rank) * sides
     };
-    let attention = adapter(
-        LoraTarget::Qkv,
-        hidden + split.heads * split.qk_dim + split.kv_width(),
-    ) + adapter(LoraTarget::Out, hidden + split.heads * split.value_dim);
+    let qkv_sides = hidden + split.heads * split.qk_dim + split.kv_width();
+    let attention = adapter(LoraTarget::Qkv, qkv_sides)
+        + adapter(LoraTarget::Out, hidden + split.heads * split.value_dim);
     let mlp = |width: f64| {
         let both = adapter(LoraTarget::MlpIn, hidden + split.mlp_inputs() * width)
             + adapter(LoraTarget::MlpOut, hidden + width);
@@ -80,11 +81,12 @@ fn adapters(split: &Split) -> Option<(f64, Parameters)> {
 impl Blocks {
     pub fn new(split: &Split) -> Self {
         let (counts, model) = (&split.planner.counts, split.model());
-        let (tp, kv_heads) = (f64::from(split.layout.tp), f64::from(model.kv_heads));
+        let tp = f64::from(split.layout.tp);
+        let kv_heads = f64::from(model.kv_heads);
         let local = |w: Weights| {
             w.cut as f64 / tp + w.kv as f64 * split.kv_heads / kv_heads + w.copied as f64
         };
-        let predicted = f64::from(split.planner.job().mtp_layers);
+        let predicted = f64::from(split.job().mtp_layers);
         let attention = local(counts.all_attention) / f64::from(model.layers);
         let expert =
             counts.expert.cut as f64 / f64::from(split.layout.etp()) + counts.expert.copied as f64;
@@ -179,11 +181,7 @@ impl Split<'_> {
             later += chunk.end.max(leading) - chunk.start.max(leading);
         }
         // Prediction layers are built like the model's last ones.
-        let predicted = if last {
-            self.planner.job().mtp_layers
-        } else {
-            0
-        };
+        let predicted = u32::from(last) * self.job().mtp_layers;
         let expert_layers = f64::from(later + predicted) * self.planner.counts.expert_share;
         Contents {
             dense_layers: f64::from(layers + predicted) - expert_layers,
@@ -196,18 +194,18 @@ impl Split<'_> {
     /// Every stage, with neighbours that must be equal joined, so that a long pipeline is as quick
     /// to price as a short one.
     pub fn stages(&self) -> impl Iterator<Item = EqualStages> {
-        let (dealer, pp, vpp) = (self.dealing(), self.layout.pp, self.layout.vpp);
-        let (folded, last_stage) = (self.layout.is_folded(), dealer.last_stage());
+        let dealer = self.dealing();
+        let pp = self.layout.pp;
+        let vpp = self.layout.vpp;
+        let folded = self.layout.is_folded();
+        let last_stage = dealer.last_stage();
         let leading = self.leading_layers();
-        let sizes = self
-            .layout
-            .stage_layers
-            .as_ref()
-            .map(|sizes| sizes.as_slice());
+        let sizes = self.layout.stage_layers.as_ref().map(StageLayers::as_slice);
         let chunk = move |stage, round| round * pp + place_in_round(stage, round, pp, folded);
-        let may_join = self.layout.recompute.uneven_lists().next().is_none();
+        let may_join = !self.layout.recompute.differs_by_stage();
         let first_longer = dealer.first_longer_stage().filter(|_| !folded);
-        // Only the first few chunks start among the leading dense layers, so only theirs is added up.
+        // These chunks start among the leading dense layers. For later ones only the size matters, which
+        // saves adding up the sizes before them.
         let mut early = 0;
         while early < pp * vpp && dealer.start(early) < leading {
             early += 1;

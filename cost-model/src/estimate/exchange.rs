@@ -3,7 +3,7 @@
 use shardwright_topology::ParallelAxis::{Cp, Ep, Pp, Tp};
 
 use crate::estimate::network::{Price, Route};
-use crate::estimate::split::{HALF, Replicas, Split};
+use crate::estimate::split::{BYTES_PER_BF16, Replicas, Split};
 use crate::{Constant, Dispatcher, Experts, Zero};
 
 /// Seconds of communication in one layer's forward pass. The backward pass repeats each, and the
@@ -21,19 +21,16 @@ pub(crate) struct LayerExchange {
 /// What data parallelism costs for one kind of parameter.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct DataParallel {
-    /// For each parameter: seconds in every micro-batch, and once in a step.
-    pub each: f64,
-    pub once: f64,
-    /// The latencies of one bucket of parameters, likewise.
-    pub each_latency: f64,
-    pub once_latency: f64,
+    /// In every micro-batch, and once in a step: the time of a parameter, and the latency of a bucket of them.
+    pub each: Price,
+    pub once: Price,
     /// The part of `each` that gathers weights, which frozen ones need too.
     pub each_gather: f64,
 }
 
 impl Split<'_> {
     fn stream_bytes(&self) -> f64 {
-        HALF * self.tokens * self.hidden()
+        BYTES_PER_BF16 * self.tokens * self.hidden()
     }
 
     /// One all-reduce of the residual stream over `tp`, or a gather and a scatter.
@@ -52,55 +49,42 @@ impl Split<'_> {
             block_tp: tp_all_reduce,
             ..LayerExchange::default()
         };
-        let (stride, ring) = (self.dense_stride(Cp), self.layout.cp / self.ulysses);
-        let kv_bytes = HALF * self.tokens * self.exchanged_kv_width();
+        let stride = self.dense_stride(Cp);
+        let ring = self.layout.cp / self.ulysses;
+        let kv_bytes = BYTES_PER_BF16 * self.tokens * self.exchanged_kv_width();
         if self.ulysses > 1 {
             let price = Route::new(self.planner, self.ulysses, stride).all_to_all(1.0, 1.0);
-            exchange.ulysses =
-                3.0 * price.latency + price.of(HALF * self.tokens * self.query_width() + kv_bytes);
+            exchange.ulysses = 3.0 * price.latency
+                + price.of(BYTES_PER_BF16 * self.tokens * self.query_width() + kv_bytes);
         }
         if ring > 1 {
-            exchange.ring = f64::from(ring - 1)
-                * Route::new(self.planner, ring, stride * self.ulysses)
-                    .neighbour()
-                    .of(kv_bytes);
+            let link = Route::new(self.planner, ring, stride * self.ulysses).neighbour();
+            exchange.ring = f64::from(ring - 1) * link.of(kv_bytes);
         }
         exchange
     }
 
     /// The tokens of a whole expert group, which the all-gather dispatcher gives each rank.
     pub fn gathered_tokens(&self) -> f64 {
-        let sharers = if self.layout.sequence_parallel {
-            self.layout.etp()
-        } else {
-            1
-        };
-        self.own_tokens * f64::from(self.layout.ep) * f64::from(sharers)
+        self.own_tokens * f64::from(self.layout.ep) * self.token_sharers()
     }
 
     /// Sending a micro-batch's tokens to their experts, and back. `rows` reach the busiest rank.
     fn dispatch(&self, experts: &Experts, rows: f64) -> f64 {
         let (ep, dispatcher) = (self.layout.ep, self.dispatcher());
         // A fused dispatcher drives the links with kernels of its own, and not through the library.
+        let stride = self.expert_stride(Ep);
         let route = match dispatcher {
-            Dispatcher::Fused => Route::reaching(
-                self.planner,
-                ep,
-                self.expert_stride(Ep),
-                [Constant::FusedBandwidth; 2],
-            ),
-            _ => Route::new(self.planner, ep, self.expert_stride(Ep)),
+            Dispatcher::Fused => {
+                Route::reaching(self.planner, ep, stride, [Constant::FusedBandwidth; 2])
+            }
+            _ => Route::new(self.planner, ep, stride),
         };
-        let sharers = if self.layout.sequence_parallel {
-            self.layout.etp()
-        } else {
-            1
-        };
-        let per_row = HALF * self.expert_input();
+        let per_row = BYTES_PER_BF16 * self.expert_input();
         if dispatcher == Dispatcher::AllGather {
             return 2.0 * route.ring().of(self.own_tokens * f64::from(ep) * per_row);
         }
-        let sent = rows / f64::from(sharers) * per_row;
+        let sent = rows / self.token_sharers() * per_row;
         if dispatcher == Dispatcher::AllToAll {
             return 2.0 * route.all_to_all(1.0, 1.0).of(sent);
         }
@@ -133,12 +117,9 @@ impl Split<'_> {
         let over_etp = Route::new(self.planner, self.layout.etp(), self.expert_stride(Tp)).ring();
         // Attention and any shared experts keep their collectives over `tp`; routed experts have
         // theirs over `etp`.
-        let shared = if experts.shared_width > 0 {
-            dense.block_tp
-        } else {
-            0.0
-        };
-        let block_tp = shared + 2.0 * over_etp.of(HALF * inside_experts * self.expert_input());
+        let shared = f64::from(experts.shared_width > 0) * dense.block_tp;
+        let block_tp =
+            shared + 2.0 * over_etp.of(BYTES_PER_BF16 * inside_experts * self.expert_input());
         LayerExchange {
             tp: dense.tp - dense.block_tp + block_tp,
             block_tp,
@@ -174,70 +155,55 @@ impl Split<'_> {
             replicas.shards
         };
         let inside = Route::new(self.planner, shards, replicas.stride);
-        let across = Route::new(
-            self.planner,
-            replicas.count / shards,
-            replicas.stride * shards,
-        );
+        let copies = replicas.count / shards;
+        let across = Route::new(self.planner, copies, replicas.stride * shards);
         let scatters_each = zero == Zero::Gradients || self.regathers();
 
-        let among_replicas = self.sum_gradients(&across, false, true);
-        let mut cost = DataParallel {
-            once: among_replicas.per_byte / f64::from(shards),
-            once_latency: among_replicas.latency,
-            ..DataParallel::default()
-        };
-        let mut add = |each: bool, times: f64, price: Price| {
-            let (per_parameter, latency) = if each {
-                (&mut cost.each, &mut cost.each_latency)
-            } else {
-                (&mut cost.once, &mut cost.once_latency)
-            };
-            *per_parameter += times * price.per_byte;
-            *latency += times * price.latency;
-        };
-        add(
-            scatters_each,
-            1.0,
-            self.sum_gradients(&inside, !scatters_each, zero == Zero::Off),
-        );
-        let gather = inside.ring().for_width(if self.planner.job().fp8_weights {
-            1.0
+        let among_copies = self.sum_gradients(&across, 1, true);
+        let mut cost = DataParallel::default();
+        cost.once.per_byte = among_copies.per_byte / f64::from(shards);
+        cost.once.latency = among_copies.latency;
+        if scatters_each {
+            cost.each.add(1.0, self.sum_gradients(&inside, 1, false));
         } else {
-            HALF
-        });
+            cost.once.add(
+                1.0,
+                self.sum_gradients(&inside, self.micro_batches, zero == Zero::Off),
+            );
+        }
+        let is_narrow = self.job().fp8_weights;
+        let gather = inside
+            .ring()
+            .for_width(if is_narrow { 1.0 } else { BYTES_PER_BF16 });
         if self.regathers() {
-            add(true, 2.0, gather);
+            cost.each.add(2.0, gather);
             cost.each_gather = 2.0 * gather.per_byte;
         } else if zero != Zero::Off {
-            add(false, 1.0, gather);
+            cost.once.add(1.0, gather);
         }
         cost
     }
 
     /// A reduce-scatter of gradients, or an all-reduce if every rank needs them all, by their
-    /// number.
-    fn sum_gradients(&self, route: &Route, all_micro_batches: bool, to_all: bool) -> Price {
+    /// number. Each rank brings the sum of so many `micro_batches`.
+    fn sum_gradients(&self, route: &Route, micro_batches: u32, to_all: bool) -> Price {
         let width = self.gradient_width();
         let vendor = if to_all {
             route.all_reduce()
         } else {
             route.ring()
         };
-        let Some(mode) = self.planner.job().determinism else {
+        let Some(mode) = self.job().determinism else {
             return vendor.for_width(width);
         };
-        let leaves = if all_micro_batches {
-            self.micro_batches
-        } else {
-            1
-        };
-        let own = mode.price(route, leaves, to_all, self.planner.cluster().device());
+        let own = mode.price(
+            route,
+            micro_batches,
+            to_all,
+            self.planner.cluster().device(),
+        );
         // Nothing has shown ours to beat a vendor's library, so it is never priced lower.
-        let price = Price {
-            latency: own.latency.max(vendor.latency),
-            per_byte: own.per_byte.max(vendor.per_byte),
-        };
-        price.for_width(if mode.wide { HALF } else { width })
+        let price = own.max(vendor);
+        price.for_width(if mode.wide { BYTES_PER_BF16 } else { width })
     }
 }

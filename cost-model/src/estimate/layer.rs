@@ -20,6 +20,8 @@ const ROUTING_WAIT: f64 = 0.3;
 const FP8_ROUTING: f64 = 2.0;
 /// What overlap within a layer hides of the experts' traffic, over what another micro-batch does.
 const WITHIN_LAYER: f64 = 0.5;
+/// The share of a ring's traffic that attention can hide.
+const RING_OVERLAP: f64 = 0.9;
 
 /// Seconds of one micro-batch in a block or a stage, forward and backward.
 #[derive(Clone, Copy, Default)]
@@ -96,26 +98,16 @@ impl LayerTime {
         let casts = if split.is_fp8() { FP8_ROUTING } else { 1.0 };
         // Each expert has kernels of its own. The constant is for eight, when they are half the work.
         let kernels = 0.5 + split.local_experts() / 16.0;
-        let routing = f64::from(has_experts)
-            * captured
-            * casts
-            * kernels
-            * split.constant(Constant::ExpertLaunchUs)
-            * 1e-6
-            / 3.0;
-        let price = |again: bool| split.layer(forward, exchange, routing, again);
-        let plain = if split.recomputes_all() {
-            Work::default()
-        } else {
-            price(false)
+        let launch_us = split.constant(Constant::ExpertLaunchUs);
+        // The forward pass takes a third.
+        let routing = f64::from(has_experts) * captured * casts * kernels * launch_us * 1e-6 / 3.0;
+        let price = |again: bool, is_used: bool| match is_used {
+            true => split.layer(forward, exchange, routing, again),
+            false => Work::default(),
         };
         Self {
-            plain,
-            full: if split.recomputes_layers() {
-                price(true)
-            } else {
-                Work::default()
-            },
+            plain: price(false, !split.recomputes_all()),
+            full: price(true, split.recomputes_layers()),
             forward: *forward,
             block_tp: exchange.block_tp * (1.0 - split.tp_hidden()),
             ep: exchange.ep * (1.0 - split.ep_hidden()),
@@ -128,12 +120,11 @@ impl LayerTime {
         if shares.full > 0.0 {
             work.add(count * shares.full, &self.full);
         }
-        let (others, forward) = (count * (1.0 - shares.full), &self.forward);
+        let others = count * (1.0 - shares.full);
+        let forward = &self.forward;
         work.add(others, &self.plain);
-        let (whole, resent) = (
-            shares.of(block),
-            shares.outside(Module::Dispatch, block) / 2.0,
-        );
+        let whole = shares.of(block);
+        let resent = shares.outside(Module::Dispatch, block) / 2.0;
         work.recompute += others
             * (shares.of(Module::Attention) * forward.attention
                 + shares.of(Module::Norm) * forward.norms
@@ -154,11 +145,7 @@ impl Split<'_> {
 
     /// A share of traffic that is hidden, unless the job hides none.
     pub fn hidden_share(&self, constant: Constant) -> f64 {
-        if self.planner.job().overlap {
-            self.constant(constant)
-        } else {
-            0.0
-        }
+        f64::from(self.job().overlap) * self.constant(constant)
     }
 
     fn tp_hidden(&self) -> f64 {
@@ -222,16 +209,16 @@ impl Split<'_> {
         let ep = (2.0 + again) * exchange.ep;
         // A ring's next block travels while this one is attended to, except for the first.
         let ring = f64::from(self.layout.cp / self.ulysses);
-        let ring_window =
-            f64::from(self.planner.job().overlap) * work.attention * (ring - 1.0) / ring;
+        let ring_window = f64::from(self.job().overlap) * work.attention * (ring - 1.0) / ring;
         // The same work cannot hide two kinds of traffic.
         let window = work.total() - ring_window;
         work.tp = exposed(tp, window, self.tp_hidden());
         work.ep = exposed(ep, window - (tp - work.tp), self.ep_hidden());
-        work.cp = exposed((3.0 + again) * exchange.ring, ring_window, 0.9)
+        work.cp = exposed((3.0 + again) * exchange.ring, ring_window, RING_OVERLAP)
             + (2.0 + again) * exchange.ulysses;
 
-        let (device, passes) = (work.total(), 3.0 + again);
+        let device = work.total();
+        let passes = 3.0 + again;
         let host = self.launch_time(self.layout.graph_capture) * passes / 3.0
             + (1.0 - ROUTING_WAIT) * routing * passes;
         work.launch = soft_max(device, host) - device + ROUTING_WAIT * routing * passes;

@@ -4,8 +4,8 @@ use shardwright_topology::Bytes;
 
 use crate::estimate::activations::Activations;
 use crate::estimate::contents::{Blocks, Contents, Parameters};
-use crate::estimate::split::{HALF, Split};
-use crate::{Constant, Dispatcher, MemoryUse, PipelineSchedule, Zero};
+use crate::estimate::split::{BYTES_PER_BF16, Split};
+use crate::{Constant, Dispatcher, Layout, MemoryUse, PipelineSchedule, Zero};
 
 /// Working space for matrix kernels and collectives.
 const WORKSPACE: f64 = (256u64 << 20) as f64;
@@ -28,11 +28,8 @@ impl Split<'_> {
 
     /// Micro-batches whose activations a stage holds at once, as a multiple of all its layers.
     fn in_flight(&self, stage: u32) -> f64 {
-        let (pp, vpp, all) = (
-            self.layout.pp,
-            self.layout.vpp,
-            f64::from(self.micro_batches),
-        );
+        let Layout { pp, vpp, .. } = self.layout;
+        let all = f64::from(self.micro_batches);
         match self.layout.schedule {
             _ if pp == 1 => 1.0,
             PipelineSchedule::GPipe => all,
@@ -48,16 +45,15 @@ impl Split<'_> {
 
     /// Bytes of the optimizer's state for a parameter, beyond its 16-bit weight.
     pub fn optimizer_bytes(&self) -> f64 {
-        let (job, framework) = (self.planner.job(), self.framework());
-        let moments = if job.bf16_moments { 4.0 } else { 8.0 };
+        let (job, framework) = (self.job(), self.framework());
         let shares_weight =
             framework.keeps_f32_weights() || (self.layout.reuse_fp32_param && !job.fp8_weights);
-        moments + if shares_weight { 2.0 } else { 4.0 }
+        job.moment_bytes() + if shares_weight { 2.0 } else { 4.0 }
     }
 
     /// Bytes of a parameter's gradient, and of the sharded copy in f32 that the optimizer reads.
     fn gradient_bytes(&self) -> (f64, f64) {
-        let (job, framework) = (self.planner.job(), self.framework());
+        let (job, framework) = (self.job(), self.framework());
         let held = if framework.keeps_f32_weights() {
             4.0
         } else {
@@ -74,47 +70,37 @@ impl Split<'_> {
 
     /// The parts that do not depend on the micro-batch or on recomputation.
     fn state(&self, blocks: &Blocks, stage: &Contents) -> MemoryUse {
-        let (held, zero) = (blocks.on(stage), self.layout.zero);
+        let held = blocks.on(stage);
+        let zero = self.layout.zero;
         let trained = blocks.trained_on(stage);
         let (gradient, copy) = self.gradient_bytes();
-        let reduced = if self.planner.job().lora.is_some() {
-            0.0
-        } else {
-            4.0
-        };
-        let shared = |parameters: f64, shards: u32| if shards > 1 { parameters } else { 0.0 };
+        // Bytes of a gradient while it is being reduced. Frozen weights have none.
+        let reduced = if self.job().lora.is_some() { 0.0 } else { 4.0 };
+        let present = |is: bool, size: f64| if is { size } else { 0.0 };
+        let dense_block = |dense| present(self.dense.shards > 1, dense);
         let whole = |held: Parameters| {
-            shared(held.dense, self.dense.shards) + shared(held.experts, self.experts.shards)
+            dense_block(held.dense) + present(self.experts.shards > 1, held.experts)
         };
-        let dense_block = |dense| {
-            whole(Parameters {
-                dense,
-                experts: 0.0,
-            })
-        };
-        let present = |is: bool, block: f64| if is { block } else { 0.0 };
         let gathered = if zero < Zero::Gradients {
             0.0
         } else if zero == Zero::Weights && !self.regathers() {
-            whole(held) * (HALF + reduced)
+            whole(held) * (BYTES_PER_BF16 + reduced)
         } else {
+            let expert_layer = whole(blocks.expert_layer);
             let largest = present(stage.dense_layers > 0.0, dense_block(blocks.dense_layer))
-                .max(present(
-                    stage.expert_layers > 0.0,
-                    whole(blocks.expert_layer),
-                ))
+                .max(present(stage.expert_layers > 0.0, expert_layer))
                 .max(present(stage.first, dense_block(blocks.input)))
                 .max(present(stage.last, dense_block(blocks.output)));
             // One block's gradient is being reduced; under ZeRO-3 one block is in use and the next
             // is on its way.
-            largest * (reduced + present(zero == Zero::Weights, 2.0 * HALF))
+            largest * (reduced + present(zero == Zero::Weights, 2.0 * BYTES_PER_BF16))
         };
         let on_device = match self.layout.offload.optimizer() {
             true => present(self.framework().swaps_optimizer(), SWAPPED_SLICE),
             false => 1.0,
         };
-        let mut weights = HALF * self.sharded(held, Zero::Weights);
-        if self.planner.job().fp8_weights {
+        let mut weights = BYTES_PER_BF16 * self.sharded(held, Zero::Weights);
+        if self.job().fp8_weights {
             let layers = Contents {
                 first: false,
                 last: false,
@@ -132,55 +118,49 @@ impl Split<'_> {
         }
     }
 
-    /// No micro-batch or recomputation brings the peak below the first figure, and no other
-    /// dealing of the layers below the second.
+    /// Two lower bounds on the peak, from the parameters and their state alone: the fullest stage's,
+    /// and the mean stage's, which also holds if layers move between stages.
     pub fn least_memory(&self, blocks: &Blocks) -> (Bytes, Bytes) {
-        let (mut most, mut all) = (Bytes(0), 0.0);
+        let mut most = Bytes(0);
+        let mut all = 0.0;
         for stages in self.stages() {
             let state = self.state(blocks, &stages.contents);
             most = most.max(state.total());
             all += f64::from(stages.count) * (state.total().0 - state.gathered.0) as f64;
         }
+        // The margin keeps rounding from lifting the mean above a real peak.
         (most, bytes(all / f64::from(self.layout.pp) * 0.999))
     }
 
     /// The gathered stream and its gradient, the blocks of a ring in transit, and tokens on their
     /// way to experts.
     fn exchange_buffers(&self) -> f64 {
-        let streams = if self.layout.tp > 1 || self.layout.pp > 1 {
-            2.0 * self.tokens
-        } else {
-            0.0
-        };
+        let Layout { tp, cp, pp, .. } = self.layout;
+        let streams = f64::from(tp > 1 || pp > 1) * 2.0 * self.tokens;
         let dispatched = match self.dispatcher() {
             _ if self.layout.ep == 1 => 0.0,
             Dispatcher::AllGather => 2.0 * self.gathered_tokens(),
             _ => 2.0 * self.expert_rows,
         };
-        let blocks = if self.layout.cp > 1 {
-            4.0 * self.tokens * self.exchanged_kv_width()
-        } else {
-            0.0
-        };
-        WORKSPACE + HALF * ((streams + dispatched) * self.hidden() + blocks)
+        let blocks = f64::from(cp > 1) * 4.0 * self.tokens * self.exchanged_kv_width();
+        WORKSPACE + BYTES_PER_BF16 * ((streams + dispatched) * self.hidden() + blocks)
     }
 
     /// The peak of any stage, from its index and its contents.
     pub fn stage_memory(&self, blocks: &Blocks) -> impl Fn(u32, &Contents) -> MemoryUse {
-        let (layers, buffers) = (Activations::new(self), self.exchange_buffers());
-        let heads = f64::from(1 + self.planner.job().mtp_layers);
+        let layers = Activations::new(self);
+        let buffers = self.exchange_buffers();
+        let heads = f64::from(1 + self.job().mtp_layers);
         let logits = heads * self.whole_logits() / f64::from(self.loss_chunks());
-        let determinism = self.planner.job().determinism;
+        let determinism = self.job().determinism;
         let partial_sums = determinism.map_or(0, |mode| {
             mode.extra_buffers(self.dense.count, self.micro_batches)
         });
         move |index, stage| {
-            let (in_flight, state) = (self.in_flight(index), self.state(blocks, stage));
-            let losses = if self.layout.schedule == PipelineSchedule::GPipe {
-                in_flight
-            } else {
-                1.0
-            };
+            let in_flight = self.in_flight(index);
+            let state = self.state(blocks, stage);
+            let is_gpipe = self.layout.schedule == PipelineSchedule::GPipe;
+            let losses = if is_gpipe { in_flight } else { 1.0 };
             let partial_sums = f64::from(partial_sums) * state.gradients.0 as f64;
             MemoryUse {
                 activations: bytes(layers.on(stage, &self.shares(index, stage), in_flight)),
@@ -194,15 +174,11 @@ impl Split<'_> {
     /// Gathered streams that the allocator holds on to: three for each micro-batch in flight, and
     /// one for each layer if no pipeline makes the host wait for the device.
     fn hoarded(&self, stage: &Contents, in_flight: f64) -> f64 {
-        if self.layout.tp == 1 || !self.planner.profile().framework().hoards_streams() {
+        if self.layout.tp == 1 || !self.framework().hoards_streams() {
             return 0.0;
         }
-        let ahead = if self.layout.pp == 1 {
-            stage.layers()
-        } else {
-            0.0
-        };
-        let stream = HALF * self.tokens * self.hidden();
+        let ahead = f64::from(self.layout.pp == 1) * stage.layers();
+        let stream = BYTES_PER_BF16 * self.tokens * self.hidden();
         (3.0 * in_flight + ahead) * stream * self.constant(Constant::ActivationFactor)
     }
 

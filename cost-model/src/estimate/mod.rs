@@ -1,10 +1,11 @@
 //! What a layout costs.
 
 pub(crate) mod activations;
+mod answers;
 pub(crate) mod caveats;
 pub(crate) mod compute;
 pub(crate) mod contents;
-pub(crate) mod counts;
+pub(crate) mod deterministic;
 pub(crate) mod exchange;
 pub(crate) mod layer;
 pub(crate) mod memory;
@@ -101,10 +102,8 @@ breakdown! {
 impl MemoryUse {
     /// The peak.
     pub fn total(&self) -> Bytes {
-        Bytes(
-            self.parts()
-                .fold(0, |total, (_, part)| part.0.saturating_add(total)),
-        )
+        let sizes = self.parts().map(|(_, part)| part.0);
+        Bytes(sizes.fold(0, u64::saturating_add))
     }
 }
 

@@ -21,6 +21,19 @@ impl Price {
         self.latency + bytes * self.per_byte
     }
 
+    pub fn add(&mut self, times: f64, other: Self) {
+        self.latency += times * other.latency;
+        self.per_byte += times * other.per_byte;
+    }
+
+    /// The larger latency and the lower rate of the two.
+    pub fn max(self, other: Self) -> Self {
+        Self {
+            latency: self.latency.max(other.latency),
+            per_byte: self.per_byte.max(other.per_byte),
+        }
+    }
+
     /// The same cost by the number of elements, each of `width` bytes.
     pub fn for_width(self, width: f64) -> Self {
         Self {
@@ -80,18 +93,18 @@ impl Route {
             ..Self::default()
         };
         let machine = planner.cluster().machine();
-        let (block, mut inner) = (size * stride, 1);
+        let devices = planner.job().devices;
+        let block = size * stride;
+        let mut inner = 1;
         for (level, link) in machine.links().iter().enumerate() {
             if inner == size {
                 break;
             }
             let unit = machine.levels().unit_size(level);
-            let outer = match unit.filter(|&unit| unit < planner.job().devices) {
+            let outer = match unit.filter(|&unit| unit < devices) {
                 // Where blocks and units do not line up, some group has only this many members in
                 // some unit.
-                Some(unit) => {
-                    (gcd(used_of(unit, planner.job().devices), block) / stride).max(inner)
-                }
+                Some(unit) => (gcd(used_of(unit, devices), block) / stride).max(inner),
                 None => size,
             };
             if outer == inner {
@@ -108,14 +121,9 @@ impl Route {
                 reach *= (f64::from(outer.div_ceil(inner) - 1) / f64::from(members - 1)).min(1.0);
             }
             let per_byte = 1.0 / (link.bandwidth().bytes_per_s() * link.efficiency() * reach);
-            route.hops[route.len] = Hop {
-                inner,
-                outer,
-                link: Price {
-                    latency: link.latency().0 * delay,
-                    per_byte,
-                },
-            };
+            let latency = link.latency().0 * delay;
+            let link = Price { latency, per_byte };
+            route.hops[route.len] = Hop { inner, outer, link };
             route.len += 1;
             if level == 0 {
                 route.per_server = outer;
@@ -133,30 +141,23 @@ impl Route {
     /// the slowest link.
     pub fn ring(&self) -> Price {
         let steps = f64::from(self.size - 1);
-        self.hops()
-            .iter()
-            .fold(Price::default(), |price, hop| Price {
-                latency: price
-                    .latency
-                    .max(steps.min(most_steps(self.size)) * hop.link.latency),
-                per_byte: price
-                    .per_byte
-                    .max(steps / f64::from(self.size) * hop.link.per_byte / f64::from(hop.inner)),
+        self.hops().iter().fold(Price::default(), |price, hop| {
+            price.max(Price {
+                latency: steps.min(most_steps(self.size)) * hop.link.latency,
+                per_byte: steps / f64::from(self.size) * hop.link.per_byte / f64::from(hop.inner),
             })
+        })
     }
 
     /// An all-reduce, which works level by level, so that only sums cross the outer links.
     pub fn all_reduce(&self) -> Price {
         self.hops().iter().fold(Price::default(), |price, hop| {
             let (inner, outer) = (f64::from(hop.inner), f64::from(hop.outer));
+            let steps = (outer / inner - 1.0).min(most_steps(hop.outer / hop.inner + 1));
+            let per_byte = 2.0 * (1.0 - inner / outer) * hop.link.per_byte / inner;
             Price {
-                latency: price.latency
-                    + 2.0
-                        * (outer / inner - 1.0).min(most_steps(hop.outer / hop.inner + 1))
-                        * hop.link.latency,
-                per_byte: price
-                    .per_byte
-                    .max(2.0 * (1.0 - inner / outer) * hop.link.per_byte / inner),
+                latency: price.latency + 2.0 * steps * hop.link.latency,
+                per_byte: price.per_byte.max(per_byte),
             }
         })
     }
@@ -166,11 +167,8 @@ impl Route {
     pub fn all_to_all(&self, staying: f64, leaving: f64) -> Price {
         self.hops().iter().fold(Price::default(), |price, hop| {
             let share = f64::from(hop.outer - hop.inner) / f64::from(self.size);
-            let share = if hop.outer > self.per_server {
-                share * leaving
-            } else {
-                share * staying
-            };
+            let leaves_server = hop.outer > self.per_server;
+            let share = share * if leaves_server { leaving } else { staying };
             Price {
                 latency: price.latency + 2.0 * hop.link.latency,
                 per_byte: price.per_byte.max(share * hop.link.per_byte),
@@ -180,11 +178,7 @@ impl Route {
 
     /// Every member sends to its neighbour, and all wait for the slowest link.
     pub fn neighbour(&self) -> Price {
-        self.hops()
-            .iter()
-            .fold(Price::default(), |price, hop| Price {
-                latency: price.latency.max(hop.link.latency),
-                per_byte: price.per_byte.max(hop.link.per_byte),
-            })
+        let links = self.hops().iter().map(|hop| hop.link);
+        links.fold(Price::default(), Price::max)
     }
 }

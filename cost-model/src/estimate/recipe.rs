@@ -67,15 +67,15 @@ impl Split<'_> {
     }
 
     pub fn shares(&self, index: u32, stage: &Contents) -> Shares {
-        let (layout, layers) = (&self.layout, stage.layers());
+        let layout = &self.layout;
+        let layers = stage.layers();
         let share = |count: u32, of: f64| (f64::from(count) / of.max(1.0)).min(1.0);
-        let mut shares = Shares {
-            full: layout
-                .recompute
-                .layers()
-                .map_or(self.recomputes_all().into(), |count| share(count, layers)),
-            ..Shares::default()
-        };
+        let mut shares = Shares::default();
+        let all = f64::from(self.recomputes_all());
+        shares.full = layout
+            .recompute
+            .layers()
+            .map_or(all, |count| share(count, layers));
         let modules = self.modules();
         if !modules.is_empty() {
             let others = layers * (1.0 - shares.full);
@@ -130,7 +130,7 @@ impl Split<'_> {
     /// pair two passes leave it out.
     pub fn overlaps_gradients(&self) -> bool {
         let pairs_passes = self.layout.is_folded() || self.overlaps_micro_batches();
-        self.planner.job().overlap && !(pairs_passes && self.planner.rules == Framework::MindSpeed)
+        self.job().overlap && !(pairs_passes && self.planner.rules == Framework::MindSpeed)
     }
 
     /// Bytes that the loss would hold for a whole micro-batch.
@@ -151,12 +151,12 @@ impl Split<'_> {
 
     /// Bytes of a gradient on the wire.
     pub fn gradient_width(&self) -> f64 {
-        let stated = self.planner.job().gradient_bytes;
+        let stated = self.job().gradient_bytes;
         stated.map_or(self.framework().gradient_width(), f64::from)
     }
 
     pub fn is_fp8(&self) -> bool {
-        self.planner.job().precision == Precision::Fp8
+        self.job().precision == Precision::Fp8
     }
 
     /// The tokens on the busiest rank of an expert group over those that `expert_rows` counts.
@@ -165,7 +165,8 @@ impl Split<'_> {
     /// from layer to layer, so it costs little memory. A rank's load varies less the more experts it
     /// has, and the largest of `ep` such loads is about `√(2 ln ep)` deviations above the mean.
     pub fn imbalance(&self) -> f64 {
-        let (job, ep) = (self.planner.job(), f64::from(self.layout.ep));
+        let job = self.job();
+        let ep = f64::from(self.layout.ep);
         if job.forced_balance != Some(false) || job.expert_skew > 1.0 || self.layout.ep == 1 {
             return 1.0;
         }

@@ -4,12 +4,12 @@ use shardwright_topology::ParallelAxis::{self, Cp, Dp, Ep, Pp, Tp};
 use shardwright_topology::factor::gcd;
 use shardwright_topology::order;
 
-use crate::layout::stages::check_sizes;
+use crate::layout::stages::{check_chunks, check_sizes};
 use crate::rejection::divide;
-use crate::{ContextExchange, Layout, Offload, Planner, Rejection};
+use crate::{Architecture, Constant, ContextExchange, Job, Layout, Offload, Planner, Rejection};
 
 /// Bytes of a weight or an activation.
-pub(crate) const HALF: f64 = 2.0;
+pub(crate) const BYTES_PER_BF16: f64 = 2.0;
 
 /// Keeps a lenient estimate quick, far above any real pipeline.
 const MAX_CHUNKS: u32 = 1 << 14;
@@ -46,70 +46,52 @@ pub(crate) struct Split<'a> {
     pub expert_rows: f64,
 }
 
-impl Layout {
-    /// How many ranks lie between neighbours along an axis of the dense mesh.
-    pub(crate) fn dense_stride(&self, axis: ParallelAxis, dp: u32) -> u32 {
-        order::stride(axis, |axis| match axis {
-            Tp => self.tp,
-            Cp => self.cp,
-            Ep => 1,
-            Dp => dp,
-            Pp => self.pp,
-        })
-    }
+/// How many ranks lie between neighbours along an axis of the dense mesh.
+fn dense_stride(layout: &Layout, axis: ParallelAxis, dp: u32) -> u32 {
+    order::stride(axis, |axis| match axis {
+        Tp => layout.tp,
+        Cp => layout.cp,
+        Ep => 1,
+        Dp => dp,
+        Pp => layout.pp,
+    })
+}
 
-    /// The same in the experts' mesh.
-    pub(crate) fn expert_stride(&self, axis: ParallelAxis, edp: u32) -> u32 {
-        order::stride(axis, |axis| match axis {
-            Tp => self.etp(),
-            Cp => 1,
-            Ep => self.ep,
-            Dp => edp,
-            Pp => self.pp,
-        })
-    }
+/// The same in the experts' mesh.
+fn expert_stride(layout: &Layout, axis: ParallelAxis, edp: u32) -> u32 {
+    order::stride(axis, |axis| match axis {
+        Tp => layout.etp(),
+        Cp => 1,
+        Ep => layout.ep,
+        Dp => edp,
+        Pp => layout.pp,
+    })
 }
 
 impl<'a> Split<'a> {
     pub fn new(planner: &'a Planner, layout: &Layout) -> Result<Self, Rejection> {
         let (model, job) = (planner.model().architecture(), planner.job());
-        let Layout {
-            tp,
-            cp,
-            pp,
-            vpp,
-            ep,
-            ..
-        } = *layout;
+        let Layout { tp, cp, pp, .. } = *layout;
+        let vpp = layout.vpp;
+        let ep = layout.ep;
         let etp = layout.etp();
-        let counts = [
-            ("tp", tp),
-            ("cp", cp),
-            ("pp", pp),
-            ("vpp", vpp),
-            ("ep", ep),
-            ("etp", etp),
-        ];
-        let others = [
-            ("the shard group", layout.shard_group.unwrap_or(1)),
-            ("the Ulysses degree", layout.ulysses_degree.unwrap_or(1)),
-            (
-                "the number of offloaded layers",
-                layout.offload_layers.unwrap_or(1),
-            ),
-            ("the number of loss chunks", layout.loss_chunks.unwrap_or(1)),
-        ];
-        if let Some(&(what, _)) = counts.iter().chain(&others).find(|(_, count)| *count == 0) {
+        let zero = first_of! {
+            tp == 0 => "tp",
+            cp == 0 => "cp",
+            pp == 0 => "pp",
+            vpp == 0 => "vpp",
+            ep == 0 => "ep",
+            etp == 0 => "etp",
+            layout.shard_group == Some(0) => "the shard group",
+            layout.ulysses_degree == Some(0) => "the Ulysses degree",
+            layout.offload_layers == Some(0) => "the number of offloaded layers",
+            layout.loss_chunks == Some(0) => "the number of loss chunks",
+        };
+        if let Some(what) = zero {
             return Err(Rejection::Zero { what });
         }
         let dp = divide(job.devices, "devices", "tp × cp × pp", &[tp, cp, pp])?;
-        let chunks = u64::from(pp) * u64::from(vpp);
-        if chunks > MAX_CHUNKS.into() {
-            return Err(Rejection::TooManyChunks {
-                chunks,
-                max: MAX_CHUNKS,
-            });
-        }
+        check_chunks(pp, vpp, MAX_CHUNKS)?;
         if layout.is_folded() && vpp != 2 {
             return Err(Rejection::DualPipeChunks { vpp });
         }
@@ -132,34 +114,25 @@ impl<'a> Split<'a> {
         let dense = Replicas {
             count: dp * cp,
             shards,
-            stride: layout.dense_stride(Cp, dp),
+            stride: dense_stride(layout, Cp, dp),
         };
         let experts = match model.experts {
             None if ep > 1 => return Err(Rejection::NoExperts),
             None => dense,
             Some(experts) => {
                 divide(experts.routed, "experts", "ep", &[ep])?;
-                let count = divide(
-                    job.devices / pp,
-                    "devices of a pipeline stage",
-                    "ep × etp",
-                    &[ep, etp],
-                )?;
+                let stage = job.devices / pp;
+                let count = divide(stage, "devices of a pipeline stage", "ep × etp", &[ep, etp])?;
                 Replicas {
                     count,
                     shards: order::expert_shard_group(shards * tp, ep * etp, count),
-                    stride: layout.expert_stride(Dp, count),
+                    stride: expert_stride(layout, Dp, count),
                 }
             }
         };
 
         let (heads, kv_heads) = (model.heads.div_ceil(tp), model.kv_heads.div_ceil(tp));
-        let per_server = planner
-            .cluster()
-            .machine()
-            .levels()
-            .per_server()
-            .unwrap_or(job.devices);
+        let per_server = planner.per_server().unwrap_or(job.devices);
         let ulysses = match layout.cp_exchange {
             ContextExchange::Ring => 1,
             ContextExchange::Ulysses => cp,
@@ -195,52 +168,65 @@ impl<'a> Split<'a> {
 
     /// Changes the micro-batch, and all that follows from it.
     pub fn resize(&mut self, micro_batch: u32) -> Result<(), Rejection> {
-        let (job, layout) = (self.planner.job(), &mut self.layout);
+        let job = self.job();
+        let layout = &mut self.layout;
         if micro_batch == 0 {
-            return Err(Rejection::Zero {
-                what: "the micro-batch",
-            });
+            let what = "the micro-batch";
+            return Err(Rejection::Zero { what });
         }
+        let things = "sequences of the global batch";
         self.micro_batches = divide(
             job.global_batch,
-            "sequences of the global batch",
+            things,
             "dp × micro-batch",
             &[self.dp, micro_batch],
         )?;
         layout.micro_batch = micro_batch;
         self.tokens = f64::from(job.seq_len) * f64::from(micro_batch) / f64::from(layout.cp);
-        let (parts, sharers) = if layout.sequence_parallel {
-            (layout.tp, layout.etp())
+        let parts = if layout.sequence_parallel {
+            layout.tp
         } else {
-            (1, 1)
+            1
         };
         self.own_tokens = self.tokens / f64::from(parts);
-        let experts = self.planner.model().architecture().experts;
-        let most = job
-            .expert_capacity
-            .unwrap_or(f64::MAX)
-            .min(layout.ep.into());
-        self.expert_rows = self.own_tokens
-            * f64::from(sharers)
-            * f64::from(experts.map_or(0, |experts| experts.top_k))
-            * job.expert_skew.min(most);
+        let top_k = self.model().experts.map_or(0, |experts| experts.top_k);
+        let capacity = job.expert_capacity.unwrap_or(f64::MAX);
+        let skew = job.expert_skew.min(capacity.min(self.layout.ep.into()));
+        self.expert_rows = self.own_tokens * self.token_sharers() * f64::from(top_k) * skew;
         Ok(())
     }
 
-    pub fn model(&self) -> &crate::Architecture {
+    /// The ranks of an expert's `etp` group that each bring tokens of their own.
+    pub fn token_sharers(&self) -> f64 {
+        if self.layout.sequence_parallel {
+            self.layout.etp().into()
+        } else {
+            1.0
+        }
+    }
+
+    pub fn job(&self) -> &'a Job {
+        self.planner.job()
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.model().experts.is_some()
+    }
+
+    pub fn model(&self) -> &Architecture {
         self.planner.model().architecture()
     }
 
-    pub fn constant(&self, constant: crate::Constant) -> f64 {
+    pub fn constant(&self, constant: Constant) -> f64 {
         self.planner.profile().get(constant)
     }
 
     pub fn dense_stride(&self, axis: ParallelAxis) -> u32 {
-        self.layout.dense_stride(axis, self.dp)
+        dense_stride(&self.layout, axis, self.dp)
     }
 
     pub fn expert_stride(&self, axis: ParallelAxis) -> u32 {
-        self.layout.expert_stride(axis, self.experts.count)
+        expert_stride(&self.layout, axis, self.experts.count)
     }
 
     pub fn hidden(&self) -> f64 {

@@ -4,12 +4,12 @@ use shardwright_topology::{Bytes, Seconds};
 
 use super::activations::Activations;
 use super::compute::Compute;
-use super::contents::{Blocks, Contents, Parameters};
+use super::contents::{Blocks, Contents};
 use super::exchange::DataParallel;
 use super::layer::{LayerTime, Work, exposed};
 use super::recipe::Shares;
-use super::split::{HALF, Split};
-use crate::{Constant, Module, StepTime, Zero};
+use super::split::{BYTES_PER_BF16, Split};
+use crate::{Constant, Layout, Module, StepTime, Zero};
 
 /// Parameters a second that Adam updates on one device's share of a host's cores. Assumed.
 const HOST_ADAM_RATE: f64 = 1e9;
@@ -39,21 +39,17 @@ impl<'a> Timer<'a> {
     pub fn new(split: &'a Split<'a>, blocks: &'a Blocks) -> Self {
         let compute = Compute::new(split);
         let (all_reduce, link) = (split.tp_all_reduce(), split.pipeline_link());
-        let (attention, exchange) = (compute.attention(), split.dense_exchange(all_reduce));
-        let (expert_layer, expert_sync) =
-            split
-                .model()
-                .experts
-                .map_or_else(Default::default, |experts| {
-                    let rows = split.expert_rows * split.imbalance();
-                    let forward = compute.expert_layer(&attention, &experts, rows);
-                    let exchange = split.expert_exchange(&exchange, &experts, rows);
-                    (
-                        LayerTime::new(split, &forward, &exchange, true),
-                        split.data_parallel(split.experts),
-                    )
-                });
-        let predicted = f64::from(split.planner.job().mtp_layers);
+        let attention = compute.attention();
+        let exchange = split.dense_exchange(all_reduce);
+        let (mut expert_layer, mut expert_sync) = Default::default();
+        if let Some(experts) = &split.model().experts {
+            let rows = split.expert_rows * split.imbalance();
+            let forward = compute.expert_layer(&attention, experts, rows);
+            let exchange = split.expert_exchange(&exchange, experts, rows);
+            expert_layer = LayerTime::new(split, &forward, &exchange, true);
+            expert_sync = split.data_parallel(split.experts);
+        }
+        let predicted = f64::from(split.job().mtp_layers);
         let mut head = Work {
             matmul: 3.0 * predicted * compute.prediction(),
             tp: (1.0 + 2.0 * predicted) * all_reduce,
@@ -98,10 +94,11 @@ impl<'a> Timer<'a> {
             work.add(1.0, &self.head);
         }
         let (dense, experts) = (&self.dense_sync, &self.expert_sync);
-        let latency = (stage.layers() + 1.0) * dense.each_latency
-            + stage.expert_layers * experts.each_latency;
-        let mut traffic = latency + trained.dense * dense.each + trained.experts * experts.each;
-        if let Some(lora) = split.planner.job().lora {
+        let latency = (stage.layers() + 1.0) * dense.each.latency
+            + stage.expert_layers * experts.each.latency;
+        let mut traffic =
+            latency + trained.dense * dense.each.per_byte + trained.experts * experts.each.per_byte;
+        if let Some(lora) = split.job().lora {
             let rows = split.expert_rows / split.local_experts().max(1.0);
             work.matmul += self
                 .compute
@@ -113,11 +110,9 @@ impl<'a> Timer<'a> {
         if shares.offloaded > 0.0 {
             work.offload = self.offloading(stage, shares, work.total());
         }
-        work.pp = exposed(
-            2.0 * f64::from(chunks) * self.stage_transfer,
-            work.total(),
-            split.hidden_share(Constant::LayerOverlap),
-        );
+        let transfers = 2.0 * f64::from(chunks) * self.stage_transfer;
+        let hidden_share = split.hidden_share(Constant::LayerOverlap);
+        work.pp = exposed(transfers, work.total(), hidden_share);
         // ZeRO-2 has only gradients to send, and so only the backward pass to hide them behind.
         let passes = if split.regathers() { 1.0 } else { 2.0 / 3.0 };
         work.dp = exposed(traffic, passes * work.total(), self.gradient_overlap);
@@ -130,55 +125,55 @@ impl<'a> Timer<'a> {
             return 0.0;
         };
         let size = Bytes(Activations::new(self.split).offloaded(stage, shares) as u64);
-        let (copy, forward) = (link.copy_time(size).0, seconds / 3.0 * link.overlap());
+        let copy = link.copy_time(size).0;
+        let forward = seconds / 3.0 * link.overlap();
         exposed(copy, forward, 1.0)
             + exposed(copy, 2.0 * forward, 1.0)
             + 2.0 * link.lost_time(size).0
     }
 
-    /// What follows a stage's last backward pass: data-parallel traffic, the optimizer, and its
-    /// copies to the host.
-    fn tail(&self, stage: &Contents) -> [f64; 3] {
-        let (split, Parameters { dense, experts }) = (self.split, self.blocks.trained_on(stage));
+    /// What follows a stage's last backward pass.
+    fn tail(&self, stage: &Contents) -> Tail {
+        let split = self.split;
+        let trained = self.blocks.trained_on(stage);
         let sync = |parameters: f64, price: &DataParallel| {
-            parameters * price.once
-                + (parameters / BUCKET).max(parameters.min(1.0)) * price.once_latency
+            parameters * price.once.per_byte
+                + (parameters / BUCKET).max(parameters.min(1.0)) * price.once.latency
         };
-        let tied = if stage.first != stage.last {
-            self.tied_sum
-        } else {
-            0.0
-        };
-        let dp = sync(dense, &self.dense_sync) + sync(experts, &self.expert_sync) + tied;
+        let tied = f64::from(stage.first != stage.last) * self.tied_sum;
+        let dp =
+            sync(trained.dense, &self.dense_sync) + sync(trained.experts, &self.expert_sync) + tied;
 
-        let updated = split.sharded(Parameters { dense, experts }, Zero::Optimizer);
-        match split
-            .planner
-            .cluster()
-            .machine()
-            .host_link()
-            .filter(|_| split.layout.offload.optimizer())
-        {
-            None => [dp, self.compute.optimizer(updated), 0.0],
+        let updated = split.sharded(trained, Zero::Optimizer);
+        let host_link = split.planner.cluster().machine().host_link();
+        let (optimizer, offload) = match host_link.filter(|_| split.layout.offload.optimizer()) {
+            None => (self.compute.optimizer(updated), 0.0),
             Some(link) if split.framework().swaps_optimizer() => {
                 // Each slice comes in and goes out again.
-                let copied = Bytes((updated * split.optimizer_bytes()) as u64);
-                [
-                    dp,
-                    self.compute.optimizer(updated),
-                    2.0 * link.copy_time(copied).0,
-                ]
+                let copying = link.copy_time(Bytes((updated * split.optimizer_bytes()) as u64));
+                (self.compute.optimizer(updated), 2.0 * copying.0)
             }
             Some(link) => {
-                let copied = Bytes((updated * (4.0 + HALF)) as u64);
-                [
-                    dp,
-                    updated / HOST_ADAM_RATE,
-                    link.copy_time(copied).0 + link.lost_time(copied).0,
-                ]
+                // An f32 gradient goes out, and a weight comes back.
+                let copied = Bytes((updated * (4.0 + BYTES_PER_BF16)) as u64);
+                let copying = link.copy_time(copied).0 + link.lost_time(copied).0;
+                (updated / HOST_ADAM_RATE, copying)
             }
+        };
+        Tail {
+            dp,
+            optimizer,
+            offload,
         }
     }
+}
+
+/// Seconds of data-parallel traffic, of the optimizer's step, and of its copies to the host.
+#[derive(Default)]
+struct Tail {
+    dp: f64,
+    optimizer: f64,
+    offload: f64,
 }
 
 impl Split<'_> {
@@ -186,55 +181,42 @@ impl Split<'_> {
     /// either end.
     pub fn step_time(&self, blocks: &Blocks) -> StepTime {
         let timer = Timer::new(self, blocks);
-        let (mut slowest, mut longest, mut all_stages, mut tail) =
-            (Work::default(), 0.0, 0.0, [0.0; 3]);
+        let mut slowest = Work::default();
+        let mut longest = 0.0;
+        let mut all_stages = 0.0;
+        let mut tail = Tail::default();
         for stages in self.stages() {
-            let work = timer.work(
-                &stages.contents,
-                &self.shares(stages.index, &stages.contents),
-                self.layout.vpp,
-            );
+            let shares = self.shares(stages.index, &stages.contents);
+            let work = timer.work(&stages.contents, &shares, self.layout.vpp);
             let total = work.total();
             all_stages += f64::from(stages.count) * total;
             if total > longest {
                 (slowest, longest) = (work, total);
             }
-            tail.iter_mut()
-                .zip(timer.tail(&stages.contents))
-                .for_each(|(most, own)| *most = own.max(*most));
+            let own = timer.tail(&stages.contents);
+            tail.dp = own.dp.max(tail.dp);
+            tail.optimizer = own.optimizer.max(tail.optimizer);
+            tail.offload = own.offload.max(tail.offload);
         }
-        let (micro_batches, vpp) = (f64::from(self.micro_batches), f64::from(self.layout.vpp));
+        let micro_batches = f64::from(self.micro_batches);
+        let vpp = f64::from(self.layout.vpp);
         // With too few micro-batches to fill the pipeline, one of them passing through every chunk
         // takes longer.
         let one_pass = all_stages + (micro_batches - 1.0) * longest / vpp;
         // DualPipeV fills a forward pass of that wait with the weights' gradients, which it defers.
-        let filled = if self.layout.is_folded() {
-            longest / 6.0
-        } else {
-            0.0
-        };
+        let filled = f64::from(self.layout.is_folded()) * longest / 6.0;
         let bubble = ((all_stages - longest) / vpp - filled)
             .max(one_pass - micro_batches * longest)
             .max(0.0);
         // Gradients are finished only in the last backward passes, and weights are needed in the
         // first forward ones.
-        let passes = if self.layout.zero == Zero::Off {
-            2.0 / 3.0
-        } else {
-            1.0
-        };
+        let Layout { pp, zero, .. } = self.layout;
+        let passes = if zero == Zero::Off { 2.0 / 3.0 } else { 1.0 };
         // A full interleaved pipeline finishes its chunks in turn, `pp` micro-batches apart.
-        let turn = if self.micro_batches >= self.layout.pp {
-            self.layout.pp - 1
-        } else {
-            0
-        };
+        let turn = if self.micro_batches >= pp { pp - 1 } else { 0 };
         let in_turn = f64::from(turn) * (vpp - 1.0) / vpp;
-        let last_traffic = exposed(
-            tail[0],
-            longest * passes * (1.0 + in_turn),
-            timer.gradient_overlap,
-        );
+        let window = longest * passes * (1.0 + in_turn);
+        let last_traffic = exposed(tail.dp, window, timer.gradient_overlap);
         let every = |seconds: f64| Seconds(micro_batches * seconds);
         StepTime {
             matmul: every(slowest.matmul),
@@ -248,8 +230,8 @@ impl Split<'_> {
             pp: every(slowest.pp),
             bubble: Seconds(if self.layout.pp > 1 { bubble } else { 0.0 }),
             dp: Seconds(micro_batches * slowest.dp + last_traffic),
-            optimizer: Seconds(tail[1] + self.constant(Constant::StepOverheadMs) * 1e-3),
-            offload: Seconds(micro_batches * slowest.offload + tail[2]),
+            optimizer: Seconds(tail.optimizer + self.constant(Constant::StepOverheadMs) * 1e-3),
+            offload: Seconds(micro_batches * slowest.offload + tail.offload),
         }
     }
 }

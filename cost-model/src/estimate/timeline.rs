@@ -45,17 +45,15 @@ fn nth_pass(layout: &Layout, stage: u32, each_way: u32, position: u32) -> (u32, 
     // Micro-batches go through the chunks in groups of `pp`.
     let round = index / pp % vpp;
     let round = if backward { vpp - 1 - round } else { round };
-    (
-        round * pp + stage,
-        index / (pp * vpp) * pp + index % pp,
-        backward,
-    )
+    let micro_batch = index / (pp * vpp) * pp + index % pp;
+    (round * pp + stage, micro_batch, backward)
 }
 
 /// Plays DualPipeV's placement, with each stage running whichever pass can start first. It shows
 /// passes one after another, where the real schedule runs pairs of them side by side.
 fn play_folded(pp: u32, micro_batches: u32, durations: &[[f64; 2]]) -> Vec<Pass> {
-    let (chunks, count) = (2 * pp as usize, micro_batches as usize);
+    let chunks = 2 * pp as usize;
+    let count = micro_batches as usize;
     // A micro-batch's passes form one chain. `next[link]` is the first micro-batch that has not
     // passed that link, and `ready` when each finished its last.
     let mut next = vec![0; 2 * chunks];
@@ -104,9 +102,11 @@ impl Planner {
     pub fn timeline(&self, layout: &Layout, most: u32) -> Result<Vec<Pass>, Rejection> {
         let split = Split::new(self, layout)?;
         split.check()?;
-        let (blocks, dealer) = (Blocks::new(&split), split.dealing());
+        let blocks = Blocks::new(&split);
+        let dealer = split.dealing();
         let timer = Timer::new(&split, &blocks);
-        let (pp, chunks) = (layout.pp, layout.pp * layout.vpp);
+        let pp = layout.pp;
+        let chunks = layout.pp * layout.vpp;
         let micro_batches = split
             .micro_batches
             .min(most.min((1 << 20) / chunks).next_multiple_of(pp));
@@ -116,11 +116,8 @@ impl Planner {
         });
         let shares: Vec<_> = shares.collect();
         let durations = (0..chunks).map(|chunk| {
-            let contents = split.contents(
-                [dealer.layers(chunk)].into_iter(),
-                chunk == 0,
-                chunk == chunks - 1,
-            );
+            let layers = [dealer.layers(chunk)].into_iter();
+            let contents = split.contents(layers, chunk == 0, chunk == chunks - 1);
             let work = timer.work(&contents, &shares[dealer.stage_of_chunk(chunk) as usize], 1);
             let forward = (work.total() - work.recompute) / 3.0;
             [forward, work.total() - forward]
@@ -130,10 +127,12 @@ impl Planner {
             return Ok(play_folded(pp, micro_batches, &durations));
         }
 
-        // A micro-batch's passes form one chain: up through the chunks and down again.
+        // A micro-batch's passes form one chain: up through the chunks and down again. Each chain, and
+        // each stage, has its next pass and the time from which that can start.
         let mut chains = vec![(0, 0.0f64); micro_batches as usize];
         let mut stages = vec![(0, 0.0f64); pp as usize];
-        let (each_way, mut passes) = (micro_batches * layout.vpp, Vec::new());
+        let each_way = micro_batches * layout.vpp;
+        let mut passes = Vec::new();
         loop {
             let played = passes.len();
             for (stage, (position, free)) in (0..).zip(&mut stages) {
@@ -141,13 +140,8 @@ impl Planner {
                     let (chunk, micro_batch, backward) =
                         nth_pass(layout, stage, each_way, *position);
                     let (link, ready) = &mut chains[micro_batch as usize];
-                    if *link
-                        != if backward {
-                            2 * chunks - 1 - chunk
-                        } else {
-                            chunk
-                        }
-                    {
+                    let way_down = 2 * chunks - 1 - chunk;
+                    if *link != if backward { way_down } else { chunk } {
                         break;
                     }
                     let start = free.max(*ready);
@@ -159,7 +153,9 @@ impl Planner {
                         start: Seconds(start),
                         end: Seconds(end),
                     });
-                    (*position, *link, *free, *ready) = (*position + 1, *link + 1, end, end);
+                    *position += 1;
+                    *link += 1;
+                    (*free, *ready) = (end, end);
                 }
             }
             if passes.len() == played {

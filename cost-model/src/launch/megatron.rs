@@ -4,7 +4,7 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
-use super::{Flag, Variable, one_queue};
+use super::flags::{self as shared, Flag, Variable, one_queue};
 use crate::estimate::split::Split;
 use crate::{
     ContextExchange, Dispatcher, ExpertOverlap, GraphCapture, Layout, Module, OffloadModule,
@@ -25,12 +25,9 @@ fn is_before_ampere(planner: &Planner) -> bool {
 /// Such as `Et*2|(t*3|)*6t*2L`: the embedding, each chunk's layers, any prediction layers,
 /// and the loss.
 fn pipeline_layout(sizes: &[u32], predicted: u32) -> String {
-    let layers = |count: u32| {
-        if count == 0 {
-            String::new()
-        } else {
-            format!("t*{count}")
-        }
+    let layers = |count: u32| match count {
+        0 => String::new(),
+        _ => format!("t*{count}"),
     };
     let [first, middle @ .., last] = sizes else {
         return String::new();
@@ -39,28 +36,20 @@ fn pipeline_layout(sizes: &[u32], predicted: u32) -> String {
         1 => format!("{}|", layers(run[0])),
         times => format!("({}|)*{times}", layers(run[0])),
     });
-    format!(
-        "E{}|{}{}{}L",
-        layers(*first),
-        runs.collect::<String>(),
-        layers(*last),
-        "m".repeat(predicted as usize)
-    )
+    let (first, last) = (layers(*first), layers(*last));
+    let predicted = "m".repeat(predicted as usize);
+    format!("E{first}|{}{last}{predicted}L", runs.collect::<String>())
 }
 
 pub fn flags(split: &Split) -> Vec<Flag> {
     let mut flags = Vec::new();
-    for part in [
-        degrees,
-        experts,
-        sharding,
-        recomputation,
-        offloading,
-        graphs,
-        job,
-    ] {
-        part(split, &mut flags);
-    }
+    degrees(split, &mut flags);
+    experts(split, &mut flags);
+    sharding(split, &mut flags);
+    recomputation(split, &mut flags);
+    offloading(split, &mut flags);
+    graphs(split, &mut flags);
+    job(split, &mut flags);
     flags
 }
 
@@ -74,12 +63,11 @@ pub fn environment(split: &Split) -> Vec<Variable> {
 }
 
 fn degrees(split: &Split, flags: &mut Vec<Flag>) {
-    let (layout, job, ulysses) = (&split.layout, split.planner.job(), split.ulysses);
-    let Layout {
-        tp, cp, pp, vpp, ..
-    } = *layout;
-    flags.push(flag!["--tensor-model-parallel-size", tp]);
-    flags.push(flag!["--pipeline-model-parallel-size", pp]);
+    let layout = &split.layout;
+    let job = split.job();
+    let ulysses = split.ulysses;
+    let Layout { cp, vpp, .. } = *layout;
+    shared::parallel_sizes(split, flags);
     let sizes: Vec<u32> = split.dealing().sizes().collect();
     let even = sizes.iter().all(|&size| size == sizes[0]);
     add!(flags if even && vpp > 1 => "--num-virtual-stages-per-pipeline-rank", vpp);
@@ -96,36 +84,23 @@ fn degrees(split: &Split, flags: &mut Vec<Flag>) {
 }
 
 fn experts(split: &Split, flags: &mut Vec<Flag>) {
-    if split.model().experts.is_none() {
+    if !split.has_experts() {
         return;
     }
-    let (layout, job) = (&split.layout, split.planner.job());
-    flags.push(flag![
-        "--expert-model-parallel-size",
-        layout.ep,
-        "--expert-tensor-parallel-size",
-        layout.etp()
-    ]);
+    let (layout, job) = (&split.layout, split.job());
     let dispatcher = match split.dispatcher() {
         Dispatcher::AllGather => "allgather",
         Dispatcher::AllToAll => "alltoall",
         Dispatcher::Fused => "flex",
     };
-    flags.push(flag!["--moe-token-dispatcher-type", dispatcher]);
+    shared::expert_sizes(split, dispatcher, flags);
     // DeepEP, the default, is made for servers of eight.
-    let is_rack = split.planner.cluster().machine().levels().per_server() > Some(8);
-    add!(flags if dispatcher == "flex" && is_rack => "--moe-flex-dispatcher-backend", "hybridep");
-    flags.push(flag![if is_before_ampere(split.planner) {
-        "--no-moe-grouped-gemm"
-    } else {
-        "--moe-grouped-gemm"
-    }]);
+    add!(flags if dispatcher == "flex" && split.planner.has_racks() => "--moe-flex-dispatcher-backend", "hybridep");
+    let is_old = is_before_ampere(split.planner);
+    add!(flags => if is_old { "--no-moe-grouped-gemm" } else { "--moe-grouped-gemm" });
     add!(flags if layout.expert_overlap == ExpertOverlap::WithinLayer => "--moe-shared-expert-overlap");
     add!(flags if split.overlaps_micro_batches() => "--overlap-moe-expert-parallel-comm");
-    flags.extend(
-        job.expert_capacity
-            .map(|factor| flag!["--moe-expert-capacity-factor", factor]),
-    );
+    shared::expert_capacity(split, flags);
     let is_static =
         job.expert_capacity.is_some() && split.layout.graph_capture == GraphCapture::Step;
     add!(flags if is_static && dispatcher != "flex" => "--moe-pad-expert-input-to-capacity");
@@ -133,13 +108,10 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
 }
 
 fn sharding(split: &Split, flags: &mut Vec<Flag>) {
-    let (layout, job) = (&split.layout, split.planner.job());
-    let (zero, copies) = (layout.zero, split.dense.count / split.dense.shards);
-    let strategy = if zero == Zero::Weights {
-        "optim_grads_params"
-    } else {
-        "optim_grads"
-    };
+    let (layout, job) = (&split.layout, split.job());
+    let zero = layout.zero;
+    let copies = split.dense.count / split.dense.shards;
+    let strategy = shared::sharding_strategy(zero);
     add!(flags if zero > Zero::Off => "--use-distributed-optimizer");
     add!(flags if zero > Zero::Optimizer => "--use-megatron-fsdp", "--data-parallel-sharding-strategy", strategy);
     add!(flags if zero > Zero::Optimizer => "--ckpt-format", "fsdp_dtensor");
@@ -160,23 +132,11 @@ fn sharding(split: &Split, flags: &mut Vec<Flag>) {
 
 fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
     if split.recomputes_layers() {
-        let per_chunk = split
-            .layout
-            .recompute
-            .layers()
-            .map(|layers| layers / split.layout.vpp);
-        let method = if per_chunk.is_some() {
-            "block"
-        } else {
-            "uniform"
-        };
-        flags.push(flag!["--recompute-granularity", "full"]);
-        flags.push(flag![
-            "--recompute-method",
-            method,
-            "--recompute-num-layers",
-            per_chunk.unwrap_or(1)
-        ]);
+        let layers = split.layout.recompute.layers();
+        let per_chunk = layers.map_or(1, |layers| layers / split.layout.vpp);
+        let method = if layers.is_some() { "block" } else { "uniform" };
+        add!(flags => "--recompute-granularity", "full");
+        add!(flags => "--recompute-method", method, "--recompute-num-layers", per_chunk);
         return;
     }
     let model = split.model();
@@ -190,10 +150,10 @@ fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
         Module::MlaUp => model.latent.map(|_| "mla_up_proj"),
         Module::Activation | Module::Dispatch => None,
     };
-    let mut modules = flag!["--recompute-modules"];
-    modules.extend(split.modules().iter().filter_map(name).map(String::from));
-    if modules.len() > 1 {
-        flags.extend([flag!["--recompute-granularity", "selective"], modules]);
+    let names = split.modules().iter().filter_map(name);
+    if names.clone().next().is_some() {
+        add!(flags => "--recompute-granularity", "selective");
+        add!(flags => "--recompute-modules"; names);
     }
 }
 
@@ -201,63 +161,39 @@ fn offloading(split: &Split, flags: &mut Vec<Flag>) {
     let (layout, modules) = (&split.layout, split.offload_modules());
     add!(flags if layout.offload.optimizer() => "--optimizer-cpu-offload");
     if modules.contains(OffloadModule::All) {
-        let layers = layout
-            .offload_layers
-            .unwrap_or(u32::MAX)
-            .min(split.model().layers - 1);
-        flags.push(flag!["--cpu-offloading-num-layers", layers]);
+        let most = split.model().layers - 1;
+        add!(flags => "--cpu-offloading-num-layers", layout.offload_layers.unwrap_or(most).min(most));
     } else if !modules.is_empty() {
-        let names = modules.iter().flat_map(|module| match module {
-            OffloadModule::All => &[][..],
-            OffloadModule::Attention => &[
-                "attn_norm",
-                "qkv_linear",
-                "core_attn",
-                "attn_proj",
-                "mlp_norm",
-            ],
-            OffloadModule::ExpertInput => &["expert_fc1"],
-            OffloadModule::ActivationInput => &["moe_act"],
+        let names = modules.iter().map(|module| match module {
+            OffloadModule::All => "",
+            OffloadModule::Attention => "attn_norm qkv_linear core_attn attn_proj mlp_norm",
+            OffloadModule::ExpertInput => "expert_fc1",
+            OffloadModule::ActivationInput => "moe_act",
         });
-        let mut flag = flag!["--fine-grained-activation-offloading", "--offload-modules"];
-        flag.extend(names.copied().map(String::from));
-        flags.push(flag);
+        let names = names.flat_map(str::split_whitespace);
+        add!(flags => "--fine-grained-activation-offloading", "--offload-modules"; names);
     }
 }
 
 fn graphs(split: &Split, flags: &mut Vec<Flag>) {
-    match split.layout.graph_capture {
-        GraphCapture::None => {}
-        GraphCapture::Step => flags.push(flag![
-            "--cuda-graph-impl",
-            "full_iteration",
-            "--no-check-for-nan-in-loss-and-grad"
-        ]),
-        GraphCapture::Layer => {
-            let (modules, is_sparse) = (split.modules(), split.model().experts.is_some());
-            let mut captured = flag!["--cuda-graph-modules", "attn"];
-            captured.extend((!is_sparse && !modules.contains(Module::Mlp)).then(|| "mlp".into()));
-            captured
-                .extend((is_sparse && !modules.contains(Module::Moe)).then(|| "moe_router".into()));
-            flags.extend([flag!["--cuda-graph-impl", "transformer_engine"], captured]);
-        }
+    let capture = split.layout.graph_capture;
+    add!(flags if capture == GraphCapture::Step
+        => "--cuda-graph-impl", "full_iteration", "--no-check-for-nan-in-loss-and-grad");
+    if capture == GraphCapture::Layer {
+        let (block, name) = if split.has_experts() {
+            (Module::Moe, "moe_router")
+        } else {
+            (Module::Mlp, "mlp")
+        };
+        let second_half = (!split.modules().contains(block)).then_some(name);
+        add!(flags => "--cuda-graph-impl", "transformer_engine");
+        add!(flags => "--cuda-graph-modules", "attn"; second_half.into_iter());
     }
 }
 
 fn job(split: &Split, flags: &mut Vec<Flag>) {
-    let job = split.planner.job();
-    flags.push(flag![
-        "--micro-batch-size",
-        split.layout.micro_batch,
-        "--global-batch-size",
-        job.global_batch
-    ]);
-    let half = if job.precision == Precision::Fp16 {
-        "--fp16"
-    } else {
-        "--bf16"
-    };
-    flags.push(flag!["--seq-length", job.seq_len, half]);
+    let job = split.job();
+    shared::batch(split, flags);
     // The default recipe, with delayed scaling, cannot recompute norms or the activation function.
     add!(flags if split.is_fp8() => "--fp8-format", "hybrid", "--fp8-recipe", "tensorwise");
     add!(flags if job.fp8_weights => "--fp8-param-gather");

@@ -3,7 +3,7 @@
 use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
-use super::Flag;
+use super::flags::{self as shared, Flag};
 use crate::estimate::split::Split;
 use crate::{
     ContextExchange, Dispatcher, ExpertOverlap, Layout, LoraTarget, Module, OffloadModule,
@@ -11,40 +11,28 @@ use crate::{
 };
 
 fn with_commas(numbers: impl Iterator<Item = u32>) -> String {
-    numbers
-        .map(|number| number.to_string())
-        .collect::<Vec<_>>()
-        .join(",")
+    Vec::from_iter(numbers.map(|number| number.to_string())).join(",")
 }
 
 pub fn flags(split: &Split) -> Vec<Flag> {
     let mut flags = Vec::new();
-    for part in [
-        degrees,
-        stages,
-        experts,
-        sharding,
-        recomputation,
-        job,
-        kernels,
-    ] {
-        part(split, &mut flags);
-    }
+    degrees(split, &mut flags);
+    stages(split, &mut flags);
+    experts(split, &mut flags);
+    sharding(split, &mut flags);
+    recomputation(split, &mut flags);
+    job(split, &mut flags);
+    kernels(split, &mut flags);
     flags
 }
 
 fn degrees(split: &Split, flags: &mut Vec<Flag>) {
-    let (layout, job) = (&split.layout, split.planner.job());
-    let Layout { tp, cp, pp, .. } = *layout;
-    flags.push(flag!["--tensor-model-parallel-size", tp]);
-    flags.push(flag!["--pipeline-model-parallel-size", pp]);
+    let (layout, job) = (&split.layout, split.job());
+    let Layout { tp, cp, .. } = *layout;
+    shared::parallel_sizes(split, flags);
     add!(flags if split.splits_tokens() => "--sequence-parallel");
     // CoC works on every machine and beside grouped experts, but not with LoRA.
-    let overlap = if job.lora.is_some() {
-        "--use-ascend-mc2"
-    } else {
-        "--use-ascend-coc"
-    };
+    let overlap = job.lora.map_or("--use-ascend-coc", |_| "--use-ascend-mc2");
     add!(flags if tp > 1 && layout.tp_overlap && job.overlap => overlap);
     let exchange = match layout.cp_exchange {
         ContextExchange::Ring => "megatron_cp_algo",
@@ -62,18 +50,13 @@ fn stages(split: &Split, flags: &mut Vec<Flag>) {
     let (dealing, longest) = (split.dealing(), split.padded_chunk());
     if dealing.sizes().any(|size| size != longest) {
         if split.lists_stage_sizes() {
-            flags.push(flag!["--num-layer-list", with_commas(dealing.sizes())]);
+            add!(flags => "--num-layer-list", with_commas(dealing.sizes()));
         } else {
             let chunks = (0..).zip(dealing.sizes());
             let empty =
                 chunks.flat_map(|(chunk, size)| chunk * longest + size..(chunk + 1) * longest);
             let layers = longest * split.layout.pp * split.layout.vpp;
-            flags.push(flag![
-                "--num-layers",
-                layers,
-                "--noop-layers",
-                with_commas(empty)
-            ]);
+            add!(flags => "--num-layers", layers, "--noop-layers", with_commas(empty));
         }
     }
     let is_folded = split.layout.is_folded();
@@ -82,47 +65,30 @@ fn stages(split: &Split, flags: &mut Vec<Flag>) {
 }
 
 fn experts(split: &Split, flags: &mut Vec<Flag>) {
-    if split.model().experts.is_none() {
+    if !split.has_experts() {
         return;
     }
-    let (layout, job) = (&split.layout, split.planner.job());
-    flags.push(flag![
-        "--expert-model-parallel-size",
-        layout.ep,
-        "--expert-tensor-parallel-size",
-        layout.etp()
-    ]);
+    let (layout, job) = (&split.layout, split.job());
     let (dispatcher, overlap) = match split.dispatcher() {
         Dispatcher::AllGather => ("allgather", "--moe-allgather-overlap-comm"),
         // LoRA needs the older dispatcher.
         _ if job.lora.is_some() => ("alltoall_seq", "--moe-alltoall-overlap-comm"),
         _ => ("alltoall", "--moe-alltoall-overlap-comm"),
     };
-    flags.push(flag!["--moe-token-dispatcher-type", dispatcher]);
-    flags.push(flag!["--moe-grouped-gemm", "--moe-permutation-async-comm"]);
+    shared::expert_sizes(split, dispatcher, flags);
+    add!(flags => "--moe-grouped-gemm", "--moe-permutation-async-comm");
     add!(flags if layout.expert_overlap == ExpertOverlap::WithinLayer => overlap);
     add!(flags if split.overlaps_micro_batches() => "--moe-fb-overlap");
-    flags.extend(
-        job.expert_capacity
-            .map(|factor| flag!["--moe-expert-capacity-factor", factor]),
-    );
+    shared::expert_capacity(split, flags);
     add!(flags if job.forced_balance == Some(true) => "--fix-router");
 }
 
 fn sharding(split: &Split, flags: &mut Vec<Flag>) {
-    let (layout, job) = (&split.layout, split.planner.job());
-    let strategy = if layout.zero == Zero::Weights {
-        "optim_grads_params"
-    } else {
-        "optim_grads"
-    };
+    let (layout, job) = (&split.layout, split.job());
     add!(flags if layout.zero > Zero::Off => "--use-distributed-optimizer");
     if layout.zero > Zero::Optimizer {
-        flags.push(flag![
-            "--use-custom-fsdp",
-            "--no-gradient-accumulation-fusion"
-        ]);
-        flags.push(flag!["--data-parallel-sharding-strategy", strategy]);
+        add!(flags => "--use-custom-fsdp", "--no-gradient-accumulation-fusion");
+        add!(flags => "--data-parallel-sharding-strategy", shared::sharding_strategy(layout.zero));
     }
     let overlaps = split.overlaps_gradients() && split.dense.count > 1;
     add!(flags if overlaps => "--overlap-grad-reduce");
@@ -136,17 +102,14 @@ fn sharding(split: &Split, flags: &mut Vec<Flag>) {
 }
 
 fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
-    let (layout, model, modules) = (&split.layout, split.model(), split.modules());
+    let layout = &split.layout;
+    let model = split.model();
+    let modules = split.modules();
     let count = |module| layout.recompute.module_layers(module, 0);
     let mut layers = layout.recompute.layers();
     if split.recomputes_layers() {
         let method = if layers.is_some() { "block" } else { "uniform" };
-        flags.push(flag![
-            "--recompute-granularity",
-            "full",
-            "--recompute-method",
-            method
-        ]);
+        add!(flags => "--recompute-granularity", "full", "--recompute-method", method);
         add!(flags if layers.is_none() => "--recompute-num-layers", 1);
     }
     add!(flags if modules.contains(Module::Attention) => "--recompute-granularity", "selective");
@@ -159,35 +122,28 @@ fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
     };
     let swapped = split.offload_modules();
     if swapped.contains(OffloadModule::Attention) {
-        flags.push(flag!["--swap-attention"]);
+        add!(flags => "--swap-attention");
         layers = modules
             .contains(block)
             .then(|| count(block).unwrap_or(split.padded_chunk() * layout.vpp));
     } else {
         add!(flags if block == Module::Moe && modules.contains(block) => "--moe-layer-recompute");
     }
-    flags.extend(layers.map(|layers| flag!["--recompute-num-layers", layers]));
+    add!(flags if layers.is_some() => "--recompute-num-layers", layers.unwrap_or(0));
 
-    let resends = model.experts.is_some() && modules.contains(Module::Dispatch);
-    let level = if swapped.contains(OffloadModule::ActivationInput) {
-        "level1"
-    } else {
-        "level0"
-    };
-    add!(flags if resends => "--moe-zero-memory", level);
+    let swaps_inputs = swapped.contains(OffloadModule::ActivationInput);
+    add!(flags if split.resends_tokens() => "--moe-zero-memory", if swaps_inputs { "level1" } else { "level0" });
     let mut is_counted = layers.is_some();
     let simple = [
         (Module::Activation, "--recompute-activation-function"),
         (Module::Norm, "--recompute-norm"),
     ];
-    for (module, name) in simple
-        .into_iter()
-        .filter(|(module, _)| modules.contains(*module))
-    {
-        flags.push(flag![name]);
-        flags
-            .extend(count(module).map(|layers| flag![alloc::format!("{name}-num-layers"), layers]));
-        is_counted |= count(module).is_some();
+    for (module, name) in simple {
+        add!(flags if modules.contains(module) => name);
+        if let Some(layers) = count(module) {
+            add!(flags => alloc::format!("{name}-num-layers"), layers);
+            is_counted = true;
+        }
     }
     add!(flags if is_counted && layout.vpp > 1 => "--enable-recompute-layers-per-pp-rank");
     add!(flags if model.latent.is_some() && modules.contains(Module::MlaUp)
@@ -195,19 +151,8 @@ fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
 }
 
 fn job(split: &Split, flags: &mut Vec<Flag>) {
-    let job = split.planner.job();
-    flags.push(flag![
-        "--micro-batch-size",
-        split.layout.micro_batch,
-        "--global-batch-size",
-        job.global_batch
-    ]);
-    let half = if job.precision == Precision::Fp16 {
-        "--fp16"
-    } else {
-        "--bf16"
-    };
-    flags.push(flag!["--seq-length", job.seq_len, half]);
+    let job = split.job();
+    shared::batch(split, flags);
     add!(flags if split.is_fp8() => "--fp8-format", "e4m3");
     add!(flags if job.fp8_weights => "--fp8-param-gather");
     add!(flags if job.mtp_layers > 0 => "--mtp-num-layers", job.mtp_layers);
@@ -219,25 +164,17 @@ fn job(split: &Split, flags: &mut Vec<Flag>) {
             LoraTarget::MlpIn => "linear_fc1",
             LoraTarget::MlpOut => "linear_fc2",
         });
-        let mut targets = flag!["--lora-target-modules"];
-        targets.extend(names.map(String::from));
-        flags.extend([
-            flag!["--lora-r", lora.rank, "--lora-alpha", 2 * lora.rank],
-            targets,
-        ]);
+        add!(flags => "--lora-r", lora.rank, "--lora-alpha", 2 * lora.rank);
+        add!(flags => "--lora-target-modules"; names);
     }
 }
 
 /// What most of Huawei's scripts pass, and so what the measured runs had.
 fn kernels(split: &Split, flags: &mut Vec<Flag>) {
     let model = split.model();
-    flags.push(flag!["--use-mcore-models", "--transformer-impl", "local"]);
-    flags.push(flag![
-        "--ckpt-format",
-        "torch",
-        "--no-masked-softmax-fusion"
-    ]);
-    add!(flags if split.planner.job().flash_attention => "--use-flash-attn");
+    add!(flags => "--use-mcore-models", "--transformer-impl", "local");
+    add!(flags => "--ckpt-format", "torch", "--no-masked-softmax-fusion");
+    add!(flags if split.job().flash_attention => "--use-flash-attn");
     add!(flags if !model.biases.norm && !model.layer_norm => "--use-fused-rmsnorm");
     add!(flags if model.gated && !model.gelu_gate => "--use-fused-swiglu");
     let is_rotary =

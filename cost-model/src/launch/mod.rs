@@ -1,38 +1,16 @@
 //! The flags that make a training framework run a layout.
 
-use alloc::string::{String, ToString};
+use alloc::string::String;
 use alloc::vec::Vec;
 use core::fmt;
 
 use crate::estimate::split::Split;
-use crate::{Estimate, Framework, Job, Layout, Planner, Rejection, Space, Zero};
+use crate::{
+    Dispatcher, Estimate, Framework, Job, Layout, Offload, Planner, Rejection, Space, Zero,
+};
 
-/// A flag with its values, one word each.
-type Flag = Vec<String>;
-
-/// An environment variable, and its value.
-type Variable = (&'static str, &'static str);
-
-/// With one queue of kernels, a collective starts before the product that should hide it. FSDP needs
-/// several queues, and forbids this.
-fn one_queue(split: &Split) -> Option<Variable> {
-    let Layout { tp, cp, zero, .. } = split.layout;
-    ((tp > 1 || cp > 1) && zero <= Zero::Optimizer).then_some(("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
-}
-
-macro_rules! flag {
-    ($($word:expr),+) => { alloc::vec![$(alloc::string::ToString::to_string(&$word)),+] };
-}
-
-/// Adds a flag if it applies.
-macro_rules! add {
-    ($flags:ident if $applies:expr => $($word:expr),+) => {
-        if $applies {
-            $flags.push(flag![$($word),+]);
-        }
-    };
-}
-
+#[macro_use]
+mod flags;
 mod megatron;
 mod mindspeed;
 mod torchtitan;
@@ -84,18 +62,17 @@ impl Trainer {
 
     /// The same for a layout.
     fn lacks(self, split: &Split) -> Option<&'static str> {
-        let is_fused =
-            split.model().experts.is_some() && split.dispatcher() == crate::Dispatcher::Fused;
+        let is_fused = split.has_experts() && split.dispatcher() == Dispatcher::Fused;
         match self {
             _ if split.loss_chunks() > 1 => Some("a chunked loss"),
-            Self::Torchtitan if split.layout.offload != crate::Offload::None => {
+            Self::Torchtitan if split.layout.offload != Offload::None => {
                 Some("offloading of this kind")
             }
             Self::Torchtitan if is_fused && split.layout.ep == 1 => {
                 Some("a fused dispatcher without ep")
             }
             Self::MindSpeed => split.mindspeed_lacks_flag(),
-            _ => self.lacks_for_job(split.planner.job()),
+            _ => self.lacks_for_job(split.job()),
         }
     }
 }
@@ -160,13 +137,11 @@ impl Launch {
         let mut lines: Vec<String> = Vec::new();
         for flag in &self.flags {
             // Only a pipeline's layout needs quotes, and it holds none itself.
-            let words = flag.iter().map(|word| {
-                if word.contains(['|', '*']) {
-                    alloc::format!("'{word}'")
-                } else {
-                    word.to_string()
-                }
-            });
+            let quoted = |word: &String| match word.contains(['|', '*']) {
+                true => alloc::format!("'{word}'"),
+                false => word.clone(),
+            };
+            let words = flag.iter().map(quoted);
             let text = words.collect::<Vec<_>>().join(" ");
             match lines.last_mut() {
                 Some(line) if line.len() + text.len() < 100 => {
@@ -212,17 +187,17 @@ impl Planner {
         let substitute = || self.substitute(trainer, &planner, space, layout);
         let estimate = asked_for.ok().or_else(|| (!is_hopeless).then(substitute)?);
         let split = estimate.and_then(|estimate| Split::new(&planner, &estimate.layout).ok());
-        let (flags, environment) =
-            split
-                .as_ref()
-                .map_or_else(Default::default, |split| match trainer {
-                    Trainer::Megatron => (megatron::flags(split), megatron::environment(split)),
-                    Trainer::Torchtitan => (torchtitan::flags(split), Vec::new()),
-                    Trainer::MindSpeed => (
-                        mindspeed::flags(split),
-                        one_queue(split).into_iter().collect(),
-                    ),
-                });
+        let (flags, environment) = match (&split, trainer) {
+            (None, _) => Default::default(),
+            (Some(split), Trainer::Megatron) => {
+                (megatron::flags(split), megatron::environment(split))
+            }
+            (Some(split), Trainer::Torchtitan) => (torchtitan::flags(split), Vec::new()),
+            (Some(split), Trainer::MindSpeed) => (
+                mindspeed::flags(split),
+                Vec::from_iter(flags::one_queue(split)),
+            ),
+        };
         Launch {
             trainer,
             planner,
@@ -251,7 +226,8 @@ impl Planner {
             .under_rules_of(trainer)
             .estimate(layout)
             .map_err(Obstacle::Rejected)?;
-        (estimate.time, estimate.mfu) = (priced.time, priced.mfu);
+        estimate.time = priced.time;
+        estimate.mfu = priced.mfu;
         let fits = estimate.fits() && estimate.headroom_gib() >= space.headroom.gib();
         fits.then_some(estimate).ok_or(Obstacle::Memory)
     }
@@ -287,7 +263,7 @@ impl Planner {
                 .iter()
                 .find_map(|estimate| suits(&estimate.layout))
         };
-        // A layout that also fits under this profile's habits is one that the plan has ranked.
+        // The search under this planner's own constants comes first, since the plan has ranked what it finds.
         let twin = suits(&sharded).filter(|_| layout.pp > 1);
         twin.or_else(|| best_of(&self.under_rules_of(trainer)))
             .or_else(|| best_of(theirs))

@@ -80,7 +80,7 @@ impl<const N: usize> fmt::Debug for LayerCounts<N> {
 /// The counts with commas between, as a flag takes them.
 impl<const N: usize> fmt::Display for LayerCounts<N> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        crate::named::with_commas(f, self.iter())
+        crate::macros::with_commas(f, self.iter())
     }
 }
 
@@ -125,7 +125,7 @@ mod stored {
     use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
     use super::{LayerCounts, Module, ModuleLayers, PerStage};
-    use crate::named::fold_list;
+    use crate::macros::fold_list;
 
     impl<const N: usize> Serialize for LayerCounts<N> {
         fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {

@@ -130,6 +130,10 @@ impl Recompute {
             .flat_map(|parts| parts.module_layers.uneven())
     }
 
+    pub(crate) fn differs_by_stage(&self) -> bool {
+        self.uneven_lists().next().is_some()
+    }
+
     /// Its word in flags and files.
     pub fn mode(&self) -> RecomputeMode {
         match self {

@@ -30,10 +30,7 @@ pub struct Stages<'a> {
 }
 
 #[derive(Clone, Copy, Debug)]
-#[allow(
-    clippy::large_enum_variant,
-    reason = "there is no allocator to box it in"
-)]
+#[allow(clippy::large_enum_variant, reason = "there is no heap")]
 enum Rule<'a> {
     /// The fewest layers in a chunk, and the first of the chunks that have one more.
     Even {
@@ -48,7 +45,8 @@ enum Rule<'a> {
     Chosen(StageLayers),
 }
 
-/// The stage of a chunk, or in round `chunk / pp` the chunk of a stage: the rule is its own inverse.
+/// Chunks are dealt to the stages in rounds of `pp`, and folding reverses every second round. This gives
+/// the stage at a place in a round, and equally the place of a stage.
 pub(crate) fn place_in_round(place: u32, round: u32, pp: u32, folded: bool) -> u32 {
     if folded && round % 2 == 1 {
         pp - 1 - place
@@ -65,7 +63,7 @@ pub(crate) fn check_sizes(
     sizes: impl ExactSizeIterator<Item = u32>,
 ) -> Result<(), Rejection> {
     let given = sizes.len();
-    if u32::try_from(given) != Ok(chunk_count(pp, vpp)?) {
+    if u32::try_from(given) != Ok(check_chunks(pp, vpp, u32::MAX)?) {
         return Err(Rejection::StageCount { given, pp, vpp });
     }
     match sizes.map(u64::from).sum() {
@@ -74,14 +72,14 @@ pub(crate) fn check_sizes(
     }
 }
 
-fn chunk_count(pp: u32, vpp: u32) -> Result<u32, Rejection> {
-    match (pp, vpp) {
-        (0, _) => Err(Rejection::Zero { what: "pp" }),
-        (_, 0) => Err(Rejection::Zero { what: "vpp" }),
-        _ => pp.checked_mul(vpp).ok_or(Rejection::TooManyChunks {
-            chunks: u64::from(pp) * u64::from(vpp),
-            max: u32::MAX,
+/// The number of chunks, if it is from 1 to `max`.
+pub(crate) fn check_chunks(pp: u32, vpp: u32, max: u32) -> Result<u32, Rejection> {
+    match u64::from(pp) * u64::from(vpp) {
+        0 => Err(Rejection::Zero {
+            what: if pp == 0 { "pp" } else { "vpp" },
         }),
+        chunks if chunks > max.into() => Err(Rejection::TooManyChunks { chunks, max }),
+        chunks => Ok(chunks as u32),
     }
 }
 
@@ -93,18 +91,8 @@ impl<'a> Stages<'a> {
     /// If a degree is 0, or the layers cannot fill the chunks. When interleaving, the embedding and
     /// the loss may each be a chunk of their own.
     pub fn even(layers: u32, pp: u32, vpp: u32) -> Result<Self, Rejection> {
-        let chunks = chunk_count(pp, vpp)?;
-        let max = if vpp > 1 && pp <= layers {
-            layers.saturating_add(2)
-        } else {
-            layers
-        };
-        if chunks > max {
-            return Err(Rejection::TooManyChunks {
-                chunks: chunks.into(),
-                max,
-            });
-        }
+        let ends = if vpp > 1 && pp <= layers { 2 } else { 0 };
+        check_chunks(pp, vpp, layers.saturating_add(ends))?;
         Ok(Self::dealt(layers, pp, vpp, None))
     }
 
@@ -183,7 +171,8 @@ impl<'a> Stages<'a> {
     /// The chunk that holds a layer. One past the model's count, such as DeepSeek's prediction
     /// layer, is in the last.
     pub fn chunk_of(&self, layer: u32) -> u32 {
-        let (mut first, mut last) = (0, self.chunks - 1);
+        let mut first = 0;
+        let mut last = self.chunks - 1;
         while first < last {
             let middle = first + (last - first).div_ceil(2);
             if self.start(middle) <= layer {
@@ -210,7 +199,7 @@ impl<'a> Stages<'a> {
         self.stage_of_chunk(self.chunks - 1)
     }
 
-    /// How many layers the model is short of giving every chunk as many as the even rule's longest.
+    /// How many more layers it would take to make all chunks equal.
     pub(crate) fn shortfall(&self) -> u32 {
         self.layers.next_multiple_of(self.chunks) - self.layers
     }
@@ -246,7 +235,7 @@ impl<'a> Stages<'a> {
 
     /// Whether a stage would have nothing to do. When work is balanced, the head and the loss can
     /// each fill one.
-    pub(crate) fn starves(&self) -> bool {
+    pub(crate) fn has_empty_stage(&self) -> bool {
         if let Rule::Chosen(sizes) = &self.rule {
             let is_empty = |stage| {
                 let mut rounds = 0..self.chunks / self.pp;

@@ -55,23 +55,21 @@ impl From<Model> for Architecture {
     }
 }
 
-fn check(
-    what: &'static str,
-    value: impl Into<u64>,
-    min: u64,
-    max: impl Into<u64>,
-) -> Result<(), ModelError> {
-    let (value, max) = (value.into(), max.into());
-    if (min..=max).contains(&value) {
-        Ok(())
-    } else {
-        Err(ModelError::OutOfRange {
-            what,
-            value,
-            min,
-            max,
-        })
-    }
+/// Returns an error unless a size is from `min` to `max`.
+macro_rules! check {
+    ($what:literal: $value:expr, $min:tt..=$max:expr) => {
+        let value = $value as u64;
+        let min = $min as u64;
+        let max = ($max) as u64;
+        if !(min..=max).contains(&value) {
+            return Err(ModelError::OutOfRange {
+                what: $what,
+                value,
+                min,
+                max,
+            });
+        }
+    };
 }
 
 impl Model {
@@ -85,109 +83,69 @@ impl Model {
         const WIDTH: u32 = 1 << 20;
         const COUNT: u32 = 1 << 14;
         let a = &architecture;
-        check("the number of layers", a.layers, 1, 4096u32)?;
-        check("the hidden size", a.hidden, 1, WIDTH)?;
-        check("the number of attention heads", a.heads, 1, COUNT)?;
-        check("the number of KV heads", a.kv_heads, 1, a.heads)?;
+        check!("the number of layers": a.layers, 1..=4096);
+        check!("the hidden size": a.hidden, 1..=WIDTH);
+        check!("the number of attention heads": a.heads, 1..=COUNT);
+        check!("the number of KV heads": a.kv_heads, 1..=a.heads);
         if !a.heads.is_multiple_of(a.kv_heads) {
             return Err(ModelError::UnevenKvHeads {
                 heads: a.heads,
                 kv_heads: a.kv_heads,
             });
         }
-        check("the head size", a.head_dim, 1, COUNT)?;
-        check("the MLP width", a.mlp_width, 1, WIDTH)?;
-        check("the vocabulary size", a.vocab, 1, 1u32 << 24)?;
-        check(
-            "the embedding width",
-            a.embedding_width.unwrap_or(1),
-            1,
-            WIDTH,
-        )?;
+        check!("the head size": a.head_dim, 1..=COUNT);
+        check!("the MLP width": a.mlp_width, 1..=WIDTH);
+        check!("the vocabulary size": a.vocab, 1..=1 << 24);
+        check!("the embedding width": a.embedding_width.unwrap_or(1), 1..=WIDTH);
         if let Some(latent) = a.latent {
-            check("the query rank", latent.q_rank.unwrap_or(1), 1, WIDTH)?;
-            check("the KV rank", latent.kv_rank, 1, WIDTH)?;
-            check("the rotary head size", latent.rope_dim, 0, COUNT)?;
-            check("the value head size", latent.value_dim, 1, COUNT)?;
+            check!("the query rank": latent.q_rank.unwrap_or(1), 1..=WIDTH);
+            check!("the KV rank": latent.kv_rank, 1..=WIDTH);
+            check!("the rotary head size": latent.rope_dim, 0..=COUNT);
+            check!("the value head size": latent.value_dim, 1..=COUNT);
         }
         // Layers that are attention alone leave the rest to MLPs and experts.
         let attention_only = a.attention_only_layers.unwrap_or(0);
-        check(
-            "the number of attention layers",
-            attention_only,
-            0,
-            a.layers,
-        )?;
+        check!("the number of attention layers": attention_only, 0..=a.layers);
         if let Some(linear) = a.linear_attention {
             let most = a.attention_only_layers.unwrap_or(a.layers);
-            check(
-                "the number of linear-attention layers",
-                linear.layers,
-                1,
-                most,
-            )?;
-            check("linear attention's key heads", linear.key_heads, 1, COUNT)?;
-            check("linear attention's key size", linear.key_dim, 1, COUNT)?;
-            check(
-                "linear attention's value heads",
-                linear.value_heads,
-                1,
-                COUNT,
-            )?;
-            check("linear attention's value size", linear.value_dim, 1, COUNT)?;
-            check("the convolution's length", linear.convolution, 0, COUNT)?;
+            check!("the number of linear-attention layers": linear.layers, 1..=most);
+            check!("linear attention's key heads": linear.key_heads, 1..=COUNT);
+            check!("linear attention's key size": linear.key_dim, 1..=COUNT);
+            check!("linear attention's value heads": linear.value_heads, 1..=COUNT);
+            check!("linear attention's value size": linear.value_dim, 1..=COUNT);
+            check!("the convolution's length": linear.convolution, 0..=COUNT);
         }
         if let Some(sparse) = a.sparse_attention {
-            check("the number of keys selected", sparse.top_k, 1, u32::MAX)?;
-            check("the number of indexers", sparse.indexers, 0, a.layers)?;
-            check("the indexer's heads", sparse.heads, 1, COUNT)?;
-            check("the indexer's head size", sparse.head_dim, 1, COUNT)?;
+            check!("the number of keys selected": sparse.top_k, 1..=u32::MAX);
+            check!("the number of indexers": sparse.indexers, 0..=a.layers);
+            check!("the indexer's heads": sparse.heads, 1..=COUNT);
+            check!("the indexer's head size": sparse.head_dim, 1..=COUNT);
         }
         if let Some(global) = a.global_heads {
-            check("the global head size", global.head_dim, 1, COUNT)?;
-            check("the number of global KV heads", global.kv_heads, 1, a.heads)?;
+            check!("the global head size": global.head_dim, 1..=COUNT);
+            check!("the number of global KV heads": global.kv_heads, 1..=a.heads);
         }
         let extras = a.extras.layers.unsigned_abs().max(a.extras.embedding);
-        check("the number of extra parameters", extras, 0, 1u64 << 50)?;
+        check!("the number of extra parameters": extras, 0..=1u64 << 50);
         if let Some(experts) = a.experts {
-            check("the experts' input width", a.expert_input(), 1, WIDTH)?;
-            check("the number of experts", experts.routed, 1, COUNT)?;
-            check(
-                "the number of experts a token",
-                experts.top_k,
-                1,
-                experts.routed,
-            )?;
-            check("the expert width", experts.width, 1, WIDTH)?;
-            check("the shared experts' width", experts.shared_width, 0, WIDTH)?;
+            check!("the experts' input width": a.expert_input(), 1..=WIDTH);
+            check!("the number of experts": experts.routed, 1..=COUNT);
+            check!("the number of experts a token": experts.top_k, 1..=experts.routed);
+            check!("the expert width": experts.width, 1..=WIDTH);
+            check!("the shared experts' width": experts.shared_width, 0..=WIDTH);
             let dense =
                 u64::from(experts.leading_dense_layers) + u64::from(experts.other_dense_layers);
-            check(
-                "the number of dense layers among the expert layers",
-                dense,
-                attention_only.into(),
-                a.layers - 1,
-            )?;
+            check!("the number of dense layers among the expert layers": dense, attention_only..=a.layers - 1);
         }
         if let Some(window) = a.window {
-            check("the sliding window", window.tokens, 1, u32::MAX)?;
-            check(
-                "the number of sliding-window layers",
-                window.layers,
-                1,
-                a.layers,
-            )?;
+            check!("the sliding window": window.tokens, 1..=u32::MAX);
+            check!("the number of sliding-window layers": window.layers, 1..=a.layers);
         }
         for side in a.fp8_block.into_iter().flatten() {
-            check("the side of an fp8 block", side, 1, WIDTH)?;
+            check!("the side of an fp8 block": side, 1..=WIDTH);
         }
         let model = Self(architecture);
-        check(
-            "the number of parameters",
-            model.parameters().0,
-            1,
-            1u64 << 50,
-        )?;
+        check!("the number of parameters": model.parameters().0, 1..=1u64 << 50);
         Ok(model)
     }
 

@@ -168,10 +168,8 @@ impl Model {
     }
 
     fn mlp_between(&self, hidden: u64, width: u64) -> Weights {
-        let (inputs, bias) = (
-            1 + u64::from(self.0.gated),
-            u64::from(self.0.biases.mlp && width > 0),
-        );
+        let inputs = 1 + u64::from(self.0.gated);
+        let bias = u64::from(self.0.biases.mlp && width > 0);
         Weights {
             cut: width * (inputs * (hidden + bias) + hidden),
             kv: 0,
@@ -187,7 +185,8 @@ impl Model {
 
     /// The router and the shared experts of a layer.
     pub(crate) fn beside_experts(&self) -> Weights {
-        let (experts, hidden) = (self.0.experts.unwrap_or_default(), u64::from(self.0.hidden));
+        let experts = self.0.experts.unwrap_or_default();
+        let hidden = u64::from(self.0.hidden);
         let mut weights = self.mlp(experts.shared_width);
         weights.copied += u64::from(experts.routed) * (hidden + u64::from(self.0.biases.mlp));
         weights.copied += hidden * u64::from(experts.shared_gate);

@@ -4,38 +4,20 @@
 use crate::estimate::split::Split;
 use crate::{
     ContextExchange, Dispatcher, ExpertOverlap, Framework, GraphCapture, Layout, Module, Offload,
-    OffloadModule, Zero,
+    OffloadModule, Precision, Zero,
 };
-
-/// The words of the first rule whose condition holds. Later conditions are not worked out.
-macro_rules! first_of {
-    ($($condition:expr => $words:literal,)+) => {
-        $(if $condition { Some($words) } else)+ { None }
-    };
-}
-pub(super) use first_of;
 
 type Lack = Option<&'static str>;
 
 impl Split<'_> {
-    pub(super) fn is_sparse(&self) -> bool {
-        self.model().experts.is_some()
-    }
-
     pub(super) fn is_hsdp(&self) -> bool {
         self.dense.shards < self.dense.count
     }
 
     /// The first feature of the layout that the framework lacks. None depends on the micro-batch.
     pub(super) fn unsupported(&self, framework: Framework) -> Lack {
-        let Layout {
-            tp,
-            cp,
-            pp,
-            vpp,
-            zero,
-            ..
-        } = self.layout;
+        let Layout { tp, cp, pp, .. } = self.layout;
+        let Layout { vpp, zero, .. } = self.layout;
         let offloads = self.layout.offload != Offload::None;
         self.anywhere().or_else(|| match framework {
             Framework::Generic if self.layout.is_gpipe() || self.layout.is_folded() || offloads => {
@@ -54,7 +36,7 @@ impl Split<'_> {
             Framework::Nanotron => self.basic().or_else(|| {
                 first_of! {
                     vpp > 1 => "an interleaved pipeline",
-                    self.dealing().starves() => "a pipeline with empty stages",
+                    self.dealing().has_empty_stage() => "a pipeline with empty stages",
                     self.layout.recompute.layers().is_some() => "recomputing only some layers",
                 }
             }),
@@ -71,7 +53,7 @@ impl Split<'_> {
                 tp > self.model().kv_heads => "tp above the number of KV heads",
                 self.layout.reuse_fp32_param => "reusing the weights in their master copy",
                 self.layout.graph_capture != GraphCapture::None => "captured graphs",
-                self.is_sparse() && self.dispatcher() == Dispatcher::Fused => "a fused dispatcher",
+                self.has_experts() && self.dispatcher() == Dispatcher::Fused => "a fused dispatcher",
                 self.overlaps_micro_batches() => "expert overlap across micro-batches",
             },
             Framework::Automodel => first_of! {
@@ -96,112 +78,97 @@ impl Split<'_> {
     }
 
     fn anywhere(&self) -> Lack {
-        let Layout {
-            tp,
-            cp,
-            pp,
-            vpp,
-            ep,
-            zero,
-            ..
-        } = self.layout;
+        let Layout { tp, cp, pp, .. } = self.layout;
+        let Layout { vpp, ep, zero, .. } = self.layout;
         first_of! {
             self.layout.is_folded() && pp == 1 => "DualPipeV without a pipeline",
             vpp > 1 && pp == 1 => "interleaving without a pipeline",
             vpp > 1 && self.layout.is_gpipe() => "an interleaved GPipe schedule",
             zero == Zero::Gradients && pp > 1 => "ZeRO-2 under a pipeline",
             zero == Zero::Off && self.is_hsdp() => "a shard group with nothing sharded",
-            self.is_sparse() && tp > 1 && !self.layout.sequence_parallel => "experts under tp without sequence parallelism",
-            cp > 1 && !self.planner.job().flash_attention => "context parallelism without flash attention",
-            self.layout.is_hybrid() && (self.ulysses == 1 || self.ulysses == cp) => "hybrid context parallelism with only one of its two parts",
-            cp > self.ulysses && self.model().linear_attention.is_some() => "ring attention through layers of linear attention",
+            self.has_experts() && tp > 1 && !self.layout.sequence_parallel
+                => "experts under tp without sequence parallelism",
+            cp > 1 && !self.job().flash_attention => "context parallelism without flash attention",
+            self.layout.is_hybrid() && (self.ulysses == 1 || self.ulysses == cp)
+                => "hybrid context parallelism with only one of its two parts",
+            cp > self.ulysses && self.model().linear_attention.is_some()
+                => "ring attention through layers of linear attention",
             ep == 1 && self.layout.expert_overlap != ExpertOverlap::None && self.dispatcher() != Dispatcher::AllGather
                 => "expert overlap without ep",
-            self.layout.stage_layers.is_some() && self.dealing().starves() => "a pipeline with empty stages",
+            self.layout.stage_layers.is_some() && self.dealing().has_empty_stage() => "a pipeline with empty stages",
         }
     }
 
     fn megatron(&self) -> Lack {
-        let Layout {
-            tp,
-            pp,
-            vpp,
-            zero,
-            offload,
-            graph_capture,
-            ..
-        } = self.layout;
-        let (job, modules) = (self.planner.job(), self.modules());
+        let Layout { tp, pp, vpp, .. } = self.layout;
+        let Layout { zero, offload, .. } = self.layout;
+        let captures_layers = self.layout.graph_capture == GraphCapture::Layer;
+        let (job, modules) = (self.job(), self.modules());
         let (full, across) = (self.recomputes_layers(), self.overlaps_micro_batches());
         let offloads_layers = self.offload_modules().contains(OffloadModule::All);
         let offloads_experts = [OffloadModule::ExpertInput, OffloadModule::ActivationInput]
             .into_iter()
             .any(|module| self.offload_modules().contains(module));
-        let shared = self
-            .model()
-            .experts
-            .map_or(0, |experts| experts.shared_width);
+        let shared = self.model().experts.unwrap_or_default().shared_width;
         first_of! {
             zero > Zero::Optimizer && pp > 1 => "FSDP under a pipeline",
             self.layout.is_gpipe() => "the GPipe schedule",
             self.layout.is_folded() => "DualPipeV",
-            self.is_hsdp() && self.is_sparse() => "a shard group for a model with experts",
+            self.is_hsdp() && self.has_experts() => "a shard group for a model with experts",
             offload.optimizer() && zero != Zero::Optimizer => "an offloaded optimizer without ZeRO-1",
-            offloads_layers && (pp > 1 || full || !modules.is_empty()) => "offloaded activations with a pipeline or recomputation",
-            offloads_layers && graph_capture == GraphCapture::Layer => "offloaded layers with their graphs captured",
+            offloads_layers && (pp > 1 || full || !modules.is_empty())
+                => "offloaded activations with a pipeline or recomputation",
+            offloads_layers && captures_layers => "offloaded layers with their graphs captured",
             !offloads_layers && self.layout.offload_layers.is_some() => "offloading modules in only some layers",
             offloads_experts && modules.contains(Module::Moe) => "offloading inside a recomputed mixture",
             full && !modules.is_empty() => "recomputing both whole layers and modules",
             self.layout.recompute.layers().is_some_and(|layers| !layers.is_multiple_of(vpp))
                 => "recomputing a number of layers that vpp does not divide",
-            modules.iter().any(|module| self.layout.recompute.module_layers(module, 0).is_some()) => "recomputing a module in only some layers",
+            modules.iter().any(|module| self.layout.recompute.module_layers(module, 0).is_some())
+                => "recomputing a module in only some layers",
             modules.contains(Module::Dispatch) => "sending tokens to experts again",
             zero == Zero::Off && (self.layout.reuse_fp32_param || job.bf16_moments || job.fp8_weights)
                 => "lean weights or optimizer states without ZeRO",
-            self.layout.reuse_fp32_param && job.precision == crate::Precision::Fp16 => "reusing fp16 weights in their master copy",
-            self.layout.tp_overlap && tp > 1 && !self.layout.sequence_parallel => "tp overlap without sequence parallelism",
+            self.layout.reuse_fp32_param && job.precision == Precision::Fp16
+                => "reusing fp16 weights in their master copy",
+            self.layout.tp_overlap && tp > 1 && !self.layout.sequence_parallel
+                => "tp overlap without sequence parallelism",
             across && pp > 1 && vpp == 1 => "expert overlap in a pipeline that is not interleaved",
             across && (full || modules.contains(Module::Moe)) => "expert overlap with recomputed layers or mixtures",
             self.layout.expert_overlap != ExpertOverlap::None && self.dispatcher() == Dispatcher::AllGather
                 => "expert overlap with the all-gather dispatcher",
             self.layout.expert_overlap == ExpertOverlap::WithinLayer && shared == 0
                 => "overlap within a layer that has no shared experts",
-            self.is_sparse() && self.layout.ep * self.layout.etp() == 1 && self.dispatcher() == Dispatcher::Fused
+            self.has_experts() && self.layout.ep * self.layout.etp() == 1 && self.dispatcher() == Dispatcher::Fused
                 => "a fused dispatcher with nowhere to send",
-            graph_capture == GraphCapture::Layer && full => "graphs of layers that are recomputed in full",
+            captures_layers && full => "graphs of layers that are recomputed in full",
         }
     }
 
     fn torchtitan(&self) -> Lack {
-        let Layout {
-            tp,
-            cp,
-            pp,
-            vpp,
-            ep,
-            zero,
-            ..
-        } = self.layout;
+        let Layout { tp, cp, pp, .. } = self.layout;
+        let Layout { vpp, ep, zero, .. } = self.layout;
         let etp = self.layout.etp();
         let model = self.model();
         // These models need FlexAttention there, which its context parallelism lacks.
-        let needs_flex = model.latent.is_some() || (self.is_sparse() && model.window.is_some());
+        let needs_flex = model.latent.is_some() || (self.has_experts() && model.window.is_some());
         let own = first_of! {
             zero != Zero::Weights && self.dense.count > 1 => "any ZeRO stage but 3",
             tp > model.kv_heads => "tp above the number of KV heads",
             tp > 1 && !self.layout.sequence_parallel => "tp without sequence parallelism",
             cp > 1 && self.layout.cp_exchange != ContextExchange::Ring => "Ulysses attention",
             cp > 1 && needs_flex => "context parallelism for this model",
-            !self.planner.job().seq_len.is_multiple_of(2 * tp * cp) => "a sequence that 2 × tp × cp does not divide",
-            self.is_sparse() && etp != tp && (etp != 1 || ep == 1) => "an etp other than tp, or 1 under ep",
+            !self.job().seq_len.is_multiple_of(2 * tp * cp) => "a sequence that 2 × tp × cp does not divide",
+            self.has_experts() && etp != tp && (etp != 1 || ep == 1) => "an etp other than tp, or 1 under ep",
             ep > 1 && !(ep * etp).is_multiple_of(tp * cp) => "an ep × etp that tp × cp does not divide",
             ep > 1 && !(self.dense.shards * tp).is_multiple_of(ep * etp) => "an ep beyond the shard group",
             !self.dense.shards.is_multiple_of(cp) => "a shard group that cp does not divide",
             self.layout.stage_layers.is_some() => "chosen stage sizes",
-            vpp > 2 && self.dealing().shortfall() > 1 + model.layers.div_ceil(pp * vpp) => "so uneven an interleaved pipeline",
+            vpp > 2 && self.dealing().shortfall() > 1 + model.layers.div_ceil(pp * vpp)
+                => "so uneven an interleaved pipeline",
             self.layout.offload.activations() => "offloading of this kind",
             self.layout.recompute.layers().is_some() => "recomputing only some layers",
-            self.is_sparse() && self.dispatcher() == Dispatcher::AllGather => "the all-gather dispatcher",
+            self.has_experts() && self.dispatcher() == Dispatcher::AllGather => "the all-gather dispatcher",
         };
         own.or_else(|| self.without_recipes())
     }

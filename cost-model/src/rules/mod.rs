@@ -32,39 +32,27 @@ fn whole_blocks(
 /// Whether `tp` cuts every matrix of the model evenly.
 pub(crate) fn check_tp(model: &Model, tp: u32) -> Result<(), Rejection> {
     let shape = model.architecture();
-    divide(shape.heads, "attention heads", "tp", &[tp])?;
-    if !shape.kv_heads.is_multiple_of(tp) && !tp.is_multiple_of(shape.kv_heads) {
-        return Err(Rejection::KvHeads {
-            tp,
-            kv_heads: shape.kv_heads,
-        });
-    }
+    let cut = |count, things| divide(count, things, "tp", &[tp]);
+    let cut_or_copy =
+        |kv_heads: u32| match kv_heads.is_multiple_of(tp) || tp.is_multiple_of(kv_heads) {
+            true => Ok(()),
+            false => Err(Rejection::KvHeads { tp, kv_heads }),
+        };
+    cut(shape.heads, "attention heads")?;
+    cut_or_copy(shape.kv_heads)?;
     if let Some(linear) = shape.linear_attention {
-        divide(
-            linear.key_heads,
-            "key heads of linear attention",
-            "tp",
-            &[tp],
-        )?;
-        divide(
-            linear.value_heads,
-            "value heads of linear attention",
-            "tp",
-            &[tp],
-        )?;
+        cut(linear.key_heads, "key heads of linear attention")?;
+        cut(linear.value_heads, "value heads of linear attention")?;
     }
-    if let Some(kv_heads) = shape.global_heads.map(|heads| heads.kv_heads)
-        && !kv_heads.is_multiple_of(tp)
-        && !tp.is_multiple_of(kv_heads)
-    {
-        return Err(Rejection::KvHeads { tp, kv_heads });
+    if let Some(global) = shape.global_heads {
+        cut_or_copy(global.kv_heads)?;
     }
     if model.mlp_layers() > 0 {
-        divide(shape.mlp_width, "rows of the MLP", "tp", &[tp])?;
+        cut(shape.mlp_width, "rows of the MLP")?;
         whole_blocks(model, "the MLP", shape.mlp_width.into(), tp)?;
     }
     let shared = shape.experts.map_or(0, |experts| experts.shared_width);
-    divide(shared, "rows of the shared experts", "tp", &[tp])?;
+    cut(shared, "rows of the shared experts")?;
     whole_blocks(model, "the shared experts", shared.into(), tp)?;
 
     let (heads, head) = (u64::from(shape.heads), u64::from(shape.head_dim));
@@ -89,17 +77,20 @@ impl Split<'_> {
     }
 
     pub fn check_framework(&self) -> Result<(), Rejection> {
+        self.refuse(self.unsupported(self.planner.rules))
+    }
+
+    fn refuse(&self, lack: Option<&'static str>) -> Result<(), Rejection> {
         let framework = self.planner.rules;
-        self.unsupported(framework).map_or(Ok(()), |what| {
+        lack.map_or(Ok(()), |what| {
             Err(Rejection::Unsupported { framework, what })
         })
     }
 
     pub fn check_shapes(&self) -> Result<(), Rejection> {
-        let (model, seq_len) = (self.model(), self.planner.job().seq_len);
-        let Layout {
-            tp, cp, pp, vpp, ..
-        } = self.layout;
+        let (model, seq_len) = (self.model(), self.job().seq_len);
+        let Layout { tp, cp, pp, .. } = self.layout;
+        let vpp = self.layout.vpp;
         let etp = self.layout.etp();
         if let Some(experts) = model.experts {
             divide(experts.width, "rows of an expert", "etp", &[etp])?;
@@ -118,12 +109,8 @@ impl Split<'_> {
                 true => (model.heads, "attention heads of a tp rank"),
                 false => (model.kv_heads, "KV heads of a tp rank"),
             };
-            divide(
-                heads.div_ceil(tp),
-                things,
-                "the Ulysses degree",
-                &[self.ulysses],
-            )?;
+            let heads = heads.div_ceil(tp);
+            divide(heads, things, "the Ulysses degree", &[self.ulysses])?;
         }
         if self.layout.sequence_parallel {
             divide(seq_len, "tokens of a sequence", "tp × cp", &[tp, cp])?;
@@ -132,16 +119,9 @@ impl Split<'_> {
             Stages::even(model.layers, pp, vpp)?;
         }
         if vpp > 1 && !self.layout.is_folded() {
-            divide(
-                self.micro_batches,
-                "micro-batches of an interleaved pipeline",
-                "pp",
-                &[pp],
-            )?;
+            let things = "micro-batches of an interleaved pipeline";
+            divide(self.micro_batches, things, "pp", &[pp])?;
         }
-        self.too_few_micro_batches().map_or(Ok(()), |what| {
-            let framework = self.planner.rules;
-            Err(Rejection::Unsupported { framework, what })
-        })
+        self.refuse(self.too_few_micro_batches())
     }
 }

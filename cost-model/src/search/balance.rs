@@ -15,7 +15,8 @@ impl Planner {
 
     /// Sizes that leave the last chunk room for its extra work, if they differ from the even ones.
     pub(super) fn balanced_stages(&self, pp: u32, vpp: u32) -> Option<StageLayers> {
-        let (layers, chunks) = (self.model().architecture().layers, pp.checked_mul(vpp)?);
+        let layers = self.model().architecture().layers;
+        let chunks = pp.checked_mul(vpp)?;
         if pp < 2 || vpp == 0 || chunks > layers + 2 {
             return None;
         }
@@ -30,16 +31,12 @@ impl Planner {
             left => roomy.max(left.unwrap_or(0)),
         };
         // The short chunks come first, where the most micro-batches are in flight.
-        let (fewest, spare) = (
-            (layers - last) / (chunks - 1),
-            (layers - last) % (chunks - 1),
-        );
+        let fewest = (layers - last) / (chunks - 1);
+        let spare = (layers - last) % (chunks - 1);
         let others = (1..chunks).map(|place| fewest + u32::from(place + spare >= chunks));
         let sizes = StageLayers::new(others.chain([last])).ok()?;
-        (!sizes
-            .iter()
-            .eq(Stages::dealt(layers, pp, vpp, None).sizes()))
-        .then_some(sizes)
+        let even = Stages::dealt(layers, pp, vpp, None).sizes();
+        sizes.iter().ne(even).then_some(sizes)
     }
 }
 
@@ -48,25 +45,24 @@ impl Split<'_> {
     /// within `limit`. Early stages hold more micro-batches, and so come to have fewer layers.
     pub(super) fn stages_within(&self, blocks: &Blocks, limit: Bytes) -> Option<StageLayers> {
         const MOST_STAGES: usize = 64;
-        let (layers, pp) = (self.model().layers, self.layout.pp as usize);
+        let layers = self.model().layers;
+        let pp = self.layout.pp as usize;
         if self.layout.vpp > 1 || !(2..=MOST_STAGES).contains(&pp) {
             return None;
         }
         let memory = self.stage_memory(blocks);
         let fits = |stage: usize, size: u32| {
             // Which layers a later stage gets is not yet known, so it is tried with the last ones.
-            let range = if stage == 0 {
-                0..size
-            } else {
-                layers - size..layers
-            };
-            let contents = self.contents([range].into_iter(), stage == 0, stage == pp - 1);
+            let start = if stage == 0 { 0 } else { layers - size };
+            let chunks = core::iter::once(start..start + size);
+            let contents = self.contents(chunks, stage == 0, stage == pp - 1);
             memory(stage as u32, &contents).total() <= limit
         };
         // Beyond a quarter more than the mean, a long stage costs more than recomputing would.
         let most = layers.min((5 * layers).div_ceil(4 * pp as u32));
         let mut sizes = [0; MOST_STAGES];
-        let (sizes, mut missing) = (&mut sizes[..pp], 0);
+        let sizes = &mut sizes[..pp];
+        let mut missing = 0;
         for (stage, size) in sizes.iter_mut().enumerate() {
             *size = (1..=most).rev().find(|&size| fits(stage, size))?;
             missing += most - *size;

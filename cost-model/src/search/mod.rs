@@ -15,7 +15,7 @@ use shardwright_topology::Bytes;
 use crate::estimate::compute::seconds_per_layer_flop;
 use crate::estimate::contents::Blocks;
 use crate::estimate::split::Split;
-use crate::{Estimate, GraphCapture, Planner, Recompute, Rejection, Space};
+use crate::{Constant, Estimate, GraphCapture, Planner, Recompute, Rejection, Space};
 use tune::Tuner;
 
 /// How a search went.
@@ -36,8 +36,8 @@ fn key(estimate: &Estimate) -> (f64, Bytes) {
     (estimate.time.total().0, estimate.memory.total())
 }
 
-/// Faster first, then smaller. Of two equal ones the earlier find comes first: a search has no
-/// memory but the caller's slice, so it borrows `micro_batches` to number its finds.
+/// Faster first, then smaller. Of two equal ones the earlier find comes first. A search has no
+/// memory but the caller's slice, so until it ends, `micro_batches` holds the number of each find.
 fn compare(a: &Estimate, b: &Estimate) -> Ordering {
     let ((a_time, a_memory), (b_time, b_memory)) = (key(a), key(b));
     let by_cost = a_time.total_cmp(&b_time).then(a_memory.cmp(&b_memory));
@@ -87,20 +87,14 @@ impl Search<'_> {
         };
         let launches =
             micro_batches * f64::from(split.model().layers) / pp * split.launch_time(capture);
-        let filled = if split.layout.is_folded() {
-            1.0 / 3.0
-        } else {
-            0.0
-        };
+        let filled = f64::from(split.layout.is_folded()) / 3.0;
         self.products.max(launches) * (1.0 + (pp - 1.0 - filled) / vpp / micro_batches)
     }
 
     /// Whether a step of so many seconds can no longer be among the best.
     fn is_too_long(&self, seconds: f64) -> bool {
-        let worst = self
-            .best
-            .first()
-            .filter(|_| self.report.found == self.best.len());
+        let is_full = self.report.found == self.best.len();
+        let worst = self.best.first().filter(|_| is_full);
         // The margin keeps rounding from pruning a tie.
         worst.is_some_and(|worst| seconds > key(worst).0 * (1.0 + 1e-9))
     }
@@ -117,17 +111,11 @@ impl Search<'_> {
             return;
         }
         let (space, limit) = (self.space, self.limit);
-        let overflows = || match space.tune {
-            true => {
-                split
-                    .with_reuse(space)
-                    .as_ref()
-                    .unwrap_or(split)
-                    .least_memory(blocks)
-                    .1
-                    > limit
-            }
-            false => split.least_memory(blocks).0 > limit,
+        let overflows = || {
+            let leaner = space.tune.then(|| split.with_reuse(space)).flatten();
+            let (fullest, mean) = leaner.as_ref().unwrap_or(split).least_memory(blocks);
+            // Tuning may move layers off the fullest stage.
+            limit < if space.tune { mean } else { fullest }
         };
         if self.any_fits && *self.state_overflows.get_or_insert_with(overflows) {
             return;
@@ -151,7 +139,8 @@ impl Search<'_> {
             }
             return;
         }
-        (self.any_fits, self.report.nearest_miss) = (true, None);
+        self.any_fits = true;
+        self.report.nearest_miss = None;
         // Recomputing can save time only by leaving fewer activations to offload.
         self.too_slow =
             is_plain && !split.layout.offload.activations() && self.is_too_long(key(&estimate).0);
@@ -172,9 +161,9 @@ impl Search<'_> {
             self.best[self.report.found] = estimate;
             self.report.found += 1;
             if self.report.found == room {
-                (0..room / 2)
-                    .rev()
-                    .for_each(|parent| sift_down(self.best, parent));
+                for parent in (0..room / 2).rev() {
+                    sift_down(self.best, parent);
+                }
             }
         } else if room > 0 && compare(&estimate, &self.best[0]).is_lt() {
             self.best[0] = estimate;
@@ -238,7 +227,9 @@ impl Planner {
     }
 
     fn least_product_time(&self) -> f64 {
-        let (counts, job, shape) = (&self.counts, self.job(), self.model().architecture());
+        let counts = &self.counts;
+        let job = self.job();
+        let shape = self.model().architecture();
         let tokens = f64::from(job.seq_len) * f64::from(job.global_batch) / f64::from(job.devices);
         // Norms and biases are among the weights but need no product, so all that is copied is left
         // out.
@@ -247,13 +238,8 @@ impl Planner {
             counts.mlp.copied + counts.beside_experts.copied + top_k * counts.expert.copied;
         let copied = counts.all_attention.copied as f64 + f64::from(shape.layers) * copied as f64;
         // Dropped tokens need no product, and a grouped one may be priced below a plain one.
-        let quickest = job
-            .expert_capacity
-            .map_or(1.0, |capacity| capacity.min(1.0))
-            / self
-                .profile()
-                .get(crate::Constant::GroupedEfficiency)
-                .max(1.0);
+        let kept = job.expert_capacity.unwrap_or(1.0).min(1.0);
+        let quickest = kept / self.profile().get(Constant::GroupedEfficiency).max(1.0);
         let flops = 2.0 * counts.weight_passes * (counts.layer_weights - copied) * tokens;
         flops * seconds_per_layer_flop(self) * quickest
     }

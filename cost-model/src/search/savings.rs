@@ -79,14 +79,16 @@ impl Planner {
         headroom: Bytes,
     ) -> impl Iterator<Item = (Saving, Bytes)> + Clone + use<> {
         let peak = |removed: &mut dyn Iterator<Item = Saving>| {
-            let (mut job, mut layout) = (*self.job(), *layout);
+            let mut job = *self.job();
+            let mut layout = *layout;
             removed.for_each(|saving| saving.remove(&mut job, &mut layout));
             Some(self.with_job(job).estimate(&layout).ok()?.memory.total().0)
         };
         let limit = self.usable_memory().0.saturating_sub(headroom.0);
         let own = peak(&mut core::iter::empty()).filter(|&own| own <= limit);
         let saved: [_; Saving::ALL.len()] = core::array::from_fn(|index| {
-            let (own, saving) = (own?, Saving::ALL[index]);
+            let own = own?;
+            let saving = Saving::ALL[index];
             let size = peak(&mut core::iter::once(saving))?.saturating_sub(own);
             (size > 0).then_some((saving, Bytes(size)))
         });

@@ -6,8 +6,8 @@ use crate::estimate::contents::Blocks;
 use crate::estimate::recipe::USUAL_LOSS_CHUNKS;
 use crate::estimate::split::Split;
 use crate::{
-    Dispatcher, Estimate, Framework, GraphCapture, MemoryUse, Module, Modules, Recompute, Space,
-    StepTime, Zero,
+    Dispatcher, Estimate, Framework, GraphCapture, Layout, MemoryUse, Module, Modules, Recompute,
+    Space, StepTime, Zero,
 };
 
 /// Graphs restrict a job, so they are captured only where launches take more than this share of a
@@ -16,11 +16,12 @@ const WORTH_CAPTURING: f64 = 0.05;
 
 impl Split<'_> {
     /// Makes a change, unless the framework would then not start, or could no longer be told.
-    fn attempt(&mut self, change: impl FnOnce(&mut crate::Layout)) -> bool {
+    fn attempt(&mut self, change: impl FnOnce(&mut Layout)) -> bool {
         let lacks_flag = |split: &Self| {
             split.planner.rules == Framework::MindSpeed && split.mindspeed_lacks_flag().is_some()
         };
-        let (before, lacked_flag) = (self.layout, lacks_flag(self));
+        let before = self.layout;
+        let lacked_flag = lacks_flag(self);
         change(&mut self.layout);
         let starts = self.check_framework().is_ok() && (lacked_flag || !lacks_flag(self));
         if !starts {
@@ -31,23 +32,19 @@ impl Split<'_> {
 
     /// The open choices that cost neither time nor memory.
     pub(super) fn turn_on_what_is_free(&mut self, space: &Space) {
-        let job = self.planner.job();
+        let job = self.job();
         self.layout.loss_chunks = space.loss_chunks.or(Some(1));
-        // The only kind that MindSpeed has for LoRA is not offered on every machine.
+        // MindSpeed's only tp overlap for LoRA, MC2, is not offered on every machine.
         let is_doubtful = job.lora.is_some() && self.planner.rules == Framework::MindSpeed;
-        // Its kernels work through the memory of a server's own devices.
+        // The kernels of tp overlap work through the memory of a server's own devices.
         let is_inside = !self.planner.tp_leaves_server(&self.layout);
-        if space.tp_overlap.is_none()
-            && self.layout.tp > 1
-            && is_inside
-            && job.overlap
-            && !is_doubtful
-        {
+        let has_use = self.layout.tp > 1 && job.overlap;
+        if space.tp_overlap.is_none() && has_use && is_inside && !is_doubtful {
             self.attempt(|layout| layout.tp_overlap = true);
         }
-        // Inside a server of eight the library's all-to-all needs no further package, and is kept.
-        let is_rack = self.planner.cluster().machine().levels().per_server() > Some(8);
-        if space.expert_dispatcher.is_none() && is_rack && self.may_fuse_dispatch() {
+        // A fused dispatcher needs a further package, so servers of eight keep the library's all-to-all.
+        if space.expert_dispatcher.is_none() && self.planner.has_racks() && self.may_fuse_dispatch()
+        {
             self.attempt(|layout| layout.expert_dispatcher = Some(Dispatcher::Fused));
         }
     }
@@ -55,7 +52,7 @@ impl Split<'_> {
     /// The same layout with the least state that tuning could give it.
     pub(super) fn with_reuse(&self, space: &Space) -> Option<Self> {
         let mut leaner = *self;
-        let helps = !self.planner.job().fp8_weights && !self.framework().keeps_f32_weights();
+        let helps = !self.job().fp8_weights && !self.framework().keeps_f32_weights();
         let is_open = space.reuse_fp32_param.is_none() && helps;
         // With nothing to shard, ZeRO-1 changes nothing, but Megatron reuses weights only under it.
         let is_alone = self.dense.count == 1 && self.experts.count == 1;
@@ -72,11 +69,12 @@ impl Split<'_> {
     /// The modules worth recomputing in this model, those that cost least for a byte first.
     fn modules_by_price(&self) -> impl Iterator<Item = Module> + use<> {
         let model = self.model();
-        let (sparse, on_ascend) = (model.experts.is_some(), self.planner.rules.is_for_ascend());
+        let sparse = model.experts.is_some();
+        let on_ascend = self.planner.rules.is_for_ascend();
         [
             (Module::Activation, sparse || on_ascend),
             (Module::Norm, true),
-            (Module::Attention, !self.planner.job().flash_attention),
+            (Module::Attention, !self.job().flash_attention),
             (Module::MlaUp, model.latent.is_some()),
             (Module::Dispatch, sparse && on_ascend),
             (Module::Mlp, self.planner.model().mlp_layers() > 0),
@@ -101,7 +99,8 @@ pub(super) struct Tuner<'a> {
 
 impl<'a> Tuner<'a> {
     pub fn new(split: &Split<'a>, blocks: &'a Blocks, space: &'a Space, limit: Bytes) -> Self {
-        let (mut base, mut base_time) = (*split, split.step_time(blocks));
+        let mut base = *split;
+        let mut base_time = split.step_time(blocks);
         if base.may_capture(space)
             && base_time.launch.0 > WORTH_CAPTURING * base_time.total().0
             && base.attempt(|layout| layout.graph_capture = GraphCapture::Layer)
@@ -164,11 +163,8 @@ impl<'a> Tuner<'a> {
     fn offer(&mut self, split: &Split<'a>) -> bool {
         let memory = split.peak_memory(self.blocks);
         if memory.total() > self.limit {
-            if self
-                .smallest
-                .as_ref()
-                .is_none_or(|least| memory.total() < least.1.total())
-            {
+            let smallest = self.smallest.as_ref().map(|(_, least)| least.total());
+            if smallest.is_none_or(|least| memory.total() < least) {
                 self.smallest = Some((*split, memory));
             }
             return false;
@@ -177,10 +173,8 @@ impl<'a> Tuner<'a> {
         // Moving layers can make a variant faster than its base. Pruning relies on the base's time,
         // so that gain is left to the dealings that the walk itself visits.
         let is_slower = time.total().0 >= self.least_time();
-        let is_best = self
-            .fastest
-            .as_ref()
-            .is_none_or(|best| time.total() < best.time.total());
+        let fastest = self.fastest.as_ref().map(|best| best.time.total());
+        let is_best = fastest.is_none_or(|best| time.total() < best);
         if is_best && is_slower {
             self.fastest = Some(split.planner.assemble(split, time, memory));
         }
@@ -212,7 +206,7 @@ impl<'a> Tuner<'a> {
     }
 
     fn move_layers(&mut self, split: &Split<'a>) {
-        // The walk visits each pipeline with two dealings, and one start is enough.
+        // The walk visits each pipeline with even and with balanced stages. Both would lead to the same sizes.
         if split.layout.stage_layers.is_some() {
             return;
         }
@@ -226,7 +220,8 @@ impl<'a> Tuner<'a> {
 
     /// Adds modules until the layout fits. If the cheap ones are not enough, it returns them.
     fn recompute_modules(&mut self, split: &Split<'a>) -> Modules {
-        let (mut split, mut cheap) = (*split, Modules::NONE);
+        let mut split = *split;
+        let mut cheap = Modules::NONE;
         for module in split.modules_by_price() {
             let modules = split.layout.recompute.modules().with(module);
             let added =
@@ -266,22 +261,17 @@ impl<'a> Tuner<'a> {
             return;
         }
         // Megatron counts the layers in each chunk, and Huawei's frameworks in each stage.
-        let step = if split.planner.rules.is_for_ascend() {
-            1
-        } else {
-            split.layout.vpp
-        };
-        let longest = split
-            .stages()
-            .map(|stages| stages.contents.layers() as u32)
-            .max()
-            .unwrap_or(0);
+        let counts_by_stage = split.planner.rules.is_for_ascend();
+        let step = if counts_by_stage { 1 } else { split.layout.vpp };
+        let sizes = split.stages().map(|stages| stages.contents.layers() as u32);
+        let longest = sizes.max().unwrap_or(0);
         let mut some = *split;
         let in_full = |layers| split.layout.recompute.with_layers(layers);
         if !some.attempt(|layout| layout.recompute = in_full(step)) {
             return;
         }
-        let (mut too_few, mut enough) = (0, longest.div_ceil(step));
+        let mut too_few = 0;
+        let mut enough = longest.div_ceil(step);
         while too_few + 1 < enough {
             let middle = (too_few + enough) / 2;
             some.layout.recompute = in_full(middle * step);

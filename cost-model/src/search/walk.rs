@@ -4,12 +4,14 @@ use core::num::NonZeroU32;
 
 use shardwright_topology::factor;
 
+use crate::ExpertOverlap::{AcrossMicroBatches, WithinLayer};
+use crate::PipelineSchedule::{DualPipeV, GPipe, OneFOneB};
 use crate::estimate::contents::Blocks;
 use crate::estimate::split::Split;
 use crate::rules::check_tp;
 use crate::{
-    ContextExchange, ExpertOverlap, Framework, Layout, Offload, PipelineSchedule, Planner,
-    Recompute, Rejection, Space, Stages, Zero,
+    ContextExchange, ExpertOverlap, Framework, Layout, Offload, Planner, Recompute, Rejection,
+    Space, Stages, Zero,
 };
 
 /// The pinned value, or else the divisors of `whole` up to `max`.
@@ -33,30 +35,38 @@ fn choices<T: Copy>(
     all: &'static [T],
     matters: bool,
 ) -> impl Iterator<Item = T> {
-    let open = if pinned.is_some() {
-        0
-    } else if matters {
-        all.len()
-    } else {
-        1
+    let open = match (pinned, matters) {
+        (Some(_), _) => 0,
+        (None, true) => all.len(),
+        (None, false) => 1,
     };
     pinned.into_iter().chain(all[..open].iter().copied())
 }
 
+/// How far a layout got before it was rejected. A later check says more about what is wrong.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Check {
+    OpenTp,
+    Grid,
+    Choices,
+    Shapes,
+    PinnedTp,
+}
+
 /// The reason to report when nothing starts: that of the layout that got furthest.
 #[derive(Default)]
-struct Furthest(Option<(u8, Rejection)>);
+struct Furthest(Option<((Check, bool), Rejection)>);
 
 impl Furthest {
-    fn note<T>(&mut self, depth: u8, result: Result<T, Rejection>) -> Option<T> {
-        result
-            .map_err(|rejection| {
-                let depth = depth + u8::from(matches!(rejection, Rejection::Unsupported { .. }));
-                if self.0.is_none_or(|(deepest, _)| depth > deepest) {
-                    self.0 = Some((depth, rejection));
-                }
-            })
-            .ok()
+    fn note<T>(&mut self, check: Check, result: Result<T, Rejection>) -> Option<T> {
+        let note = |rejection| {
+            // Within one check, a framework's rules come after the arithmetic.
+            let depth = (check, matches!(rejection, Rejection::Unsupported { .. }));
+            if self.0.is_none_or(|(deepest, _)| depth > deepest) {
+                self.0 = Some((depth, rejection));
+            }
+        };
+        result.map_err(note).ok()
     }
 }
 
@@ -70,16 +80,14 @@ impl Planner {
     ) -> Option<Rejection> {
         let mut furthest = Furthest::default();
         let (model, job) = (self.model().architecture(), self.job());
-        let most_cp = self
-            .model()
-            .attention_kind()
-            .advised_cp_limit()
-            .max(job.seq_len / 8192);
+        let advised_cp = self.model().attention_kind().advised_cp_limit();
+        let most_cp = advised_cp.max(job.seq_len / 8192);
+        let tp_check = space.tp.map_or(Check::OpenTp, |_| Check::PinnedTp);
         let within = |whole: u32, part: u32| whole.checked_div(part).unwrap_or(1).max(1);
         for tp in degrees(space.tp, job.devices, model.heads) {
             if tp > 0
                 && furthest
-                    .note(u8::from(space.tp.is_some()) * 5, check_tp(self.model(), tp))
+                    .note(tp_check, check_tp(self.model(), tp))
                     .is_none()
             {
                 continue;
@@ -97,7 +105,7 @@ impl Planner {
                         sequence_parallel,
                         ..Layout::default()
                     };
-                    let Some(split) = furthest.note(1, Split::new(self, &grid)) else {
+                    let Some(split) = furthest.note(Check::Grid, Split::new(self, &grid)) else {
                         continue;
                     };
                     self.pipelines(space, &split, |pipeline| {
@@ -121,22 +129,22 @@ impl Planner {
 
     /// The choices that decide which layers each stage holds.
     fn pipelines(&self, space: &Space, grid: &Split, mut visit: impl FnMut(&Layout)) {
-        let (layers, pp) = (self.model().architecture().layers, grid.layout.pp);
+        let layers = self.model().architecture().layers;
+        let pp = grid.layout.pp;
         let pinned = space.pinned_layout();
+        let limit = if space.tune { 16 } else { 8 };
         let most_vpp = if pp > 1 {
-            ((layers + 2) / pp).clamp(1, if space.tune { 16 } else { 8 })
+            ((layers + 2) / pp).clamp(1, limit)
         } else {
             1
         };
         let schedules: &[_] = match (space.tune, self.rules) {
-            (true, Framework::MindSpeed) => {
-                &[PipelineSchedule::OneFOneB, PipelineSchedule::DualPipeV]
-            }
-            (true, _) => &[PipelineSchedule::OneFOneB],
-            (false, _) => &[PipelineSchedule::OneFOneB, PipelineSchedule::GPipe],
+            (true, Framework::MindSpeed) => &[OneFOneB, DualPipeV],
+            (true, _) => &[OneFOneB],
+            (false, _) => &[OneFOneB, GPipe],
         };
         for schedule in choices(space.schedule, schedules, pp > 1) {
-            let folded = (schedule == PipelineSchedule::DualPipeV).then_some(2);
+            let folded = (schedule == DualPipeV).then_some(2);
             let listed = space
                 .stage_layers
                 .map(|sizes| (sizes.len() as u32 / pp).max(1));
@@ -147,30 +155,21 @@ impl Planner {
                 fixed.is_some() || vpp == 1 || Stages::dealt(layers, pp, vpp, None).shortfall() <= 3
             };
             for vpp in fixed.map_or(1..=most_vpp, |vpp| vpp..=vpp).filter(even) {
-                let Layout {
-                    tp,
-                    cp,
-                    sequence_parallel,
-                    ..
-                } = grid.layout;
-                let layout = Layout {
-                    tp,
-                    cp,
+                let mut layout = Layout {
+                    tp: grid.layout.tp,
+                    cp: grid.layout.cp,
                     pp,
                     vpp,
-                    sequence_parallel,
+                    sequence_parallel: grid.layout.sequence_parallel,
                     schedule,
                     micro_batch: 1,
                     ..pinned
                 };
                 visit(&layout);
                 if space.tune && space.stage_layers.is_none() {
-                    let stage_layers = self.balanced_stages(pp, vpp);
-                    if stage_layers.is_some() {
-                        visit(&Layout {
-                            stage_layers,
-                            ..layout
-                        });
+                    layout.stage_layers = self.balanced_stages(pp, vpp);
+                    if layout.stage_layers.is_some() {
+                        visit(&layout);
                     }
                 }
             }
@@ -185,8 +184,10 @@ impl Planner {
         pipeline: &Layout,
         mut visit: impl FnMut(&Layout),
     ) {
-        let (model, Layout { tp, pp, .. }) = (self.model().architecture(), *pipeline);
-        let (replicas, levels) = (grid.dense.count, self.cluster().machine().levels());
+        let model = self.model().architecture();
+        let Layout { tp, pp, .. } = *pipeline;
+        let replicas = grid.dense.count;
+        let levels = self.cluster().machine().levels();
         let routed = model.experts.map_or(1, |experts| experts.routed);
         let unsplit_experts =
             (space.etp.is_none() && model.experts.is_some() && tp > 1).then_some(1);
@@ -197,11 +198,8 @@ impl Planner {
             units.filter(|&ranks| 1 < ranks && ranks < replicas && space.shard_group.is_none());
         // Under a pipeline ZeRO-3 is ZeRO-1 with more memory, and is of use only where ZeRO-1 is
         // not on offer.
-        let most_zero = if pp > 1 && self.rules == Framework::Generic {
-            2
-        } else {
-            Zero::ALL.len()
-        };
+        let has_zero_1 = self.rules == Framework::Generic;
+        let zero_stages = if pp > 1 && has_zero_1 { 2 } else { 4 };
         let job = self.job();
         let needs_optimizer =
             job.bf16_moments || job.fp8_weights || space.reuse_fp32_param == Some(true);
@@ -212,11 +210,11 @@ impl Planner {
                     || (model.experts.is_some() && u64::from(ep) * u64::from(etp) < tp.into());
                 for offload in choices(space.offload, Offload::ALL, true) {
                     // With nothing to shard, ZeRO-1 is still what opens Megatron's leaner optimizer.
-                    let (matters, most_zero) = match has_peers || offload.optimizer() {
-                        true => (true, most_zero),
+                    let (matters, zero_stages) = match has_peers || offload.optimizer() {
+                        true => (true, zero_stages),
                         false => (needs_optimizer, 2),
                     };
-                    for zero in choices(space.zero, &Zero::ALL[..most_zero], matters) {
+                    for zero in choices(space.zero, &Zero::ALL[..zero_stages], matters) {
                         let groups = hybrid.clone().filter(|_| zero == Zero::Weights).map(Some);
                         for shard_group in [space.shard_group].into_iter().chain(groups) {
                             layout.ep = ep;
@@ -252,17 +250,12 @@ impl Planner {
             None => &[Recompute::None, Recompute::Full],
         };
         let tunes_overlap = space.tune && placed.ep > 1 && self.job().overlap;
-        let overlaps: &[_] = match self.rules {
-            // MindSpeed's overlap within a layer costs nothing, so it takes the place of none.
-            Framework::MindSpeed
-                if tunes_overlap && (self.job().lora.is_none() || placed.tp == 1) =>
-            {
-                &[
-                    ExpertOverlap::WithinLayer,
-                    ExpertOverlap::AcrossMicroBatches,
-                ]
-            }
-            _ => &[ExpertOverlap::None, ExpertOverlap::AcrossMicroBatches],
+        // MindSpeed's overlap within a layer costs nothing, so it takes the place of none.
+        let is_free =
+            self.rules == Framework::MindSpeed && (self.job().lora.is_none() || placed.tp == 1);
+        let overlaps: &[_] = match tunes_overlap && is_free {
+            true => &[WithinLayer, AcrossMicroBatches],
+            false => &[ExpertOverlap::None, AcrossMicroBatches],
         };
         let mut blocks = None;
         for cp_exchange in choices(space.cp_exchange, ContextExchange::ALL, placed.cp > 1) {
@@ -272,7 +265,8 @@ impl Planner {
                     expert_overlap,
                     ..*placed
                 };
-                let Some(mut split) = furthest.note(2, Split::new(self, &layout)) else {
+                let Some(mut split) = furthest.note(Check::Choices, Split::new(self, &layout))
+                else {
                     continue;
                 };
                 // No framework minds the micro-batch, so its rules are asked once for each
@@ -280,7 +274,9 @@ impl Planner {
                 let mut starts = [false; 3];
                 for (starts, recompute) in starts.iter_mut().zip(recomputes) {
                     split.layout.recompute = *recompute;
-                    *starts = furthest.note(2, split.check_framework()).is_some();
+                    *starts = furthest
+                        .note(Check::Choices, split.check_framework())
+                        .is_some();
                 }
                 if !starts.contains(&true) {
                     continue;
@@ -288,15 +284,12 @@ impl Planner {
                 if space.tune {
                     split.turn_on_what_is_free(space);
                 }
-                for micro_batch in degrees(
-                    space.micro_batch,
-                    grid.micro_batches,
-                    grid.micro_batches.min(64),
-                ) {
+                let sequences = grid.micro_batches;
+                for micro_batch in degrees(space.micro_batch, sequences, sequences.min(64)) {
                     let sized = split
                         .resize(micro_batch)
                         .and_then(|()| split.check_shapes());
-                    if furthest.note(4, sized).is_none() {
+                    if furthest.note(Check::Shapes, sized).is_none() {
                         continue;
                     }
                     for (recompute, _) in
@@ -306,11 +299,8 @@ impl Planner {
                             split.layout.recompute = *recompute;
                         }
                         let new_state = blocks.is_none();
-                        visit(
-                            &split,
-                            blocks.get_or_insert_with(|| Blocks::new(&split)),
-                            new_state,
-                        );
+                        let blocks = blocks.get_or_insert_with(|| Blocks::new(&split));
+                        visit(&split, blocks, new_state);
                     }
                 }
             }

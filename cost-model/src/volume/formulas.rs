@@ -53,8 +53,8 @@ pub struct Buffers {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Layer {
     spec: LayerSpec,
-    /// Rows that reach the busiest rank's experts in a micro-batch.
-    busiest_load: f64,
+    /// Rows that reach the busiest rank's experts in a micro-batch, if routing is not balanced.
+    busiest_load: Option<f64>,
 }
 
 fn in_range(what: &'static str, value: f64) -> Result<(), VolumeError> {
@@ -65,6 +65,7 @@ fn in_range(what: &'static str, value: f64) -> Result<(), VolumeError> {
     }
 }
 
+/// The share of a buffer that belongs to the other ranks of a group.
 fn others(degree: impl Into<f64>) -> f64 {
     let degree = degree.into();
     (degree - 1.0) / degree
@@ -76,30 +77,18 @@ impl Layer {
     /// # Errors
     /// If a degree is 0, a rate is negative or not finite, or `ep` does not divide the experts.
     pub fn new(spec: LayerSpec) -> Result<Self, VolumeError> {
-        let LayerSpec {
-            dp,
-            tp,
-            cp,
-            pp,
-            ep,
-            etp,
-            experts,
-            per_server,
-            ..
-        } = spec;
-        let degrees = [
-            ("dp", dp),
-            ("tp", tp),
-            ("cp", cp),
-            ("pp", pp),
-            ("ep", ep),
-            ("etp", etp),
-        ];
-        let counts = [
-            ("the number of experts", experts),
-            ("the size of a server", per_server),
-        ];
-        if let Some(&(what, _)) = degrees.iter().chain(&counts).find(|(_, count)| *count == 0) {
+        let LayerSpec { ep, experts, .. } = spec;
+        let zero = first_of! {
+            spec.dp == 0 => "dp",
+            spec.tp == 0 => "tp",
+            spec.cp == 0 => "cp",
+            spec.pp == 0 => "pp",
+            ep == 0 => "ep",
+            spec.etp == 0 => "etp",
+            experts == 0 => "the number of experts",
+            spec.per_server == 0 => "the size of a server",
+        };
+        if let Some(what) = zero {
             return Err(VolumeError::Zero { what });
         }
         in_range("gathers", spec.gathers)?;
@@ -107,13 +96,9 @@ impl Layer {
         if !experts.is_multiple_of(ep) {
             return Err(VolumeError::ExpertsNotDivisible { experts, ep });
         }
-        let layer = Self {
-            spec,
-            busiest_load: 0.0,
-        };
         Ok(Self {
-            busiest_load: f64::from(spec.top_k) * layer.tokens(),
-            ..layer
+            spec,
+            busiest_load: None,
         })
     }
 
@@ -124,11 +109,9 @@ impl Layer {
     /// If there is not one entry for each expert, or one is negative or not finite.
     pub fn with_routing(self, tokens: &[f64]) -> Result<Self, VolumeError> {
         let LayerSpec { experts, ep, .. } = self.spec;
-        if !tokens.is_empty() && tokens.len() != experts as usize {
-            return Err(VolumeError::RoutingLength {
-                given: tokens.len(),
-                experts,
-            });
+        let given = tokens.len();
+        if given != 0 && given != experts as usize {
+            return Err(VolumeError::RoutingLength { given, experts });
         }
         tokens
             .iter()
@@ -137,7 +120,7 @@ impl Layer {
             .chunks((experts / ep) as usize)
             .map(|held| held.iter().sum());
         Ok(Self {
-            busiest_load: loads.reduce(f64::max).unwrap_or(self.busiest_load),
+            busiest_load: loads.reduce(f64::max).or(self.busiest_load),
             ..self
         })
     }
@@ -170,21 +153,16 @@ impl Layer {
         tensor_split: u32,
         holders: f64,
     ) -> (f64, f64) {
-        let (s, split, across) = (
-            &self.spec,
-            f64::from(tensor_split),
-            f64::from(part.stored_across.max(1)),
-        );
-        let (shards, replicas, elements) = (
-            (across / split).max(1.0),
-            (holders / across).max(1.0),
-            parameters / split,
-        );
+        let s = &self.spec;
+        let split = f64::from(tensor_split);
+        let across = f64::from(part.stored_across.max(1));
+        let shards = (across / split).max(1.0);
+        let replicas = (holders / across).max(1.0);
+        let elements = parameters / split;
         let (parameter, gradient) = (s.parameter_width.0 as f64, s.gradient_width.0 as f64);
-        (
-            others(shards) * elements * (s.gathers * parameter + gradient),
-            2.0 * others(replicas) * elements / shards * gradient * s.reduces,
-        )
+        let among_shards = others(shards) * elements * (s.gathers * parameter + gradient);
+        let among_replicas = 2.0 * others(replicas) * elements / shards * gradient * s.reduces;
+        (among_shards, among_replicas)
     }
 
     /// What it sends.
@@ -194,33 +172,24 @@ impl Layer {
         let per_column = m * self.tokens() * s.activation_width.0 as f64;
         let replicas = f64::from(s.dp) * cp;
         let count = |part: Part| part.parameters.0 as f64;
+        let routed = count(s.routed) / f64::from(s.ep);
+        let holders = |split: u32| replicas * f64::from(split);
         let parts = [
-            self.data_parallel(s.dense, count(s.dense), s.tp, replicas * f64::from(s.tp)),
-            self.data_parallel(
-                s.routed,
-                count(s.routed) / f64::from(s.ep),
-                s.etp,
-                s.edp.into(),
-            ),
-            self.data_parallel(
-                s.shared,
-                count(s.shared),
-                s.etp,
-                replicas * f64::from(s.etp),
-            ),
+            self.data_parallel(s.dense, count(s.dense), s.tp, holders(s.tp)),
+            self.data_parallel(s.routed, routed, s.etp, s.edp.into()),
+            self.data_parallel(s.shared, count(s.shared), s.etp, holders(s.etp)),
         ];
-        let (among_shards, among_replicas) = parts
-            .iter()
-            .fold((0.0, 0.0), |sum, part| (sum.0 + part.0, sum.1 + part.1));
+        let among_shards = parts.iter().fold(0.0, |sum, (shards, _)| sum + shards);
+        let among_replicas = parts.iter().fold(0.0, |sum, (_, replicas)| sum + replicas);
+        let load = self
+            .busiest_load
+            .unwrap_or(f64::from(s.top_k) * self.tokens());
+        let all_heads = self.width_of(s.heads) + self.kv_width();
         Wire {
             tp: Volume(f64::from(s.tp_collectives) * 2.0 * others(s.tp) * per_column * hidden),
             cp_ring: Volume(6.0 * (cp - 1.0) * per_column * self.kv_width()),
-            cp_ulysses: Volume(
-                4.0 * others(cp) * per_column * (self.width_of(s.heads) + self.kv_width()),
-            ),
-            ep: Volume(
-                4.0 * m * self.busiest_load * hidden * s.activation_width.0 as f64 * others(s.ep),
-            ),
+            cp_ulysses: Volume(4.0 * others(cp) * per_column * all_heads),
+            ep: Volume(4.0 * m * load * hidden * s.activation_width.0 as f64 * others(s.ep)),
             dp: Volume(m * (among_shards + among_replicas)),
             dp_replicas: Volume(m * among_replicas),
         }
@@ -239,10 +208,8 @@ impl Layer {
                 Zero::Optimizer => Volume(parameter * parameters * with_optimizer),
                 Zero::Gradients | Zero::Weights => Volume(parameter * parameters * with_gradients),
             };
-        let (experts, expert_share) = (
-            s.routed.parameters.0 as f64 + s.shared.parameters.0 as f64,
-            1.0 / (cp * etp * ep),
-        );
+        let experts = s.routed.parameters.0 as f64 + s.shared.parameters.0 as f64;
+        let expert_share = 1.0 / (cp * etp * ep);
 
         let all_tokens = f64::from(s.seq_len) * f64::from(s.micro_batch);
         let gathered =
@@ -250,10 +217,8 @@ impl Layer {
                 / (4.0 * cp);
         let (tp_attention, tp_mlp) = if s.experts > 1 {
             let held = f64::from(s.experts / s.ep) + f64::from(s.shared_experts);
-            (
-                attention_matrices * hidden * hidden,
-                mlp_matrices * hidden * f64::from(s.expert_width) * held,
-            )
+            let mlps = mlp_matrices * hidden * f64::from(s.expert_width) * held;
+            (attention_matrices * hidden * hidden, mlps)
         } else {
             let rows = f64::from(s.micro_batches) * all_tokens;
             (rows * hidden, rows * mlp_width)
@@ -266,19 +231,11 @@ impl Layer {
             _ if s.cp <= s.per_server => (1.0 + 2.0 * kept, cp - 1.0),
             _ => (1.0 + 2.0 * kept, 2.0 * f64::from(s.per_server) - 1.0),
         };
+        let dense = s.dense.parameters.0 as f64;
+        let with_optimizer = expert_share + 1.0 / ep.max(etp);
         Buffers {
-            dp_dense: sharding(
-                s.dense_zero,
-                s.dense.parameters.0 as f64,
-                1.0 / (cp * tp) + 1.0 / tp,
-                1.0 / tp,
-            ),
-            dp_experts: sharding(
-                s.expert_zero,
-                experts,
-                expert_share + 1.0 / ep.max(etp),
-                expert_share,
-            ),
+            dp_dense: sharding(s.dense_zero, dense, 1.0 / (cp * tp) + 1.0 / tp, 1.0 / tp),
+            dp_experts: sharding(s.expert_zero, experts, with_optimizer, expert_share),
             tp_attention: Volume(gathered * tp_attention),
             tp_mlp: Volume(gathered * tp_mlp),
             cp_attention: Volume(exchanged * attention_matrices * hidden * copies),

@@ -6,11 +6,8 @@ use crate::{ContextExchange, Zero};
 
 /// One kind of parameter in a layer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(deny_unknown_fields)
-)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
 pub struct Part {
     /// How many there are, before any splitting.
     pub parameters: Elements,
@@ -20,11 +17,8 @@ pub struct Part {
 
 /// A layer and its layout, as plain data. [`Layer::new`](super::Layer::new) checks it.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(deny_unknown_fields)
-)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(deny_unknown_fields))]
 #[non_exhaustive]
 pub struct LayerSpec {
     /// The data-parallel degree.

@@ -185,7 +185,7 @@ fn no_trainers_substitute_beats_the_fastest_layout() {
         let gpu_trainers = plan
             .launches
             .iter()
-            .filter(|launch| !launch.trainer.is_for_ascend());
+            .filter(|launch| !launch.trainer.framework().is_for_ascend());
         let offered: Vec<_> = gpu_trainers.filter_map(|launch| launch.estimate).collect();
         assert_eq!(offered.len(), 2);
         assert!(

@@ -249,10 +249,8 @@ impl DeviceKeys {
             base.map(Device::peak),
         )?;
         let mut device = Device::new(memory, bandwidth, peak)?;
-        let (fp8, base_fp8) = (
-            self.fp8_tflops.map(FlopRate::from_tflops),
-            base.and_then(Device::peak_fp8),
-        );
+        let fp8 = self.fp8_tflops.map(FlopRate::from_tflops);
+        let base_fp8 = base.and_then(Device::peak_fp8);
         if fp8.is_some() || base_fp8.is_some() {
             device = device.with_fp8(figure("fp8_tflops", fp8, base_fp8)?);
         }

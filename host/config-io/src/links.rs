@@ -141,7 +141,7 @@ impl<'a> Links<'a> {
                 has_several_networks: has_super_pods,
             });
         };
-        // Super-pods are the table's word; without them, the cluster's units decide.
+        // If the table has super-pods, they give the level. Otherwise the cluster's units do.
         if !has_super_pods {
             level = machine.levels().level_between(ends.0, ends.1).ok()?;
         }
@@ -161,14 +161,10 @@ impl<'a> Links<'a> {
     /// If the group reaches outside the job, or the table's servers interleave.
     pub fn server_ends(&self, group: Members<'_>) -> Result<Vec<u64>, Error> {
         if group.last().0 >= self.devices {
-            return Err(Error::invalid(
-                "the group",
-                format!(
-                    "it holds rank {}, but the job has {} ranks",
-                    group.last(),
-                    self.devices
-                ),
-            ));
+            let last = group.last();
+            let devices = self.devices;
+            let problem = format!("it holds rank {last}, but the job has {devices} ranks");
+            return Err(Error::invalid("the group", problem));
         }
         let server_of = |rank: Rank| match self.table {
             Some(table) => table.server_of(rank),

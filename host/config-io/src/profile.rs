@@ -32,10 +32,8 @@ pub fn framework_named(name: &str) -> Result<Framework, String> {
 /// # Errors
 /// If it cannot be read, or as [`parse_profile`].
 pub fn read_profile(path: impl AsRef<Path>) -> Result<Profile, Error> {
-    parse_profile(
-        &read_text(path.as_ref(), CONFIG_LIMIT)?,
-        &path.as_ref().display().to_string(),
-    )
+    let path = path.as_ref();
+    parse_profile(&read_text(path, CONFIG_LIMIT)?, &path.display().to_string())
 }
 
 /// Reads a profile in TOML or JSON. Constants that it leaves out keep the framework's built-in
@@ -98,17 +96,13 @@ pub(crate) fn to_name_or_keys(profile: &Profile) -> Value {
 /// A profile as TOML, with each constant's meaning beside it.
 pub fn format_profile(profile: &Profile) -> String {
     let line = |&constant: &Constant| {
-        format!(
-            "# {}\n{constant} = {:?}\n",
-            constant.meaning(),
-            profile.get(constant)
-        )
+        let meaning = constant.meaning();
+        let value = profile.get(constant);
+        format!("# {meaning}\n{constant} = {value:?}\n")
     };
     let constants: String = Constant::ALL.iter().map(line).collect();
-    format!(
-        "version = {VERSION}\nframework = \"{}\"\n\n[constants]\n{constants}",
-        profile.framework()
-    )
+    let framework = profile.framework();
+    format!("version = {VERSION}\nframework = \"{framework}\"\n\n[constants]\n{constants}")
 }
 
 fn to_keys(profile: &Profile) -> Value {

@@ -37,11 +37,9 @@ pub struct RunRow {
 /// If it cannot be read, or as [`parse_runs`].
 pub fn read_runs(path: impl AsRef<Path>) -> Result<Vec<RunRow>, Error> {
     let path = path.as_ref();
-    rows(
-        &read_text(path, RUNS_LIMIT)?,
-        &path.display().to_string(),
-        Some(path.parent().unwrap_or(path)),
-    )
+    let text = read_text(path, RUNS_LIMIT)?;
+    let folder = path.parent().unwrap_or(path);
+    rows(&text, &path.display().to_string(), Some(folder))
 }
 
 /// Reads runs from JSON lines, a JSON list or CSV. It opens no file, so rows must spell out their
@@ -55,12 +53,13 @@ pub fn parse_runs(text: &str, place: &str) -> Result<Vec<RunRow>, Error> {
 
 fn rows(text: &str, place: &str, folder: Option<&Path>) -> Result<Vec<RunRow>, Error> {
     let row = |(position, Record { place, value }): (u64, Record)| {
-        let id = value
-            .as_ref()
-            .ok()
-            .and_then(|value| value.get("id"))
-            .filter(|id| !id.is_null());
-        let (id, mut warnings) = (id.cloned().unwrap_or(position.into()), Vec::new());
+        let given = value.as_ref().map_or(&Value::Null, |value| &value["id"]);
+        let id = if given.is_null() {
+            position.into()
+        } else {
+            given.clone()
+        };
+        let mut warnings = Vec::new();
         let run = value.and_then(|value| run(&value, &place, folder, &mut warnings));
         RunRow { id, run, warnings }
     };
@@ -110,12 +109,8 @@ fn run(
         .job
         .job(&recipe.training)
         .map_err(|problem| row.error(problem))?;
-    let planner = Planner::new(
-        config.model(),
-        &cluster(row, folder, warnings)?,
-        &job,
-        &Profile::of(framework),
-    );
+    let cluster = cluster(row, folder, warnings)?;
+    let planner = Planner::new(config.model(), &cluster, &job, &Profile::of(framework));
     let planner = planner.map_err(|error| row.error(error))?;
     let mut layout = recipe
         .layout
@@ -245,17 +240,12 @@ fn follow_tags(row: &Fields, layout: &mut LayoutKeys) {
 /// The preset for the `machine` that a row names, where `ascend-a2` stands for several.
 fn on_machine<'a>(cluster: &'a str, row: &Fields, warnings: &mut Vec<String>) -> &'a str {
     let is_family = cluster.trim().eq_ignore_ascii_case("ascend-a2");
-    let Some(machine) = row
-        .get("machine")
-        .and_then(Value::as_str)
-        .filter(|_| is_family)
-    else {
+    let machine = row.get("machine").and_then(Value::as_str);
+    let Some(machine) = machine.filter(|_| is_family) else {
         return cluster;
     };
-    match machine
-        .to_lowercase()
-        .replace(|c: char| !c.is_alphanumeric(), "")
-    {
+    let plain = machine.replace(|c: char| !c.is_alphanumeric(), "");
+    match plain.to_lowercase() {
         name if name.starts_with("atlas900") => "atlas-900-a2",
         name if name.starts_with("atlas800t") => "atlas-800t-a2",
         _ => {
@@ -304,10 +294,8 @@ fn cluster(
     warnings: &mut Vec<String>,
 ) -> Result<Cluster, Error> {
     let name = on_machine(row.required("cluster", Fields::text)?, row, warnings);
-    let cluster = match (
-        crate::cluster::preset(name),
-        folder.map(|folder| folder.join(name)),
-    ) {
+    let file = folder.map(|folder| folder.join(name));
+    let cluster = match (crate::cluster::preset(name), file) {
         (Ok(preset), _) => preset.cluster(),
         (Err(_), Some(path)) if path.is_file() => *ClusterConfig::load(path)
             .map_err(|error| row.error(error))?
@@ -315,10 +303,8 @@ fn cluster(
         (Err(problem), _) => return Err(row.error(problem)),
     };
     let machine = cluster.machine();
-    let (Some(gbit), Some(per_server)) = (
-        row.number("inter_node_gbit")?,
-        machine.levels().per_server(),
-    ) else {
+    let gbit = row.number("inter_node_gbit")?;
+    let Some((gbit, per_server)) = gbit.zip(machine.levels().per_server()) else {
         return Ok(cluster);
     };
     let mut links = machine.links().to_vec();
@@ -330,10 +316,7 @@ fn cluster(
             .map_err(|_| row.error(format!("inter_node_gbit is {gbit}, and must be above 0")))?;
     }
     let rewired = Machine::new(*machine.levels(), &links).map_err(|error| row.error(error))?;
-    Ok(Cluster::new(
-        machine
-            .host_link()
-            .map_or(rewired, |&link| rewired.with_host_link(link)),
-        *cluster.device(),
-    ))
+    let host_link = machine.host_link();
+    let rewired = host_link.map_or(rewired, |&link| rewired.with_host_link(link));
+    Ok(Cluster::new(rewired, *cluster.device()))
 }

@@ -17,12 +17,8 @@ pub fn records(text: &str, place: &str, key: &str) -> Result<Vec<Record>, Error>
     } else {
         from_csv(text, place, key)?
     };
-    for fields in records
-        .iter_mut()
-        .filter_map(|record| record.value.as_mut().ok())
-    {
-        drop_blanks(fields);
-    }
+    let values = records.iter_mut().map(|record| &mut record.value);
+    values.flatten().for_each(drop_blanks);
     Ok(records)
 }
 
@@ -54,10 +50,8 @@ fn from_json(text: &str, place: &str) -> Result<Vec<Record>, Error> {
         .filter(|(_, line)| !line.trim().is_empty());
     let record = |(number, line): (u64, &str)| {
         let place = format!("{place}, line {number}");
-        Record {
-            value: parse_json(line, &place),
-            place,
-        }
+        let value = parse_json(line, &place);
+        Record { place, value }
     };
     Ok(lines.map(record).collect())
 }
@@ -83,39 +77,32 @@ fn from_csv(text: &str, place: &str, key: &str) -> Result<Vec<Record>, Error> {
             continue;
         };
         let mut seen = std::collections::BTreeSet::new();
-        if let Some(twice) = header
-            .iter()
-            .find(|name| !name.is_empty() && !seen.insert(*name))
-        {
-            return Err(Error::invalid(
-                place,
-                format!("the header has two columns named {twice:?}"),
-            ));
+        let mut named = header.iter().filter(|name| !name.is_empty());
+        if let Some(twice) = named.find(|name| !seen.insert(*name)) {
+            let problem = format!("the header has two columns named {twice:?}");
+            return Err(Error::invalid(place, problem));
         }
-        let rows: Vec<_> = rows
-            .filter(|row| row.iter().any(|cell| !cell.trim().is_empty()))
-            .collect();
+        let rows = Vec::from_iter(rows.filter(|row| !row.iter().all(is_blank)));
+        // One number such as 0,25 shows that the whole table writes its decimals so.
         let decimal_comma = rows
             .iter()
             .flat_map(|row| header.iter().zip(row))
             .filter(|(name, _)| !is_never_a_fraction(name))
-            .any(|(_, cell)| Punctuated::of(cell, ',').is_some_and(|n| !n.could_be_thousands));
+            .any(|(_, cell)| mark_in(cell, ',') == Some(Mark::Decimal));
         let record = |row: &csv::StringRecord| {
-            let place = format!(
-                "{place}, line {}",
-                row.position().map_or(0, csv::Position::line)
-            );
-            Record {
-                value: from_row(&header, row, decimal_comma, &place),
-                place,
-            }
+            let line = row.position().map_or(0, csv::Position::line);
+            let place = format!("{place}, line {line}");
+            let value = from_row(&header, row, decimal_comma, &place);
+            Record { place, value }
         };
         return Ok(rows.iter().map(record).collect());
     }
-    Err(Error::invalid(
-        place,
-        format!("expected JSON lines, or CSV whose header has a {key:?} column"),
-    ))
+    let problem = format!("expected JSON lines, or CSV whose header has a {key:?} column");
+    Err(Error::invalid(place, problem))
+}
+
+fn is_blank(cell: &str) -> bool {
+    cell.trim().is_empty()
 }
 
 /// Whether a comma in this column is just a comma, as in the list `7,5`.
@@ -123,21 +110,20 @@ fn is_never_a_fraction(column: &str) -> bool {
     ["id", "stage_layers"].contains(&column) || column.starts_with("recompute_module_layers")
 }
 
-/// A number with one comma or point in it.
-struct Punctuated {
-    could_be_thousands: bool,
+/// What the one comma or point in a number can be.
+#[derive(PartialEq)]
+enum Mark {
+    Decimal,
+    DecimalOrThousands,
 }
 
-impl Punctuated {
-    fn of(cell: &str, mark: char) -> Option<Self> {
-        let (whole, fraction) = cell.trim().split_once(mark)?;
-        format!("{whole}.{fraction}").parse::<f64>().ok()?;
-        Some(Self {
-            could_be_thousands: fraction.len() == 3
-                && (1..=3).contains(&whole.len())
-                && !whole.starts_with('0'),
-        })
-    }
+fn mark_in(cell: &str, mark: char) -> Option<Mark> {
+    let (whole, fraction) = cell.trim().split_once(mark)?;
+    format!("{whole}.{fraction}").parse::<f64>().ok()?;
+    Some(match (whole.len(), fraction.len()) {
+        (1..=3, 3) if !whole.starts_with('0') => Mark::DecimalOrThousands,
+        _ => Mark::Decimal,
+    })
 }
 
 /// Columns such as `model.hidden_size` become nested keys.
@@ -147,45 +133,25 @@ fn from_row(
     decimal_comma: bool,
     place: &str,
 ) -> Result<Value, Error> {
-    if row.len()
-        < header
-            .iter()
-            .rposition(|name| !name.is_empty())
-            .map_or(0, |last| last + 1)
-        || row
-            .iter()
-            .skip(header.len())
-            .any(|cell| !cell.trim().is_empty())
-    {
-        return Err(Error::invalid(
-            place,
-            format!(
-                "the row has {} cells, but the header has {}",
-                row.len(),
-                header.len()
-            ),
-        ));
+    let (cells, columns) = (row.len(), header.len());
+    let lacks_cells = header.iter().skip(cells).any(|name| !name.is_empty());
+    if lacks_cells || !row.iter().skip(columns).all(is_blank) {
+        let problem = format!("the row has {cells} cells, but the header has {columns}");
+        return Err(Error::invalid(place, problem));
     }
     let (mut fields, mut nested) = (Map::new(), Map::new());
-    for (name, cell) in header
-        .iter()
-        .zip(row)
-        .filter(|(_, cell)| !cell.trim().is_empty())
-    {
-        // A number whose meaning is in doubt stays text that no reader takes for one, and says why
-        // if it is needed.
-        let doubtful = |reading| format!("{} ({reading}?)", cell.trim());
-        let cell = match (Punctuated::of(cell, ','), Punctuated::of(cell, '.')) {
-            _ if is_never_a_fraction(name) => cell.trim().to_owned(),
-            (Some(_), _) if decimal_comma => cell.trim().replace(',', "."),
-            (Some(_), _) => doubtful("decimals or thousands"),
-            (
-                _,
-                Some(Punctuated {
-                    could_be_thousands: true,
-                }),
-            ) if decimal_comma => doubtful("thousands or decimals"),
-            _ => cell.trim().to_owned(),
+    for (name, cell) in header.iter().zip(row).filter(|(_, cell)| !is_blank(cell)) {
+        // A number whose meaning is in doubt gets the doubt appended. It is then no number, and if
+        // its column is read, the error shows why.
+        let cell = cell.trim();
+        let cell = match (mark_in(cell, ','), mark_in(cell, '.')) {
+            _ if is_never_a_fraction(name) => cell.to_owned(),
+            (Some(_), _) if decimal_comma => cell.replace(',', "."),
+            (Some(_), _) => format!("{cell} (decimals or thousands?)"),
+            (_, Some(Mark::DecimalOrThousands)) if decimal_comma => {
+                format!("{cell} (thousands or decimals?)")
+            }
+            _ => cell.to_owned(),
         };
         match name.split_once('.') {
             Some((outer, inner)) => nested.entry(outer).or_insert(Value::Null)[inner] = cell.into(),

@@ -17,8 +17,6 @@ mod terminal;
 
 use std::ffi::OsString;
 use std::io::Write;
-use std::process;
-use std::sync::OnceLock;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
@@ -97,32 +95,12 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Answer> {
     Ok(answer)
 }
 
-/// The words that start this program again, if they are not its executable and its arguments.
-static AGAIN: OnceLock<Vec<OsString>> = OnceLock::new();
-
-/// This same command line, to be run in another process.
-fn again() -> std::io::Result<process::Command> {
-    let words = match AGAIN.get() {
-        Some(words) => words.clone(),
-        None => {
-            let arguments = std::env::args_os().skip(1);
-            [std::env::current_exe()?.into()]
-                .into_iter()
-                .chain(arguments)
-                .collect()
-        }
-    };
-    let mut command = process::Command::new(&words[0]);
-    command.args(&words[1..]);
-    Ok(command)
-}
-
 /// Runs a command line, and returns its exit status. An interpreter that hosts it gives as `again`
 /// the whole command that the process was started with.
 #[doc(hidden)]
 pub fn main(arguments: impl IntoIterator<Item = OsString>, again: Option<Vec<OsString>>) -> u8 {
     if let Some(words) = again.filter(|words| !words.is_empty()) {
-        AGAIN.get_or_init(|| words);
+        collectives::AGAIN.get_or_init(|| words);
     }
     let cli = Cli::parse_from(arguments);
     let mut out = Output::new(cli.json);

@@ -169,7 +169,8 @@ impl BenchRequest {
         };
 
         // The warm-up also finds how many calls fill a batch.
-        let (mut calls, mut warm) = (1, 0.0);
+        let mut calls = 1;
+        let mut warm = 0.0;
         while warm < WARM_UP_SECONDS {
             let seconds = batch(calls)?;
             warm += seconds * f64::from(calls);

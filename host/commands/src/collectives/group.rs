@@ -46,14 +46,16 @@ impl GroupOptions {
         let Some(saved) = self.layout.as_ref().map(Input::layout).transpose()? else {
             return Ok(None);
         };
-        let (meshes, name) = (saved.meshes(), self.group.as_deref().unwrap_or("dp-cp"));
+        let meshes = saved.meshes();
+        let name = self.group.as_deref().unwrap_or("dp-cp");
         let family = meshes.family(name)?;
         let members = match self.group_of {
             None => family.get(0),
             Some(rank) => family.group_of(Rank(rank)).map(|(_, members)| members),
         };
         let members = members.ok_or_else(|| {
-            let (ranks, rank) = (meshes.world(), self.group_of.unwrap_or(0));
+            let ranks = meshes.world();
+            let rank = self.group_of.unwrap_or(0);
             Error::Invalid(format!(
                 "no {name} group of the layout's {ranks} ranks holds rank {rank}"
             ))

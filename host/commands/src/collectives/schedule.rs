@@ -222,7 +222,8 @@ impl Maker {
             Some(group) => Shape::from_ends(&group.server_ends)?,
             None => request.shape.shape(&mut server_ends)?,
         };
-        let (dtype, root) = (request.dtype.unwrap_or(DType::F32), request.root);
+        let dtype = request.dtype.unwrap_or(DType::F32);
+        let root = request.root;
         let reduction = request.reduce.reduction(dtype)?;
         let count_ends = running_totals(request.counts.iter().copied());
         let counts = match request.elements {

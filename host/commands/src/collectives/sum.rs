@@ -89,7 +89,8 @@ impl SumRequest {
         );
         check_not_input(output, &self.files)?;
         for path in &self.files {
-            let (file, shown) = (TensorFile::open(path)?, path.display());
+            let file = TensorFile::open(path)?;
+            let shown = path.display();
             for name in file.tensors().map(TensorInfo::name) {
                 ensure!(
                     first.tensor(name).is_some(),

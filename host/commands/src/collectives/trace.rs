@@ -45,7 +45,8 @@ pub(crate) fn write(
     cluster: &ClusterConfig,
     only_rank: Option<u32>,
 ) -> Result<(), Error> {
-    let (job, machine) = (listing.job(), cluster.cluster().machine());
+    let job = listing.job();
+    let machine = cluster.cluster().machine();
     let shape = job.shape();
     let transfer_seconds =
         |from, to, bytes| transfer_time(machine, &shape, from, to, Bytes(bytes)).0;
@@ -72,13 +73,23 @@ pub(crate) fn write(
             let rank = span.rank;
             let step = &listing.ranks[rank as usize].stages[span.stage][span.step];
             let stream = step.stream;
-            let naming = |what, name| json!({"ph": "M", "name": what, "pid": rank, "tid": stream, "args": {"name": name}});
+            let naming = |what, name| {
+                let args = json!({"name": name});
+                json!({"ph": "M", "name": what, "pid": rank, "tid": stream, "args": args})
+            };
             if named_ranks.insert(rank) {
                 let server = shape.server_of(rank).unwrap_or(0);
-                event(naming("process_name", format!("rank {rank} (server {server})")))?;
+                event(naming(
+                    "process_name",
+                    format!("rank {rank} (server {server})"),
+                ))?;
             }
             if named_lanes.insert((rank, stream)) {
-                let work = if stream == EXCHANGE_STREAM { "exchanges" } else { "additions" };
+                let work = if stream == EXCHANGE_STREAM {
+                    "exchanges"
+                } else {
+                    "additions"
+                };
                 event(naming("thread_name", format!("stream {stream}: {work}")))?;
             }
             // Whole nanoseconds, which is what viewers keep, so that neighbours never seem to overlap.
@@ -92,5 +103,6 @@ pub(crate) fn write(
             }))?;
         }
         writeln!(file, "\n]}}")
-    }).map_err(Error::on_file("write", path))
+    })
+    .map_err(Error::on_file("write", path))
 }

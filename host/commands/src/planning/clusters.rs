@@ -46,7 +46,8 @@ pub fn clusters() -> ClustersReport {
 fn describe(preset: &Preset) -> PresetReport {
     let cluster = preset.cluster();
     let (device, links) = (cluster.device(), cluster.machine().links());
-    let (inside, outside) = (&links[0], &links[links.len() - 1]);
+    let inside = &links[0];
+    let outside = &links[links.len() - 1];
     let host = cluster
         .machine()
         .host_link()

@@ -67,7 +67,8 @@ pub struct PlanReport {
 /// # Errors
 /// If a file cannot be read or written, or no layout would start. If none fits, the report says so.
 pub fn plan(request: &PlanRequest, caller: &dyn Caller) -> Result<PlanReport, Error> {
-    let (top, headroom) = (request.top.unwrap_or(10), request.headroom);
+    let top = request.top.unwrap_or(10);
+    let headroom = request.headroom;
     ensure!(top > 0, "--top must be at least 1");
     ensure!(
         !(1..1024).contains(&headroom),

@@ -121,11 +121,8 @@ impl RankTable {
         let ranks: usize = servers.iter().map(|server| server.devices.len()).sum();
         let (mut homes, mut names) = (vec![None; ranks], HashSet::new());
         for (home, RankServer { id, devices, .. }) in servers.iter().enumerate() {
-            if !(1..=64).contains(&id.chars().count()) {
-                return Err(format!(
-                    "a server_id has 1 to 64 characters, not {}",
-                    id.chars().count()
-                ));
+            if let length @ (0 | 65..) = id.chars().count() {
+                return Err(format!("a server_id has 1 to 64 characters, not {length}"));
             }
             if !names.insert(id) {
                 return Err(format!("server {id:?} is listed twice"));
@@ -134,24 +131,18 @@ impl RankTable {
                 return Err(format!("server {id:?} has no device"));
             }
             let mut indices = HashSet::new();
-            for &RankDevice {
-                rank, device_id, ..
-            } in devices
-            {
-                let outside = || {
-                    format!(
-                        "server {id:?} has rank {rank}, but {ranks} devices make ranks 0 to {}",
-                        ranks - 1
-                    )
-                };
-                if let Some(other) = homes
-                    .get_mut(rank.0 as usize)
-                    .ok_or_else(outside)?
-                    .replace(home)
-                {
+            for device in devices {
+                let (rank, device_id) = (device.rank, device.device_id);
+                let Some(place) = homes.get_mut(rank.0 as usize) else {
+                    let last = ranks - 1;
                     return Err(format!(
-                        "rank {rank} is listed twice, on servers {:?} and {id:?}",
-                        servers[other].id
+                        "server {id:?} has rank {rank}, but {ranks} devices make ranks 0 to {last}"
+                    ));
+                };
+                if let Some(other) = place.replace(home) {
+                    let other = &servers[other].id;
+                    return Err(format!(
+                        "rank {rank} is listed twice, on servers {other:?} and {id:?}"
                     ));
                 }
                 if !indices.insert(device_id) {
@@ -183,14 +174,6 @@ impl RankTable {
         self.homes.get(rank.0 as usize).copied()
     }
 
-    /// All ranks, server by server. Unless servers interleave, they ascend.
-    pub fn rank_order(&self) -> impl Iterator<Item = Rank> + Clone {
-        self.servers
-            .iter()
-            .flat_map(|server| &server.devices)
-            .map(|device| device.rank)
-    }
-
     /// The rank after each server's last: the cluster's shape, as a schedule's `Shape::from_ends` takes it.
     ///
     /// # Errors
@@ -199,14 +182,13 @@ impl RankTable {
         if let Some(rank) = self.homes.windows(2).position(|pair| pair[0] > pair[1]) {
             let [between, around] = [rank, rank + 1].map(|rank| &self.servers[self.homes[rank]].id);
             let problem = format!(
-                "servers interleave: rank {rank} of {between:?} lies between ranks of {around:?}; HCCL needs consecutive ranks on each server"
+                "servers interleave: rank {rank} of {between:?} lies between ranks of {around:?}; \
+                 HCCL needs consecutive ranks on each server"
             );
             return Err(Error::invalid(PLACE, problem));
         }
-        let lasts = self
-            .servers
-            .iter()
-            .filter_map(|server| server.devices.last());
+        let servers = self.servers.iter();
+        let lasts = servers.filter_map(|server| server.devices.last());
         Ok(lasts.map(|device| u64::from(device.rank.0) + 1).collect())
     }
 

@@ -19,10 +19,8 @@ impl RankTable {
     /// # Errors
     /// If it cannot be read, or as [`parse`](Self::parse).
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
-        Self::parse(
-            &read_text(path.as_ref(), FILE_LIMIT)?,
-            &path.as_ref().display().to_string(),
-        )
+        let path = path.as_ref();
+        Self::parse(&read_text(path, FILE_LIMIT)?, &path.display().to_string())
     }
 
     /// Reads the text of a table, also of the older template with a `group_list`. Unknown keys are ignored, and
@@ -61,16 +59,12 @@ impl RankTable {
 
 fn check_version(table: &Fields<'_>) -> Result<(), Error> {
     let version = table.required("version", name)?;
-    if VERSIONS
-        .iter()
-        .any(|known| known.parse::<f64>() == version.parse())
-    {
+    let is_this = |known: &&str| known.parse::<f64>() == version.parse();
+    if VERSIONS.iter().any(is_this) {
         return Ok(());
     }
-    Err(table.error(format!(
-        "version {version:?} is not supported; {} are",
-        VERSIONS.join(" and ")
-    )))
+    let known = VERSIONS.join(" and ");
+    Err(table.error(format!("version {version:?} is not supported; {known} are")))
 }
 
 /// The objects in `list`, which must be as many as `count` says, if that is given.
@@ -90,10 +84,8 @@ fn listed_servers(table: &Fields<'_>) -> Result<Vec<RankServer>, Error> {
     for pod in table.objects("super_pod_list")?.unwrap_or_default() {
         for server in pod.required("server_list", Fields::objects)? {
             let id = server.required("server_id", name)?;
-            if pods
-                .insert(id.clone(), pod.required("super_pod_id", name)?)
-                .is_some()
-            {
+            let pod_id = pod.required("super_pod_id", name)?;
+            if pods.insert(id.clone(), pod_id).is_some() {
                 return Err(pod.error(format!("server {id:?} is in a super-pod already")));
             }
         }
@@ -130,20 +122,14 @@ fn servers_of_instances(table: &Fields<'_>) -> Result<Vec<RankServer>, Error> {
             let id = instance.required("server_id", name)?;
             let devices = instance.required("devices", Fields::objects)?;
             for fields in &devices {
-                let has_rank = if devices.len() == 1 && fields.get("rank_id").is_none() {
-                    &instance
-                } else {
-                    fields
-                };
-                servers
-                    .entry(id.clone())
-                    .or_default()
-                    .push(device(fields, has_rank)?);
+                let has_own_rank = devices.len() > 1 || fields.get("rank_id").is_some();
+                let device = device(fields, if has_own_rank { fields } else { &instance })?;
+                servers.entry(id.clone()).or_default().push(device);
             }
         }
     }
+    let servers = servers.into_iter();
     Ok(servers
-        .into_iter()
         .map(|(id, devices)| RankServer::new(id, devices))
         .collect())
 }
@@ -184,14 +170,10 @@ fn name(fields: &Fields<'_>, key: &str) -> Result<Option<String>, Error> {
 /// Addresses between commas. The vendor's tools write an empty string, or `reserve`, where there is none.
 fn addresses(fields: &Fields<'_>, key: &str) -> Result<Vec<IpAddr>, Error> {
     let list = name(fields, key)?.unwrap_or_default();
-    let given = list
-        .split(',')
-        .map(str::trim)
-        .filter(|text| !matches!(*text, "" | "reserve"));
+    let texts = list.split(',').map(str::trim);
+    let refused = |text| fields.error(format!("{key} has {text:?}, which is no IP address"));
+    let given = texts.filter(|text| !matches!(*text, "" | "reserve"));
     given
-        .map(|text| {
-            text.parse()
-                .map_err(|_| fields.error(format!("{key} has {text:?}, which is no IP address")))
-        })
+        .map(|text| text.parse().map_err(|_| refused(text)))
         .collect()
 }

@@ -17,48 +17,34 @@ impl RankTable {
         self.server_ends()?;
         self.check()?;
         let first_pod = &self.servers[0].super_pod;
-        let is_one_pod = first_pod.is_some()
-            && self
-                .servers
-                .iter()
-                .all(|server| server.super_pod == *first_pod);
-
-        if let Some(device) = self
-            .devices()
-            .find(|device| device.ip.is_none() && self.servers.len() > 1 && !is_one_pod)
-        {
-            let problem = format!(
-                "rank {} has no device_ip, which HCCL needs between servers",
-                device.rank
-            );
+        let servers = || self.servers.iter();
+        let is_one_pod =
+            first_pod.is_some() && servers().all(|server| server.super_pod == *first_pod);
+        let needs_network = self.servers.len() > 1 && !is_one_pod;
+        if needs_network && let Some(device) = self.devices().find(|device| device.ip.is_none()) {
+            let rank = device.rank;
+            let problem = format!("rank {rank} has no device_ip, which HCCL needs between servers");
             return Err(Error::invalid(PLACE, problem));
         }
-        let mut pods = Vec::<(&str, Vec<Value>)>::new();
-        for (pod, id) in self
+        // The checks have shown that the servers of a super-pod are neighbours.
+        let pods = self
             .servers
-            .iter()
-            .filter_map(|server| Some((server.super_pod.as_deref()?, &server.id)))
-        {
-            match pods.iter_mut().find(|(name, _)| *name == pod) {
-                Some((_, members)) => members.push(json!({"server_id": id})),
-                None => pods.push((pod, vec![json!({"server_id": id})])),
-            }
-        }
-        let has_pods = !pods.is_empty()
-            || self
-                .devices()
-                .any(|device| device.super_device_id.is_some());
+            .chunk_by(|a, b| a.super_pod == b.super_pod)
+            .map(|pod| {
+                let members =
+                    Value::from_iter(pod.iter().map(|server| json!({"server_id": server.id})));
+                json!({"super_pod_id": pod[0].super_pod, "server_list": members})
+            });
+        let mut super_ids = self.devices().map(|device| device.super_device_id);
+        let has_pods = super_ids.any(|id| id.is_some());
         let mut table = json!({
             "status": "completed",
             "version": VERSIONS[usize::from(has_pods)],
             "server_count": self.servers.len().to_string(),
             "server_list": self.servers.iter().map(format_server).collect::<Value>(),
         });
-        if !pods.is_empty() {
-            table["super_pod_list"] = pods
-                .into_iter()
-                .map(|(id, members)| json!({"super_pod_id": id, "server_list": members}))
-                .collect();
+        if first_pod.is_some() {
+            table["super_pod_list"] = pods.collect();
         }
         Ok(format!("{table:#}\n"))
     }

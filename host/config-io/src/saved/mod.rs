@@ -171,23 +171,18 @@ impl SavedLayout {
 
 fn sizes(model: &Architecture) -> [(&'static str, u32); 11] {
     let experts = model.experts.unwrap_or_default();
+    let dense_layers = experts.leading_dense_layers + experts.other_dense_layers;
     [
         ("layers", model.layers),
         ("hidden units", model.hidden),
         ("attention heads", model.heads),
         ("KV heads", model.kv_heads),
         ("units in a head", model.head_dim),
-        (
-            "latent KV units",
-            model.latent.map_or(0, |latent| latent.kv_rank),
-        ),
+        ("latent KV units", model.latent.unwrap_or_default().kv_rank),
         ("units in an MLP", model.mlp_width),
         ("experts", experts.routed),
         ("units in an expert", experts.width),
         ("units in the shared experts", experts.shared_width),
-        (
-            "dense layers beside those with experts",
-            experts.leading_dense_layers + experts.other_dense_layers,
-        ),
+        ("dense layers beside those with experts", dense_layers),
     ]
 }

@@ -30,7 +30,8 @@ fn interleaved_servers_can_be_read_but_not_run() {
         table,
         parse(&listing([("b", [3, 1]), ("a", [2, 0])])).unwrap()
     );
-    assert!(table.rank_order().eq([0, 2, 1, 3].map(Rank)));
+    let devices = table.servers().iter().flat_map(|server| &server.devices);
+    assert!(devices.map(|device| device.rank.0).eq([0, 2, 1, 3]));
     assert_eq!(
         [0, 1, 2, 3, 4].map(|rank| table.server_of(Rank(rank))),
         [Some(0), Some(1), Some(0), Some(1), None]

@@ -12,6 +12,7 @@ use shardwright_topology::Bytes;
 use crate::output::{Answer, Output, printable};
 use crate::terminal::Terminal;
 use backend::Backend;
+pub use workers::AGAIN;
 
 #[derive(clap::Args)]
 pub struct SumArgs {
@@ -60,7 +61,9 @@ impl BenchArgs {
                 .iter()
                 .try_for_each(|timing| out.json(timing))?;
         } else {
-            let (dtype, shape, simd) = (report.dtype, &report.shape, self.request.ranks.simd());
+            let dtype = report.dtype;
+            let shape = &report.shape;
+            let simd = self.request.ranks.simd();
             writeln!(
                 out,
                 "{dtype} on {shape}, {simd} kernels, checked against a scalar oracle\n"

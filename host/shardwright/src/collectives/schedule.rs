@@ -46,7 +46,8 @@ fn describe<S: Describe>(
     listed: &Listed<S>,
     out: &mut Output,
 ) -> io::Result<()> {
-    let (mut shown, mut steps) = (Vec::new(), 0);
+    let mut shown = Vec::new();
+    let mut steps = 0;
     for rank in listed.ranks() {
         steps += rank.stages.iter().map(Vec::len).sum::<usize>();
         shown.push(rank);
@@ -56,7 +57,8 @@ fn describe<S: Describe>(
         }
     }
     let job = listed.head.job();
-    let (dtype, shape) = (job.reduction().dtype(), describe_shape(&job.shape()));
+    let dtype = job.reduction().dtype();
+    let shape = describe_shape(&job.shape());
     writeln!(
         out,
         "{} of {} {dtype} on {shape}",

@@ -1,10 +1,11 @@
 //! The processes that play the ranks of `--backend shm`. None outlives the command.
 
+use std::ffi::OsString;
 use std::hash::{BuildHasher, RandomState};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use anyhow::{Context, anyhow, ensure};
 use shardwright_commands::Error;
@@ -20,6 +21,26 @@ static HAS_STARTED: AtomicBool = AtomicBool::new(false);
 
 fn workers() -> MutexGuard<'static, Vec<Child>> {
     WORKERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The words that start this program again, if they are not its executable and its arguments.
+pub static AGAIN: OnceLock<Vec<OsString>> = OnceLock::new();
+
+/// This same command line, to be run in another process.
+fn again() -> std::io::Result<Command> {
+    let words = match AGAIN.get() {
+        Some(words) => words.clone(),
+        None => {
+            let arguments = std::env::args_os().skip(1);
+            [std::env::current_exe()?.into()]
+                .into_iter()
+                .chain(arguments)
+                .collect()
+        }
+    };
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
+    Ok(command)
 }
 
 /// Ends the workers when it is dropped.
@@ -54,7 +75,7 @@ pub fn on_processes<R>(
     let options = options.with_unique_job_name();
     if let Ok(worker) = std::env::var(WORKER) {
         let [rank, parent, job] = worker.splitn(3, ' ').collect::<Vec<_>>()[..] else {
-            return Err(anyhow!("{WORKER} is malformed"));
+            anyhow::bail!("{WORKER} is malformed");
         };
         end_with_parent(parent.parse()?)?;
         let world = Communicator::shared_memory(job, rank.parse()?, shape, &options)?;
@@ -68,7 +89,7 @@ pub fn on_processes<R>(
     let job = format!("{:x}", RandomState::new().hash_one(0));
     let _reaper = Reaper;
     for rank in 1..ranks {
-        let started = crate::again()?
+        let started = again()?
             .env(WORKER, format!("{rank} {} {job}", std::process::id()))
             .stdin(Stdio::null())
             .stdout(Stdio::null())
@@ -96,18 +117,12 @@ pub fn on_processes<R>(
 fn last_words(rank: u32) -> Option<anyhow::Error> {
     let worker = workers().swap_remove((rank as usize).checked_sub(1)?);
     let output = worker.wait_with_output().ok()?;
-    Some(
-        match String::from_utf8_lossy(&output.stderr)
-            .trim()
-            .strip_prefix("error: ")
-        {
-            Some(cause) => anyhow!("rank {rank}: {cause}"),
-            None => anyhow!(
-                "rank {rank} is gone: its process ended with {}",
-                output.status
-            ),
-        },
-    )
+    let said = String::from_utf8_lossy(&output.stderr);
+    let status = output.status;
+    Some(match said.trim().strip_prefix("error: ") {
+        Some(cause) => anyhow!("rank {rank}: {cause}"),
+        None => anyhow!("rank {rank} is gone: its process ended with {status}"),
+    })
 }
 
 #[cfg(target_os = "linux")]

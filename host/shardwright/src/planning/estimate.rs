@@ -69,13 +69,12 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> io::Result<
     out.table(&["memory", "size", "share"], rows)?;
 
     let planner = &setup.planner;
-    let (mfu, rate) = (
-        percent(estimate.mfu),
-        words::rounded(planner.tokens_per_second(estimate)),
-    );
+    let mfu = percent(estimate.mfu);
+    let rate = words::rounded(planner.tokens_per_second(estimate));
     writeln!(out, "\nMFU {mfu}, {rate} tokens a second.")?;
     let headroom = estimate.headroom_gib();
-    let (margin, usable) = (gib(headroom.abs()), gib(estimate.usable_memory.gib()));
+    let margin = gib(headroom.abs());
+    let usable = gib(estimate.usable_memory.gib());
     if estimate.fits() {
         let thanks = words::thanks_to(planner, layout, Bytes(0));
         let thanks = thanks.map(|words| format!(", {words}")).unwrap_or_default();

@@ -13,7 +13,8 @@ const WIDTH: u32 = 544;
 const STAGE_COLOURS: [&str; 8] = [BLUE, ORANGE, TEAL, PINK, VIOLET, GREEN, RED, BROWN];
 
 pub fn chart(planner: &Planner, best: &Estimate) -> Result<Markup, Error> {
-    let (devices, meshes) = (planner.job().devices, best.meshes()?);
+    let devices = planner.job().devices;
+    let meshes = best.meshes()?;
     let per_server = planner.cluster().machine().levels().per_server();
     let per_server = per_server.unwrap_or(devices).min(devices);
     let servers = devices.div_ceil(per_server);

@@ -83,7 +83,8 @@ pub fn chart(plan: &PlanReport, best: &Estimate) -> Markup {
                 .map(|[x, y]| format!("M{x} {y}h0")),
         )
     };
-    let (mut frontier, mut fastest) = (String::new(), f64::MAX);
+    let mut frontier = String::new();
+    let mut fastest = f64::MAX;
     for &(memory, time) in &points {
         if time < fastest {
             let (x, y) = (x.at(memory), y.at(time));

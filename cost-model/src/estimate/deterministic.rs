@@ -6,24 +6,9 @@
 
 use shardwright_topology::Device;
 
+use crate::Determinism;
 use crate::estimate::network::{Price, Route};
 use crate::volume::Volume;
-
-/// How gradients are summed when their bits must not depend on the cluster.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[cfg_attr(
-    feature = "serde",
-    derive(serde::Serialize, serde::Deserialize),
-    serde(default, deny_unknown_fields)
-)]
-#[non_exhaustive]
-pub struct Determinism {
-    /// Each micro-batch is a leaf of the sum, so that the bits do not depend on the number of ranks
-    /// either. A rank then holds several partial sums at once. Otherwise each rank is one leaf.
-    pub micro_batch_leaves: bool,
-    /// Gradients are 16-bit, and their partial sums are kept and sent in f32.
-    pub wide: bool,
-}
 
 /// What the busiest rank sends in a deterministic all-reduce of a large buffer.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,9 +27,10 @@ fn most_subtrees(runs: u64, length: u64) -> u32 {
         return 1;
     }
     let subtrees = |run: u64| {
-        let (start, end) = (run * length, (run + 1) * length);
-        // The run climbs to its most aligned point and descends from it; the tree's ragged end is
-        // one subtree.
+        let start = run * length;
+        let end = (run + 1) * length;
+        // `peak` is the point of the run that the highest power of two divides. Each bit of the distance
+        // from there to either end is one subtree, but all of the last run beyond its peak is one.
         let peak = end >> (start ^ end).ilog2() << (start ^ end).ilog2();
         match (run + 1 == runs, start) {
             (true, 0) => 1,
@@ -52,7 +38,7 @@ fn most_subtrees(runs: u64, length: u64) -> u32 {
             (false, _) => (peak - start).count_ones() + (end - peak).count_ones(),
         }
     };
-    // Runs repeat their alignment, and the first few dozen meet the worst or come within one of it.
+    // The pattern repeats, so the first few dozen runs give the most subtrees, or one fewer.
     (0..runs.min(64)).map(subtrees).max().unwrap_or(1)
 }
 
@@ -67,11 +53,9 @@ impl Determinism {
 
     /// Buffers' worth that a rank contributes, and that a server does.
     fn partial_sums(self, servers: u32, per_server: u32, micro_batches: u32) -> (f64, f64) {
-        let (servers, per_server, leaves) = (
-            u64::from(servers),
-            u64::from(per_server),
-            self.leaves(micro_batches),
-        );
+        let servers = u64::from(servers);
+        let per_server = u64::from(per_server);
+        let leaves = self.leaves(micro_batches);
         let width = if self.wide { 2.0 } else { 1.0 };
         let sums = |runs, leaves| f64::from(most_subtrees(runs, leaves)) * width;
         (
@@ -116,8 +100,9 @@ impl Determinism {
         }
         let servers = route.size.div_ceil(route.per_server);
         let (of_rank, of_server) = self.partial_sums(servers, route.per_server, micro_batches);
-        let (mut price, gathers) = (Price::default(), f64::from(to_all));
-        // Over other numbers of servers halving sends more, so buffers as large as gradients go directly.
+        let mut price = Price::default();
+        let gathers = f64::from(to_all);
+        // Recursive halving sends more bytes unless the servers are a power of two, so gradients then go directly.
         let halves = to_all && servers >= 4 && servers.is_power_of_two();
         for hop in route.hops() {
             // The direct exchange has a round for each other server, and halving one for each doubling

@@ -1,10 +1,37 @@
-//! What no layout changes, worked out once for a model and a job.
+//! What no layout changes, worked out once for a model, a job and a device.
+
+use shardwright_topology::Device;
 
 use crate::model::weights::Weights;
 use crate::{Architecture, Job, Model};
 
 /// Tokens that linear attention's kernels take at a time.
 const SCAN_CHUNK: f64 = 64.0;
+/// An A100's best product, in FLOP/s. Newer matrix units have outgrown the rest of their chips.
+const A100_RATE: f64 = 271e12;
+/// Faster devices throttle more. The share of its best rate that one sustains falls with this power of
+/// its speed over an A100's.
+const THROTTLING: f64 = 0.1;
+
+/// What a device sustains.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rates {
+    /// Seconds for each FLOP of a large 16-bit product.
+    pub per_flop: f64,
+    /// The unit of what fused attention loses to its softmax, which runs on the vector units. Their
+    /// speed has grown about as the square root of the matrix units'.
+    pub per_vector_flop: f64,
+}
+
+impl Rates {
+    pub fn new(device: &Device) -> Self {
+        let best = device.peak().flops_per_s() * device.matmul_efficiency();
+        Self {
+            per_flop: libm::pow((best / A100_RATE).max(1.0), THROTTLING) / best,
+            per_vector_flop: 1.0 / libm::sqrt(best * best.min(A100_RATE)),
+        }
+    }
+}
 
 /// Layers of different kinds of attention are taken to be spread evenly, so each is priced as the
 /// mean of them.
@@ -65,10 +92,12 @@ fn keys_seen(shape: &Architecture, length: f64) -> f64 {
 impl Counts {
     pub fn new(model: &Model, job: &Job) -> Self {
         let shape = model.architecture();
-        let (all_attention, mlp) = (model.all_attention(), model.mlp(shape.mlp_width));
+        let all_attention = model.all_attention();
+        let mlp = model.mlp(shape.mlp_width);
         let (expert, beside_experts) = (model.expert(), model.beside_experts());
         let experts = shape.experts.unwrap_or_default();
-        let (layers, sparse) = (f64::from(shape.layers), f64::from(model.expert_layers()));
+        let layers = f64::from(shape.layers);
+        let sparse = f64::from(model.expert_layers());
         let mixture =
             beside_experts.total() as f64 + f64::from(experts.top_k) * expert.total() as f64;
         let layer_weights = all_attention.total() as f64

@@ -1,5 +1,13 @@
-//! Enums whose variants have one spelling in flags, files and serialised values.
+//! Lists of rules, and enums and sets whose members have one spelling.
 
+/// The words of the first rule whose condition holds. Later conditions are not worked out.
+macro_rules! first_of {
+    ($($condition:expr => $words:literal,)+) => {
+        $(if $condition { Some($words) } else)+ { None }
+    };
+}
+
+/// An enum whose variants are spelt alike in flags, files and serialised values.
 macro_rules! named_enum {
     ($(#[$meta:meta])* $type:ident { $($(#[$variant_meta:meta])* $variant:ident = $name:literal,)+ }) => {
         $(#[$meta])*
@@ -88,7 +96,7 @@ macro_rules! named_set {
         /// The names with commas between, as a flag takes them.
         impl core::fmt::Display for $type {
             fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
-                crate::named::with_commas(f, self.iter())
+                crate::macros::with_commas(f, self.iter())
             }
         }
 
@@ -102,7 +110,7 @@ macro_rules! named_set {
         #[cfg(feature = "serde")]
         impl<'de> serde::Deserialize<'de> for $type {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                crate::named::fold_list(deserializer, |set: Self, member| Ok(set.with(member)))
+                crate::macros::fold_list(deserializer, |set: Self, member| Ok(set.with(member)))
             }
         }
     };

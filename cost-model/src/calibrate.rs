@@ -8,8 +8,8 @@
 use libm::{exp, log, sqrt};
 use shardwright_topology::{Bytes, Seconds};
 
-use crate::profile::CONSTANTS;
-use crate::{Constant, Estimate, Layout, Planner, Profile};
+use crate::profile::constants::CONSTANTS;
+use crate::{Constant, Estimate, Framework, Layout, Planner, Profile};
 
 /// Errors up to about this size count as noise; larger ones count less and less.
 const NOISE: f64 = 0.06;
@@ -71,40 +71,23 @@ impl Run {
         .map(|ratio| ratio.map(log).filter(|ratio| ratio.is_finite()))
     }
 
-    /// The moments appear only after the first step's activations are freed.
+    /// The peak of the first step. Adam's moments are made only after its activations are freed, so it has
+    /// one or the other.
     fn first_step(&self, estimate: &Estimate) -> f64 {
         let memory = &estimate.memory;
-        let moments = if self.planner.job().bf16_moments {
-            4.0
-        } else {
-            8.0
-        };
-        let master = if self.layout.reuse_fp32_param {
-            2.0
-        } else {
-            4.0
-        };
+        let moments = self.planner.job().moment_bytes();
+        let is_reused = self.layout.reuse_fp32_param;
+        let master = if is_reused { 2.0 } else { 4.0 };
         let absent = memory.optimizer.0 as f64 * moments / (moments + master);
-        let state = [
-            memory.weights,
-            memory.gradients,
-            memory.optimizer,
-            memory.buffers,
-        ];
-        (memory.total().0 as f64 - absent).max(state.iter().map(|part| part.0 as f64).sum())
+        let state = memory.weights.0 as f64 + memory.gradients.0 as f64 + memory.optimizer.0 as f64;
+        (memory.total().0 as f64 - absent).max(state + memory.buffers.0 as f64)
     }
 
     fn residuals(&self, profile: &Profile) -> [f64; 3] {
         let [time, memory, fullness] = self.ratios(profile);
-        let wrong_side = |fullness: f64| {
-            (MARGIN
-                + if self.fitted == Some(true) {
-                    fullness
-                } else {
-                    -fullness
-                })
-            .max(0.0)
-        };
+        // A run that fitted should be predicted below the limit, and any other above it.
+        let sign = if self.fitted == Some(true) { 1.0 } else { -1.0 };
+        let wrong_side = |fullness: f64| (MARGIN + sign * fullness).max(0.0);
         [time, memory, fullness.map(wrong_side)].map(|residual| residual.unwrap_or(0.0) / NOISE)
     }
 }
@@ -147,44 +130,33 @@ struct Fit<'a> {
     start: &'a Profile,
     runs: &'a [Run],
     /// By framework: one with many runs counts for more than one with few, but not in proportion.
-    weights: [f64; crate::Framework::ALL.len()],
+    weights: [f64; Framework::ALL.len()],
     free: [bool; CONSTANTS],
 }
 
 impl Fit<'_> {
     fn weighted(&self) -> impl Iterator<Item = (&Run, f64)> {
-        self.runs.iter().map(|run| {
-            (
-                run,
-                self.weights[run.planner.profile().framework() as usize],
-            )
-        })
+        let weight = |run: &Run| self.weights[run.planner.profile().framework() as usize];
+        self.runs.iter().map(move |run| (run, weight(run)))
     }
 
     /// How far a constant has strayed, and how firmly it is tied.
     fn strayed(&self, profile: &Profile, i: usize) -> (f64, f64) {
         let spread = Constant::ALL[i].prior().spread;
-        (
-            log(profile.values[i] / self.start.values[i]),
-            1.0 / (spread * spread),
-        )
+        let far = log(profile.values[i] / self.start.values[i]);
+        (far, 1.0 / (spread * spread))
     }
 
     /// The Cauchy loss of the residuals, and the squares of how far the constants have strayed.
     fn loss(&self, profile: &Profile) -> f64 {
-        let misfit = |run: &Run| {
-            run.residuals(profile)
-                .iter()
-                .map(|r| log(1.0 + r * r))
-                .sum::<f64>()
-        };
-        let strayed = (0..CONSTANTS)
-            .map(|i| self.strayed(profile, i))
-            .map(|(far, tie)| tie * far * far);
-        self.weighted()
+        let cauchy = |residual: f64| log(1.0 + residual * residual);
+        let misfit = |run: &Run| run.residuals(profile).map(cauchy).iter().sum::<f64>();
+        let misfits: f64 = self
+            .weighted()
             .map(|(run, weight)| weight * misfit(run))
-            .sum::<f64>()
-            + strayed.sum::<f64>() / 2.0
+            .sum();
+        let strayed = (0..CONSTANTS).map(|i| self.strayed(profile, i));
+        misfits + strayed.map(|(far, tie)| tie * far * far).sum::<f64>() / 2.0
     }
 
     /// The loss's curvature and downhill slope.
@@ -219,7 +191,8 @@ impl Fit<'_> {
             matrix[i][i] += tie;
             right[i] -= tie * far;
             // A constant that presses on the end of its range sits this step out.
-            let (prior, value) = (Constant::ALL[i].prior(), profile.values[i]);
+            let prior = Constant::ALL[i].prior();
+            let value = profile.values[i];
             if (value >= prior.max && right[i] > 0.0) || (value <= prior.min && right[i] < 0.0) {
                 matrix[i][i] *= 1e9;
             }
@@ -234,14 +207,10 @@ impl Fit<'_> {
             let mut damped = matrix;
             (0..CONSTANTS).for_each(|i| damped[i][i] *= 1.0 + *damping);
             let mut next = *profile;
-            for ((value, step), constant) in next
-                .values
-                .iter_mut()
-                .zip(solve(damped, right))
-                .zip(Constant::ALL)
-            {
-                *value = (*value * exp(step.clamp(-1.0, 1.0)))
-                    .clamp(constant.prior().min, constant.prior().max);
+            for (i, step) in solve(damped, right).into_iter().enumerate() {
+                let prior = Constant::ALL[i].prior();
+                let moved = next.values[i] * exp(step.clamp(-1.0, 1.0));
+                next.values[i] = moved.clamp(prior.min, prior.max);
             }
             let next_loss = self.loss(&next);
             if next_loss < loss {
@@ -262,7 +231,7 @@ impl Profile {
     /// bearing keep their values, and runs that cannot be estimated are passed over.
     #[must_use]
     pub fn calibrate(&self, runs: &[Run], held: &[Constant]) -> Self {
-        let mut counts = [0.0; crate::Framework::ALL.len()];
+        let mut counts = [0.0; Framework::ALL.len()];
         runs.iter()
             .for_each(|run| counts[run.planner.profile().framework() as usize] += 1.0);
         let weights = counts.map(|count| 1.0 / sqrt(1.0 + count / 30.0));
@@ -272,7 +241,9 @@ impl Profile {
             weights,
             free: core::array::from_fn(|i| !held.contains(&Constant::ALL[i])),
         };
-        let (mut profile, mut loss, mut damping) = (*self, fit.loss(self), 0.01);
+        let mut profile = *self;
+        let mut loss = fit.loss(self);
+        let mut damping = 0.01;
         for _ in 0..100 {
             let Some((next, next_loss)) = fit.step(&profile, loss, &mut damping) else {
                 break;
@@ -292,25 +263,27 @@ impl Profile {
         use alloc::vec::Vec;
 
         let ratios: Vec<_> = runs.iter().map(|run| run.ratios(self)).collect();
-        let percentile = |kind: usize, percent: usize| {
-            let mut errors: Vec<f64> = ratios
-                .iter()
-                .filter_map(|ratios| Some((exp(ratios[kind]?) - 1.0).abs()))
-                .collect();
+        let percentile = |measure: fn(&[Option<f64>; 3]) -> Option<f64>, percent: usize| {
+            let mut errors = Vec::from_iter(
+                ratios
+                    .iter()
+                    .filter_map(measure)
+                    .map(|ratio| (exp(ratio) - 1.0).abs()),
+            );
             errors.sort_by(f64::total_cmp);
             errors.get(errors.len() * percent / 100).copied()
         };
         let verdicts = runs
             .iter()
             .zip(&ratios)
-            .filter_map(|(run, ratios)| Some(run.fitted? == (ratios[2]? <= 0.0)));
+            .filter_map(|(run, &[.., fullness])| Some(run.fitted? == (fullness? <= 0.0)));
         let (right, all) = verdicts.fold((0.0, 0.0), |(right, all), verdict| {
             (right + f64::from(verdict), all + 1.0)
         });
         Accuracy {
-            time_median: percentile(0, 50),
-            time_p90: percentile(0, 90),
-            memory_median: percentile(1, 50),
+            time_median: percentile(|&[time, ..]| time, 50),
+            time_p90: percentile(|&[time, ..]| time, 90),
+            memory_median: percentile(|&[_, memory, _]| memory, 50),
             judged_rightly: (all > 0.0).then(|| right / all),
         }
     }

@@ -1,0 +1,61 @@
+//! Flags as words, and those that Megatron-LM and MindSpeed-LLM share.
+
+use alloc::string::String;
+use alloc::vec::Vec;
+
+use crate::estimate::split::Split;
+use crate::{Layout, Precision, Zero};
+
+/// A flag with its values, one word each.
+pub type Flag = Vec<String>;
+
+/// An environment variable, and its value.
+pub type Variable = (&'static str, &'static str);
+
+/// Adds a flag with its values, if it applies. An iterator of more words may follow after `;`.
+macro_rules! add {
+    ($flags:ident $(if $applies:expr)? => $($word:expr),+ $(; $more:expr)?) => {
+        if true $(&& $applies)? {
+            let words = [$(alloc::string::ToString::to_string(&$word)),+].into_iter();
+            $flags.push(words $(.chain($more.map(alloc::string::String::from)))? .collect());
+        }
+    };
+}
+
+/// With one queue of kernels, a collective starts before the product that should hide it. FSDP needs
+/// several queues, and forbids this.
+pub fn one_queue(split: &Split) -> Option<Variable> {
+    let Layout { tp, cp, zero, .. } = split.layout;
+    ((tp > 1 || cp > 1) && zero <= Zero::Optimizer).then_some(("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
+}
+
+pub fn parallel_sizes(split: &Split, flags: &mut Vec<Flag>) {
+    add!(flags => "--tensor-model-parallel-size", split.layout.tp);
+    add!(flags => "--pipeline-model-parallel-size", split.layout.pp);
+}
+
+pub fn expert_sizes(split: &Split, dispatcher: &str, flags: &mut Vec<Flag>) {
+    let (ep, etp) = (split.layout.ep, split.layout.etp());
+    add!(flags => "--expert-model-parallel-size", ep, "--expert-tensor-parallel-size", etp);
+    add!(flags => "--moe-token-dispatcher-type", dispatcher);
+}
+
+pub fn expert_capacity(split: &Split, flags: &mut Vec<Flag>) {
+    if let Some(factor) = split.job().expert_capacity {
+        add!(flags => "--moe-expert-capacity-factor", factor);
+    }
+}
+
+pub fn sharding_strategy(zero: Zero) -> &'static str {
+    match zero {
+        Zero::Weights => "optim_grads_params",
+        _ => "optim_grads",
+    }
+}
+
+pub fn batch(split: &Split, flags: &mut Vec<Flag>) {
+    let job = split.job();
+    let is_fp16 = job.precision == Precision::Fp16;
+    add!(flags => "--micro-batch-size", split.layout.micro_batch, "--global-batch-size", job.global_batch);
+    add!(flags => "--seq-length", job.seq_len, if is_fp16 { "--fp16" } else { "--bf16" });
+}
