@@ -144,13 +144,12 @@ impl ModelConfig {
     }
 
     fn of_family(fields: &Fields, top: &Fields, family: &'static Family) -> Result<Self, Error> {
-        let mut reader = Reader::new(
-            fields,
-            family.name,
-            family.defaults,
-            top.get("text_config").is_some(),
-        );
-        let mut architecture = (family.read)(&mut reader)?;
+        let is_nested = top.get("text_config").is_some();
+        let mut reader = Reader::new(fields, family.name, family.defaults, is_nested);
+        for step in [family.sizes].iter().chain(family.steps) {
+            step(&mut reader)?;
+        }
+        let mut architecture = reader.model;
         let inner = fields.flag("tie_word_embeddings")?;
         let outer = top.flag("tie_word_embeddings")?;
         let usual = architecture.tied_embeddings;
@@ -163,11 +162,8 @@ impl ModelConfig {
         architecture.tied_embeddings &= reader.defaults.may_tie;
         architecture.fp8_block = fp8_block(top)?;
         reader.keep(PREDICTION_LAYERS, 0)?;
-        reader.warn_of_unread_experts(&architecture);
-        let is_multimodal = top
-            .get("text_config")
-            .or(top.get("vision_config"))
-            .is_some();
+        reader.warn_of_unread_experts();
+        let is_multimodal = is_nested || top.get("vision_config").is_some();
         let mut config = Self {
             model: Model::new(architecture).map_err(|error| fields.error(error))?,
             family,

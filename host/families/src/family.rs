@@ -1,20 +1,19 @@
 //! The record of a family, and that of a multimodal model around one.
 
-use shardwright_cost_model::Architecture;
-use shardwright_input::Error;
+use shardwright_cost_model::Latent;
 
 use crate::module::{Module, group, vocabulary};
-use crate::reader::{Defaults, Reader};
+use crate::reader::{Defaults, Step};
 use crate::sizes::{HIDDEN, VOCAB};
-
-/// Reads a config into the planner's terms, and states the facts that the family's shapes need besides.
-type Read = fn(&mut Reader<'_>) -> Result<Architecture, Error>;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Family {
     /// Its `model_type`.
     pub name: &'static str,
-    pub read: Read,
+    /// Reads the sizes that every family has.
+    pub sizes: Step,
+    /// Read the rest of a config, in order.
+    pub steps: &'static [Step],
     pub defaults: Defaults,
     /// All but the output layer.
     pub body: Module,
@@ -31,10 +30,15 @@ pub(crate) const LM_HEAD: Module = vocabulary("lm_head", &[VOCAB, HIDDEN])
     .megatron("output_layer");
 
 /// A family whose `modules` lie under `model`.
-pub(crate) const fn family(name: &'static str, read: Read, modules: &'static [Module]) -> Family {
+pub(crate) const fn family(
+    name: &'static str,
+    steps: &'static [Step],
+    modules: &'static [Module],
+) -> Family {
     Family {
         name,
-        read,
+        sizes: |config| config.sizes(),
+        steps,
         defaults: Defaults::LLAMA,
         body: group("model", modules),
         head: LM_HEAD,
@@ -46,16 +50,10 @@ pub(crate) const fn family(name: &'static str, read: Read, modules: &'static [Mo
 
 impl Family {
     /// One that is built alike, and starts from the same defaults.
-    pub const fn relative(self, name: &'static str) -> Self {
-        Self {
-            name,
-            megatron: None,
-            ..self
-        }
-    }
-
-    pub const fn read_by(self, read: Read) -> Self {
-        Self { read, ..self }
+    pub const fn relative(mut self, name: &'static str) -> Self {
+        self.name = name;
+        self.megatron = None;
+        self
     }
 
     /// Puts its modules under another name than `model`, in files and in a live model.
@@ -64,73 +62,40 @@ impl Family {
         self
     }
 
-    pub const fn head(self, head: Module) -> Self {
-        Self { head, ..self }
-    }
-
-    pub const fn with_extras(self) -> Self {
-        Self {
-            has_extras: true,
-            ..self
-        }
-    }
-
-    pub const fn in_megatron(
-        self,
-        class: &'static str,
-        mindspeed: &'static str,
-        routing: Routing,
-    ) -> Self {
-        Self {
-            megatron: Some(MegatronModel {
-                class,
-                mindspeed,
-                routing,
-            }),
-            ..self
-        }
-    }
-
-    // The rest set the defaults that transformers gives its sizes.
-
-    pub const fn layers(mut self, layers: u32) -> Self {
-        self.defaults.layers = layers;
+    /// By default it has `count` routed experts, and a token visits `top_k` of them.
+    pub const fn experts(mut self, count: u32, top_k: u32) -> Self {
+        self.defaults.experts = count;
+        self.defaults.top_k = top_k;
         self
     }
 
-    pub const fn hidden(mut self, hidden: u32) -> Self {
-        self.defaults.hidden = hidden;
-        self
-    }
+    setters! {
+        sized_by(step: Step): sizes = step;
+        read_by(steps: &'static [Step]): steps = steps;
+        head(head: Module): head = head;
+        with_extras(): has_extras = true;
+        saving_live_names(): saves_live_names = true;
+        in_megatron(class: &'static str, mindspeed: &'static str, routing: Routing):
+            megatron = Some(MegatronModel { class, mindspeed, routing });
 
-    pub const fn heads(mut self, heads: u32) -> Self {
-        self.defaults.heads = heads;
-        self
-    }
-
-    pub const fn vocab(mut self, vocab: u32) -> Self {
-        self.defaults.vocab = vocab;
-        self
-    }
-
-    pub const fn mlp(mut self, width: u32) -> Self {
-        self.defaults.mlp_width = Some(width);
-        self
-    }
-
-    pub const fn kv_heads(mut self, heads: u32) -> Self {
-        self.defaults.kv_heads = Some(heads);
-        self
-    }
-
-    pub const fn head_dim(mut self, width: u32) -> Self {
-        self.defaults.head_dim = Some(width);
-        self
-    }
-
-    pub const fn tied(mut self) -> Self {
-        self.defaults.tied = true;
-        self
+        // The rest set the defaults that transformers gives it.
+        layers(layers: u32): defaults.layers = layers;
+        hidden(hidden: u32): defaults.hidden = hidden;
+        heads(heads: u32): defaults.heads = heads;
+        vocab(vocab: u32): defaults.vocab = vocab;
+        mlp(width: u32): defaults.mlp_width = Some(width);
+        mlp_keys(keys: &'static [&'static str]): defaults.mlp_keys = keys;
+        kv_heads(heads: u32): defaults.kv_heads = Some(heads);
+        head_dim(width: u32): defaults.head_dim = Some(width);
+        tied(): defaults.tied = true;
+        never_tied(): defaults.may_tie = false;
+        biased(): defaults.has_attention_bias = true;
+        window(tokens: u32): defaults.window = Some(tokens);
+        latent(latent: Latent): defaults.latent = latent;
+        expert_width(width: u32): defaults.expert_width = Some(width);
+        shared_width(width: u32): defaults.shared_width = width;
+        shared_experts(count: u32): defaults.shared_experts = count;
+        dense_layers(count: u32): defaults.dense_layers = count;
     }
 }
 

@@ -92,7 +92,12 @@ pub(crate) const fn unused(name: &'static str) -> Module {
     copied(name, &[]).bare().used_when(NEVER)
 }
 
-/// Modules under a common name, which may be empty.
+/// Modules that stand beside their neighbours, under no name of their own.
+pub(crate) const fn inline(children: &'static [Module]) -> Module {
+    group("", children)
+}
+
+/// Modules under a common name.
 pub(crate) const fn group(name: &'static str, children: &'static [Module]) -> Module {
     Module {
         children,
@@ -118,126 +123,45 @@ pub(crate) const fn experts(children: &'static [Module]) -> Module {
 }
 
 impl Module {
-    pub const fn named(self, name: &'static str) -> Self {
-        Self { name, ..self }
-    }
-
-    /// Its name in a live model. Neighbours with the same one are joined there, row below row.
-    pub const fn live(self, name: &'static str) -> Self {
-        Self {
-            live: Some(name),
-            ..self
-        }
-    }
-
-    /// The same for Megatron's local layers.
-    pub const fn megatron(self, name: &'static str) -> Self {
-        Self {
-            megatron: Some(name),
-            ..self
-        }
-    }
-
-    /// Another name that published files give it.
-    pub const fn alias(self, name: &'static str) -> Self {
-        Self {
-            alias: Some(name),
-            ..self
-        }
-    }
-
-    pub const fn times(self, count: Size) -> Self {
-        Self {
-            repeats: Repeats::Times(count),
-            ..self
-        }
-    }
-
-    /// Sets `WIDTH` for the shapes inside it.
-    pub const fn width(self, width: Size) -> Self {
-        Self {
-            width: Some(width),
-            ..self
-        }
-    }
-
-    /// A model has it only if this holds.
-    pub const fn when(self, when: Test) -> Self {
-        Self { when, ..self }
-    }
-
-    /// The same, but files may hold it all the same.
-    pub const fn used_when(self, used_when: Test) -> Self {
-        Self { used_when, ..self }
-    }
-
-    pub const fn shaped(self, shape: &'static [Size]) -> Self {
-        Self { shape, ..self }
-    }
-
-    pub const fn bare(self) -> Self {
-        Self {
-            is_bare: true,
-            ..self
-        }
+    setters! {
+        named(name: &'static str): name = name;
+        /// Its name in a live model. Neighbours with the same one are joined there, row below row.
+        live(name: &'static str): live = Some(name);
+        /// The same for Megatron's local layers.
+        megatron(name: &'static str): megatron = Some(name);
+        /// Another name that published files give it.
+        alias(name: &'static str): alias = Some(name);
+        times(count: Size): repeats = Repeats::Times(count);
+        /// Sets `WIDTH` for the shapes inside it.
+        width(width: Size): width = Some(width);
+        /// A model has it only if this holds.
+        when(test: Test): when = test;
+        /// The same, but files may hold it all the same.
+        used_when(test: Test): used_when = test;
+        shaped(shape: &'static [Size]): shape = shape;
+        bare(): is_bare = true;
+        bias(test: Test): bias = test;
+        /// transformers holds it in f32, whatever the model's type.
+        keeps_type(): keeps_type = true;
+        /// The heads of each of its fused parts.
+        heads(heads: &'static [Heads]): heads = heads;
+        dim(dim: usize): cut.dim = Some(dim);
+        parts(parts: u32): cut.parts = parts;
+        grouped(): cut.grouped = true;
+        may_be_transposed(): cut.may_be_transposed = true;
+        never_tied(): cut.tied = false;
     }
 
     /// A bare tensor that is not trained, and so is not counted as a parameter.
-    pub const fn buffer(self) -> Self {
-        Self {
-            is_buffer: true,
-            ..self.bare()
-        }
-    }
-
-    pub const fn bias(self, bias: Test) -> Self {
-        Self { bias, ..self }
-    }
-
-    /// transformers holds it in f32, whatever the model's type.
-    pub const fn keeps_type(self) -> Self {
-        Self {
-            keeps_type: true,
-            ..self
-        }
-    }
-
-    /// The heads of each of its fused parts.
-    pub const fn heads(self, heads: &'static [Heads]) -> Self {
-        Self { heads, ..self }
-    }
-
-    // The rest set the fields of its `Cut`.
-
-    pub const fn dim(mut self, dim: usize) -> Self {
-        self.cut.dim = Some(dim);
-        self
-    }
-
-    pub const fn parts(mut self, parts: u32) -> Self {
-        self.cut.parts = parts;
-        self
-    }
-
-    pub const fn grouped(mut self) -> Self {
-        self.cut.grouped = true;
-        self
-    }
-
-    pub const fn may_be_transposed(mut self) -> Self {
-        self.cut.may_be_transposed = true;
-        self
+    pub const fn buffer(mut self) -> Self {
+        self.is_buffer = true;
+        self.bare()
     }
 
     /// A bare tensor whose first dimension counts experts.
     pub const fn stacked(mut self) -> Self {
         self.cut.stacked_experts = true;
         self.bare()
-    }
-
-    pub const fn never_tied(mut self) -> Self {
-        self.cut.tied = false;
-        self
     }
 }
 
@@ -272,24 +196,21 @@ impl Leaf {
         matches!(self.path[0].repeats, Repeats::Layers)
     }
 
+    fn name(&self, other: impl Fn(&Module) -> Option<&'static str>) -> String {
+        let names = self.path.iter();
+        dotted(names.map(|module| other(module).unwrap_or(module.name)))
+    }
+
     pub fn saved(&self) -> String {
-        dotted(self.path.iter().map(|module| module.name))
+        self.name(|_| None)
     }
 
     pub fn live(&self) -> String {
-        dotted(
-            self.path
-                .iter()
-                .map(|module| module.live.unwrap_or(module.name)),
-        )
+        self.name(|module| module.live)
     }
 
     pub fn alias(&self) -> String {
-        dotted(
-            self.path
-                .iter()
-                .map(|module| module.alias.unwrap_or(module.name)),
-        )
+        self.name(|module| module.alias)
     }
 
     pub fn megatron(&self) -> Option<String> {

@@ -1,6 +1,6 @@
 //! The keys that most families share, with each family's defaults.
 
-use shardwright_cost_model::{Architecture, Window};
+use shardwright_cost_model::{Architecture, Experts, Latent, Window};
 use shardwright_input::{Error, Fields};
 
 use crate::sizes::Facts;
@@ -28,6 +28,10 @@ const MAX_FACT: u32 = 1 << 20;
 /// Keeps an absurd count of layers quick. The model's own check refuses it.
 pub const MAX_LAYERS: u32 = 1 << 13;
 
+pub type Done = Result<(), Error>;
+/// Reads some of a config into the planner's terms, and states the facts that the family's shapes need besides.
+pub type Step = fn(&mut Reader<'_>) -> Done;
+
 /// How many layers are of a kind.
 pub fn how_many(layers: &[bool]) -> u32 {
     layers.iter().map(|&is| u32::from(is)).sum()
@@ -41,12 +45,30 @@ pub struct Defaults {
     pub heads: u32,
     pub vocab: u32,
     pub mlp_width: Option<u32>,
+    /// The spellings of the key for that width.
+    pub mlp_keys: &'static [&'static str],
     pub kv_heads: Option<u32>,
     pub head_dim: Option<u32>,
     pub tied: bool,
     /// Whether transformers heeds `tie_word_embeddings`.
     pub may_tie: bool,
+    pub has_attention_bias: bool,
+    pub window: Option<u32>,
+    pub latent: Latent,
+    pub experts: u32,
+    pub top_k: u32,
+    pub expert_width: Option<u32>,
+    pub shared_width: u32,
+    pub shared_experts: u32,
+    pub dense_layers: u32,
 }
+
+pub const DEEPSEEK_LATENT: Latent = Latent {
+    q_rank: Some(1536),
+    kv_rank: 512,
+    rope_dim: 64,
+    value_dim: 128,
+};
 
 impl Defaults {
     /// Llama's depth, width, heads and vocabulary, which many families kept.
@@ -56,10 +78,20 @@ impl Defaults {
         heads: 32,
         vocab: 32_000,
         mlp_width: None,
+        mlp_keys: &MLP_WIDTH,
         kv_heads: None,
         head_dim: None,
         tied: false,
         may_tie: true,
+        has_attention_bias: false,
+        window: None,
+        latent: DEEPSEEK_LATENT,
+        experts: 0,
+        top_k: 0,
+        expert_width: None,
+        shared_width: 0,
+        shared_experts: 1,
+        dense_layers: 0,
     };
 }
 
@@ -69,6 +101,10 @@ pub struct Reader<'a> {
     pub defaults: Defaults,
     /// A nested `text_config` leaves out default values as a matter of course.
     omits_defaults: bool,
+    /// What has been read so far.
+    pub model: Architecture,
+    /// The experts likewise, until they are placed in layers.
+    pub experts: Experts,
     pub warnings: Vec<String>,
     pub facts: Facts,
 }
@@ -85,31 +121,34 @@ impl<'a> Reader<'a> {
             family,
             defaults,
             omits_defaults,
+            model: Architecture::dense(0, 0, 0, 0, 0),
+            experts: Experts::default(),
             warnings: Vec::new(),
             facts: Facts::new(),
         }
     }
 
+    pub fn refuse<T>(&self, problem: String) -> Result<T, Error> {
+        Err(self.fields.error(problem))
+    }
+
     /// States a fact for the family's shapes: one value, or one for each layer.
-    pub fn state<T: Into<u32>>(
+    pub fn state(
         &mut self,
         fact: &'static str,
-        values: impl IntoIterator<Item = T>,
-    ) -> Result<(), Error> {
-        let values = Vec::from_iter(values.into_iter().map(T::into));
+        values: impl IntoIterator<Item: Into<u32>>,
+    ) -> Done {
+        let values = Vec::from_iter(values.into_iter().map(Into::into));
         if let Some(value) = values.iter().find(|&&value| value > MAX_FACT) {
-            return Err(self
-                .fields
-                .error(format!("{fact} is {value}, and the limit is {MAX_FACT}")));
+            return self.refuse(format!("{fact} is {value}, and the limit is {MAX_FACT}"));
         }
         self.facts.insert(fact, values);
         Ok(())
     }
 
     /// Reads a count, and states it under its key.
-    pub fn keep(&mut self, key: &'static str, default: u32) -> Result<u32, Error> {
-        let count = self.count(key, default)?;
-        self.state(key, [count]).map(|()| count)
+    pub fn keep(&mut self, key: &'static str, default: u32) -> Done {
+        self.state(key, [self.count(key, default)?])
     }
 
     /// The first of some spellings that is there.
@@ -137,7 +176,7 @@ impl<'a> Reader<'a> {
         kinds: &[&str],
         usual: impl Fn(u32) -> bool,
     ) -> Result<Vec<bool>, Error> {
-        let layers = self.layers()?.min(MAX_LAYERS);
+        let layers = self.model.layers.min(MAX_LAYERS);
         let Some(listed) = self.fields.texts(key)? else {
             return Ok((0..layers).map(usual).collect());
         };
@@ -168,6 +207,21 @@ impl<'a> Reader<'a> {
         Ok(self.fields.count(key)?.unwrap_or(default))
     }
 
+    /// A count that published configs have under `inner` in the object `nest`, and transformers under `key`.
+    pub fn nested_count(
+        &self,
+        nest: &str,
+        inner: &str,
+        key: &str,
+        default: u32,
+    ) -> Result<u32, Error> {
+        let nested = self.fields.object(nest)?.map(|nest| nest.count(inner));
+        nested
+            .transpose()?
+            .flatten()
+            .map_or_else(|| self.count(key, default), Ok)
+    }
+
     /// A key for which null means "none" and absence means the default.
     pub fn nullable(&self, key: &str, default: Option<u32>) -> Result<Option<u32>, Error> {
         Ok(if self.fields.is_null(key) {
@@ -182,28 +236,24 @@ impl<'a> Reader<'a> {
     }
 
     /// The sizes that every family has, in a model of Llama's style.
-    pub fn sizes(&mut self) -> Result<Architecture, Error> {
+    pub fn sizes(&mut self) -> Done {
         self.required(&HIDDEN, 0)?;
-        self.sizes_of(self.layers()?, &MLP_WIDTH)
+        self.sizes_with(self.layers()?)
     }
 
-    /// The same, for a family that counts its layers in another way, or has other keys for the MLP's width.
-    pub fn sizes_of(&mut self, layers: u32, mlp_keys: &[&str]) -> Result<Architecture, Error> {
+    /// The same, for a family that counts its layers in another way.
+    pub fn sizes_with(&mut self, layers: u32) -> Done {
         let defaults = self.defaults;
         let hidden = self.required(&HIDDEN, defaults.hidden)?;
         let heads = self.size(&HEADS, defaults.heads)?;
+        let mlp_keys = defaults.mlp_keys;
         let mlp_width = match defaults.mlp_width {
             Some(width) if mlp_keys.is_empty() => width,
             Some(width) => self.size(mlp_keys, width)?,
             None => self.given(mlp_keys)?.unwrap_or(hidden.saturating_mul(4)),
         };
-        let mut model = Architecture::dense(
-            layers,
-            hidden,
-            heads,
-            mlp_width,
-            self.size(&["vocab_size"], defaults.vocab)?,
-        );
+        let vocab = self.size(&["vocab_size"], defaults.vocab)?;
+        let mut model = Architecture::dense(layers, hidden, heads, mlp_width, vocab);
         model.kv_heads = match defaults.kv_heads {
             Some(default) if !self.fields.is_null("num_key_value_heads") => {
                 self.size(&["num_key_value_heads"], default)?
@@ -213,50 +263,50 @@ impl<'a> Reader<'a> {
         match self.fields.count("head_dim")?.or(defaults.head_dim) {
             Some(head_dim) => model.head_dim = head_dim,
             None if heads > 0 && !hidden.is_multiple_of(heads) => {
-                let problem = format!(
-                    "{heads} attention heads do not divide the hidden size {hidden}, and head_dim is not given"
-                );
-                return Err(self.fields.error(problem));
+                return self.refuse(format!("{heads} attention heads do not divide the hidden size {hidden}, and head_dim is not given"));
             }
             None => {}
         }
         model.tied_embeddings = defaults.tied;
-        Ok(model)
+        self.model = model;
+        Ok(())
     }
 
     /// The sliding window, on the layers that `layer_types` lists or else on `usual_layers`.
-    pub fn window(&self, default: Option<u32>, usual_layers: u32) -> Result<Option<Window>, Error> {
-        if self
-            .fields
+    pub fn window(&mut self, usual_layers: u32) -> Done {
+        let fields = self.fields;
+        if fields
             .get("sliding_window")
             .is_some_and(|tokens| tokens == "Infinity")
         {
-            return Ok(None);
+            return Ok(());
         }
-        let listed = self
-            .fields
-            .get("layer_types")
-            .and_then(|types| types.as_array());
-        let sliding = |types: &Vec<serde_json::Value>| {
-            types
+        let layers = match fields.get("layer_types").and_then(|kinds| kinds.as_array()) {
+            Some(kinds) => kinds
                 .iter()
                 .filter(|kind| *kind == "sliding_attention")
-                .count()
+                .count() as u32,
+            None => usual_layers,
         };
         // A model cut to fewer layers often keeps the whole list.
-        let layers = listed
-            .map_or(usual_layers, |types| sliding(types) as u32)
-            .min(self.layers()?);
-        let tokens = self.nullable("sliding_window", default)?;
-        Ok(tokens
-            .filter(|&tokens| tokens > 0 && layers > 0)
-            .map(|tokens| Window { tokens, layers }))
+        let layers = layers.min(self.model.layers);
+        let tokens = self.nullable("sliding_window", self.defaults.window)?;
+        let tokens = tokens.filter(|&tokens| tokens > 0 && layers > 0);
+        self.model.window = tokens.map(|tokens| Window { tokens, layers });
+        Ok(())
     }
 
-    pub fn warn_of_unread_experts(&mut self, model: &Architecture) {
-        if let (None, Ok(Some(experts @ 2..))) = (model.experts, self.given(&EXPERTS)) {
+    /// The same, where by default every `period`th layer attends to the whole sequence.
+    pub fn window_except_every(&mut self, period: u32) -> Done {
+        self.window(self.model.layers - self.model.layers / period.max(1))
+    }
+
+    pub fn warn_of_unread_experts(&mut self) {
+        if let (None, Ok(Some(experts @ 2..))) = (self.model.experts, self.given(&EXPERTS)) {
             let family = self.family;
-            self.warnings.push(format!("the config mentions {experts} experts, but this {family} model has no layer that uses them"));
+            self.warnings.push(format!(
+                "the config mentions {experts} experts, but this {family} model has no layer that uses them"
+            ));
         }
     }
 }

@@ -3,7 +3,7 @@
 use shardwright_cost_model::QkNorm;
 
 use crate::cut::Heads::{Kv, Query};
-use crate::module::{Module, column, group, head_norm, row};
+use crate::module::{Module, column, group, head_norm, inline, row};
 use crate::sizes::*;
 
 /// A gate on attention's output comes from the same projection as the queries.
@@ -42,6 +42,6 @@ pub const fn fused(name: &'static str) -> Module {
         .bias(QKV_BIAS)
 }
 
-pub const PROJECTIONS: Module = group("", &[QUERY, KEY, VALUE, OUTPUT]);
+pub const PROJECTIONS: Module = inline(&[QUERY, KEY, VALUE, OUTPUT]);
 pub const ATTENTION: Module =
     group("self_attn", &[PROJECTIONS, QUERY_NORM, KEY_NORM]).megatron("self_attention");

@@ -1,12 +1,11 @@
 //! Multi-head latent attention, its sparse form, and the residual streams that came with them.
 
-use shardwright_cost_model::{Architecture, Latent, SparseAttention};
-use shardwright_input::Error;
+use shardwright_cost_model::{Latent, SparseAttention};
 
-use super::{attention, read};
+use super::attention;
 use crate::cut::Heads::Query;
-use crate::module::{Module, column, copied, group};
-use crate::reader::{Reader, how_many};
+use crate::module::{Module, column, copied, group, inline};
+use crate::reader::{Done, Reader, how_many};
 use crate::sizes::*;
 
 fn latent(at: &Sizes<'_>) -> Latent {
@@ -31,14 +30,12 @@ pub const ATTENTION: Module = group("self_attn", &[
     attention::OUTPUT.shaped(&[HIDDEN, VALUES]),
 ]).megatron("self_attention");
 
-pub const INDEX_HEADS: Size = |at| at.model.sparse_attention.unwrap_or_default().heads.into();
-pub const INDEX_HEAD: Size = |at| {
-    at.model
-        .sparse_attention
-        .unwrap_or_default()
-        .head_dim
-        .into()
-};
+fn sparse(at: &Sizes<'_>) -> SparseAttention {
+    at.model.sparse_attention.unwrap_or_default()
+}
+
+pub const INDEX_HEADS: Size = |at| sparse(at).heads.into();
+pub const INDEX_HEAD: Size = |at| sparse(at).head_dim.into();
 pub const INDEX_QUERIES: Size = |at| INDEX_HEADS(at) * INDEX_HEAD(at);
 
 /// Every rank must choose the same keys, so none of it is cut.
@@ -59,80 +56,46 @@ pub const STREAMS: Size = |at| at.fact(HC_MULT);
 pub const ALL_STREAMS: Size = |at| STREAMS(at) * HIDDEN(at);
 const MIXES: Size = |at| (2 + STREAMS(at)) * STREAMS(at);
 
+const BASE: Module = copied("", &[MIXES]).bare().keeps_type();
+const SCALE: Module = BASE.shaped(&[|_| 3]);
+const FUNCTION: Module = copied("", &[MIXES, ALL_STREAMS]).bare();
+
 /// How each of a layer's two blocks mixes the streams.
-pub const HYPER_CONNECTIONS: Module = group(
-    "",
-    &[
-        copied("hc_attn_base", &[MIXES])
-            .bare()
-            .live("attn_hc.base")
-            .keeps_type(),
-        copied("hc_attn_scale", &[|_| 3])
-            .bare()
-            .live("attn_hc.scale")
-            .keeps_type(),
-        copied("hc_attn_fn", &[MIXES, ALL_STREAMS])
-            .bare()
-            .live("attn_hc.fn"),
-        copied("hc_ffn_base", &[MIXES])
-            .bare()
-            .live("ffn_hc.base")
-            .keeps_type(),
-        copied("hc_ffn_scale", &[|_| 3])
-            .bare()
-            .live("ffn_hc.scale")
-            .keeps_type(),
-        copied("hc_ffn_fn", &[MIXES, ALL_STREAMS])
-            .bare()
-            .live("ffn_hc.fn"),
-    ],
-);
+pub const HYPER_CONNECTIONS: Module = inline(&[
+    BASE.named("hc_attn_base").live("attn_hc.base"),
+    SCALE.named("hc_attn_scale").live("attn_hc.scale"),
+    FUNCTION.named("hc_attn_fn").live("attn_hc.fn"),
+    BASE.named("hc_ffn_base").live("ffn_hc.base"),
+    SCALE.named("hc_ffn_scale").live("ffn_hc.scale"),
+    FUNCTION.named("hc_ffn_fn").live("ffn_hc.fn"),
+]);
 
-/// The defaults of DeepSeek's latent attention.
-pub const DEEPSEEK: Latent = Latent {
-    q_rank: Some(1536),
-    kv_rank: 512,
-    rope_dim: 64,
-    value_dim: 128,
-};
-
-pub fn with_latent(
-    config: &mut Reader,
-    mut model: Architecture,
-    usual: Latent,
-) -> Result<Architecture, Error> {
-    model.head_dim = config.size(
-        &["qk_nope_head_dim"],
-        config.defaults.head_dim.unwrap_or(128),
-    )?;
-    model.kv_heads = model.heads;
-    model.latent = Some(Latent {
-        q_rank: config
-            .nullable("q_lora_rank", usual.q_rank)?
-            .filter(|&rank| rank > 0),
+pub fn sizes(config: &mut Reader) -> Done {
+    let (usual, usual_head) = (config.defaults.latent, config.defaults.head_dim);
+    config.model.head_dim = config.size(&["qk_nope_head_dim"], usual_head.unwrap_or(128))?;
+    config.model.kv_heads = config.model.heads;
+    let q_rank = config.nullable("q_lora_rank", usual.q_rank)?;
+    config.model.latent = Some(Latent {
+        q_rank: q_rank.filter(|&rank| rank > 0),
         kv_rank: config.size(&["kv_lora_rank"], usual.kv_rank)?,
         rope_dim: config.size(&["qk_rope_head_dim"], usual.rope_dim)?,
         value_dim: config.size(&["v_head_dim"], usual.value_dim)?,
     });
-    Ok(model)
-}
-
-pub fn llama_with_latent(config: &mut Reader, usual: Latent) -> Result<Architecture, Error> {
-    read::llama(config).and_then(|model| with_latent(config, model, usual))
+    Ok(())
 }
 
 /// Sparse attention, in which the layers that have an indexer choose their own keys.
-pub fn sparse(
+pub fn indexed(
     config: &mut Reader,
     usual_heads: u32,
     usual_top_k: u32,
     has_indexer: &[bool],
-) -> Result<SparseAttention, Error> {
-    config.state(HAS_INDEXER, has_indexer.iter().copied())?;
+) -> Done {
     let mut sparse = SparseAttention::default();
     sparse.top_k = config.size(&["index_topk"], usual_top_k)?;
     sparse.heads = config.size(&["index_n_heads"], usual_heads)?;
     sparse.head_dim = config.size(&["index_head_dim"], 128)?;
     sparse.indexers = how_many(has_indexer);
-    Ok(sparse)
+    config.model.sparse_attention = Some(sparse);
+    config.state(HAS_INDEXER, has_indexer.iter().copied())
 }

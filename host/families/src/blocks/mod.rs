@@ -6,7 +6,7 @@ pub mod mlp;
 pub mod read;
 pub mod routed;
 
-use crate::module::{Module, group, layers, norm, vocabulary};
+use crate::module::{Module, inline, layers, norm, vocabulary};
 use crate::sizes::{HIDDEN, VOCAB};
 
 pub const EMBEDDING: Module =
@@ -15,7 +15,7 @@ pub const FINAL_NORM: Module = norm("norm").megatron("decoder.final_layernorm");
 pub const INPUT_NORM: Module = norm("input_layernorm").megatron("input_layernorm");
 pub const MLP_NORM: Module = norm("post_attention_layernorm").megatron("pre_mlp_layernorm");
 /// One before each of a layer's two blocks.
-pub const NORMS: Module = group("", &[INPUT_NORM, MLP_NORM]);
+pub const NORMS: Module = inline(&[INPUT_NORM, MLP_NORM]);
 
 /// Llama's ends, around layers of these modules.
 pub const fn decoder(layer: &'static [Module]) -> [Module; 3] {

@@ -1,46 +1,63 @@
-//! Reading the configs that other families' are variations of.
+//! The steps of reading a config that many families share.
 
 use shardwright_cost_model::{Architecture, LinearAttention, QkNorm, Recurrence};
 use shardwright_input::Error;
 
-use crate::reader::{Reader, how_many};
+use crate::reader::{Done, Reader, how_many};
 use crate::sizes::IS_LINEAR;
 
-pub fn llama(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    model.biases.qkv = config.flag("attention_bias", false)?;
-    model.biases.attention_output = model.biases.qkv;
-    model.biases.mlp = config.flag("mlp_bias", false)?;
-    Ok(model)
+/// `attention_bias`, where it is for the queries, keys and values alone.
+pub fn qkv_bias(config: &mut Reader) -> Done {
+    config.model.biases.qkv = config.flag("attention_bias", config.defaults.has_attention_bias)?;
+    Ok(())
 }
 
-/// The same, with a norm on queries and keys.
-pub fn with_qk_norm(config: &mut Reader, norm: QkNorm) -> Result<Architecture, Error> {
-    let mut model = llama(config)?;
-    model.qk_norm = norm;
-    Ok(model)
+/// The same, where it is for attention's output too.
+pub fn attention_bias(config: &mut Reader) -> Done {
+    qkv_bias(config)?;
+    config.model.biases.attention_output = config.model.biases.qkv;
+    Ok(())
 }
 
-/// No biases, and a sliding window in every layer if the config has one.
-pub fn windowed(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    model.window = config.window(None, model.layers)?;
-    Ok(model)
+/// Llama's two settings for biases.
+pub fn biases(config: &mut Reader) -> Done {
+    attention_bias(config)?;
+    config.model.biases.mlp = config.flag("mlp_bias", false)?;
+    Ok(())
 }
 
-/// Every fourth layer attends to the whole sequence, and the others to 4,096 tokens.
-pub fn mostly_windowed(config: &Reader, mut model: Architecture) -> Result<Architecture, Error> {
-    model.window = config.window(Some(4096), model.layers - model.layers / 4)?;
-    Ok(model)
+/// A norm on queries and keys, whose weights all heads share.
+pub fn shared_qk_norm(config: &mut Reader) -> Done {
+    config.model.qk_norm = QkNorm::Shared;
+    Ok(())
+}
+
+pub fn per_head_qk_norm(config: &mut Reader) -> Done {
+    config.model.qk_norm = QkNorm::PerHead;
+    Ok(())
+}
+
+/// A norm after each of a layer's two blocks, as well as before it.
+pub fn four_norms(config: &mut Reader) -> Done {
+    config.model.norms_per_layer = 4;
+    Ok(())
+}
+
+/// A sliding window in every layer, if the config has one.
+pub fn windowed(config: &mut Reader) -> Done {
+    config.window(config.model.layers)
+}
+
+/// The same in three layers of four.
+pub fn mostly_windowed(config: &mut Reader) -> Done {
+    config.window_except_every(4)
 }
 
 /// An MLP of two matrices and norms with biases. The matrices have biases too if `bias` is set.
-pub fn ungated(config: &mut Reader, bias: bool) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    model.gated = false;
-    model.biases.norm = true;
-    set_biases(&mut model, bias);
-    Ok(model)
+pub fn ungated(config: &mut Reader, bias: bool) {
+    config.model.gated = false;
+    config.model.biases.norm = true;
+    set_biases(&mut config.model, bias);
 }
 
 /// For every matrix of a layer.
@@ -55,29 +72,20 @@ pub fn linear_layers(config: &Reader, usual: impl Fn(u32) -> bool) -> Result<Vec
     config.layers_of("layer_types", &["linear_attention", "mamba"], usual)
 }
 
-/// Some heads of linear attention.
-#[derive(Clone, Copy)]
-pub struct LinearHeads {
-    pub count: u32,
-    pub width: u32,
-}
-
-pub fn linear_attention(
-    config: &mut Reader,
-    kind: Recurrence,
-    is_linear: &[bool],
-    keys: LinearHeads,
-    values: LinearHeads,
-    convolution: u32,
-) -> Result<Option<LinearAttention>, Error> {
-    config.state(IS_LINEAR, is_linear.iter().copied())?;
+/// Linear attention whose keys and values have the same heads. Set the fields that differ.
+pub fn linear(kind: Recurrence, heads: u32, width: u32) -> LinearAttention {
     let mut linear = LinearAttention::default();
     linear.kind = kind;
+    linear.key_heads = heads;
+    linear.key_dim = width;
+    linear.value_heads = heads;
+    linear.value_dim = width;
+    linear
+}
+
+/// Gives it to the layers that are marked.
+pub fn place_linear(config: &mut Reader, mut linear: LinearAttention, is_linear: &[bool]) -> Done {
     linear.layers = how_many(is_linear);
-    linear.key_heads = keys.count;
-    linear.key_dim = keys.width;
-    linear.value_heads = values.count;
-    linear.value_dim = values.width;
-    linear.convolution = convolution;
-    Ok((linear.layers > 0).then_some(linear))
+    config.model.linear_attention = (linear.layers > 0).then_some(linear);
+    config.state(IS_LINEAR, is_linear.iter().copied())
 }

@@ -2,43 +2,33 @@
 
 use super::prelude::*;
 
-const COHERE: Family = family(
-    "cohere",
-    cohere,
-    &decoder(&[INPUT_NORM, PER_HEAD_ATTENTION, DENSE_MLP]),
-)
-.layers(40)
-.hidden(8192)
-.heads(64)
-.vocab(256_000)
-.mlp(22_528)
-.tied();
+#[rustfmt::skip]
+const COHERE: Family = family("cohere", &[one_norm, qk_norm], &decoder(&[INPUT_NORM, PER_HEAD_ATTENTION, DENSE_MLP]))
+    .layers(40).hidden(8192).heads(64).vocab(256_000).mlp(22_528).tied();
 
-pub static FAMILIES: &[Family] = &[COHERE, COHERE.relative("cohere2").read_by(cohere2)];
+#[rustfmt::skip]
+pub static FAMILIES: &[Family] = &[
+    COHERE,
+    COHERE.relative("cohere2").read_by(&[one_norm, mostly_windowed]).window(4096),
+];
 
 /// Its norms of queries and keys have a row for each head.
 #[rustfmt::skip]
 const PER_HEAD_ATTENTION: Module = group("self_attn", &[
     attention::PROJECTIONS,
-    group("", &[QUERY_NORM.shaped(&[HEADS, HEAD]), KEY_NORM.shaped(&[KEY_HEADS, HEAD])])
+    inline(&[QUERY_NORM.shaped(&[HEADS, HEAD]), KEY_NORM.shaped(&[KEY_HEADS, HEAD])])
         .when(|at| at.model.qk_norm == QkNorm::PerHead),
 ]);
 
-fn one_norm(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::llama(config)?;
-    model.norms_per_layer = 1;
-    model.layer_norm = true;
-    Ok(model)
+fn one_norm(config: &mut Reader) -> Done {
+    config.model.norms_per_layer = 1;
+    config.model.layer_norm = true;
+    biases(config)
 }
 
-fn cohere(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = one_norm(config)?;
+fn qk_norm(config: &mut Reader) -> Done {
     if config.flag("use_qk_norm", false)? {
-        model.qk_norm = QkNorm::PerHead;
+        config.model.qk_norm = QkNorm::PerHead;
     }
-    Ok(model)
-}
-
-fn cohere2(config: &mut Reader) -> Result<Architecture, Error> {
-    one_norm(config).and_then(|model| read::mostly_windowed(config, model))
+    Ok(())
 }

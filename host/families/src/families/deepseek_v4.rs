@@ -6,8 +6,9 @@ use super::prelude::*;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("deepseek_v4", v4, MODULES).head(LM_HEAD.named("head").live("lm_head")).with_extras()
-        .layers(43).heads(64).vocab(129_280).mlp(2048).kv_heads(1).head_dim(512),
+    family("deepseek_v4", &[compression, mixture], MODULES).head(LM_HEAD.named("head").live("lm_head")).with_extras()
+        .layers(43).heads(64).vocab(129_280).kv_heads(1).head_dim(512).experts(256, 6)
+        .mlp(2048).mlp_keys(&["moe_intermediate_size", "intermediate_size"]),
 ];
 
 const Q_LORA_RANK: &str = "q_lora_rank";
@@ -75,12 +76,7 @@ const MIXTURE: Module = mlp::sparse("ffn", &[
     ]),
 ]).live("mlp");
 
-fn v4(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes_of(
-        config.layers()?,
-        &["moe_intermediate_size", "intermediate_size"],
-    )?;
-    config.state(HAS_UNROUTED_BIAS, [config.flag("mlp_bias", false)?])?;
+fn compression(config: &mut Reader) -> Done {
     config.keep(Q_LORA_RANK, 1024)?;
     config.keep(O_LORA_RANK, 1024)?;
     config.keep(O_GROUPS, 8)?;
@@ -90,17 +86,13 @@ fn v4(config: &mut Reader) -> Result<Architecture, Error> {
     const SPARSE_KIND: &str = "compressed_sparse_attention";
     const HEAVY_KIND: &str = "heavily_compressed_attention";
     let ratios = config.fields.counts("compress_ratios")?;
-    let usual_ratio = |layer: u32| match &ratios {
+    let ratio = |layer: u32| match &ratios {
         Some(ratios) => ratios.get(layer as usize).copied().unwrap_or(0),
         None if layer >= 2 && layer % 2 == 1 => 4,
         None => 128,
     };
-    let has_indexer = config.layers_of("layer_types", &[SPARSE_KIND], |layer| {
-        usual_ratio(layer) == 4
-    })?;
-    let is_heavy = config.layers_of("layer_types", &[HEAVY_KIND], |layer| {
-        usual_ratio(layer) == 128
-    })?;
+    let has_indexer = config.layers_of("layer_types", &[SPARSE_KIND], |at| ratio(at) == 4)?;
+    let is_heavy = config.layers_of("layer_types", &[HEAVY_KIND], |at| ratio(at) == 128)?;
     let rates = config.fields.object("compress_rates")?;
     let rate = |own_key, kind, usual| {
         let listed = rates.as_ref().map(|rates| rates.count(kind)).transpose()?;
@@ -108,30 +100,22 @@ fn v4(config: &mut Reader) -> Result<Architecture, Error> {
     };
     let sparse_rate = rate("compress_rate_csa", SPARSE_KIND, 4)?;
     let heavy_rate = rate("compress_rate_hca", HEAVY_KIND, 128)?;
-    let kinds = has_indexer.iter().zip(is_heavy);
-    config.state(
-        COMPRESSION,
-        kinds.map(|(&sparse, heavy)| {
-            u32::from(sparse) * sparse_rate + u32::from(heavy) * heavy_rate
-        }),
-    )?;
-    let mut sparse = latent::sparse(config, 64, 512, &has_indexer)?;
-    sparse.top_k = sparse
-        .top_k
-        .saturating_add(config.count("sliding_window", 128)?);
-    model.sparse_attention = Some(sparse);
+    let rate = |(&sparse, heavy)| u32::from(sparse) * sparse_rate + u32::from(heavy) * heavy_rate;
+    config.state(COMPRESSION, has_indexer.iter().zip(is_heavy).map(rate))?;
+    latent::indexed(config, 64, 512, &has_indexer)?;
+    let window = config.count("sliding_window", 128)?;
+    if let Some(sparse) = &mut config.model.sparse_attention {
+        sparse.top_k = sparse.top_k.saturating_add(window);
+    }
+    Ok(())
+}
 
+fn mixture(config: &mut Reader) -> Done {
+    config.state(HAS_UNROUTED_BIAS, [config.flag("mlp_bias", false)?])?;
     let hashed = config.count("num_hash_layers", 3)?;
     let is_hashed = config.layers_of("mlp_layer_types", &["hash_moe"], |layer| layer < hashed)?;
     config.state(IS_HASHED, is_hashed)?;
-    let mut experts = routed::of_width(
-        config,
-        Usual {
-            experts: 256,
-            top_k: 6,
-        },
-        model.mlp_width,
-    )?;
-    experts.shared_width = experts.width;
-    routed::place(config, model, experts, |_| true)
+    routed::sizes(config)?;
+    config.experts.shared_width = config.experts.width;
+    routed::place(config, |_| true)
 }

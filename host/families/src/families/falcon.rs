@@ -5,11 +5,11 @@ use super::prelude::*;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("bloom", bloom, &[WORDS, norm("word_embeddings_layernorm"), layers("h.*", BLOOM_LAYER), norm("ln_f")])
+    family("bloom", &[bloom], &[WORDS, norm("word_embeddings_layernorm"), layers("h.*", BLOOM_LAYER), norm("ln_f")])
         .under("transformer", "transformer").layers(2).hidden(64).heads(8).vocab(250_880).tied(),
-    family("falcon", falcon, &[WORDS, layers("h.*", FALCON_LAYER), norm("ln_f")])
+    family("falcon", &[falcon], &[WORDS, layers("h.*", FALCON_LAYER), norm("ln_f")])
         .under("transformer", "transformer").hidden(4544).heads(71).vocab(65_024).tied(),
-    family("mpt", mpt, &[gpt::TOKENS, layers("blocks.*", MPT_LAYER), norm("norm_f")])
+    family("mpt", &[mpt], &[gpt::TOKENS, layers("blocks.*", MPT_LAYER), norm("norm_f")])
         .under("transformer", "transformer").layers(24).hidden(2048).heads(16).vocab(50_368).tied(),
 ];
 
@@ -17,17 +17,14 @@ const PARALLEL_ATTN: &str = "parallel_attn";
 const HAS_NORMS_SIDE_BY_SIDE: Test = |at| at.is(PARALLEL_ATTN) && at.model.norms_per_layer == 2;
 
 const WORDS: Module = EMBEDDING.named("word_embeddings");
-const BLOCKS: Module = group(
-    "",
-    &[gpt::NEOX_ATTENTION.named("self_attention"), gpt::NEOX_MLP],
-);
+const BLOCKS: Module = inline(&[gpt::NEOX_ATTENTION.named("self_attention"), gpt::NEOX_MLP]);
 const BLOOM_LAYER: &[Module] = &[NORMS, BLOCKS];
 
 #[rustfmt::skip]
 const FALCON_LAYER: &[Module] = &[
     INPUT_NORM.when(|at| !HAS_NORMS_SIDE_BY_SIDE(at)),
     MLP_NORM.when(|at| !at.is(PARALLEL_ATTN)),
-    group("", &[norm("ln_attn"), norm("ln_mlp")]).when(HAS_NORMS_SIDE_BY_SIDE),
+    inline(&[norm("ln_attn"), norm("ln_mlp")]).when(HAS_NORMS_SIDE_BY_SIDE),
     BLOCKS,
 ];
 
@@ -38,40 +35,40 @@ const MPT_LAYER: &[Module] = &[
     mlp::dense("ffn", &[UP, DOWN]),
 ];
 
-fn bloom(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, true)?;
-    model.outer_norms = 2;
-    model.alibi = true;
-    Ok(model)
+fn bloom(config: &mut Reader) -> Done {
+    read::ungated(config, true);
+    config.model.outer_norms = 2;
+    config.model.alibi = true;
+    Ok(())
 }
 
-fn falcon(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, config.flag("bias", false)?)?;
-    model.alibi = config.flag("alibi", false)?;
+fn falcon(config: &mut Reader) -> Done {
+    read::ungated(config, config.flag("bias", false)?);
+    config.model.alibi = config.flag("alibi", false)?;
     let new_decoder = config.flag("new_decoder_architecture", false)?;
     if new_decoder {
-        model.kv_heads = config.count("num_kv_heads", model.heads)?;
+        config.model.kv_heads = config.count("num_kv_heads", config.model.heads)?;
     } else if config.flag("multi_query", true)? {
-        model.kv_heads = 1;
+        config.model.kv_heads = 1;
     }
     let parallel_norms =
         config.count("num_ln_in_parallel_attn", if new_decoder { 2 } else { 1 })?;
     let is_parallel = config.flag(PARALLEL_ATTN, true)?;
     config.state(PARALLEL_ATTN, [is_parallel])?;
     if is_parallel && parallel_norms != 2 {
-        model.norms_per_layer = 1;
+        config.model.norms_per_layer = 1;
     }
-    Ok(model)
+    Ok(())
 }
 
-fn mpt(config: &mut Reader) -> Result<Architecture, Error> {
+fn mpt(config: &mut Reader) -> Done {
     let bias = !config.flag("no_bias", true)?;
-    let mut model = read::ungated(config, bias)?;
-    model.biases.norm = bias;
-    model.layer_norm = true;
-    model.alibi = true;
+    read::ungated(config, bias);
+    config.model.biases.norm = bias;
+    config.model.layer_norm = true;
+    config.model.alibi = true;
     if let Some(ratio) = config.fields.number("expansion_ratio")? {
-        model.mlp_width = (f64::from(model.hidden) * ratio) as u32;
+        config.model.mlp_width = (f64::from(config.model.hidden) * ratio) as u32;
     }
-    Ok(model)
+    Ok(())
 }

@@ -7,8 +7,8 @@ use super::{gemma, gemma4};
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("gemma3n_text", gemma3n, MODULES).with_extras()
-        .layers(35).hidden(2048).heads(8).vocab(262_400).mlp(16_384).kv_heads(2).head_dim(256).tied(),
+    family("gemma3n_text", &[read::attention_bias, shared_qk_norm, gemma3n], MODULES).sized_by(sizes).with_extras()
+        .layers(35).hidden(2048).heads(8).vocab(262_400).mlp(16_384).kv_heads(2).head_dim(256).tied().window(512),
 ];
 
 pub static WRAPPERS: &[Wrapper] = &[wrapper("gemma3n", "gemma3n_text", Tying::Outer(true))];
@@ -47,38 +47,33 @@ const MODULES: &[Module] = &[
     FINAL_NORM,
 ];
 
-fn gemma3n(config: &mut Reader) -> Result<Architecture, Error> {
-    // The MLP's width is given once, or for each layer. The planner takes the narrowest, and the rest are extras.
-    let layers = config.layers()?;
-    let mut model = match config
+/// The MLP's width is given once, or for each layer. The planner takes the narrowest, and the rest are extras.
+fn sizes(config: &mut Reader) -> Done {
+    if config
         .fields
         .get(MLP_WIDTH)
-        .filter(|width| width.is_array())
+        .is_some_and(|width| width.is_array())
     {
-        None => config.sizes()?,
-        Some(_) => {
-            let widths = config.fields.required(MLP_WIDTH, Fields::counts)?;
-            if widths.len() != layers as usize {
-                let problem = format!(
-                    "{MLP_WIDTH} lists {} layers, but the model has {layers}",
-                    widths.len()
-                );
-                return Err(config.fields.error(problem));
-            }
-            config.defaults.mlp_width = widths.iter().copied().min();
-            config.state(MLP_WIDTH, widths)?;
-            config.sizes_of(layers, &[])?
+        let widths = config.fields.required(MLP_WIDTH, Fields::counts)?;
+        let (listed, layers) = (widths.len(), config.layers()?);
+        if listed != layers as usize {
+            return config.refuse(format!(
+                "{MLP_WIDTH} lists {listed} layers, but the model has {layers}"
+            ));
         }
-    };
-    model.biases.qkv = config.flag("attention_bias", false)?;
-    model.biases.attention_output = model.biases.qkv;
-    model.gelu_gate = true;
-    model.norms_per_layer = 6;
-    model.qk_norm = QkNorm::Shared;
-    model.window = config.window(Some(512), layers - layers / 5)?;
-    gemma4::reuse_keys(config, layers, 15)?;
-    gemma4::per_layer_inputs(config, &mut model)?;
+        config.defaults.mlp_width = widths.iter().copied().min();
+        config.defaults.mlp_keys = &[];
+        config.state(MLP_WIDTH, widths)?;
+    }
+    config.sizes()
+}
+
+fn gemma3n(config: &mut Reader) -> Done {
+    config.model.gelu_gate = true;
+    config.model.norms_per_layer = 6;
+    config.window_except_every(5)?;
+    gemma4::reuse_keys(config, 15)?;
+    gemma4::per_layer_inputs(config)?;
     config.keep(ALTUP_NUM_INPUTS, 4)?;
-    config.keep(LAUREL_RANK, 64)?;
-    Ok(model)
+    config.keep(LAUREL_RANK, 64)
 }

@@ -4,37 +4,28 @@ use shardwright_cost_model::Latent;
 
 use super::deepseek;
 use super::prelude::*;
+use crate::blocks::read::qkv_bias;
+use crate::reader::DEEPSEEK_LATENT;
 
-const GLM4V: Family = family(
-    "glm4v_text",
-    glm4,
-    &decoder(&[NORMS, POST_NORMS, ATTENTION, FUSED_MLP]),
-)
-.layers(40)
-.vocab(151_552)
-.mlp(13_696)
-.kv_heads(2);
-const MOE: Family = family(
-    "glm4_moe",
-    glm4_moe,
-    &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::DEEPSEEK_MIXTURE]),
-)
-.layers(46)
-.heads(96)
-.vocab(151_552)
-.mlp(10_944)
-.kv_heads(8);
+#[rustfmt::skip]
+const GLM4V: Family = family("glm4v_text", &[qkv_bias, four_norms], GLM4_MODULES)
+    .layers(40).vocab(151_552).mlp(13_696).kv_heads(2).biased();
+#[rustfmt::skip]
+const MOE: Family = family("glm4_moe", &[qkv_bias, qk_norm, routed::with_shared], MOE_MODULES)
+    .layers(46).heads(96).vocab(151_552).mlp(10_944).kv_heads(8).experts(128, 8).expert_width(1408).dense_layers(1);
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("glm", glm, &decoder(&[NORMS, ATTENTION, FUSED_MLP]))
-        .layers(40).vocab(151_552).mlp(13_696).kv_heads(2).head_dim(128),
+    family("glm", &[qkv_bias], &decoder(&[NORMS, ATTENTION, FUSED_MLP]))
+        .layers(40).vocab(151_552).mlp(13_696).kv_heads(2).head_dim(128).biased(),
     GLM4V.relative("glm4").head_dim(128),
     GLM4V,
     MOE,
-    MOE.relative("glm4v_moe_text").read_by(glm4v_moe).vocab(151_424),
-    family("glm4_moe_lite", glm4_moe_lite, deepseek::MODULES)
-        .layers(47).hidden(2048).heads(20).vocab(154_880).mlp(10_240).head_dim(192),
+    MOE.relative("glm4v_moe_text").read_by(&[qkv_bias, routed::with_shared]).vocab(151_424).biased(),
+    family("glm4_moe_lite", deepseek::STEPS, deepseek::MODULES)
+        .layers(47).hidden(2048).heads(20).vocab(154_880).mlp(10_240).head_dim(192)
+        .latent(Latent { q_rank: Some(768), value_dim: 256, ..DEEPSEEK_LATENT })
+        .experts(64, 4).expert_width(1536).dense_layers(1),
 ];
 
 #[rustfmt::skip]
@@ -44,70 +35,14 @@ pub static WRAPPERS: &[Wrapper] = &[
     wrapper("glm4v_moe", "glm4v_moe_text", Tying::Either),
 ];
 
-const POST_NORMS: Module = group(
-    "",
-    &[norm("post_self_attn_layernorm"), norm("post_mlp_layernorm")],
-);
+const POST_NORMS: Module = inline(&[norm("post_self_attn_layernorm"), norm("post_mlp_layernorm")]);
 const FUSED_MLP: Module = mlp::dense("mlp", mlp::FUSED);
-const ONE_SHARED: UsualShared = UsualShared {
-    shared_experts: 1,
-    dense_layers: 1,
-};
+const GLM4_MODULES: &[Module] = &decoder(&[NORMS, POST_NORMS, ATTENTION, FUSED_MLP]);
+const MOE_MODULES: &[Module] = &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::DEEPSEEK_MIXTURE]);
 
-fn glm(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    model.biases.qkv = config.flag("attention_bias", true)?;
-    Ok(model)
-}
-
-fn glm4(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = glm(config)?;
-    model.norms_per_layer = 4;
-    Ok(model)
-}
-
-fn mixture(config: &mut Reader, usual_bias: bool) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    let experts = routed::narrow(
-        config,
-        Usual {
-            experts: 128,
-            top_k: 8,
-        },
-        1408,
-    )?;
-    model.biases.qkv = config.flag("attention_bias", usual_bias)?;
-    routed::with_shared(config, model, experts, ONE_SHARED)
-}
-
-fn glm4_moe(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = mixture(config, false)?;
+fn qk_norm(config: &mut Reader) -> Done {
     if config.flag("use_qk_norm", false)? {
-        model.qk_norm = QkNorm::Shared;
+        config.model.qk_norm = QkNorm::Shared;
     }
-    Ok(model)
-}
-
-fn glm4v_moe(config: &mut Reader) -> Result<Architecture, Error> {
-    mixture(config, true)
-}
-
-fn glm4_moe_lite(config: &mut Reader) -> Result<Architecture, Error> {
-    let model = latent::llama_with_latent(
-        config,
-        Latent {
-            q_rank: Some(768),
-            value_dim: 256,
-            ..latent::DEEPSEEK
-        },
-    )?;
-    let experts = routed::narrow(
-        config,
-        Usual {
-            experts: 64,
-            top_k: 4,
-        },
-        1536,
-    )?;
-    routed::with_shared(config, model, experts, ONE_SHARED)
+    Ok(())
 }

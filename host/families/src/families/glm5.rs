@@ -4,24 +4,24 @@ use shardwright_cost_model::{Latent, Recurrence};
 
 use super::deepseek;
 use super::prelude::*;
-use crate::blocks::read::LinearHeads;
+use crate::reader::DEEPSEEK_LATENT;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("glm_moe_dsa", glm5, deepseek::MODULES)
-        .layers(78).hidden(6144).heads(64).vocab(154_880).mlp(12_288).head_dim(192),
-    family("glm5_next_text", glm5_next, NEXT_MODULES).with_extras()
-        .layers(45).heads(64).vocab(154_880).mlp(12_288).head_dim(256),
+    family("glm_moe_dsa", &[biases, latent::sizes, glm5, routed::with_shared], deepseek::MODULES)
+        .layers(78).hidden(6144).heads(64).vocab(154_880).mlp(12_288).head_dim(192)
+        .latent(Latent { q_rank: Some(2048), value_dim: 256, ..DEEPSEEK_LATENT })
+        .experts(256, 8).expert_width(2048).dense_layers(3),
+    family("glm5_next_text", &[biases, latent::sizes, glm5_next, routed::with_shared], NEXT_MODULES).with_extras()
+        .layers(45).heads(64).vocab(154_880).mlp(12_288).head_dim(256)
+        .latent(Latent { rope_dim: 0, value_dim: 256, ..DEEPSEEK_LATENT })
+        .experts(288, 8).expert_width(2048).dense_layers(3),
 ];
 
 pub static WRAPPERS: &[Wrapper] = &[wrapper("glm5_next", "glm5_next_text", Tying::Outer(false))];
 
 const INDEX_KPOOL: &str = "index_kpool";
 const BY_HEAD: &[Heads] = &[Heads::LinearValue];
-const THREE_DENSE: UsualShared = UsualShared {
-    shared_experts: 1,
-    dense_layers: 3,
-};
 
 #[rustfmt::skip]
 const NEXT_MODULES: &[Module] = &decoder(&[
@@ -51,7 +51,7 @@ const DELTA_RULE: Module = group("self_attn", &[
     INPUT, INPUT.named("k_proj"), INPUT.named("v_proj"),
     FILTER, FILTER.named("k_conv1d"), FILTER.named("v_conv1d"),
     column("b_proj", &[LINEAR_HEADS, HIDDEN]).heads(BY_HEAD),
-    group("", &[
+    inline(&[
         copied("f_a_proj", &[LINEAR_HEAD, HIDDEN]),
         column("f_b_proj", &[LINEAR_VALUES, LINEAR_HEAD]).heads(BY_HEAD),
         column("A_log", &[LINEAR_HEADS]).bare().heads(BY_HEAD).keeps_type(),
@@ -79,74 +79,22 @@ fn indexers(config: &Reader) -> Result<Vec<bool>, Error> {
     })
 }
 
-fn glm5(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = latent::llama_with_latent(
-        config,
-        Latent {
-            q_rank: Some(2048),
-            value_dim: 256,
-            ..latent::DEEPSEEK
-        },
-    )?;
-    let has_indexer = indexers(config)?;
-    model.sparse_attention = Some(latent::sparse(config, 32, 2048, &has_indexer)?);
-    let experts = routed::narrow(
-        config,
-        Usual {
-            experts: 256,
-            top_k: 8,
-        },
-        2048,
-    )?;
-    routed::with_shared(config, model, experts, THREE_DENSE)
+fn glm5(config: &mut Reader) -> Done {
+    latent::indexed(config, 32, 2048, &indexers(config)?)
 }
 
-fn glm5_next(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = latent::llama_with_latent(
-        config,
-        Latent {
-            rope_dim: 0,
-            value_dim: 256,
-            ..latent::DEEPSEEK
-        },
-    )?;
+fn glm5_next(config: &mut Reader) -> Done {
     let is_linear = read::linear_layers(config, |layer| layer % 4 != 3)?;
-    let nested = config.fields.object("linear_attn_config")?;
-    let size = |inner, outer, default| {
-        let stated = nested
-            .as_ref()
-            .map(|fields| fields.count(inner))
-            .transpose()?;
-        stated
-            .flatten()
-            .map_or_else(|| config.count(outer, default), Ok)
-    };
-    let heads = LinearHeads {
-        count: size("num_heads", "linear_num_heads", 64)?,
-        width: size("head_dim", "linear_head_dim", 128)?,
-    };
-    let convolution = size("short_conv_kernel_size", "linear_conv_kernel_dim", 4)?;
-    model.linear_attention = read::linear_attention(
-        config,
-        Recurrence::ChannelDelta,
-        &is_linear,
-        heads,
-        heads,
-        convolution,
-    )?;
+    let size = |inner, outer, usual| config.nested_count("linear_attn_config", inner, outer, usual);
+    let heads = size("num_heads", "linear_num_heads", 64)?;
+    let width = size("head_dim", "linear_head_dim", 128)?;
+    let mut linear = read::linear(Recurrence::ChannelDelta, heads, width);
+    linear.convolution = size("short_conv_kernel_size", "linear_conv_kernel_dim", 4)?;
+    read::place_linear(config, linear, &is_linear)?;
 
     let kinds = indexers(config)?.into_iter().zip(is_linear);
     let has_indexer = Vec::from_iter(kinds.map(|(chooses, is_linear)| chooses && !is_linear));
-    model.sparse_attention = Some(latent::sparse(config, 32, 2048, &has_indexer)?);
+    latent::indexed(config, 32, 2048, &has_indexer)?;
     config.keep(latent::HC_MULT, 4)?;
-    config.keep(INDEX_KPOOL, 16)?;
-    let experts = routed::narrow(
-        config,
-        Usual {
-            experts: 288,
-            top_k: 8,
-        },
-        2048,
-    )?;
-    routed::with_shared(config, model, experts, THREE_DENSE)
+    config.keep(INDEX_KPOOL, 16)
 }

@@ -5,22 +5,22 @@ use crate::reader::POSITIONS;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("gpt2", gpt2, &[TOKENS, PLACES, layers("h.*", GPT2_LAYER), norm("ln_f")])
+    family("gpt2", &[gpt2], &[TOKENS, PLACES, layers("h.*", GPT2_LAYER), norm("ln_f")])
         .under("transformer", "transformer").layers(12).hidden(768).heads(12).vocab(50_257).tied(),
-    family("gpt_bigcode", bigcode, &[TOKENS, PLACES, layers("h.*", BIGCODE_LAYER), norm("ln_f")])
+    family("gpt_bigcode", &[bigcode], &[TOKENS, PLACES, layers("h.*", BIGCODE_LAYER), norm("ln_f")])
         .under("transformer", "transformer").layers(12).hidden(768).heads(12).vocab(50_257).tied(),
-    family("gptj", gptj, &[TOKENS, layers("h.*", GPTJ_LAYER), norm("ln_f")])
+    family("gptj", &[gptj], &[TOKENS, layers("h.*", GPTJ_LAYER), norm("ln_f")])
         .under("transformer", "transformer").layers(28).heads(16).vocab(50_400),
-    family("gpt_neox", neox, &[EMBEDDING.named("embed_in"), layers("layers.*", NEOX_LAYER), norm("final_layer_norm")])
+    family("gpt_neox", &[neox], NEOX_MODULES)
         .under("gpt_neox", "gpt_neox").head(LM_HEAD.named("embed_out").live("lm_head"))
         .layers(44).hidden(6144).heads(64).vocab(50_432).mlp(24_576),
-    family("starcoder2", starcoder2, &decoder(&[NORMS, ATTENTION, PLAIN_MLP]))
+    family("starcoder2", &[starcoder2], &decoder(&[NORMS, ATTENTION, PLAIN_MLP]))
         .layers(30).hidden(3072).heads(24).vocab(49_152).mlp(12_288).kv_heads(2).tied(),
 ];
 
 pub const TOKENS: Module = EMBEDDING.named("wte");
 pub const PLACES: Module = copied("wpe", &[|at| at.model.learned_positions.into(), HIDDEN]);
-const MASKS: Module = group("", &[unused("bias"), unused("masked_bias")]);
+const MASKS: Module = inline(&[unused("bias"), unused("masked_bias")]);
 const PLAIN_MLP: Module = mlp::dense("mlp", &[UP.named("c_fc"), DOWN.named("c_proj")]);
 
 /// Its matrices are stored `[in, out]`.
@@ -53,11 +53,10 @@ const GPTJ_LAYER: &[Module] = &[
 ];
 
 #[rustfmt::skip]
-const NEOX_LAYER: &[Module] = &[
-    NORMS,
-    NEOX_ATTENTION,
-    group("attention", &[MASKS, unused("rotary_emb.inv_freq")]),
-    NEOX_MLP,
+const NEOX_MODULES: &[Module] = &[
+    EMBEDDING.named("embed_in"),
+    layers("layers.*", &[NORMS, NEOX_ATTENTION, group("attention", &[MASKS, unused("rotary_emb.inv_freq")]), NEOX_MLP]),
+    norm("final_layer_norm"),
 ];
 
 /// Each KV head lies beside the queries that share it.
@@ -73,38 +72,37 @@ pub const NEOX_MLP: Module = mlp::dense(
     &[UP.named("dense_h_to_4h"), DOWN.named("dense_4h_to_h")],
 );
 
-fn gpt2(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, true)?;
-    model.learned_positions = config.given(&POSITIONS)?.unwrap_or(1024);
-    Ok(model)
+fn gpt2(config: &mut Reader) -> Done {
+    read::ungated(config, true);
+    config.model.learned_positions = config.given(&POSITIONS)?.unwrap_or(1024);
+    Ok(())
 }
 
-fn bigcode(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = gpt2(config)?;
-    model.kv_heads = if config.flag("multi_query", true)? {
+fn bigcode(config: &mut Reader) -> Done {
+    let is_multi_query = config.flag("multi_query", true)?;
+    config.model.kv_heads = if is_multi_query {
         1
     } else {
-        model.heads
+        config.model.heads
     };
-    Ok(model)
+    gpt2(config)
 }
 
-fn gptj(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, false)?;
-    model.biases.mlp = true;
-    model.biases.logits = true;
-    model.norms_per_layer = 1;
-    Ok(model)
+fn gptj(config: &mut Reader) -> Done {
+    read::ungated(config, false);
+    config.model.biases.mlp = true;
+    config.model.biases.logits = true;
+    config.model.norms_per_layer = 1;
+    Ok(())
 }
 
-fn neox(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, config.flag("attention_bias", true)?)?;
-    model.biases.mlp = true;
-    Ok(model)
+fn neox(config: &mut Reader) -> Done {
+    read::ungated(config, config.flag("attention_bias", true)?);
+    config.model.biases.mlp = true;
+    Ok(())
 }
 
-fn starcoder2(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, config.flag("use_bias", true)?)?;
-    model.window = config.window(None, model.layers)?;
-    Ok(model)
+fn starcoder2(config: &mut Reader) -> Done {
+    read::ungated(config, config.flag("use_bias", true)?);
+    windowed(config)
 }

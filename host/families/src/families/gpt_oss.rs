@@ -4,9 +4,12 @@ use super::prelude::*;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("gpt_oss", gpt_oss, &decoder(&[NORMS, ATTENTION, column("self_attn.sinks", &[HEADS]).bare(), MIXTURE]))
-        .layers(36).hidden(2880).heads(64).vocab(201_088).mlp(2880).kv_heads(8).head_dim(64),
+    family("gpt_oss", &[read::attention_bias, gpt_oss, routed::everywhere], MODULES).biased().window(128)
+        .layers(36).hidden(2880).heads(64).vocab(201_088).mlp(2880).kv_heads(8).head_dim(64).experts(128, 4),
 ];
+
+const SINKS: Module = column("self_attn.sinks", &[HEADS]).bare();
+const MODULES: &[Module] = &decoder(&[NORMS, ATTENTION, SINKS, MIXTURE]);
 
 #[rustfmt::skip]
 const MIXTURE: Module = mlp::sparse("mlp", &[
@@ -23,19 +26,8 @@ const MIXTURE: Module = mlp::sparse("mlp", &[
     ]).used_when(NEVER),
 ]);
 
-fn gpt_oss(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    model.biases.qkv = config.flag("attention_bias", true)?;
-    model.biases.attention_output = model.biases.qkv;
-    model.biases.mlp = true;
-    model.attention_sinks = true;
-    model.window = config.window(Some(128), model.layers.div_ceil(2))?;
-    routed::everywhere(
-        config,
-        model,
-        Usual {
-            experts: 128,
-            top_k: 4,
-        },
-    )
+fn gpt_oss(config: &mut Reader) -> Done {
+    config.model.biases.mlp = true;
+    config.model.attention_sinks = true;
+    config.window_except_every(2)
 }

@@ -4,10 +4,13 @@ use super::prelude::*;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("longcat_flash", longcat, MODULES).with_extras()
-        .layers(28).hidden(6144).heads(64).vocab(131_072).mlp(12_288).head_dim(128),
+    family("longcat_flash", &[read::attention_bias, four_norms, latent::sizes, mixture], MODULES).sized_by(sizes)
+        .with_extras().layers(28).hidden(6144).heads(64).vocab(131_072).head_dim(128)
+        .mlp(12_288).mlp_keys(&["ffn_hidden_size", "intermediate_size"]).experts(512, 12).expert_width(2048),
 ];
 
+const UNDERPRICED: &str = "estimates count the scores and activations of only one of a layer's two blocks of \
+    attention, so time and memory are too low for long sequences";
 const ZERO_EXPERT_NUM: &str = "zero_expert_num";
 const ROUTER_HAS_BIAS: &str = "router_bias";
 
@@ -28,34 +31,26 @@ const MODULES: &[Module] = &decoder(&[
     ]),
 ]);
 
-fn longcat(config: &mut Reader) -> Result<Architecture, Error> {
+fn sizes(config: &mut Reader) -> Done {
     // `num_hidden_layers` counts the blocks of attention.
     let layers = match config.given(&["num_layers"])? {
         Some(layers) => layers,
         None if config.given(&["num_hidden_layers"])?.is_some() => config.layers()? / 2,
         None => config.layers()?,
     };
-    let mut model = config.sizes_of(layers, &["ffn_hidden_size", "intermediate_size"])?;
-    model.biases.qkv = config.flag("attention_bias", false)?;
-    model.biases.attention_output = model.biases.qkv;
-    model.norms_per_layer = 4;
-    let model = latent::with_latent(config, model, latent::DEEPSEEK)?;
+    config.warnings.push(UNDERPRICED.into());
+    config.sizes_with(layers)
+}
 
-    let width = config.size(&["expert_ffn_hidden_size", "moe_intermediate_size"], 2048)?;
-    let mut experts = routed::of_width(
-        config,
-        Usual {
-            experts: 512,
-            top_k: 12,
-        },
-        width,
-    )?;
-    experts.shared_width = model.mlp_width.saturating_mul(2);
-    // Only the real experts among a token's choices cost anything.
+fn mixture(config: &mut Reader) -> Done {
+    routed::sizes_by(config, &["expert_ffn_hidden_size", "moe_intermediate_size"])?;
     let idle = config.nullable(ZERO_EXPERT_NUM, Some(256))?.unwrap_or(0);
+    let experts = &mut config.experts;
+    experts.shared_width = config.model.mlp_width.saturating_mul(2);
+    // Only the real experts among a token's choices cost anything.
     let real_share = f64::from(experts.routed) / (f64::from(experts.routed) + f64::from(idle));
     experts.top_k = (f64::from(experts.top_k) * real_share).ceil() as u32;
     config.state(ZERO_EXPERT_NUM, [idle])?;
     config.state(ROUTER_HAS_BIAS, [config.flag(ROUTER_HAS_BIAS, false)?])?;
-    routed::place(config, model, experts, |_| true)
+    routed::place(config, |_| true)
 }

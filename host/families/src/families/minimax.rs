@@ -1,17 +1,22 @@
 //! MiniMax-01, half of whose layers use lightning attention, and MiniMax-M2.
 
-use shardwright_cost_model::Recurrence;
+use shardwright_cost_model::{Architecture, Recurrence};
 
 use super::prelude::*;
-use crate::blocks::read::LinearHeads;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("minimax", minimax, &decoder(&[NORMS, ATTENTION.when(SOFTMAX), LIGHTNING, mlp::MIXTRAL_MIXTURE]))
-        .mlp(14_336).kv_heads(8),
-    family("minimax_m2", m2, &decoder(&[NORMS, ATTENTION, M2_MIXTURE]))
-        .layers(62).hidden(3072).heads(48).vocab(200_064).mlp(1536).kv_heads(8).head_dim(128),
+    family("minimax", &[windowed, lightning, routed::everywhere], MODULES).mlp(14_336).kv_heads(8).experts(8, 2),
+    family("minimax_m2", &[per_head_qk_norm, routed::everywhere], &decoder(&[NORMS, ATTENTION, M2_MIXTURE]))
+        .layers(62).hidden(3072).heads(48).vocab(200_064).mlp(1536).kv_heads(8).head_dim(128).experts(256, 8),
 ];
+
+const MODULES: &[Module] = &decoder(&[
+    NORMS,
+    ATTENTION.when(SOFTMAX),
+    LIGHTNING,
+    mlp::MIXTRAL_MIXTURE,
+]);
 
 const BLOCK_SIZE: &str = "block_size";
 const BLOCK: Size = |at| at.fact(BLOCK_SIZE);
@@ -33,35 +38,12 @@ const M2_MIXTURE: Module = mlp::sparse("block_sparse_moe", &[
     ROUTER, ROUTER_BIAS.named("e_score_correction_bias"), experts(mlp::NUMBERED),
 ]).live("mlp");
 
-fn minimax(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::windowed(config)?;
+fn lightning(config: &mut Reader) -> Done {
     let is_linear = read::linear_layers(config, |layer| layer % 2 == 1)?;
-    let heads = LinearHeads {
-        count: model.heads,
-        width: model.head_dim,
-    };
-    model.linear_attention =
-        read::linear_attention(config, Recurrence::Lightning, &is_linear, heads, heads, 0)?;
-    config.keep(BLOCK_SIZE, 256)?;
-    routed::everywhere(
-        config,
-        model,
-        Usual {
-            experts: 8,
-            top_k: 2,
-        },
-    )
-}
-
-fn m2(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    model.qk_norm = QkNorm::PerHead;
-    routed::everywhere(
-        config,
-        model,
-        Usual {
-            experts: 256,
-            top_k: 8,
-        },
-    )
+    let Architecture {
+        heads, head_dim, ..
+    } = config.model;
+    let linear = read::linear(Recurrence::Lightning, heads, head_dim);
+    read::place_linear(config, linear, &is_linear)?;
+    config.keep(BLOCK_SIZE, 256)
 }

@@ -8,28 +8,12 @@ use super::llava::LLAVA;
 use super::prelude::*;
 use crate::reader::how_many;
 
-pub static FAMILIES: &[Family] = &[Family {
-    saves_live_names: true,
-    ..family(
-        "minimax_m3_vl_text",
-        m3,
-        &decoder(&[
-            NORMS,
-            ATTENTION,
-            INDEXER,
-            mlp::dense("mlp", JOINED),
-            MIXTURE,
-        ]),
-    )
-    .with_extras()
-    .layers(60)
-    .hidden(6144)
-    .heads(64)
-    .vocab(200_064)
-    .mlp(12_288)
-    .kv_heads(4)
-    .head_dim(128)
-}];
+#[rustfmt::skip]
+pub static FAMILIES: &[Family] = &[
+    family("minimax_m3_vl_text", &[shared_qk_norm, indexers, mixture], MODULES).saving_live_names().with_extras()
+        .layers(60).hidden(6144).heads(64).vocab(200_064).kv_heads(4).head_dim(128)
+        .mlp(12_288).mlp_keys(&["dense_intermediate_size"]).experts(128, 4).expert_width(3072),
+];
 
 pub static WRAPPERS: &[Wrapper] = &[Wrapper {
     name: "minimax_m3_vl",
@@ -64,6 +48,14 @@ const INDEX_N_HEADS: &str = "index_n_heads";
 const INDEX_HEAD_DIM: &str = "index_head_dim";
 const INDEX_HEAD: Size = |at| at.fact(INDEX_HEAD_DIM);
 
+const MODULES: &[Module] = &decoder(&[
+    NORMS,
+    ATTENTION,
+    INDEXER,
+    mlp::dense("mlp", JOINED),
+    MIXTURE,
+]);
+
 #[rustfmt::skip]
 const INDEXER: Module = group("self_attn", &[
     copied("index_q_proj", &[|at| at.fact(INDEX_N_HEADS) * INDEX_HEAD(at), HIDDEN]).live("indexer.q_proj"),
@@ -91,51 +83,32 @@ fn is_marked(marks: &[u32], layer: u32) -> bool {
     marks.get(layer as usize).is_some_and(|&mark| mark > 0)
 }
 
-fn m3(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes_of(config.layers()?, &["dense_intermediate_size"])?;
-    model.qk_norm = QkNorm::Shared;
-
-    // Published configs nest the indexer's sizes, under other keys.
-    let nested = config.fields.object("sparse_attention_config")?;
-    let size = |inner, outer, usual| {
-        let stated = nested
-            .as_ref()
-            .map(|fields| fields.count(inner))
-            .transpose()?;
-        stated
-            .flatten()
-            .map_or_else(|| config.count(outer, usual), Ok)
-    };
+fn indexers(config: &mut Reader) -> Done {
+    const NEST: &str = "sparse_attention_config";
+    let size = |inner, outer, usual| config.nested_count(NEST, inner, outer, usual);
     let mut sparse = SparseAttention::default();
     sparse.heads = size("sparse_num_index_heads", INDEX_N_HEADS, 4)?;
     sparse.head_dim = size("sparse_index_dim", INDEX_HEAD_DIM, 128)?;
     let blocks = size("sparse_topk_blocks", "index_topk_blocks", 16)?;
     sparse.top_k = blocks.saturating_mul(size("sparse_block_size", "index_block_size", 128)?);
-    let marks = nested
-        .as_ref()
-        .map(|fields| fields.counts("sparse_attention_freq"));
-    let marks = marks.transpose()?.flatten().unwrap_or_default();
-    let has_indexer = config.layers_of("layer_types", &["indexed_attention"], |layer| {
-        is_marked(&marks, layer)
-    })?;
+    let marks = match config.fields.object(NEST)? {
+        Some(nest) => nest.counts("sparse_attention_freq")?.unwrap_or_default(),
+        None => Vec::new(),
+    };
+    let usual = |layer| is_marked(&marks, layer);
+    let has_indexer = config.layers_of("layer_types", &["indexed_attention"], usual)?;
     sparse.indexers = how_many(&has_indexer);
-    model.sparse_attention = (sparse.indexers > 0).then_some(sparse);
+    config.model.sparse_attention = (sparse.indexers > 0).then_some(sparse);
     config.state(HAS_INDEXER, has_indexer)?;
     config.state(INDEX_N_HEADS, [sparse.heads])?;
-    config.state(INDEX_HEAD_DIM, [sparse.head_dim])?;
+    config.state(INDEX_HEAD_DIM, [sparse.head_dim])
+}
 
-    let width = config.size(&["intermediate_size"], 3072)?;
-    let mut experts = routed::of_width(
-        config,
-        Usual {
-            experts: 128,
-            top_k: 4,
-        },
-        width,
-    )?;
-    experts.shared_width = config.size(&["shared_intermediate_size"], 3072)?;
+fn mixture(config: &mut Reader) -> Done {
+    routed::sizes_by(config, &["intermediate_size"])?;
+    config.experts.shared_width = config.size(&["shared_intermediate_size"], 3072)?;
     let marks = config.fields.counts("moe_layer_freq")?;
     let usual = |layer| marks.as_ref().is_none_or(|marks| is_marked(marks, layer));
     let is_sparse = config.layers_of("mlp_layer_types", &["sparse"], usual)?;
-    routed::place(config, model, experts, |layer| is_sparse[layer as usize])
+    routed::place(config, |layer| is_sparse[layer as usize])
 }

@@ -27,7 +27,7 @@ mod qwen_next;
 
 /// What the files of this folder describe a family with.
 mod prelude {
-    pub use shardwright_cost_model::{Architecture, QkNorm};
+    pub use shardwright_cost_model::QkNorm;
     pub use shardwright_input::Error;
 
     pub(crate) use crate::blocks::attention::{
@@ -36,14 +36,16 @@ mod prelude {
     pub(crate) use crate::blocks::mlp::{
         self, DENSE_MLP, DOWN, GATED, ROUTED, ROUTER, ROUTER_BIAS, UP,
     };
-    pub(crate) use crate::blocks::routed::{self, Usual, UsualShared};
+    pub(crate) use crate::blocks::read::{
+        biases, four_norms, mostly_windowed, per_head_qk_norm, shared_qk_norm, windowed,
+    };
     pub(crate) use crate::blocks::{
-        EMBEDDING, FINAL_NORM, INPUT_NORM, MLP_NORM, NORMS, decoder, latent, read,
+        EMBEDDING, FINAL_NORM, INPUT_NORM, MLP_NORM, NORMS, decoder, latent, read, routed,
     };
     pub(crate) use crate::cut::Heads;
     pub(crate) use crate::family::*;
     pub(crate) use crate::module::*;
-    pub(crate) use crate::reader::Reader;
+    pub(crate) use crate::reader::{Done, Reader, Step};
     pub(crate) use crate::sizes::*;
 }
 

@@ -3,13 +3,14 @@
 use shardwright_cost_model::Recurrence;
 
 use super::prelude::*;
-use crate::blocks::read::LinearHeads;
 use crate::reader::how_many;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("nemotron_h", nemotron_h, MODULES).under("backbone", "model")
-        .layers(4).vocab(131_072).mlp(21_504).kv_heads(8).head_dim(128),
+    family("nemotron_h", &[nemotron_h], MODULES).under("backbone", "model")
+        .sized_by(|config| config.sizes_with(kinds_of_layers(config)?.len() as u32))
+        .layers(4).vocab(131_072).mlp(21_504).mlp_keys(&["intermediate_size"]).kv_heads(8).head_dim(128).never_tied()
+        .experts(8, 2).expert_width(7688),
 ];
 
 const IS_ATTENTION: &str = "is attention";
@@ -85,57 +86,35 @@ fn kinds_of_layers(config: &Reader) -> Result<Vec<char>, Error> {
     kinds.into_iter().map(letter).collect()
 }
 
-fn nemotron_h(config: &mut Reader) -> Result<Architecture, Error> {
+fn nemotron_h(config: &mut Reader) -> Done {
     let kinds = kinds_of_layers(config)?;
     let are = |letters: &str| Vec::from_iter(kinds.iter().map(|kind| letters.contains(*kind)));
-    config.defaults.may_tie = false;
-    let mut model = config.sizes_of(kinds.len() as u32, &["intermediate_size"])?;
-    if let Some(key) = ["use_bias", "mlp_bias"]
-        .into_iter()
-        .find(|key| config.flag(key, false).unwrap_or(false))
-    {
-        config
-            .warnings
-            .push(format!("the biases that {key} adds are not counted"));
+    let is_set = |key: &&str| config.flag(key, false).unwrap_or(false);
+    if let Some(key) = ["use_bias", "mlp_bias"].into_iter().find(is_set) {
+        let warning = format!("the biases that {key} adds are not counted");
+        config.warnings.push(warning);
     }
-    model.gated = false;
-    model.norms_per_layer = 1;
-    model.attention_only_layers = Some(how_many(&are("M*")));
+    config.model.gated = false;
+    config.model.norms_per_layer = 1;
+    config.model.attention_only_layers = Some(how_many(&are("M*")));
     config.state(IS_ATTENTION, are("*"))?;
     config.state(IS_MLP, are("-"))?;
 
-    let keys = LinearHeads {
-        count: config.size(&["mamba_n_groups", "n_groups"], 8)?,
-        width: config.size(&["ssm_state_size"], 128)?,
-    };
-    let values = LinearHeads {
-        count: config.size(&["mamba_num_heads"], 128)?,
-        width: config.size(&["mamba_head_dim"], 64)?,
-    };
+    let groups = config.size(&["mamba_n_groups", "n_groups"], 8)?;
+    let state = config.size(&["ssm_state_size"], 128)?;
+    let mut mamba = read::linear(Recurrence::Mamba2, groups, state);
+    mamba.value_heads = config.size(&["mamba_num_heads"], 128)?;
+    mamba.value_dim = config.size(&["mamba_head_dim"], 64)?;
     let taps = config.given(&["mamba_d_conv", "conv_kernel"])?.unwrap_or(4);
     let bias = config.flag("mamba_conv_bias", config.flag(HAS_CONVOLUTION_BIAS, true)?)?;
     config.state(HAS_CONVOLUTION_BIAS, [bias])?;
-    let convolution = taps.saturating_add(bias.into());
-    model.linear_attention = read::linear_attention(
-        config,
-        Recurrence::Mamba2,
-        &are("M"),
-        keys,
-        values,
-        convolution,
-    )?;
+    mamba.convolution = taps.saturating_add(bias.into());
+    read::place_linear(config, mamba, &are("M"))?;
     if !kinds.contains(&'E') {
-        return Ok(model);
+        return Ok(());
     }
-    let mut experts = routed::narrow(
-        config,
-        Usual {
-            experts: 8,
-            top_k: 2,
-        },
-        7688,
-    )?;
-    experts.shared_width = config.size(&["moe_shared_expert_intermediate_size"], 7688)?;
-    experts.latent_width = config.fields.count("moe_latent_size")?;
-    routed::place(config, model, experts, |layer| kinds[layer as usize] == 'E')
+    routed::sizes(config)?;
+    config.experts.shared_width = config.size(&["moe_shared_expert_intermediate_size"], 7688)?;
+    config.experts.latent_width = config.fields.count("moe_latent_size")?;
+    routed::place(config, |layer| kinds[layer as usize] == 'E')
 }

@@ -6,7 +6,7 @@ use crate::reader::POSITIONS;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("opt", opt, MODULES).under("model.decoder", "model.decoder").head(LM_HEAD.shaped(&[VOCAB, TOKEN]))
+    family("opt", &[opt], MODULES).under("model.decoder", "model.decoder").head(LM_HEAD.shaped(&[VOCAB, TOKEN]))
         .layers(12).hidden(768).heads(12).vocab(50_272).mlp(3072).tied(),
 ];
 
@@ -20,7 +20,7 @@ const MODULES: &[Module] = &[
     gpt::PLACES.named("embed_positions"),
     copied("project_in", &[HIDDEN, PROJECTED]),
     layers("layers.*", &[
-        group("", &[norm("self_attn_layer_norm"), norm("final_layer_norm")]).when(|at| at.model.norms_per_layer > 0),
+        inline(&[norm("self_attn_layer_norm"), norm("final_layer_norm")]).when(|at| at.model.norms_per_layer > 0),
         group("self_attn", &[QUERY, KEY, VALUE, OUTPUT.named("out_proj")]),
         mlp::dense("", &[UP.named("fc1"), DOWN.named("fc2")]),
     ]),
@@ -28,21 +28,19 @@ const MODULES: &[Module] = &[
     copied("project_out", &[PROJECTED, HIDDEN]),
 ];
 
-fn opt(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, config.flag("enable_bias", true)?)?;
-    model.learned_positions = config.given(&POSITIONS)?.unwrap_or(2048).saturating_add(2);
-    model.embedding_width = config
-        .fields
-        .count("word_embed_proj_dim")?
-        .filter(|&width| width != model.hidden);
+fn opt(config: &mut Reader) -> Done {
+    read::ungated(config, config.flag("enable_bias", true)?);
+    config.model.learned_positions = config.given(&POSITIONS)?.unwrap_or(2048).saturating_add(2);
+    let width = config.fields.count("word_embed_proj_dim")?;
+    config.model.embedding_width = width.filter(|&width| width != config.model.hidden);
     if !config.flag("do_layer_norm_before", true)?
         || config.flag("_remove_final_layer_norm", false)?
     {
-        model.outer_norms = 0;
+        config.model.outer_norms = 0;
     }
     if !config.flag("layer_norm_elementwise_affine", true)? {
-        model.norms_per_layer = 0;
-        model.outer_norms = 0;
+        config.model.norms_per_layer = 0;
+        config.model.outer_norms = 0;
     }
-    Ok(model)
+    Ok(())
 }

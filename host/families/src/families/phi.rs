@@ -4,11 +4,12 @@ use super::prelude::*;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("phi", phi, &[EMBEDDING, layers("layers.*", PHI_LAYER), norm("final_layernorm")])
+    family("phi", &[phi], &[EMBEDDING, layers("layers.*", PHI_LAYER), norm("final_layernorm")])
         .layers(24).hidden(2048).vocab(51_200).mlp(8192),
-    family("phi3", read::windowed, &decoder(&[NORMS, FUSED_ATTENTION, mlp::dense("mlp", mlp::FUSED)]))
+    family("phi3", &[windowed], &decoder(&[NORMS, FUSED_ATTENTION, mlp::dense("mlp", mlp::FUSED)]))
         .hidden(3072).vocab(32_064).mlp(8192),
-    family("phimoe", phimoe, &decoder(&[NORMS, ATTENTION, MIXTURE])).vocab(32_064).mlp(6400).kv_heads(8),
+    family("phimoe", &[biases, phimoe, windowed, routed::everywhere], &decoder(&[NORMS, ATTENTION, MIXTURE]))
+        .vocab(32_064).mlp(6400).kv_heads(8).experts(16, 2),
 ];
 
 #[rustfmt::skip]
@@ -27,27 +28,18 @@ const MIXTURE: Module = mlp::sparse(
 )
 .live("mlp");
 
-fn phi(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::ungated(config, true)?;
-    model.biases.logits = true;
-    model.norms_per_layer = 1;
+fn phi(config: &mut Reader) -> Done {
+    read::ungated(config, true);
+    config.model.biases.logits = true;
+    config.model.norms_per_layer = 1;
     if config.flag("qk_layernorm", false)? {
-        model.qk_norm = QkNorm::Shared;
+        config.model.qk_norm = QkNorm::Shared;
     }
-    Ok(model)
+    Ok(())
 }
 
-fn phimoe(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::llama(config)?;
-    model.biases.norm = true;
-    model.biases.logits = config.flag("lm_head_bias", false)?;
-    model.window = config.window(None, model.layers)?;
-    routed::everywhere(
-        config,
-        model,
-        Usual {
-            experts: 16,
-            top_k: 2,
-        },
-    )
+fn phimoe(config: &mut Reader) -> Done {
+    config.model.biases.norm = true;
+    config.model.biases.logits = config.flag("lm_head_bias", false)?;
+    Ok(())
 }

@@ -2,23 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use shardwright_cost_model::{Experts, Window};
-
 use super::llama;
 use super::prelude::*;
 
-const QWEN2: Family = family("qwen2", qwen2, llama::MODULES)
-    .vocab(151_936)
-    .mlp(22_016);
-const QWEN2_VL: Family = QWEN2
-    .relative("qwen2_vl_text")
-    .layers(80)
-    .hidden(8192)
-    .heads(64)
-    .vocab(152_064)
-    .mlp(29_568)
-    .kv_heads(8);
-const QWEN3: Family = QWEN2.relative("qwen3").read_by(qwen3).head_dim(128);
+#[rustfmt::skip]
+const QWEN2: Family = family("qwen2", &[qwen2], llama::MODULES).vocab(151_936).mlp(22_016).window(4096);
+#[rustfmt::skip]
+const QWEN2_VL: Family =
+    QWEN2.relative("qwen2_vl_text").layers(80).hidden(8192).heads(64).vocab(152_064).mlp(29_568).kv_heads(8);
+const QWEN3: Family = QWEN2.relative("qwen3").read_by(&[qwen3]).head_dim(128);
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
@@ -27,14 +19,16 @@ pub static FAMILIES: &[Family] = &[
     QWEN2_VL.relative("qwen2_5_vl_text"),
     QWEN3.in_megatron("Qwen3", "qwen3", Routing::Dense),
     QWEN3.relative("qwen3_vl_text"),
-    family("qwen2_moe", qwen2_moe, &decoder(&[NORMS, ATTENTION, DENSE_MLP, GATED_MIXTURE]))
-        .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632)
+    family("qwen2_moe", &[qwen2, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, GATED_MIXTURE]))
+        .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).window(4096)
+        .experts(60, 4).expert_width(1408).shared_width(5632)
         .in_megatron("Qwen2Moe", "qwen2-moe", Routing::SoftmaxOfAll),
-    family("qwen3_moe", qwen3_moe, &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::MIXTURE]))
-        .layers(24).hidden(2048).vocab(151_936).mlp(6144).kv_heads(4)
+    family("qwen3_moe", &[qwen3, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::MIXTURE]))
+        .layers(24).hidden(2048).vocab(151_936).mlp(6144).kv_heads(4).window(4096).experts(128, 8).expert_width(768)
         .in_megatron("Qwen3Moe", "qwen3-moe", Routing::SoftmaxOfAll),
-    family("qwen3_vl_moe_text", qwen3_vl_moe, &decoder(&[NORMS, ATTENTION, DENSE_MLP, VL_MIXTURE]))
-        .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(16).tied(),
+    family("qwen3_vl_moe_text", &[qwen3, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, VL_MIXTURE]))
+        .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(16).tied().window(4096)
+        .experts(60, 4).expert_width(1408),
 ];
 
 const VL: Wrapper = Wrapper {
@@ -64,78 +58,35 @@ const VL_MIXTURE: Module = mlp::sparse("mlp", &[
     ROUTER, mlp::STACKED_GATE_UP.may_be_transposed(), mlp::STACKED_DOWN.may_be_transposed(),
 ]);
 
-fn window(config: &Reader, layers: u32) -> Result<Option<Window>, Error> {
+fn window(config: &mut Reader) -> Done {
     if !config.flag("use_sliding_window", false)? {
-        return Ok(None);
+        return Ok(());
     }
-    config.window(
-        Some(4096),
-        layers.saturating_sub(config.count("max_window_layers", 28)?),
-    )
+    let whole = config.count("max_window_layers", 28)?;
+    config.window(config.model.layers.saturating_sub(whole))
 }
 
-fn qwen2(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = config.sizes()?;
-    model.biases.qkv = config.flag("qkv_bias", true)?;
-    model.window = window(config, model.layers)?;
-    Ok(model)
+fn qwen2(config: &mut Reader) -> Done {
+    config.model.biases.qkv = config.flag("qkv_bias", true)?;
+    window(config)
 }
 
-pub fn qwen3(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = read::with_qk_norm(config, QkNorm::Shared)?;
-    model.window = window(config, model.layers)?;
-    Ok(model)
+pub fn qwen3(config: &mut Reader) -> Done {
+    config.model.qk_norm = QkNorm::Shared;
+    biases(config)?;
+    window(config)
 }
 
-pub fn place_experts(
-    config: &mut Reader,
-    model: Architecture,
-    experts: Experts,
-) -> Result<Architecture, Error> {
+/// Routed experts, and a gated shared one if the family has a width for it.
+pub fn mixture(config: &mut Reader) -> Done {
+    routed::sizes(config)?;
+    if let usual @ 1.. = config.defaults.shared_width {
+        config.experts.shared_width = config.size(&["shared_expert_intermediate_size"], usual)?;
+        config.experts.shared_gate = true;
+    }
     let step = config.count("decoder_sparse_step", 1)?;
     let dense = BTreeSet::from_iter(config.fields.counts("mlp_only_layers")?.unwrap_or_default());
-    routed::place(config, model, experts, |layer| {
+    routed::place(config, |layer| {
         (layer + 1).is_multiple_of(step) && !dense.contains(&layer)
     })
-}
-
-fn qwen2_moe(config: &mut Reader) -> Result<Architecture, Error> {
-    let model = qwen2(config)?;
-    let mut experts = routed::narrow(
-        config,
-        Usual {
-            experts: 60,
-            top_k: 4,
-        },
-        1408,
-    )?;
-    experts.shared_width = config.size(&["shared_expert_intermediate_size"], 5632)?;
-    experts.shared_gate = true;
-    place_experts(config, model, experts)
-}
-
-fn qwen3_moe(config: &mut Reader) -> Result<Architecture, Error> {
-    let model = qwen3(config)?;
-    let experts = routed::narrow(
-        config,
-        Usual {
-            experts: 128,
-            top_k: 8,
-        },
-        768,
-    )?;
-    place_experts(config, model, experts)
-}
-
-fn qwen3_vl_moe(config: &mut Reader) -> Result<Architecture, Error> {
-    let model = qwen3(config)?;
-    let experts = routed::narrow(
-        config,
-        Usual {
-            experts: 60,
-            top_k: 4,
-        },
-        1408,
-    )?;
-    place_experts(config, model, experts)
 }

@@ -4,17 +4,20 @@ use shardwright_cost_model::Recurrence;
 
 use super::prelude::*;
 use super::qwen;
-use crate::blocks::read::LinearHeads;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("qwen3_next", qwen3_next, &decoder(&[NORMS, MIXERS, GROUPED_INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
-        .layers(48).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(2).head_dim(256),
-    family("qwen3_5_text", qwen3_5, &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP]))
-        .heads(16).vocab(248_320).mlp(12_288).kv_heads(4).head_dim(256),
-    family("qwen3_5_moe_text", qwen3_5_moe, &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
-        .layers(40).hidden(2048).heads(16).vocab(248_320).kv_heads(2).head_dim(256),
+    family("qwen3_next", MOE_STEPS, &decoder(&[NORMS, MIXERS, GROUPED_INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
+        .layers(48).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(2).head_dim(256).window(4096)
+        .experts(512, 10).expert_width(512).shared_width(512),
+    family("qwen3_5_text", &[qwen::qwen3, delta_rule], &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP]))
+        .heads(16).vocab(248_320).mlp(12_288).kv_heads(4).head_dim(256).window(4096),
+    family("qwen3_5_moe_text", MOE_STEPS, &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
+        .layers(40).hidden(2048).heads(16).vocab(248_320).kv_heads(2).head_dim(256).window(4096)
+        .experts(256, 8).expert_width(512).shared_width(512),
 ];
+
+const MOE_STEPS: &[Step] = &[qwen::qwen3, delta_rule, qwen::mixture];
 
 #[rustfmt::skip]
 pub static WRAPPERS: &[Wrapper] = &[
@@ -27,7 +30,7 @@ const BY_VALUE: &[Heads] = &[Heads::LinearValue];
 const BY_EACH: &[Heads] = &[Heads::LinearKey, Heads::LinearKey, Heads::LinearValue];
 
 #[rustfmt::skip]
-const MIXERS: Module = group("", &[
+const MIXERS: Module = inline(&[
     ATTENTION.when(SOFTMAX),
     group("linear_attn", &[
         column("conv1d", &[LINEAR_QKV, ONE, CONVOLUTION]).dim(0).heads(BY_EACH),
@@ -53,55 +56,15 @@ const INPUTS: Module = group("linear_attn", &[
     column("in_proj_b", &[LINEAR_HEADS, HIDDEN]).heads(BY_VALUE),
 ]).when(LINEAR);
 
-fn qwen3_5(config: &mut Reader) -> Result<Architecture, Error> {
-    let mut model = qwen::qwen3(config)?;
+fn delta_rule(config: &mut Reader) -> Done {
+    config.model.gated_attention = true;
     let period = config.count("full_attention_interval", 4)?;
     let is_linear = read::linear_layers(config, |layer| !(layer + 1).is_multiple_of(period))?;
-    let keys = LinearHeads {
-        count: config.size(&["linear_num_key_heads"], 16)?,
-        width: config.size(&["linear_key_head_dim"], 128)?,
-    };
-    let values = LinearHeads {
-        count: config.size(&["linear_num_value_heads"], 32)?,
-        width: config.size(&["linear_value_head_dim"], 128)?,
-    };
-    let convolution = config.count("linear_conv_kernel_dim", 4)?;
-    model.gated_attention = true;
-    model.linear_attention = read::linear_attention(
-        config,
-        Recurrence::GatedDelta,
-        &is_linear,
-        keys,
-        values,
-        convolution,
-    )?;
-    Ok(model)
-}
-
-fn mixture(config: &mut Reader, usual: Usual) -> Result<Architecture, Error> {
-    let model = qwen3_5(config)?;
-    let mut experts = routed::narrow(config, usual, 512)?;
-    experts.shared_width = config.size(&["shared_expert_intermediate_size"], 512)?;
-    experts.shared_gate = true;
-    qwen::place_experts(config, model, experts)
-}
-
-fn qwen3_next(config: &mut Reader) -> Result<Architecture, Error> {
-    mixture(
-        config,
-        Usual {
-            experts: 512,
-            top_k: 10,
-        },
-    )
-}
-
-fn qwen3_5_moe(config: &mut Reader) -> Result<Architecture, Error> {
-    mixture(
-        config,
-        Usual {
-            experts: 256,
-            top_k: 8,
-        },
-    )
+    let key_heads = config.size(&["linear_num_key_heads"], 16)?;
+    let key_dim = config.size(&["linear_key_head_dim"], 128)?;
+    let mut linear = read::linear(Recurrence::GatedDelta, key_heads, key_dim);
+    linear.value_heads = config.size(&["linear_num_value_heads"], 32)?;
+    linear.value_dim = config.size(&["linear_value_head_dim"], 128)?;
+    linear.convolution = config.count("linear_conv_kernel_dim", 4)?;
+    read::place_linear(config, linear, &is_linear)
 }
