@@ -1,6 +1,7 @@
 //! A config whose family need not be known.
 
 use serde_json::Value;
+use shardwright_cost_model::Architecture;
 use shardwright_input::{Error, Fields};
 
 use crate::ModelConfig;
@@ -92,6 +93,11 @@ impl AnyConfig {
             fp8_block: fp8_block(top)?,
             ..Self::default()
         })
+    }
+
+    /// Its sizes, if its family is known.
+    pub fn architecture(&self) -> Option<&Architecture> {
+        Some(self.known.as_ref()?.model().architecture())
     }
 
     /// Whether there is a config at all.

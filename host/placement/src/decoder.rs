@@ -31,7 +31,7 @@ impl<'a> Decoder<'a> {
             let is_matrix = tensor.shape().len() == 2 && ruling.name.role == Role::Parameter;
             match ruling.stage {
                 None if ruling.name.layer().is_some() => {
-                    _ = with_layers.insert(ruling.name.owner())
+                    with_layers.insert(ruling.name.owner());
                 }
                 Some(Stage::First) if is_matrix && !ruling.is_set_aside => {
                     has_input_matrix = true;
@@ -60,10 +60,8 @@ impl<'a> Decoder<'a> {
     /// Whether both the first stage and the last need this tensor.
     pub fn is_tied(&self, ruling: &Ruling<'_>) -> bool {
         let is_own = matches!(ruling.name.role, Role::Adapter(_)) || ruling.name.ends_with("bias");
-        !is_own
-            && self
-                .tied_from
-                .is_some_and(|end| ruling.is_vocabulary_on(end))
+        let is_on = |end| ruling.is_vocabulary_on(end);
+        !is_own && self.tied_from.is_some_and(is_on)
     }
 
     /// Whether a tensor's layer number counts something other than the language model's layers.

@@ -40,8 +40,6 @@ pub fn model_tensors(
         ExpertStorage::Separate => config.saved_tensors()?,
         ExpertStorage::Stacked => config.live_tensors()?,
     };
-    shapes
-        .iter()
-        .map(|(name, shape)| TensorInfo::new(name, dtype, shape))
-        .collect()
+    let info = |(name, shape): (String, Vec<u64>)| TensorInfo::new(&name, dtype, &shape);
+    shapes.into_iter().map(info).collect()
 }

@@ -77,11 +77,10 @@ impl Placements {
                 return Err(Error::tensor(name, problem));
             }
             let tensor = TensorInfo::new(name, dtype, layout.shape())?;
-            builder.push_listed(&tensor, layout, holders)?;
+            builder.push(&tensor, layout, table::Ranks::Listed(holders.into()))?;
             tensors.push(tensor);
         }
-        let table = builder.finish();
-        Ok(Self { tensors, table })
+        Ok(Self::of_table(tensors, builder.table))
     }
 
     /// The number of ranks.
@@ -99,9 +98,7 @@ impl Placements {
 
     /// The tensor with this name.
     pub fn tensor(&self, name: &str) -> Option<PlacedTensor<'_>> {
-        let found = self
-            .tensors
-            .binary_search_by(|tensor| tensor.name().cmp(name));
+        let found = self.tensors.binary_search_by_key(&name, TensorInfo::name);
         Some(PlacedTensor {
             placements: self,
             number: found.ok()?,
@@ -122,10 +119,8 @@ impl Placements {
 
 fn sort_by_name<T>(items: &mut [T], name: impl Fn(&T) -> &str) -> Result<()> {
     items.sort_unstable_by(|a, b| name(a).cmp(name(b)));
-    match items
-        .windows(2)
-        .find(|pair| name(&pair[0]) == name(&pair[1]))
-    {
+    let mut pairs = items.windows(2);
+    match pairs.find(|pair| name(&pair[0]) == name(&pair[1])) {
         Some(pair) => Err(Error::tensor(name(&pair[0]), "given twice")),
         None => Ok(()),
     }

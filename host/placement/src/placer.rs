@@ -5,13 +5,13 @@ use shardwright_families::Stage;
 use shardwright_reshard_math::{Layout, Split};
 
 use crate::decoder::Decoder;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::grid::{EP_AXIS, FSDP_AXIS, Grid, Holders, OnStages, Part, TP_AXIS};
 use crate::rules::{Cutter, ModelRules, Name, Refusal, Role, Rule, Ruling};
 use crate::{AnyConfig, Sharding, TensorInfo};
 
 /// Deals out the experts of a stacked tensor.
-pub(crate) const BY_EXPERT: Split = Split::balanced(0, EP_AXIS);
+const BY_EXPERT: Split = Split::balanced(0, EP_AXIS);
 
 pub(crate) struct Placer<'a> {
     sharding: &'a Sharding,
@@ -54,37 +54,18 @@ impl<'a> Placer<'a> {
             name.layer()
                 .filter(|_| stage.is_none() && !decoder.is_other_stack(&name))
         };
-        let layers = || {
-            model
-                .layers
-                .unwrap_or_else(|| count_in_names(&decoder_layer))
+        let layers = match model.layers {
+            _ if grid.pp() == 1 && sharding.vpp == 1 && sharding.stage_layers.is_none() => 1,
+            Some(layers) => layers,
+            None => count_in_names(&decoder_layer),
         };
-        let (pp, vpp) = (grid.pp(), sharding.vpp);
-        let stages = match &sharding.stage_layers {
-            Some(sizes) => Stages::listed(layers(), pp, vpp, sizes),
-            None if (pp, vpp) == (1, 1) => Stages::even(1, 1, 1),
-            None => match layers() {
-                layers if layers < pp => {
-                    return Err(Error::options(format!(
-                        "pp is {pp}, but the model has {layers} layers"
-                    )));
-                }
-                layers => Stages::even(layers, pp, vpp),
-            },
-        };
-        let stages = stages.map(|stages| {
-            if sharding.folded {
-                stages.folded()
-            } else {
-                stages
-            }
-        });
         let separates_experts = sharding.separates_experts();
-        let named_experts = if separates_experts {
-            count_in_names(&|name| Name::new(name).expert())
-        } else {
-            0
-        };
+        let routed = model.architecture().and_then(|model| model.experts);
+        let experts =
+            match separates_experts.then(|| count_in_names(&|name| Name::new(name).expert())) {
+                None | Some(0) => 0,
+                Some(named) => routed.map_or(named, |experts| experts.routed),
+            };
         let degrees = sharding.meshes.degrees();
         let cutter = |degree, tp| Cutter {
             tensors,
@@ -104,12 +85,9 @@ impl<'a> Placer<'a> {
                 etp if etp == degrees.tp => cutter("tp", etp),
                 etp => cutter("etp", etp),
             },
-            stages: stages.map_err(Error::options)?,
+            stages: sharding.stages(layers)?,
             ep: degrees.ep,
-            experts: (model.known.as_ref())
-                .and_then(|known| Some(known.model().architecture().experts?.routed))
-                .filter(|_| named_experts > 0)
-                .unwrap_or(named_experts),
+            experts,
             separates_experts,
             needs_split_rules: sharding.needs_split_rules(),
         })
@@ -177,11 +155,9 @@ impl<'a> Placer<'a> {
     }
 
     fn check_experts(&self, experts: u64, expert: u32) -> Result<(), String> {
-        if experts < self.ep.into() {
-            Err(format!(
-                "ep is {}, but there are {experts} experts",
-                self.ep
-            ))
+        let ep = self.ep;
+        if experts < ep.into() {
+            Err(format!("ep is {ep}, but there are {experts} experts"))
         } else if experts <= expert.into() {
             Err(format!("the config has only {experts} experts"))
         } else {

@@ -3,7 +3,7 @@
 use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
 #[cfg(feature = "config-io")]
 use shardwright_config_io::SavedLayout;
-use shardwright_cost_model::{Layout, Planner, Zero};
+use shardwright_cost_model::{Layout, Planner, Stages, Zero};
 
 use crate::error::{Error, Result};
 
@@ -106,6 +106,25 @@ impl Sharding {
         }
     }
 
+    /// How it deals so many layers to its chunks and stages.
+    ///
+    /// # Errors
+    /// If they are too few, or are not those that `stage_layers` lists.
+    pub fn stages(&self, layers: u32) -> Result<Stages<'_>> {
+        let pp = self.meshes.degrees().pp;
+        let stages = match &self.stage_layers {
+            Some(sizes) => Stages::listed(layers, pp, self.vpp, sizes),
+            None if layers < pp => {
+                return Err(Error::options(format!(
+                    "pp is {pp}, but the model has {layers} layers"
+                )));
+            }
+            None => Stages::even(layers, pp, self.vpp),
+        };
+        let stages = stages.map_err(Error::options)?;
+        Ok(if self.folded { stages.folded() } else { stages })
+    }
+
     /// Tensor parallelism inside a routed expert.
     pub fn etp(&self) -> u32 {
         let degrees = self.meshes.degrees();
@@ -141,16 +160,9 @@ pub fn smallest_meshes(degrees: Parallelism, dense: u32, experts: u32) -> Option
     let expert_copy = etp.checked_mul(degrees.ep)?.checked_mul(experts)?;
     let common = shardwright_topology::factor::gcd(dense_copy, expert_copy);
     let stage = (dense_copy / common).checked_mul(expert_copy)?;
+    let ranks = stage.checked_mul(degrees.pp)?;
     let degrees = Parallelism { cp: 1, ..degrees };
-    Meshes::new(
-        stage.checked_mul(degrees.pp)?,
-        degrees,
-        AxisOrder::default(),
-    )
-    .and_then(|meshes| {
-        meshes
-            .with_shard_group(dense)?
-            .with_expert_shard_group(experts)
-    })
-    .ok()
+    let meshes = Meshes::new(ranks, degrees, AxisOrder::default()).ok()?;
+    let meshes = meshes.with_shard_group(dense).ok()?;
+    meshes.with_expert_shard_group(experts).ok()
 }

@@ -1,6 +1,7 @@
 //! The placement of each tensor of a list, by its number in that list.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Display;
 
 use shardwright_comm_groups::Meshes;
 use shardwright_cost_model::Stages;
@@ -8,7 +9,7 @@ use shardwright_reshard_math::{Layout, Runs, Shard, Window};
 
 use crate::error::{Error, Result};
 use crate::grid::{FSDP_AXIS, Grid, Holders, OnStages, Part, RankCoordinates, TP_AXIS};
-use crate::placer::{BY_EXPERT, Placer};
+use crate::placer::Placer;
 use crate::rules::{ModelRules, Refusal};
 use crate::uncovered::Uncovered;
 use crate::{AnyConfig, Rules, Sharding, TensorInfo};
@@ -16,7 +17,7 @@ use crate::{AnyConfig, Rules, Sharding, TensorInfo};
 type Degrees = BTreeMap<String, u32>;
 
 #[derive(Clone, Debug)]
-enum Ranks {
+pub(crate) enum Ranks {
     Planned(Holders),
     Listed(Box<[u32]>),
 }
@@ -40,7 +41,7 @@ pub struct Table {
 
 /// Fills a table, one tensor at a time.
 pub(crate) struct Builder {
-    table: Table,
+    pub table: Table,
     numbers: HashMap<Layout, u32>,
 }
 
@@ -57,16 +58,7 @@ impl Builder {
         }
     }
 
-    pub fn push_listed(
-        &mut self,
-        tensor: &TensorInfo,
-        layout: Layout,
-        ranks: Vec<u32>,
-    ) -> Result<()> {
-        self.push(tensor, layout, Ranks::Listed(ranks.into()))
-    }
-
-    fn push(&mut self, tensor: &TensorInfo, layout: Layout, ranks: Ranks) -> Result<()> {
+    pub fn push(&mut self, tensor: &TensorInfo, layout: Layout, ranks: Ranks) -> Result<()> {
         check_whole_bytes(tensor, &layout)?;
         let layouts = &mut self.table.layouts;
         let layout = *self.numbers.entry(layout).or_insert_with(|| {
@@ -75,10 +67,6 @@ impl Builder {
         });
         self.table.rows.push(Row { layout, ranks });
         Ok(())
-    }
-
-    pub fn finish(self) -> Table {
-        self.table
     }
 }
 
@@ -120,7 +108,7 @@ impl Table {
             }
         }
         uncovered.refuse(model)?;
-        let mut table = builder.finish();
+        let mut table = builder.table;
         table.degrees = degrees(sharding, &placer.stages);
         match sharding.meshes.degrees().ep {
             1 => Ok(table),
@@ -192,18 +180,17 @@ impl Table {
         };
         let layout = self.layout(tensor);
         let has_own_tp = part != Part::Dense && self.degrees.contains_key("etp");
-        let cuts = layout
-            .splits()
-            .iter()
-            .filter(|split| layout.mesh().sizes()[split.axis()] > 1);
-        let mut words: Vec<String> = cuts
-            .map(|split| match split.axis() {
-                TP_AXIS if has_own_tp => format!("etp cuts dim {}", split.dim()),
-                TP_AXIS => format!("tp cuts dim {}", split.dim()),
-                _ if *split == BY_EXPERT => "ep cuts dim 0".into(),
-                _ => "fsdp cuts dim 0".into(),
-            })
-            .collect();
+        let mut words = Vec::new();
+        for split in layout.splits() {
+            let degree = match split.axis() {
+                axis if layout.mesh().sizes()[axis] == 1 => continue,
+                TP_AXIS if has_own_tp => "etp",
+                TP_AXIS => "tp",
+                FSDP_AXIS => "fsdp",
+                _ => "ep",
+            };
+            words.push(format!("{degree} cuts dim {}", split.dim()));
+        }
         if matches!(part, Part::Expert(_)) && self.degrees["ep"] > 1 {
             words.push("on one ep rank".into());
         }
@@ -232,16 +219,10 @@ impl<'a> OnRank<'a> {
     /// What the rank holds of a tensor, if it has the tensor at all.
     pub fn shard(&self, tensor: usize) -> Option<Shard<'a>> {
         let position = match &self.table.rows[tensor].ranks {
-            Ranks::Planned(holders) => self
-                .table
-                .grid
-                .position(*holders, self.coordinates.as_ref()?),
-            Ranks::Listed(ranks) => (0..)
-                .zip(ranks)
-                .find(|&(_, &rank)| rank == self.rank)
-                .map(|(at, _)| at),
+            Ranks::Planned(holders) => self.table.grid.position(*holders, &self.coordinates?)?,
+            Ranks::Listed(ranks) => ranks.iter().position(|&rank| rank == self.rank)? as u32,
         };
-        self.table.layout(tensor).shard(position?).ok()
+        self.table.layout(tensor).shard(position).ok()
     }
 }
 
@@ -281,14 +262,10 @@ fn check_whole_bytes(tensor: &TensorInfo, layout: &Layout) -> Result<()> {
     if element.bits().is_multiple_of(8) {
         return Ok(());
     }
-    let fault = |error: &dyn std::fmt::Display| {
-        Error::tensor(
-            tensor.name(),
-            format!("{} {:?}: {error}", tensor.dtype(), tensor.dims()),
-        )
-    };
+    let (name, dtype, dims) = (tensor.name(), tensor.dtype(), tensor.dims());
+    let fault = |error: &dyn Display| Error::tensor(name, format!("{dtype} {dims:?}: {error}"));
     for block in shards(layout).flat_map(|shard| shard.blocks()) {
-        let whole = Window::new(tensor.dims(), block.region).map_err(|error| fault(&error))?;
+        let whole = Window::new(dims, block.region).map_err(|error| fault(&error))?;
         Runs::new(element, &whole, &block.window).map_err(|error| fault(&error))?;
     }
     Ok(())

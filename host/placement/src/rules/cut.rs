@@ -37,7 +37,7 @@ pub(crate) struct Cutter<'a> {
 }
 
 /// A part of `len` elements that makes `pieces` different shards.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub(super) struct Section {
     pub len: u64,
     pub pieces: u32,
@@ -78,37 +78,27 @@ impl Cutter<'_> {
             }
             (Role::Adapter(side), Some(rule)) => self.adapter(tensor, side, rule)?,
             (Role::Scales(name), Some(rule)) => {
-                let weight = self
-                    .tensor(name)
-                    .or_else(|| self.tensor(&format!("{name}_packed")));
-                let weight =
-                    weight.ok_or_else(|| format!("it scales {name:?}, which is not there"))?;
-                self.scales(
-                    tensor,
-                    weight.shape(),
-                    self.parameter(weight, ruling, rule)?,
-                )?
+                let packed = || self.tensor(&format!("{name}_packed"));
+                let missing = || format!("it scales {name:?}, which is not there");
+                let weight = self.tensor(name).or_else(packed).ok_or_else(missing)?;
+                let cut = self.parameter(weight, ruling, rule)?;
+                self.scales(tensor, weight.shape(), cut)?
             }
         };
         match cut {
             Slicing::Whole => Ok(None),
             Slicing::Padded(dim) => Ok(Some(Split::padded(dim, self.axis, self.vocab_multiple))),
             Slicing::Sections(dim, sections) => {
-                let parts: Vec<_> = sections
-                    .iter()
-                    .map(|section| Part::heads(section.len, section.pieces))
-                    .collect();
-                Split::fused(dim, self.axis, &parts)
-                    .map(Some)
-                    .map_err(|error| error.to_string().into())
+                let part = |section: &Section| Part::heads(section.len, section.pieces);
+                let parts = Vec::from_iter(sections.iter().map(part));
+                let split = Split::fused(dim, self.axis, &parts);
+                Ok(Some(split.map_err(|error| error.to_string())?))
             }
         }
     }
 
     pub(super) fn tensor(&self, name: &str) -> Option<&TensorInfo> {
-        let found = self
-            .tensors
-            .binary_search_by(|other| other.name().cmp(name));
+        let found = self.tensors.binary_search_by_key(&name, |one| one.name());
         Some(self.tensors[found.ok()?])
     }
 
@@ -198,22 +188,17 @@ impl Cutter<'_> {
         dim: usize,
         parts: u32,
     ) -> Result<Vec<Section>, Problem> {
-        if !len.is_multiple_of(u64::from(parts) * u64::from(self.tp)) {
-            let parts = if parts > 1 {
-                format!(" in {parts} parts")
-            } else {
-                String::new()
-            };
-            return Err(format!(
-                "{} {} cannot evenly split the {len} elements of dimension {dim}{parts}",
-                self.degree, self.tp
-            ));
+        let (degree, pieces) = (self.degree, self.tp);
+        if !len.is_multiple_of(u64::from(parts) * u64::from(pieces)) {
+            let problem = format!(
+                "{degree} {pieces} cannot evenly split the {len} elements of dimension {dim}"
+            );
+            return Err(match parts {
+                1 => problem,
+                _ => format!("{problem} in {parts} parts"),
+            });
         }
-        Ok((0..parts)
-            .map(|_| Section {
-                len: len / u64::from(parts),
-                pieces: self.tp,
-            })
-            .collect())
+        let len = len / u64::from(parts);
+        Ok(vec![Section { len, pieces }; parts as usize])
     }
 }

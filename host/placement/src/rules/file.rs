@@ -58,19 +58,15 @@ pub(super) fn parse(text: &str, place: &str) -> Result<Vec<(Entry, Vec<String>)>
 
 /// One value stands for a list of one.
 fn words(fields: &Fields<'_>, key: &str) -> Vec<String> {
-    let values = fields.get(key).map(|value| {
-        value
-            .as_array()
-            .map_or(std::slice::from_ref(value), Vec::as_slice)
+    let values = match fields.get(key) {
+        Some(value) => value.as_array().cloned().unwrap_or(vec![value.clone()]),
+        None => Vec::new(),
+    };
+    let words = values.iter().map(|value| match value.as_str() {
+        Some(text) => text.trim().to_owned(),
+        None => value.to_string(),
     });
-    let words = values.unwrap_or_default().iter();
-    words
-        .map(|value| {
-            value
-                .as_str()
-                .map_or_else(|| value.to_string(), |text| text.trim().to_owned())
-        })
-        .collect()
+    words.collect()
 }
 
 fn heads(word: &str) -> Result<Heads, String> {
@@ -87,12 +83,11 @@ fn heads(word: &str) -> Result<Heads, String> {
 
 fn rule(fields: &Fields<'_>) -> Result<(Entry, Vec<String>), Error> {
     fields.only(&KEYS)?;
-    let heads: Result<Vec<_>, _> = words(fields, "heads")
-        .iter()
-        .map(|word| heads(word))
-        .collect();
+    let listed = words(fields, "heads");
+    let heads: Result<Vec<_>, _> = listed.iter().map(|word| heads(word)).collect();
     let heads = heads.map_err(|problem| fields.error(problem))?;
-    let (patterns, kind) = (words(fields, "match"), fields.choice("split", &KINDS)?);
+    let patterns = words(fields, "match");
+    let kind = fields.choice("split", &KINDS)?;
     let stage = fields.choice("stage", &STAGES)?;
     let cut = Cut {
         kind: kind.unwrap_or(CutKind::Copy),
@@ -104,36 +99,26 @@ fn rule(fields: &Fields<'_>) -> Result<(Entry, Vec<String>), Error> {
         tied: fields.flag("tied")?.unwrap_or(true),
     };
     let (has_heads, has_parts) = (!heads.is_empty(), fields.get("parts").is_some());
-    let problem: String = match kind {
-        _ if patterns.is_empty() => "match is missing".into(),
-        None if stage.is_none()
-            || has_heads
-            || has_parts
-            || cut.dim.is_some()
-            || cut.stacked_experts =>
-        {
+    let is_fused = has_heads || has_parts;
+    let says_how = is_fused || cut.dim.is_some();
+    let problem = match kind {
+        _ if patterns.is_empty() => "match is missing",
+        None if stage.is_none() || says_how || cut.stacked_experts => {
             "split is missing; only a rule that gives a stage and nothing else may leave it out"
-                .into()
         }
-        _ if cut.grouped && !has_heads => "grouped needs heads".into(),
+        _ if cut.grouped && !has_heads => "grouped needs heads",
         _ if cut.may_be_transposed && cut.dim.is_some() => {
-            "give dim or may_be_transposed, not both".into()
+            "give dim or may_be_transposed, not both"
         }
         _ if has_heads && has_parts => {
-            "give heads or parts, not both: heads has one entry for each part".into()
+            "give heads or parts, not both: heads has one entry for each part"
         }
         _ if cut.parts == 0 || heads.len().max(cut.parts as usize) > MAX_PARTS => {
-            format!("a tensor has from 1 to {MAX_PARTS} parts")
+            &format!("a tensor has from 1 to {MAX_PARTS} parts")
         }
-        Some(CutKind::Copy) if has_heads || has_parts || cut.dim.is_some() => {
-            "a copy takes no dim, heads or parts".into()
-        }
-        Some(CutKind::Vocabulary) if has_heads || has_parts => {
-            "a vocabulary takes no heads or parts".into()
-        }
-        Some(CutKind::HeadNorm) if heads.len() != 1 => {
-            "a head-norm needs one entry in heads".into()
-        }
+        Some(CutKind::Copy) if says_how => "a copy takes no dim, heads or parts",
+        Some(CutKind::Vocabulary) if is_fused => "a vocabulary takes no heads or parts",
+        Some(CutKind::HeadNorm) if heads.len() != 1 => "a head-norm needs one entry in heads",
         _ => {
             let rule = SplitRule {
                 patterns,

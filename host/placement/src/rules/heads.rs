@@ -1,22 +1,10 @@
 //! Cutting a dimension that holds attention heads, none of which is ever cut.
 
-use shardwright_cost_model::{Architecture, LinearAttention};
 use shardwright_families::{CutKind, Heads};
 
 use super::cut::{Cutter, Problem, Section};
 use super::ruling::Rule;
 use crate::{Dtype, TensorInfo};
-
-/// Their number and width, if they are heads of linear attention.
-fn linear_heads(heads: Heads, linear: Option<LinearAttention>) -> Option<(u32, u32)> {
-    let linear = linear?;
-    match heads {
-        Heads::LinearKey => Some((linear.key_heads, linear.key_dim)),
-        Heads::LinearValue => Some((linear.value_heads, linear.value_dim)),
-        Heads::LinearStep => Some((linear.value_heads, 1)),
-        Heads::Query | Heads::Kv | Heads::Count(_) | Heads::Groups(_) => None,
-    }
-}
 
 /// The heads of one layer's softmax attention.
 #[derive(Clone, Copy)]
@@ -26,11 +14,15 @@ struct LayerHeads {
 }
 
 impl Cutter<'_> {
-    fn architecture(&self) -> Option<&Architecture> {
-        self.model
-            .known
-            .as_ref()
-            .map(|known| known.model().architecture())
+    /// Their number and width, if they are heads of the model's linear attention.
+    fn linear_heads(&self, heads: Heads) -> Option<(u32, u32)> {
+        let linear = self.model.architecture()?.linear_attention?;
+        match heads {
+            Heads::LinearKey => Some((linear.key_heads, linear.key_dim)),
+            Heads::LinearValue => Some((linear.value_heads, linear.value_dim)),
+            Heads::LinearStep => Some((linear.value_heads, 1)),
+            Heads::Query | Heads::Kv | Heads::Count(_) | Heads::Groups(_) => None,
+        }
     }
 
     /// The kinds of layer that the model has, the usual one first.
@@ -39,7 +31,10 @@ impl Cutter<'_> {
             kv_heads: self.model.kv_heads,
             width: self.model.head_dim,
         };
-        let global = self.architecture().and_then(|model| model.global_heads);
+        let global = self
+            .model
+            .architecture()
+            .and_then(|model| model.global_heads);
         std::iter::once(usual).chain(global.map(|global| LayerHeads {
             kv_heads: Some(global.kv_heads),
             width: Some(global.head_dim),
@@ -48,13 +43,11 @@ impl Cutter<'_> {
 
     /// Whether a norm of this shape is shared by all heads.
     pub(super) fn is_one_head(&self, shape: &[u64], rule: &Rule) -> bool {
-        let linear = self.architecture().and_then(|model| model.linear_attention);
         let is_width = |width: u32| shape == [u64::from(width)];
-        match linear_heads(rule.heads[0], linear) {
+        let mut widths = self.layer_kinds().filter_map(|kind| kind.width);
+        match self.linear_heads(rule.heads[0]) {
             Some((_, width)) => is_width(width),
-            None => self
-                .layer_kinds()
-                .any(|kind| kind.width.is_some_and(is_width)),
+            None => widths.any(is_width),
         }
     }
 
@@ -64,26 +57,17 @@ impl Cutter<'_> {
         dim: usize,
         rule: &Rule,
     ) -> Result<Vec<Section>, Problem> {
-        let len = tensor.shape()[dim];
+        use Heads::{LinearKey, LinearStep, LinearValue};
+        let (len, tp) = (tensor.shape()[dim], self.tp);
         if let [Heads::Groups(key)] = rule.heads[..] {
-            let groups = self.model.known.as_ref().and_then(|known| known.size(key));
-            return match groups
-                .ok_or_else(|| format!("it is cut by {key}, and no config.json gives that"))?
-            {
-                groups if groups.is_multiple_of(self.tp) => self.equal_sections(len, dim, 1),
-                groups => Err(format!(
-                    "tp {} does not divide {key}, which is {groups}",
-                    self.tp
-                )),
+            return match self.model.known.as_ref().and_then(|known| known.size(key)) {
+                Some(groups) if groups.is_multiple_of(tp) => self.equal_sections(len, dim, 1),
+                Some(groups) => Err(format!("tp {tp} does not divide {key}, which is {groups}")),
+                None => Err(format!("it is cut by {key}, and no config.json gives that")),
             };
         }
-        let is_linear = |heads: &Heads| {
-            matches!(
-                heads,
-                Heads::LinearKey | Heads::LinearValue | Heads::LinearStep
-            )
-        };
-        if rule.heads.iter().any(is_linear) {
+        let is_linear = |heads| matches!(heads, LinearKey | LinearValue | LinearStep);
+        if rule.heads.iter().copied().any(is_linear) {
             return self.linear_sections(len, dim, &rule.heads);
         }
         // Where layers differ in their heads, the norm beside a projection is one head wide.
@@ -130,28 +114,24 @@ impl Cutter<'_> {
                 "dimension {dim} has {len} elements, which is not {total} heads of {width}"
             ));
         }
+        let pieces = self.tp;
         match counts.iter().copied().min().filter(|_| rule.cut.grouped) {
             // One group is laid out as plain parts are.
             None | Some(1) => Ok(Vec::from_iter(counts.iter().map(|&heads| Section {
                 len: len / total * u64::from(heads),
-                pieces: heads.min(self.tp),
+                pieces: heads.min(pieces),
             }))),
-            Some(groups) if groups.is_multiple_of(self.tp) => Ok(vec![Section {
-                len,
-                pieces: self.tp,
-            }]),
+            Some(groups) if groups.is_multiple_of(pieces) => Ok(vec![Section { len, pieces }]),
             Some(groups) => Err(format!(
-                "it is stored in {groups} groups of queries, keys and values, which tp {} does not divide",
-                self.tp
+                "it is stored in {groups} groups of queries, keys and values, which tp {pieces} does not divide"
             )),
         }
     }
 
     /// Whether `found` elements of this tensor stand for one head of `width`.
     fn is_head_width(&self, found: u64, width: u64, tensor: &TensorInfo, rule: &Rule) -> bool {
-        let is_gated = self
-            .architecture()
-            .is_some_and(|model| model.gated_attention);
+        let model = self.model.architecture();
+        let is_gated = model.is_some_and(|model| model.gated_attention);
         match rule.cut.kind {
             CutKind::HeadNorm if tensor.shape().len() == 2 => {
                 (found, tensor.shape()[1]) == (1, width)
@@ -192,32 +172,24 @@ impl Cutter<'_> {
         dim: usize,
         parts: &[Heads],
     ) -> Result<Vec<Section>, Problem> {
-        let linear = self.architecture().and_then(|model| model.linear_attention);
-        let mut sections = Vec::new();
-        for part in parts {
-            let (count, width) = linear_heads(*part, linear).ok_or(
+        let (mut sections, mut total) = (Vec::new(), 0u64);
+        let pieces = self.tp;
+        for &part in parts {
+            let (count, width) = self.linear_heads(part).ok_or(
                 "it is cut by the heads of linear attention, which the config must give for every part",
             )?;
-            if !count.is_multiple_of(self.tp) {
+            if !count.is_multiple_of(pieces) {
                 return Err(format!(
-                    "tp {} does not divide the {count} heads of linear attention",
-                    self.tp
+                    "tp {pieces} does not divide the {count} heads of linear attention"
                 ));
             }
-            let count = u64::from(count);
-            let width = if parts.len() == 1 {
-                len / count
-            } else {
-                width.into()
+            let len = match parts {
+                [_] => len - len % u64::from(count),
+                _ => u64::from(count) * u64::from(width),
             };
-            sections.push(Section {
-                len: count * width,
-                pieces: self.tp,
-            });
+            total = total.saturating_add(len);
+            sections.push(Section { len, pieces });
         }
-        let total = sections
-            .iter()
-            .fold(0, |total: u64, part| total.saturating_add(part.len));
         if total != len {
             return Err(format!(
                 "dimension {dim} has {len} elements, which does not fit the config's heads of linear attention"

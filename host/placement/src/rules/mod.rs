@@ -58,12 +58,12 @@ impl Rules {
         let builtin = shardwright_families::split_rules(&model.model_type).into_iter();
         let builtin =
             builtin.map(|rule| Entry::new(rule, true).expect("every family's test reads them"));
-        let added = self
-            .added
-            .iter()
-            .filter(|(_, types)| types.is_empty() || types.iter().any(is_own));
-        builtin
-            .chain(added.map(|(entry, _)| entry.clone()))
-            .collect()
+        let mut entries = Vec::from_iter(builtin);
+        for (entry, types) in &self.added {
+            if types.is_empty() || types.iter().any(is_own) {
+                entries.push(entry.clone());
+            }
+        }
+        ModelRules(entries)
     }
 }

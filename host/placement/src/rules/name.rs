@@ -100,10 +100,10 @@ pub(crate) struct Name<'a> {
 impl<'a> Name<'a> {
     pub fn new(name: &'a str) -> Self {
         let (owner, last) = name.rsplit_once('.').unwrap_or(("", name));
-        let scaled = name.strip_suffix("_scale_inv").or_else(|| {
-            name.strip_suffix("_scale")
-                .filter(|_| last == "weight_scale")
-        });
+        let scaled = match last {
+            "weight_scale" => name.strip_suffix("_scale"),
+            _ => name.strip_suffix("_scale_inv"),
+        };
         let (parameter, role) = match scaled {
             Some(weight) => (weight, Role::Scales(weight)),
             None if MOMENTS.contains(&last) => (owner, Role::Parameter),
@@ -227,23 +227,21 @@ pub(super) struct Pattern {
 
 impl Pattern {
     pub fn new(text: &str) -> Result<Self, String> {
-        let (from_start, rest) = text
-            .strip_prefix('^')
-            .map_or((false, text), |rest| (true, rest));
-        let (open_ended, rest) = rest
-            .strip_suffix(".**")
-            .map_or((false, rest), |rest| (true, rest));
-        if rest.split('.').any(|part| {
-            part.is_empty() || (part != "*" && part.contains(['*', '\\', '$', '^', '|']))
-        }) {
+        let rest = text.strip_prefix('^').unwrap_or(text);
+        let components = rest.strip_suffix(".**").unwrap_or(rest).split('.');
+        let is_partial = |part: &str| part != "*" && part.contains(['*', '\\', '$', '^', '|']);
+        if components
+            .clone()
+            .any(|part| part.is_empty() || is_partial(part))
+        {
             return Err(format!(
                 "match {text:?} must be whole name components, such as \"experts.*.w1\" or \"vision.**\""
             ));
         }
         Ok(Self {
-            components: rest.split('.').map(String::from).collect(),
-            from_start,
-            open_ended,
+            components: components.map(String::from).collect(),
+            from_start: text.starts_with('^'),
+            open_ended: rest.ends_with(".**"),
         })
     }
 
@@ -251,16 +249,11 @@ impl Pattern {
         let Some(last_start) = name.len().checked_sub(self.components.len()) else {
             return false;
         };
-        let mut starts = if self.open_ended { 0 } else { last_start }..=if self.from_start {
-            0
-        } else {
-            last_start
-        };
-        starts.any(|start| {
-            self.components
-                .iter()
-                .zip(&name[start..])
-                .all(|(wanted, found)| wanted == found || wanted == "*")
+        let first = if self.open_ended { 0 } else { last_start };
+        let last = if self.from_start { 0 } else { last_start };
+        (first..=last).any(|start| {
+            let mut pairs = self.components.iter().zip(&name[start..]);
+            pairs.all(|(wanted, found)| wanted == found || wanted == "*")
         })
     }
 }

@@ -24,36 +24,22 @@ pub(crate) struct Entry {
 
 impl Entry {
     pub fn new(rule: SplitRule, is_builtin: bool) -> Result<Self, String> {
-        let SplitRule {
-            patterns,
-            cut,
-            heads,
-            stage,
-        } = rule;
+        let patterns = rule.patterns.iter().map(|text| Pattern::new(text));
         Ok(Self {
-            patterns: patterns
-                .iter()
-                .map(|text| Pattern::new(text))
-                .collect::<Result<_, _>>()?,
-            rule: cut.map(|cut| Rule {
+            patterns: patterns.collect::<Result<_, _>>()?,
+            rule: rule.cut.map(|cut| Rule {
                 cut,
-                heads,
+                heads: rule.heads,
                 is_builtin,
             }),
-            stage,
+            stage: rule.stage,
         })
     }
 }
 
 /// The rules for one model. Of two that match, the later wins.
 #[derive(Default)]
-pub(crate) struct ModelRules(Vec<Entry>);
-
-impl FromIterator<Entry> for ModelRules {
-    fn from_iter<I: IntoIterator<Item = Entry>>(entries: I) -> Self {
-        Self(entries.into_iter().collect())
-    }
-}
+pub(crate) struct ModelRules(pub(super) Vec<Entry>);
 
 /// What the rules say about one tensor.
 pub(crate) struct Ruling<'a> {

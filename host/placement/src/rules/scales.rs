@@ -28,7 +28,8 @@ impl Cutter<'_> {
             (weight[dim] / shape[dim], "scale groups")
         } else {
             return Err(format!(
-                "scales {shape:?} fit the weight {weight:?} neither by channel, by group nor by the config's weight_block_size"
+                "scales {shape:?} fit the weight {weight:?} neither by channel, by group nor by the config's \
+                 weight_block_size"
             ));
         };
         let sections = match cut {
@@ -43,14 +44,20 @@ impl Cutter<'_> {
         if matches!(sections[..], [Section { pieces: 1, .. }]) {
             return Ok(Slicing::Whole);
         }
-        let in_units = sections.iter().map(|&Section { len, pieces }| match len / u64::from(pieces) {
-            share if share.is_multiple_of(side) => Ok(Section { len: len / side, pieces }),
-            share => Err(format!(
-                "{} {} gives each rank {share} of {len} elements in dimension {dim}, which is not a whole number of {units} of {side}",
-                self.degree, self.tp
-            )),
-        });
-        Ok(Slicing::Sections(dim, in_units.collect::<Result<_, _>>()?))
+        let mut in_units = Vec::new();
+        for Section { len, pieces } in sections {
+            let share = len / u64::from(pieces);
+            if !share.is_multiple_of(side) {
+                return Err(format!(
+                    "{} {} gives each rank {share} of {len} elements in dimension {dim}, which is not a whole \
+                     number of {units} of {side}",
+                    self.degree, self.tp
+                ));
+            }
+            let len = len / side;
+            in_units.push(Section { len, pieces });
+        }
+        Ok(Slicing::Sections(dim, in_units))
     }
 
     /// The length in `dim` of the config's blocks, if there is one scale for each.
@@ -62,10 +69,7 @@ impl Cutter<'_> {
             Some(_) => u64::from(columns.max(1)),
             None => 1,
         };
-        let grid = weight
-            .iter()
-            .enumerate()
-            .map(|(dim, len)| len.div_ceil(side(dim)));
+        let grid = (0..weight.len()).map(|dim| weight[dim].div_ceil(side(dim)));
         grid.eq(scales.iter().copied()).then(|| side(dim))
     }
 }

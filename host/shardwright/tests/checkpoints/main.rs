@@ -311,7 +311,6 @@ fn a_conversion_is_proven_under_hugging_faces_names() {
 
     let misplaced = run(&folder, "reshard llama other --to hf --noop-layers 1");
     assert!(
-        String::from_utf8_lossy(&misplaced.stderr)
-            .contains("--noop-layers needs --to mindspeed")
+        String::from_utf8_lossy(&misplaced.stderr).contains("--noop-layers needs --to mindspeed")
     );
 }

@@ -1,7 +1,5 @@
 //! Fitting a model to a job's degrees.
 
-use shardwright_cost_model::Stages;
-
 use super::{ExportOptions, Trainer};
 use crate::conventions::Training;
 use crate::error::{Error, Result};
@@ -157,16 +155,8 @@ pub(super) fn deal_layers(
         ));
     }
     let (pp, vpp) = (sharding.meshes.degrees().pp, sharding.vpp);
-    let stages = match &sharding.stage_layers {
-        Some(sizes) => Stages::listed(slots, pp, vpp, sizes),
-        None => Stages::even(slots, pp, vpp),
-    };
-    let (stages, mut numbers) = (stages.map_err(Error::options)?, 0..);
-    let stages = if sharding.folded {
-        stages.folded()
-    } else {
-        stages
-    };
+    let stages = sharding.stages(slots)?;
+    let mut numbers = 0..;
     let chunks = stages.chunks().map(|own| {
         let filled = own.clone().filter(|slot| !empty.contains(slot));
         filled
