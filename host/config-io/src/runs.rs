@@ -93,6 +93,10 @@ fn run(
     warnings: &mut Vec<String>,
 ) -> Result<Run, Error> {
     let row = &Fields::new(value, place)?;
+    if value["id"].is_string() {
+        // Two ids that differ only in letters that could not be decoded would pass for one.
+        row.text("id")?;
+    }
     let config = model(row, folder)?;
     warnings.extend_from_slice(config.warnings());
     let framework = row.text("framework")?.map_or(Framework::Generic, |name| {

@@ -1,6 +1,7 @@
 //! Why a plan cannot be made or run.
 
-use crate::TransportError;
+/// Whatever a transport fails with.
+pub type TransportError = Box<dyn std::error::Error + Send + Sync>;
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 

@@ -12,8 +12,8 @@ mod stream;
 mod transport;
 
 pub use boxes::{BoxMove, HeldBox, box_moves};
-pub use error::Error;
+pub use error::{Error, TransportError};
 pub use naming::Naming;
 pub use plan::{SyncPlan, Traffic};
 pub use side::Side;
-pub use transport::{AllToAll, TransportError};
+pub use transport::AllToAll;

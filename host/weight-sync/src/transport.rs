@@ -1,9 +1,6 @@
 //! The one collective that a sync needs, and how ranks stay in step over it.
 
-use crate::error::{Error, Result};
-
-/// Whatever a transport fails with.
-pub type TransportError = Box<dyn std::error::Error + Send + Sync>;
+use crate::error::{Error, Result, TransportError};
 
 /// An all-to-all of bytes with unequal counts, among all the ranks of both sides.
 ///

@@ -8,7 +8,7 @@ use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
 use serde_json::Value;
 
 use crate::Error;
-use crate::input::{parse_count, parse_size, unknown_name};
+use crate::input::{check_decoded, parse_count, parse_size, unknown_name};
 
 /// A field whose serde name starts with this is a struct whose keys stand beside its siblings. Serde's
 /// own `flatten` would buffer the values, and so read them strictly and lose their paths.
@@ -173,6 +173,10 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
                 visitor.visit_map(MapDeserializer::new(
                     given.map(|(key, value)| (key.as_str(), self.inner(value))),
                 ))
+            }
+            Value::String(text) => {
+                check_decoded("the text", text).map_err(KeyProblem::Refused)?;
+                visitor.visit_str(text)
             }
             single => single
                 .clone()

@@ -325,3 +325,21 @@ fn a_row_whose_keys_contradict_each_other_is_refused() {
         assert_refused(only(&line(keys)).run, cause);
     }
 }
+
+#[test]
+fn an_id_in_another_encoding_is_refused() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("runs.jsonl");
+    let text = line(r#", "id": "m?ller""#);
+    let latin_1 = text
+        .bytes()
+        .map(|byte| if byte == b'?' { 0xfc } else { byte });
+    std::fs::write(&path, Vec::from_iter(latin_1)).unwrap();
+    let error = read_runs(&path).unwrap().remove(0).run.unwrap_err();
+    assert!(
+        error
+            .to_string()
+            .contains(r#"id "m?ller" is in an encoding other than UTF-8"#),
+        "{error}"
+    );
+}
