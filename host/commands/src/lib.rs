@@ -12,12 +12,12 @@ mod report;
 mod request;
 
 pub use caller::{Caller, Collector, Remark, Severity};
-pub use collectives::bench::{BenchReport, BenchRequest, Buffers, Timing, bench};
-pub use collectives::group::{Group, GroupOptions};
+pub use collectives::bench::{BenchReport, BenchRequest, BufferKind, Timing, bench};
+pub use collectives::group::{GroupOptions, PlacedGroup};
 pub use collectives::launcher::{Launcher, RankOptions, Threads};
 pub use collectives::listing::{Listed, ScheduleReport, Steps};
 pub use collectives::options::{
-    Accumulate, Collective, ReduceOptions, ShapeOptions, describe_shape,
+    Accumulate, CollectiveKind, ReduceOptions, ShapeOptions, describe_shape,
 };
 pub use collectives::schedule::{ScheduleRequest, Transport, schedule};
 pub use collectives::sum::{SumReport, SumRequest, sum};

@@ -10,7 +10,7 @@ use shardwright_config_io::{input::parse_size, keys::flags::one_of};
 use shardwright_det_runtime::{Communicator, DType, Element, Op, with_element};
 
 use super::workload::Workload;
-use crate::{Collective, Error, Launcher, RankOptions, ReduceOptions, describe_shape};
+use crate::{CollectiveKind, Error, Launcher, RankOptions, ReduceOptions, describe_shape};
 
 const USUAL_SIZES: [u64; 3] = [8, 4 << 10, 1 << 20];
 const LINE_BYTES: usize = 64;
@@ -23,7 +23,7 @@ const WARM_UP_SECONDS: f64 = 0.15;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Deserialize)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
-pub enum Buffers {
+pub enum BufferKind {
     /// Ordinary memory of the caller
     #[default]
     Private,
@@ -36,7 +36,7 @@ options! {
     pub struct BenchRequest {
         /// The collective to time
         #[arg(required = true)]
-        pub collective: Option<Collective>,
+        pub collective: Option<CollectiveKind>,
         /// Sizes of the whole buffer, or of each rank's input to an all-to-all [default: 8,4k,1MiB]
         #[arg(long, value_name = "SIZES", value_parser = parse_size, value_delimiter = ',')]
         pub bytes: Option<Vec<u64>>,
@@ -45,7 +45,7 @@ options! {
         pub dtype: Option<DType>,
         /// Whose memory is reduced
         #[arg(long, value_enum, default_value_t)]
-        pub buffers: Buffers,
+        pub buffers: BufferKind,
         /// Take turns among as many buffers as make up this size, so that no call finds its data cached
         #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value_t)]
         pub rotate: u64,
@@ -125,7 +125,7 @@ impl BenchRequest {
     fn measure<T: Element>(
         &self,
         world: &mut Communicator,
-        collective: Collective,
+        collective: CollectiveKind,
         bytes: u64,
     ) -> Result<Timing, Error> {
         let too_large = || Error::Invalid("the buffers are too large".to_owned());
@@ -201,7 +201,7 @@ impl BenchRequest {
         world: &Communicator,
         len: usize,
     ) -> Result<Box<dyn DerefMut<Target = [T]>>, Error> {
-        if self.buffers == Buffers::Registered {
+        if self.buffers == BufferKind::Registered {
             return Ok(Box::new(world.allocate(len)?));
         }
         let mut private = Vec::new();

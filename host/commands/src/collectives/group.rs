@@ -25,7 +25,7 @@ options! {
 
 /// One group on its cluster. A rank of the collective is a position in the group.
 #[derive(Clone, Debug, serde::Serialize)]
-pub struct Group {
+pub struct PlacedGroup {
     /// The name of its kind.
     pub name: String,
     /// Its ranks in the job.
@@ -39,7 +39,10 @@ pub struct Group {
 
 impl GroupOptions {
     /// The group on `cluster`, or else on the layout's own.
-    pub(crate) fn load(&self, cluster: Option<&ClusterConfig>) -> Result<Option<Group>, Error> {
+    pub(crate) fn load(
+        &self,
+        cluster: Option<&ClusterConfig>,
+    ) -> Result<Option<PlacedGroup>, Error> {
         let has_layout = ("--layout", self.layout.is_some());
         needs(("--group", self.group.is_some()), has_layout)?;
         needs(("--group-of", self.group_of.is_some()), has_layout)?;
@@ -62,7 +65,7 @@ impl GroupOptions {
         })?;
         let cluster = cluster.unwrap_or(saved.cluster());
         let links = Links::in_order(meshes.world(), cluster.cluster())?;
-        Ok(Some(Group {
+        Ok(Some(PlacedGroup {
             name: name.to_owned(),
             members,
             server_ends: links.server_ends(members)?,

@@ -14,7 +14,7 @@ use shardwright_det_pipeline::{
 };
 use shardwright_topology::Bytes;
 
-use crate::{Error, Group, Streamed};
+use crate::{Error, PlacedGroup, Streamed};
 
 /// The most steps, transfers and operands that are written out, or leaves in a tree.
 pub(crate) const MOST_ITEMS: u64 = 30_000_000;
@@ -25,7 +25,7 @@ const FILE_LIMIT: Bytes = Bytes(1 << 30);
 #[non_exhaustive]
 pub struct ScheduleReport {
     /// The group of a saved layout that the collective runs over.
-    pub group: Option<Group>,
+    pub group: Option<PlacedGroup>,
     /// What the proof found, if one was asked for.
     pub verdict: Option<Result<(), Unsound>>,
     /// The steps.
@@ -44,10 +44,18 @@ pub enum Steps {
 pub struct Listed<S> {
     /// The job and its scratch, as a listing of no ranks.
     pub head: Listing<S>,
-    pub(crate) nth: Box<dyn Fn(u32) -> Option<RankListing<S>> + Send + Sync>,
+    nth: Box<dyn Fn(u32) -> Option<RankListing<S>> + Send + Sync>,
 }
 
 impl<S> Listed<S> {
+    pub(crate) fn new(
+        head: Listing<S>,
+        nth: impl Fn(u32) -> Option<RankListing<S>> + Send + Sync + 'static,
+    ) -> Self {
+        let nth = Box::new(nth);
+        Self { head, nth }
+    }
+
     /// Each rank's steps.
     pub fn ranks(&self) -> impl Iterator<Item = RankListing<S>> + Clone {
         (0..).map_while(&self.nth)
@@ -66,10 +74,9 @@ impl<S: Clone + Send + Sync + 'static> Listed<S> {
                 listing.job().shape().ranks()
             );
         }
-        Ok(Self {
-            head: listing,
-            nth: Box::new(move |place| ranks.get(place as usize).cloned()),
-        })
+        Ok(Self::new(listing, move |place| {
+            ranks.get(place as usize).cloned()
+        }))
     }
 }
 

@@ -14,7 +14,7 @@ use crate::request::excludes;
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "each is the collective of its name")]
-pub enum Collective {
+pub enum CollectiveKind {
     AllReduce,
     ReduceScatter,
     Reduce,

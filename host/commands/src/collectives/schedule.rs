@@ -7,15 +7,15 @@ use shardwright_config_io::{ClusterConfig, options};
 #[cfg(feature = "clap")]
 use shardwright_config_io::{input::parse_count, input::parse_size, keys::flags::one_of};
 use shardwright_det_pipeline::queueing::Queueing;
-use shardwright_det_pipeline::{Access, DType, Form, Job, Listing, Partition, Shape};
+use shardwright_det_pipeline::{Access, DType, Form, Job, Partition, Shape};
 
 use super::listing::{self, MOST_ITEMS, Whole};
 use super::options::running_totals;
 use super::trace;
 use crate::request::excludes;
 use crate::{
-    Collective, Error, Group, GroupOptions, Listed, ReduceOptions, ScheduleReport, ShapeOptions,
-    Steps, path_keyword,
+    CollectiveKind, Error, GroupOptions, Listed, PlacedGroup, ReduceOptions, ScheduleReport,
+    ShapeOptions, Steps, path_keyword,
 };
 
 const USUAL_CLUSTER: &str = "ascend-a2";
@@ -39,7 +39,7 @@ options! {
     pub struct ScheduleRequest {
         /// The collective to show
         #[arg(value_enum)]
-        pub collective: Option<Collective>,
+        pub collective: Option<CollectiveKind>,
         /// The length of the whole buffer, or of each rank's input to an all-to-all; it is split evenly
         #[arg(long, value_name = "N", value_parser = parse_size)]
         pub elements: Option<u64>,
@@ -205,7 +205,7 @@ impl ScheduleRequest {
 /// Owns what a [`Job`] borrows, so that a report can make each rank's steps later.
 struct Maker {
     request: ScheduleRequest,
-    group: Option<Group>,
+    group: Option<PlacedGroup>,
 }
 
 impl Maker {
@@ -235,15 +235,17 @@ impl Maker {
             || Error::Invalid("this collective has no --counts: give --elements".to_owned());
         let whole = || request.elements.ok_or_else(no_counts);
         let mut job = match collective {
-            Collective::AllReduce => Job::all_reduce(shape, reduction, whole()?),
-            Collective::ReduceScatter => Job::reduce_scatter(shape, reduction, counts),
-            Collective::Reduce => Job::reduce(shape, reduction, whole()?, root),
-            Collective::AllGather => Job::all_gather(shape, dtype, counts),
-            Collective::Broadcast => Job::broadcast(shape, dtype, whole()?, root),
-            Collective::AllToAll if count_ends.is_empty() => Job::all_to_all(shape, dtype, counts),
-            Collective::AllToAll => Job::all_to_all_v(shape, dtype, counts),
-            Collective::Gather => Job::gather(shape, dtype, counts, root),
-            Collective::Scatter => Job::scatter(shape, dtype, counts, root),
+            CollectiveKind::AllReduce => Job::all_reduce(shape, reduction, whole()?),
+            CollectiveKind::ReduceScatter => Job::reduce_scatter(shape, reduction, counts),
+            CollectiveKind::Reduce => Job::reduce(shape, reduction, whole()?, root),
+            CollectiveKind::AllGather => Job::all_gather(shape, dtype, counts),
+            CollectiveKind::Broadcast => Job::broadcast(shape, dtype, whole()?, root),
+            CollectiveKind::AllToAll if count_ends.is_empty() => {
+                Job::all_to_all(shape, dtype, counts)
+            }
+            CollectiveKind::AllToAll => Job::all_to_all_v(shape, dtype, counts),
+            CollectiveKind::Gather => Job::gather(shape, dtype, counts, root),
+            CollectiveKind::Scatter => Job::scatter(shape, dtype, counts, root),
         };
         if let Some(leaves) = request.leaves {
             job = job.with_leaves(Partition::even(leaves, shape.ranks())?);
@@ -272,34 +274,26 @@ impl Maker {
     }
 
     fn rank_by_rank(self, ranks: Range<u32>) -> Result<Steps, Error> {
-        Ok(match self.list(0..0)? {
-            Whole::Lowered(head) => Steps::Lowered(self.lazily(head, ranks, |job, _, ranks| {
-                Some(job.lower().ok()?.list_ranks(ranks))
-            })),
-            Whole::Shared(head) => Steps::Shared(self.lazily(head, ranks, |job, access, ranks| {
-                Some(job.schedule(access?).ok()?.list_ranks(ranks))
-            })),
-        })
-    }
-
-    /// `list` cannot fail, since the same job has given `head`.
-    fn lazily<S: 'static>(
-        self,
-        head: Listing<S>,
-        ranks: Range<u32>,
-        list: fn(Job<'_>, Option<Access>, Range<u32>) -> Option<Listing<S>>,
-    ) -> Listed<S> {
+        let head = self.list(0..0)?;
+        // The same job has given `head`, so listing a rank cannot fail.
         let nth = move |place: u32| {
             let rank = ranks.clone().nth(place as usize)?;
-            self.with_job(|job, access| Ok(list(job, access, rank..rank + 1)))
-                .ok()??
-                .ranks
-                .pop()
+            self.list(rank..rank + 1).ok()
         };
-        Listed {
-            head,
-            nth: Box::new(nth),
-        }
+        Ok(match head {
+            Whole::Lowered(head) => {
+                Steps::Lowered(Listed::new(head, move |place| match nth(place)? {
+                    Whole::Lowered(mut listing) => listing.ranks.pop(),
+                    Whole::Shared(_) => None,
+                }))
+            }
+            Whole::Shared(head) => {
+                Steps::Shared(Listed::new(head, move |place| match nth(place)? {
+                    Whole::Shared(mut listing) => listing.ranks.pop(),
+                    Whole::Lowered(_) => None,
+                }))
+            }
+        })
     }
 
     /// The ranks whose steps are needed, if they are not too many.
@@ -316,7 +310,7 @@ impl Maker {
         // In these, a rank may have a transfer with every other.
         let is_pairwise = matches!(
             request.collective,
-            Some(Collective::AllToAll | Collective::Gather | Collective::Scatter)
+            Some(CollectiveKind::AllToAll | CollectiveKind::Gather | CollectiveKind::Scatter)
         );
         let peers = if is_pairwise {
             ranks

@@ -2,14 +2,14 @@
 
 use shardwright_det_runtime::{Communicator, Element, Error, Operation, Partition, Reduce, oracle};
 
-use crate::Collective;
+use crate::CollectiveKind;
 
 /// The data repeats after this prime number of elements, which keeps the oracle quick.
 const PERIOD: usize = 65_521;
 const ROOT: u32 = 0;
 
 pub struct Workload<T> {
-    collective: Collective,
+    collective: CollectiveKind,
     how: Reduce,
     rank: u32,
     counts: Partition<'static>,
@@ -23,7 +23,7 @@ pub struct Workload<T> {
 impl<T: Element> Workload<T> {
     pub fn new(
         world: &Communicator,
-        collective: Collective,
+        collective: CollectiveKind,
         len: usize,
         how: Reduce,
     ) -> Result<Self, Error> {
@@ -45,7 +45,7 @@ impl<T: Element> Workload<T> {
     /// Only an all-to-all cannot work in place.
     pub fn separate_output_len(&self) -> usize {
         match self.collective {
-            Collective::AllToAll => self.receive_counts.iter().sum(),
+            CollectiveKind::AllToAll => self.receive_counts.iter().sum(),
             _ => 0,
         }
     }
@@ -67,19 +67,19 @@ impl<T: Element> Workload<T> {
     ) -> Result<(), Error> {
         let Self { counts, how, .. } = *self;
         let in_place = match self.collective {
-            Collective::AllReduce => return world.all_reduce(buffer, how),
-            Collective::AllToAll if buffer.len().is_multiple_of(self.inputs.len()) => {
+            CollectiveKind::AllReduce => return world.all_reduce(buffer, how),
+            CollectiveKind::AllToAll if buffer.len().is_multiple_of(self.inputs.len()) => {
                 return world.all_to_all(buffer, output);
             }
-            Collective::AllToAll => {
+            CollectiveKind::AllToAll => {
                 return world.all_to_all_v(buffer, &self.send_counts, output, &self.receive_counts);
             }
-            Collective::ReduceScatter => Operation::ReduceScatter { counts, how },
-            Collective::Reduce => Operation::Reduce { root: ROOT, how },
-            Collective::AllGather => Operation::AllGather { counts },
-            Collective::Broadcast => Operation::Broadcast { root: ROOT },
-            Collective::Gather => Operation::Gather { counts, root: ROOT },
-            Collective::Scatter => Operation::Scatter { counts, root: ROOT },
+            CollectiveKind::ReduceScatter => Operation::ReduceScatter { counts, how },
+            CollectiveKind::Reduce => Operation::Reduce { root: ROOT, how },
+            CollectiveKind::AllGather => Operation::AllGather { counts },
+            CollectiveKind::Broadcast => Operation::Broadcast { root: ROOT },
+            CollectiveKind::Gather => Operation::Gather { counts, root: ROOT },
+            CollectiveKind::Scatter => Operation::Scatter { counts, root: ROOT },
         };
         world.run_bytes(in_place, T::DTYPE, None, bytemuck::cast_slice_mut(buffer))
     }
@@ -105,17 +105,17 @@ impl<T: Element> Workload<T> {
         };
         let root_input = &self.inputs[ROOT as usize];
         Ok(match self.collective {
-            Collective::Reduce | Collective::Gather if self.rank != ROOT => {
+            CollectiveKind::Reduce | CollectiveKind::Gather if self.rank != ROOT => {
                 differences(buffer, &self.inputs[self.rank as usize], 0)
             }
-            Collective::AllReduce | Collective::Reduce => differences(buffer, &sum()?, 0),
-            Collective::ReduceScatter => differences(&buffer[own.clone()], &sum()?, own.start),
-            Collective::Broadcast => differences(buffer, root_input, 0),
-            Collective::Scatter => differences(&buffer[own.clone()], root_input, own.start),
-            Collective::AllGather | Collective::Gather => senders()
+            CollectiveKind::AllReduce | CollectiveKind::Reduce => differences(buffer, &sum()?, 0),
+            CollectiveKind::ReduceScatter => differences(&buffer[own.clone()], &sum()?, own.start),
+            CollectiveKind::Broadcast => differences(buffer, root_input, 0),
+            CollectiveKind::Scatter => differences(&buffer[own.clone()], root_input, own.start),
+            CollectiveKind::AllGather | CollectiveKind::Gather => senders()
                 .map(|(from, input)| differences(&buffer[run(from)], input, run(from).start))
                 .sum(),
-            Collective::AllToAll => {
+            CollectiveKind::AllToAll => {
                 let from = |rank: u32| &output[rank as usize * own.len()..][..own.len()];
                 senders()
                     .map(|(rank, input)| differences(from(rank), input, own.start))
@@ -128,13 +128,13 @@ impl<T: Element> Workload<T> {
     pub fn bus_factor(&self) -> f64 {
         let others = 1.0 - 1.0 / self.inputs.len() as f64;
         match self.collective {
-            Collective::AllReduce => 2.0 * others,
-            Collective::Reduce | Collective::Broadcast => others.ceil(),
-            Collective::ReduceScatter
-            | Collective::AllGather
-            | Collective::AllToAll
-            | Collective::Gather
-            | Collective::Scatter => others,
+            CollectiveKind::AllReduce => 2.0 * others,
+            CollectiveKind::Reduce | CollectiveKind::Broadcast => others.ceil(),
+            CollectiveKind::ReduceScatter
+            | CollectiveKind::AllGather
+            | CollectiveKind::AllToAll
+            | CollectiveKind::Gather
+            | CollectiveKind::Scatter => others,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use shardwright_commands::{
-    Group, Listed, ScheduleReport, ScheduleRequest, Steps, describe_action, describe_shape,
+    Listed, PlacedGroup, ScheduleReport, ScheduleRequest, Steps, describe_action, describe_shape,
 };
 use shardwright_det_pipeline::RankListing;
 use shardwright_det_pipeline::lowered::{self, Transfer};
@@ -42,7 +42,7 @@ pub fn show(
 
 fn describe<S: Describe>(
     request: &ScheduleRequest,
-    group: Option<&Group>,
+    group: Option<&PlacedGroup>,
     listed: &Listed<S>,
     out: &mut Output,
 ) -> io::Result<()> {
@@ -65,7 +65,7 @@ fn describe<S: Describe>(
         job.collective(),
         job.elements()
     )?;
-    if let Some(Group { name, members, .. }) = group {
+    if let Some(PlacedGroup { name, members, .. }) = group {
         writeln!(
             out,
             "group: {}, of the job's ranks [{members}]",
