@@ -208,6 +208,13 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
         })?)
     }
 
+    fn deserialize_i64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, KeyProblem> {
+        visitor.visit_i64(self.parse("a whole number", |text| {
+            let (sign, digits) = text.strip_prefix('-').map_or((1, text), |rest| (-1, rest));
+            Some(sign * i64::try_from(parse_size(digits).ok()?).ok()?)
+        })?)
+    }
+
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, KeyProblem> {
         let finite = |text: &str| text.parse().ok().filter(|number: &f64| number.is_finite());
         visitor.visit_f64(self.parse("a finite number", finite)?)
@@ -292,7 +299,7 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
     }
 
     serde::forward_to_deserialize_any! {
-        i8 i16 i32 i64 i128 u16 u128 f32 char str string bytes byte_buf unit unit_struct newtype_struct tuple
+        i8 i16 i32 i128 u16 u128 f32 char str string bytes byte_buf unit unit_struct newtype_struct tuple
         tuple_struct map identifier ignored_any
     }
 }

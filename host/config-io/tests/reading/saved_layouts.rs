@@ -82,6 +82,15 @@ fn a_key_that_is_left_out_means_what_leaving_out_its_flag_does() {
 }
 
 #[test]
+fn a_count_below_zero_may_be_spelt_like_any_other() {
+    for spelling in [json!(-4096), json!(-4096.0), json!("-4k")] {
+        let extras = json!({"layers": spelling});
+        let saved = edited(|file| file["model"]["architecture"]["extras"] = extras).unwrap();
+        assert_eq!(saved.planner().model().architecture().extras.layers, -4096);
+    }
+}
+
+#[test]
 fn a_layout_that_contradicts_itself_is_refused() {
     for (pointer, value, cause) in [
         ("/version", json!(3), "of version 3; only versions 1 to 2"),
