@@ -13,7 +13,6 @@ use crate::{ClusterConfig, Error, output};
 
 /// A layout together with the model, cluster, job and profile that it was made for. Its file needs
 /// no other. Opening one checks its arithmetic, and never whether it fits or a framework would start it.
-
 ///
 /// ```
 /// use shardwright_config_io::{ClusterConfig, ModelConfig, SavedLayout};
