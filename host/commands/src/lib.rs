@@ -19,12 +19,12 @@ pub use checkpoints::layout::ShardOptions;
 pub use checkpoints::reshard::{CutKind, ReshardReport, ReshardRequest, reshard};
 pub use checkpoints::source::{SeenAs, SourceOptions};
 pub use checkpoints::target::{Float, Form, Optimizer, TargetOptions, TransformerImpl};
-pub use collectives::bench::{BenchReport, BenchRequest, Buffers, Timing, bench};
-pub use collectives::group::{Group, GroupOptions};
+pub use collectives::bench::{BenchReport, BenchRequest, BufferKind, Timing, bench};
+pub use collectives::group::{GroupOptions, PlacedGroup};
 pub use collectives::launcher::{Launcher, RankOptions, Threads};
 pub use collectives::listing::{Listed, ScheduleReport, Steps};
 pub use collectives::options::{
-    Accumulate, Collective, ReduceOptions, ShapeOptions, describe_shape,
+    Accumulate, CollectiveKind, ReduceOptions, ShapeOptions, describe_shape,
 };
 pub use collectives::schedule::{ScheduleRequest, Transport, schedule};
 pub use collectives::sum::{SumReport, SumRequest, sum};
