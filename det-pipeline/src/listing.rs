@@ -173,6 +173,24 @@ impl<S> Listing<S> {
         }
     }
 
+    /// The same job with other steps, which `f` makes from a rank, the number of a stage and its steps.
+    pub(crate) fn map_stages<T>(&self, f: impl Fn(u32, usize, &[S]) -> Vec<T>) -> Listing<T> {
+        let map_rank = |&RankListing { rank, ref stages }: &RankListing<S>| RankListing {
+            rank,
+            stages: stages
+                .iter()
+                .enumerate()
+                .map(|(stage, steps)| f(rank, stage, steps))
+                .collect(),
+        };
+        Listing {
+            version: Version,
+            job: self.job.clone(),
+            scratch_bytes: self.scratch_bytes,
+            ranks: self.ranks.iter().map(map_rank).collect(),
+        }
+    }
+
     /// The job that the steps are for, without the settings that only shaped them.
     #[allow(
         clippy::missing_panics_doc,
@@ -209,13 +227,20 @@ impl Lowered<'_> {
 
     /// Every step of those `ranks` that exist. Only a listing of all ranks can be verified.
     pub fn list_ranks(&self, ranks: Range<u32>) -> LoweredListing {
-        Listing::new(&self.0, ranks, |rank, stage| {
-            let steps = self
-                .rank(rank)
-                .into_iter()
-                .flat_map(move |rank| rank.stage(stage));
-            steps.map(|step| step.map_batch(|batch| batch.transfers().collect()))
-        })
+        Listing::new(&self.0, ranks, |rank, stage| self.listed_stage(rank, stage))
+    }
+
+    /// The steps of `rank` in `stage`, with their transfers written out.
+    pub(crate) fn listed_stage(
+        &self,
+        rank: u32,
+        stage: u64,
+    ) -> impl Iterator<Item = lowered::Step<Vec<Transfer>>> {
+        let steps = self
+            .rank(rank)
+            .into_iter()
+            .flat_map(move |rank| rank.stage(stage));
+        steps.map(|step| step.map_batch(|batch| batch.transfers().collect()))
     }
 }
 
@@ -260,7 +285,7 @@ impl<O> schedule::Step<O> {
 
 impl<B> lowered::Step<B> {
     /// The same step with its transfers in another container.
-    fn map_batch<T>(self, f: impl FnOnce(B) -> T) -> lowered::Step<T> {
+    pub(crate) fn map_batch<T>(self, f: impl FnOnce(B) -> T) -> lowered::Step<T> {
         let action = match self.action {
             Action::Exchange(batch) => Action::Exchange(f(batch)),
             Action::Copy { source, target } => Action::Copy { source, target },

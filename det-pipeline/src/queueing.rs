@@ -3,18 +3,21 @@
 //! Such a library may run a batch in *lockstep*: it sorts the sends and the receives by their peers'
 //! distance around the ring of ranks, and finishes the first of each before it starts the second.
 //! A batch with several peers can then wait in a circle. One with a single distance never does.
+//!
+//! Its all-to-all may receive into a staging buffer, and then copy the whole span from the first receive to the last
+//! over the caller's memory. So it is used only where the receives leave no gap.
 
 use alloc::vec::Vec;
 
 use crate::lowered::{Action, Direction, Step, Streams, Transfer};
-use crate::{Lowered, LoweredListing, Region, Shape};
+use crate::{Buffer, DType, Listing, Lowered, LoweredListing, Region, Shape, Unsound};
 
 /// How exchanges are handed to the library. None of these changes a bit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Queueing {
     /// The library's own all-to-all or all-gather wherever every member of a [`Team`] has data for
-    /// every other, since that uses all links at once. The rest goes by distance.
+    /// every other and receives without a gap, since that uses all links at once. The rest goes by distance.
     #[default]
     Collectives,
     /// One batch for each distance around the ring of ranks.
@@ -36,6 +39,9 @@ impl Queueing {
         }
     }
 }
+
+/// Among fewer ranks, a collective does not beat a batch.
+const SMALLEST_TEAM: usize = 3;
 
 /// Ranks that call one of the library's collectives together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -65,7 +71,7 @@ impl Team {
             Self::Rail => Vec::new(),
         };
         let is_world = self != Self::World && members.len() == shape.ranks() as usize;
-        if members.len() < 3 || is_world {
+        if members.len() < SMALLEST_TEAM || is_world {
             Vec::new()
         } else {
             members
@@ -79,11 +85,20 @@ pub enum CallKind {
     /// A batch of sends and receives.
     Batch,
     /// An all-to-all with counts and offsets. The sends lie in one buffer, and so do the receives;
-    /// the stretch that holds the former does not overlap the one that holds the latter.
+    /// the span that holds the former does not overlap the one that holds the latter. It overwrites all of that span.
     AllToAll(Team),
     /// An all-gather in place. Every send is of one region, and the members' regions are equally
     /// long and follow each other in their order.
     AllGather(Team),
+}
+
+/// What a rank sends to itself in an all-to-all, to fill the gap between its neighbours' blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OwnBlock {
+    /// What is read.
+    pub source: Region,
+    /// What is written.
+    pub target: Region,
 }
 
 /// One call of the library, on the exchange stream.
@@ -92,9 +107,16 @@ pub enum CallKind {
 pub struct Call {
     /// Which call.
     pub kind: CallKind,
-    /// What it moves.
+    /// What it moves to and from other ranks.
     pub transfers: Vec<Transfer>,
+    /// What it moves within this rank.
+    pub own_block: Option<OwnBlock>,
 }
+
+/// The steps of all ranks as they are queued, with one exchange for each call.
+pub type CallListing = Listing<Step<Call>>;
+
+type ListedStep = Step<Vec<Transfer>>;
 
 impl Transfer {
     /// How many ranks the receiver lies after the sender, around the ring. `rank` is this end.
@@ -107,199 +129,294 @@ impl Transfer {
     }
 }
 
-/// The stretch of one buffer that holds all `regions`, if they are in one.
-fn hull(regions: &[Region]) -> Option<(crate::Buffer, u64, u64)> {
+/// The bytes from the first of `regions` to the end of the last, if all are in one buffer.
+fn span(regions: &[Region]) -> Option<Region> {
     let buffer = regions.first()?.buffer;
     let start = regions.iter().map(|region| region.bytes().start).min()?;
     let end = regions.iter().map(|region| region.bytes().end).max()?;
-    regions
-        .iter()
-        .all(|region| region.buffer == buffer)
-        .then_some((buffer, start, end))
+    let is_in_one = regions.iter().all(|region| region.buffer == buffer);
+    is_in_one.then_some(Region {
+        buffer,
+        dtype: DType::U8,
+        start,
+        len: end - start,
+    })
 }
 
-/// Which collectives could move one member's transfers with its team: an all-gather, an all-to-all.
-fn possible_collectives(
-    members: &[u32],
+/// One member's part of an exchange in which it sends to every other member, and receives from each.
+struct Member {
+    /// Its place in the team.
     place: usize,
-    transfers: &[Transfer],
-) -> Option<(bool, bool)> {
-    let with_each_other = |direction| -> Option<Vec<Region>> {
-        let others = members.iter().filter(|&&peer| peer != members[place]);
-        let with = |&peer| {
-            transfers
-                .iter()
-                .find(|found| (found.peer, found.direction) == (peer, direction))
-        };
-        others
-            .map(|peer| with(peer).map(|transfer| transfer.region))
-            .collect()
-    };
-    let (sends, receives) = (
-        with_each_other(Direction::Send)?,
-        with_each_other(Direction::Receive)?,
-    );
-    let mut gathered = receives.clone();
-    gathered.insert(place, sends[0]);
-    let follows = |pair: &[Region]| {
-        pair[1]
-            == Region {
-                start: pair[0].start + pair[0].len,
-                ..pair[0]
-            }
-    };
-    let is_all_gather =
-        sends.iter().all(|&send| send == sends[0]) && gathered.windows(2).all(follows);
-    let (sent, received) = (hull(&sends)?, hull(&receives)?);
-    Some((
-        is_all_gather,
-        sent.0 != received.0 || sent.2 <= received.1 || received.2 <= sent.1,
-    ))
+    /// Both are in the order of the other members.
+    sends: Vec<Region>,
+    receives: Vec<Region>,
+    own_block: Option<OwnBlock>,
 }
 
-/// The calls for one exchange of `rank`. `exchange_of` gives any rank's part of that exchange.
-fn calls(
-    shape: &Shape<'_>,
+impl Member {
+    /// The part of `team[place]` in an `exchange` of its `stage`; `None` if that leaves out a member.
+    fn new(team: &[u32], place: usize, stage: &[ListedStep], exchange: usize) -> Option<Self> {
+        let mut exchanges = stage.iter().filter_map(|step| match &step.action {
+            Action::Exchange(transfers) => Some(transfers),
+            _ => None,
+        });
+        let transfers = exchanges.nth(exchange)?;
+        let regions = |direction| -> Option<Vec<Region>> {
+            let region_with = |&peer| {
+                let is_wanted =
+                    |found: &&Transfer| found.peer == peer && found.direction == direction;
+                transfers.iter().find(is_wanted).map(|found| found.region)
+            };
+            team.iter()
+                .filter(|&&peer| peer != team[place])
+                .map(region_with)
+                .collect()
+        };
+        let mut member = Self {
+            place,
+            sends: regions(Direction::Send)?,
+            receives: regions(Direction::Receive)?,
+            own_block: None,
+        };
+        member.own_block = member.find_own_block(stage);
+        Some(member)
+    }
+
+    /// The block that fills the gap between the receives from the members before and after this one.
+    ///
+    /// Either the stage copies the rank's own block there, and the call takes that copy over. Or the gap is the slot of
+    /// scratch that a sum keeps for the rank's own input, which holds nothing yet.
+    fn find_own_block(&self, stage: &[ListedStep]) -> Option<OwnBlock> {
+        let (before, after) = (self.place.checked_sub(1)?, self.place);
+        let start = self.receives[before].start + self.receives[before].len;
+        let len = self
+            .receives
+            .get(after)?
+            .start
+            .checked_sub(start)
+            .filter(|&len| len > 0)?;
+        let gap = Region {
+            start,
+            len,
+            ..self.receives[before]
+        };
+        let copied = stage.iter().find_map(|step| match step.action {
+            Action::Copy { source, target } if target == gap => Some(source),
+            _ => None,
+        });
+        let source = copied.or_else(|| {
+            // Blocks of one length are evenly spaced in the input.
+            let (before, after) = (self.sends[before], self.sends[after]);
+            let is_slot = gap.buffer == Buffer::Scratch && before.len == len && after.len == len;
+            is_slot.then_some(Region {
+                start: before.start.midpoint(after.start),
+                ..before
+            })
+        })?;
+        Some(OwnBlock {
+            source,
+            target: gap,
+        })
+    }
+
+    fn fits_all_gather(&self) -> bool {
+        let own = self.sends[0];
+        let mut gathered = self.receives.clone();
+        gathered.insert(self.place, own);
+        let follows = |pair: &[Region]| {
+            pair[1]
+                == Region {
+                    start: pair[0].start + pair[0].len,
+                    ..pair[0]
+                }
+        };
+        self.sends.iter().all(|&send| send == own) && gathered.windows(2).all(follows)
+    }
+
+    fn fits_all_to_all(&self) -> bool {
+        let (mut sends, mut receives) = (self.sends.clone(), self.receives.clone());
+        sends.extend(self.own_block.map(|own| own.source));
+        receives.extend(self.own_block.map(|own| own.target));
+        let Some((sent, received)) = span(&sends).zip(span(&receives)) else {
+            return false;
+        };
+        let are_apart = sent.buffer != received.buffer
+            || sent.bytes().end <= received.start
+            || received.bytes().end <= sent.start;
+        // Receives never overlap, so they leave no gap if their sizes add up to the span.
+        are_apart && receives.iter().map(Region::size).sum::<u64>() == received.size()
+    }
+}
+
+/// Turns the steps of one rank in one stage into calls.
+struct StageQueuer<'s, F> {
+    shape: &'s Shape<'s>,
     rank: u32,
     queueing: Queueing,
-    exchange_of: impl Fn(u32) -> Vec<Transfer>,
-) -> Vec<Call> {
-    let mut rest = exchange_of(rank);
-    let mut calls = Vec::new();
-    // A rank with fewer transfers than this cannot be in a team of three, or in the world's.
-    let teams = [
-        (Team::World, 2 * (shape.ranks() as usize - 1)),
-        (Team::Server, 4),
-        (Team::Rail, 4),
-    ];
-    for (team, fewest) in teams
-        .into_iter()
-        .filter(|_| queueing == Queueing::Collectives)
-    {
-        let members = if rest.len() < fewest {
-            Vec::new()
-        } else {
-            team.members(shape, rank)
-        };
-        // Every member looks at all members, so they come to one answer.
-        let mut each = (0..)
-            .zip(&members)
-            .map(|(place, &member)| possible_collectives(&members, place, &exchange_of(member)));
-        let kind = match each.try_fold((true, true), |all, one| {
-            Some((all.0 & one?.0, all.1 & one?.1))
-        }) {
-            _ if members.is_empty() => continue,
-            Some((true, _)) => CallKind::AllGather(team),
-            Some((_, true)) => CallKind::AllToAll(team),
-            _ => continue,
-        };
-        let transfers = rest
-            .extract_if(.., |transfer| members.binary_search(&transfer.peer).is_ok())
-            .collect();
-        calls.push(Call { kind, transfers });
+    /// Gives any rank's steps in the stage.
+    steps_of: F,
+}
+
+impl<S: AsRef<[ListedStep]>, F: Fn(u32) -> S> StageQueuer<'_, F> {
+    fn steps(&self) -> Vec<Step<Call>> {
+        let (mut queued, mut own_blocks, mut exchange) = (Vec::new(), Vec::new(), 0);
+        for step in (self.steps_of)(self.rank).as_ref() {
+            match step.action {
+                Action::Exchange(ref transfers) => {
+                    let mut after = step.after;
+                    for call in self.calls(exchange, transfers.clone()) {
+                        own_blocks.extend(call.own_block);
+                        queued.push(Step {
+                            stream: step.stream,
+                            after: core::mem::take(&mut after),
+                            action: Action::Exchange(call),
+                        });
+                    }
+                    exchange += 1;
+                }
+                Action::Copy { source, target }
+                    if own_blocks.contains(&OwnBlock { source, target }) => {}
+                _ => queued.push(step.clone().map_batch(Call::batch)),
+            }
+        }
+        queued
     }
-    let batch = |transfer: &Transfer| match queueing {
-        Queueing::OneBatch => 0,
-        _ => transfer.distance(rank, shape.ranks()),
-    };
-    rest.sort_by_key(batch);
-    let batches = rest.chunk_by(|a, b| batch(a) == batch(b));
-    calls.extend(batches.map(|transfers| Call {
-        kind: CallKind::Batch,
-        transfers: transfers.into(),
-    }));
-    calls
+
+    fn calls(&self, exchange: usize, mut rest: Vec<Transfer>) -> Vec<Call> {
+        let mut calls = Vec::new();
+        if self.queueing == Queueing::Collectives {
+            let teams = [Team::World, Team::Server, Team::Rail].into_iter();
+            calls.extend(teams.filter_map(|team| self.collective(team, exchange, &mut rest)));
+        }
+        let batch = |transfer: &Transfer| match self.queueing {
+            Queueing::OneBatch => 0,
+            _ => transfer.distance(self.rank, self.shape.ranks()),
+        };
+        rest.sort_by_key(batch);
+        let batches = rest.chunk_by(|a, b| batch(a) == batch(b));
+        calls.extend(batches.map(|transfers| Call::batch(transfers.into())));
+        calls
+    }
+
+    /// Takes the transfers with `team` out of `rest`, if one of the library's collectives can move them.
+    fn collective(&self, team: Team, exchange: usize, rest: &mut Vec<Transfer>) -> Option<Call> {
+        // This spares most ranks of a large job the list of a team's members.
+        let smallest = if team == Team::World {
+            self.shape.ranks() as usize
+        } else {
+            SMALLEST_TEAM
+        };
+        if rest.len() < 2 * (smallest - 1) {
+            return None;
+        }
+        let members = team.members(self.shape, self.rank);
+        let own_place = members.binary_search(&self.rank).ok()?;
+        let (mut is_all_gather, mut is_all_to_all, mut own_block) = (true, true, None);
+        // Every member looks at all members, so they come to one answer.
+        for (place, &rank) in members.iter().enumerate() {
+            let member = Member::new(&members, place, (self.steps_of)(rank).as_ref(), exchange)?;
+            is_all_gather &= member.fits_all_gather();
+            is_all_to_all &= member.fits_all_to_all();
+            if place == own_place {
+                own_block = member.own_block;
+            }
+        }
+        let (kind, own_block) = match (is_all_gather, is_all_to_all) {
+            (true, _) => (CallKind::AllGather(team), None),
+            (false, true) => (CallKind::AllToAll(team), own_block),
+            (false, false) => return None,
+        };
+        let is_with_team = |transfer: &mut Transfer| members.binary_search(&transfer.peer).is_ok();
+        Some(Call {
+            kind,
+            transfers: rest.extract_if(.., is_with_team).collect(),
+            own_block,
+        })
+    }
+}
+
+impl Call {
+    fn batch(transfers: Vec<Transfer>) -> Self {
+        Self {
+            kind: CallKind::Batch,
+            transfers,
+            own_block: None,
+        }
+    }
 }
 
 impl Lowered<'_> {
-    /// The calls that carry out an `exchange` of `rank`, counted from 0 within its `stage`.
+    /// The steps of `rank` in `stage` as they are queued: each exchange as one or more calls, and no copy that a call
+    /// makes. There are none for a rank or a stage that does not exist.
     ///
     /// ```
+    /// use shardwright_det_pipeline::lowered::Action;
     /// use shardwright_det_pipeline::queueing::{CallKind, Queueing, Team};
     /// use shardwright_det_pipeline::{DType, Job, Reduction, Shape};
     ///
     /// let schedule = Job::all_reduce(Shape::new(2, 8)?, Reduction::sum(DType::F32), 1 << 20).lower()?;
     /// // First, the eight devices of a server swap their inputs.
-    /// assert_eq!(schedule.calls(0, 0, 0, Queueing::Collectives)[0].kind, CallKind::AllToAll(Team::Server));
-    /// assert_eq!(schedule.calls(0, 0, 0, Queueing::ByDistance).len(), 14);
+    /// let first = schedule.calls(0, 0, Queueing::Collectives).remove(0).action;
+    /// assert!(matches!(first, Action::Exchange(call) if call.kind == CallKind::AllToAll(Team::Server)));
     /// # Ok::<(), shardwright_det_pipeline::Error>(())
     /// ```
-    pub fn calls(&self, rank: u32, stage: u64, exchange: usize, queueing: Queueing) -> Vec<Call> {
-        calls(&self.job().shape, rank, queueing, |rank| {
-            let steps = self
-                .rank(rank)
-                .into_iter()
-                .flat_map(|steps| steps.stage(stage));
-            let mut batches = steps.map_while(|step| match step.action {
-                Action::Exchange(batch) => Some(batch),
-                _ => None,
-            });
-            batches
-                .nth(exchange)
-                .iter()
-                .flat_map(|batch| batch.transfers())
-                .collect()
-        })
+    pub fn calls(&self, rank: u32, stage: u64, queueing: Queueing) -> Vec<Step<Call>> {
+        let steps_of = |rank| self.listed_stage(rank, stage).collect::<Vec<_>>();
+        StageQueuer {
+            shape: &self.job().shape,
+            rank,
+            queueing,
+            steps_of,
+        }
+        .steps()
     }
 }
 
 impl LoweredListing {
-    /// As [`Lowered::calls`]. The listing has all ranks.
-    pub(crate) fn calls(
-        &self,
-        shape: &Shape<'_>,
-        rank: u32,
-        stage: usize,
-        exchange: usize,
-        queueing: Queueing,
-    ) -> Vec<Call> {
-        calls(shape, rank, queueing, |rank| {
-            let steps = self.ranks[rank as usize]
-                .stages
-                .get(stage)
-                .into_iter()
-                .flatten();
-            let mut batches = steps.filter_map(|step| match &step.action {
-                Action::Exchange(transfers) => Some(transfers),
-                _ => None,
-            });
-            batches.nth(exchange).cloned().unwrap_or_default()
-        })
-    }
-
-    /// The same schedule with one exchange for each call, so that its
-    /// [`timeline`](Self::timeline) is that of what is really queued.
+    /// What [`Lowered::calls`] gives, for every rank and stage.
     ///
     /// # Errors
     /// The schedule is unsound.
-    pub fn queued(&self, queueing: Queueing) -> Result<Self, crate::Unsound> {
+    pub fn calls(&self, queueing: Queueing) -> Result<CallListing, Unsound> {
         self.verify()?;
-        let shape = self.job().shape;
-        let mut queued = self.clone();
-        for listed in &mut queued.ranks {
-            for (stage, steps) in listed.stages.iter_mut().enumerate() {
-                let mut exchanges = 0..;
-                for step in core::mem::take(steps) {
-                    let Some(exchange) = matches!(step.action, Action::Exchange(_))
-                        .then(|| exchanges.next())
-                        .flatten()
-                    else {
-                        steps.push(step);
-                        continue;
-                    };
-                    let mut after = step.after;
-                    steps.extend(
-                        self.calls(&shape, listed.rank, stage, exchange, queueing)
-                            .into_iter()
-                            .map(|call| Step {
-                                stream: step.stream,
-                                after: core::mem::replace(&mut after, Streams(0)),
-                                action: Action::Exchange(call.transfers),
-                            }),
-                    );
-                }
+        let shape = &self.job().shape;
+        Ok(self.map_stages(|rank, stage, _| {
+            let steps_of = |rank: u32| {
+                self.ranks[rank as usize]
+                    .stages
+                    .get(stage)
+                    .map_or(&[][..], Vec::as_slice)
+            };
+            StageQueuer {
+                shape,
+                rank,
+                queueing,
+                steps_of,
             }
-        }
-        Ok(queued)
+            .steps()
+        }))
+    }
+
+    /// The same schedule with one exchange for each call, so that its
+    /// [`timeline`](Self::timeline) is that of what is really queued. A call's own block follows it as a copy.
+    ///
+    /// # Errors
+    /// The schedule is unsound.
+    pub fn queued(&self, queueing: Queueing) -> Result<Self, Unsound> {
+        let unpack = |step: &Step<Call>| {
+            let own_block = match &step.action {
+                Action::Exchange(call) => call.own_block,
+                _ => None,
+            };
+            let copy = own_block.map(|OwnBlock { source, target }| Step {
+                stream: step.stream,
+                after: Streams::default(),
+                action: Action::Copy { source, target },
+            });
+            core::iter::once(step.clone().map_batch(|call| call.transfers)).chain(copy)
+        };
+        Ok(self
+            .calls(queueing)?
+            .map_stages(|_, _, steps| steps.iter().flat_map(unpack).collect()))
     }
 }

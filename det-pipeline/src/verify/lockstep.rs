@@ -5,8 +5,8 @@ use alloc::vec::Vec;
 
 use super::{Flaw, Position, Unsound};
 use crate::LoweredListing;
-use crate::lowered::{Action, Direction, Transfer};
-use crate::queueing::{Call, CallKind, Queueing};
+use crate::lowered::{Action, Direction, Step, Transfer};
+use crate::queueing::{Call, CallKind, CallListing, Queueing};
 
 /// Transfers that a rank has under way at one time, and must finish before it starts any other.
 struct Turn {
@@ -17,8 +17,8 @@ struct Turn {
 
 /// In lockstep, the sends go to the nearest ranks below first, and the receives come from the nearest
 /// above. The first send and the first receive are one turn, the second two the next, and so on.
-fn turns(at: Position, ranks: u32, call: Call) -> Vec<Turn> {
-    let Call { kind, transfers } = call;
+fn turns(at: Position, ranks: u32, call: &Call) -> Vec<Turn> {
+    let (kind, transfers) = (call.kind, call.transfers.clone());
     if kind != CallKind::Batch {
         return alloc::vec![Turn {
             at,
@@ -47,29 +47,34 @@ fn turns(at: Position, ranks: u32, call: Call) -> Vec<Turn> {
 }
 
 impl LoweredListing {
-    /// Proves what [`verify`](Self::verify) does, and that the calls of `queueing` also end when
-    /// every batch runs in [lockstep](crate::queueing), as with HCCL's operator retry on.
+    /// Proves what [`verify`](Self::verify) does, of the steps and of the [calls](Self::calls) that `queueing` makes
+    /// of them.
     ///
     /// # Errors
     /// The first fault, with its rank, step and region.
     pub fn verify_lockstep(&self, queueing: Queueing) -> Result<(), Unsound> {
-        self.verify()?;
+        self.calls(queueing)?.verify()
+    }
+}
+
+impl CallListing {
+    /// Proves what [`LoweredListing::verify`] does, with each all-to-all overwriting the whole span of its receives.
+    /// It also proves that the calls end when every batch runs in [lockstep](crate::queueing), as with HCCL's operator
+    /// retry on.
+    ///
+    /// # Errors
+    /// The first fault, with its rank, step and region.
+    pub fn verify(&self) -> Result<(), Unsound> {
+        self.verify_messages()?;
         let shape = self.job().shape;
         let turns_of = |rank: u32| {
             let stages = 0..self.ranks[rank as usize].stages.len();
-            let exchanges = stages.flat_map(|stage| {
-                self.steps(rank, stage)
-                    .filter(|(_, step)| matches!(step.action, Action::Exchange(_)))
-                    .enumerate()
-            });
-            let calls = exchanges.flat_map(|(exchange, (at, _))| {
-                self.calls(&shape, rank, at.stage, exchange, queueing)
-                    .into_iter()
-                    .map(move |call| (at, call))
-            });
-            calls
-                .flat_map(|(at, call)| turns(at, shape.ranks(), call))
-                .collect()
+            let steps = stages.flat_map(|stage| self.steps(rank, stage));
+            let turns_of_step = |(at, step): (Position, &Step<Call>)| match &step.action {
+                Action::Exchange(call) => turns(at, shape.ranks(), call),
+                _ => Vec::new(),
+            };
+            steps.flat_map(turns_of_step).collect()
         };
         let mut queues: Vec<VecDeque<Turn>> = (0..shape.ranks()).map(turns_of).collect();
         let mut runnable: Vec<u32> = (0..shape.ranks()).collect();

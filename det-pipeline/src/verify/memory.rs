@@ -20,6 +20,10 @@ pub(super) struct Run {
 }
 
 impl Run {
+    fn size(&self) -> u64 {
+        self.len * self.dtype.size()
+    }
+
     fn part(&self, skip: u64, len: u64) -> Self {
         Self {
             len,
@@ -132,26 +136,32 @@ impl<'j> Memory<'j> {
             "a target has the type and length of what is written to it",
         )?;
 
-        let (runs, buffer, bytes) = (
-            &mut self.ranks[rank as usize],
-            region.buffer,
-            region.bytes(),
-        );
-        let end_of = |start: u64, run: &Run| start + run.len * run.dtype.size();
+        self.erase(rank, region);
+        let mut start = region.bytes().start;
+        for mut run in value {
+            let size = run.size();
+            run.writer = Some(at);
+            self.ranks[rank as usize].insert((region.buffer, start), run);
+            start += size;
+        }
+        Ok(())
+    }
+
+    /// Forgets every element that lies in `region`, whole or in part.
+    pub fn erase(&mut self, rank: u32, region: Region) {
+        let runs = &mut self.ranks[rank as usize];
+        let (buffer, bytes) = (region.buffer, region.bytes());
         while let Some((&(_, start), run)) =
             runs.range((buffer, 0)..(buffer, bytes.end)).next_back()
-            && end_of(start, run) > bytes.start
+            && start + run.size() > bytes.start
         {
-            // Keep the whole elements on either side.
             let (run, size) = (run.clone(), run.dtype.size());
             runs.remove(&(buffer, start));
-            let (kept, resumes) = (
-                bytes.start.saturating_sub(start) / size,
-                (bytes.end - start).div_ceil(size),
-            );
+            let kept = bytes.start.saturating_sub(start) / size;
             if kept > 0 {
                 runs.insert((buffer, start), run.part(0, kept));
             }
+            let resumes = (bytes.end - start).div_ceil(size);
             if resumes < run.len {
                 runs.insert(
                     (buffer, start + resumes * size),
@@ -159,19 +169,6 @@ impl<'j> Memory<'j> {
                 );
             }
         }
-        let mut start = bytes.start;
-        for run in value {
-            let end = end_of(start, &run);
-            runs.insert(
-                (buffer, start),
-                Run {
-                    writer: Some(at),
-                    ..run
-                },
-            );
-            start = end;
-        }
-        Ok(())
     }
 
     /// The value in the partial type, which widens a leaf and leaves a partial sum as it is.

@@ -11,16 +11,67 @@ use super::memory::Memory;
 use super::races::{self, Use};
 use super::{Flaw, Position, Unsound};
 use crate::lowered::{Action, Direction, Step, Transfer};
-use crate::{Job, LoweredListing, Op, Region};
-
-type OwnedStep = Step<Vec<Transfer>>;
+use crate::queueing::{Call, CallKind, OwnBlock};
+use crate::{DType, Job, Listing, LoweredListing, Op, Region};
 
 const STREAMS: usize = Job::MAX_STREAMS as usize + 1;
 
-/// A local step, or one transfer of an exchange.
-#[derive(Clone, Copy)]
-enum Task<'l> {
-    Local(&'l Action<Vec<Transfer>>),
+/// An exchange as a schedule lists it, or one call of a library.
+pub(crate) trait Exchange {
+    fn transfers(&self) -> &[Transfer];
+
+    fn own_block(&self) -> Option<OwnBlock> {
+        None
+    }
+
+    /// The bytes that it overwrites although it receives nothing there.
+    fn gaps(&self) -> Vec<Region> {
+        Vec::new()
+    }
+}
+
+impl Exchange for Vec<Transfer> {
+    fn transfers(&self) -> &[Transfer] {
+        self
+    }
+}
+
+impl Exchange for Call {
+    fn transfers(&self) -> &[Transfer] {
+        &self.transfers
+    }
+
+    fn own_block(&self) -> Option<OwnBlock> {
+        self.own_block
+    }
+
+    fn gaps(&self) -> Vec<Region> {
+        if !matches!(self.kind, CallKind::AllToAll(_)) {
+            return Vec::new();
+        }
+        let receives = self
+            .transfers
+            .iter()
+            .filter(|transfer| transfer.direction == Direction::Receive);
+        let mut written: Vec<Region> = receives.map(|receive| receive.region).collect();
+        written.extend(self.own_block.map(|own| own.target));
+        written.sort_by_key(|region| (region.buffer, region.bytes().start));
+        let between = |pair: &[Region]| {
+            let (buffer, start, end) = (pair[0].buffer, pair[0].bytes().end, pair[1].bytes().start);
+            (buffer == pair[1].buffer && start < end).then(|| Region {
+                buffer,
+                dtype: DType::U8,
+                start,
+                len: end - start,
+            })
+        };
+        written.windows(2).filter_map(between).collect()
+    }
+}
+
+/// What a step does on its own rank, or one transfer of an exchange.
+enum Task<'l, B> {
+    Local(&'l Action<B>),
     Transfer(Transfer),
 }
 
@@ -32,6 +83,15 @@ impl LoweredListing {
     /// # Errors
     /// The first fault, with its rank, step and region.
     pub fn verify(&self) -> Result<(), Unsound> {
+        self.verify_messages()
+    }
+}
+
+impl<B> Listing<Step<B>> {
+    pub(super) fn verify_messages(&self) -> Result<(), Unsound>
+    where
+        B: Exchange,
+    {
         let job = self.job();
         let ranks = job.shape.ranks();
         let stages = self.checked_stage_count(ranks)?;
@@ -44,8 +104,8 @@ impl LoweredListing {
         let mut tasks: Vec<_> = (0..ranks).map(|rank| self.tasks(rank).peekable()).collect();
         let mut runnable: Vec<u32> = (0..ranks).rev().collect();
         while let Some(rank) = runnable.pop() {
-            while let Some(&(at, task)) = tasks[rank as usize].peek() {
-                match task {
+            while let Some(&(at, ref task)) = tasks[rank as usize].peek() {
+                match *task {
                     Task::Local(action) => run_local(&mut memory, &job, at, action)?,
                     Task::Transfer(here) => {
                         let partner = tasks[here.peer as usize].next_if(|(_, task)| {
@@ -83,25 +143,29 @@ impl LoweredListing {
         }
     }
 
-    fn tasks(&self, rank: u32) -> impl Iterator<Item = (Position, Task<'_>)> {
+    fn tasks(&self, rank: u32) -> impl Iterator<Item = (Position, Task<'_, B>)>
+    where
+        B: Exchange,
+    {
         let stages = 0..self.ranks[rank as usize].stages.len();
-        stages
-            .flat_map(move |stage| self.steps(rank, stage))
-            .flat_map(|(at, step)| {
-                let (transfers, local) = match &step.action {
-                    Action::Exchange(transfers) => (transfers.as_slice(), None),
-                    action => (&[][..], Some(Task::Local(action))),
-                };
-                let tasks = transfers.iter().copied().map(Task::Transfer).chain(local);
-                tasks.map(move |task| (at, task))
-            })
+        let steps = stages.flat_map(move |stage| self.steps(rank, stage));
+        steps.flat_map(|(at, step)| {
+            let transfers = match &step.action {
+                Action::Exchange(exchange) => exchange.transfers(),
+                _ => &[],
+            };
+            let tasks = transfers.iter().copied().map(Task::Transfer);
+            tasks
+                .chain([Task::Local(&step.action)])
+                .map(move |task| (at, task))
+        })
     }
 }
 
 /// Checks one stage of one rank for races, with a vector clock over its streams.
-fn check_stage<'l>(
+fn check_stage<'l, B: Exchange + 'l>(
     ranks: u32,
-    steps: impl Iterator<Item = (Position, &'l OwnedStep)>,
+    steps: impl Iterator<Item = (Position, &'l Step<B>)>,
 ) -> Result<(), Unsound> {
     // For each step: its stream, and how many leading steps it follows on each stream.
     let mut clocks: Vec<(usize, [usize; STREAMS])> = Vec::new();
@@ -139,7 +203,7 @@ fn check_stage<'l>(
             })
         };
         match step.action {
-            Action::Exchange(ref transfers) => {
+            Action::Exchange(ref exchange) => {
                 let previous = last_exchange.replace(at);
                 let in_turn =
                     previous.is_none_or(|previous| follows(&clocks, previous.step, at.step));
@@ -149,7 +213,7 @@ fn check_stage<'l>(
                     direction,
                     peer,
                     region,
-                } in transfers
+                } in exchange.transfers()
                 {
                     at.require(
                         peer < ranks && peer != at.rank,
@@ -164,6 +228,11 @@ fn check_stage<'l>(
                     )?;
                     note(region, receives);
                 }
+                if let Some(OwnBlock { source, target }) = exchange.own_block() {
+                    note(source, false);
+                    note(target, true);
+                }
+                exchange.gaps().into_iter().for_each(|gap| note(gap, true));
             }
             Action::Copy { source, target }
             | Action::Combine { source, target }
@@ -201,11 +270,20 @@ fn run_local(
     memory: &mut Memory<'_>,
     job: &Job<'_>,
     at: Position,
-    action: &Action<Vec<Transfer>>,
+    action: &Action<impl Exchange>,
 ) -> Result<(), Unsound> {
+    if let Action::Exchange(exchange) = action {
+        exchange
+            .gaps()
+            .into_iter()
+            .for_each(|gap| memory.erase(at.rank, gap));
+    }
     let read = |region| memory.read(at, at.rank, region);
     let (target, value) = match *action {
-        Action::Exchange(_) => return Ok(()),
+        Action::Exchange(ref exchange) => match exchange.own_block() {
+            Some(OwnBlock { source, target }) => (target, read(source)?),
+            None => return Ok(()),
+        },
         Action::Copy { source, target } => (target, read(source)?),
         Action::Combine { source, target } => (
             target,

@@ -40,14 +40,23 @@ struct Side {
 impl Side {
     fn new(
         direction: Direction,
-        transfers: &[Transfer],
+        call: &Call,
+        rank: u32,
         members: &[u32],
         buffers: &Buffers<'_>,
     ) -> Self {
-        let located = transfers
+        let transfers = call
+            .transfers
             .iter()
             .filter(|transfer| transfer.direction == direction);
-        let located = located.map(|transfer| (transfer.peer, buffers.locate(transfer.region)));
+        let own = call.own_block.map(|own| match direction {
+            Direction::Send => (rank, own.source),
+            Direction::Receive => (rank, own.target),
+        });
+        let regions = transfers
+            .map(|transfer| (transfer.peer, transfer.region))
+            .chain(own);
+        let located = regions.map(|(peer, region)| (peer, buffers.locate(region)));
         let base = located
             .clone()
             .map(|(_, (start, _))| start)
@@ -81,7 +90,7 @@ impl Communicator {
         let sides = |team: Team| {
             let members = team.members(shape, self.rank());
             [Direction::Send, Direction::Receive]
-                .map(|direction| Side::new(direction, &call.transfers, &members, buffers))
+                .map(|direction| Side::new(direction, call, self.rank(), &members, buffers))
         };
         match call.kind {
             CallKind::Batch => {

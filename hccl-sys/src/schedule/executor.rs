@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use shardwright_det_pipeline::lowered::{Action, Batch, EXCHANGE_STREAM, Step, Streams};
+use shardwright_det_pipeline::lowered::{Action, EXCHANGE_STREAM, Step, Streams};
 use shardwright_det_pipeline::{Buffer, BufferSizes, Job, Lowered, Op, Reduction, Region, Shape};
 
 use super::collectives::elements;
@@ -67,8 +67,9 @@ impl Buffers<'_> {
 }
 
 impl Communicator {
-    /// Queues this rank's part of `schedule`, and returns without waiting. The first schedule of a shape may wait for
-    /// the other ranks, to make its links. Call [`confirm`](Self::confirm) before trusting the result.
+    /// Queues this rank's part of `schedule`, and returns before it has run. The first schedule of a shape may wait for
+    /// the other ranks, to make its links, and so may any `HcclAlltoAllV`, to gather its counts. Call
+    /// [`confirm`](Self::confirm) before trusting the result.
     ///
     /// Exchanges run on `stream`, as [`set_queueing`](Self::set_queueing) says. Additions run beside them on helper
     /// streams, and whatever is queued on `stream` afterwards sees the result.
@@ -141,7 +142,7 @@ impl Communicator {
                 kernels,
                 taken,
             };
-            (0..schedule.stage_count()).try_for_each(|stage| run.stage(stage, steps.stage(stage)))
+            (0..schedule.stage_count()).try_for_each(|stage| run.stage(stage))
         })
     }
 
@@ -237,18 +238,16 @@ struct Run<'r, 'k> {
 
 impl Run<'_, '_> {
     /// Helpers start where the exchange stream stood before the stage, so that they overlap its exchanges, and it joins them at the end.
-    fn stage<'s>(
-        &mut self,
-        index: u64,
-        steps: impl Iterator<Item = Step<Batch<'s>>>,
-    ) -> Result<(), Error> {
-        let mut steps = steps.peekable();
-        if steps.peek().is_some() {
+    fn stage(&mut self, index: u64) -> Result<(), Error> {
+        let communicator = self.communicator;
+        let steps = self
+            .schedule
+            .calls(communicator.rank(), index, communicator.queueing);
+        if !steps.is_empty() {
             self.queue.mark_fork()?;
         }
         // The helpers that have started, and those that no other stream has waited for since their last step.
         let (mut started, mut open) = (1u32 << EXCHANGE_STREAM, 0u32);
-        let mut exchanges = 0;
         for Step {
             stream,
             after,
@@ -267,10 +266,12 @@ impl Run<'_, '_> {
             open = open & !after | 1 << stream;
             let lane = self.queue.lane(stream);
             match action {
-                Action::Exchange(_) => {
-                    exchanges += 1;
-                    self.exchange(index, exchanges - 1)
-                }
+                Action::Exchange(call) => communicator.queue_call(
+                    &call,
+                    &self.schedule.job().shape(),
+                    self.buffers,
+                    self.queue,
+                ),
                 Action::Copy { source, target } => self.copy(source, target, lane),
                 Action::Combine { source, target } => {
                     self.compute(Kernel::Combine, source, target, lane)
@@ -286,20 +287,6 @@ impl Run<'_, '_> {
         Streams(open & !(1 << EXCHANGE_STREAM))
             .iter()
             .try_for_each(|helper| self.queue.follow(EXCHANGE_STREAM, helper))
-    }
-
-    fn exchange(&self, stage: u64, exchange: usize) -> Result<(), Error> {
-        let Self {
-            communicator,
-            schedule,
-            buffers,
-            queue,
-            ..
-        } = self;
-        let calls = schedule.calls(communicator.rank(), stage, exchange, communicator.queueing);
-        calls.iter().try_for_each(|call| {
-            communicator.queue_call(call, &schedule.job().shape(), buffers, queue)
-        })
     }
 
     fn copy(&self, source: Region, target: Region, lane: aclrtStream) -> Result<(), Error> {

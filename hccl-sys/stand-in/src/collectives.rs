@@ -124,7 +124,11 @@ impl State {
         let [sends, receives] = sides.map(|side| side.parts(self, seat.ranks));
         let (sends, receives) = (sends?, receives?);
         let stretch = |side: Side, parts: &[Range<usize>]| {
-            side.base..parts.iter().map(|part| part.end).max().unwrap_or(0)
+            side.base
+                ..parts
+                    .iter()
+                    .map(|part| part.end)
+                    .fold(side.base, usize::max)
         };
         let (sent, received) = (stretch(sides[0], &sends), stretch(sides[1], &receives));
         require(
@@ -132,10 +136,15 @@ impl State {
             HCCL_E_PARA,
             "the two buffers overlap",
         )?;
-        let accesses = sends
-            .iter()
-            .zip(&receives)
-            .flat_map(|(send, receive)| reads_and_writes(send, receive))
+        let reads = sends.iter().map(|send| Access {
+            bytes: send.clone(),
+            writes: false,
+        });
+        let accesses = reads
+            .chain([Access {
+                bytes: received.clone(),
+                writes: true,
+            }])
             .collect();
         self.enqueue_on(
             comm,
@@ -144,6 +153,7 @@ impl State {
                 seat,
                 sends,
                 receives,
+                span: received,
             },
             accesses,
         )

@@ -2,8 +2,9 @@
 //!
 //! It is as awkward as the documents allow. Work runs only while someone waits for it, in a random order that respects
 //! streams and events. A send blocks until it is received, and a batch serves one peer at a time. Links are made at
-//! first use. A failed task is reported on its own stream only. Device addresses cannot be dereferenced. Misuse that a real
-//! library might let pass, such as a race between streams, is noted as a violation. The `StandIn*` functions steer it.
+//! first use. An all-to-all overwrites the gaps between its receives. A failed task is reported on its own stream only.
+//! Device addresses cannot be dereferenced. Misuse that a real library might let pass, such as a race between streams,
+//! is noted as a violation. The `StandIn*` functions steer it.
 //!
 //! Each exported function is unsafe on the terms of the C function that it imitates.
 

@@ -10,6 +10,9 @@ use crate::control::{Locked, Outcome, Status, refuse};
 use crate::state::{CHANGED, State};
 use crate::transfers::Transfers;
 
+/// What a staging buffer holds where nothing was received.
+const STALE_BYTE: u8 = 0x5a;
+
 #[derive(Clone, Debug)]
 pub enum Work {
     Copy {
@@ -36,6 +39,9 @@ pub enum Work {
         seat: Seat,
         sends: Vec<Range<usize>>,
         receives: Vec<Range<usize>>,
+        /// From the receiving buffer's start to the end of its last part. HCCL may copy all of this from
+        /// its staging buffer, so whatever lies between the parts is lost.
+        span: Range<usize>,
     },
     /// It ends when it is first on a stream of every rank. All must give the same `call`.
     Collective {
@@ -167,16 +173,20 @@ impl State {
             (
                 handle,
                 Work::AllToAllV {
-                    sends, receives, ..
+                    sends,
+                    receives,
+                    span,
+                    ..
                 },
-            ) => Some((handle, sends.clone(), receives.clone())),
+            ) => Some((handle, sends.clone(), receives.clone(), span.clone())),
             _ => None,
         });
         let Some(parts) = parts.collect::<Option<Vec<_>>>() else {
             return false;
         };
-        for (to, (handle, _, receives)) in parts.iter().enumerate() {
-            for (from, (_, sends, _)) in parts.iter().enumerate() {
+        for (to, (handle, _, receives, span)) in parts.iter().enumerate() {
+            self.write(span.start, &vec![STALE_BYTE; span.len()]);
+            for (from, (_, sends, ..)) in parts.iter().enumerate() {
                 if sends[to].len() == receives[from].len() {
                     let bytes = self.read(&sends[to]);
                     self.write(receives[from].start, &bytes);
