@@ -2,7 +2,7 @@
 
 use core::ops::Range;
 
-use crate::tree::{Subtrees, left_siblings};
+use crate::tree::{Subtrees, check_leaf_count, left_siblings};
 use crate::{Buffer, Error, Reduction, arithmetic};
 
 /// The consecutive leaves that one rank holds, such as its micro-batches.
@@ -39,17 +39,14 @@ pub struct Fold {
 }
 
 impl LeafRun {
-    /// The most leaves in one sum.
-    pub const MAX_LEAVES: u64 = u32::MAX as u64;
-
     /// The leaves `run` of a sum of `total`. The run may be empty.
     ///
     /// # Errors
-    /// `total` is zero or too large, or `run` is not within it.
+    /// `total` is zero or more than `u32::MAX`, or `run` is not within it.
     pub const fn new(run: Range<u64>, total: u64) -> Result<Self, Error> {
         let Range { start, end } = run;
-        if total == 0 || total > Self::MAX_LEAVES {
-            Err(Error::BadLeafCount { leaves: total })
+        if let Err(error) = check_leaf_count(total) {
+            Err(error)
         } else if start > end || end > total {
             Err(Error::BadLeafRun {
                 start,
@@ -148,17 +145,8 @@ impl<'a> Accumulator<'a> {
         elements: u64,
         storage: &'a mut [u8],
     ) -> Result<Self, Error> {
-        let (given, needed) = (
-            storage.len() as u64,
-            Self::storage_bytes(run, reduction, elements)?,
-        );
-        if given < needed {
-            return Err(Error::BufferSize {
-                buffer: Buffer::Scratch,
-                given,
-                needed,
-            });
-        }
+        let needed = Self::storage_bytes(run, reduction, elements)?;
+        Error::check_size(Buffer::Scratch, needed.min(storage.len() as u64), needed)?;
         Ok(Self {
             run,
             reduction,
@@ -173,17 +161,8 @@ impl<'a> Accumulator<'a> {
     /// # Errors
     /// The leaf has the wrong size, or the run is complete. Nothing has changed then.
     pub fn push(&mut self, leaf: &[u8]) -> Result<(), Error> {
-        let (given, needed) = (
-            leaf.len() as u64,
-            self.elements * self.reduction.dtype().size(),
-        );
-        if given != needed {
-            return Err(Error::BufferSize {
-                buffer: Buffer::Input(0),
-                given,
-                needed,
-            });
-        }
+        let needed = self.elements * self.reduction.dtype().size();
+        Error::check_size(Buffer::Input(0), leaf.len() as u64, needed)?;
         let fold = self
             .run
             .fold(self.next_leaf)

@@ -88,10 +88,8 @@ fn shift_to_nearest(bits: u32, shift: u32) -> u32 {
 pub fn quotient_for_narrowing(sum: f32, divisor: f64) -> f32 {
     let exact = f64::from(sum) / divisor;
     let nearest = exact as f32;
-    let (too_large, too_small) = (
-        f64::from(nearest).abs() > exact.abs(),
-        f64::from(nearest).abs() < exact.abs(),
-    );
+    let too_large = f64::from(nearest).abs() > exact.abs();
+    let too_small = f64::from(nearest).abs() < exact.abs();
     f32::from_bits((nearest.to_bits() - u32::from(too_large)) | u32::from(too_large | too_small))
 }
 
@@ -134,16 +132,8 @@ macro_rules! integers {
         }
     )*};
 }
-integers!(
-    i8 = I8,
-    i16 = I16,
-    i32 = I32,
-    i64 = I64,
-    u8 = U8,
-    u16 = U16,
-    u32 = U32,
-    u64 = U64
-);
+integers!(i8 = I8, i16 = I16, i32 = I32, i64 = I64);
+integers!(u8 = U8, u16 = U16, u32 = U32, u64 = U64);
 
 macro_rules! floats {
     ($($type:ty = $dtype:ident, $nan:expr);*) => {$(

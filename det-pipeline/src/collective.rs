@@ -41,6 +41,44 @@ pub enum Collective {
 }
 
 impl Collective {
+    /// Every collective. Those that have a root get this one.
+    pub const fn all(root: u32) -> [Self; 9] {
+        use Collective::*;
+        [
+            AllReduce,
+            ReduceScatter,
+            AllGather,
+            Broadcast { root },
+            Reduce { root },
+            Gather { root },
+            Scatter { root },
+            AllToAll,
+            AllToAllV,
+        ]
+    }
+
+    /// The lower-case name, without the root. Both kinds of all-to-all have one.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::AllReduce => "all-reduce",
+            Self::ReduceScatter => "reduce-scatter",
+            Self::AllGather => "all-gather",
+            Self::Broadcast { .. } => "broadcast",
+            Self::Reduce { .. } => "reduce",
+            Self::Gather { .. } => "gather",
+            Self::Scatter { .. } => "scatter",
+            Self::AllToAll | Self::AllToAllV => "all-to-all",
+        }
+    }
+
+    /// Whether the caller says how the buffer is cut among the ranks.
+    pub const fn has_counts(self) -> bool {
+        !matches!(
+            self,
+            Self::AllReduce | Self::Broadcast { .. } | Self::Reduce { .. }
+        )
+    }
+
     /// Whether it combines elements. The others move bits unchanged.
     pub const fn reduces(self) -> bool {
         matches!(
@@ -56,11 +94,7 @@ impl Collective {
             | Self::Reduce { root }
             | Self::Gather { root }
             | Self::Scatter { root } => Some(root),
-            Self::AllReduce
-            | Self::ReduceScatter
-            | Self::AllGather
-            | Self::AllToAll
-            | Self::AllToAllV => None,
+            _ => None,
         }
     }
 
@@ -76,15 +110,11 @@ impl Collective {
 
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())?;
         match self {
-            Self::AllReduce => f.write_str("all-reduce"),
-            Self::ReduceScatter => f.write_str("reduce-scatter"),
-            Self::AllGather => f.write_str("all-gather"),
-            Self::Broadcast { root } => write!(f, "broadcast from rank {root}"),
-            Self::Reduce { root } => write!(f, "reduce to rank {root}"),
-            Self::Gather { root } => write!(f, "gather to rank {root}"),
-            Self::Scatter { root } => write!(f, "scatter from rank {root}"),
-            Self::AllToAll | Self::AllToAllV => f.write_str("all-to-all"),
+            Self::Broadcast { root } | Self::Scatter { root } => write!(f, " from rank {root}"),
+            Self::Reduce { root } | Self::Gather { root } => write!(f, " to rank {root}"),
+            _ => Ok(()),
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use core::fmt;
 
-use crate::{Buffer, DType, Job, LeafRun};
+use crate::streams::MAX_STREAMS;
+use crate::{Buffer, DType};
 
 /// Input that no schedule can serve. Every rank derives the same error from the same job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +37,7 @@ pub enum Error {
     /// `rank` is not among the `ranks`.
     #[non_exhaustive]
     NoSuchRank { rank: u32, ranks: u32 },
-    /// A sum has zero `leaves` or more than [`LeafRun::MAX_LEAVES`].
+    /// A sum has zero `leaves` or more than `u32::MAX`.
     #[non_exhaustive]
     BadLeafCount { leaves: u64 },
     /// The run `start..end` does not lie within the `leaves`.
@@ -68,7 +69,7 @@ pub enum Error {
     /// An alignment of `bytes` is not a power of two.
     #[non_exhaustive]
     BadAlignment { bytes: u32 },
-    /// The number of reduction `streams` is zero or more than [`Job::MAX_STREAMS`].
+    /// The number of reduction `streams` is zero or more than [`Job::MAX_STREAMS`](crate::Job::MAX_STREAMS).
     #[non_exhaustive]
     BadStreamCount { streams: u8 },
     /// The caller's `buffer` has `given` bytes where the job has `needed`.
@@ -119,11 +120,7 @@ impl fmt::Display for Error {
                 write!(f, "there is no rank {rank} in a job of {ranks}")
             }
             Self::BadLeafCount { leaves } => {
-                write!(
-                    f,
-                    "a sum has 1 to {} leaves, not {leaves}",
-                    LeafRun::MAX_LEAVES
-                )
+                write!(f, "a sum has 1 to {most} leaves, not {leaves}")
             }
             Self::BadLeafRun { start, end, leaves } => {
                 write!(f, "{start}..{end} is not a run of the {leaves} leaves")
@@ -157,8 +154,7 @@ impl fmt::Display for Error {
             Self::BadStreamCount { streams } => {
                 write!(
                     f,
-                    "reductions run on 1 to {} streams, not {streams}",
-                    Job::MAX_STREAMS
+                    "reductions run on 1 to {MAX_STREAMS} streams, not {streams}"
                 )
             }
             Self::BufferSize {
@@ -176,3 +172,16 @@ impl fmt::Display for Error {
 }
 
 impl core::error::Error for Error {}
+
+impl Error {
+    pub(crate) fn check_size(buffer: Buffer, given: u64, needed: u64) -> Result<(), Self> {
+        if given == needed {
+            return Ok(());
+        }
+        Err(Self::BufferSize {
+            buffer,
+            given,
+            needed,
+        })
+    }
+}

@@ -82,30 +82,27 @@ pub fn execute<T: Transport>(
     let steps = schedule.rank(rank).map_err(ExecuteError::Refused)?;
     let sizes = steps.buffer_sizes();
     let scratch_given = sizes.scratch_bytes.min(scratch.len() as u64);
-    for (buffer, given, needed) in [
-        (
-            Buffer::Input(0),
-            inputs.len() as u64,
-            sizes.input_bytes.saturating_mul(sizes.inputs.into()),
-        ),
-        (Buffer::Output, output.len() as u64, sizes.output_bytes),
-        (Buffer::Scratch, scratch_given, sizes.scratch_bytes),
-    ] {
-        if given != needed {
-            return Err(ExecuteError::Refused(Error::BufferSize {
-                buffer,
-                given,
-                needed,
-            }));
-        }
-    }
+    let input_bytes = sizes.input_bytes.saturating_mul(sizes.inputs.into());
+    Error::check_size(Buffer::Input(0), inputs.len() as u64, input_bytes)
+        .and(Error::check_size(
+            Buffer::Output,
+            output.len() as u64,
+            sizes.output_bytes,
+        ))
+        .and(Error::check_size(
+            Buffer::Scratch,
+            scratch_given,
+            sizes.scratch_bytes,
+        ))
+        .map_err(ExecuteError::Refused)?;
     let mut memory = Memory {
         inputs,
         input_bytes: sizes.input_bytes,
         output,
         scratch,
     };
-    let (reduction, leaves) = (schedule.job().reduction(), schedule.job().leaf_count());
+    let reduction = schedule.job().reduction();
+    let leaves = schedule.job().leaf_count();
     for stage in 0..schedule.stage_count() {
         for step in steps.stage(stage) {
             match step.action {

@@ -58,7 +58,9 @@ impl<'a> Shape<'a> {
     ) -> Result<Self, UnequalServers> {
         let server_of = |rank: u32| levels.per_server().map_or(0, |devices| rank / devices);
         let mut homes = group.ranks().map(|rank| server_of(rank.0)).peekable();
-        let (mut servers, mut position, mut first_size) = (0, 0, 0);
+        let mut servers = 0;
+        let mut position = 0;
+        let mut first_size = 0;
         let mut is_equal = true;
         while let Some(home) = homes.next() {
             position += 1;

@@ -6,7 +6,7 @@
 use core::ops::Range;
 
 use crate::tree::Subtrees;
-use crate::{BufferSizes, Collective, DType, Job};
+use crate::{BufferSizes, Collective, DType, Job, Order};
 
 impl Job<'_> {
     /// The leaves of each input of `rank`.
@@ -16,6 +16,22 @@ impl Job<'_> {
         Subtrees {
             run: leaves.range(rank),
             total: leaves.total(),
+        }
+    }
+
+    /// The maximal subtrees of a run of servers. In HCCL's order, a server is one leaf of the upper tree.
+    pub(crate) fn subtrees_of_servers(&self, servers: Range<u32>) -> Subtrees {
+        let (shape, leaves) = (&self.shape, self.leaves());
+        match self.order {
+            Order::Canonical => Subtrees {
+                run: leaves.start(shape.ranks_of(servers.start).start)
+                    ..leaves.start(shape.ranks_of(servers.end - 1).end),
+                total: leaves.total(),
+            },
+            Order::Hccl => Subtrees {
+                run: servers.start.into()..servers.end.into(),
+                total: shape.servers().into(),
+            },
         }
     }
 

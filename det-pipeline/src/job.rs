@@ -2,55 +2,43 @@
 
 use core::fmt;
 
-use crate::plan::{Medium, Plan};
-use crate::tree::Tree;
-use crate::{
-    Access, Collective, DType, Error, LeafRun, Lowered, Order, Partition, Reduction, Schedule,
-    Shape,
-};
+use crate::tree::{Tree, check_leaf_count};
+use crate::{Collective, DType, Error, Order, Partition, Reduction, Shape};
 
-/// How the work is arranged in stages. No form changes a bit of the result.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
-#[non_exhaustive]
-pub enum Form {
-    /// Every rank reduces the whole buffer: two exchanges, the second with every server.
-    /// Only an all-reduce has this form; the others fall back to `Serial`.
-    Small,
-    /// A block's all-to-all runs beside the previous block's exchange, and its tree follows.
-    Serial,
-    /// All-to-all, tree and exchange run side by side on three consecutive blocks.
-    Pipelined,
-    /// Recursive doubling: one rank of each server swaps the whole buffer with another in each of
-    /// about log₂ S rounds, for S servers. Only an all-reduce over several servers has this form.
-    Doubling,
-    /// Recursive halving and doubling: about 2 log₂ S rounds, in which all ranks share the work. It
-    /// moves no more than `Serial` if the servers are a power of two. Only an all-reduce over
-    /// several servers has this form.
-    Halving,
+named_enum! {
+    /// How the work is arranged in stages. No form changes a bit of the result.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+    #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
+    #[non_exhaustive]
+    pub enum Form {
+        /// Every rank reduces the whole buffer: two exchanges, the second with every server.
+        /// Only an all-reduce has this form; the others fall back to `Serial`.
+        Small = "small",
+        /// A block's all-to-all runs beside the previous block's exchange, and its tree follows.
+        Serial = "serial",
+        /// All-to-all, tree and exchange run side by side on three consecutive blocks.
+        Pipelined = "pipelined",
+        /// Recursive doubling: one rank of each server swaps the whole buffer with another in each of
+        /// about log₂ S rounds, for S servers. Only an all-reduce over several servers has this form.
+        Doubling = "doubling",
+        /// Recursive halving and doubling: about 2 log₂ S rounds, in which all ranks share the work. It
+        /// moves no more than `Serial` if the servers are a power of two. Only an all-reduce over
+        /// several servers has this form.
+        Halving = "halving",
+    }
 }
 
-impl Form {
-    /// Every form.
-    pub const ALL: &[Self] = &[
-        Self::Small,
-        Self::Serial,
-        Self::Pipelined,
-        Self::Doubling,
-        Self::Halving,
-    ];
-
-    /// The lower-case name.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Small => "small",
-            Self::Serial => "serial",
-            Self::Pipelined => "pipelined",
-            Self::Doubling => "doubling",
-            Self::Halving => "halving",
-        }
-    }
+/// Which of a rank's buffers the others can reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
+pub enum Access {
+    /// All of them, as between threads. Nothing is copied before it is reduced.
+    Everything,
+    /// Only its scratch, as between processes that share one segment. The first stage of a pass
+    /// then touches nothing of another rank.
+    ScratchOnly,
 }
 
 /// One collective on one cluster. Every rank builds the same job and takes its own steps.
@@ -77,20 +65,30 @@ pub struct Job<'a> {
 
 impl<'a> Job<'a> {
     /// The most streams for reductions.
-    pub const MAX_STREAMS: u8 = 31;
+    pub const MAX_STREAMS: u8 = crate::streams::MAX_STREAMS;
 
-    pub(crate) const fn new(
+    /// Any collective, as the constructor of its name describes it. One that [has no counts](Collective::has_counts)
+    /// takes only their total, and one that adds nothing only the type of the `reduction`.
+    pub const fn new(
         collective: Collective,
         shape: Shape<'a>,
         reduction: Reduction,
-        elements: u64,
+        counts: Partition<'a>,
     ) -> Self {
         Self {
             collective,
             shape,
-            reduction,
-            elements,
-            counts: None,
+            reduction: if collective.reduces() {
+                reduction
+            } else {
+                Reduction::sum(reduction.dtype())
+            },
+            elements: counts.total(),
+            counts: if collective.has_counts() {
+                Some(counts)
+            } else {
+                None
+            },
             leaves: None,
             order: Order::Canonical,
             in_place: false,
@@ -104,13 +102,15 @@ impl<'a> Job<'a> {
 
     /// Reduces buffers of `elements` and gives every rank the result.
     pub const fn all_reduce(shape: Shape<'a>, reduction: Reduction, elements: u64) -> Self {
-        Self::new(Collective::AllReduce, shape, reduction, elements)
+        let whole = Partition::whole(elements);
+        Self::new(Collective::AllReduce, shape, reduction, whole)
     }
 
     /// Reduces buffers of `elements` and gives the result to `root`, which alone has an output.
     /// The bits are those of an all-reduce.
     pub const fn reduce(shape: Shape<'a>, reduction: Reduction, elements: u64, root: u32) -> Self {
-        Self::new(Collective::Reduce { root }, shape, reduction, elements)
+        let whole = Partition::whole(elements);
+        Self::new(Collective::Reduce { root }, shape, reduction, whole)
     }
 
     /// Reduces buffers of `counts.total()` elements and gives each rank its run of the result.
@@ -119,11 +119,7 @@ impl<'a> Job<'a> {
         reduction: Reduction,
         counts: Partition<'a>,
     ) -> Self {
-        let job = Self::new(Collective::ReduceScatter, shape, reduction, counts.total());
-        Self {
-            counts: Some(counts),
-            ..job
-        }
+        Self::new(Collective::ReduceScatter, shape, reduction, counts)
     }
 
     /// Joins each rank's run of `counts` on every rank. Bits move unchanged, NaNs too.
@@ -169,21 +165,13 @@ impl<'a> Job<'a> {
         dtype: DType,
         counts: Partition<'a>,
     ) -> Self {
-        let job = Self::new(collective, shape, Reduction::sum(dtype), counts.total());
-        Self {
-            counts: Some(counts),
-            ..job
-        }
+        Self::new(collective, shape, Reduction::sum(dtype), counts)
     }
 
     /// Copies the `elements` of `root` to every rank. Only the root has an input.
     pub const fn broadcast(shape: Shape<'a>, dtype: DType, elements: u64, root: u32) -> Self {
-        Self::new(
-            Collective::Broadcast { root },
-            shape,
-            Reduction::sum(dtype),
-            elements,
-        )
+        let whole = Partition::whole(elements);
+        Self::moving(Collective::Broadcast { root }, shape, dtype, whole)
     }
 
     /// Chooses one buffer of the whole length for both input and output. A rank's own run of a
@@ -251,23 +239,6 @@ impl<'a> Job<'a> {
     /// Spreads the additions of a lowered schedule over at most `streams` streams; 4 by default.
     pub const fn with_streams(self, streams: u8) -> Self {
         Self { streams, ..self }
-    }
-
-    /// The steps for ranks that can read the memory of the others on their server.
-    ///
-    /// # Errors
-    /// The parts of the job do not fit together, a size overflows, or the cap on scratch is too
-    /// small for one element.
-    pub fn schedule(&self, access: Access) -> Result<Schedule<'a>, Error> {
-        Plan::new(self, Medium::Memory(access)).map(Schedule)
-    }
-
-    /// The steps for ranks that can only send and receive.
-    ///
-    /// # Errors
-    /// As for [`schedule`](Self::schedule).
-    pub fn lower(&self) -> Result<Lowered<'a>, Error> {
-        Plan::new(self, Medium::Messages).map(Lowered)
     }
 
     /// The kind of job.
@@ -361,7 +332,7 @@ impl<'a> Job<'a> {
             return Err(Error::LeavesUnusable);
         }
         let leaves = self.leaves();
-        LeafRun::new(0..0, leaves.total())?;
+        check_leaf_count(leaves.total())?;
         if self.order == Order::Hccl && self.reduces() {
             let (smallest, largest) = (self.shape.fewest_devices(), self.shape.most_devices());
             if smallest != largest {
@@ -385,15 +356,10 @@ impl<'a> Job<'a> {
             });
         }
         // Each rank of an all-to-all brings other elements, and one rank may get them all.
-        let buffers = if self.collective == Collective::AllToAll {
-            ranks.into()
-        } else {
-            1
-        };
-        match self
-            .elements
-            .checked_mul(buffers * self.reduction.partial_dtype().size())
-        {
+        let is_all_to_all = self.collective == Collective::AllToAll;
+        let buffers = if is_all_to_all { ranks.into() } else { 1 };
+        let bytes_each = buffers * self.reduction.partial_dtype().size();
+        match self.elements.checked_mul(bytes_each) {
             Some(bytes) if bytes <= i64::MAX as u64 => Ok(()),
             _ => Err(self.too_long()),
         }

@@ -5,17 +5,47 @@
 #[cfg(feature = "alloc")]
 extern crate alloc;
 
+/// Defines an enum whose variants have names, with `ALL`, `name` and `Display` from the same list.
+macro_rules! named_enum {
+    ($(#[$attribute:meta])* pub enum $type:ident { $($(#[$doc:meta])* $variant:ident = $name:literal,)* }) => {
+        $(#[$attribute])*
+        pub enum $type {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl $type {
+            /// Every value.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+
+            /// The lower-case name.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant => $name,)*
+                }
+            }
+        }
+
+        impl core::fmt::Display for $type {
+            fn fmt(&self, f: &mut core::fmt::Formatter<'_>) -> core::fmt::Result {
+                f.pad(self.name())
+            }
+        }
+    };
+}
+
 mod accumulator;
+mod algorithm;
 pub mod arithmetic;
 mod collective;
-mod element;
+mod dtype;
 mod error;
 mod execute;
 mod holdings;
 mod job;
 pub mod lowered;
 mod partition;
-mod plan;
+
+mod reduction;
 mod region;
 pub mod schedule;
 mod shape;
@@ -35,14 +65,15 @@ mod verify;
 
 pub use accumulator::{Accumulator, Fold, LeafRun};
 pub use collective::Collective;
-pub use element::{DType, Op, Reduction};
+pub use dtype::DType;
 pub use error::Error;
 pub use execute::{ExecuteError, Transport, execute};
-pub use job::{Form, Job};
+pub use job::{Access, Form, Job};
 pub use lowered::Lowered;
 pub use partition::Partition;
+pub use reduction::{Op, Reduction};
 pub use region::{Buffer, BufferSizes, Region};
-pub use schedule::{Access, Schedule};
+pub use schedule::Schedule;
 pub use shape::Shape;
 pub use tree::Order;
 

@@ -3,8 +3,8 @@
 use alloc::vec::Vec;
 use core::ops::Range;
 
+use crate::algorithm::{Algorithm, Medium};
 use crate::lowered::{self, Action, Transfer};
-use crate::plan::{Medium, Plan};
 use crate::schedule::{self, Operand};
 use crate::{
     Access, Collective, Error, Job, Lowered, Order, Partition, Reduction, Schedule, Shape,
@@ -23,7 +23,7 @@ pub type LoweredListing = Listing<lowered::Step<Vec<Transfer>>>;
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 pub struct Listing<S> {
     version: Version,
-    pub(crate) job: Promise,
+    pub(crate) job: StoredJob,
     /// The scratch of each rank.
     pub scratch_bytes: u64,
     /// The steps of each rank, in rank order.
@@ -70,7 +70,7 @@ impl TryFrom<u64> for Version {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "serde", serde(remote = "Self", deny_unknown_fields))]
-pub(crate) struct Promise {
+pub(crate) struct StoredJob {
     collective: Collective,
     reduction: Reduction,
     order: Order,
@@ -84,48 +84,42 @@ pub(crate) struct Promise {
 }
 
 #[cfg(feature = "serde")]
-impl serde::Serialize for Promise {
+impl serde::Serialize for StoredJob {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         Self::serialize(self, serializer)
     }
 }
 
 #[cfg(feature = "serde")]
-impl<'de> serde::Deserialize<'de> for Promise {
+impl<'de> serde::Deserialize<'de> for StoredJob {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         use serde::de::Error as _;
-        let promise = Self::deserialize(deserializer)?;
-        let job = promise.checked_job().map_err(D::Error::custom)?;
-        let has_counts = job.collective.is_pairwise()
-            || matches!(
-                job.collective,
-                Collective::ReduceScatter | Collective::AllGather
-            );
-
-        if job.counts.map(|counts| counts.total()) != has_counts.then_some(job.elements) {
+        let stored = Self::deserialize(deserializer)?;
+        let job = stored.checked_job().map_err(D::Error::custom)?;
+        if job.counts.map(|counts| counts.total())
+            != job.collective.has_counts().then_some(job.elements)
+        {
             return Err(D::Error::custom(
                 "count_ends do not fit the collective and its elements",
             ));
         }
-        Ok(promise)
+        Ok(stored)
     }
 }
 
-impl Promise {
-    fn new(plan: &Plan<'_>) -> Self {
-        let ends =
-            |runs: Partition<'_>| (0..runs.parts()).map(|part| runs.range(part).end).collect();
-        let job = &plan.job;
+impl StoredJob {
+    fn new(algorithm: &Algorithm<'_>) -> Self {
+        let job = &algorithm.job;
         Self {
             collective: job.collective,
             reduction: job.reduction,
             order: job.order,
             elements: job.elements,
             in_place: job.in_place,
-            server_ends: ends(job.shape.0),
-            count_ends: job.counts.map(ends),
-            leaf_ends: job.leaves.map(ends),
-            access: match plan.medium {
+            server_ends: job.shape.0.ends().collect(),
+            count_ends: job.counts.map(|counts| counts.ends().collect()),
+            leaf_ends: job.leaves.map(|leaves| leaves.ends().collect()),
+            access: match algorithm.medium {
                 Medium::Memory(access) => Some(access),
                 Medium::Messages => None,
             },
@@ -134,20 +128,16 @@ impl Promise {
 
     fn checked_job(&self) -> Result<Job<'_>, Error> {
         let shape = Shape::from_ends(&self.server_ends)?;
+        let counts = self.count_ends.as_deref().map(Partition::from_ends);
+        let leaves = self.leaf_ends.as_deref().map(Partition::from_ends);
+        let whole = Partition::whole(self.elements);
         let job = Job {
-            counts: self
-                .count_ends
-                .as_deref()
-                .map(Partition::from_ends)
-                .transpose()?,
-            leaves: self
-                .leaf_ends
-                .as_deref()
-                .map(Partition::from_ends)
-                .transpose()?,
+            reduction: self.reduction,
+            counts: counts.transpose()?,
+            leaves: leaves.transpose()?,
             order: self.order,
             in_place: self.in_place,
-            ..Job::new(self.collective, shape, self.reduction, self.elements)
+            ..Job::new(self.collective, shape, self.reduction, whole)
         };
         job.check().map(|()| job)
     }
@@ -155,20 +145,21 @@ impl Promise {
 
 impl<S> Listing<S> {
     fn new<I: Iterator<Item = S>>(
-        plan: &Plan<'_>,
+        algorithm: &Algorithm<'_>,
         ranks: Range<u32>,
         steps: impl Fn(u32, u64) -> I,
     ) -> Self {
-        let ranks = (ranks.start..ranks.end.min(plan.job.shape.ranks())).map(|rank| RankListing {
-            rank,
-            stages: (0..plan.stage_count)
-                .map(|stage| steps(rank, stage).collect())
-                .collect(),
-        });
+        let ranks =
+            (ranks.start..ranks.end.min(algorithm.job.shape.ranks())).map(|rank| RankListing {
+                rank,
+                stages: (0..algorithm.stage_count)
+                    .map(|stage| steps(rank, stage).collect())
+                    .collect(),
+            });
         Self {
             version: Version,
-            job: Promise::new(plan),
-            scratch_bytes: plan.scratch_bytes,
+            job: StoredJob::new(algorithm),
+            scratch_bytes: algorithm.scratch_bytes,
             ranks: ranks.collect(),
         }
     }
@@ -194,7 +185,7 @@ impl<S> Listing<S> {
     /// The job that the steps are for, without the settings that only shaped them.
     #[allow(
         clippy::missing_panics_doc,
-        reason = "a promise is checked when it is built or read"
+        reason = "the job is checked when it is built or read"
     )]
     pub fn job(&self) -> Job<'_> {
         self.job.checked_job().expect("a checked job")

@@ -5,10 +5,10 @@
 //! it names. Running everything in the order given, one transfer at a time, is also correct, even
 //! when a send blocks until it is received.
 
-use crate::plan::{Plan, Route, Stage, Sum, Term};
+use crate::algorithm::{Algorithm, Medium, Route, Stage, Sum, Term, Work};
 use crate::shape::Seat;
 use crate::tree::{LeftSiblings, left_siblings};
-use crate::{BufferSizes, Error, Form, Job, Region};
+use crate::{Buffer, BufferSizes, Error, Form, Job, Region};
 
 pub use crate::streams::Streams;
 
@@ -81,6 +81,23 @@ pub struct Transfer {
     pub region: Region,
 }
 
+#[cfg(feature = "alloc")]
+impl Transfer {
+    /// The sender and the receiver, if `rank` is this end.
+    pub(crate) fn ends(&self, rank: u32) -> (u32, u32) {
+        match self.direction {
+            Direction::Send => (rank, self.peer),
+            Direction::Receive => (self.peer, rank),
+        }
+    }
+
+    /// How many ranks the receiver lies after the sender, around the ring.
+    pub(crate) fn distance(&self, rank: u32, ranks: u32) -> u64 {
+        let (from, to) = self.ends(rank);
+        (u64::from(to) + u64::from(ranks) - u64::from(from)) % u64::from(ranks)
+    }
+}
+
 /// The transfers of one exchange, found as they are asked for.
 #[derive(Clone, Copy, Debug)]
 pub struct Batch<'s> {
@@ -94,20 +111,20 @@ impl<'s> Batch<'s> {
     /// follow that one order, none can wait in a circle.
     pub fn transfers(&self) -> impl Iterator<Item = Transfer> + use<'s> {
         let Self {
-            rank: RankLowered { plan, me },
+            rank: RankLowered { algorithm, me },
             stage,
             round,
         } = *self;
-        plan.peers(&stage, me).flat_map(move |peer| {
+        algorithm.peers(&stage, me).flat_map(move |peer| {
             let transfer = |direction, region| Transfer {
                 direction,
                 peer: peer.rank,
                 region,
             };
-            let send = plan
+            let send = algorithm
                 .route(&stage, round, me, peer)
                 .map(|route| transfer(Direction::Send, route.source));
-            let receive = plan
+            let receive = algorithm
                 .route(&stage, round, peer, me)
                 .map(|route| transfer(Direction::Receive, route.target));
             if me.rank < peer.rank {
@@ -136,7 +153,17 @@ pub struct Traffic {
 
 /// A job's steps as message passing, from [`Job::lower`].
 #[derive(Clone, Copy, Debug)]
-pub struct Lowered<'a>(pub(crate) Plan<'a>);
+pub struct Lowered<'a>(pub(crate) Algorithm<'a>);
+
+impl<'a> Job<'a> {
+    /// The steps for ranks that can only send and receive.
+    ///
+    /// # Errors
+    /// As for [`schedule`](Self::schedule).
+    pub fn lower(&self) -> Result<Lowered<'a>, Error> {
+        Algorithm::new(self, Medium::Messages).map(Lowered)
+    }
+}
 
 impl<'a> Lowered<'a> {
     /// The job.
@@ -175,7 +202,7 @@ impl<'a> Lowered<'a> {
     /// There is no such rank.
     pub fn rank(&self, rank: u32) -> Result<RankLowered<'_>, Error> {
         Ok(RankLowered {
-            plan: &self.0,
+            algorithm: &self.0,
             me: self.0.job.shape.checked_seat(rank)?,
         })
     }
@@ -184,41 +211,38 @@ impl<'a> Lowered<'a> {
 /// One rank's part of a [`Lowered`] schedule.
 #[derive(Clone, Copy, Debug)]
 pub struct RankLowered<'s> {
-    plan: &'s Plan<'s>,
+    algorithm: &'s Algorithm<'s>,
     me: Seat,
 }
 
 impl<'s> RankLowered<'s> {
     /// The buffers that the steps name.
     pub fn buffer_sizes(&self) -> BufferSizes {
-        self.plan
+        self.algorithm
             .job
-            .buffer_sizes(self.me.rank, self.plan.scratch_bytes)
+            .buffer_sizes(self.me.rank, self.algorithm.scratch_bytes)
     }
 
     /// The steps of one stage; none past the last.
     pub fn stage(&self, index: u64) -> impl Iterator<Item = Step<Batch<'s>>> + use<'s> {
-        let Self { plan, me } = *self;
-        let stage = plan.stage(index);
-        let step = |stream, action| Step {
-            stream,
-            after: Streams(0),
-            action,
-        };
+        let Self { algorithm, me } = *self;
+        let stage = algorithm.stage(index);
         let exchanges = self
             .batches(stage)
-            .map(move |batch| step(EXCHANGE_STREAM, Action::Exchange(batch)));
-        let copies = plan
+            .map(move |batch| Step::new(EXCHANGE_STREAM, Action::Exchange(batch)));
+        let copies = algorithm
             .copies(stage, me)
-            .map(move |Route { source, target }| step(1, Action::Copy { source, target }));
+            .map(move |Route { source, target }| Step::new(1, Action::Copy { source, target }));
         // In the serial form, and in a round of halving or doubling, a tree adds what this very stage receives.
-        let mut unordered =
-            if stage.merge.is_some() || stage.prepare.is_some() && stage.prepare == stage.spread {
-                u32::MAX
-            } else {
-                0
-            };
-        let additions = plan
+        // The first addition on each stream then waits for the exchanges.
+        let mut unordered = match stage.work {
+            Work::Subtrees { .. } => u32::MAX,
+            Work::Reduce {
+                spread, prepare, ..
+            } if prepare == spread => u32::MAX,
+            _ => 0,
+        };
+        let additions = algorithm
             .sums(stage, me)
             .flat_map(Additions::new)
             .map(move |mut step| {
@@ -232,7 +256,7 @@ impl<'s> RankLowered<'s> {
     }
 
     fn batches(self, stage: Stage) -> impl Iterator<Item = Batch<'s>> {
-        let batches = (0..self.plan.rounds(&stage)).map(move |round| Batch {
+        let batches = (0..self.algorithm.rounds(&stage)).map(move |round| Batch {
             rank: self,
             stage,
             round,
@@ -243,7 +267,7 @@ impl<'s> RankLowered<'s> {
     /// What this rank sends, counted from its steps.
     pub fn traffic(&self) -> Traffic {
         let mut traffic = Traffic::default();
-        let stages = (0..self.plan.stage_count).map(|index| self.plan.stage(index));
+        let stages = (0..self.algorithm.stage_count).map(|index| self.algorithm.stage(index));
         for batch in stages.flat_map(|stage| self.batches(stage)) {
             traffic.exchanges += 1;
             for send in batch
@@ -261,9 +285,24 @@ impl<'s> RankLowered<'s> {
     }
 }
 
+impl<B> Step<B> {
+    pub(crate) fn new(stream: u8, action: Action<B>) -> Self {
+        Self {
+            stream,
+            after: Streams(0),
+            action,
+        }
+    }
+}
+
 impl<B> Action<B> {
     fn only_reads_input(&self) -> bool {
-        matches!(self, Self::Copy { source, .. } | Self::Convert { source, .. } if source.buffer != crate::Buffer::Scratch)
+        match self {
+            Self::Copy { source, .. } | Self::Convert { source, .. } => {
+                source.buffer != Buffer::Scratch
+            }
+            _ => false,
+        }
     }
 }
 
@@ -290,7 +329,7 @@ impl<'s> Additions<'s> {
 
     /// Neighbours share a stream, in groups of a power of two so that whole subtrees do.
     fn stream(&self, term: &Term) -> u8 {
-        let group = u64::from(term.places).div_ceil(self.sum.plan.job.streams.into());
+        let group = u64::from(term.places).div_ceil(self.sum.algorithm.job.streams.into());
         1 + (u64::from(term.place) / group.next_power_of_two().max(2)) as u8
     }
 }
@@ -318,28 +357,19 @@ impl<'s> Iterator for Additions<'s> {
                 }
                 self.latest = None;
                 if self.position == self.sum.width && self.sum.is_total {
-                    let (target, divisor) = (self.sum.target(), self.sum.plan.divisor());
                     let action = Action::Finish {
                         source,
-                        target,
-                        divisor,
+                        target: self.sum.target(),
+                        divisor: self.sum.algorithm.divisor(),
                     };
-                    return Some(Step {
-                        stream: writer.unwrap_or(1),
-                        after: Streams(0),
-                        action,
-                    });
+                    return Some(Step::new(writer.unwrap_or(1), action));
                 }
             }
             if self.position == self.sum.width {
                 return None;
             }
             let term = self.sum.term(self.position);
-            let Term {
-                source,
-                slot: target,
-                ..
-            } = term;
+            let (source, target) = (term.source, term.slot);
             self.siblings = left_siblings(self.position..term.end, self.sum.width);
             self.position = term.end;
             let is_only_read = self.siblings.clone().next().is_some();
@@ -353,11 +383,7 @@ impl<'s> Iterator for Additions<'s> {
             };
             let stream = self.stream(&term);
             self.latest = Some((target, Some(stream)));
-            return Some(Step {
-                stream,
-                after: Streams(0),
-                action,
-            });
+            return Some(Step::new(stream, action));
         }
     }
 }

@@ -41,14 +41,18 @@ impl<'a> Partition<'a> {
         if parts == 0 {
             return Err(Error::BadPartCount { parts: 0 });
         }
-        let (smallest, largest) = (total / parts as u64, total.div_ceil(parts as u64));
         Ok(Self {
             runs: Runs::Even,
             parts,
             total,
-            smallest,
-            largest,
+            smallest: total / parts as u64,
+            largest: total.div_ceil(parts as u64),
         })
+    }
+
+    /// One run of all the items.
+    pub const fn whole(total: u64) -> Self {
+        Self::equal(1, total)
     }
 
     /// The elements of a matrix whose `rows` are cut by PyTorch's rule, as FSDP does: each part
@@ -84,12 +88,15 @@ impl<'a> Partition<'a> {
         let parts = parts.ok_or(Error::BadPartCount {
             parts: ends.len() as u64,
         })?;
-        let (mut start, mut smallest, mut largest) = (0, u64::MAX, 0);
+        let mut start = 0;
+        let (mut smallest, mut largest) = (u64::MAX, 0);
         for (part, &end) in (0..parts).zip(ends) {
             let len = end
                 .checked_sub(start)
                 .ok_or(Error::EndsDecrease { part, start, end })?;
-            (start, smallest, largest) = (end, smallest.min(len), largest.max(len));
+            start = end;
+            smallest = smallest.min(len);
+            largest = largest.max(len);
         }
         Ok(Self {
             runs: Runs::Ends(ends),
@@ -101,8 +108,7 @@ impl<'a> Partition<'a> {
     }
 
     /// `parts` runs of `each` items; the caller knows that `parts` is not zero.
-    pub(crate) const fn equal(parts: u32, each: u32) -> Self {
-        let each = each as u64;
+    pub(crate) const fn equal(parts: u32, each: u64) -> Self {
         Self {
             runs: Runs::Even,
             parts,
@@ -126,6 +132,11 @@ impl<'a> Partition<'a> {
     #[inline]
     pub fn range(&self, part: u32) -> Range<u64> {
         self.start(part)..self.start(part.saturating_add(1))
+    }
+
+    /// Where each run ends, as [`from_ends`](Self::from_ends) takes it.
+    pub fn ends(self) -> impl Iterator<Item = u64> + Clone + use<'a> {
+        (1..=self.parts).map(move |next| self.start(next))
     }
 
     /// The number of items in `part`.

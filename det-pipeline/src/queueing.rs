@@ -9,34 +9,22 @@
 
 use alloc::vec::Vec;
 
-use crate::lowered::{Action, Direction, Step, Streams, Transfer};
-use crate::{Buffer, DType, Listing, Lowered, LoweredListing, Region, Shape, Unsound};
+use crate::lowered::{Action, Direction, Step, Transfer};
+use crate::{Buffer, Listing, Lowered, Region, Shape};
 
-/// How exchanges are handed to the library. None of these changes a bit.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Queueing {
-    /// The library's own all-to-all or all-gather wherever every member of a [`Team`] has data for
-    /// every other and receives without a gap, since that uses all links at once. The rest goes by distance.
-    #[default]
-    Collectives,
-    /// One batch for each distance around the ring of ranks.
-    ByDistance,
-    /// One batch for each exchange. It makes the fewest calls, and may deadlock in lockstep.
-    OneBatch,
-}
-
-impl Queueing {
-    /// Every way.
-    pub const ALL: &[Self] = &[Self::Collectives, Self::ByDistance, Self::OneBatch];
-
-    /// The lower-case name.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Collectives => "collectives",
-            Self::ByDistance => "by-distance",
-            Self::OneBatch => "one-batch",
-        }
+named_enum! {
+    /// How exchanges are handed to the library. None of these changes a bit.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[non_exhaustive]
+    pub enum Queueing {
+        /// The library's own all-to-all or all-gather wherever every member of a [`Team`] has data for
+        /// every other and receives without a gap, since that uses all links at once. The rest goes by distance.
+        #[default]
+        Collectives = "collectives",
+        /// One batch for each distance around the ring of ranks.
+        ByDistance = "by-distance",
+        /// One batch for each exchange. It makes the fewest calls, and may deadlock in lockstep.
+        OneBatch = "one-batch",
     }
 }
 
@@ -118,29 +106,13 @@ pub type CallListing = Listing<Step<Call>>;
 
 type ListedStep = Step<Vec<Transfer>>;
 
-impl Transfer {
-    /// How many ranks the receiver lies after the sender, around the ring. `rank` is this end.
-    pub(crate) fn distance(&self, rank: u32, ranks: u32) -> u64 {
-        let (from, to) = match self.direction {
-            Direction::Send => (rank, self.peer),
-            Direction::Receive => (self.peer, rank),
-        };
-        (u64::from(to) + u64::from(ranks) - u64::from(from)) % u64::from(ranks)
-    }
-}
-
 /// The bytes from the first of `regions` to the end of the last, if all are in one buffer.
 fn span(regions: &[Region]) -> Option<Region> {
     let buffer = regions.first()?.buffer;
     let start = regions.iter().map(|region| region.bytes().start).min()?;
     let end = regions.iter().map(|region| region.bytes().end).max()?;
     let is_in_one = regions.iter().all(|region| region.buffer == buffer);
-    is_in_one.then_some(Region {
-        buffer,
-        dtype: DType::U8,
-        start,
-        len: end - start,
-    })
+    is_in_one.then_some(Region::of_bytes(buffer, start..end))
 }
 
 /// One member's part of an exchange in which it sends to every other member, and receives from each.
@@ -224,11 +196,8 @@ impl Member {
         let mut gathered = self.receives.clone();
         gathered.insert(self.place, own);
         let follows = |pair: &[Region]| {
-            pair[1]
-                == Region {
-                    start: pair[0].start + pair[0].len,
-                    ..pair[0]
-                }
+            let start = pair[0].start + pair[0].len;
+            pair[1] == Region { start, ..pair[0] }
         };
         self.sends.iter().all(|&send| send == own) && gathered.windows(2).all(follows)
     }
@@ -248,91 +217,93 @@ impl Member {
     }
 }
 
-/// Turns the steps of one rank in one stage into calls.
-struct StageQueuer<'s, F> {
-    shape: &'s Shape<'s>,
+/// Turns the steps of `rank` in one stage into calls. `steps_of` gives any rank's steps in that stage.
+pub(crate) fn queue_stage<S: AsRef<[ListedStep]>>(
+    shape: &Shape<'_>,
     rank: u32,
     queueing: Queueing,
-    /// Gives any rank's steps in the stage.
-    steps_of: F,
+    steps_of: impl Fn(u32) -> S,
+) -> Vec<Step<Call>> {
+    let batch_of = |transfer: &Transfer| match queueing {
+        Queueing::OneBatch => 0,
+        _ => transfer.distance(rank, shape.ranks()),
+    };
+    let teams = match queueing {
+        Queueing::Collectives => &[Team::World, Team::Server, Team::Rail][..],
+        _ => &[],
+    };
+    let mut queued = Vec::new();
+    let mut own_blocks = Vec::new();
+    let mut exchange = 0;
+    for step in steps_of(rank).as_ref() {
+        match step.action {
+            Action::Exchange(ref transfers) => {
+                let mut rest = transfers.clone();
+                let collective =
+                    |&team| take_collective(shape, rank, team, &mut rest, exchange, &steps_of);
+                let mut calls: Vec<_> = teams.iter().filter_map(collective).collect();
+                own_blocks.extend(calls.iter().filter_map(|call| call.own_block));
+                rest.sort_by_key(batch_of);
+                let batches = rest.chunk_by(|a, b| batch_of(a) == batch_of(b));
+                calls.extend(batches.map(|transfers| Call::batch(transfers.into())));
+                let mut after = step.after;
+                queued.extend(calls.into_iter().map(|call| Step {
+                    stream: step.stream,
+                    after: core::mem::take(&mut after),
+                    action: Action::Exchange(call),
+                }));
+                exchange += 1;
+            }
+            Action::Copy { source, target }
+                if own_blocks.contains(&OwnBlock { source, target }) => {}
+            _ => queued.push(step.clone().map_batch(Call::batch)),
+        }
+    }
+    queued
 }
 
-impl<S: AsRef<[ListedStep]>, F: Fn(u32) -> S> StageQueuer<'_, F> {
-    fn steps(&self) -> Vec<Step<Call>> {
-        let (mut queued, mut own_blocks, mut exchange) = (Vec::new(), Vec::new(), 0);
-        for step in (self.steps_of)(self.rank).as_ref() {
-            match step.action {
-                Action::Exchange(ref transfers) => {
-                    let mut after = step.after;
-                    for call in self.calls(exchange, transfers.clone()) {
-                        own_blocks.extend(call.own_block);
-                        queued.push(Step {
-                            stream: step.stream,
-                            after: core::mem::take(&mut after),
-                            action: Action::Exchange(call),
-                        });
-                    }
-                    exchange += 1;
-                }
-                Action::Copy { source, target }
-                    if own_blocks.contains(&OwnBlock { source, target }) => {}
-                _ => queued.push(step.clone().map_batch(Call::batch)),
-            }
-        }
-        queued
+/// Takes the transfers with `team` out of the `rest` of an `exchange`, if one collective can move them.
+fn take_collective<S: AsRef<[ListedStep]>>(
+    shape: &Shape<'_>,
+    rank: u32,
+    team: Team,
+    rest: &mut Vec<Transfer>,
+    exchange: usize,
+    steps_of: impl Fn(u32) -> S,
+) -> Option<Call> {
+    // This spares most ranks of a large job the list of a team's members.
+    let smallest = match team {
+        Team::World => shape.ranks() as usize,
+        Team::Server | Team::Rail => SMALLEST_TEAM,
+    };
+    if rest.len() < 2 * (smallest - 1) {
+        return None;
     }
-
-    fn calls(&self, exchange: usize, mut rest: Vec<Transfer>) -> Vec<Call> {
-        let mut calls = Vec::new();
-        if self.queueing == Queueing::Collectives {
-            let teams = [Team::World, Team::Server, Team::Rail].into_iter();
-            calls.extend(teams.filter_map(|team| self.collective(team, exchange, &mut rest)));
+    let members = team.members(shape, rank);
+    let own_place = members.binary_search(&rank).ok()?;
+    let (mut is_all_gather, mut is_all_to_all) = (true, true);
+    let mut own_block = None;
+    // Every member looks at all members, so they come to one answer.
+    for (place, &other) in members.iter().enumerate() {
+        let member = Member::new(&members, place, steps_of(other).as_ref(), exchange)?;
+        is_all_gather &= member.fits_all_gather();
+        is_all_to_all &= member.fits_all_to_all();
+        if place == own_place {
+            own_block = member.own_block;
         }
-        let batch = |transfer: &Transfer| match self.queueing {
-            Queueing::OneBatch => 0,
-            _ => transfer.distance(self.rank, self.shape.ranks()),
-        };
-        rest.sort_by_key(batch);
-        let batches = rest.chunk_by(|a, b| batch(a) == batch(b));
-        calls.extend(batches.map(|transfers| Call::batch(transfers.into())));
-        calls
     }
-
-    /// Takes the transfers with `team` out of `rest`, if one of the library's collectives can move them.
-    fn collective(&self, team: Team, exchange: usize, rest: &mut Vec<Transfer>) -> Option<Call> {
-        // This spares most ranks of a large job the list of a team's members.
-        let smallest = if team == Team::World {
-            self.shape.ranks() as usize
-        } else {
-            SMALLEST_TEAM
-        };
-        if rest.len() < 2 * (smallest - 1) {
-            return None;
-        }
-        let members = team.members(self.shape, self.rank);
-        let own_place = members.binary_search(&self.rank).ok()?;
-        let (mut is_all_gather, mut is_all_to_all, mut own_block) = (true, true, None);
-        // Every member looks at all members, so they come to one answer.
-        for (place, &rank) in members.iter().enumerate() {
-            let member = Member::new(&members, place, (self.steps_of)(rank).as_ref(), exchange)?;
-            is_all_gather &= member.fits_all_gather();
-            is_all_to_all &= member.fits_all_to_all();
-            if place == own_place {
-                own_block = member.own_block;
-            }
-        }
-        let (kind, own_block) = match (is_all_gather, is_all_to_all) {
-            (true, _) => (CallKind::AllGather(team), None),
-            (false, true) => (CallKind::AllToAll(team), own_block),
-            (false, false) => return None,
-        };
-        let is_with_team = |transfer: &mut Transfer| members.binary_search(&transfer.peer).is_ok();
-        Some(Call {
-            kind,
-            transfers: rest.extract_if(.., is_with_team).collect(),
-            own_block,
-        })
-    }
+    let (kind, own_block) = match (is_all_gather, is_all_to_all) {
+        (true, _) => (CallKind::AllGather(team), None),
+        (false, true) => (CallKind::AllToAll(team), own_block),
+        (false, false) => return None,
+    };
+    let is_with_team = |transfer: &mut Transfer| members.binary_search(&transfer.peer).is_ok();
+    let transfers = rest.extract_if(.., is_with_team).collect();
+    Some(Call {
+        kind,
+        transfers,
+        own_block,
+    })
 }
 
 impl Call {
@@ -362,61 +333,6 @@ impl Lowered<'_> {
     /// ```
     pub fn calls(&self, rank: u32, stage: u64, queueing: Queueing) -> Vec<Step<Call>> {
         let steps_of = |rank| self.listed_stage(rank, stage).collect::<Vec<_>>();
-        StageQueuer {
-            shape: &self.job().shape,
-            rank,
-            queueing,
-            steps_of,
-        }
-        .steps()
-    }
-}
-
-impl LoweredListing {
-    /// What [`Lowered::calls`] gives, for every rank and stage.
-    ///
-    /// # Errors
-    /// The schedule is unsound.
-    pub fn calls(&self, queueing: Queueing) -> Result<CallListing, Unsound> {
-        self.verify()?;
-        let shape = &self.job().shape;
-        Ok(self.map_stages(|rank, stage, _| {
-            let steps_of = |rank: u32| {
-                self.ranks[rank as usize]
-                    .stages
-                    .get(stage)
-                    .map_or(&[][..], Vec::as_slice)
-            };
-            StageQueuer {
-                shape,
-                rank,
-                queueing,
-                steps_of,
-            }
-            .steps()
-        }))
-    }
-
-    /// The same schedule with one exchange for each call, so that its
-    /// [`timeline`](Self::timeline) is that of what is really queued. A call's own block follows it as a copy.
-    ///
-    /// # Errors
-    /// The schedule is unsound.
-    pub fn queued(&self, queueing: Queueing) -> Result<Self, Unsound> {
-        let unpack = |step: &Step<Call>| {
-            let own_block = match &step.action {
-                Action::Exchange(call) => call.own_block,
-                _ => None,
-            };
-            let copy = own_block.map(|OwnBlock { source, target }| Step {
-                stream: step.stream,
-                after: Streams::default(),
-                action: Action::Copy { source, target },
-            });
-            core::iter::once(step.clone().map_batch(|call| call.transfers)).chain(copy)
-        };
-        Ok(self
-            .calls(queueing)?
-            .map_stages(|_, _, steps| steps.iter().flat_map(unpack).collect()))
+        queue_stage(&self.job().shape, rank, queueing, steps_of)
     }
 }

@@ -46,6 +46,16 @@ pub struct Region {
 }
 
 impl Region {
+    #[cfg(feature = "alloc")]
+    pub(crate) const fn of_bytes(buffer: Buffer, bytes: Range<u64>) -> Self {
+        Self {
+            buffer,
+            dtype: DType::U8,
+            start: bytes.start,
+            len: bytes.end - bytes.start,
+        }
+    }
+
     /// Its bytes within the buffer, saturating at `u64::MAX`.
     #[inline]
     pub const fn bytes(&self) -> Range<u64> {

@@ -4,22 +4,12 @@
 //! before the first stage, between stages and after the last. Only [`Step::Send`] and
 //! [`Step::Receive`] cross servers, and both ends of a message lie in the same stage.
 
-use crate::plan::{Plan, Route, Stage, Sum};
+use crate::algorithm::{Algorithm, Medium, Route, Stage, Sum, Work};
 use crate::shape::Seat;
 use crate::tree::left_siblings;
-use crate::{BufferSizes, Error, Form, Job, Region};
+use crate::{Access, BufferSizes, Error, Form, Job, Region};
 
-/// Which of a rank's buffers the others can reach.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
-pub enum Access {
-    /// All of them, as between threads. Nothing is copied before it is reduced.
-    Everything,
-    /// Only its scratch, as between processes that share one segment. The first stage of a pass
-    /// then touches nothing of another rank.
-    ScratchOnly,
-}
+pub use crate::algorithm::Publish;
 
 /// One step of a rank. `O` lists the operands of a reduction.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,17 +55,6 @@ pub enum Step<O> {
         /// What is written here.
         target: Region,
     },
-}
-
-/// A second destination of a reduction, written in the same pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
-pub enum Publish {
-    /// Another region of the rank's own.
-    Own(Region),
-    /// This region of every other rank on the server. It may be exactly one of the operands.
-    Neighbours(Region),
 }
 
 /// One operand of a tree, in postfix form: push it on a stack, then `merges` times replace the
@@ -124,7 +103,18 @@ impl Iterator for Operands<'_> {
 
 /// A job's steps on shared memory, from [`Job::schedule`].
 #[derive(Clone, Copy, Debug)]
-pub struct Schedule<'a>(pub(crate) Plan<'a>);
+pub struct Schedule<'a>(pub(crate) Algorithm<'a>);
+
+impl<'a> Job<'a> {
+    /// The steps for ranks that can read the memory of the others on their server.
+    ///
+    /// # Errors
+    /// The parts of the job do not fit together, a size overflows, or the cap on scratch is too
+    /// small for one element.
+    pub fn schedule(&self, access: Access) -> Result<Schedule<'a>, Error> {
+        Algorithm::new(self, Medium::Memory(access)).map(Schedule)
+    }
+}
 
 impl<'a> Schedule<'a> {
     /// The job.
@@ -164,7 +154,7 @@ impl<'a> Schedule<'a> {
     /// There is no such rank.
     pub fn rank(&self, rank: u32) -> Result<RankSchedule<'_>, Error> {
         Ok(RankSchedule {
-            plan: &self.0,
+            algorithm: &self.0,
             me: self.0.job.shape.checked_seat(rank)?,
         })
     }
@@ -173,30 +163,32 @@ impl<'a> Schedule<'a> {
 /// One rank's part of a [`Schedule`].
 #[derive(Clone, Copy, Debug)]
 pub struct RankSchedule<'s> {
-    plan: &'s Plan<'s>,
+    algorithm: &'s Algorithm<'s>,
     me: Seat,
 }
 
 impl<'s> RankSchedule<'s> {
     /// The buffers that the steps name.
     pub fn buffer_sizes(&self) -> BufferSizes {
-        self.plan
+        self.algorithm
             .job
-            .buffer_sizes(self.me.rank, self.plan.scratch_bytes)
+            .buffer_sizes(self.me.rank, self.algorithm.scratch_bytes)
     }
 
     /// The steps of one stage, messages first so that they can start early; none past the last.
     #[inline]
     pub fn stage(&self, index: u64) -> impl Iterator<Item = Step<Operands<'s>>> + use<'s> {
-        let Self { plan, me } = *self;
-        let stage = plan.stage(index);
+        let Self { algorithm, me } = *self;
+        let stage = algorithm.stage(index);
         let copy = |(from, Route { source, target })| Step::Copy {
             from,
             source,
             target,
         };
-        let own_copies = plan.copies(stage, me).map(move |route| (me.rank, route));
-        let reductions = plan.sums(stage, me).map(|sum| Step::Reduce {
+        let own_copies = algorithm
+            .copies(stage, me)
+            .map(move |route| (me.rank, route));
+        let reductions = algorithm.sums(stage, me).map(|sum| Step::Reduce {
             target: sum.target(),
             finish: sum.is_total,
             publish: sum.publish(),
@@ -208,25 +200,26 @@ impl<'s> RankSchedule<'s> {
     }
 
     fn messages(self, stage: Stage) -> impl Iterator<Item = Step<Operands<'s>>> {
-        let Self { plan, me } = self;
-        let rounds = if plan.job.shape.servers() > 1 {
-            plan.rounds(&stage)
+        let Self { algorithm, me } = self;
+        let rounds = if algorithm.job.shape.servers() > 1 {
+            algorithm.rounds(&stage)
         } else {
             0
         };
         (0..rounds).flat_map(move |round| {
-            let peers = plan
+            let peers = algorithm
                 .peers(&stage, me)
                 .filter(move |peer| peer.server != me.server);
             peers.flat_map(move |peer| {
                 let receive =
-                    plan.route(&stage, round, peer, me)
+                    algorithm
+                        .route(&stage, round, peer, me)
                         .map(|Route { source, target }| Step::Receive {
                             from: peer.rank,
                             source,
                             target,
                         });
-                let send = plan.route(&stage, round, me, peer);
+                let send = algorithm.route(&stage, round, me, peer);
                 receive.into_iter().chain(send.map(|route| Step::Send {
                     to: peer.rank,
                     source: route.source,
@@ -236,14 +229,19 @@ impl<'s> RankSchedule<'s> {
     }
 
     fn neighbours_copies(self, stage: Stage) -> impl Iterator<Item = (u32, Route)> {
-        let Self { plan, me } = self;
-        let neighbours = plan
+        let Self { algorithm, me } = self;
+        let neighbours = algorithm
             .peers(&stage, me)
             .filter(move |peer| peer.server == me.server);
-        let limit = if stage.exchange_all { 0 } else { usize::MAX };
+        // That stage has every other server's ranks as its peers, and no neighbour.
+        let limit = if matches!(stage.work, Work::ExchangeAll) {
+            0
+        } else {
+            usize::MAX
+        };
         neighbours
             .take(limit)
-            .filter_map(move |peer| Some((peer.rank, plan.route(&stage, 0, peer, me)?)))
-            .chain(plan.lane_from_root(&stage, me))
+            .filter_map(move |peer| Some((peer.rank, algorithm.route(&stage, 0, peer, me)?)))
+            .chain(algorithm.lane_from_root(&stage, me))
     }
 }

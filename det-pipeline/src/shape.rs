@@ -15,7 +15,7 @@ impl<'a> Shape<'a> {
     /// There is no rank, or more than `u32::MAX`.
     pub const fn new(servers: u32, devices: u32) -> Result<Self, Error> {
         match servers.checked_mul(devices) {
-            Some(1..) => Ok(Self(Partition::equal(servers, devices))),
+            Some(1..) => Ok(Self(Partition::equal(servers, devices as u64))),
             _ => Err(Error::BadShape {
                 servers: servers as u64,
                 devices: devices as u64,

@@ -1,5 +1,10 @@
 //! The streams that a step waits for.
 
+/// The most streams for reductions. With that of the exchanges, they fill a set.
+pub(crate) const MAX_STREAMS: u8 = 31;
+#[cfg(feature = "alloc")]
+pub(crate) const STREAMS: usize = MAX_STREAMS as usize + 1;
+
 /// A set of streams: bit `i` stands for stream `i`. It is serialised as a list.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Streams(pub u32);

@@ -4,7 +4,8 @@ use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec;
 use alloc::vec::Vec;
 
-use crate::lowered::{Action, Direction};
+use crate::lowered::Action;
+use crate::streams::STREAMS;
 use crate::{LoweredListing, Unsound};
 
 /// The time that one step takes up on its stream.
@@ -28,7 +29,7 @@ pub struct Span {
 struct Progress {
     stage: usize,
     step: usize,
-    stream_free: [f64; 32],
+    stream_free: [f64; STREAMS],
     /// The exchange under way: its end so far, and its transfers still unmatched.
     exchange: Option<(f64, usize)>,
 }
@@ -57,8 +58,9 @@ impl LoweredListing {
             let mut now = core::mem::take(&mut progress[rank as usize]);
             while let Some(steps) = self.ranks[rank as usize].stages.get(now.stage) {
                 let Some(step) = steps.get(now.step) else {
-                    now.stream_free = [now.stream_free.into_iter().fold(0.0, f64::max); 32];
-                    (now.stage, now.step) = (now.stage + 1, 0);
+                    now.stream_free = [now.stream_free.into_iter().fold(0.0, f64::max); STREAMS];
+                    now.stage += 1;
+                    now.step = 0;
                     continue;
                 };
                 let streams = step.after.iter().chain([step.stream]);
@@ -70,10 +72,7 @@ impl LoweredListing {
                         let (end, unmatched) = *now.exchange.get_or_insert_with(|| {
                             let (mut end, mut unmatched) = (start, 0);
                             for transfer in transfers {
-                                let (from, to) = match transfer.direction {
-                                    Direction::Send => (rank, transfer.peer),
-                                    Direction::Receive => (transfer.peer, rank),
-                                };
+                                let (from, to) = transfer.ends(rank);
                                 let Some(other) = posted.remove(&(from, to)) else {
                                     posted.insert((from, to), start);
                                     unmatched += 1;
@@ -85,7 +84,8 @@ impl LoweredListing {
                                 if let Some((end, unmatched)) =
                                     &mut progress[transfer.peer as usize].exchange
                                 {
-                                    (*end, *unmatched) = (end.max(arrival), *unmatched - 1);
+                                    *end = end.max(arrival);
+                                    *unmatched -= 1;
                                     runnable.push_back(transfer.peer);
                                 }
                             }
@@ -98,6 +98,7 @@ impl LoweredListing {
                         end
                     }
                     Action::Combine { target, .. } => {
+                        // It reads both operands, and writes one.
                         start + local_seconds(target.size().saturating_mul(3))
                     }
                     Action::Copy { source, target }

@@ -3,37 +3,29 @@
 use core::fmt;
 use core::ops::Range;
 
-/// Which bracketing a reduction has.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
-#[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
-#[non_exhaustive]
-pub enum Order {
-    /// One tree over all leaves, split at the largest power of two below their count. The bits
-    /// depend on the leaves alone.
-    #[default]
-    Canonical,
-    /// That tree over each server, then over the servers, as in HCCL's deterministic pipeline.
-    /// The bits depend on the size of a server too, unless it is a power of two.
-    Hccl,
-}
+use crate::Error;
 
-impl Order {
-    /// Every order.
-    pub const ALL: &[Self] = &[Self::Canonical, Self::Hccl];
-
-    /// The lower-case name.
-    pub const fn name(self) -> &'static str {
-        match self {
-            Self::Canonical => "canonical",
-            Self::Hccl => "hccl",
-        }
+pub(crate) const fn check_leaf_count(leaves: u64) -> Result<(), Error> {
+    if leaves == 0 || leaves > u32::MAX as u64 {
+        return Err(Error::BadLeafCount { leaves });
     }
+    Ok(())
 }
 
-impl fmt::Display for Order {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
+named_enum! {
+    /// Which bracketing a reduction has.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+    #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+    #[cfg_attr(feature = "serde", serde(rename_all = "lowercase"))]
+    #[non_exhaustive]
+    pub enum Order {
+        /// One tree over all leaves, split at the largest power of two below their count. The bits
+        /// depend on the leaves alone.
+        #[default]
+        Canonical = "canonical",
+        /// That tree over each server, then over the servers, as in HCCL's deterministic pipeline.
+        /// The bits depend on the size of a server too, unless it is a power of two.
+        Hccl = "hccl",
     }
 }
 
@@ -99,6 +91,13 @@ impl Iterator for Subtrees {
         };
         Some(start..self.run.start)
     }
+}
+
+/// The number and the end of the subtree that starts at `leaf`.
+#[inline]
+pub(crate) fn find_subtree(subtrees: impl Iterator<Item = Range<u64>>, leaf: u64) -> (u8, u64) {
+    let found = (0..).zip(subtrees).find(|(_, leaves)| leaves.end > leaf);
+    found.map_or((0, leaf + 1), |(part, leaves)| (part, leaves.end))
 }
 
 /// The most subtrees that one of many equal runs of `len` leaves can have.

@@ -1,12 +1,14 @@
-//! Verifying that the calls of an executor end, under the strictest rule that HCCL has for a batch.
+//! Verifying the calls that an executor queues, under the strictest rules that HCCL has for them.
 
 use alloc::collections::VecDeque;
 use alloc::vec::Vec;
+use core::cmp::Reverse;
 
-use super::{Flaw, Position, Unsound};
-use crate::LoweredListing;
+use super::messages::Exchange;
+use super::{Position, Unsound, first_deadlock};
 use crate::lowered::{Action, Direction, Step, Transfer};
-use crate::queueing::{Call, CallKind, CallListing, Queueing};
+use crate::queueing::{Call, CallKind, CallListing, OwnBlock, Queueing, queue_stage};
+use crate::{LoweredListing, Region};
 
 /// Transfers that a rank has under way at one time, and must finish before it starts any other.
 struct Turn {
@@ -18,35 +20,97 @@ struct Turn {
 /// In lockstep, the sends go to the nearest ranks below first, and the receives come from the nearest
 /// above. The first send and the first receive are one turn, the second two the next, and so on.
 fn turns(at: Position, ranks: u32, call: &Call) -> Vec<Turn> {
-    let (kind, transfers) = (call.kind, call.transfers.clone());
-    if kind != CallKind::Batch {
-        return alloc::vec![Turn {
-            at,
-            kind,
-            open: transfers
-        }];
-    }
-    let ring = |from: u32, to: u32| {
-        (u64::from(to) + u64::from(ranks) - u64::from(from)) % u64::from(ranks)
-    };
-    let (mut sends, mut receives): (Vec<_>, Vec<_>) = transfers
-        .into_iter()
-        .partition(|transfer| transfer.direction == Direction::Send);
-    sends.sort_by_key(|send| ring(send.peer, at.rank));
-    receives.sort_by_key(|receive| ring(at.rank, receive.peer));
-    let turn = |index| Turn {
+    let turn = |open| Turn {
         at,
-        kind,
-        open: [sends.get(index), receives.get(index)]
-            .into_iter()
-            .flatten()
-            .copied()
-            .collect(),
+        kind: call.kind,
+        open,
     };
-    (0..sends.len().max(receives.len())).map(turn).collect()
+    if call.kind != CallKind::Batch {
+        return alloc::vec![turn(call.transfers.clone())];
+    }
+    let in_order = |direction| {
+        let mut ends = call.transfers.clone();
+        ends.retain(|transfer| transfer.direction == direction);
+        ends.sort_by_key(|transfer| Reverse(transfer.distance(at.rank, ranks)));
+        ends.into_iter()
+    };
+    let (mut sends, mut receives) = (in_order(Direction::Send), in_order(Direction::Receive));
+    let pairs =
+        core::iter::repeat_with(|| Vec::from_iter(sends.next().into_iter().chain(receives.next())));
+    pairs
+        .take_while(|pair| !pair.is_empty())
+        .map(turn)
+        .collect()
+}
+
+impl Exchange for Call {
+    fn transfers(&self) -> &[Transfer] {
+        &self.transfers
+    }
+
+    fn own_block(&self) -> Option<OwnBlock> {
+        self.own_block
+    }
+
+    fn gaps(&self) -> Vec<Region> {
+        if !matches!(self.kind, CallKind::AllToAll(_)) {
+            return Vec::new();
+        }
+        let receives = self
+            .transfers
+            .iter()
+            .filter(|transfer| transfer.direction == Direction::Receive);
+        let mut written: Vec<Region> = receives.map(|receive| receive.region).collect();
+        written.extend(self.own_block.map(|own| own.target));
+        written.sort_by_key(|region| (region.buffer, region.bytes().start));
+        let between = |pair: &[Region]| {
+            let (buffer, start, end) = (pair[0].buffer, pair[0].bytes().end, pair[1].bytes().start);
+            (buffer == pair[1].buffer && start < end).then(|| Region::of_bytes(buffer, start..end))
+        };
+        written.windows(2).filter_map(between).collect()
+    }
 }
 
 impl LoweredListing {
+    /// What [`Lowered::calls`](crate::Lowered::calls) gives, for every rank and stage.
+    ///
+    /// # Errors
+    /// The schedule is unsound.
+    pub fn calls(&self, queueing: Queueing) -> Result<CallListing, Unsound> {
+        self.verify()?;
+        let shape = &self.job().shape;
+        Ok(self.map_stages(|rank, stage, _| {
+            let steps_of = |rank: u32| {
+                self.ranks[rank as usize]
+                    .stages
+                    .get(stage)
+                    .map_or(&[][..], Vec::as_slice)
+            };
+            queue_stage(shape, rank, queueing, steps_of)
+        }))
+    }
+
+    /// The same schedule with one exchange for each call, so that its
+    /// [`timeline`](Self::timeline) is that of what is really queued. A call's own block follows it as a copy.
+    ///
+    /// # Errors
+    /// The schedule is unsound.
+    pub fn queued(&self, queueing: Queueing) -> Result<Self, Unsound> {
+        let unpack = |step: &Step<Call>| {
+            let own_block = match &step.action {
+                Action::Exchange(call) => call.own_block,
+                _ => None,
+            };
+            let copy = own_block.map(|OwnBlock { source, target }| {
+                Step::new(step.stream, Action::Copy { source, target })
+            });
+            core::iter::once(step.clone().map_batch(|call| call.transfers)).chain(copy)
+        };
+        Ok(self
+            .calls(queueing)?
+            .map_stages(|_, _, steps| steps.iter().flat_map(unpack).collect()))
+    }
+
     /// Proves what [`verify`](Self::verify) does, of the steps and of the [calls](Self::calls) that `queueing` makes
     /// of them.
     ///
@@ -68,8 +132,7 @@ impl CallListing {
         self.verify_messages()?;
         let shape = self.job().shape;
         let turns_of = |rank: u32| {
-            let stages = 0..self.ranks[rank as usize].stages.len();
-            let steps = stages.flat_map(|stage| self.steps(rank, stage));
+            let steps = self.all_steps(rank);
             let turns_of_step = |(at, step): (Position, &Step<Call>)| match &step.action {
                 Action::Exchange(call) => turns(at, shape.ranks(), call),
                 _ => Vec::new(),
@@ -102,19 +165,7 @@ impl CallListing {
                 queues[rank as usize].push_front(turn);
             }
         }
-        let stuck = queues.iter().filter_map(|queue| {
-            queue
-                .front()
-                .and_then(|turn| Some((turn.at, *turn.open.first()?)))
-        });
-        match stuck.min_by_key(|(at, _)| at.stage) {
-            Some((at, transfer)) => Err(at.blame(
-                transfer.region,
-                Flaw::Deadlock {
-                    peer: transfer.peer,
-                },
-            )),
-            None => Ok(()),
-        }
+        let turns = queues.iter().filter_map(VecDeque::front);
+        first_deadlock(turns.filter_map(|turn| Some((turn.at, *turn.open.first()?))))
     }
 }

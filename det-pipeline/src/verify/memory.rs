@@ -47,27 +47,22 @@ impl<'j> Memory<'j> {
     /// Memory with every rank's inputs in place.
     pub fn new(job: Job<'j>, scratch_bytes: u64) -> Self {
         let inputs = |rank| {
-            let (elements, dtype) = (job.brought(rank), job.input_dtype());
+            let elements = job.brought(rank);
+            let dtype = job.input_dtype();
             let subtrees = job.input_subtrees(rank).filter(|_| !elements.is_empty());
             let runs = (0..).zip(subtrees).map(|(part, leaves)| {
                 let place = match job.in_place {
                     true => (Buffer::Output, elements.start * dtype.size()),
                     false => (Buffer::Input(part), 0),
                 };
-                let (len, leaves) = (
-                    elements.end - elements.start,
-                    job.reduces().then_some(leaves),
-                );
-                (
-                    place,
-                    Run {
-                        len,
-                        dtype,
-                        element: elements.start,
-                        leaves,
-                        writer: None,
-                    },
-                )
+                let run = Run {
+                    len: elements.end - elements.start,
+                    dtype,
+                    element: elements.start,
+                    leaves: job.reduces().then_some(leaves),
+                    writer: None,
+                };
+                (place, run)
             });
             runs.collect()
         };
@@ -98,7 +93,9 @@ impl<'j> Memory<'j> {
 
     pub fn read(&self, at: Position, rank: u32, region: Region) -> Result<Value, Unsound> {
         self.check_bounds(at, rank, region)?;
-        let (size, mut missing, mut value) = (region.dtype.size(), region.bytes(), Vec::new());
+        let size = region.dtype.size();
+        let mut missing = region.bytes();
+        let mut value = Vec::new();
         while !missing.is_empty() {
             let before = self.ranks[rank as usize]
                 .range((region.buffer, 0)..=(region.buffer, missing.start));
@@ -123,18 +120,12 @@ impl<'j> Memory<'j> {
         value: Value,
     ) -> Result<(), Unsound> {
         self.check_bounds(at, rank, region)?;
-        at.require(
-            !matches!(region.buffer, Buffer::Input(_)),
-            region,
-            "inputs are only read",
-        )?;
+        let is_input = matches!(region.buffer, Buffer::Input(_));
+        at.require(!is_input, region, "inputs are only read")?;
         let fits = value.iter().all(|run| run.dtype == region.dtype)
             && value.iter().map(|run| run.len).sum::<u64>() == region.len;
-        at.require(
-            fits,
-            region,
-            "a target has the type and length of what is written to it",
-        )?;
+        let rule = "a target has the type and length of what is written to it";
+        at.require(fits, region, rule)?;
 
         self.erase(rank, region);
         let mut start = region.bytes().start;
@@ -174,11 +165,8 @@ impl<'j> Memory<'j> {
     /// The value in the partial type, which widens a leaf and leaves a partial sum as it is.
     pub fn widen(&self, at: Position, region: Region, mut value: Value) -> Result<Value, Unsound> {
         for run in &mut value {
-            at.require(
-                run.leaves.is_some(),
-                region,
-                "only leaves and partial sums are widened",
-            )?;
+            let is_sum = run.leaves.is_some();
+            at.require(is_sum, region, "only leaves and partial sums are widened")?;
             run.dtype = self.job.reduction.partial_dtype();
         }
         Ok(value)
@@ -193,7 +181,8 @@ impl<'j> Memory<'j> {
     ) -> Result<Value, Unsound> {
         let len = |value: &Value| value.iter().map(|run| run.len).sum::<u64>();
         at.require(len(a) == len(b), region, "operands have one length")?;
-        let (mut sum, mut rest) = (Vec::new(), b.iter().cloned());
+        let mut sum = Vec::new();
+        let mut rest = b.iter().cloned();
         let mut other = rest.next();
         for run in a {
             let mut done = 0;
@@ -213,34 +202,22 @@ impl<'j> Memory<'j> {
 
     fn add_runs(&self, at: Position, region: Region, a: &Run, b: &Run) -> Result<Run, Unsound> {
         let partial = self.job.reduction.partial_dtype();
-        at.require(
-            a.dtype == partial && b.dtype == partial,
-            region,
-            "additions are in the partial type",
-        )?;
+        let are_partial = a.dtype == partial && b.dtype == partial;
+        at.require(are_partial, region, "additions are in the partial type")?;
         if a.element != b.element {
-            return Err(at.blame(
-                region,
-                Flaw::Misplaced {
-                    found: b.element,
-                    expected: a.element,
-                },
-            ));
+            let (found, expected) = (b.element, a.element);
+            return Err(at.blame(region, Flaw::Misplaced { found, expected }));
         }
         let (Some(one), Some(other)) = (a.leaves.clone(), b.leaves.clone()) else {
-            return Err(at.blame(
-                region,
-                Flaw::Malformed {
-                    rule: "nothing is added to a result",
-                },
-            ));
+            return Err(at.breaks(region, "nothing is added to a result"));
         };
         let (left, right) = if one.start <= other.start {
             (one, other)
         } else {
             (other, one)
         };
-        let (tree, both) = (self.job.tree(), left.start..right.end);
+        let tree = self.job.tree();
+        let both = left.start..right.end;
         let mut node = 0..tree.leaves;
         while node.end - node.start > 1 {
             let middle = tree.split(&node);
@@ -262,17 +239,14 @@ impl<'j> Memory<'j> {
     pub fn finish(&self, at: Position, region: Region, mut value: Value) -> Result<Value, Unsound> {
         let reduction = self.job.reduction;
         for run in &mut value {
-            at.require(
-                run.dtype == reduction.partial_dtype(),
-                region,
-                "a partial sum is finished",
-            )?;
+            let is_partial = run.dtype == reduction.partial_dtype();
+            at.require(is_partial, region, "a partial sum is finished")?;
             match run.leaves.take() {
                 Some(leaves) if leaves == (0..self.job.leaf_count()) => {
                     run.dtype = reduction.dtype()
                 }
                 Some(leaves) => return Err(at.blame(region, Flaw::Incomplete { leaves })),
-                None => at.require(false, region, "a sum is finished once")?,
+                None => return Err(at.breaks(region, "a sum is finished once")),
             }
         }
         Ok(value)
@@ -295,11 +269,8 @@ impl<'j> Memory<'j> {
                 }
             } else {
                 let elements = job.received(rank);
-                self.check_output(
-                    end,
-                    elements.start - job.output_elements(rank).start,
-                    elements,
-                )?;
+                let start = elements.start - job.output_elements(rank).start;
+                self.check_output(end, start, elements)?;
             }
         }
         Ok(())

@@ -9,12 +9,11 @@ use alloc::vec::Vec;
 
 use super::memory::Memory;
 use super::races::{self, Use};
-use super::{Flaw, Position, Unsound};
+use super::{Flaw, Position, Unsound, first_deadlock};
 use crate::lowered::{Action, Direction, Step, Transfer};
-use crate::queueing::{Call, CallKind, OwnBlock};
-use crate::{DType, Job, Listing, LoweredListing, Op, Region};
-
-const STREAMS: usize = Job::MAX_STREAMS as usize + 1;
+use crate::queueing::OwnBlock;
+use crate::streams::STREAMS;
+use crate::{Job, Listing, LoweredListing, Op, Region};
 
 /// An exchange as a schedule lists it, or one call of a library.
 pub(crate) trait Exchange {
@@ -33,39 +32,6 @@ pub(crate) trait Exchange {
 impl Exchange for Vec<Transfer> {
     fn transfers(&self) -> &[Transfer] {
         self
-    }
-}
-
-impl Exchange for Call {
-    fn transfers(&self) -> &[Transfer] {
-        &self.transfers
-    }
-
-    fn own_block(&self) -> Option<OwnBlock> {
-        self.own_block
-    }
-
-    fn gaps(&self) -> Vec<Region> {
-        if !matches!(self.kind, CallKind::AllToAll(_)) {
-            return Vec::new();
-        }
-        let receives = self
-            .transfers
-            .iter()
-            .filter(|transfer| transfer.direction == Direction::Receive);
-        let mut written: Vec<Region> = receives.map(|receive| receive.region).collect();
-        written.extend(self.own_block.map(|own| own.target));
-        written.sort_by_key(|region| (region.buffer, region.bytes().start));
-        let between = |pair: &[Region]| {
-            let (buffer, start, end) = (pair[0].buffer, pair[0].bytes().end, pair[1].bytes().start);
-            (buffer == pair[1].buffer && start < end).then(|| Region {
-                buffer,
-                dtype: DType::U8,
-                start,
-                len: end - start,
-            })
-        };
-        written.windows(2).filter_map(between).collect()
     }
 }
 
@@ -108,19 +74,20 @@ impl<B> Listing<Step<B>> {
                 match *task {
                     Task::Local(action) => run_local(&mut memory, &job, at, action)?,
                     Task::Transfer(here) => {
-                        let partner = tasks[here.peer as usize].next_if(|(_, task)| {
-                            matches!(task, Task::Transfer(there) if there.peer == rank && there.direction != here.direction)
-                        });
+                        let is_other_end = |(_, task): &(_, Task<'_, B>)| match task {
+                            Task::Transfer(there) => {
+                                there.peer == rank && there.direction != here.direction
+                            }
+                            Task::Local(_) => false,
+                        };
+                        let partner = tasks[here.peer as usize].next_if(is_other_end);
                         let Some((partner_at, Task::Transfer(there))) = partner else {
                             break;
                         };
+                        let (ours, theirs) = ((at, here.region), (partner_at, there.region));
                         match here.direction {
-                            Direction::Send => {
-                                deliver(&mut memory, (at, here.region), (partner_at, there.region))?
-                            }
-                            Direction::Receive => {
-                                deliver(&mut memory, (partner_at, there.region), (at, here.region))?
-                            }
+                            Direction::Send => deliver(&mut memory, ours, theirs)?,
+                            Direction::Receive => deliver(&mut memory, theirs, ours)?,
                         }
                         runnable.push(here.peer);
                     }
@@ -132,24 +99,15 @@ impl<B> Listing<Step<B>> {
             (at, Task::Transfer(transfer)) => Some((at, transfer)),
             (_, Task::Local(_)) => None,
         });
-        match stuck.min_by_key(|(at, _)| at.stage) {
-            Some((at, transfer)) => Err(at.blame(
-                transfer.region,
-                Flaw::Deadlock {
-                    peer: transfer.peer,
-                },
-            )),
-            None => memory.check_results(stages),
-        }
+        first_deadlock(stuck)?;
+        memory.check_results(stages)
     }
 
     fn tasks(&self, rank: u32) -> impl Iterator<Item = (Position, Task<'_, B>)>
     where
         B: Exchange,
     {
-        let stages = 0..self.ranks[rank as usize].stages.len();
-        let steps = stages.flat_map(move |stage| self.steps(rank, stage));
-        steps.flat_map(|(at, step)| {
+        self.all_steps(rank).flat_map(|(at, step)| {
             let transfers = match &step.action {
                 Action::Exchange(exchange) => exchange.transfers(),
                 _ => &[],
@@ -162,46 +120,43 @@ impl<B> Listing<Step<B>> {
     }
 }
 
+/// A step's stream, and how many leading steps it follows on each stream.
+struct Clock {
+    stream: usize,
+    seen: [usize; STREAMS],
+}
+
 /// Checks one stage of one rank for races, with a vector clock over its streams.
 fn check_stage<'l, B: Exchange + 'l>(
     ranks: u32,
     steps: impl Iterator<Item = (Position, &'l Step<B>)>,
 ) -> Result<(), Unsound> {
-    // For each step: its stream, and how many leading steps it follows on each stream.
-    let mut clocks: Vec<(usize, [usize; STREAMS])> = Vec::new();
+    let mut clocks: Vec<Clock> = Vec::new();
     let mut latest: [Option<usize>; STREAMS] = [None; STREAMS];
     let mut last_exchange: Option<Position> = None;
     let mut uses = Vec::new();
-    let follows = |clocks: &[(usize, [usize; STREAMS])], early: usize, late: usize| {
-        early < late && clocks[late].1[clocks[early].0] > early
+    let follows = |clocks: &[Clock], early: usize, late: usize| {
+        early < late && clocks[late].seen[clocks[early].stream] > early
     };
     for (at, step) in steps {
         let stream = usize::from(step.stream);
         at.require(stream < STREAMS, None, "there are at most 32 streams")?;
-        let mut clock = [0; STREAMS];
+        let mut seen = [0; STREAMS];
         for earlier in step
             .after
             .iter()
             .chain([step.stream])
             .filter_map(|other| latest[usize::from(other)])
         {
-            clock
-                .iter_mut()
-                .zip(clocks[earlier].1)
-                .for_each(|(own, seen)| *own = seen.max(*own));
+            seen.iter_mut()
+                .zip(clocks[earlier].seen)
+                .for_each(|(own, other)| *own = other.max(*own));
         }
-        clock[stream] = at.step + 1;
-        clocks.push((stream, clock));
+        seen[stream] = at.step + 1;
+        clocks.push(Clock { stream, seen });
         latest[stream] = Some(at.step);
 
-        let mut note = |region, writes| {
-            uses.push(Use {
-                by: at,
-                owner: at.rank,
-                region,
-                writes,
-            })
-        };
+        let mut note = |region, writes| uses.push(Use::new(at, at.rank, region, writes));
         match step.action {
             Action::Exchange(ref exchange) => {
                 let previous = last_exchange.replace(at);
@@ -209,23 +164,13 @@ fn check_stage<'l, B: Exchange + 'l>(
                     previous.is_none_or(|previous| follows(&clocks, previous.step, at.step));
                 at.require(in_turn, None, "exchanges run one at a time")?;
                 let mut ends = BTreeSet::new();
-                for &Transfer {
-                    direction,
-                    peer,
-                    region,
-                } in exchange.transfers()
-                {
-                    at.require(
-                        peer < ranks && peer != at.rank,
-                        region,
-                        "a peer is another rank",
-                    )?;
-                    let receives = direction == Direction::Receive;
-                    at.require(
-                        ends.insert((peer, receives)),
-                        region,
-                        "a batch sends and receives once a peer",
-                    )?;
+                for transfer in exchange.transfers() {
+                    let Transfer { peer, region, .. } = *transfer;
+                    let is_other = peer < ranks && peer != at.rank;
+                    at.require(is_other, region, "a peer is another rank")?;
+                    let receives = transfer.direction == Direction::Receive;
+                    let is_first = ends.insert((peer, receives));
+                    at.require(is_first, region, "a batch sends and receives once a peer")?;
                     note(region, receives);
                 }
                 if let Some(OwnBlock { source, target }) = exchange.own_block() {
@@ -254,13 +199,11 @@ fn deliver(
     (receiver, target): (Position, Region),
 ) -> Result<(), Unsound> {
     if (source.dtype, source.len) != (target.dtype, target.len) {
-        return Err(receiver.blame(
-            target,
-            Flaw::Unmatched {
-                peer: sender.rank,
-                other: source,
-            },
-        ));
+        let flaw = Flaw::Unmatched {
+            peer: sender.rank,
+            other: source,
+        };
+        return Err(receiver.blame(target, flaw));
     }
     let value = memory.read(sender, sender.rank, source)?;
     memory.write(receiver, receiver.rank, target, value)
@@ -290,11 +233,8 @@ fn run_local(
             memory.add(at, target, &read(target)?, &read(source)?)?,
         ),
         Action::Convert { source, target } => {
-            at.require(
-                source.dtype == job.reduction.dtype(),
-                source,
-                "only leaves are converted",
-            )?;
+            let is_leaf = source.dtype == job.reduction.dtype();
+            at.require(is_leaf, source, "only leaves are converted")?;
             (target, memory.widen(at, source, read(source)?)?)
         }
         Action::Finish {
@@ -303,11 +243,8 @@ fn run_local(
             divisor,
         } => {
             let promised = (job.reduction.op() == Op::Mean).then(|| job.leaf_count());
-            at.require(
-                divisor == promised,
-                target,
-                "a mean, and nothing else, divides by its leaves",
-            )?;
+            let rule = "a mean, and nothing else, divides by its leaves";
+            at.require(divisor == promised, target, rule)?;
             (target, memory.finish(at, source, read(source)?)?)
         }
     };

@@ -12,6 +12,7 @@ mod shared;
 use core::fmt;
 use core::ops::Range;
 
+use crate::lowered::Transfer;
 use crate::{Listing, Region};
 
 /// A step in a listing.
@@ -28,11 +29,8 @@ pub struct Position {
 
 impl fmt::Display for Position {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "rank {}, stage {}, step {}",
-            self.rank, self.stage, self.step
-        )
+        let Self { rank, stage, step } = self;
+        write!(f, "rank {rank}, stage {stage}, step {step}")
     }
 }
 
@@ -120,10 +118,10 @@ impl fmt::Display for Unsound {
 impl core::error::Error for Unsound {}
 
 impl Position {
-    fn blame(self, region: Region, flaw: Flaw) -> Unsound {
+    fn blame(self, region: impl Into<Option<Region>>, flaw: Flaw) -> Unsound {
         Unsound {
             at: self,
-            region: Some(region),
+            region: region.into(),
             flaw,
         }
     }
@@ -134,14 +132,23 @@ impl Position {
         region: impl Into<Option<Region>>,
         rule: &'static str,
     ) -> Result<(), Unsound> {
-        match holds {
-            true => Ok(()),
-            false => Err(Unsound {
-                at: self,
-                region: region.into(),
-                flaw: Flaw::Malformed { rule },
-            }),
+        if holds {
+            Ok(())
+        } else {
+            Err(self.breaks(region, rule))
         }
+    }
+
+    fn breaks(self, region: impl Into<Option<Region>>, rule: &'static str) -> Unsound {
+        self.blame(region, Flaw::Malformed { rule })
+    }
+}
+
+/// Fails on the earliest of the transfers that are `stuck`, if there is any.
+fn first_deadlock(stuck: impl Iterator<Item = (Position, Transfer)>) -> Result<(), Unsound> {
+    match stuck.min_by_key(|(at, _)| at.stage) {
+        Some((at, Transfer { peer, region, .. })) => Err(at.blame(region, Flaw::Deadlock { peer })),
+        None => Ok(()),
     }
 }
 
@@ -158,6 +165,11 @@ impl<S> Listing<S> {
             .map(move |(step, what)| (Position { rank, stage, step }, what))
     }
 
+    fn all_steps(&self, rank: u32) -> impl Iterator<Item = (Position, &S)> {
+        let stages = 0..self.ranks[rank as usize].stages.len();
+        stages.flat_map(move |stage| self.steps(rank, stage))
+    }
+
     /// The most stages of any rank, once it is known that all ranks are there.
     fn checked_stage_count(&self, ranks: u32) -> Result<usize, Unsound> {
         let listed = (0..ranks)
@@ -171,11 +183,7 @@ impl<S> Listing<S> {
             step: 0,
         }
         .require(complete, None, "every rank is listed once, in order")?;
-        Ok(self
-            .ranks
-            .iter()
-            .map(|rank| rank.stages.len())
-            .max()
-            .unwrap_or(0))
+        let stages = self.ranks.iter().map(|rank| rank.stages.len());
+        Ok(stages.max().unwrap_or(0))
     }
 }

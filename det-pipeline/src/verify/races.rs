@@ -14,6 +14,17 @@ pub(super) struct Use {
     pub writes: bool,
 }
 
+impl Use {
+    pub fn new(by: Position, owner: u32, region: Region, writes: bool) -> Self {
+        Self {
+            by,
+            owner,
+            region,
+            writes,
+        }
+    }
+}
+
 /// Fails on two overlapping uses, one of them a write, that `is_safe` does not excuse.
 pub(super) fn check(uses: &mut [Use], is_safe: impl Fn(&Use, &Use) -> bool) -> Result<(), Unsound> {
     let buffer = |used: &Use| (used.owner, used.region.buffer);

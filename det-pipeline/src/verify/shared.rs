@@ -74,11 +74,8 @@ fn list_uses(
 ) -> Result<(), Unsound> {
     let server = shape.server_of(at.rank);
     let near = |peer, region| {
-        at.require(
-            shape.server_of(peer) == server,
-            region,
-            "only messages leave a server",
-        )
+        let is_near = shape.server_of(peer) == server;
+        at.require(is_near, region, "only messages leave a server")
     };
     let far = |peer, region| {
         let is_far = shape
@@ -86,14 +83,7 @@ fn list_uses(
             .is_some_and(|other| Some(other) != server);
         at.require(is_far, region, "messages join two servers")
     };
-    let mut note = |owner, region, writes| {
-        uses.push(Use {
-            by: at,
-            owner,
-            region,
-            writes,
-        })
-    };
+    let mut note = |owner, region, writes| uses.push(Use::new(at, owner, region, writes));
     match *step {
         Step::Reduce {
             target,
@@ -211,28 +201,14 @@ fn evaluate(
     target: Region,
     operands: &[Operand],
 ) -> Result<Value, Unsound> {
-    let not_a_tree = || {
-        at.blame(
-            target,
-            Flaw::Malformed {
-                rule: "the operands form one tree",
-            },
-        )
-    };
+    let not_a_tree = || at.breaks(target, "the operands form one tree");
     let mut stack = Vec::new();
-    for &Operand {
-        rank,
-        region,
-        merges,
-    } in operands
-    {
-        at.require(
-            region.dtype == operands[0].region.dtype,
-            region,
-            "operands have one type",
-        )?;
+    for operand in operands {
+        let Operand { rank, region, .. } = *operand;
+        let is_alike = region.dtype == operands[0].region.dtype;
+        at.require(is_alike, region, "operands have one type")?;
         let mut value = memory.widen(at, region, memory.read(at, rank, region)?)?;
-        for _ in 0..merges {
+        for _ in 0..operand.merges {
             value = memory.add(at, region, &stack.pop().ok_or_else(not_a_tree)?, &value)?;
         }
         stack.push(value);

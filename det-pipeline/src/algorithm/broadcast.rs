@@ -5,37 +5,19 @@
 
 use core::ops::Range;
 
-use super::{Plan, Route, Stage};
+use super::parameters::Algorithm;
+use super::work::{Hop, Route, Stage, Work};
+use crate::Region;
 use crate::shape::Seat;
-use crate::{Collective, Region};
 
-/// One stage of a broadcast.
-enum Hop {
-    /// The root's server reads the root.
-    Scatter,
-    /// Servers fewer than this many past the root's send to the one this many further.
-    Across(u32),
-    /// The other servers share their lanes.
-    Share,
-}
-
-impl Plan<'_> {
-    pub(super) fn lanes(&self) -> u32 {
-        let shape = &self.job.shape;
-        if shape.servers() == 1 {
-            1
-        } else {
-            shape.fewest_devices()
-        }
-    }
-
+impl Algorithm<'_> {
     pub(super) fn hop_count(&self) -> u32 {
         (self.job.shape.servers() - 1)
             .checked_ilog2()
             .map_or(1, |levels| levels + 3)
     }
 
-    fn hop(&self, index: u32) -> Hop {
+    pub(super) fn hop(&self, index: u32) -> Hop {
         match index {
             0 => Hop::Scatter,
             _ if index + 1 == self.hop_count() => Hop::Share,
@@ -44,10 +26,7 @@ impl Plan<'_> {
     }
 
     fn root(&self) -> Seat {
-        match self.job.collective {
-            Collective::Broadcast { root } => self.job.shape.seat(root),
-            _ => self.job.shape.first_seat(0),
-        }
+        self.job.shape.seat(self.job.collective.root().unwrap_or(0))
     }
 
     fn past_root(&self, seat: Seat) -> u32 {
@@ -58,22 +37,19 @@ impl Plan<'_> {
     fn window(&self, pass: u64, lanes: Range<u32>) -> Option<Range<u64>> {
         let edge = |lane: u32| {
             let pieces = pass
-                .saturating_mul(self.lanes().into())
+                .saturating_mul(self.lane_count().into())
                 .saturating_add(lane.into());
             pieces.saturating_mul(self.piece).min(self.job.elements)
         };
-        let elements = edge(lanes.start)..edge(lanes.end.min(self.lanes()));
+        let elements = edge(lanes.start)..edge(lanes.end.min(self.lane_count()));
         (!elements.is_empty()).then_some(elements)
     }
 
     /// Where others find the lanes, from `first` on, that `holder` has.
     fn held(&self, holder: Seat, first: u32, elements: &Range<u64>) -> Region {
         if self.is_staged() {
-            self.slot(
-                first.into(),
-                self.job.reduction.dtype(),
-                elements.end - elements.start,
-            )
+            let len = elements.end - elements.start;
+            self.slot(first.into(), self.job.reduction.dtype(), len)
         } else if holder == self.root() {
             self.input(holder.rank, 0, elements)
         } else {
@@ -81,15 +57,17 @@ impl Plan<'_> {
         }
     }
 
-    pub(super) fn hop_peers(&self, hop: u32, me: Seat) -> Range<u32> {
-        let (shape, root, past_root) = (&self.job.shape, self.root(), self.past_root(me));
+    pub(super) fn hop_peers(&self, hop: Hop, me: Seat) -> Range<u32> {
+        let shape = &self.job.shape;
+        let root = self.root();
+        let past_root = self.past_root(me);
         let only = |rank: u32| rank..rank + 1;
-        match self.hop(hop) {
+        match hop {
             Hop::Scatter if me == root => me.server_ranks(),
             Hop::Scatter if past_root == 0 => only(root.rank),
             Hop::Share if past_root > 0 => me.server_ranks(),
             // Holders lie below `reach` and newcomers in the next `reach`, so one bit tells them apart.
-            Hop::Across(reach) if me.device() < self.lanes() && past_root / 2 < reach => {
+            Hop::Across(reach) if me.device() < self.lane_count() && past_root / 2 < reach => {
                 match past_root ^ reach {
                     other if other >= shape.servers() => 0..0,
                     other => only(self.lane_holder(shape.ahead(root.server, other), me.device())),
@@ -103,10 +81,10 @@ impl Plan<'_> {
         self.job.shape.first_seat(server).first + lane
     }
 
-    pub(super) fn hop_route(&self, pass: u64, hop: u32, from: Seat, to: Seat) -> Option<Route> {
+    pub(super) fn hop_route(&self, pass: u64, hop: Hop, from: Seat, to: Seat) -> Option<Route> {
         let own_lane = from.device()..from.device() + 1;
-        let (lanes, relayed) = match self.hop(hop) {
-            Hop::Scatter if from == self.root() => (0..self.lanes(), false),
+        let (lanes, relayed) = match hop {
+            Hop::Scatter if from == self.root() => (0..self.lane_count(), false),
             Hop::Across(_) if self.past_root(from) < self.past_root(to) => (own_lane, true),
             Hop::Share if self.past_root(from) > 0 => (own_lane, false),
             _ => return None,
@@ -116,43 +94,33 @@ impl Plan<'_> {
             true => self.held(to, lanes.start, &elements),
             false => self.output(to.rank, &elements),
         };
-        Some(Route {
-            source: self.held(from, lanes.start, &elements),
-            target,
-        })
+        Some(Route::new(self.held(from, lanes.start, &elements), target))
     }
 
+    /// The copy that `me` makes within its own memory: of the root's input, or of a lane that it shares.
     pub(super) fn broadcast_copy(&self, stage: &Stage, me: Seat) -> Option<Route> {
-        let root = self.root();
-        if me == root && (stage.seed || stage.hop == Some(0)) {
-            let elements = self.window(stage.pass, 0..self.lanes())?;
-            let target = match stage.seed {
-                true => self.held(me, 0, &elements),
-                false => self.output(me.rank, &elements),
-            };
-            return Some(Route {
-                source: self.input(me.rank, 0, &elements),
-                target,
-            });
+        if let Work::Broadcast(Hop::Share) = stage.work {
+            return self.hop_route(stage.pass, Hop::Share, me, me);
         }
-        let hop = stage.hop?;
-        matches!(self.hop(hop), Hop::Share).then(|| self.hop_route(stage.pass, hop, me, me))?
+        let elements = self.window(stage.pass, 0..self.lane_count())?;
+        let target = match stage.work {
+            _ if me != self.root() => return None,
+            Work::FillScratch => self.held(me, 0, &elements),
+            Work::Broadcast(Hop::Scatter) => self.output(me.rank, &elements),
+            _ => return None,
+        };
+        Some(Route::new(self.input(me.rank, 0, &elements), target))
     }
 
     /// The copy by which a neighbour of the root gets its lane into scratch, to send it on.
     pub fn lane_from_root(&self, stage: &Stage, me: Seat) -> Option<(u32, Route)> {
-        if stage.hop != Some(0) || !self.is_staged() || self.job.shape.servers() == 1 {
+        let scatters = matches!(stage.work, Work::Broadcast(Hop::Scatter));
+        if !scatters || !self.is_staged() || self.job.shape.servers() == 1 {
             return None;
         }
         let root = Some(self.root()).filter(|&root| root.server == me.server && root != me)?;
         let elements = self.window(stage.pass, me.device()..me.device() + 1)?;
         let lane = self.held(me, me.device(), &elements);
-        Some((
-            root.rank,
-            Route {
-                source: lane,
-                target: lane,
-            },
-        ))
+        Some((root.rank, Route::new(lane, lane)))
     }
 }

@@ -6,56 +6,12 @@
 
 use core::ops::Range;
 
-use super::{Plan, Route};
+use super::parameters::Algorithm;
+use super::work::{Phase, Route};
 use crate::shape::Seat;
 use crate::{Buffer, Collective, Region};
 
-/// One stage of a pass. Where inputs and outputs can be reached, there is only `Move`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Phase {
-    /// From the sender's input to its scratch.
-    Pack,
-    /// To the receiver.
-    Move,
-    /// From the receiver's scratch to its output, for pieces that came from another server.
-    Unpack,
-}
-
-impl Plan<'_> {
-    pub(super) fn phases(&self) -> &'static [Phase] {
-        match (self.is_staged(), self.job.shape.servers()) {
-            (false, _) => &[Phase::Move],
-            (true, 1) => &[Phase::Pack, Phase::Move],
-            (true, _) => &[Phase::Pack, Phase::Move, Phase::Unpack],
-        }
-    }
-
-    /// The most ranks that one rank sends to.
-    fn fan_out(&self) -> u64 {
-        match self.job.collective {
-            Collective::Gather { .. } => 1,
-            _ => self.job.shape.ranks().into(),
-        }
-    }
-
-    /// The most ranks that one rank receives from.
-    fn fan_in(&self) -> u64 {
-        match self.job.collective {
-            Collective::Scatter { .. } => 1,
-            _ => self.job.shape.ranks().into(),
-        }
-    }
-
-    /// Packed pieces take the first slots of the scratch, and landed ones the rest.
-    pub(super) fn pairwise_slot_count(&self) -> u64 {
-        let slots_of = |phase: &Phase| match phase {
-            Phase::Pack => self.fan_out(),
-            Phase::Move => 0,
-            Phase::Unpack => self.fan_in(),
-        };
-        self.phases().iter().map(slots_of).sum()
-    }
-
+impl Algorithm<'_> {
     /// Every rank that `me` may send to or receive from.
     pub(super) fn pairwise_peers(&self, me: Seat) -> Range<u32> {
         match self.job.collective.root() {
@@ -89,15 +45,6 @@ impl Plan<'_> {
         Some(Route { source, target })
     }
 
-    fn packed(&self, to: u32, piece: Region) -> Region {
-        self.slot(u64::from(to) % self.fan_out(), piece.dtype, piece.len)
-    }
-
-    fn landed(&self, from: u32, piece: Region) -> Region {
-        let index = self.fan_out() + u64::from(from) % self.fan_in();
-        self.slot(index, piece.dtype, piece.len)
-    }
-
     /// What goes from one rank to another in the `Move` phase.
     pub(super) fn pairwise_route(&self, pass: u64, from: Seat, to: Seat) -> Option<Route> {
         let mut route = self.end_to_end(pass, from.rank, to.rank)?;
@@ -124,9 +71,7 @@ impl Plan<'_> {
                 let target = self.packed(peer, source);
                 Some(Route { source, target })
             }
-            Phase::Move if peer == me.rank => self
-                .end_to_end(pass, peer, peer)
-                .filter(|route| route.source != route.target),
+            Phase::Move => self.end_to_end(pass, me.rank, me.rank),
             Phase::Unpack if !me.server_ranks().contains(&peer) => {
                 let Route { target, .. } = self.end_to_end(pass, peer, me.rank)?;
                 let source = self.landed(peer, target);

@@ -1,7 +1,8 @@
 //! Choosing a job's form from its size and its shape. `Job::with_form` lists the rules.
 
-use super::Plan;
-use crate::{Collective, Error, Form};
+use super::pairing::Rounds;
+use super::parameters::{Algorithm, Medium, Slots};
+use crate::{Collective, Error, Form, Job};
 
 const SMALL_BYTES: u64 = 16 << 10;
 /// The small form sends a message to every server.
@@ -10,9 +11,32 @@ const PIPELINED_PIECE_BYTES: u64 = 2 << 20;
 /// What a link could have carried during the latency of one round: 10 µs at 100 Gbit/s.
 const ROUND_BYTES: u64 = 128 << 10;
 
-impl Plan<'_> {
-    pub(super) fn in_best_form(self) -> Result<Self, Error> {
-        let (job, servers) = (&self.job, self.job.shape.servers());
+impl<'a> Algorithm<'a> {
+    pub fn new(job: &Job<'a>, medium: Medium) -> Result<Self, Error> {
+        job.check()?;
+        let shape = &job.shape;
+        let mut algorithm = Self {
+            job: *job,
+            medium,
+            form: Form::Serial,
+            waves: shape.most_devices().div_ceil(shape.fewest_devices()).into(),
+            rank_parts: 1,
+            server_parts: 1,
+            chunk: 0,
+            piece: 0,
+            rounds: Rounds::default(),
+            slots: Slots::default(),
+            scratch_bytes: 0,
+            stages_per_pass: 0,
+            stage_count: 0,
+        };
+        algorithm.count_parts();
+        algorithm.in_best_form()
+    }
+
+    fn in_best_form(self) -> Result<Self, Error> {
+        let job = &self.job;
+        let servers = job.shape.servers();
         let is_all_reduce = job.collective == Collective::AllReduce;
         if let Some(form) = job.form {
             return self.in_form(match form {
@@ -53,7 +77,7 @@ impl Plan<'_> {
         self.piece.saturating_mul(self.job.reduction.dtype().size())
     }
 
-    /// The bytes that the busiest rank of an all-reduce moves between servers, with each round counted as some more.
+    /// The bytes that the busiest rank of an all-reduce moves between servers, plus [`ROUND_BYTES`] a round.
     fn cost(&self) -> u128 {
         let piece = u128::from(self.piece_bytes());
         let (rounds, bytes) = if self.runs_in_rounds() {

@@ -6,7 +6,10 @@
 
 use core::ops::Range;
 
-use super::Plan;
+use crate::Job;
+
+/// Up to this many servers, the subtrees of each round are counted. Beyond that, a bound serves.
+const MOST_COUNTED_SERVERS: u32 = 256;
 
 /// The rounds of one job.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,8 +25,9 @@ pub(super) struct Rounds {
 }
 
 impl Rounds {
-    pub fn new(plan: &Plan<'_>) -> Self {
-        let servers = plan.job.shape.servers();
+    /// `server_parts` is at least the most subtrees of one server.
+    pub fn new(job: &Job<'_>, server_parts: u8) -> Self {
+        let servers = job.shape.servers();
         let last = servers.ilog2() as u8;
         let rounds = Self {
             last,
@@ -32,19 +36,19 @@ impl Rounds {
             parts: 1,
         };
         Self {
-            parts: rounds.most_subtrees(plan),
+            parts: rounds.most_subtrees(job, server_parts),
             ..rounds
         }
     }
 
-    fn most_subtrees(self, plan: &Plan<'_>) -> u8 {
-        let (shape, leaves) = (plan.job.shape, plan.job.leaves());
+    fn most_subtrees(self, job: &Job<'_>, server_parts: u8) -> u8 {
+        let (shape, leaves) = (job.shape, job.leaves());
         let is_regular = shape.0.is_equal() && leaves.is_equal();
         if is_regular && self.folds == 0 {
             // Runs that are twice as long have the same bound.
-            return plan.server_parts;
+            return server_parts;
         }
-        if shape.servers() > 256 && !shape.0.is_listed() && !leaves.is_listed() {
+        if shape.servers() > MOST_COUNTED_SERVERS && !shape.0.is_listed() && !leaves.is_listed() {
             let subtrees_of = |leaves: u64| (2 * leaves.max(2).ilog2()) as u8;
             let server_leaves = leaves.largest() * u64::from(shape.most_devices());
             let unit = if is_regular {
@@ -52,15 +56,14 @@ impl Rounds {
             } else {
                 0
             };
-            return subtrees_of(leaves.total().checked_shr(unit).unwrap_or(0))
-                .max(plan.server_parts);
+            return subtrees_of(leaves.total().checked_shr(unit).unwrap_or(0)).max(server_parts);
         }
         let runs = (0..self.last).flat_map(|round| {
             let firsts = (0..1u32 << self.last).step_by(1 << round);
             firsts.map(move |node| self.first_server(node)..self.first_server(node + (1 << round)))
         });
-        let counts = runs.map(|servers| plan.subtrees_of_servers(servers).count() as u8);
-        counts.fold(plan.server_parts, u8::max)
+        let counts = runs.map(|servers| job.subtrees_of_servers(servers).count() as u8);
+        counts.fold(server_parts, u8::max)
     }
 
     /// The number of the first round: 0 if servers fold, and else 1.
