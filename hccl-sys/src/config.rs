@@ -15,19 +15,17 @@ impl HcclCommConfig {
             .copy_from_slice(&HCCL_COMM_CONFIG_MAGIC_WORD.to_ne_bytes());
         prefix[size_of::<usize>() + 4..][..4]
             .copy_from_slice(&HCCL_COMM_CONFIG_VERSION.to_ne_bytes());
-        let (buffer, deterministic) =
-            if capability > HCCL_COMM_CONFIG_SUPPORT_INIT_BY_ENV.0.unsigned_abs() {
-                (
-                    HCCL_COMM_BUFFSIZE_CONFIG_NOT_SET,
-                    HCCL_COMM_DETERMINISTIC_CONFIG_NOT_SET,
-                )
-            } else {
-                (HCCL_COMM_DEFAULT_BUFFSIZE, HCCL_COMM_DEFAULT_DETERMINISTIC)
-            };
+        let may_be_unset = capability > HCCL_COMM_CONFIG_SUPPORT_INIT_BY_ENV.0.unsigned_abs();
         Self {
             reserved: prefix.map(|byte| c_char::from_ne_bytes([byte])),
-            hcclBufferSize: buffer,
-            hcclDeterministic: deterministic,
+            hcclBufferSize: match may_be_unset {
+                true => HCCL_COMM_BUFFSIZE_CONFIG_NOT_SET,
+                false => HCCL_COMM_DEFAULT_BUFFSIZE,
+            },
+            hcclDeterministic: match may_be_unset {
+                true => HCCL_COMM_DETERMINISTIC_CONFIG_NOT_SET,
+                false => HCCL_COMM_DEFAULT_DETERMINISTIC,
+            },
             hcclCommName: [0; _],
             hcclUdi: [0; _],
             hcclOpExpansionMode: HCCL_COMM_DEFAULT_OP_EXPANSION_MODE,

@@ -31,7 +31,8 @@ impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Library { tried } => {
-                f.write_str("could not open CANN's libraries; set ASCEND_HOME_PATH to the folder that holds lib64. Tried:")?;
+                f.write_str("could not open CANN's libraries; ")?;
+                f.write_str("set ASCEND_HOME_PATH to the folder that holds lib64. Tried:")?;
                 tried
                     .iter()
                     .try_for_each(|(file, cause)| write!(f, "\n  {} ({cause})", file.display()))
@@ -114,11 +115,8 @@ impl Library {
                     Ok(library) => opened.push((file, Box::leak(Box::new(library)))),
                     Err(cause) => {
                         // The loader repeats the file's name.
-                        let cause =
-                            cause
-                                .to_string()
-                                .replacen(&format!("{}: ", file.display()), "", 1);
-                        tried.push((file, cause));
+                        let name = format!("{}: ", file.display());
+                        tried.push((file, cause.to_string().replacen(&name, "", 1)));
                         return false;
                     }
                 }

@@ -4,19 +4,27 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::rc::Rc;
 
+use shardwright_det_pipeline::{Buffer, BufferSizes, DType, Region};
+
 use super::error::release;
-use super::ownership::{Resource, Users};
+use super::stream::{Resource, Users};
 use super::{Device, Error};
-use crate::{ACL_MEM_MALLOC_HUGE_FIRST, ACL_MEMCPY_DEVICE_TO_HOST, ACL_MEMCPY_HOST_TO_DEVICE};
+use crate::abi::*;
 
 /// Bytes on a device. They are freed once this is dropped and no queued work uses them.
 #[derive(Debug)]
 pub struct DeviceBuffer(pub(super) Rc<Allocation>);
 
+/// Some bytes of device memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Span {
+    pub start: *mut c_void,
+    pub size: usize,
+}
+
 #[derive(Debug)]
 pub(super) struct Allocation {
-    pointer: *mut c_void,
-    size: usize,
+    pub span: Span,
     is_ours: bool,
     users: Users,
     device: Device,
@@ -61,10 +69,9 @@ impl Device {
         self.buffer(pointer, bytes, false)
     }
 
-    fn buffer(&self, pointer: *mut c_void, size: usize, is_ours: bool) -> DeviceBuffer {
+    fn buffer(&self, start: *mut c_void, size: usize, is_ours: bool) -> DeviceBuffer {
         DeviceBuffer(Rc::new(Allocation {
-            pointer,
-            size,
+            span: Span { start, size },
             is_ours,
             users: Users::default(),
             device: self.clone(),
@@ -75,12 +82,12 @@ impl Device {
 impl DeviceBuffer {
     /// Its size in bytes.
     pub fn size(&self) -> u64 {
-        self.0.size as u64
+        self.0.span.size as u64
     }
 
     /// Its address on the device; null if it is empty.
     pub fn as_raw(&self) -> *mut c_void {
-        self.0.pointer
+        self.0.span.start
     }
 
     /// Waits for the work queued on the buffer, then overwrites it.
@@ -102,7 +109,16 @@ impl DeviceBuffer {
     pub fn to_vec(&self) -> Result<Vec<u8>, Error> {
         self.0.users.wait()?;
         // SAFETY: the buffer has this size, and no work is queued on it.
-        unsafe { self.0.device.copy_out(self.as_raw(), self.0.size) }
+        unsafe { self.0.device.copy_out(self.0.span) }
+    }
+
+    pub(super) fn elements(&self, dtype: DType) -> Result<u64, Error> {
+        match self.size() {
+            size if size.is_multiple_of(dtype.size()) => Ok(size / dtype.size()),
+            size => Err(Error::Invalid(format!(
+                "{size} bytes are no whole number of {dtype} elements"
+            ))),
+        }
     }
 
     pub(super) fn expect(&self, what: &str, needed: u64) -> Result<(), Error> {
@@ -118,37 +134,38 @@ impl DeviceBuffer {
 impl Device {
     /// `target` is device memory of that size.
     pub(super) unsafe fn copy_in(&self, target: *mut c_void, bytes: &[u8]) -> Result<(), Error> {
-        if bytes.is_empty() {
-            return Ok(());
-        }
-        let (source, size) = (bytes.as_ptr().cast(), bytes.len());
-        // SAFETY: the caller's promise; the copy ends before the call does.
+        // SAFETY: the caller's promise, and the slice is the host's memory.
         unsafe {
-            call!(
-                self.library(),
-                aclrtMemcpy(target, size, source, size, ACL_MEMCPY_HOST_TO_DEVICE)
+            self.copy(
+                target,
+                bytes.as_ptr().cast(),
+                bytes.len(),
+                ACL_MEMCPY_HOST_TO_DEVICE,
             )
         }
     }
 
-    /// `source` is device memory of that size.
-    pub(super) unsafe fn copy_out(
-        &self,
-        source: *const c_void,
-        size: usize,
-    ) -> Result<Vec<u8>, Error> {
-        let mut bytes = vec![0u8; size];
-        if size > 0 {
-            let target = bytes.as_mut_ptr().cast();
-            // SAFETY: the caller's promise; the copy ends before the call does.
-            unsafe {
-                call!(
-                    self.library(),
-                    aclrtMemcpy(target, size, source, size, ACL_MEMCPY_DEVICE_TO_HOST)
-                )
-            }?;
-        }
+    /// `source` is device memory.
+    pub(super) unsafe fn copy_out(&self, source: Span) -> Result<Vec<u8>, Error> {
+        let mut bytes = vec![0u8; source.size];
+        let target = bytes.as_mut_ptr().cast();
+        // SAFETY: the caller's promise, and the vector has that size.
+        unsafe { self.copy(target, source.start, source.size, ACL_MEMCPY_DEVICE_TO_HOST) }?;
         Ok(bytes)
+    }
+
+    unsafe fn copy(
+        &self,
+        to: *mut c_void,
+        from: *const c_void,
+        size: usize,
+        kind: aclrtMemcpyKind,
+    ) -> Result<(), Error> {
+        if size == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller passes `size` bytes at each end, where `kind` says; the copy ends before the call does.
+        unsafe { call!(self.library(), aclrtMemcpy(to, size, from, size, kind)) }
     }
 }
 
@@ -162,7 +179,56 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         if self.is_ours {
             // SAFETY: it came from `aclrtMalloc`, and a stream with work on it would still hold it.
-            release(|| unsafe { call!(self.device.library(), aclrtFree(self.pointer)) });
+            release(|| unsafe { call!(self.device.library(), aclrtFree(self.span.start)) });
+        }
+    }
+}
+
+/// A rank's memory for one schedule, of the sizes that its
+/// [`buffer_sizes`](shardwright_det_pipeline::lowered::RankLowered::buffer_sizes) gives.
+#[derive(Debug)]
+pub struct Buffers<'b> {
+    /// The rank's one leaf, its partial sums in leaf order, or nothing when the job is in place.
+    pub inputs: &'b [&'b DeviceBuffer],
+    /// The result.
+    pub output: &'b mut DeviceBuffer,
+    /// Working memory, which may be larger than needed.
+    pub scratch: &'b mut DeviceBuffer,
+}
+
+impl Buffers<'_> {
+    pub(super) fn check(&self, sizes: BufferSizes) -> Result<(), Error> {
+        if self.inputs.len() != usize::from(sizes.inputs) {
+            return Err(Error::Invalid(format!(
+                "{} inputs are given where {} are needed",
+                self.inputs.len(),
+                sizes.inputs
+            )));
+        }
+        self.inputs
+            .iter()
+            .try_for_each(|input| input.expect("input", sizes.input_bytes))?;
+        if self.scratch.size() < sizes.scratch_bytes {
+            return self.scratch.expect("scratch", sizes.scratch_bytes);
+        }
+        self.output.expect("output", sizes.output_bytes)
+    }
+
+    /// The address and size of a region.
+    pub(super) fn locate(&self, region: Region) -> Span {
+        let buffer: &DeviceBuffer = match region.buffer {
+            Buffer::Input(part) => self.inputs[usize::from(part)],
+            Buffer::Output => self.output,
+            Buffer::Scratch => self.scratch,
+        };
+        let bytes = region.bytes();
+        assert!(
+            bytes.end <= buffer.size(),
+            "the schedule names {region}, outside its buffer"
+        );
+        Span {
+            start: buffer.as_raw().wrapping_byte_add(bytes.start as usize),
+            size: region.size() as usize,
         }
     }
 }

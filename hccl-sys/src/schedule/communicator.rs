@@ -1,15 +1,16 @@
-//! Making and owning communicators.
+//! Owning a communicator.
 
 use std::cell::RefCell;
-use std::ffi::CString;
-use std::path::Path;
+use std::collections::{BTreeMap, HashSet};
 use std::ptr::null_mut;
 use std::rc::Rc;
 
+use shardwright_det_pipeline::Shape;
+use shardwright_det_pipeline::queueing::Team;
+
 use super::error::release;
-use super::links::Prepared;
-use super::ownership::{Resource, Users};
-use super::{Config, Device, Error, Queueing};
+use super::stream::{Queue, Resource, Users};
+use super::{Config, Device, DeviceBuffer, Error, Queueing, Stream};
 use crate::abi::*;
 
 /// One rank's handle on a group of devices. It is destroyed once this is dropped and no queued work uses it.
@@ -24,11 +25,17 @@ pub struct Communicator {
     name: String,
     pub(super) queueing: Queueing,
     pub(super) is_fully_linked: bool,
-    pub(super) prepared: Vec<Prepared>,
+    /// The shapes whose links have been made, each by its [`server_ends`].
+    pub(super) linked_shapes: HashSet<Vec<u32>>,
+    /// The sub-communicators of each shape that has been queued by collectives.
+    pub(super) teams: BTreeMap<Vec<u32>, Vec<(Team, Communicator)>>,
 }
 
 /// The global communicator that another was cut from, and the ranks that its members have there.
-type Parent = (Rc<Handle>, Vec<u32>);
+pub(super) struct Parent {
+    pub global: Rc<Handle>,
+    pub ranks: Vec<u32>,
+}
 
 pub(super) struct Handle {
     raw: HcclComm,
@@ -39,123 +46,14 @@ pub(super) struct Handle {
     pub device: Device,
 }
 
+pub(super) fn server_ends(shape: &Shape<'_>) -> Vec<u32> {
+    (0..shape.servers())
+        .map(|server| shape.ranks_of(server).end)
+        .collect()
+}
+
 impl Communicator {
-    /// Joins the `ranks` that pass the same [`Device::root_info`], and blocks until all have come.
-    ///
-    /// # Errors
-    /// If the rank or a setting is invalid, or a rank does not come within `HCCL_CONNECT_TIMEOUT`.
-    pub fn from_root_info(
-        device: &Device,
-        root: &HcclRootInfo,
-        rank: u32,
-        ranks: u32,
-        config: &Config,
-    ) -> Result<Self, Error> {
-        if rank >= ranks {
-            return Err(Error::Invalid(format!(
-                "there is no rank {rank} among {ranks}"
-            )));
-        }
-        let (config, mut raw) = (config.to_raw(device)?, null_mut());
-        // SAFETY: it reads the two structures and writes one handle.
-        unsafe {
-            call!(
-                device.library(),
-                HcclCommInitRootInfoConfig(ranks, root, rank, &config, &mut raw)
-            )
-        }?;
-        Self::adopt(device, raw, None, false)?.connected()
-    }
-
-    /// Joins the ranks of a rank table, and blocks until all have come. A device has one such communicator
-    /// at a time; if a framework holds it, [borrow](Self::borrow_raw) that.
-    ///
-    /// # Errors
-    /// If the file is missing or HCCL refuses it, as it does when servers' ranks interleave; or as for root info.
-    pub fn from_rank_table(
-        device: &Device,
-        table: impl AsRef<Path>,
-        rank: u32,
-        config: &Config,
-    ) -> Result<Self, Error> {
-        let table = table.as_ref();
-        let unusable = |why: &dyn std::fmt::Display| {
-            Error::Invalid(format!("rank table {}: {why}", table.display()))
-        };
-        let path = CString::new(table.as_os_str().as_encoded_bytes())
-            .map_err(|_| unusable(&"the path holds a NUL"))?;
-        if path.as_bytes_with_nul().len() > 4096 {
-            return Err(unusable(&"HCCL takes paths of up to 4,095 bytes"));
-        }
-        table.metadata().map_err(|cause| unusable(&cause))?;
-        let (mut config, mut raw) = (config.to_raw(device)?, null_mut());
-        // SAFETY: it reads a C string and the settings, and writes one handle.
-        unsafe {
-            call!(
-                device.library(),
-                HcclCommInitClusterInfoConfig(path.as_ptr(), rank, &mut config, &mut raw)
-            )
-        }?;
-        Self::adopt(device, raw, None, false)?.connected()
-    }
-
-    /// Wraps a communicator that something else owns, such as a framework's. It is never destroyed
-    /// here. All its ranks call this together, as it makes the links that schedules need.
-    ///
-    /// Only a global communicator can be cut into teams, so this one starts out queueing
-    /// [by distance](Queueing::ByDistance).
-    ///
-    /// # Errors
-    /// If HCCL does not know the handle, or a rank does not come in time.
-    ///
-    /// # Safety
-    /// `raw` is a communicator of this device. It stays valid, and its owner has no work under way on
-    /// it but on the streams that are passed here, until the result and those streams are dropped.
-    pub unsafe fn borrow_raw(device: &Device, raw: HcclComm) -> Result<Self, Error> {
-        let mut borrowed = Self::adopt(device, raw, None, true)?;
-        borrowed.set_queueing(Queueing::ByDistance);
-        borrowed.connected()
-    }
-
-    /// A communicator for some `members` of this one, this rank among them. They all give the same `id`.
-    pub(super) fn cut(&self, members: &[u32], id: u64, config: &Config) -> Result<Self, Error> {
-        let place = members
-            .iter()
-            .position(|&member| member == self.rank)
-            .expect("a member") as u32;
-        // HCCL only cuts from a global communicator.
-        let (global, mut ranks) = match &self.handle.parent {
-            Some((global, ranks)) => (
-                global,
-                members
-                    .iter()
-                    .map(|&member| ranks[member as usize])
-                    .collect(),
-            ),
-            None => (&self.handle, members.to_vec()),
-        };
-        let device = &self.handle.device;
-        let mut config = config.to_raw(device)?;
-        let (size, mut parent, mut raw) = (ranks.len() as u32, global.raw, null_mut());
-        // SAFETY: the parent is live, the list has `size` ranks, and it writes one handle.
-        unsafe {
-            call!(
-                device.library(),
-                HcclCreateSubCommConfig(
-                    &mut parent,
-                    size,
-                    ranks.as_mut_ptr(),
-                    id,
-                    place,
-                    &mut config,
-                    &mut raw
-                )
-            )
-        }?;
-        Self::adopt(device, raw, Some((global.clone(), ranks)), false)?.connected()
-    }
-
-    fn adopt(
+    pub(super) fn adopt(
         device: &Device,
         raw: HcclComm,
         parent: Option<Parent>,
@@ -169,15 +67,14 @@ impl Communicator {
             parent,
             device: device.clone(),
         });
-        let (mut rank, mut ranks, mut name) = (0, 0, [0u8; COMM_NAME_MAX_LENGTH as usize]);
+        let (mut rank, mut ranks) = (0, 0);
+        let mut name = [0u8; COMM_NAME_MAX_LENGTH as usize];
+        let library = device.library();
         // SAFETY: the handle is live, and each output has the size that HCCL documents.
         unsafe {
-            call!(device.library(), HcclGetRankId(raw, &mut rank))?;
-            call!(device.library(), HcclGetRankSize(raw, &mut ranks))?;
-            call!(
-                device.library(),
-                HcclGetCommName(raw, name.as_mut_ptr().cast())
-            )?;
+            call!(library, HcclGetRankId(raw, &mut rank))?;
+            call!(library, HcclGetRankSize(raw, &mut ranks))?;
+            call!(library, HcclGetCommName(raw, name.as_mut_ptr().cast()))?;
         }
         let name =
             String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default())
@@ -189,8 +86,37 @@ impl Communicator {
             name,
             queueing: Queueing::default(),
             is_fully_linked: false,
-            prepared: Vec::new(),
+            linked_shapes: HashSet::new(),
+            teams: BTreeMap::new(),
         })
+    }
+
+    /// The communicator of this rank's team, in a shape that has been prepared.
+    pub(super) fn team(&self, shape: &Shape<'_>, team: Team) -> &Self {
+        if team == Team::World {
+            return self;
+        }
+        let found = self.teams[&server_ends(shape)]
+            .iter()
+            .find(|(other, _)| *other == team);
+        &found.expect("a prepared team").1
+    }
+
+    /// Lets `work` queue on `stream`, which then holds the buffers, this communicator and its teams.
+    pub(super) fn enqueue(
+        &self,
+        buffers: &[&DeviceBuffer],
+        stream: &Stream,
+        work: impl FnOnce(&Queue) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let buffers = buffers
+            .iter()
+            .map(|buffer| buffer.0.clone() as Rc<dyn Resource>);
+        let teams = self.teams.values().flatten().map(|(_, team)| team);
+        let handles = teams
+            .chain([self])
+            .map(|team| team.handle.clone() as Rc<dyn Resource>);
+        stream.enqueue(buffers.chain(handles), work)
     }
 
     /// Chooses how schedules hand their exchanges to HCCL. All ranks must choose alike.
@@ -226,10 +152,37 @@ impl Communicator {
     /// # Errors
     /// That error.
     pub fn check(&self) -> Result<(), Error> {
-        let (library, mut status) = (self.handle.device.library(), HCCL_SUCCESS);
+        let library = self.handle.device.library();
+        let mut status = HCCL_SUCCESS;
         // SAFETY: the handle is live, and it writes one status.
         unsafe { call!(library, HcclGetCommAsyncError(self.as_raw(), &mut status)) }?;
         super::error::check(library, "a queued transfer", Ok(status))
+    }
+}
+
+impl Handle {
+    /// Takes part in cutting `size` ranks from this global communicator.
+    ///
+    /// # Safety
+    /// `ranks` lists so many, or is null beside the `id` that says so.
+    pub unsafe fn create_sub(
+        &self,
+        size: u32,
+        ranks: *mut u32,
+        id: u64,
+        place: u32,
+        config: &Config,
+    ) -> Result<HcclComm, Error> {
+        let config = &mut config.to_raw(&self.device)?;
+        let (mut parent, mut new) = (self.raw, null_mut());
+        // SAFETY: the parent is live, the caller vouches for the list, and it writes one handle.
+        unsafe {
+            call!(
+                self.device.library(),
+                HcclCreateSubCommConfig(&mut parent, size, ranks, id, place, config, &mut new)
+            )
+        }?;
+        Ok(new)
     }
 }
 

@@ -75,6 +75,7 @@ impl Config {
     pub(super) fn to_raw(&self, device: &Device) -> Result<HcclCommConfig, Error> {
         // SAFETY: it takes nothing.
         let capability = unsafe { device.library().HcclGetCommConfigCapability() }.unwrap_or(0);
+        let has = |feature: HcclCommConfigCapability| capability > feature.0.unsigned_abs();
         let mut raw = HcclCommConfig::new(capability);
         if self.buffer_mib == Some(0) {
             return Err(Error::Invalid(
@@ -87,9 +88,7 @@ impl Config {
                 self.name
             )));
         }
-        if self.mode != ExpansionMode::Default
-            && capability <= HCCL_COMM_CONFIG_OP_EXPANSION_MODE.0.unsigned_abs()
-        {
+        if self.mode != ExpansionMode::Default && !has(HCCL_COMM_CONFIG_OP_EXPANSION_MODE) {
             return Err(Error::Invalid(
                 "this HCCL is too old to give a communicator its own expansion mode".into(),
             ));
@@ -101,7 +100,7 @@ impl Config {
         raw.hcclOpExpansionMode = self.mode.code();
         write_text(&mut raw.hcclCommName, &self.name);
         if let Some(retry) = self.retry.map(u8::from) {
-            if capability <= HCCL_COMM_CONFIG_RETRY.0.unsigned_abs() {
+            if !has(HCCL_COMM_CONFIG_RETRY) {
                 return Err(Error::Invalid(
                     "this HCCL is too old to give a communicator its own retry setting".into(),
                 ));
@@ -110,9 +109,7 @@ impl Config {
         }
         // HCCL ends a wait on the device by itself, which must not come before our timeout.
         let seconds = device.timeout_ms() / 1000 + 1;
-        if seconds > USUAL_DEVICE_WAIT_SECONDS
-            && capability > HCCL_COMM_CONFIG_EXEC_TIMEOUT.0.unsigned_abs()
-        {
+        if seconds > USUAL_DEVICE_WAIT_SECONDS && has(HCCL_COMM_CONFIG_EXEC_TIMEOUT) {
             raw.hcclExecTimeOut = seconds;
         }
         Ok(raw)

@@ -88,11 +88,6 @@ impl Device {
             .set(timeout.as_millis().try_into().unwrap_or(i32::MAX).max(1));
     }
 
-    /// Whether the device itself can add elements of this type, and take their minimum and maximum.
-    pub fn can_reduce(&self, dtype: DType) -> bool {
-        Op::ALL.iter().all(|&op| self.can_combine(dtype, op))
-    }
-
     /// Whether the device itself gives the promised bits for one step of this reduction. It never
     /// does for floats while it [saturates](Self::saturates).
     pub fn can_combine(&self, dtype: DType, op: Op) -> bool {

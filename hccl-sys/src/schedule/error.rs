@@ -5,11 +5,22 @@ use std::fmt;
 
 use shardwright_det_pipeline::{Op, Reduction};
 
-use super::Kernel;
 use crate::{
     ACL_ERROR_RT_STREAM_SYNC_TIMEOUT, ACL_SUCCESS, HCCL_SUCCESS, HcclResult, Library, LoadError,
     aclError,
 };
+
+/// A step of arithmetic. [`arithmetic`](shardwright_det_pipeline::arithmetic) defines the bits of each, in
+/// the function of its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    /// `target = target ∘ source`, on partial sums.
+    Combine,
+    /// Widens a leaf to a partial sum.
+    Convert,
+    /// Turns the last partial sum into the result: divides a mean, narrows, and fixes NaNs.
+    Finish,
+}
 
 /// Why a call of the safe layer failed.
 ///
@@ -54,42 +65,16 @@ pub enum Error {
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let colon = |detail: &str| if detail.is_empty() { "" } else { ": " };
         match self {
             Self::Load(error) => error.fmt(f),
-            Self::Hccl {
-                function,
-                code,
-                detail,
-            } => {
+            Self::Hccl { function, code, .. } => {
                 let name = code.name().unwrap_or("status");
-                write!(
-                    f,
-                    "{function} failed with {name} ({}){}{detail}",
-                    code.0,
-                    colon(detail)
-                )
+                write!(f, "{function} failed with {name} ({})", code.0)
             }
-            Self::Acl {
-                code: ACL_ERROR_RT_STREAM_SYNC_TIMEOUT,
-                detail,
-                ..
-            } => {
-                write!(
-                    f,
-                    "a stream timed out, as it does when a peer has failed or made another call{}{detail}",
-                    colon(detail)
-                )
-            }
-            Self::Acl {
-                function,
-                code,
-                detail,
-            } => write!(
-                f,
-                "{function} failed with status {code}{}{detail}",
-                colon(detail)
+            Self::Acl { code, .. } if *code == ACL_ERROR_RT_STREAM_SYNC_TIMEOUT => f.write_str(
+                "a stream timed out, as it does when a peer has failed or made another call",
             ),
+            Self::Acl { function, code, .. } => write!(f, "{function} failed with status {code}"),
             Self::Invalid(why) => f.write_str(why),
             Self::NoKernel {
                 kernel,
@@ -118,6 +103,12 @@ impl fmt::Display for Error {
             Self::StreamFailed => {
                 f.write_str("an earlier call on the stream failed, so its work will never finish")
             }
+        }?;
+        match self {
+            Self::Hccl { detail, .. } | Self::Acl { detail, .. } if !detail.is_empty() => {
+                write!(f, ": {detail}")
+            }
+            _ => Ok(()),
         }
     }
 }
@@ -176,7 +167,8 @@ pub(super) unsafe fn text(returned: Result<*const c_char, LoadError>) -> String 
 
 /// Frees something in a destructor, which cannot report. The library may be busy for a moment, so this tries again.
 pub(super) fn release(mut free: impl FnMut() -> Result<(), Error>) -> bool {
-    [0, 1, 10, 100].into_iter().any(|pause| {
+    const PAUSES_MS: [u64; 4] = [0, 1, 10, 100];
+    PAUSES_MS.into_iter().any(|pause| {
         std::thread::sleep(std::time::Duration::from_millis(pause));
         free().is_ok()
     })

@@ -6,29 +6,12 @@ use shardwright_det_pipeline::Shape;
 use shardwright_det_pipeline::lowered::{Direction, Transfer};
 use shardwright_det_pipeline::queueing::{Call, CallKind, Team};
 
+use super::buffer::Span;
 use super::stream::Queue;
 use super::{Buffers, Communicator, Error};
 use crate::abi::*;
 
 const BYTES: HcclDataType = HCCL_DATA_TYPE_INT8;
-
-pub(super) fn item(
-    direction: Direction,
-    peer: u32,
-    (buf, size): (*mut c_void, usize),
-) -> HcclSendRecvItem {
-    HcclSendRecvItem {
-        sendRecvType: if direction == Direction::Send {
-            HCCL_SEND
-        } else {
-            HCCL_RECV
-        },
-        buf,
-        count: size as u64,
-        dataType: BYTES,
-        remoteRank: peer,
-    }
-}
 
 /// One direction of an all-to-all: where its data starts, and each member's size and offset.
 struct Side {
@@ -59,7 +42,7 @@ impl Side {
         let located = regions.map(|(peer, region)| (peer, buffers.locate(region)));
         let base = located
             .clone()
-            .map(|(_, (start, _))| start)
+            .map(|(_, span)| span.start)
             .min()
             .expect("a team of several");
         let mut side = Self {
@@ -67,7 +50,7 @@ impl Side {
             sizes: vec![0; members.len()],
             offsets: vec![0; members.len()],
         };
-        for (peer, (start, size)) in located {
+        for (peer, Span { start, size }) in located {
             let place = members.binary_search(&peer).expect("a member");
             side.sizes[place] = size as u64;
             side.offsets[place] = (start.addr() - base.addr()) as u64;
@@ -77,6 +60,33 @@ impl Side {
 }
 
 impl Communicator {
+    /// Queues one batch of transfers, each with its peer, unless there is none. `queue` holds their memory.
+    pub(super) fn queue_batch(
+        &self,
+        transfers: impl Iterator<Item = (Direction, u32, Span)>,
+        queue: &Queue,
+    ) -> Result<(), Error> {
+        let item = |(direction, peer, span): (_, _, Span)| HcclSendRecvItem {
+            sendRecvType: match direction {
+                Direction::Send => HCCL_SEND,
+                Direction::Receive => HCCL_RECV,
+            },
+            buf: span.start,
+            count: span.size as u64,
+            dataType: BYTES,
+            remoteRank: peer,
+        };
+        let mut items: Vec<_> = transfers.map(item).collect();
+        if items.is_empty() {
+            return Ok(());
+        }
+        let library = queue.device.library();
+        let lane = queue.lane_for_peers();
+        let (list, count) = (items.as_mut_ptr(), items.len() as u32);
+        // SAFETY: each item lies within a held buffer, and the list is read before the call returns.
+        unsafe { call!(library, HcclBatchSendRecv(list, count, self.as_raw(), lane)) }
+    }
+
     /// `queue` holds the buffers, this communicator and its teams.
     pub(super) fn queue_call(
         &self,
@@ -94,22 +104,8 @@ impl Communicator {
         };
         match call.kind {
             CallKind::Batch => {
-                let as_item = |transfer: &Transfer| {
-                    item(
-                        transfer.direction,
-                        transfer.peer,
-                        buffers.locate(transfer.region),
-                    )
-                };
-                let mut items: Vec<_> = call.transfers.iter().map(as_item).collect();
-                let count = items.len() as u32;
-                // SAFETY: each item lies within a held buffer, and the list is read before the call returns.
-                unsafe {
-                    call!(
-                        library,
-                        HcclBatchSendRecv(items.as_mut_ptr(), count, self.as_raw(), lane)
-                    )
-                }
+                let locate = |end: &Transfer| (end.direction, end.peer, buffers.locate(end.region));
+                self.queue_batch(call.transfers.iter().map(locate), queue)
             }
             CallKind::AllToAll(team) => {
                 let [from, to] = sides(team);

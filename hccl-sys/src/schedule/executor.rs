@@ -1,70 +1,20 @@
 //! Queues a lowered schedule on several streams.
 
-use std::ffi::c_void;
 use std::ptr::null_mut;
 
-use shardwright_det_pipeline::lowered::{Action, EXCHANGE_STREAM, Step, Streams};
-use shardwright_det_pipeline::{Buffer, BufferSizes, Job, Lowered, Op, Reduction, Region, Shape};
+use shardwright_det_pipeline::lowered::{Action, EXCHANGE_STREAM, Streams};
+use shardwright_det_pipeline::{Job, Lowered, Op, Reduction, Region, Shape};
 
-use super::collectives::elements;
 use super::stream::Queue;
 use super::types::{reduce_kind, reducible_type};
 use super::{
-    Communicator, Device, DeviceBuffer, Error, HostKernels, Kernel, Kernels, Launch, Stream,
+    Buffers, Communicator, Device, DeviceBuffer, Error, HostKernels, Kernel, Kernels, Launch,
+    Stream,
 };
 use crate::abi::*;
 
 /// The runtime refuses more than 4 GiB in one call.
-const MOST_BYTES_IN_AN_ADDITION: u64 = 2 << 30;
-
-/// A rank's memory for one schedule, of the sizes that its
-/// [`buffer_sizes`](shardwright_det_pipeline::lowered::RankLowered::buffer_sizes) gives.
-#[derive(Debug)]
-pub struct Buffers<'b> {
-    /// The rank's one leaf, its partial sums in leaf order, or nothing when the job is in place.
-    pub inputs: &'b [&'b DeviceBuffer],
-    /// The result.
-    pub output: &'b mut DeviceBuffer,
-    /// Working memory, which may be larger than needed.
-    pub scratch: &'b mut DeviceBuffer,
-}
-
-impl Buffers<'_> {
-    fn check(&self, sizes: BufferSizes) -> Result<(), Error> {
-        if self.inputs.len() != usize::from(sizes.inputs) {
-            return Err(Error::Invalid(format!(
-                "{} inputs are given where {} are needed",
-                self.inputs.len(),
-                sizes.inputs
-            )));
-        }
-        self.inputs
-            .iter()
-            .try_for_each(|input| input.expect("input", sizes.input_bytes))?;
-        if self.scratch.size() < sizes.scratch_bytes {
-            return self.scratch.expect("scratch", sizes.scratch_bytes);
-        }
-        self.output.expect("output", sizes.output_bytes)
-    }
-
-    /// The address and size of a region.
-    pub(super) fn locate(&self, region: Region) -> (*mut c_void, usize) {
-        let buffer: &DeviceBuffer = match region.buffer {
-            Buffer::Input(part) => self.inputs[usize::from(part)],
-            Buffer::Output => self.output,
-            Buffer::Scratch => self.scratch,
-        };
-        let bytes = region.bytes();
-        assert!(
-            bytes.end <= buffer.size(),
-            "the schedule names {region}, outside its buffer"
-        );
-        (
-            buffer.as_raw().wrapping_byte_add(bytes.start as usize),
-            region.size() as usize,
-        )
-    }
-}
+const MOST_BYTES_IN_AN_ADDITION: usize = 2 << 30;
 
 impl Communicator {
     /// Queues this rank's part of `schedule`, and returns before it has run. The first schedule of a shape may wait for
@@ -110,17 +60,12 @@ impl Communicator {
         kernels: Option<&mut dyn Kernels>,
     ) -> Result<(), Error> {
         let job = schedule.job();
-        let steps = schedule
-            .rank(self.rank())
-            .ok()
-            .filter(|_| job.shape().ranks() == self.ranks())
-            .ok_or_else(|| {
-                Error::Invalid(format!(
-                    "the schedule is for {} ranks, and the communicator has {}",
-                    job.shape().ranks(),
-                    self.ranks()
-                ))
-            })?;
+        let (ranks, ours) = (job.shape().ranks(), self.ranks());
+        let Some(steps) = schedule.rank(self.rank()).ok().filter(|_| ranks == ours) else {
+            return Err(Error::Invalid(format!(
+                "the schedule is for {ranks} ranks, and the communicator has {ours}"
+            )));
+        };
         buffers.check(steps.buffer_sizes())?;
         let device = &self.handle.device;
         if self.ranks() > 1 && !device.has_batches() {
@@ -133,7 +78,7 @@ impl Communicator {
         self.prepare(job)?;
         stream.0.grow(schedule.stream_count())?;
         let used = [buffers.inputs, &[buffers.output, buffers.scratch]].concat();
-        self.enqueue(&used, stream, |_, queue| {
+        self.enqueue(&used, stream, |queue| {
             let mut run = Run {
                 communicator: self,
                 schedule,
@@ -174,7 +119,7 @@ impl Communicator {
         reduction: Reduction,
         stream: &Stream,
     ) -> Result<(), Error> {
-        let job = Job::all_reduce(shape, reduction, elements(buffer, reduction.dtype())?);
+        let job = Job::all_reduce(shape, reduction, buffer.elements(reduction.dtype())?);
         let job = job
             .with_in_place(true)
             .with_alignment(64)
@@ -191,29 +136,28 @@ impl Communicator {
     }
 }
 
-/// Which kernels the caller runs, indexed by `Kernel`. This looks at the job and not at one rank's steps, so all ranks refuse alike.
+/// The kernels that the caller runs. This looks at the job and not at one rank's steps, so all ranks refuse alike.
 fn assign(
     job: &Job<'_>,
     device: &Device,
     kernels: Option<&dyn Kernels>,
-) -> Result<[bool; 3], Error> {
-    let (reduction, mut taken) = (job.reduction(), [false; 3]);
+) -> Result<Vec<Kernel>, Error> {
+    let reduction = job.reduction();
+    let mut taken = Vec::new();
     if !job.collective().reduces() {
         return Ok(taken);
     }
     let is_wide = reduction.dtype() != reduction.partial_dtype();
+    let can_combine = device.can_combine(reduction.partial_dtype(), reduction.op());
     let needs = [
-        Some((
-            Kernel::Combine,
-            device.can_combine(reduction.partial_dtype(), reduction.op()),
-        )),
+        Some((Kernel::Combine, can_combine)),
         is_wide.then_some((Kernel::Convert, false)),
         Some((Kernel::Finish, !is_wide && reduction.op() != Op::Mean)),
     ];
     for (kernel, device_can) in needs.into_iter().flatten() {
-        taken[kernel as usize] =
-            kernels.is_some_and(|kernels| kernels.takes(kernel, reduction, device_can));
-        if !taken[kernel as usize] && !device_can {
+        if kernels.is_some_and(|kernels| kernels.takes(kernel, reduction, device_can)) {
+            taken.push(kernel);
+        } else if !device_can {
             let saturates =
                 kernel == Kernel::Combine && reduction.dtype().is_float() && device.saturates();
             return Err(Error::NoKernel {
@@ -233,11 +177,12 @@ struct Run<'r, 'k> {
     buffers: &'r Buffers<'r>,
     queue: &'r Queue,
     kernels: Option<&'k mut dyn Kernels>,
-    taken: [bool; 3],
+    taken: Vec<Kernel>,
 }
 
 impl Run<'_, '_> {
-    /// Helpers start where the exchange stream stood before the stage, so that they overlap its exchanges, and it joins them at the end.
+    /// Helpers start where the exchange stream stood before the stage, so that they overlap its exchanges. It joins
+    /// them at the end.
     fn stage(&mut self, index: u64) -> Result<(), Error> {
         let communicator = self.communicator;
         let steps = self
@@ -248,14 +193,10 @@ impl Run<'_, '_> {
         }
         // The helpers that have started, and those that no other stream has waited for since their last step.
         let (mut started, mut open) = (1u32 << EXCHANGE_STREAM, 0u32);
-        for Step {
-            stream,
-            after,
-            action,
-        } in steps
-        {
+        for step in steps {
+            let stream = step.stream;
             // Every started stream is past the fork, so waiting for one is enough.
-            let after = after.0 & started;
+            let after = step.after.0 & started;
             if started >> stream & 1 == 0 && after == 0 {
                 self.queue.fork(stream)?;
             }
@@ -265,7 +206,7 @@ impl Run<'_, '_> {
             started |= 1 << stream;
             open = open & !after | 1 << stream;
             let lane = self.queue.lane(stream);
-            match action {
+            match step.action {
                 Action::Exchange(call) => communicator.queue_call(
                     &call,
                     &self.schedule.job().shape(),
@@ -290,12 +231,13 @@ impl Run<'_, '_> {
     }
 
     fn copy(&self, source: Region, target: Region, lane: aclrtStream) -> Result<(), Error> {
-        let ((from, size), (to, room)) = (self.buffers.locate(source), self.buffers.locate(target));
+        let [from, to] = [source, target].map(|region| self.buffers.locate(region));
+        let kind = ACL_MEMCPY_DEVICE_TO_DEVICE;
         // SAFETY: both regions lie within held buffers.
         unsafe {
             call!(
                 self.queue.device.library(),
-                aclrtMemcpyAsync(to, room, from, size, ACL_MEMCPY_DEVICE_TO_DEVICE, lane)
+                aclrtMemcpyAsync(to.start, to.size, from.start, from.size, kind, lane)
             )
         }
     }
@@ -307,24 +249,18 @@ impl Run<'_, '_> {
         target: Region,
         lane: aclrtStream,
     ) -> Result<(), Error> {
-        let ((from, size), to) = (self.buffers.locate(source), self.buffers.locate(target));
-        let (device, reduction) = (&self.queue.device, self.schedule.job().reduction());
-        if let Some(kernels) = self
-            .kernels
-            .as_deref_mut()
-            .filter(|_| self.taken[kernel as usize])
+        let [from, to] = [source, target].map(|region| self.buffers.locate(region));
+        let device = &self.queue.device;
+        let reduction = self.schedule.job().reduction();
+        if let Some(kernels) = &mut self.kernels
+            && self.taken.contains(&kernel)
         {
-            let (leaves, elements, source) = (
-                self.schedule.job().leaf_count(),
-                source.len,
-                (from.cast_const(), size),
-            );
             return kernels.launch(&Launch {
                 kernel,
                 reduction,
-                leaves,
-                elements,
-                source,
+                leaves: self.schedule.job().leaf_count(),
+                elements: source.len,
+                source: from,
                 target: to,
                 stream: lane,
                 device,
@@ -338,19 +274,17 @@ impl Run<'_, '_> {
             return self.copy(source, target, lane);
         };
         let kind = reduce_kind(reduction.op());
-        (0..size as u64)
-            .step_by(MOST_BYTES_IN_AN_ADDITION as usize)
-            .try_for_each(|start| {
-                let bytes = MOST_BYTES_IN_AN_ADDITION.min(size as u64 - start);
-                let [to, from] =
-                    [to.0, from].map(|region| region.wrapping_byte_add(start as usize));
-                // SAFETY: both parts lie within held buffers and have so many bytes, which is what this function counts.
-                unsafe {
-                    call!(
-                        device.library(),
-                        aclrtReduceAsync(to, from, bytes, kind, dtype, lane, null_mut())
-                    )
-                }
-            })
+        for done in (0..from.size).step_by(MOST_BYTES_IN_AN_ADDITION) {
+            let bytes = MOST_BYTES_IN_AN_ADDITION.min(from.size - done) as u64;
+            let [to, from] = [to, from].map(|span| span.start.wrapping_byte_add(done));
+            // SAFETY: both parts lie within held buffers and have so many bytes, which is what this function counts.
+            unsafe {
+                call!(
+                    device.library(),
+                    aclrtReduceAsync(to, from, bytes, kind, dtype, lane, null_mut())
+                )
+            }?;
+        }
+        Ok(())
     }
 }

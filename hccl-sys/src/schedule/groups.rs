@@ -19,10 +19,8 @@ impl Backend for Communicator {
 
     fn compare(&mut self, ours: Fingerprint) -> Result<Option<(Rank, Fingerprint)>, Error> {
         let device = self.handle.device.clone();
-        let (stream, mut all) = (
-            device.stream()?,
-            device.allocate(8 * u64::from(self.ranks()))?,
-        );
+        let stream = device.stream()?;
+        let mut all = device.allocate(size_of::<u64>() as u64 * u64::from(self.ranks()))?;
         self.all_gather(&device.upload(&ours.0.to_le_bytes())?, &mut all, &stream)?;
         let all = all.to_vec()?;
         let theirs = all
@@ -58,23 +56,11 @@ impl Backend for Communicator {
             let members: Vec<u32> = creation.members.ranks().map(|rank| rank.0).collect();
             return self.cut(&members, creation.id.to_u64(), &config).map(Some);
         }
-        let device = &self.handle.device;
-        let mut config = config.to_raw(device)?;
-        let (size, mut parent, mut raw) = (creation.members.size(), self.as_raw(), null_mut());
-        // SAFETY: the parent is live, and the list may be null beside the id that says so.
+        let size = creation.members.size();
+        // SAFETY: the list may be null beside this id.
         unsafe {
-            call!(
-                device.library(),
-                HcclCreateSubCommConfig(
-                    &mut parent,
-                    size,
-                    null_mut(),
-                    NO_MEMBER,
-                    0,
-                    &mut config,
-                    &mut raw
-                )
-            )
+            self.handle
+                .create_sub(size, null_mut(), NO_MEMBER, 0, &config)
         }?;
         Ok(None)
     }

@@ -4,19 +4,9 @@ use std::ffi::c_void;
 
 use shardwright_det_pipeline::{Reduction, arithmetic};
 
-use super::{Device, Error};
+use super::buffer::Span;
+use super::{Device, Error, Kernel};
 use crate::aclrtStream;
-
-/// A step of arithmetic. [`arithmetic`] defines the bits of each, in the function of its name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kernel {
-    /// `target = target ∘ source`, on partial sums.
-    Combine,
-    /// Widens a leaf to a partial sum.
-    Convert,
-    /// Turns the last partial sum into the result: divides a mean, narrows, and fixes NaNs.
-    Finish,
-}
 
 /// One kernel to queue. Only the executor makes these, so the memory and the stream are valid.
 #[derive(Debug)]
@@ -25,8 +15,8 @@ pub struct Launch<'e> {
     pub(super) reduction: Reduction,
     pub(super) leaves: u64,
     pub(super) elements: u64,
-    pub(super) source: (*const c_void, usize),
-    pub(super) target: (*mut c_void, usize),
+    pub(super) source: Span,
+    pub(super) target: Span,
     pub(super) stream: aclrtStream,
     pub(super) device: &'e Device,
 }
@@ -54,12 +44,12 @@ impl Launch<'_> {
 
     /// The device memory to read.
     pub fn source(&self) -> *const c_void {
-        self.source.0
+        self.source.start
     }
 
     /// The device memory to write, which does not overlap the source.
     pub fn target(&self) -> *mut c_void {
-        self.target.0
+        self.target.start
     }
 
     /// The stream to queue on.
@@ -72,13 +62,13 @@ impl Launch<'_> {
     /// # Errors
     /// If the stream or a copy fails.
     pub fn run_on_host(&self) -> Result<(), Error> {
-        // SAFETY: the executor made the stream and both regions, and the stream's earlier work ends before they are touched.
+        // SAFETY: the executor made the stream and both regions, and they are only touched once the stream is idle.
         unsafe {
             self.device.wait_for(self.stream)?;
-            let source = self.device.copy_out(self.source.0, self.source.1)?;
+            let source = self.device.copy_out(self.source)?;
             let mut target = match self.kernel {
-                Kernel::Combine => self.device.copy_out(self.target.0, self.target.1)?,
-                Kernel::Convert | Kernel::Finish => vec![0; self.target.1],
+                Kernel::Combine => self.device.copy_out(self.target)?,
+                Kernel::Convert | Kernel::Finish => vec![0; self.target.size],
             };
             match self.kernel {
                 Kernel::Combine => arithmetic::combine(self.reduction, &mut target, &source),
@@ -87,7 +77,7 @@ impl Launch<'_> {
                     arithmetic::finish(self.reduction, self.leaves, &mut target, &source)
                 }
             }
-            self.device.copy_in(self.target.0, &target)
+            self.device.copy_in(self.target.start, &target)
         }
     }
 }

@@ -10,33 +10,13 @@ use shardwright_det_pipeline::lowered::Direction;
 use shardwright_det_pipeline::queueing::{Queueing, Team};
 use shardwright_det_pipeline::{Collective, Job, Shape};
 
-use super::exchange::item;
+use super::communicator::{Parent, server_ends};
 use super::{Communicator, Config, Error};
 
 /// Up to this size, a new communicator links every pair of ranks.
 const FULLY_LINKED_RANKS: u32 = 64;
 /// The staging buffer of a team's communicator, which takes twice this of each device.
 const TEAM_BUFFER_MIB: u32 = 64;
-
-/// What has been set up for the schedules of one shape.
-#[derive(Debug)]
-pub(super) struct Prepared {
-    server_ends: Vec<u32>,
-    /// `None` until a schedule may use them.
-    teams: Option<Vec<(Team, Communicator)>>,
-}
-
-impl Prepared {
-    pub fn teams(&self) -> &[(Team, Communicator)] {
-        self.teams.as_deref().unwrap_or_default()
-    }
-}
-
-fn server_ends(shape: &Shape<'_>) -> Vec<u32> {
-    (0..shape.servers())
-        .map(|server| shape.ranks_of(server).end)
-        .collect()
-}
 
 /// Whether a reduction, an all-gather or a broadcast may move data between two ranks.
 fn are_neighbours(shape: &Shape<'_>, one: u32, other: u32) -> bool {
@@ -58,6 +38,29 @@ impl Communicator {
         Ok(self)
     }
 
+    /// A communicator for some `members` of this one, this rank among them. They all give the same `id`.
+    pub(super) fn cut(&self, members: &[u32], id: u64, config: &Config) -> Result<Self, Error> {
+        let place = members
+            .iter()
+            .position(|&member| member == self.rank())
+            .expect("a member") as u32;
+        // HCCL only cuts from a global communicator.
+        let parent = self.handle.parent.as_ref();
+        let global = parent.map_or(&self.handle, |parent| &parent.global);
+        let global_rank =
+            |&member: &u32| parent.map_or(member, |parent| parent.ranks[member as usize]);
+        let mut ranks: Vec<u32> = members.iter().map(global_rank).collect();
+        // SAFETY: the list has so many ranks.
+        let raw = unsafe {
+            global.create_sub(ranks.len() as u32, ranks.as_mut_ptr(), id, place, config)
+        }?;
+        let parent = Some(Parent {
+            global: global.clone(),
+            ranks,
+        });
+        Self::adopt(&self.handle.device, raw, parent, false)?.connected()
+    }
+
     /// Waits for all ranks, and then swaps a byte with each that `is_peer`, which must be mutual.
     fn link(&mut self, is_peer: impl Fn(u32) -> bool) -> Result<(), Error> {
         let device = self.handle.device.clone();
@@ -66,30 +69,24 @@ impl Communicator {
         stream.synchronize()?;
         let (rank, ranks) = (u64::from(self.rank()), u64::from(self.ranks()));
         let [sent, received] = [device.allocate(1)?, device.allocate(1)?];
-        self.enqueue(&[&sent, &received], &stream, |library, queue| {
+        self.enqueue(&[&sent, &received], &stream, |queue| {
             (1..ranks).try_for_each(|distance| {
                 let ends = [
-                    (Direction::Send, rank + distance, &sent),
-                    (Direction::Receive, rank + ranks - distance, &received),
+                    (
+                        Direction::Send,
+                        ((rank + distance) % ranks) as u32,
+                        sent.0.span,
+                    ),
+                    (
+                        Direction::Receive,
+                        ((rank + ranks - distance) % ranks) as u32,
+                        received.0.span,
+                    ),
                 ];
-                let items = ends.map(|(direction, peer, byte)| {
-                    item(direction, (peer % ranks) as u32, (byte.as_raw(), 1))
-                });
-                let mut items: Vec<_> = items
-                    .into_iter()
-                    .filter(|item| is_peer(item.remoteRank))
-                    .collect();
-                if items.is_empty() {
-                    return Ok(());
-                }
-                let (count, lane) = (items.len() as u32, queue.lane_for_peers());
-                // SAFETY: each item is a held buffer of one byte, and the list is read before the call returns.
-                unsafe {
-                    call!(
-                        library,
-                        HcclBatchSendRecv(items.as_mut_ptr(), count, self.as_raw(), lane)
-                    )
-                }
+                self.queue_batch(
+                    ends.into_iter().filter(|&(_, peer, _)| is_peer(peer)),
+                    queue,
+                )
             })
         })?;
         stream.synchronize()
@@ -100,28 +97,20 @@ impl Communicator {
         let shape = job.shape();
         let rank = self.rank();
         let ends = server_ends(&shape);
-        let known = self
-            .prepared
-            .iter()
-            .position(|prepared| prepared.server_ends == ends);
+        let is_new = !self.linked_shapes.contains(&ends);
         let has_only_neighbours = job.collective().reduces()
             || matches!(
                 job.collective(),
                 Collective::AllGather | Collective::Broadcast { .. }
             );
-        if self.ranks() > 1 && !self.is_fully_linked && (known.is_none() || !has_only_neighbours) {
+        if self.ranks() > 1 && !self.is_fully_linked && (is_new || !has_only_neighbours) {
             self.link(|peer| !has_only_neighbours || are_neighbours(&shape, rank, peer))?;
             self.is_fully_linked = !has_only_neighbours;
         }
-        let place = known.unwrap_or_else(|| {
-            self.prepared.push(Prepared {
-                server_ends: ends,
-                teams: None,
-            });
-            self.prepared.len() - 1
-        });
-        if self.queueing == Queueing::Collectives && self.prepared[place].teams.is_none() {
-            self.prepared[place].teams = Some(self.cut_teams(&shape)?);
+        self.linked_shapes.insert(ends.clone());
+        if self.queueing == Queueing::Collectives && !self.teams.contains_key(&ends) {
+            let teams = self.cut_teams(&shape)?;
+            self.teams.insert(ends, teams);
         }
         Ok(())
     }
@@ -154,22 +143,5 @@ impl Communicator {
             .filter(|(_, members)| !members.is_empty())
             .map(cut)
             .collect()
-    }
-
-    /// The communicator of this rank's team, in a shape that has been prepared.
-    pub(super) fn team(&self, shape: &Shape<'_>, team: Team) -> &Self {
-        if team == Team::World {
-            return self;
-        }
-        let ends = server_ends(shape);
-        let mut teams = self
-            .prepared
-            .iter()
-            .filter(|prepared| prepared.server_ends == ends)
-            .flat_map(Prepared::teams);
-        &teams
-            .find(|(other, _)| *other == team)
-            .expect("a prepared team")
-            .1
     }
 }

@@ -42,18 +42,19 @@ mod error;
 mod exchange;
 mod executor;
 mod groups;
+mod join;
 mod kernels;
 mod links;
-mod ownership;
+
 mod stream;
 mod types;
 
-pub use buffer::DeviceBuffer;
+pub use buffer::{Buffers, DeviceBuffer};
 pub use communicator::Communicator;
 pub use config::{Config, Determinism};
 pub use device::Device;
-pub use error::Error;
-pub use executor::Buffers;
-pub use kernels::{HostKernels, Kernel, Kernels, Launch};
+pub use error::{Error, Kernel};
+
+pub use kernels::{HostKernels, Kernels, Launch};
 pub use shardwright_det_pipeline::queueing::Queueing;
 pub use stream::Stream;

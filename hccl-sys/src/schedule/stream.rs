@@ -7,18 +7,25 @@ use std::ptr::null_mut;
 use std::rc::{Rc, Weak};
 
 use super::error::release;
-use super::ownership::{Resource, Users};
+
 use super::{Device, Error};
 use crate::{ACL_EVENT_SYNC, aclrtEvent, aclrtStream};
 
+/// The place of the event that marks where helpers fork from the caller's stream.
+const FORK_EVENT: usize = 0;
+
 /// A queue of work on a device.
 ///
-/// It keeps the buffers and communicators of that work alive until [`synchronize`](Self::synchronize). Dropping it waits
-/// for the work, or abandons it if the stream has failed. A schedule forks helper streams from it and joins them again.
+/// It keeps the buffers and communicators of that work alive until [`synchronize`](Self::synchronize). Dropping it
+/// waits for the work, or abandons it if the stream has failed. A schedule forks helper streams from it and joins them
+/// again.
 pub struct Stream(pub(super) Rc<Queue>);
 
 /// Another stream, and whether it has failed, which is still known once it is gone.
-type Source = (Weak<Queue>, Rc<Cell<bool>>);
+struct Source {
+    queue: Weak<Queue>,
+    has_failed: Rc<Cell<bool>>,
+}
 
 pub(super) struct Queue {
     /// The caller's stream, then the helpers.
@@ -95,27 +102,14 @@ impl Stream {
     ) -> Result<(), Error> {
         self.0.guard(|| {
             for resource in resources {
-                for other in resource
-                    .users()
-                    .queues()?
-                    .iter()
-                    .filter(|other| !Rc::ptr_eq(other, &self.0))
-                {
-                    other.guard(|| other.mark_fork())?;
-                    self.0.wait(0, other.events.borrow()[0])?;
-                    let mut sources = self.0.sources.borrow_mut();
-                    if !sources
-                        .iter()
-                        .any(|(_, has_failed)| Rc::ptr_eq(has_failed, &other.has_failed))
-                    {
-                        sources.push((Rc::downgrade(other), other.has_failed.clone()));
+                let users = resource.users();
+                for other in users.queues()? {
+                    if !Rc::ptr_eq(&other, &self.0) {
+                        self.0.take_over_from(&other)?;
                     }
                 }
-                resource.users().add(&self.0);
-                self.0
-                    .held
-                    .borrow_mut()
-                    .insert(resource.users(), resource.clone());
+                users.add(&self.0);
+                self.0.held.borrow_mut().insert(users, resource.clone());
             }
             work(&self.0)
         })
@@ -135,6 +129,21 @@ impl Queue {
             return Err(Error::StreamFailed);
         }
         work().inspect(|()| self.has_failed.set(false))
+    }
+
+    /// Holds this stream back until all that is now queued on `other` has run.
+    fn take_over_from(&self, other: &Rc<Self>) -> Result<(), Error> {
+        other.guard(|| other.mark_fork())?;
+        self.wait(0, other.events.borrow()[FORK_EVENT])?;
+        let mut sources = self.sources.borrow_mut();
+        let is_other = |source: &Source| Rc::ptr_eq(&source.has_failed, &other.has_failed);
+        if !sources.iter().any(is_other) {
+            sources.push(Source {
+                queue: Rc::downgrade(other),
+                has_failed: other.has_failed.clone(),
+            });
+        }
+        Ok(())
     }
 
     /// Makes sure that there are so many lanes.
@@ -171,12 +180,12 @@ impl Queue {
 
     /// Notes how far lane 0 has been queued.
     pub fn mark_fork(&self) -> Result<(), Error> {
-        self.record(0, self.events.borrow()[0])
+        self.record(0, self.events.borrow()[FORK_EVENT])
     }
 
     /// Holds `lane` back until lane 0 reaches the latest mark.
     pub fn fork(&self, lane: u8) -> Result<(), Error> {
-        self.wait(lane, self.events.borrow()[0])
+        self.wait(lane, self.events.borrow()[FORK_EVENT])
     }
 
     /// Holds `lane` back until all that is now queued on `other` has run.
@@ -218,8 +227,8 @@ impl Queue {
         self.wait_for_lanes()?;
         self.awaits_peers.set(false);
         // What was computed from the results of a failed stream is worthless too.
-        for (source, has_failed) in self.sources.take() {
-            let outcome = match source.upgrade() {
+        for Source { queue, has_failed } in self.sources.take() {
+            let outcome = match queue.upgrade() {
                 Some(source) => source.synchronize(),
                 None if has_failed.get() => Err(Error::StreamFailed),
                 None => Ok(()),
@@ -300,5 +309,69 @@ impl Drop for Queue {
             // SAFETY: the handle is live, and the streams that record it are gone or idle.
             release(|| unsafe { call!(library, aclrtDestroyEvent(event)) });
         }
+    }
+}
+
+/// A buffer or a communicator, which streams take turns to use.
+pub(super) trait Resource {
+    fn users(&self) -> &Users;
+
+    /// For a communicator, the buffers that its abandoned receives may still write to.
+    fn late_targets(&self) -> Option<&RefCell<Vec<Rc<dyn Resource>>>> {
+        None
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Users {
+    /// Every stream that has work on it and has not been synchronised since; the latest is last.
+    queues: RefCell<Vec<Weak<Queue>>>,
+    /// A stream was dropped with its work undone.
+    pub is_abandoned: Cell<bool>,
+    /// How many live communicators have an abandoned receive that may write to it.
+    pub late_writers: Cell<u32>,
+}
+
+impl Users {
+    /// The streams that have work on it, unless some of that was abandoned.
+    pub fn queues(&self) -> Result<Vec<Rc<Queue>>, Error> {
+        if self.is_abandoned.get() {
+            return Err(Error::StreamFailed);
+        }
+        Ok(self
+            .queues
+            .borrow()
+            .iter()
+            .filter_map(Weak::upgrade)
+            .collect())
+    }
+
+    pub fn add(&self, queue: &Rc<Queue>) {
+        self.remove(queue);
+        self.queues.borrow_mut().push(Rc::downgrade(queue));
+    }
+
+    pub fn remove(&self, queue: &Queue) {
+        self.queues
+            .borrow_mut()
+            .retain(|other| other.strong_count() > 0 && !std::ptr::eq(other.as_ptr(), queue));
+    }
+
+    pub fn wait(&self) -> Result<(), Error> {
+        self.queues()?
+            .iter()
+            .try_for_each(|queue| queue.synchronize())
+    }
+
+    /// Waits until nothing can write to it any more, whatever became of earlier work.
+    pub fn wait_to_overwrite(&self) -> Result<(), Error> {
+        if self.late_writers.get() > 0 {
+            return Err(Error::Invalid(
+                "a late peer may still write to this buffer: drop the communicator whose call failed first".into(),
+            ));
+        }
+        let was_abandoned = self.is_abandoned.replace(false);
+        self.wait()
+            .inspect_err(|_| self.is_abandoned.set(was_abandoned))
     }
 }

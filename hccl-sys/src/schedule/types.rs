@@ -5,30 +5,26 @@ use shardwright_det_pipeline::{DType, Op};
 use super::Error;
 use crate::abi::*;
 
-pub(super) fn hccl_type(dtype: DType) -> Result<HcclDataType, Error> {
-    Ok(match dtype {
-        DType::F64 => HCCL_DATA_TYPE_FP64,
-        DType::F32 => HCCL_DATA_TYPE_FP32,
-        DType::F16 => HCCL_DATA_TYPE_FP16,
-        DType::Bf16 => HCCL_DATA_TYPE_BFP16,
-        DType::I8 => HCCL_DATA_TYPE_INT8,
-        DType::I16 => HCCL_DATA_TYPE_INT16,
-        DType::I32 => HCCL_DATA_TYPE_INT32,
-        DType::I64 => HCCL_DATA_TYPE_INT64,
-        DType::U8 => HCCL_DATA_TYPE_UINT8,
-        DType::U16 => HCCL_DATA_TYPE_UINT16,
-        DType::U32 => HCCL_DATA_TYPE_UINT32,
-        DType::U64 => HCCL_DATA_TYPE_UINT64,
-        _ => return Err(Error::Invalid(format!("HCCL cannot move {dtype}"))),
-    })
-}
-
 /// For calling the bindings directly with a schedule's element type.
 impl TryFrom<DType> for HcclDataType {
     type Error = Error;
 
     fn try_from(dtype: DType) -> Result<Self, Error> {
-        hccl_type(dtype)
+        Ok(match dtype {
+            DType::F64 => HCCL_DATA_TYPE_FP64,
+            DType::F32 => HCCL_DATA_TYPE_FP32,
+            DType::F16 => HCCL_DATA_TYPE_FP16,
+            DType::Bf16 => HCCL_DATA_TYPE_BFP16,
+            DType::I8 => HCCL_DATA_TYPE_INT8,
+            DType::I16 => HCCL_DATA_TYPE_INT16,
+            DType::I32 => HCCL_DATA_TYPE_INT32,
+            DType::I64 => HCCL_DATA_TYPE_INT64,
+            DType::U8 => HCCL_DATA_TYPE_UINT8,
+            DType::U16 => HCCL_DATA_TYPE_UINT16,
+            DType::U32 => HCCL_DATA_TYPE_UINT32,
+            DType::U64 => HCCL_DATA_TYPE_UINT64,
+            _ => return Err(Error::Invalid(format!("HCCL cannot move {dtype}"))),
+        })
     }
 }
 

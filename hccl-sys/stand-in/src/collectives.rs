@@ -6,12 +6,12 @@ use std::ops::Range;
 use hccl_sys::*;
 use shardwright_det_pipeline::{DType, Op, Reduction};
 
-use crate::control::{Locked, Outcome, refuse, require};
 use crate::links::link;
-use crate::runtime::reads_and_writes;
-use crate::state::{Access, State};
-use crate::work::{Call, Pattern, Seat, Work};
+use crate::state::{Locked, State};
+use crate::status::{Outcome, refuse, require};
+use crate::work::{Access, Call, Pattern, Seat, Work};
 
+/// The types are listed in the order of their numbers.
 pub fn element(dtype: HcclDataType) -> Outcome<DType> {
     use DType::*;
     let known = [I8, I16, I32, F16, F32, I64, U64, U8, U16, U32, F64, Bf16]
@@ -27,14 +27,17 @@ pub fn size(count: u64, dtype: HcclDataType) -> Outcome<usize> {
 
 /// Products are not imitated.
 fn reduction(dtype: HcclDataType, op: HcclReduceOp) -> Outcome<Reduction> {
-    let op = [Some(Op::Sum), None, Some(Op::Max), Some(Op::Min)]
-        .get(op.0 as usize)
-        .copied()
-        .flatten();
-    let op = op
-        .filter(|_| matches!(dtype.0, 0..=5 | 11))
-        .ok_or_else(|| refuse(HCCL_E_NOT_SUPPORT, "there is no such reduction"))?;
-    Ok(Reduction::new(element(dtype)?, op).unwrap())
+    use DType::*;
+    let dtype = element(dtype)?;
+    let op = match op {
+        _ if !matches!(dtype, I8 | I16 | I32 | I64 | F16 | Bf16 | F32) => None,
+        HCCL_REDUCE_SUM => Some(Op::Sum),
+        HCCL_REDUCE_MAX => Some(Op::Max),
+        HCCL_REDUCE_MIN => Some(Op::Min),
+        _ => None,
+    };
+    let op = op.ok_or_else(|| refuse(HCCL_E_NOT_SUPPORT, "there is no such reduction"))?;
+    Ok(Reduction::new(dtype, op).unwrap())
 }
 
 impl State {
@@ -52,17 +55,14 @@ impl State {
         work: Work,
         mut accesses: Vec<Access>,
     ) -> Outcome {
-        accesses.push(Access {
-            bytes: comm.addr()..comm.addr() + 1,
-            writes: true,
-        });
+        accesses.push(Access::writing(&(comm.addr()..comm.addr() + 1)));
         self.enqueue(stream.addr(), work, accesses)
     }
 
     fn enqueue_collective(
         &mut self,
-        pattern: Outcome<Pattern>,
-        buffers: [*const c_void; 2],
+        pattern: Pattern,
+        [from, to]: [Buffer; 2],
         count: u64,
         dtype: HcclDataType,
         comm: HcclComm,
@@ -71,47 +71,38 @@ impl State {
         if count == 0 {
             return Ok(());
         }
-        let (seat, size, pattern) = (self.seat(comm, stream)?, size(count, dtype)?, pattern?);
-        let (all, alignment) = (size * seat.ranks as usize, element(dtype)?.size() as usize);
-        let at_root = |root, size| {
-            require(root < seat.ranks, HCCL_E_PARA, "the root is out of range")
-                .map(|()| usize::from(root == seat.rank) * size)
+        let seat = self.seat(comm, stream)?;
+        let size = size(count, dtype)?;
+        let all = size * seat.ranks as usize;
+        let element_size = element(dtype)?.size() as usize;
+        let (source_size, target_size, alignment) = match pattern {
+            Pattern::AllReduce(_) => (size, size, element_size),
+            Pattern::ReduceScatter(_) => (all, size, element_size),
+            Pattern::AllGather => (size, all, 1),
+            Pattern::Broadcast(root) => {
+                require(root < seat.ranks, HCCL_E_PARA, "the root is out of range")?;
+                (if root == seat.rank { size } else { 0 }, size, 1)
+            }
         };
-        let (sizes, alignment) = match pattern {
-            Pattern::AllReduce(_) => ([size, size], alignment),
-            Pattern::Reduce(_, root) => ([size, at_root(root, size)?], alignment),
-            Pattern::ReduceScatter(_) => ([all, size], alignment),
-            Pattern::AllGather => ([size, all], 1),
-            Pattern::Broadcast(root) => ([at_root(root, size)?, size], 1),
-            Pattern::Scatter(root) => ([at_root(root, all)?, size], 1),
-            Pattern::AllToAll => ([all, all], 1),
-        };
-        let [source, target] = [0, 1].map(|end| match sizes[end] {
+        let mut bytes = |start: Buffer, size| match size {
             0 => Ok(0..0),
-            _ if buffers[end].is_null() => Err(refuse(HCCL_E_PTR, "a buffer is null")),
-            size => self.on_device(buffers[end].addr(), size, alignment),
-        });
-        let (source, target, call) = (
-            source?,
-            target?,
-            Call {
-                pattern,
-                size,
-                dtype: dtype.0,
-            },
-        );
-        let accesses = reads_and_writes(&source, &target);
-        self.enqueue_on(
-            comm,
-            stream,
-            Work::Collective {
-                seat,
-                call,
-                source,
-                target,
-            },
-            accesses,
-        )
+            _ if start.is_null() => Err(refuse(HCCL_E_PTR, "a buffer is null")),
+            size => self.on_device(start.addr(), size, alignment),
+        };
+        let (source, target) = (bytes(from, source_size)?, bytes(to, target_size)?);
+        let accesses = Access::of_copy(&source, &target);
+        let call = Call {
+            pattern,
+            size,
+            dtype: dtype.0,
+        };
+        let work = Work::Collective {
+            seat,
+            call,
+            source,
+            target,
+        };
+        self.enqueue_on(comm, stream, work, accesses)
     }
 
     fn enqueue_all_to_all_v(
@@ -136,27 +127,15 @@ impl State {
             HCCL_E_PARA,
             "the two buffers overlap",
         )?;
-        let reads = sends.iter().map(|send| Access {
-            bytes: send.clone(),
-            writes: false,
-        });
-        let accesses = reads
-            .chain([Access {
-                bytes: received.clone(),
-                writes: true,
-            }])
-            .collect();
-        self.enqueue_on(
-            comm,
-            stream,
-            Work::AllToAllV {
-                seat,
-                sends,
-                receives,
-                span: received,
-            },
-            accesses,
-        )
+        let mut accesses: Vec<_> = sends.iter().map(Access::reading).collect();
+        accesses.push(Access::writing(&received));
+        let work = Work::AllToAllV {
+            seat,
+            sends,
+            receives,
+            span: received,
+        };
+        self.enqueue_on(comm, stream, work, accesses)
     }
 }
 
@@ -196,43 +175,41 @@ fn linked(mut state: Locked, comm: HcclComm) -> Outcome<Locked> {
 type Buffer = *mut c_void;
 
 export! {
-    fn HcclAllReduce(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        linked(state, comm)?.enqueue_collective(reduction(dtype, op).map(Pattern::AllReduce), [from, to], count, dtype, comm, stream)
-    }
-    fn HcclReduce(
-        state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp, root: u32, comm: HcclComm, stream: aclrtStream
-    ) -> HcclResult {
-        linked(state, comm)?.enqueue_collective(reduction(dtype, op).map(|how| Pattern::Reduce(how, root)), [from, to], count, dtype, comm, stream)
-    }
-    fn HcclReduceScatter(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        linked(state, comm)?.enqueue_collective(reduction(dtype, op).map(Pattern::ReduceScatter), [from, to], count, dtype, comm, stream)
-    }
-    fn HcclAllGather(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        linked(state, comm)?.enqueue_collective(Ok(Pattern::AllGather), [from, to], count, dtype, comm, stream)
-    }
-    fn HcclBroadcast(state, buffer: Buffer, count: u64, dtype: HcclDataType, root: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        linked(state, comm)?.enqueue_collective(Ok(Pattern::Broadcast(root)), [buffer, buffer], count, dtype, comm, stream)
-    }
-    fn HcclScatter(state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, root: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        linked(state, comm)?.enqueue_collective(Ok(Pattern::Scatter(root)), [from, to], count, dtype, comm, stream)
-    }
-    fn HcclAlltoAll(
-        state, from: *const c_void, count: u64, dtype: HcclDataType, to: *const c_void, their_count: u64, their_dtype: HcclDataType,
+    fn HcclAllReduce(
+        state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp,
         comm: HcclComm, stream: aclrtStream
     ) -> HcclResult {
-        require((count, dtype) == (their_count, their_dtype), HCCL_E_PARA, "the two counts or types differ")?;
-        linked(state, comm)?.enqueue_collective(Ok(Pattern::AllToAll), [from, to], count, dtype, comm, stream)
+        let pattern = Pattern::AllReduce(reduction(dtype, op)?);
+        linked(state, comm)?.enqueue_collective(pattern, [from, to], count, dtype, comm, stream)
+    }
+    fn HcclReduceScatter(
+        state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, op: HcclReduceOp,
+        comm: HcclComm, stream: aclrtStream
+    ) -> HcclResult {
+        let pattern = Pattern::ReduceScatter(reduction(dtype, op)?);
+        linked(state, comm)?.enqueue_collective(pattern, [from, to], count, dtype, comm, stream)
+    }
+    fn HcclAllGather(
+        state, from: Buffer, to: Buffer, count: u64, dtype: HcclDataType, comm: HcclComm, stream: aclrtStream
+    ) -> HcclResult {
+        linked(state, comm)?.enqueue_collective(Pattern::AllGather, [from, to], count, dtype, comm, stream)
+    }
+    fn HcclBroadcast(
+        state, buffer: Buffer, count: u64, dtype: HcclDataType, root: u32, comm: HcclComm, stream: aclrtStream
+    ) -> HcclResult {
+        linked(state, comm)?.enqueue_collective(Pattern::Broadcast(root), [buffer; 2], count, dtype, comm, stream)
     }
     fn HcclAlltoAllV(
-        state, from: *const c_void, counts: *const c_void, offsets: *const c_void, dtype: HcclDataType, to: *const c_void,
-        their_counts: *const c_void, their_offsets: *const c_void, their_dtype: HcclDataType, comm: HcclComm, stream: aclrtStream
+        state, from: Buffer, send_counts: *const u64, send_offsets: *const u64, send_dtype: HcclDataType,
+        to: Buffer, counts: *const u64, offsets: *const u64, dtype: HcclDataType, comm: HcclComm, stream: aclrtStream
     ) -> HcclResult {
-        let sending = Side { base: from.addr(), counts: counts.cast(), offsets: offsets.cast(), dtype };
-        let receiving = Side { base: to.addr(), counts: their_counts.cast(), offsets: their_offsets.cast(), dtype: their_dtype };
+        let sending = Side { base: from.addr(), counts: send_counts, offsets: send_offsets, dtype: send_dtype };
+        let receiving = Side { base: to.addr(), counts, offsets, dtype };
         linked(state, comm)?.enqueue_all_to_all_v([sending, receiving], comm, stream)
     }
     fn HcclBarrier(state, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        let (seat, call) = (state.seat(comm, stream)?, Call { pattern: Pattern::AllGather, size: 0, dtype: 0 });
-        linked(state, comm)?.enqueue_on(comm, stream, Work::Collective { seat, call, source: 0..0, target: 0..0 }, vec![])
+        let call = Call { pattern: Pattern::AllGather, size: 0, dtype: 0 };
+        let work = Work::Collective { seat: state.seat(comm, stream)?, call, source: 0..0, target: 0..0 };
+        linked(state, comm)?.enqueue_on(comm, stream, work, vec![])
     }
 }

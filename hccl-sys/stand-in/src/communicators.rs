@@ -6,28 +6,14 @@ use std::ffi::{CStr, c_char};
 use hccl_sys::*;
 use serde_json::Value;
 
-use crate::control::{Locked, Outcome, device, put, refuse, require};
 use crate::links::CONNECT_TIMEOUT;
-use crate::state::State;
-use crate::work::{Seat, wait};
+use crate::progress::wait;
+use crate::state::{Comm, Locked, Meeting, Origin, State};
+use crate::status::{Outcome, device, put, refuse, require};
+use crate::work::Seat;
 
-pub struct Comm {
-    pub seat: Seat,
-    /// Every stream that it has used.
-    pub streams: BTreeSet<usize>,
-    /// Whether operator retry is on, which makes its batches run in lockstep.
-    pub retries: bool,
-    device: i32,
-    name: String,
-    origin: Origin,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Origin {
-    RootInfo,
-    RankTable,
-    CutFrom(usize),
-}
+/// The id with which a rank says that it is no member of a new communicator.
+const NO_MEMBER: u64 = 0xffff_ffff;
 
 #[derive(Default)]
 struct Settings {
@@ -37,29 +23,12 @@ struct Settings {
     terms: String,
 }
 
-/// The ranks that have come to make one communicator, and what they must agree on.
-pub struct Meeting {
-    group: usize,
-    terms: String,
-    arrived: BTreeSet<u32>,
-}
-
-impl State {
-    pub fn comm(&mut self, handle: HcclComm) -> Outcome<&mut Comm> {
-        let here = device()?;
-        let comm = self
-            .comms
-            .get_mut(&handle.addr())
-            .filter(|comm| comm.device == here);
-        comm.ok_or_else(|| refuse(HCCL_E_PTR, "this device has no such communicator"))
-    }
-}
-
 unsafe fn settings(state: &mut State, config: *const HcclCommConfig) -> Outcome<Settings> {
     // SAFETY: the C caller's promise.
     let config = unsafe { config.as_ref() }
         .ok_or_else(|| refuse(HCCL_E_PTR, "the configuration is null"))?;
-    let (buffer, level) = (config.hcclBufferSize, config.hcclDeterministic);
+    let buffer = config.hcclBufferSize;
+    let level = config.hcclDeterministic;
     let may_be_unset = !state.option("old config");
     require(
         config.reserved[8..12]
@@ -101,33 +70,20 @@ unsafe fn settings(state: &mut State, config: *const HcclCommConfig) -> Outcome<
 fn join(
     mut state: Locked,
     key: String,
-    Settings {
-        name,
-        retries,
-        terms,
-    }: Settings,
+    settings: Settings,
     rank: u32,
     ranks: u32,
     origin: Origin,
 ) -> Outcome<HcclComm> {
-    let (device, group, terms) = (
-        device()?,
-        state.handle(1),
-        format!("{ranks} {name} {retries} {terms}"),
-    );
+    let Settings { name, retries, .. } = settings;
+    let device = device()?;
+    let group = state.handle(1);
+    let terms = format!("{ranks} {name} {retries} {}", settings.terms);
     require(rank < ranks, HCCL_E_PARA, "the rank is out of range")?;
-    require(
-        state
-            .comms
-            .values()
-            .all(|comm| (comm.device, &comm.name) != (device, &name)),
-        HCCL_E_PARA,
-        "the name is in use",
-    )?;
-    let has_table = state
-        .comms
-        .values()
-        .any(|comm| (comm.device, comm.origin) == (device, Origin::RankTable));
+    let mut here = state.comms.values().filter(|comm| comm.device == device);
+    let is_taken = here.clone().any(|comm| comm.name == name);
+    require(!is_taken, HCCL_E_PARA, "the name is in use")?;
+    let has_table = here.any(|comm| comm.origin == Origin::RankTable);
     require(
         origin != Origin::RankTable || !has_table,
         HCCL_E_UNAVAIL,
@@ -161,14 +117,11 @@ fn join(
     if !matches!(origin, Origin::CutFrom(_)) {
         state = wait(state, Some(CONNECT_TIMEOUT), HCCL_E_TIMEOUT, all_came)?;
     }
-    let (handle, name) = (
-        state.handle(1),
-        if name.is_empty() {
-            format!("group{:x}", seat.group)
-        } else {
-            name
-        },
-    );
+    let handle = state.handle(1);
+    let name = match name.is_empty() {
+        true => format!("group{:x}", seat.group),
+        false => name,
+    };
     state.seats.insert((seat.group, rank), handle);
     state.comms.insert(
         handle,
@@ -200,14 +153,8 @@ unsafe fn join_root(
         HCCL_E_PARA,
         "the root info is not from HcclGetRootInfo",
     )?;
-    join(
-        state,
-        format!("{:?}", &root[..8]),
-        settings,
-        rank,
-        ranks,
-        Origin::RootInfo,
-    )
+    let key = format!("{:?}", &root[..8]);
+    join(state, key, settings, rank, ranks, Origin::RootInfo)
 }
 
 /// The number of ranks in a sound table: numbers are strings, and each server has a run of ranks.
@@ -243,14 +190,8 @@ unsafe fn join_table(
     let ranks = ranks_in(&path)
         .filter(|_| path.len() < 4096)
         .ok_or_else(|| refuse(HCCL_E_PARA, "the rank table is unsound"))?;
-    join(
-        state,
-        format!("{path} {}", settings.name),
-        settings,
-        rank,
-        ranks,
-        Origin::RankTable,
-    )
+    let key = format!("{path} {}", settings.name);
+    join(state, key, settings, rank, ranks, Origin::RankTable)
 }
 
 export! {
@@ -259,7 +200,9 @@ export! {
         let bytes = [&(state.handle(1) as u64).to_le_bytes()[..], &[0; 4096], b"root"].concat();
         put(root, HcclRootInfo::from_bytes(&bytes).unwrap())
     }
-    fn HcclCommInitRootInfo(state, ranks: u32, root: *const HcclRootInfo, rank: u32, comm: *mut HcclComm) -> HcclResult {
+    fn HcclCommInitRootInfo(
+        state, ranks: u32, root: *const HcclRootInfo, rank: u32, comm: *mut HcclComm
+    ) -> HcclResult {
         put(comm, join_root(state, root, Default::default(), rank, ranks)?)
     }
     fn HcclCommInitRootInfoConfig(
@@ -268,32 +211,34 @@ export! {
         let settings = settings(&mut state, config)?;
         put(comm, join_root(state, root, settings, rank, ranks)?)
     }
-    fn HcclCommInitClusterInfo(state, path: *const c_char, rank: u32, comm: *mut HcclComm) -> HcclResult {
-        put(comm, join_table(state, path, Default::default(), rank)?)
-    }
-    fn HcclCommInitClusterInfoConfig(state, path: *const c_char, rank: u32, config: *mut HcclCommConfig, comm: *mut HcclComm) -> HcclResult {
+    fn HcclCommInitClusterInfoConfig(
+        state, path: *const c_char, rank: u32, config: *mut HcclCommConfig, comm: *mut HcclComm
+    ) -> HcclResult {
         let settings = settings(&mut state, config)?;
         put(comm, join_table(state, path, settings, rank)?)
     }
     fn HcclCreateSubCommConfig(
-        state, parent: *mut HcclComm, ranks: u32, list: *mut u32, id: u64, rank: u32, config: *mut HcclCommConfig, comm: *mut HcclComm
+        state, parent: *mut HcclComm, ranks: u32, list: *mut u32, id: u64, rank: u32, config: *mut HcclCommConfig,
+        comm: *mut HcclComm
     ) -> HcclResult {
-        if list.is_null() && id == 0xffff_ffff {
+        if list.is_null() && id == NO_MEMBER {
             return Ok(());
         }
         require(!parent.is_null() && !list.is_null(), HCCL_E_PTR, "the parent or the ranks are null")?;
-        let (list, world) = (std::slice::from_raw_parts(list, ranks as usize), state.comm(*parent)?);
-        require(!matches!(world.origin, Origin::CutFrom(_)), HCCL_E_NOT_SUPPORT, "only a global communicator can be cut")?;
-        let (world, retries) = (world.seat, world.retries);
+        let list = std::slice::from_raw_parts(list, ranks as usize);
+        let Comm { seat: world, retries, origin, .. } = *state.comm(*parent)?;
+        require(!matches!(origin, Origin::CutFrom(_)), HCCL_E_NOT_SUPPORT, "only a global communicator can be cut")?;
         let is_sound = list.get(rank as usize) == Some(&world.rank) && list.iter().all(|&rank| rank < world.ranks);
-        require(is_sound && id != 0xffff_ffff, HCCL_E_PARA, "the new rank must be the caller's index in the list")?;
+        require(is_sound && id != NO_MEMBER, HCCL_E_PARA, "the new rank must be the caller's index in the list")?;
         let own = settings(&mut state, config)?;
-        let settings = Settings { name: own.name, retries: retries || own.retries, terms: format!("{} {list:?}", own.terms) };
+        let terms = format!("{} {list:?}", own.terms);
+        let settings = Settings { name: own.name, retries: retries || own.retries, terms };
         let key = format!("{} {id}", world.group);
         put(comm, join(state, key, settings, rank, ranks, Origin::CutFrom((*parent).addr()))?)
     }
     fn HcclCommDestroy(state, comm: HcclComm) -> HcclResult {
-        let (seat, handle) = (state.comm(comm)?.seat, comm.addr());
+        let seat = state.comm(comm)?.seat;
+        let handle = comm.addr();
         state.touch(handle..handle + 1, true, "a communicator was destroyed")?;
         if state.comms.values().any(|other| other.origin == Origin::CutFrom(handle)) {
             state.violations.push("a communicator was destroyed before one cut from it".into());
@@ -310,7 +255,8 @@ export! {
         put(ranks, state.comm(comm)?.seat.ranks)
     }
     fn HcclGetCommName(state, comm: HcclComm, name: *mut c_char) -> HcclResult {
-        let (mut padded, text) = ([0u8; 128], state.comm(comm)?.name.as_bytes());
+        let mut padded = [0u8; COMM_NAME_MAX_LENGTH as usize];
+        let text = state.comm(comm)?.name.as_bytes();
         padded[..text.len()].copy_from_slice(text);
         put(name.cast(), padded)
     }

@@ -2,83 +2,21 @@
 
 use std::cell::{Cell, RefCell};
 use std::ffi::{CStr, CString, c_char};
-use std::sync::{LazyLock, Mutex, MutexGuard};
+use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use hccl_sys::*;
 
-use crate::state::{CHANGED, State};
-
-pub type Locked = MutexGuard<'static, State>;
+use crate::state::{CHANGED, Locked, State};
+use crate::status::{Outcome, Refusal, Status, refuse};
 
 static STATE: LazyLock<Mutex<State>> = LazyLock::new(Mutex::default);
 
 thread_local! {
-    pub static DEVICE: Cell<Option<i32>> = const { Cell::new(None) };
+
     /// How many calls this thread makes before one fails.
     static FAIL_AFTER: Cell<Option<u64>> = const { Cell::new(None) };
     static TEXT: RefCell<CString> = RefCell::default();
-}
-
-/// A status code of either library, and why.
-pub struct Refusal(pub i32, pub String);
-
-pub type Outcome<T = ()> = Result<T, Refusal>;
-
-pub trait Status: Sized {
-    const INTERNAL: Self;
-    fn of(code: i32) -> Self;
-    fn code(self) -> i32;
-}
-
-impl Status for aclError {
-    const INTERNAL: Self = ACL_ERROR_RT_INTERNAL_ERROR;
-    fn of(code: i32) -> Self {
-        code
-    }
-    fn code(self) -> i32 {
-        self
-    }
-}
-
-impl Status for HcclResult {
-    const INTERNAL: Self = HCCL_E_INTERNAL;
-    fn of(code: i32) -> Self {
-        if code >= ACL_ERROR_INVALID_PARAM {
-            HCCL_E_PARA
-        } else {
-            Self(code)
-        }
-    }
-    fn code(self) -> i32 {
-        self.0
-    }
-}
-
-pub fn refuse(status: impl Status, why: impl Into<String>) -> Refusal {
-    Refusal(status.code(), why.into())
-}
-
-pub fn require(condition: bool, status: impl Status, why: &str) -> Outcome {
-    if condition {
-        Ok(())
-    } else {
-        Err(refuse(status, why))
-    }
-}
-
-pub fn device() -> Outcome<i32> {
-    DEVICE
-        .get()
-        .ok_or_else(|| refuse(ACL_ERROR_RT_CONTEXT_NULL, "this thread has set no device"))
-}
-
-/// Writes an output parameter.
-pub unsafe fn put<T>(target: *mut T, value: T) -> Outcome {
-    require(!target.is_null(), HCCL_E_PTR, "an output is null")?;
-    // SAFETY: the C caller's promise.
-    unsafe { target.write(value) };
-    Ok(())
 }
 
 fn lock() -> Locked {
@@ -100,7 +38,11 @@ pub fn enter<S: Status>(name: &str, body: impl FnOnce(Locked) -> Outcome) -> S {
         state.count(name);
         body(state)
     };
-    S::of(outcome.map_or_else(|Refusal(code, why)| (keep(why), code).1, |()| 0))
+    let Err(Refusal(code, why)) = outcome else {
+        return S::of(0);
+    };
+    keep(why);
+    S::of(code)
 }
 
 #[unsafe(no_mangle)]
@@ -132,7 +74,7 @@ extern "C" fn HcclGetCommConfigCapability() -> u32 {
 /// | `leave` | one of them is done |
 /// | `be late` | this thread stays away for longer than links wait, but not than streams do |
 /// | `fail after` | this thread makes so many calls, and the next fails |
-/// | `fail addition`, `skip wait` | the number of the addition that fails, or the event wait that is ignored, on device 0 |
+/// | `fail addition`, `skip wait` | which addition of device 0 fails, or which of its event waits is ignored |
 /// | `first generation`, `310P`, `old config` | another chip than an A2; an older HCCL |
 /// | `lockstep`, `saturation` | operator retry, or saturation mode, is on |
 /// | `hollow memory` | blocks above 1 GiB are granted, and hold nothing |
@@ -172,10 +114,8 @@ extern "C" fn StandInReport() -> *const c_char {
         + state.events.len()
         + state.comms.len()
         + state.bound;
-    let (violations, counts) = (
-        std::mem::take(&mut state.violations),
-        std::mem::take(&mut state.counts),
-    );
+    let violations = std::mem::take(&mut state.violations);
+    let counts = std::mem::take(&mut state.counts);
     state.options.clear();
     state.meetings.clear();
     state.link_ends.clear();

@@ -4,21 +4,13 @@ use std::time::Duration;
 
 use hccl_sys::HCCL_E_TIMEOUT;
 
-use crate::control::{Locked, Outcome, require};
-use crate::state::State;
-use crate::work::{Seat, wait};
+use crate::progress::wait;
+use crate::state::{LinkEnd, Locked, State};
+use crate::status::{Outcome, require};
+use crate::work::Seat;
 
 /// The default of `HCCL_CONNECT_TIMEOUT`, which no caller's timeout extends.
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// One rank's half of a link. Collectives and transfers have links of their own.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct LinkEnd {
-    group: usize,
-    is_for_transfers: bool,
-    rank: u32,
-    peer: u32,
-}
 
 pub fn link(
     mut state: Locked,

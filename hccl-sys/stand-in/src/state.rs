@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
-use std::sync::Condvar;
+use std::sync::{Condvar, MutexGuard};
 
 use hccl_sys::*;
 
-use crate::communicators::{Comm, Meeting};
-use crate::control::{Outcome, device, refuse, require};
-use crate::links::LinkEnd;
-use crate::work::Work;
+use crate::status::{Outcome, device, refuse, require};
+use crate::work::{Access, Seat, Work};
+
+pub type Locked = MutexGuard<'static, State>;
 
 pub static CHANGED: Condvar = Condvar::new();
 
@@ -23,27 +23,11 @@ pub fn merge(clock: &mut Clock, other: &Clock) {
     }
 }
 
-/// Bytes that an operation reads or writes. A communicator counts as a byte that all its operations write.
-#[derive(Clone, Debug)]
-pub struct Access {
-    pub bytes: Range<usize>,
-    pub writes: bool,
-}
-
-impl Access {
-    pub fn clashes_with(&self, other: &Self) -> bool {
-        (self.writes || other.writes)
-            && self.bytes.start < other.bytes.end
-            && other.bytes.start < self.bytes.end
-    }
-}
-
 pub struct Block {
     pub size: usize,
     /// Empty in a hollow block, which lets a test use gigabytes that it never looks at.
     pub bytes: Vec<u8>,
-    /// `None` for pinned memory of the host.
-    pub device: Option<i32>,
+    pub device: i32,
 }
 
 #[derive(Default)]
@@ -58,10 +42,45 @@ pub struct Stream {
     pub accesses: Vec<(u64, Access)>,
 }
 
-pub struct Event {
-    pub is_plain: bool,
-    /// The stream of the latest record, and its clock then.
-    pub record: Option<(usize, Clock)>,
+/// The stream that last recorded an event, and its clock then.
+#[derive(Clone)]
+pub struct Record {
+    pub stream: usize,
+    pub clock: Clock,
+}
+
+pub struct Comm {
+    pub seat: Seat,
+    /// Every stream that it has used.
+    pub streams: BTreeSet<usize>,
+    /// Whether operator retry is on, which makes its batches run in lockstep.
+    pub retries: bool,
+    pub device: i32,
+    pub name: String,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Origin {
+    RootInfo,
+    RankTable,
+    CutFrom(usize),
+}
+
+/// The ranks that have come to make one communicator, and what they must agree on.
+pub struct Meeting {
+    pub group: usize,
+    pub terms: String,
+    pub arrived: BTreeSet<u32>,
+}
+
+/// One rank's half of a link. Collectives and transfers have links of their own.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct LinkEnd {
+    pub group: usize,
+    pub is_for_transfers: bool,
+    pub rank: u32,
+    pub peer: u32,
 }
 
 #[derive(Default)]
@@ -71,7 +90,7 @@ pub struct State {
     pub bound: usize,
     pub memory: BTreeMap<usize, Block>,
     pub streams: BTreeMap<usize, Stream>,
-    pub events: BTreeMap<usize, Event>,
+    pub events: BTreeMap<usize, Option<Record>>,
     pub comms: BTreeMap<usize, Comm>,
     /// The handle of each rank of each group.
     pub seats: BTreeMap<(usize, u32), usize>,
@@ -109,7 +128,8 @@ impl State {
     }
 
     pub fn changed(&mut self) {
-        (self.epoch, self.stuck) = (self.epoch + 1, 0);
+        self.epoch += 1;
+        self.stuck = 0;
         CHANGED.notify_all();
     }
 
@@ -133,10 +153,11 @@ impl State {
         size: usize,
         alignment: usize,
     ) -> Outcome<Range<usize>> {
-        let (bytes, here) = (start..start.saturating_add(size), device()?);
+        let bytes = start..start.saturating_add(size);
+        let here = device()?;
         let is_here = self
             .block(&bytes)
-            .is_some_and(|(block, _)| block.device == Some(here));
+            .is_some_and(|(block, _)| block.device == here);
         require(
             is_here,
             ACL_ERROR_RT_PARAM_INVALID,
@@ -168,6 +189,15 @@ impl State {
         {
             block.bytes[at..at + bytes.len()].copy_from_slice(bytes);
         }
+    }
+
+    pub fn comm(&mut self, handle: HcclComm) -> Outcome<&mut Comm> {
+        let here = device()?;
+        let comm = self
+            .comms
+            .get_mut(&handle.addr())
+            .filter(|comm| comm.device == here);
+        comm.ok_or_else(|| refuse(HCCL_E_PTR, "this device has no such communicator"))
     }
 
     pub fn stream(&mut self, handle: usize) -> Outcome<&mut Stream> {
@@ -217,7 +247,8 @@ impl State {
     }
 
     pub fn enqueue(&mut self, handle: usize, work: Work, accesses: Vec<Access>) -> Outcome {
-        let (here, mut clock) = (device()?, self.stream(handle)?.clock.clone());
+        let here = device()?;
+        let mut clock = self.stream(handle)?.clock.clone();
         merge(&mut clock, self.host_clocks.entry(here).or_default());
         for access in &accesses {
             self.check_race(here, &clock, access, "work was queued");

@@ -2,128 +2,16 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::ffi::c_void;
-use std::ops::Range;
 
 use hccl_sys::*;
 
 use crate::collectives::{element, size};
-use crate::control::{Locked, Outcome, require};
 use crate::links::link;
-use crate::state::{Access, State, Stream};
-use crate::work::{Seat, Work};
-
-#[derive(Clone, Debug)]
-struct Item {
-    peer: u32,
-    bytes: Range<usize>,
-    dtype: i32,
-    /// Its place in its queue. In lockstep, the send and the receive of one turn go together.
-    turn: usize,
-}
-
-/// What is left of one call.
-#[derive(Clone, Debug)]
-pub struct Transfers {
-    pub seat: Seat,
-    is_batch: bool,
-    is_lockstep: bool,
-    sends: VecDeque<Item>,
-    receives: VecDeque<Item>,
-}
-
-impl Transfers {
-    pub fn is_done(&self) -> bool {
-        self.sends.is_empty() && self.receives.is_empty()
-    }
-
-    /// The first of `queue`, unless it must wait for the `other` queue.
-    fn under_way<'q>(&self, queue: &'q VecDeque<Item>, other: &VecDeque<Item>) -> Option<&'q Item> {
-        let is_ahead = |item: &Item| other.front().is_some_and(|other| other.turn < item.turn);
-        queue
-            .front()
-            .filter(|item| !(self.is_lockstep && is_ahead(item)))
-    }
-
-    fn send(&self) -> Option<&Item> {
-        self.under_way(&self.sends, &self.receives)
-    }
-
-    fn receive(&self) -> Option<&Item> {
-        self.under_way(&self.receives, &self.sends)
-    }
-
-    pub fn blocker(&self) -> Option<String> {
-        let (verb, item) = self
-            .send()
-            .map(|item| ("send to", item))
-            .or(self.receive().map(|item| ("receive from", item)))?;
-        Some(format!(
-            "rank {} waits to {verb} rank {}",
-            self.seat.rank, item.peer
-        ))
-    }
-
-    fn accesses(&self) -> Vec<Access> {
-        let access = |writes| {
-            move |item: &Item| Access {
-                bytes: item.bytes.clone(),
-                writes,
-            }
-        };
-        self.sends
-            .iter()
-            .map(access(false))
-            .chain(self.receives.iter().map(access(true)))
-            .collect()
-    }
-}
+use crate::state::{Locked, State, Stream};
+use crate::status::{Outcome, require};
+use crate::work::{Item, Seat, Transfers, Work};
 
 impl State {
-    /// Delivers the send that `ours`, on stream `handle`, has under way, if its peer is ready for it.
-    pub fn deliver(&mut self, handle: usize, ours: &Transfers) -> bool {
-        let Some(send) = ours.send() else {
-            return false;
-        };
-        let Some((other, Work::Transfers(theirs))) = self.front(Seat {
-            rank: send.peer,
-            ..ours.seat
-        }) else {
-            return false;
-        };
-        let Some(receive) = theirs
-            .receive()
-            .filter(|receive| receive.peer == ours.seat.rank)
-            .cloned()
-        else {
-            return false;
-        };
-        if (send.bytes.len(), send.dtype, ours.is_batch)
-            == (receive.bytes.len(), receive.dtype, theirs.is_batch)
-        {
-            let bytes = self.read(&send.bytes);
-            self.write(receive.bytes.start, &bytes);
-        } else {
-            self.violations.push(format!(
-                "mismatch: rank {} sends what rank {} does not expect",
-                ours.seat.rank, send.peer
-            ));
-        }
-        self.first_transfers(handle).sends.pop_front();
-        self.first_transfers(other).receives.pop_front();
-        true
-    }
-
-    fn first_transfers(&mut self, handle: usize) -> &mut Transfers {
-        match self
-            .streams
-            .get_mut(&handle)
-            .and_then(|stream| stream.queue.front_mut())
-        {
-            Some(Work::Transfers(transfers)) => transfers,
-            _ => unreachable!("they were just found there"),
-        }
-    }
-
     /// Receives run on a stream of their communicator, so they outlive a stream that is destroyed by force.
     pub fn orphan_receives(&mut self, destroyed: Stream) {
         for work in destroyed.queue {
@@ -246,22 +134,26 @@ fn enqueue(
         "a batch receives into memory that it also uses",
     )?;
     let peers: BTreeSet<u32> = given.iter().map(|item| item.remoteRank).collect();
-    link(state, seat, true, peers.into_iter().collect())?.enqueue_on(
-        comm,
-        stream,
-        Work::Transfers(transfers),
-        accesses,
-    )
+    let mut state = link(state, seat, true, peers.into_iter().collect())?;
+    state.enqueue_on(comm, stream, Work::Transfers(transfers), accesses)
 }
 
 export! {
-    fn HcclSend(state, buf: *mut c_void, count: u64, dataType: HcclDataType, remoteRank: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        enqueue(state, &[HcclSendRecvItem { sendRecvType: HCCL_SEND, buf, count, dataType, remoteRank }], false, comm, stream)
+    fn HcclSend(
+        state, buf: *mut c_void, count: u64, dataType: HcclDataType, to: u32, comm: HcclComm, stream: aclrtStream
+    ) -> HcclResult {
+        let item = HcclSendRecvItem { sendRecvType: HCCL_SEND, buf, count, dataType, remoteRank: to };
+        enqueue(state, &[item], false, comm, stream)
     }
-    fn HcclRecv(state, buf: *mut c_void, count: u64, dataType: HcclDataType, remoteRank: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
-        enqueue(state, &[HcclSendRecvItem { sendRecvType: HCCL_RECV, buf, count, dataType, remoteRank }], false, comm, stream)
+    fn HcclRecv(
+        state, buf: *mut c_void, count: u64, dataType: HcclDataType, from: u32, comm: HcclComm, stream: aclrtStream
+    ) -> HcclResult {
+        let item = HcclSendRecvItem { sendRecvType: HCCL_RECV, buf, count, dataType, remoteRank: from };
+        enqueue(state, &[item], false, comm, stream)
     }
-    fn HcclBatchSendRecv(state, items: *mut HcclSendRecvItem, count: u32, comm: HcclComm, stream: aclrtStream) -> HcclResult {
+    fn HcclBatchSendRecv(
+        state, items: *mut HcclSendRecvItem, count: u32, comm: HcclComm, stream: aclrtStream
+    ) -> HcclResult {
         if count == 0 {
             return Ok(());
         }

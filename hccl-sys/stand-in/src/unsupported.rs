@@ -1,4 +1,4 @@
-//! Symbols that exist and answer "not supported". Those that the open source lacks are left out.
+//! Symbols that nothing of ours calls. They answer "not supported". Those that the open source lacks are left out.
 
 use hccl_sys::{ACL_ERROR_RT_FEATURE_NOT_SUPPORT, HCCL_E_NOT_SUPPORT};
 
@@ -17,10 +17,12 @@ unsupported! {
     HcclSetConfig HcclGetConfig HcclReduceScatterV HcclAllGatherV HcclAlltoAllVC HcclCommInitAll
     HcclCommSuspend HcclCommResume HcclCommSetMemoryRange HcclCommUnsetMemoryRange HcclCommActivateCommMemory
     HcclCommDeactivateCommMemory HcclCommWorkingDevNicSet HcclGroupStart HcclGroupEnd
+    HcclReduce HcclScatter HcclAlltoAll HcclCommInitClusterInfo
 }
 
 unsupported! {
     ACL_ERROR_RT_FEATURE_NOT_SUPPORT;
     aclrtGetVersion aclrtGetCurrentContext aclrtSetCurrentContext aclrtQueryEventStatus aclrtEventElapsedTime
-    aclrtMemset
+    aclrtMemset aclFinalize aclrtGetDevice aclrtSynchronizeDevice aclrtSynchronizeStream aclrtCreateEvent
+    aclrtResetEvent aclrtSynchronizeEvent aclrtMallocHost aclrtFreeHost
 }

@@ -1,17 +1,9 @@
-//! Queued work, which runs only while some thread waits.
+//! What can be queued on a stream.
 
+use std::collections::VecDeque;
 use std::ops::Range;
-use std::time::{Duration, Instant};
 
-use shardwright_det_pipeline::{Reduction, arithmetic};
-
-use crate::chip::saturate;
-use crate::control::{Locked, Outcome, Status, refuse};
-use crate::state::{CHANGED, State};
-use crate::transfers::Transfers;
-
-/// What a staging buffer holds where nothing was received.
-const STALE_BYTE: u8 = 0x5a;
+use shardwright_det_pipeline::Reduction;
 
 #[derive(Clone, Debug)]
 pub enum Work {
@@ -71,250 +63,103 @@ pub struct Call {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pattern {
     AllReduce(Reduction),
-    Reduce(Reduction, u32),
     ReduceScatter(Reduction),
     AllGather,
     Broadcast(u32),
-    Scatter(u32),
-    AllToAll,
 }
 
-impl State {
-    /// Runs one operation, or one transfer, on any stream that can go on.
-    fn step(&mut self, handles: &[usize]) -> bool {
-        self.random = self
-            .random
-            .wrapping_mul(6_364_136_223_846_793_005)
-            .wrapping_add(1_442_695_040_888_963_407);
-        let start = (self.random >> 33) as usize;
-        (0..handles.len()).any(|offset| self.advance(handles[(start + offset) % handles.len()]))
+#[derive(Clone, Debug)]
+pub struct Item {
+    pub peer: u32,
+    pub bytes: Range<usize>,
+    pub dtype: i32,
+    /// Its place in its queue. In lockstep, the send and the receive of one turn go together.
+    pub turn: usize,
+}
+
+/// What is left of one call.
+#[derive(Clone, Debug)]
+pub struct Transfers {
+    pub seat: Seat,
+    pub is_batch: bool,
+    pub is_lockstep: bool,
+    pub sends: VecDeque<Item>,
+    pub receives: VecDeque<Item>,
+}
+
+impl Transfers {
+    pub fn is_done(&self) -> bool {
+        self.sends.is_empty() && self.receives.is_empty()
     }
 
-    fn advance(&mut self, handle: usize) -> bool {
-        let Some(work) = self.streams[&handle].queue.front() else {
-            return false;
-        };
-        if matches!(*work, Work::Wait { stream, number } if !self.has_reached(stream, number)) {
-            return false;
-        }
-        match work.clone() {
-            Work::Copy { source, target } => {
-                let bytes = self.read(&source);
-                self.write(target, &bytes);
-            }
-            Work::Fill { target, byte } => self.write(target.start, &vec![byte; target.len()]),
-            Work::Reduce {
-                source,
-                target,
-                reduction,
-            } => self.reduce(handle, &source, &target, reduction),
-            Work::Transfers(transfers) if !transfers.is_done() => {
-                return self.deliver(handle, &transfers);
-            }
-            Work::AllToAllV { seat, .. } => return self.all_to_all_v(seat),
-            Work::Collective { seat, call, .. } => return self.collective(seat, call),
-            Work::Wait { .. } | Work::Transfers(_) => {}
-        }
-        self.finish(handle);
-        true
+    /// The first of `queue`, unless it must wait for the `other` queue.
+    fn under_way<'q>(&self, queue: &'q VecDeque<Item>, other: &VecDeque<Item>) -> Option<&'q Item> {
+        let is_ahead = |item: &Item| other.front().is_some_and(|other| other.turn < item.turn);
+        queue
+            .front()
+            .filter(|item| !(self.is_lockstep && is_ahead(item)))
     }
 
-    /// The stream carries on after a failed addition, and only remembers it.
-    fn reduce(
-        &mut self,
-        handle: usize,
-        source: &Range<usize>,
-        target: &Range<usize>,
-        reduction: Reduction,
-    ) {
-        let number =
-            (self.streams[&handle].device == 0).then(|| self.count("additions of device 0"));
-        if number.is_some() && number.as_ref() == self.options.get("fail addition") {
-            self.streams.get_mut(&handle).unwrap().has_failed = true;
-            return;
-        }
-        *self.counts.entry("bytes added".into()).or_default() += target.len() as u64;
-        let mut sum = self.read(target);
-        arithmetic::combine(reduction, &mut sum, &self.read(source));
-        if self.saturates() || self.option("hidden saturation") {
-            saturate(reduction.dtype(), &mut sum);
-        }
-        if self.option("wrong sums") {
-            sum[0] ^= 1;
-        }
-        self.write(target.start, &sum);
+    pub fn send(&self) -> Option<&Item> {
+        self.under_way(&self.sends, &self.receives)
     }
 
-    fn finish(&mut self, handle: usize) {
-        let stream = self.streams.get_mut(&handle).unwrap();
-        stream.queue.pop_front();
-        stream.done += 1;
+    pub fn receive(&self) -> Option<&Item> {
+        self.under_way(&self.receives, &self.sends)
     }
 
-    /// The stream on which a rank's operation of this communicator is first, and that operation.
-    pub fn front(&self, seat: Seat) -> Option<(usize, &Work)> {
-        let comm = self.comms.get(self.seats.get(&(seat.group, seat.rank))?)?;
-        comm.streams
-            .iter()
-            .find_map(|handle| match self.streams.get(handle)?.queue.front()? {
-                work @ (Work::Transfers(Transfers { seat: found, .. })
-                | Work::AllToAllV { seat: found, .. }
-                | Work::Collective { seat: found, .. })
-                    if *found == seat =>
-                {
-                    Some((*handle, work))
-                }
-                _ => None,
-            })
+    pub fn blocker(&self) -> Option<String> {
+        let (verb, item) = self
+            .send()
+            .map(|item| ("send to", item))
+            .or(self.receive().map(|item| ("receive from", item)))?;
+        Some(format!(
+            "rank {} waits to {verb} rank {}",
+            self.seat.rank, item.peer
+        ))
     }
 
-    fn all_to_all_v(&mut self, seat: Seat) -> bool {
-        let parts = (0..seat.ranks).map(|rank| match self.front(Seat { rank, ..seat })? {
-            (
-                handle,
-                Work::AllToAllV {
-                    sends,
-                    receives,
-                    span,
-                    ..
-                },
-            ) => Some((handle, sends.clone(), receives.clone(), span.clone())),
-            _ => None,
-        });
-        let Some(parts) = parts.collect::<Option<Vec<_>>>() else {
-            return false;
-        };
-        for (to, (handle, _, receives, span)) in parts.iter().enumerate() {
-            self.write(span.start, &vec![STALE_BYTE; span.len()]);
-            for (from, (_, sends, ..)) in parts.iter().enumerate() {
-                if sends[to].len() == receives[from].len() {
-                    let bytes = self.read(&sends[to]);
-                    self.write(receives[from].start, &bytes);
-                } else {
-                    self.violations.push(format!(
-                        "mismatch: rank {from} sends what rank {to} does not expect"
-                    ));
-                }
-            }
-            self.finish(*handle);
-        }
-        true
-    }
-
-    /// Sums go from rank 0 up, which is none of our orders.
-    fn collective(&mut self, seat: Seat, call: Call) -> bool {
-        let parts = (0..seat.ranks).map(|rank| match self.front(Seat { rank, ..seat })? {
-            (
-                handle,
-                Work::Collective {
-                    call: theirs,
-                    source,
-                    target,
-                    ..
-                },
-            ) if *theirs == call => Some((handle, source.clone(), target.clone())),
-            _ => None,
-        });
-        let Some(parts) = parts.collect::<Option<Vec<_>>>() else {
-            return false;
-        };
-        let inputs: Vec<_> = parts
-            .iter()
-            .map(|(_, source, _)| self.read(source))
-            .collect();
-        let mut whole = inputs[0].clone();
-        match call.pattern {
-            Pattern::AllReduce(how) | Pattern::Reduce(how, _) | Pattern::ReduceScatter(how) => {
-                inputs[1..]
+    pub fn accesses(&self) -> Vec<Access> {
+        let reads = self.sends.iter().map(|item| Access::reading(&item.bytes));
+        reads
+            .chain(
+                self.receives
                     .iter()
-                    .for_each(|input| arithmetic::combine(how, &mut whole, input));
-            }
-            Pattern::Broadcast(root) | Pattern::Scatter(root) => {
-                whole.clone_from(&inputs[root as usize])
-            }
-            Pattern::AllGather | Pattern::AllToAll => whole = inputs.concat(),
-        }
-        for (rank, (handle, _, target)) in parts.into_iter().enumerate() {
-            let share = |all: &[u8]| all[rank * call.size..][..call.size].to_vec();
-            let output = match call.pattern {
-                Pattern::ReduceScatter(_) | Pattern::Scatter(_) => share(&whole),
-                Pattern::AllToAll => inputs.iter().flat_map(|input| share(input)).collect(),
-                _ => whole.clone(),
-            };
-            self.write(target.start, &output[..target.len()]);
-            self.finish(handle);
-        }
-        true
-    }
-
-    /// What the ranks on this thread's device are waiting for.
-    fn blockers(&self) -> String {
-        let here = crate::control::DEVICE.get();
-        let fronts = self
-            .streams
-            .values()
-            .filter(|stream| Some(stream.device) == here)
-            .filter_map(|stream| stream.queue.front());
-        let lines = fronts.filter_map(|work| match work {
-            Work::Transfers(transfers) => transfers.blocker(),
-            Work::AllToAllV { seat, .. } => Some(format!(
-                "rank {} waits for all to call an all-to-all",
-                seat.rank
-            )),
-            Work::Collective { seat, call, .. } => {
-                Some(format!("rank {} waits for all to call {call:?}", seat.rank))
-            }
-            _ => None,
-        });
-        lines.collect::<Vec<_>>().join("; ")
+                    .map(|item| Access::writing(&item.bytes)),
+            )
+            .collect()
     }
 }
 
-/// Runs work until `is_done`. It fails after `limit`, or at once when all threads wait and nothing can run.
-pub fn wait(
-    mut state: Locked,
-    limit: Option<Duration>,
-    timeout: impl Status,
-    is_done: impl Fn(&State) -> bool,
-) -> Outcome<Locked> {
-    let (started, standstills, mut seen) = (Instant::now(), state.standstills, None);
-    while state.standstills == standstills {
-        let busy: Vec<usize> = state
-            .streams
-            .iter()
-            .filter(|(_, stream)| !stream.queue.is_empty())
-            .map(|(&handle, _)| handle)
-            .collect();
-        let mut has_run = false;
-        while !is_done(&state) && state.step(&busy) {
-            has_run = true;
+/// Bytes that an operation reads or writes. A communicator counts as a byte that all its operations write.
+#[derive(Clone, Debug)]
+pub struct Access {
+    pub bytes: Range<usize>,
+    pub writes: bool,
+}
+
+impl Access {
+    pub fn reading(bytes: &Range<usize>) -> Self {
+        Self {
+            bytes: bytes.clone(),
+            writes: false,
         }
-        if has_run {
-            state.changed();
-        }
-        if is_done(&state) {
-            return Ok(state);
-        }
-        if seen.replace(state.epoch) != Some(state.epoch) {
-            state.stuck += 1;
-        }
-        let is_standstill = Some(state.stuck) == state.threads;
-        if is_standstill || limit.is_some_and(|limit| started.elapsed() > limit) {
-            state.standstills += u64::from(is_standstill);
-            state.changed();
-            break;
-        }
-        // Queuing wakes nobody, so look again now and then.
-        state = CHANGED
-            .wait_timeout(state, Duration::from_millis(50))
-            .unwrap()
-            .0;
     }
-    let why = state.blockers();
-    if limit.is_none() {
-        state
-            .violations
-            .push(format!("a wait without a timeout hangs: {why}"));
+
+    pub fn writing(bytes: &Range<usize>) -> Self {
+        Self {
+            bytes: bytes.clone(),
+            writes: true,
+        }
     }
-    Err(refuse(timeout, why))
+
+    pub fn of_copy(source: &Range<usize>, target: &Range<usize>) -> Vec<Self> {
+        vec![Self::reading(source), Self::writing(target)]
+    }
+
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        (self.writes || other.writes)
+            && self.bytes.start < other.bytes.end
+            && other.bytes.start < self.bytes.end
+    }
 }
