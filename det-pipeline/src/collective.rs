@@ -98,6 +98,18 @@ impl Collective {
         }
     }
 
+    /// Writes what follows the name when it is displayed, such as " to rank 3", or nothing.
+    ///
+    /// # Errors
+    /// Those of the formatter.
+    pub fn write_root(self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Broadcast { root } | Self::Scatter { root } => write!(f, " from rank {root}"),
+            Self::Reduce { root } | Self::Gather { root } => write!(f, " to rank {root}"),
+            _ => Ok(()),
+        }
+    }
+
     pub(crate) const fn is_all_to_all(self) -> bool {
         matches!(self, Self::AllToAll | Self::AllToAllV)
     }
@@ -111,10 +123,6 @@ impl Collective {
 impl fmt::Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
-        match self {
-            Self::Broadcast { root } | Self::Scatter { root } => write!(f, " from rank {root}"),
-            Self::Reduce { root } | Self::Gather { root } => write!(f, " to rank {root}"),
-            _ => Ok(()),
-        }
+        self.write_root(f)
     }
 }

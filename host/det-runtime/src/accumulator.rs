@@ -33,10 +33,8 @@ impl<T: Element> Accumulator<T> {
         how: Reduce,
         simd: Simd,
     ) -> Result<Self, Error> {
-        let (run, reduction) = (
-            LeafRun::new(leaves.range(rank), leaves.total())?,
-            how.of(T::DTYPE)?,
-        );
+        let run = LeafRun::new(leaves.range(rank), leaves.total())?;
+        let reduction = how.of(T::DTYPE)?;
         let needed = Portable::storage_bytes(run, reduction, elements as u64)?;
         let spare = needed
             .checked_div(run.buffers().into())
@@ -45,9 +43,7 @@ impl<T: Element> Accumulator<T> {
             how,
             reduction,
             elements,
-            leaf_ends: (0..leaves.parts())
-                .map(|part| leaves.range(part).end)
-                .collect(),
+            leaf_ends: leaves.ends().collect(),
             run,
             next_leaf: run.leaves().start,
             simd,
@@ -71,7 +67,8 @@ impl<T: Element> Accumulator<T> {
             .run
             .fold(self.next_leaf)
             .ok_or_else(|| self.miscount(self.next_leaf + 1))?;
-        let (size, leaf) = (self.buffer_size(), bytemuck::cast_slice(leaf));
+        let size = self.buffer_size();
+        let leaf = bytemuck::cast_slice(leaf);
         let stack = &mut self.stack[usize::from(fold.buffer) * size..];
         let (below, top) = stack.split_at_mut(usize::from(fold.merges) * size);
         if below.is_empty() || leaf.len() != size {
@@ -92,16 +89,13 @@ impl<T: Element> Accumulator<T> {
     /// Writes the result of an accumulator that has been given all leaves of its sum.
     pub(crate) fn finish_alone(&self, target: &mut [T]) -> Result<(), Error> {
         let target = bytemuck::cast_slice_mut(target);
-        self.simd.finish(
-            self.reduction,
-            self.leaves().end,
-            target,
-            self.partial_sums()?,
-        );
+        let leaves = self.leaves().end;
+        let sum = self.partial_sums()?;
+        self.simd.finish(self.reduction, leaves, target, sum);
         Ok(())
     }
 
-    pub(crate) fn deal(&self) -> Result<Partition<'_>, Error> {
+    pub(crate) fn all_runs(&self) -> Result<Partition<'_>, Error> {
         Ok(Partition::from_ends(&self.leaf_ends)?)
     }
 
@@ -117,14 +111,11 @@ impl<T: Element> Accumulator<T> {
     }
 
     fn miscount(&self, end: u64) -> Error {
-        let Range {
-            start,
-            end: expected,
-        } = self.leaves();
+        let run = self.leaves();
         Error::Length {
             what: "run of leaves",
-            given: end - start,
-            needed: expected - start,
+            given: end - run.start,
+            needed: run.end - run.start,
         }
     }
 }

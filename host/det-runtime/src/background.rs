@@ -8,7 +8,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use crate::local::Owner;
-use crate::options::NAP;
+use crate::options::POLL_INTERVAL;
 use crate::{Communicator, Error, Failed, Interrupter, Options, lock};
 
 type Work = Box<dyn FnOnce(&mut Communicator) + Send>;
@@ -86,26 +86,15 @@ impl Background {
             outcome: Mutex::new(None),
             changed: Condvar::new(),
         });
-        let pending = Pending {
+        let mut pending = Pending {
             completion: completion.clone(),
             waiting: self.waiting.clone(),
         };
-        let Some((queue, _)) = self
-            .worker
-            .as_ref()
-            .filter(|_| !self.waiting.owner.is_parent())
-        else {
-            completion.set(Ok(Err(Failed {
-                error: Error::Forked,
-                buffer: buffers,
-            })));
-            return Pending {
-                waiting: Waiting {
-                    owner: Owner::this_process(),
-                    ..pending.waiting
-                },
-                ..pending
-            };
+        let is_forked = self.waiting.owner.is_forked();
+        let Some((queue, _)) = self.worker.as_ref().filter(|_| !is_forked) else {
+            completion.set(Ok(Err(Failed::new(Error::Forked, buffers))));
+            pending.waiting.owner = Owner::this_process();
+            return pending;
         };
         let work = move |world: &mut Communicator| {
             let outcome = catch_unwind(AssertUnwindSafe(|| calls(world, &mut buffers)));
@@ -114,10 +103,7 @@ impl Background {
             }
             completion.set(outcome.map(|result| match result {
                 Ok(()) => Ok(buffers),
-                Err(error) => Err(Failed {
-                    error,
-                    buffer: buffers,
-                }),
+                Err(error) => Err(Failed::new(error, buffers)),
             }));
         };
         queue
@@ -141,7 +127,7 @@ impl Background {
 
     fn end(&mut self) -> Option<Communicator> {
         let (queue, thread) = self.worker.take()?;
-        if self.waiting.owner.is_parent() {
+        if self.waiting.owner.is_forked() {
             std::mem::forget((queue, thread));
             return None;
         }
@@ -198,15 +184,15 @@ impl<B> Pending<B> {
     /// Waits so long at most, and returns whether the calls [are done](Self::is_done). Running out of
     /// time does no harm.
     pub fn wait_timeout(&self, at_most: Duration) -> bool {
-        if self.waiting.owner.is_parent() {
+        if self.waiting.owner.is_forked() {
             return true;
         }
         let mut deadline = self.waiting.options.with_timeout(at_most).deadline();
         loop {
             let Completion { outcome, changed } = &*self.completion;
-            let nap = deadline.remaining().min(NAP);
+            let sleep = deadline.remaining().min(POLL_INTERVAL);
             let waited =
-                changed.wait_timeout_while(lock(outcome), nap, |outcome| outcome.is_none());
+                changed.wait_timeout_while(lock(outcome), sleep, |outcome| outcome.is_none());
             if waited.unwrap_or_else(PoisonError::into_inner).0.is_some() {
                 return true;
             }
@@ -227,7 +213,7 @@ impl<B> Pending<B> {
     /// # Panics
     /// If the calls did, and in a forked child of the process that started them.
     pub fn wait(self) -> Result<B, Failed<B>> {
-        assert!(!self.waiting.owner.is_parent(), "{}", Error::Forked);
+        assert!(!self.waiting.owner.is_forked(), "{}", Error::Forked);
         self.wait_timeout(Duration::MAX);
         let outcome = lock(&self.completion.outcome)
             .take()

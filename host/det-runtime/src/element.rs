@@ -1,11 +1,9 @@
-//! The types that can be reduced.
+//! The types that can be reduced, and how.
 
 use std::fmt;
 
 use half::{bf16, f16};
-use shardwright_det_pipeline::{DType, Op};
-
-use crate::{Error, Reduce};
+use shardwright_det_pipeline::{DType, Error, Op, Order, Reduction};
 
 /// A type that collectives take: the floats, including [`f16`](struct@f16) and [`bf16`], and the
 /// integers of 8 to 64 bits.
@@ -27,16 +25,8 @@ macro_rules! elements {
     )*};
 }
 elements!(f64 = F64, f32 = F32, f16 = F16, bf16 = Bf16);
-elements!(
-    i8 = I8,
-    i16 = I16,
-    i32 = I32,
-    i64 = I64,
-    u8 = U8,
-    u16 = U16,
-    u32 = U32,
-    u64 = U64
-);
+elements!(i8 = I8, i16 = I16, i32 = I32, i64 = I64);
+elements!(u8 = U8, u16 = U16, u32 = U32, u64 = U64);
 
 /// The type of the elements in a buffer of bytes, for [`run_bytes`](crate::Communicator::run_bytes).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -59,28 +49,18 @@ impl ElementType {
         }
     }
 
-    /// Bytes in one element.
-    pub const fn size(self) -> u64 {
-        match self {
-            Self::Number(_) | Self::Bool => self.part().size(),
-            Self::Complex(part) => 2 * part.size(),
+    /// How many parts an element is stored as.
+    pub(crate) const fn part_count(self) -> u64 {
+        if matches!(self, Self::Complex(_)) {
+            2
+        } else {
+            1
         }
     }
 
-    /// The reduction of the [`part`](Self::part)s that amounts to `how` on the elements. Use it to
-    /// feed such elements to an [`Accumulator`](crate::Accumulator).
-    ///
-    /// # Errors
-    /// Booleans have no mean, and complex numbers no minimum or maximum.
-    #[inline]
-    pub fn reduce_parts(self, how: Reduce) -> Result<Reduce, Error> {
-        match (self, how.op) {
-            (Self::Bool, Op::Mean) | (Self::Complex(_), Op::Min | Op::Max) => {
-                Err(Error::Setup(format!("{self} has no {}", how.op)))
-            }
-            (Self::Bool, Op::Sum) => Ok(Reduce { op: Op::Max, ..how }),
-            _ => Ok(how),
-        }
+    /// Bytes in one element.
+    pub const fn size(self) -> u64 {
+        self.part_count() * self.part().size()
     }
 }
 
@@ -124,4 +104,51 @@ macro_rules! with_element {
             other => unreachable!("{other} is newer than this runtime"),
         }
     };
+}
+
+/// How to reduce. These three choices, and the leaves, decide the bits.
+///
+/// An [`Op`] converts into one in the canonical order that rounds to the element type.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[must_use]
+pub struct Reduce {
+    pub(crate) op: Op,
+    pub(crate) order: Order,
+    pub(crate) wide: bool,
+}
+
+impl Reduce {
+    /// `op` in the canonical order, rounding to the element type after every step.
+    pub fn new(op: Op) -> Self {
+        Self {
+            op,
+            ..Self::default()
+        }
+    }
+
+    /// Chooses the bracketing.
+    pub fn with_order(self, order: Order) -> Self {
+        Self { order, ..self }
+    }
+
+    /// Keeps the partial sums of f16 or bf16 in f32, and rounds once.
+    pub fn accumulate_in_f32(self) -> Self {
+        Self { wide: true, ..self }
+    }
+
+    #[inline]
+    pub(crate) fn of(self, dtype: DType) -> Result<Reduction, Error> {
+        let reduction = Reduction::new(dtype, self.op)?;
+        if self.wide {
+            reduction.accumulate_in_f32()
+        } else {
+            Ok(reduction)
+        }
+    }
+}
+
+impl From<Op> for Reduce {
+    fn from(op: Op) -> Self {
+        Self::new(op)
+    }
 }

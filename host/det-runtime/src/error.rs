@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::Call;
+use crate::protocol::{Call, RankCall};
 
 /// Why a communicator could not start, or a call failed.
 ///
@@ -92,10 +92,37 @@ impl Error {
         }
     }
 
+    #[cfg(target_os = "linux")]
+    pub(crate) fn gone(rank: u32) -> Self {
+        let note = String::new();
+        Self::Gone { rank, note }
+    }
+
+    #[cfg(target_os = "linux")]
+    pub(crate) fn timeout(rank: u32, timeout: Duration) -> Self {
+        let note = String::new();
+        Self::Timeout {
+            rank,
+            timeout,
+            note,
+        }
+    }
+
     pub(crate) fn system<E: Into<std::io::Error>>(doing: &'static str) -> impl FnOnce(E) -> Self {
         move |cause| Self::System {
             doing,
             cause: cause.into(),
+        }
+    }
+}
+
+impl RankCall {
+    pub(crate) fn mismatch(self, other: Self) -> Error {
+        Error::Mismatch {
+            rank: self.rank,
+            call: self.call,
+            other_rank: other.rank,
+            other_call: other.call,
         }
     }
 }
@@ -109,6 +136,12 @@ pub struct Failed<B> {
     pub error: Error,
     /// The buffer, in the state that the error describes.
     pub buffer: B,
+}
+
+impl<B> Failed<B> {
+    pub(crate) fn new(error: Error, buffer: B) -> Self {
+        Self { error, buffer }
+    }
 }
 
 impl<B> std::fmt::Debug for Failed<B> {

@@ -5,7 +5,8 @@ use shardwright_comm_groups::{Backend, Creation, Fingerprint, Rank};
 use crate::{Communicator, Error, Partition};
 
 /// Lets [`Plan::realize`](shardwright_comm_groups::Plan::realize) cut a communicator for each named group. A group of
-/// one rank gets one too, so a degree of 1 is no special case. Buffer sizes, modes and platforms only decide what is shared.
+/// one rank gets one too, so a degree of 1 is no special case. Buffer sizes, modes and platforms only decide what is
+/// shared.
 ///
 /// ```
 /// use shardwright_comm_groups::{Mesh, Plan};
@@ -35,18 +36,11 @@ impl Backend for Communicator {
     }
 
     fn compare(&mut self, ours: Fingerprint) -> Result<Option<(Rank, Fingerprint)>, Error> {
-        let mut all = vec![ours.0.cast_signed(); self.ranks() as usize];
-        self.all_gather(
-            &mut all,
-            Partition::even(self.ranks().into(), self.ranks())?,
-        )?;
-        let theirs = all
-            .into_iter()
-            .map(|bits| Fingerprint(bits.cast_unsigned()));
-        Ok((0..)
-            .map(Rank)
-            .zip(theirs)
-            .find(|&(_, theirs)| theirs != ours))
+        let mut all = vec![ours.0; self.ranks() as usize];
+        let one_each = Partition::even(self.ranks().into(), self.ranks())?;
+        self.all_gather(&mut all, one_each)?;
+        let mut theirs = (0..).map(Rank).zip(all.into_iter().map(Fingerprint));
+        Ok(theirs.find(|&(_, theirs)| theirs != ours))
     }
 
     fn create(&mut self, creation: &Creation<'_>) -> Result<Option<Self>, Error> {

@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 /// The hidden start and end of an example whose body runs on each of some ranks, as `world`.
 macro_rules! example {
@@ -53,14 +54,15 @@ extern crate self as shardwright_det_runtime;
 
 pub use accumulator::Accumulator;
 pub use background::{Background, Pending};
-pub use communicator::{Communicator, Interrupter, Operation, Store, Transfer};
-pub use element::{Element, ElementType};
+pub use communicator::{Communicator, Interrupter, Operation, Transfer};
+pub use element::{Element, ElementType, Reduce};
 pub use error::{Error, Failed};
 pub use kernels::Simd;
 pub use launch::{Launch, Launcher};
 pub use local::Registered;
-pub use options::{Options, Reduce};
+pub use options::Options;
 pub use protocol::Call;
+pub use protocol::startup::Store;
 pub use round_robin::RoundRobin;
 
 pub use half::{bf16, f16};

@@ -2,9 +2,9 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use shardwright_det_pipeline::schedule::Operands;
-use shardwright_det_pipeline::{LeafRun, Op, Partition};
+use shardwright_det_pipeline::{Collective, LeafRun, Op, Partition};
 
-use crate::execute::{Pattern, Request};
+use crate::execute::Request;
 use crate::protocol::{Description, Kind};
 use crate::{Communicator, Element, Error};
 
@@ -30,31 +30,32 @@ impl Communicator {
         let mut partial_sums = [0.0; 2 * Operands::MAX_DEPTH];
         // With no element there is no leaf, so every rank brings one zero.
         let mut held = usize::from(counts.total() == 0);
-        let request =
-            Error::check_length("shard", shard.len(), own.end - own.start).and_then(|()| {
-                let mut request = Request::new(
-                    Pattern::AllReduce { len: 1 },
-                    f64::DTYPE.into(),
-                    Op::Sum.into(),
-                )?;
-                if counts.total() > 0 {
-                    for leaves in LeafRun::new(own.clone(), counts.total())?.subtrees() {
-                        let elements =
-                            (leaves.start - own.start) as usize..(leaves.end - own.start) as usize;
-                        partial_sums[held] = squares(&shard[elements]);
-                        held += 1;
-                    }
-                    request = request.with_leaves(counts);
+        let mut add_own_squares = || {
+            Error::check_length("shard", shard.len(), counts.count(self.rank()))?;
+            let one = Partition::whole(1);
+            let mut request = Request::new(
+                Collective::AllReduce,
+                one,
+                f64::DTYPE.into(),
+                Op::Sum.into(),
+            )?;
+            if counts.total() > 0 {
+                for leaves in LeafRun::new(own.clone(), counts.total())?.subtrees() {
+                    let elements =
+                        (leaves.start - own.start) as usize..(leaves.end - own.start) as usize;
+                    partial_sums[held] = squares(&shard[elements]);
+                    held += 1;
                 }
-                let call = Description::new(Kind::SumOfSquares, T::DTYPE.into(), counts.total());
-                Ok(request.within(call, Some(counts)))
-            });
+                request = request.with_leaves(counts);
+            }
+            let call = Description::new(Kind::SumOfSquares, T::DTYPE.into(), counts.total());
+            Ok(request.within(call, Some(counts)))
+        };
+        let request = add_own_squares();
+        let input = Some(cast_slice(&partial_sums[..held]));
         let mut sum = [0.0];
-        self.executor.run(
-            request,
-            Some(cast_slice(&partial_sums[..held])),
-            cast_slice_mut(&mut sum),
-        )?;
+        self.executor
+            .run(request, input, cast_slice_mut(&mut sum))?;
         Ok(sum[0])
     }
 }

@@ -1,15 +1,13 @@
-//! Settings of a communicator, and of one reduction.
+//! Settings of a communicator, and the deadlines that follow from them.
 
 use std::time::{Duration, Instant};
-
-use shardwright_det_pipeline::{DType, Error, Op, Order, Reduction};
 
 use crate::Simd;
 
 /// The longest that a waiting rank sleeps before it looks for dead ranks and interruptions.
-pub(crate) const NAP: Duration = Duration::from_millis(20);
+pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How much longer [`Options::later_deadline`] waits.
-const GRACE: Duration = Duration::from_secs(1);
+const EXTRA_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Settings of a communicator. None of them changes a bit of any result.
 #[derive(Clone, Copy, Debug)]
@@ -93,7 +91,7 @@ impl Options {
     /// Starts the clock for a wait on a rank that may be waiting for another, and cannot be asked
     /// for whom. That rank's timeout should come first, since it can name the one at fault.
     pub(crate) fn later_deadline(&self) -> Deadline {
-        self.with_timeout(self.timeout + GRACE).deadline()
+        self.with_timeout(self.timeout + EXTRA_TIMEOUT).deadline()
     }
 }
 
@@ -123,7 +121,9 @@ impl Deadline {
     }
 
     pub fn is_interrupted(&mut self) -> bool {
-        let Some(is_interrupted) = self.interrupt.filter(|_| self.last_asked.elapsed() >= NAP)
+        let Some(is_interrupted) = self
+            .interrupt
+            .filter(|_| self.last_asked.elapsed() >= POLL_INTERVAL)
         else {
             return false;
         };
@@ -140,49 +140,19 @@ impl Deadline {
     }
 }
 
-/// How to reduce. These three choices, and the leaves, decide the bits.
-///
-/// An [`Op`] converts into one in the canonical order that rounds to the element type.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[must_use]
-pub struct Reduce {
-    pub(crate) op: Op,
-    pub(crate) order: Order,
-    pub(crate) wide: bool,
-}
-
-impl Reduce {
-    /// `op` in the canonical order, rounding to the element type after every step.
-    pub fn new(op: Op) -> Self {
-        Self {
-            op,
-            ..Self::default()
-        }
-    }
-
-    /// Chooses the bracketing.
-    pub fn with_order(self, order: Order) -> Self {
-        Self { order, ..self }
-    }
-
-    /// Keeps the partial sums of f16 or bf16 in f32, and rounds once.
-    pub fn accumulate_in_f32(self) -> Self {
-        Self { wide: true, ..self }
-    }
-
-    #[inline]
-    pub(crate) fn of(self, dtype: DType) -> Result<Reduction, Error> {
-        let reduction = Reduction::new(dtype, self.op)?;
-        if self.wide {
-            reduction.accumulate_in_f32()
-        } else {
-            Ok(reduction)
-        }
+/// Passes the time between two polls of a network, which cannot wake a sleeper.
+pub(crate) fn pause_polling(idle: Duration) {
+    const BUSY: Duration = Duration::from_micros(50);
+    if idle < BUSY {
+        std::hint::spin_loop();
+    } else if idle < POLL_INTERVAL {
+        std::thread::yield_now();
+    } else {
+        std::thread::sleep(polling_sleep(idle));
     }
 }
 
-impl From<Op> for Reduce {
-    fn from(op: Op) -> Self {
-        Self::new(op)
-    }
+/// A sleep that is short beside the time that has passed with nothing to do.
+pub(crate) fn polling_sleep(idle: Duration) -> Duration {
+    (idle / 128).clamp(Duration::from_micros(50), Duration::from_millis(1))
 }

@@ -33,10 +33,8 @@ pub fn reduce<T: Element>(
     }
     // Adds neighbours level by level, carrying an odd last item up unchanged.
     let tree = |sums: &mut [Vec<u8>]| {
-        for stride in (0..).map(|level| 1 << level).take_while({
-            let count = sums.len();
-            move |&stride| stride < count
-        }) {
+        let levels = sums.len().next_power_of_two().ilog2();
+        for stride in (0..levels).map(|level| 1 << level) {
             for pair in sums
                 .chunks_mut(2 * stride)
                 .filter(|pair| pair.len() > stride)
@@ -56,11 +54,8 @@ pub fn reduce<T: Element>(
     for (tile, target) in result.chunks_mut(TILE).enumerate() {
         let partial_sums = leaves.iter().map(|leaf| {
             let mut sum = vec![0; target.len() * reduction.partial_dtype().size() as usize];
-            arithmetic::convert(
-                reduction,
-                &mut sum,
-                bytemuck::cast_slice(&leaf.as_ref()[tile * TILE..]),
-            );
+            let rest = bytemuck::cast_slice(&leaf.as_ref()[tile * TILE..]);
+            arithmetic::convert(reduction, &mut sum, rest);
             sum
         });
         let mut servers: Vec<_> = partial_sums
@@ -68,12 +63,8 @@ pub fn reduce<T: Element>(
             .chunks_mut(group)
             .map(tree)
             .collect();
-        arithmetic::finish(
-            reduction,
-            leaves.len() as u64,
-            bytemuck::cast_slice_mut(target),
-            &tree(&mut servers),
-        );
+        let target = bytemuck::cast_slice_mut(target);
+        arithmetic::finish(reduction, leaves.len() as u64, target, &tree(&mut servers));
     }
     Ok(result)
 }
@@ -91,10 +82,8 @@ pub fn awkward_leaf<T: Element>(seed: u64, len: usize) -> Vec<T> {
     let width = 8 * size_of::<T>();
     let element = |index: u64| {
         let random = random(seed, index);
-        let (any, sign) = (
-            random.rotate_left(17) >> (64 - width),
-            (random & 1) << (width - 1),
-        );
+        let any = random.rotate_left(17) >> (64 - width);
+        let sign = (random & 1) << (width - 1);
         let infinity = float_bits(T::DTYPE, f32::INFINITY).unwrap_or(any);
         from_bits(match (index % 11, random >> 61) {
             (1, _) => sign,

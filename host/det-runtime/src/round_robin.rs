@@ -6,8 +6,9 @@
 use std::ops::Range;
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use shardwright_det_pipeline::Collective;
 
-use crate::execute::{Pattern, Request};
+use crate::execute::Request;
 use crate::local::zeroed;
 use crate::protocol::{Description, Kind};
 use crate::{Accumulator, Communicator, Element, Error, Order, Partition, Reduce};
@@ -50,6 +51,10 @@ impl<T: Element> RoundRobin<T> {
         self.shard_ends.len() as u64
     }
 
+    fn shards(&self) -> Result<Partition<'_>, Error> {
+        Ok(Partition::from_ends(&self.shard_ends)?)
+    }
+
     fn round_count(&self) -> u64 {
         self.leaves.div_ceil(self.ranks())
     }
@@ -67,16 +72,9 @@ impl<T: Element> RoundRobin<T> {
     /// # Errors
     /// A round is missing, or `shard` has the wrong length. Nothing has changed then.
     pub fn finish(&mut self, shard: &mut [T]) -> Result<(), Error> {
-        Error::check_length(
-            "run of rounds",
-            self.next_round as usize,
-            self.round_count(),
-        )?;
-        Error::check_length(
-            "shard",
-            shard.len(),
-            Partition::from_ends(&self.shard_ends)?.count(self.rank),
-        )?;
+        let rounds = self.next_round as usize;
+        Error::check_length("run of rounds", rounds, self.round_count())?;
+        Error::check_length("shard", shard.len(), self.shards()?.count(self.rank))?;
         for (sum, target) in self.sums.iter().zip(shard.chunks_mut(self.window_len)) {
             sum.finish_alone(target)?;
         }
@@ -112,11 +110,7 @@ impl<T: Element> RoundRobin<T> {
                 let leaf = leaf.ok_or_else(|| {
                     Error::Setup(format!("rank {} must bring leaf {number}", self.rank))
                 })?;
-                Error::check_length(
-                    "leaf",
-                    leaf.len(),
-                    Partition::from_ends(&self.shard_ends)?.total(),
-                )?;
+                Error::check_length("leaf", leaf.len(), self.shards()?.total())?;
                 Ok(Some(leaf))
             }
         }
@@ -172,7 +166,7 @@ impl Communicator {
             rank: self.rank(),
             leaves,
             how,
-            shard_ends: (0..ranks).map(|rank| counts.range(rank).end).collect(),
+            shard_ends: counts.ends().collect(),
             next_round: 0,
             window_len,
             sums: (0..longest.div_ceil(window_len))
@@ -197,12 +191,8 @@ impl Communicator {
             .checked(self, leaf)
             .map_err(|why| self.executor.endpoint.refuse(why))?;
         let senders = sum.ranks().min(sum.leaves - sum.next_round * sum.ranks());
-        let RoundRobin {
-            window_len,
-            outgoing,
-            incoming,
-            ..
-        } = sum;
+        let window_len = sum.window_len;
+        let (outgoing, incoming) = (&mut sum.outgoing, &mut sum.incoming);
         let shards = Partition::from_ends(&sum.shard_ends)?;
         let round = Description {
             how: sum.how,
@@ -211,25 +201,18 @@ impl Communicator {
             ..Description::new(Kind::Round, T::DTYPE.into(), shards.total())
         };
         let counts = Partition::even(outgoing.len() as u64, self.ranks())?;
-        let request = Request::new(
-            Pattern::AllToAll { counts },
-            T::DTYPE.into(),
-            Reduce::default(),
-        )?;
+        let request = Request::moving(Collective::AllToAll, counts, T::DTYPE.into())?;
         let request = request.within(round, Some(shards));
         for (index, accumulator) in sum.sums.iter_mut().enumerate() {
-            for (rank, room) in (0..).zip(outgoing.chunks_mut(*window_len)) {
-                let elements = window(shards.range(rank), index, *window_len);
+            for (rank, room) in (0..).zip(outgoing.chunks_mut(window_len)) {
+                let elements = window(shards.range(rank), index, window_len);
                 if let Some(leaf) = leaf {
                     room[..elements.len()].copy_from_slice(&leaf[elements]);
                 }
             }
-            self.executor.run(
-                Ok(request),
-                Some(cast_slice(outgoing)),
-                cast_slice_mut(incoming),
-            )?;
-            for received in incoming.chunks(*window_len).take(senders as usize) {
+            let (input, output) = (cast_slice(outgoing), cast_slice_mut(incoming));
+            self.executor.run(Ok(request), Some(input), output)?;
+            for received in incoming.chunks(window_len).take(senders as usize) {
                 accumulator.push(&received[..accumulator.elements])?;
             }
         }

@@ -1,8 +1,9 @@
 //! The entry for callers who only know the type at run time, through which the typed ones go too.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use shardwright_det_pipeline::Collective;
 
-use crate::execute::{Pattern, Request};
+use crate::execute::Request;
 use crate::protocol::{Description, Kind, RankCall, Route};
 use crate::{Communicator, DType, Element, ElementType, Error, Partition, Reduce};
 
@@ -53,12 +54,12 @@ fn in_parts<'a>(
     element: ElementType,
     ends: &'a mut Vec<u64>,
 ) -> Result<Partition<'a>, Error> {
-    let parts = element.size() / element.part().size();
+    let parts = element.part_count();
     if parts == 1 {
         return Ok(counts);
     }
     ends.clear();
-    ends.extend((0..counts.parts()).map(|part| counts.range(part).end.saturating_mul(parts)));
+    ends.extend(counts.ends().map(|end| end.saturating_mul(parts)));
     Ok(Partition::from_ends(ends)?)
 }
 
@@ -69,12 +70,8 @@ impl Communicator {
         input: Option<&[T]>,
         output: &mut [T],
     ) -> Result<(), Error> {
-        self.run_bytes(
-            operation,
-            T::DTYPE,
-            input.map(cast_slice),
-            cast_slice_mut(output),
-        )
+        let (input, output) = (input.map(cast_slice), cast_slice_mut(output));
+        self.run_bytes(operation, T::DTYPE, input, output)
     }
 
     /// Runs a collective on bytes, at any alignment, that hold elements of a type given at run time.
@@ -107,15 +104,13 @@ impl Communicator {
         mut input: Option<&[u8]>,
         mut output: &mut [u8],
     ) -> Result<(), Error> {
-        match (operation, input) {
-            (Operation::Broadcast { root } | Operation::Scatter { root, .. }, Some(_))
-                if root != self.rank() =>
-            {
+        let rank = self.rank();
+        match operation {
+            _ if input.is_none() => {}
+            Operation::Broadcast { root } | Operation::Scatter { root, .. } if root != rank => {
                 input = Some(&[])
             }
-            (Operation::Reduce { root, .. } | Operation::Gather { root, .. }, Some(_))
-                if root != self.rank() =>
-            {
+            Operation::Reduce { root, .. } | Operation::Gather { root, .. } if root != rank => {
                 output = &mut []
             }
             _ => {}
@@ -123,66 +118,46 @@ impl Communicator {
         check_whole_elements(element, "input", input.unwrap_or_default())
             .and_then(|()| check_whole_elements(element, "output", output))
             .map_err(|why| self.executor.endpoint.refuse(why))?;
-        let parts_in = |bytes: &[u8]| bytes.len() as u64 / element.part().size();
-        let len = parts_in(input.unwrap_or(output));
+        let whole = |bytes: &[u8]| Partition::whole(bytes.len() as u64 / element.size());
         let ranks = self.ranks();
-        let ends = &mut self.lists;
-        let moved = Reduce::default();
-        let (pattern, how) = match operation {
+        let how = match operation {
+            Operation::Reduce { how, .. } | Operation::ReduceScatter { how, .. } => how,
+            _ => Reduce::default(),
+        };
+        let (collective, counts) = match operation {
             Operation::AllReduce { how } => {
                 return self.executor.all_reduce(element, how, input, output);
             }
             Operation::AllToAllV {
                 send_counts,
                 receive_counts,
-            } => {
-                return self.run_all_to_all_v(
-                    element,
-                    [send_counts, receive_counts],
-                    input,
-                    output,
-                );
+            } => return self.run_all_to_all_v(element, send_counts, receive_counts, input, output),
+            Operation::Reduce { root, .. } => {
+                (Collective::Reduce { root }, whole(input.unwrap_or(output)))
             }
-            Operation::Reduce { root, how } => (Ok(Pattern::Reduce { len, root }), how),
-            Operation::Broadcast { root } => (
-                Ok(Pattern::Broadcast {
-                    len: parts_in(output),
-                    root,
-                }),
-                moved,
-            ),
-            Operation::ReduceScatter { counts, how } => (
-                in_parts(counts, element, ends).map(|counts| Pattern::ReduceScatter { counts }),
-                how,
-            ),
-            Operation::AllGather { counts } => (
-                in_parts(counts, element, ends).map(|counts| Pattern::AllGather { counts }),
-                moved,
-            ),
-            Operation::Gather { counts, root } => (
-                in_parts(counts, element, ends).map(|counts| Pattern::Gather { counts, root }),
-                moved,
-            ),
-            Operation::Scatter { counts, root } => (
-                in_parts(counts, element, ends).map(|counts| Pattern::Scatter { counts, root }),
-                moved,
-            ),
-            Operation::AllToAll => (
-                equal_runs(len, element, ranks).map(|counts| Pattern::AllToAll { counts }),
-                moved,
-            ),
+            Operation::ReduceScatter { counts, .. } => (Collective::ReduceScatter, counts),
+            Operation::Broadcast { root } => (Collective::Broadcast { root }, whole(output)),
+            Operation::AllGather { counts } => (Collective::AllGather, counts),
+            Operation::Gather { counts, root } => (Collective::Gather { root }, counts),
+            Operation::Scatter { counts, root } => (Collective::Scatter { root }, counts),
+            Operation::AllToAll => {
+                let runs = equal_runs(input.unwrap_or(output), element, ranks);
+                (
+                    Collective::AllToAll,
+                    runs.map_err(|why| self.executor.endpoint.refuse(why))?,
+                )
+            }
         };
-        self.executor.run(
-            pattern.and_then(|pattern| Request::new(pattern, element, how)),
-            input,
-            output,
-        )
+        let counts = in_parts(counts, element, &mut self.lists);
+        let request = counts.and_then(|counts| Request::new(collective, counts, element, how));
+        self.executor.run(request, input, output)
     }
 
     fn run_all_to_all_v(
         &mut self,
         element: ElementType,
-        counts: [&[usize]; 2],
+        send_counts: &[usize],
+        receive_counts: &[usize],
         input: Option<&[u8]>,
         output: &mut [u8],
     ) -> Result<(), Error> {
@@ -196,8 +171,8 @@ impl Communicator {
         };
         let valid = input
             .ok_or(Error::Job(shardwright_det_pipeline::Error::AllToAllInPlace))
-            .and_then(|input| check(counts[0], "list of send counts", "input", input))
-            .and_then(|()| check(counts[1], "list of receive counts", "output", output));
+            .and_then(|input| check(send_counts, "list of send counts", "input", input))
+            .and_then(|()| check(receive_counts, "list of receive counts", "output", output));
         valid.map_err(|why| self.executor.endpoint.refuse(why))?;
 
         // Each rank's row is its send counts, and then its receive counts.
@@ -205,65 +180,47 @@ impl Communicator {
         let own_row = self.rank() as usize * row;
         let table = &mut self.lists;
         table.resize(ranks * row, 0);
-        for (place, &count) in table[own_row..]
-            .iter_mut()
-            .zip(counts.into_iter().flatten())
-        {
+        let own_counts = send_counts.iter().chain(receive_counts);
+        for (place, &count) in table[own_row..].iter_mut().zip(own_counts) {
             *place = count as u64;
         }
         let rows = Partition::even(table.len() as u64, ranks as u32)?;
-        let request = Request::new(
-            Pattern::AllGather { counts: rows },
-            DType::U64.into(),
-            Reduce::default(),
-        );
-        let request = request.map(|request| {
-            request.within(Description::new(Kind::AllToAllCounts, element, 0), None)
-        });
+        let request = Request::moving(Collective::AllGather, rows, DType::U64.into())?;
+        let request = Ok(request.within(Description::new(Kind::AllToAllCounts, element, 0), None));
         self.executor.run(request, None, cast_slice_mut(table))?;
 
         let pairs = || (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to)));
         for (from, to) in pairs() {
-            let (sent, expected) = (table[from * row + to], table[to * row + ranks + from]);
+            let sent = table[from * row + to];
+            let expected = table[to * row + ranks + from];
             if sent != expected {
-                let side = |kind, rank: usize, peer: usize, elements| RankCall {
-                    call: Description {
-                        rank: peer as u32,
-                        ..Description::new(kind, element, elements)
-                    }
-                    .encode(Route::Staged),
-                    rank: rank as u32,
-                };
-                return Err(side(Kind::Send, from, to, sent).mismatch(side(
-                    Kind::Receive,
-                    to,
-                    from,
-                    expected,
-                )));
+                let (from, to) = (from as u32, to as u32);
+                let call =
+                    |kind, count| Description::new(kind, element, count).encode(Route::Staged);
+                let sender = RankCall::new(from, call(Kind::Send { to }, sent));
+                let receiver = RankCall::new(to, call(Kind::Receive { from }, expected));
+                return Err(sender.mismatch(receiver));
             }
         }
         // The running totals of the send counts take the table's place, and never overtake them.
         let mut end = 0;
         for (from, to) in pairs() {
-            end += table[from * row + to] * (element.size() / element.part().size());
+            end += table[from * row + to] * element.part_count();
             table[from * ranks + to] = end;
         }
         let matrix = Partition::from_ends(&table[..ranks * ranks])?;
-        self.executor.run(
-            Request::new(Pattern::AllToAllV { matrix }, element, Reduce::default()),
-            input,
-            output,
-        )
+        let request = Request::moving(Collective::AllToAllV, matrix, element);
+        self.executor.run(request, input, output)
     }
 }
 
-/// Cuts `len` parts into one run of whole elements for each rank.
-fn equal_runs(len: u64, element: ElementType, ranks: u32) -> Result<Partition<'static>, Error> {
-    let elements = len * element.part().size() / element.size();
+/// Cuts a buffer into one run of whole elements for each rank.
+fn equal_runs(bytes: &[u8], element: ElementType, ranks: u32) -> Result<Partition<'static>, Error> {
+    let elements = bytes.len() as u64 / element.size();
     if !elements.is_multiple_of(ranks.into()) {
         return Err(Error::Setup(format!(
             "{elements} elements cannot be cut into equal runs for {ranks} ranks"
         )));
     }
-    Ok(Partition::even(len, ranks)?)
+    Ok(Partition::even(elements, ranks)?)
 }

@@ -89,13 +89,8 @@ impl Communicator {
     where
         B: DerefMut<Target = [T]> + Send + 'static,
     {
-        self.start(
-            Role::Receive,
-            Some(from),
-            tag,
-            T::DTYPE,
-            Owned::writable(buffer),
-        )
+        let buffer = Owned::writable(buffer);
+        self.start(Role::Receive, Some(from), tag, T::DTYPE, buffer)
     }
 
     /// As [`start_receive`](Self::start_receive), from whichever rank offers a message with this
@@ -115,22 +110,14 @@ impl Communicator {
         dtype: DType,
         buffer: Owned<B>,
     ) -> Transfer<B> {
-        let started = match self
-            .group()
-            .posting(role, peer, tag, dtype, buffer.bytes().len())
-        {
-            Ok(posting) => Started::new(self.group(), posting, Box::new(buffer)),
-            Err(error) => {
-                return Transfer(Err(Failed {
-                    error,
-                    buffer: buffer.buffer,
-                }));
-            }
-        };
-        Transfer(started.map_err(|(error, buffer)| Failed {
-            error,
-            buffer: Owned::unwrap(buffer),
-        }))
+        let group = self.group();
+        Transfer(
+            match group.posting(role, peer, tag, dtype, buffer.bytes().len()) {
+                Ok(posting) => Started::new(group, posting, Box::new(buffer))
+                    .map_err(|(error, buffer)| Failed::new(error, Owned::unwrap(buffer))),
+                Err(error) => Err(Failed::new(error, buffer.buffer)),
+            },
+        )
     }
 }
 

@@ -40,16 +40,6 @@ impl Communicator {
         self.run_typed(Operation::Broadcast { root }, None, buffer)
     }
 
-    /// Writes the `input` of `root` to `output`. The inputs of other ranks are ignored.
-    pub fn broadcast_into<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        root: u32,
-    ) -> Result<(), Error> {
-        self.run_typed(Operation::Broadcast { root }, Some(input), output)
-    }
-
     /// Joins every rank's `input`, of the length that `counts` gives it, in the `output` of `root`.
     /// The outputs of other ranks are ignored.
     ///
@@ -124,13 +114,10 @@ impl Communicator {
         output: &mut [T],
         receive_counts: &[usize],
     ) -> Result<(), Error> {
-        self.run_typed(
-            Operation::AllToAllV {
-                send_counts,
-                receive_counts,
-            },
-            Some(input),
-            output,
-        )
+        let operation = Operation::AllToAllV {
+            send_counts,
+            receive_counts,
+        };
+        self.run_typed(operation, Some(input), output)
     }
 }

@@ -1,9 +1,10 @@
 //! The collectives that add.
 
 use bytemuck::{cast_slice, cast_slice_mut};
+use shardwright_det_pipeline::Collective;
 
 use super::Operation;
-use crate::execute::{Pattern, Request};
+use crate::execute::Request;
 use crate::{Accumulator, Communicator, Element, Error, Partition, Reduce};
 
 impl Communicator {
@@ -32,12 +33,9 @@ impl Communicator {
         output: &mut [T],
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
-        self.executor.all_reduce(
-            T::DTYPE.into(),
-            how.into(),
-            Some(cast_slice(input)),
-            cast_slice_mut(output),
-        )
+        let (input, output) = (Some(cast_slice(input)), cast_slice_mut(output));
+        self.executor
+            .all_reduce(T::DTYPE.into(), how.into(), input, output)
     }
 
     /// Reduces this rank's run of `counts` in `buffer`, and leaves the rest as it is.
@@ -53,14 +51,8 @@ impl Communicator {
         counts: Partition<'_>,
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
-        self.run_typed(
-            Operation::ReduceScatter {
-                counts,
-                how: how.into(),
-            },
-            None,
-            buffer,
-        )
+        let how = how.into();
+        self.run_typed(Operation::ReduceScatter { counts, how }, None, buffer)
     }
 
     /// Writes this rank's run of `counts`, of the reduction of every rank's `input`, to `output`.
@@ -71,11 +63,9 @@ impl Communicator {
         counts: Partition<'_>,
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
+        let how = how.into();
         self.run_typed(
-            Operation::ReduceScatter {
-                counts,
-                how: how.into(),
-            },
+            Operation::ReduceScatter { counts, how },
             Some(input),
             output,
         )
@@ -94,33 +84,8 @@ impl Communicator {
         root: u32,
         how: impl Into<Reduce>,
     ) -> Result<(), Error> {
-        self.run_typed(
-            Operation::Reduce {
-                root,
-                how: how.into(),
-            },
-            None,
-            buffer,
-        )
-    }
-
-    /// Writes the reduction of every rank's `input` to the `output` of `root`. The outputs of other
-    /// ranks are ignored.
-    pub fn reduce_into<T: Element>(
-        &mut self,
-        input: &[T],
-        output: &mut [T],
-        root: u32,
-        how: impl Into<Reduce>,
-    ) -> Result<(), Error> {
-        self.run_typed(
-            Operation::Reduce {
-                root,
-                how: how.into(),
-            },
-            Some(input),
-            output,
-        )
+        let how = how.into();
+        self.run_typed(Operation::Reduce { root, how }, None, buffer)
     }
 
     /// An accumulator for this rank's run of `leaves`, each of `len` elements. Use
@@ -134,13 +99,8 @@ impl Communicator {
         len: usize,
         how: impl Into<Reduce>,
     ) -> Result<Accumulator<T>, Error> {
-        Accumulator::new(
-            leaves,
-            self.rank(),
-            len,
-            how.into(),
-            self.group().options().simd,
-        )
+        let simd = self.group().options().simd;
+        Accumulator::new(leaves, self.rank(), len, how.into(), simd)
     }
 
     /// Writes the reduction of the leaves of all ranks to `output`, and clears the accumulator.
@@ -159,13 +119,8 @@ impl Communicator {
         leaves: &mut Accumulator<T>,
         output: &mut [T],
     ) -> Result<(), Error> {
-        self.reduce_leaves(
-            Pattern::AllReduce {
-                len: leaves.elements as u64,
-            },
-            leaves,
-            output,
-        )
+        let whole = Partition::whole(leaves.elements as u64);
+        self.reduce_leaves(Collective::AllReduce, whole, leaves, output)
     }
 
     /// Writes this rank's run of `counts`, of the reduction of the leaves of all ranks, to
@@ -178,23 +133,27 @@ impl Communicator {
     ) -> Result<(), Error> {
         Error::check_length("leaf", leaves.elements, counts.total())
             .map_err(|why| self.executor.endpoint.refuse(why))?;
-        self.reduce_leaves(Pattern::ReduceScatter { counts }, leaves, output)
+        self.reduce_leaves(Collective::ReduceScatter, counts, leaves, output)
     }
 
     fn reduce_leaves<T: Element>(
         &mut self,
-        pattern: Pattern<'_>,
+        collective: Collective,
+        counts: Partition<'_>,
         leaves: &mut Accumulator<T>,
         output: &mut [T],
     ) -> Result<(), Error> {
-        let request = leaves.deal().and_then(|deal| {
-            if deal.range(self.rank()) != leaves.leaves() {
+        let request = leaves.all_runs().and_then(|all_runs| {
+            if all_runs.range(self.rank()) != leaves.leaves() {
                 return Err(Error::Setup(
                     "the accumulator was made for another rank".into(),
                 ));
             }
             leaves.partial_sums()?;
-            Ok(Request::new(pattern, T::DTYPE.into(), leaves.how)?.with_leaves(deal))
+            Ok(
+                Request::new(collective, counts, T::DTYPE.into(), leaves.how)?
+                    .with_leaves(all_runs),
+            )
         });
         let input = leaves.partial_sums().unwrap_or_default();
         self.executor

@@ -1,31 +1,15 @@
 //! The ways to make a job's first communicator.
 
 use std::cell::Cell;
-use std::io;
+
 use std::time::Duration;
 
 use shardwright_det_pipeline::Shape;
 
 use crate::protocol::startup::{self, JobName, Waiting};
-use crate::{Communicator, Error, Launch, Options};
+use crate::{Communicator, Error, Launch, Options, Store};
 
-const OVERDUE: Duration = Duration::from_secs(3);
-
-/// A key-value store that all ranks of a job reach, such as PyTorch's, for
-/// [`Communicator::from_store`].
-pub trait Store {
-    /// Sets a key, or replaces its value.
-    ///
-    /// # Errors
-    /// The store failed, which ends the start-up.
-    fn set(&self, key: &str, value: &[u8]) -> io::Result<()>;
-
-    /// The value of a key, or `None` if it is not set yet. This must not wait for it.
-    ///
-    /// # Errors
-    /// The store failed, which ends the start-up.
-    fn get(&self, key: &str) -> io::Result<Option<Vec<u8>>>;
-}
+const HOST_LOOKUP_DELAY: Duration = Duration::from_secs(3);
 
 impl Communicator {
     /// One communicator for each rank of `shape`, to be moved to a thread each.
@@ -101,7 +85,7 @@ impl Communicator {
     /// ```
     ///
     /// # Errors
-    /// Also, the variables are invalid, contradict each other, name no job, or describe one on
+    /// Also, the variables are invalid, report_mismatch each other, name no job, or describe one on
     /// several machines.
     pub fn from_launcher(options: &Options) -> Result<Self, Error> {
         let Some(launch) = Launch::from_env()?.filter(|launch| launch.ranks > 1) else {
@@ -113,7 +97,9 @@ impl Communicator {
         // Looking up a host may be slow, so it is done once, and only when rank 0 is overdue.
         let has_looked = Cell::new(false);
         let check = |waiting| match waiting {
-            Waiting::ForFirstRank(waited) if waited > OVERDUE && !has_looked.replace(true) => {
+            Waiting::ForFirstRank(waited)
+                if waited > HOST_LOOKUP_DELAY && !has_looked.replace(true) =>
+            {
                 launch.check_first_host()
             }
             _ => Ok(()),

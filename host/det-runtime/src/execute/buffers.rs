@@ -18,55 +18,27 @@ pub struct Spans {
 }
 
 /// What a rank posts with its call. Others may write to its scratch, and never to its input.
+#[derive(Clone, Copy)]
+#[repr(C)]
 pub struct Addresses {
     scratch: u64,
     input: Location,
     output: Location,
+    /// Not zero if others may write to the output.
+    is_writable: u64,
 }
 
-impl Addresses {
-    const BYTES: usize = size_of::<[u64; 6]>();
-
-    pub fn encode(&self) -> [u64; 6] {
-        let Self {
-            scratch,
-            input,
-            output,
-        } = *self;
-        [
-            scratch,
-            input.handle,
-            input.len,
-            output.handle,
-            output.len,
-            output.is_writable.into(),
-        ]
-    }
-
-    fn decode(bytes: &[u8]) -> Self {
-        let [scratch, input, input_len, output, output_len, is_writable] =
-            bytemuck::pod_read_unaligned::<[u64; 6]>(bytes);
-        Self {
-            scratch,
-            input: Location {
-                handle: input,
-                len: input_len,
-                is_writable: false,
-            },
-            output: Location {
-                handle: output,
-                len: output_len,
-                is_writable: is_writable != 0,
-            },
-        }
-    }
-}
+// SAFETY: it holds nothing but `u64`s, so it has no padding and any bits are valid.
+unsafe impl bytemuck::Zeroable for Addresses {}
+// SAFETY: as above.
+unsafe impl bytemuck::Pod for Addresses {}
 
 /// The caller's buffers, borrowed for the whole call.
 pub struct Buffers<'a> {
     pub input: Span,
     pub output: Span,
     is_in_place: bool,
+    is_pushed_to: bool,
     /// Of the input and the output, if the other ranks can reach both.
     locations: Option<[Location; 2]>,
     borrow: PhantomData<&'a mut [u8]>,
@@ -84,17 +56,9 @@ impl<'a> Buffers<'a> {
         let input = Span::reading(input.unwrap_or_default());
         let output = Span::writing(output);
         let locate = || {
-            let machine = group.machine();
-            let output = machine
-                .locate(output)
-                .filter(|output| output.is_writable || !is_pushed_to)?;
-            Some([
-                machine.locate(input)?,
-                Location {
-                    is_writable: is_pushed_to,
-                    ..output
-                },
-            ])
+            let (output, is_writable) = group.machine().locate(output)?;
+            let (input, _) = group.machine().locate(input)?;
+            (is_writable || !is_pushed_to).then_some([input, output])
         };
         // A network must never be given a caller's memory, so a call that crosses one is staged.
         let locations = group.roster.is_all_local().then(locate).flatten();
@@ -102,6 +66,7 @@ impl<'a> Buffers<'a> {
             input,
             output,
             is_in_place,
+            is_pushed_to,
             locations,
             borrow: PhantomData,
         }
@@ -114,7 +79,7 @@ impl<'a> Buffers<'a> {
     /// What other ranks are allowed to write to.
     pub fn writable_by_others(&self) -> Span {
         match self.locations {
-            Some([_, output]) if output.is_writable => self.output,
+            Some(_) if self.is_pushed_to => self.output,
             _ => Span::EMPTY,
         }
     }
@@ -125,6 +90,7 @@ impl<'a> Buffers<'a> {
             scratch: scratch.handle,
             input,
             output,
+            is_writable: self.is_pushed_to.into(),
         }
     }
 
@@ -134,16 +100,10 @@ impl<'a> Buffers<'a> {
         let check = |what, given: Span, needed: u64| {
             Error::check_length(what, given.len() / size as usize, needed / size)
         };
-        check(
-            "input",
-            self.input,
-            sizes.input_bytes * u64::from(sizes.inputs),
-        )?;
-        check(
-            if self.is_in_place { "buffer" } else { "output" },
-            self.output,
-            sizes.output_bytes,
-        )
+        let input_bytes = sizes.input_bytes * u64::from(sizes.inputs);
+        check("input", self.input, input_bytes)?;
+        let what = if self.is_in_place { "buffer" } else { "output" };
+        check(what, self.output, sizes.output_bytes)
     }
 }
 
@@ -173,8 +133,9 @@ impl Neighbours {
         let machine = group.machine();
         let len = machine.scratch_bytes();
         let members = 0..group.roster.local.len();
-        let posted =
-            members.map(|member| Addresses::decode(agreed.posted_bytes(member, Addresses::BYTES)));
+        let posted = members
+            .map(|member| agreed.posted_bytes(member, size_of::<Addresses>()))
+            .map(bytemuck::pod_read_unaligned::<Addresses>);
         self.spans.clear();
         // Widening moves a window, so all of that comes before any span is taken from one.
         for rank in posted.clone() {
@@ -183,26 +144,15 @@ impl Neighbours {
                 machine.widen(&mut self.buffers, Area::Buffers, buffer.handle + buffer.len)?;
             }
         }
-        let buffer = |location| {
-            if is_direct {
-                machine.resolve(&self.buffers, location)
-            } else {
-                Span::EMPTY
-            }
+        let buffer = |location, is_writable| match is_direct {
+            true if is_writable => machine.resolve(&self.buffers, location),
+            true => machine.resolve(&self.buffers, location).read_only(),
+            false => Span::EMPTY,
         };
-        let scratch = |handle| {
-            machine.resolve(
-                &self.internal,
-                Location {
-                    handle,
-                    len,
-                    is_writable: true,
-                },
-            )
-        };
+        let scratch = |handle| machine.resolve(&self.internal, Location { handle, len });
         self.spans.extend(posted.map(|rank| Spans {
-            input: buffer(rank.input),
-            output: buffer(rank.output),
+            input: buffer(rank.input, false),
+            output: buffer(rank.output, rank.is_writable != 0),
             scratch: scratch(rank.scratch),
         }));
         Ok(())

@@ -9,10 +9,10 @@ use std::ops::Range;
 use shardwright_det_pipeline::schedule::Step;
 use shardwright_det_pipeline::{Buffer, Order, Reduction, Region};
 
-use super::{Executor, Request};
+use super::Request;
 use crate::kernels::{Source, Tree};
 use crate::local::MAX_POSTED_BYTES;
-use crate::protocol::{Negotiation, Roster, Route, doubling_of_one_byte};
+use crate::protocol::{Endpoint, Negotiation, Roster, Route, doubling_of_one_byte};
 use crate::{Error, Simd};
 
 /// Where the whole buffer, or a partial sum of it, lies.
@@ -43,9 +43,6 @@ pub struct CarriedSum {
     memory: Vec<u8>,
     sources: Vec<Source>,
 }
-
-// SAFETY: the pointers are only followed within the task that stored them.
-unsafe impl Send for CarriedSum {}
 
 impl CarriedSum {
     pub fn new(roster: &Roster) -> Self {
@@ -89,8 +86,37 @@ impl CarriedSum {
         }
     }
 
+    /// Whether an all-reduce of one leaf a rank, in buffers of so many `bytes`, is small enough.
+    pub fn can_run(roster: &Roster, request: &Request<'_>, bytes: usize) -> bool {
+        let widening = request.reduction.partial_dtype().size() / request.reduction.dtype().size();
+        bytes <= MAX_POSTED_BYTES / widening as usize
+            && request.order == Order::Canonical
+            && !roster.is_all_local()
+    }
+
+    pub fn run(
+        &mut self,
+        endpoint: &mut Endpoint,
+        request: Request<'_>,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        endpoint.group.check_usable()?;
+        let ranks = endpoint.group.roster.ranks();
+        let simd = endpoint.group.options().simd;
+        let bytes = output.len();
+        let call = request.description.encode(Route::Inline);
+        let mut negotiation = endpoint.negotiate(call, input.unwrap_or(output))?;
+        if negotiation.is_unanimous() {
+            self.run_tasks(&mut negotiation, request.reduction, bytes, ranks, simd)?;
+        }
+        let result = self.memory.get(..bytes).unwrap_or_default();
+        output.copy_from_slice(negotiation.close(result)?.posted_bytes(0, bytes));
+        Ok(())
+    }
+
     /// Runs the tasks, until they end or some rank turns out to disagree.
-    fn run(
+    fn run_tasks(
         &mut self,
         negotiation: &mut Negotiation<'_>,
         reduction: Reduction,
@@ -98,11 +124,7 @@ impl CarriedSum {
         ranks: u32,
         simd: Simd,
     ) -> Result<(), Error> {
-        let Self {
-            tasks,
-            memory,
-            sources,
-        } = self;
+        let memory = &mut self.memory;
         let len = bytes / reduction.dtype().size() as usize;
         let slot_bytes = len * reduction.partial_dtype().size() as usize;
         let range = |place| -> Range<usize> {
@@ -113,7 +135,7 @@ impl CarriedSum {
             }
         };
         assert!(slot_bytes <= MAX_POSTED_BYTES);
-        for task in &*tasks {
+        for task in &self.tasks {
             match task {
                 Task::Swap { sends, receives } => {
                     let pack = |message: &mut Vec<u8>| {
@@ -121,11 +143,11 @@ impl CarriedSum {
                             .iter()
                             .for_each(|&place| message.extend(&memory[range(place)]))
                     };
-                    let Some(mut cargo) = negotiation.swap(pack)? else {
+                    let Some(mut received) = negotiation.swap(pack)? else {
                         break;
                     };
                     for target in receives.iter().map(|&place| range(place)) {
-                        let arrived = cargo
+                        let arrived = received
                             .split_off(..target.len())
                             .expect("room for a round's subtrees");
                         memory[target].copy_from_slice(arrived);
@@ -137,11 +159,9 @@ impl CarriedSum {
                         Place::Input(member) => negotiation.posted_bytes(member, bytes).as_ptr(),
                         _ => own.wrapping_add(range(place).start),
                     };
-                    sources.clear();
-                    sources.extend(operands.iter().map(|&(place, merges)| Source {
-                        start: start(place),
-                        merges,
-                    }));
+                    let source = |&(place, merges): &_| Source::new(start(place), merges);
+                    self.sources.clear();
+                    self.sources.extend(operands.iter().map(source));
                     let adds_inputs = matches!(operands[0].0, Place::Input(_));
                     let tree = Tree {
                         reduction,
@@ -151,7 +171,7 @@ impl CarriedSum {
                             reduction.partial_dtype()
                         },
                         finish: (*target == Place::Result).then_some(ranks.into()),
-                        sources,
+                        sources: &self.sources,
                         targets: &[own.wrapping_add(range(*target).start)],
                         len,
                     };
@@ -162,46 +182,6 @@ impl CarriedSum {
                 }
             }
         }
-        Ok(())
-    }
-}
-
-impl Executor {
-    /// Whether an all-reduce of one leaf a rank is small enough, and has buffers of one size.
-    pub(super) fn can_carry(
-        &self,
-        request: &Request<'_>,
-        input_bytes: usize,
-        output_bytes: usize,
-    ) -> bool {
-        let widening = request.reduction.partial_dtype().size() / request.reduction.dtype().size();
-        let is_small =
-            input_bytes <= MAX_POSTED_BYTES / widening as usize && input_bytes == output_bytes;
-        is_small && request.order == Order::Canonical && !self.endpoint.group.roster.is_all_local()
-    }
-
-    pub(super) fn carry(
-        &mut self,
-        request: Request<'_>,
-        input: Option<&[u8]>,
-        output: &mut [u8],
-    ) -> Result<(), Error> {
-        let group = &self.endpoint.group;
-        group.check_usable()?;
-        let (ranks, simd) = (group.roster.ranks(), group.options().simd);
-        let call = request.description.encode(Route::Inline);
-        let mut negotiation = self.endpoint.negotiate(call, input.unwrap_or(output))?;
-        if negotiation.is_unanimous() {
-            self.carried.run(
-                &mut negotiation,
-                request.reduction,
-                output.len(),
-                ranks,
-                simd,
-            )?;
-        }
-        let result = self.carried.memory.get(..output.len()).unwrap_or_default();
-        output.copy_from_slice(negotiation.close(result)?.posted_bytes(0, output.len()));
         Ok(())
     }
 }

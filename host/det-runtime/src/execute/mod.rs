@@ -12,21 +12,23 @@ mod stage;
 
 use std::sync::Arc;
 
-use shardwright_det_pipeline::{Access, Buffer, Collective, Form, Job, Schedule};
+use shardwright_det_pipeline::{Access, Buffer, Collective, Form, Job, Partition, Schedule};
 
-use crate::local::Block;
+use crate::local::{Block, MAX_POSTED_BYTES};
 use crate::protocol::{Agreed, Endpoint, Fault, Group, Route};
-use crate::{Error, network};
+use crate::{ElementType, Error, Reduce, network};
 use buffers::{Buffers, Neighbours, Spans};
 use carried::CarriedSum;
 use inline::InlineSum;
-pub use request::{Pattern, Request};
+pub use request::Request;
 use stage::{Operands, Stage, scratch_parts};
 
 /// No two ranks write to one cache line.
 const ALIGNMENT: u32 = 64;
 /// A piece may be one message, and MPI counts its bytes in an `int`.
 const MAX_PIECE_BYTES: u64 = 256 << 20;
+const MIN_CACHED_PIECE_BYTES: u64 = 64 << 10;
+const MAX_CACHED_PIECE_BYTES: u64 = 512 << 10;
 
 pub struct Executor {
     pub endpoint: Endpoint,
@@ -49,10 +51,9 @@ struct Exposure<'g> {
 impl Exposure<'_> {
     /// Ends a call in which no rank will touch another's memory any more.
     fn finish(mut self) {
-        self.scratch
-            .take()
-            .into_iter()
-            .for_each(|scratch| self.group.machine().return_scratch(scratch));
+        if let Some(scratch) = self.scratch.take() {
+            self.group.machine().return_scratch(scratch);
+        }
     }
 }
 
@@ -66,12 +67,9 @@ impl Drop for Exposure<'_> {
         // The fault is recorded, and the buffers are safe, before anything that could panic.
         let fault = Fault::gone(group.own_world_rank());
         let is_first = group.state.record_fault(fault.encode());
+        let output = self.buffers.writable_by_others();
         // SAFETY: this is the output as it was located, and the call still has it borrowed.
-        unsafe {
-            group
-                .machine()
-                .take_back(&group.state, self.buffers.writable_by_others())
-        };
+        unsafe { group.machine().take_back(&group.state, output) };
         group.machine().retire_scratch(scratch);
         group.announce_fault(is_first);
     }
@@ -86,6 +84,34 @@ impl Executor {
             operands: Operands::new(roster),
             neighbours: Neighbours::new(roster),
             endpoint,
+        }
+    }
+
+    /// Runs an all-reduce of one leaf a rank; with no `input`, in place. The buffers hold whole elements.
+    #[inline(always)]
+    pub fn all_reduce(
+        &mut self,
+        element: ElementType,
+        how: Reduce,
+        input: Option<&[u8]>,
+        output: &mut [u8],
+    ) -> Result<(), Error> {
+        let bytes = input.unwrap_or(output).len();
+        let is_small = bytes <= MAX_POSTED_BYTES && bytes == output.len();
+        let whole = Partition::whole(bytes as u64 / element.part().size());
+        let endpoint = &mut self.endpoint;
+        match Request::new(Collective::AllReduce, whole, element, how) {
+            Ok(request) if is_small && self.inline.is_available() => {
+                let call = request.description.encode(Route::Inline);
+                self.inline
+                    .run(endpoint, call, request.reduction, input, output)
+            }
+            Ok(request)
+                if is_small && CarriedSum::can_run(&endpoint.group.roster, &request, bytes) =>
+            {
+                self.carried.run(endpoint, request, input, output)
+            }
+            request => self.run(request, input, output),
         }
     }
 
@@ -124,19 +150,8 @@ impl Executor {
         prepared: &Prepared<'_>,
         scratch: &Block,
     ) -> Result<(), Error> {
-        let Prepared {
-            request,
-            job,
-            schedule,
-            buffers,
-            route,
-        } = prepared;
-        let Self {
-            endpoint,
-            operands,
-            neighbours,
-            ..
-        } = self;
+        let Prepared { job, buffers, .. } = prepared;
+        let is_staged = prepared.route == Route::Staged;
         let mut stage = Stage {
             group,
             own: Spans {
@@ -144,42 +159,28 @@ impl Executor {
                 output: buffers.output,
                 scratch: scratch.span(),
             },
-            operands,
-            streams: streams(job, buffers, group),
+            scratch,
+            operands: &mut self.operands,
+            bypasses_caches: bypasses_caches(job, buffers, group),
         };
+        let mut schedule = &prepared.schedule;
         // The first stage of a staged call only fills our scratch, so the agreement is its barrier.
-        if *route == Route::Staged {
+        if is_staged {
             stage.fill_scratch(schedule);
         }
+        let call = prepared.request.description.encode(prepared.route);
         let addresses = buffers.addresses(scratch);
-        let mut agreed = endpoint.agree(
-            request.description.encode(*route),
-            bytemuck::bytes_of(&addresses.encode()),
-        )?;
-        let is_direct = *route != Route::Staged && !agreed.routes_are_mixed();
-        neighbours
-            .find(&agreed, group, is_direct)
-            .inspect_err(|_| drop(group.fail(Fault::gone(group.own_world_rank()))))?;
-        if is_direct {
-            return run_stages(
-                &mut stage,
-                &mut agreed,
-                neighbours,
-                scratch,
-                schedule,
-                0..schedule.stage_count(),
-                true,
-            );
-        }
+        let mut agreed = self.endpoint.agree(call, bytemuck::bytes_of(&addresses))?;
+        let is_direct = !is_staged && !agreed.routes_are_mixed();
+        let found = self.neighbours.find(&agreed, group, is_direct);
+        found.inspect_err(|_| group.fail_here())?;
         // A rank with private buffers has already copied its input to scratch. Do the same, then
         // continue on the staged path.
-        let staged = if *route == Route::Staged {
-            *schedule
-        } else {
-            schedule_for(job, Access::ScratchOnly, group)?
-        };
-        if *route != Route::Staged {
-            stage.fill_scratch(&staged);
+        let staged;
+        if !is_direct && !is_staged {
+            staged = schedule_for(job, Access::ScratchOnly, group)?;
+            schedule = &staged;
+            stage.fill_scratch(schedule);
         }
         if agreed.routes_are_mixed() {
             agreed.barrier()?;
@@ -187,11 +188,9 @@ impl Executor {
         run_stages(
             &mut stage,
             &mut agreed,
-            neighbours,
-            scratch,
-            &staged,
-            1..staged.stage_count(),
-            !staged.passes_end_locally(),
+            &self.neighbours,
+            schedule,
+            is_direct,
         )
     }
 }
@@ -224,12 +223,8 @@ impl<'a> Prepared<'a> {
             job = job.with_form(Form::Serial);
         }
         // Only an all-reduce writes its result straight to the other ranks' outputs.
-        let buffers = Buffers::new(
-            group,
-            input,
-            output,
-            job.collective() == Collective::AllReduce,
-        );
+        let is_pushed_to = job.collective() == Collective::AllReduce;
+        let buffers = Buffers::new(group, input, output, is_pushed_to);
         let (route, access) = match (buffers.are_reachable(), input) {
             (false, _) => (Route::Staged, Access::ScratchOnly),
             (true, Some(_)) => (Route::Direct, Access::Everything),
@@ -251,7 +246,8 @@ fn schedule_for<'a>(job: &Job<'a>, access: Access, group: &Group) -> Result<Sche
     let is_staged_locally = access == Access::ScratchOnly && group.roster.is_all_local();
     let piece_cap = if is_staged_locally {
         // A pass has a few pieces in use, which must still be cached when they are read again.
-        (group.machine().caches().own_bytes / 4).clamp(64 << 10, 512 << 10)
+        (group.machine().caches().own_bytes / 4)
+            .clamp(MIN_CACHED_PIECE_BYTES, MAX_CACHED_PIECE_BYTES)
     } else {
         MAX_PIECE_BYTES
     };
@@ -259,26 +255,28 @@ fn schedule_for<'a>(job: &Job<'a>, access: Access, group: &Group) -> Result<Sche
 }
 
 /// Whether the output is only written, and the ranks of this machine write more than its caches keep.
-fn streams(job: &Job<'_>, buffers: &Buffers<'_>, group: &Group) -> bool {
+fn bypasses_caches(job: &Job<'_>, buffers: &Buffers<'_>, group: &Group) -> bool {
     let written = buffers.output.len() as u64 * group.roster.local.len() as u64;
     !job.collective().reduces() && written > group.machine().caches().shared_bytes
 }
 
-/// Runs `stages`, with a barrier between those of one pass.
+/// Runs the stages, with a barrier between those of one pass. Unless the call `is_direct`, the first has run already.
 ///
 /// A pass that others may still be reading is followed by one in the other half of the scratch, if it
-/// has halves, and else by a barrier. If `ends_remotely`, a last barrier tells each rank that the
-/// others are done with its buffers and its scratch.
+/// has halves, and else by a barrier. If a pass ends by touching other ranks, a last barrier tells each
+/// rank that the others are done with its buffers and its scratch.
 fn run_stages(
     stage: &mut Stage<'_>,
     agreed: &mut Agreed<'_>,
     neighbours: &Neighbours,
-    scratch: &Block,
     schedule: &Schedule<'_>,
-    stages: std::ops::Range<u64>,
-    ends_remotely: bool,
+    is_direct: bool,
 ) -> Result<(), Error> {
-    let (mut half, has_halves) = (0, scratch_parts(&stage.group.roster) == 2);
+    let stages = u64::from(!is_direct)..schedule.stage_count();
+    let ends_remotely = is_direct || !schedule.passes_end_locally();
+    let scratch = stage.scratch;
+    let has_halves = scratch_parts(&stage.group.roster) == 2;
+    let mut half = 0;
     let mut indices = stages.clone();
     while let Some(index) = indices.next() {
         let ends_pass = |index: u64| (index + 1).is_multiple_of(schedule.stages_per_pass());

@@ -1,13 +1,14 @@
 //! Turning the steps of one stage into copies, kernel calls and messages.
 
+use shardwright_det_pipeline::lowered::Direction;
 use shardwright_det_pipeline::schedule::{self, Publish, Step};
 use shardwright_det_pipeline::{Buffer, Region, Schedule};
 
 use super::buffers::Spans;
 use crate::Error;
 use crate::kernels::{Move, Source, Tree};
-use crate::local::Span;
-use crate::protocol::{Direction, Group, Roster};
+use crate::local::{Block, Span};
+use crate::protocol::{Group, Roster};
 
 /// The operands of one kernel call. They are kept between calls so that none allocates.
 pub struct Operands {
@@ -55,22 +56,16 @@ impl Memory<'_> {
         let spans = if rank == self.roster.rank {
             &self.own
         } else {
-            &self.neighbours[self
-                .roster
-                .local_index(rank)
-                .expect("a rank that shares our memory")]
+            let member = self.roster.local_index(rank);
+            &self.neighbours[member.expect("a rank that shares our memory")]
         };
         let (buffer, skipped) = match region.buffer {
             Buffer::Input(part) => (spans.input, u64::from(part) * self.input_bytes),
             Buffer::Output => (spans.output, 0),
             Buffer::Scratch => {
                 let half_bytes = spans.scratch.len() as u64 / scratch_parts(self.roster);
-                (
-                    spans
-                        .scratch
-                        .slice(self.half * half_bytes..(self.half + 1) * half_bytes),
-                    0,
-                )
+                let half = self.half * half_bytes..(self.half + 1) * half_bytes;
+                (spans.scratch.slice(half), 0)
             }
         };
         let bytes = region.bytes();
@@ -83,9 +78,10 @@ pub struct Stage<'a> {
     pub group: &'a Group,
     /// The caller's buffers, which are borrowed for the whole call, and our scratch.
     pub own: Spans,
+    pub scratch: &'a Block,
     pub operands: &'a mut Operands,
     /// Whether copies to the output go past the caches, as it is only written and would not fit them.
-    pub streams: bool,
+    pub bypasses_caches: bool,
 }
 
 impl<'a> Stage<'a> {
@@ -108,11 +104,8 @@ impl<'a> Stage<'a> {
     pub fn fill_scratch(&mut self, schedule: &Schedule<'_>) {
         let mut memory = self.memory(schedule, &[], 0);
         memory.own.output = memory.own.output.read_only();
-        for step in schedule
-            .rank(self.group.roster.rank)
-            .iter()
-            .flat_map(|steps| steps.stage(0))
-        {
+        let steps = schedule.rank(self.group.roster.rank).expect("a member");
+        for step in steps.stage(0) {
             let Step::Copy {
                 from,
                 source,
@@ -150,21 +143,18 @@ impl<'a> Stage<'a> {
         group.check_fault()?;
         #[cfg(all(test, target_os = "linux"))]
         crate::tests::before_stage();
-        schedule
-            .rank(me)?
-            .stage(index)
-            .try_for_each(|step| match step {
-                Step::Send { to, source } if is_remote(to) => {
-                    message(Direction::Send, to, source.buffer, memory.span(me, source))
+        let steps = schedule.rank(me)?;
+        steps.stage(index).try_for_each(|step| {
+            let mut post = |direction, peer, end: Region| {
+                message(direction, peer, end.buffer, memory.span(me, end))
+            };
+            match step {
+                Step::Send { to, source } if is_remote(to) => post(Direction::Send, to, source)?,
+                Step::Receive { from, target, .. } if is_remote(from) => {
+                    post(Direction::Receive, from, target)?
                 }
-                Step::Receive { from, target, .. } if is_remote(from) => message(
-                    Direction::Receive,
-                    from,
-                    target.buffer,
-                    memory.span(me, target),
-                ),
                 // Its receiver shares our memory, and copies it.
-                Step::Send { .. } => Ok(()),
+                Step::Send { .. } => {}
                 Step::Copy {
                     from,
                     source,
@@ -178,7 +168,6 @@ impl<'a> Stage<'a> {
                     // SAFETY: our caller promises that no step of this stage conflicts with this one. A
                     // thread that has failed keeps its buffers until we stop working.
                     unsafe { self.copy(&memory, from, source, target) };
-                    Ok(())
                 }
                 Step::Reduce {
                     target,
@@ -186,16 +175,17 @@ impl<'a> Stage<'a> {
                     finish,
                     publish,
                 } => {
-                    let tree = self
+                    let mut tree = self
                         .operands
                         .collect(&memory, schedule, target, operands, publish);
-                    let finish = finish.then(|| schedule.job().leaf_count());
+                    tree.finish = finish.then(|| schedule.job().leaf_count());
                     // SAFETY: a schedule's operands form a tree, and `collect` checked every span for
                     // its length. Our caller promises that no other step conflicts with this one.
-                    unsafe { group.options().simd.reduce(&Tree { finish, ..tree }) };
-                    Ok(())
+                    unsafe { group.options().simd.reduce(&tree) };
                 }
-            })?;
+            }
+            Ok::<(), Error>(())
+        })?;
         group.state.end_work(group.roster.own_index());
         Ok(())
     }
@@ -208,11 +198,12 @@ impl<'a> Stage<'a> {
         let target_span = memory.span(memory.roster.rank, target);
         assert_eq!(source_span.len(), target_span.len());
         let (to, from) = (target_span.as_mut_ptr(), source_span.as_ptr());
-        let (simd, bytes) = (self.group.options().simd, source_span.len());
+        let simd = self.group.options().simd;
+        let bytes = source_span.len();
         // SAFETY: the spans have one length, and a schedule's copy never overlaps itself.
         unsafe {
             match (source.buffer, target.buffer) {
-                (_, Buffer::Output) if self.streams => {
+                (_, Buffer::Output) if self.bypasses_caches => {
                     simd.move_bytes(Move::Stream { to, from }, bytes)
                 }
                 (Buffer::Scratch, _) | (_, Buffer::Scratch) => {
@@ -299,10 +290,7 @@ impl Operands {
         self.sources.clear();
         for operand in operands {
             let start = span(operand.rank, operand.region).as_ptr();
-            self.sources.push(Source {
-                start,
-                merges: operand.merges,
-            });
+            self.sources.push(Source::new(start, operand.merges));
             source_dtype = operand.region.dtype;
         }
         self.targets.clear();

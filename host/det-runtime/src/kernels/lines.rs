@@ -14,7 +14,7 @@ pub trait Line: Copy {
 /// Moves the first bytes, up to the end of the last whole line, and returns their number.
 ///
 /// # Safety
-/// As for `Move::plainly`; `bytes` is at least one line, and the processor supports `L`.
+/// As for `Move::memcpy`; `bytes` is at least one line, and the processor supports `L`.
 #[inline(always)]
 pub unsafe fn whole_lines<L: Line>(what: Move, bytes: usize) -> usize {
     let mut done = 0;
@@ -31,7 +31,7 @@ pub unsafe fn whole_lines<L: Line>(what: Move, bytes: usize) -> usize {
             }
             Move::Stream { to, from } => {
                 done = to.addr().wrapping_neg() % LINE_BYTES;
-                what.plainly(done);
+                what.memcpy(done);
                 while bytes - done >= LINE_BYTES {
                     L::stream(to.add(done), load(from.add(done)));
                     done += LINE_BYTES;

@@ -16,9 +16,14 @@ mod tree;
 
 use std::fmt;
 
-use shardwright_det_pipeline::{DType, Op, Reduction};
+use shardwright_det_pipeline::{DType, Reduction};
 
 pub(crate) use moves::Move;
+pub(crate) use tree::{Source, Tree};
+
+/// Below so many bytes, `memcpy` is as fast.
+#[cfg(target_arch = "x86_64")]
+const SHORTEST_MOVE_BY_LINES: usize = 512;
 
 /// A set of kernels that this processor can run. All give the same bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,26 +51,20 @@ impl Simd {
 
     /// All that this processor can run, the widest first.
     fn available() -> impl Iterator<Item = Self> {
-        let sets = [
+        [
             #[cfg(target_arch = "x86_64")]
-            (
-                Instructions::Avx512,
-                is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq"),
-            ),
+            (is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512dq"))
+                .then_some(Instructions::Avx512),
             #[cfg(target_arch = "x86_64")]
-            (
-                Instructions::Avx2,
-                is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"),
-            ),
+            (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("f16c"))
+                .then_some(Instructions::Avx2),
             #[cfg(target_arch = "aarch64")]
-            (
-                Instructions::Neon,
-                std::arch::is_aarch64_feature_detected!("neon"),
-            ),
-            (Instructions::Portable, true),
-        ];
-        sets.into_iter()
-            .filter_map(|(set, is_there)| is_there.then_some(Self(set)))
+            std::arch::is_aarch64_feature_detected!("neon").then_some(Instructions::Neon),
+            Some(Instructions::Portable),
+        ]
+        .into_iter()
+        .flatten()
+        .map(Self)
     }
 }
 
@@ -80,42 +79,6 @@ impl fmt::Display for Simd {
             #[cfg(target_arch = "aarch64")]
             Instructions::Neon => "neon",
         })
-    }
-}
-
-/// An operand in postfix form, as in a schedule.
-#[derive(Clone, Copy)]
-pub(crate) struct Source {
-    pub start: *const u8,
-    pub merges: u8,
-}
-
-/// One tree to compute.
-#[derive(Clone, Copy)]
-pub(crate) struct Tree<'a> {
-    pub reduction: Reduction,
-    /// The type of the sources: that of the leaves, or of partial sums.
-    pub source_dtype: DType,
-    /// The number of leaves, when this is the result; otherwise the targets are partial sums.
-    pub finish: Option<u64>,
-    pub sources: &'a [Source],
-    pub targets: &'a [*mut u8],
-    pub len: usize,
-}
-
-impl Tree<'_> {
-    fn target_dtype(&self) -> DType {
-        if self.finish.is_some() {
-            self.reduction.dtype()
-        } else {
-            self.reduction.partial_dtype()
-        }
-    }
-
-    fn divisor(&self) -> Option<f64> {
-        self.finish
-            .filter(|_| self.reduction.op() == Op::Mean)
-            .map(|leaves| leaves as f64)
     }
 }
 
@@ -149,73 +112,64 @@ impl Simd {
     /// Moves bytes to or from memory that another core has in its cache.
     ///
     /// # Safety
-    /// As for `Move::plainly`.
+    /// As for `Move::memcpy`.
     #[inline]
     pub(crate) unsafe fn move_bytes(self, what: Move, bytes: usize) {
         // SAFETY: the caller's promise is passed on, and `detect` found these instructions.
         unsafe {
             let done = match self.0 {
                 #[cfg(target_arch = "x86_64")]
-                Instructions::Avx2 if bytes >= 512 => avx2::move_lines(what, bytes),
+                Instructions::Avx2 if bytes >= SHORTEST_MOVE_BY_LINES => {
+                    avx2::move_lines(what, bytes)
+                }
                 #[cfg(target_arch = "x86_64")]
-                Instructions::Avx512 if bytes >= 512 => avx512::move_lines(what, bytes),
+                Instructions::Avx512 if bytes >= SHORTEST_MOVE_BY_LINES => {
+                    avx512::move_lines(what, bytes)
+                }
                 _ => 0,
             };
-            what.skip(done).plainly(bytes - done);
+            what.skip(done).memcpy(bytes - done);
         }
     }
 
     /// Turns `leaf` into a partial sum in `target`.
     pub(crate) fn convert(self, reduction: Reduction, target: &mut [u8], leaf: &[u8]) {
-        let len = leaf.len() / reduction.dtype().size() as usize;
-        let target = &mut target[..len * reduction.partial_dtype().size() as usize];
-        let (sources, targets) = (
-            &[Source {
-                start: leaf.as_ptr(),
-                merges: 0,
-            }],
-            &[target.as_mut_ptr()],
-        );
-        // SAFETY: two distinct slices of `len` elements each, and a tree of one operand.
-        unsafe {
-            self.reduce(&Tree {
-                reduction,
-                source_dtype: reduction.dtype(),
-                finish: None,
-                sources,
-                targets,
-                len,
-            })
-        }
+        self.reduce_one(reduction, None, target, leaf, reduction.dtype());
     }
 
     /// Turns `sum`, the partial sum of all `leaves`, into the result in `target`.
     pub(crate) fn finish(self, reduction: Reduction, leaves: u64, target: &mut [u8], sum: &[u8]) {
-        let source_dtype = reduction.partial_dtype();
-        let len = sum.len() / source_dtype.size() as usize;
-        let target = &mut target[..len * reduction.dtype().size() as usize];
+        let dtype = reduction.partial_dtype();
+        self.reduce_one(reduction, Some(leaves), target, sum, dtype);
+    }
+
+    /// Computes a tree of one operand.
+    #[inline]
+    fn reduce_one(
+        self,
+        reduction: Reduction,
+        finish: Option<u64>,
+        target: &mut [u8],
+        source: &[u8],
+        source_dtype: DType,
+    ) {
         let tree = Tree {
             reduction,
             source_dtype,
-            finish: Some(leaves),
-            sources: &[Source {
-                start: sum.as_ptr(),
-                merges: 0,
-            }],
+            finish,
+            sources: &[Source::new(source.as_ptr(), 0)],
             targets: &[target.as_mut_ptr()],
-            len,
+            len: source.len() / source_dtype.size() as usize,
         };
-        // SAFETY: a tree of one operand, and a distinct target that was just cut to its length.
+        assert!(target.len() >= tree.len * tree.target_dtype().size() as usize);
+        // SAFETY: the two slices are distinct, and each has room for `len` elements.
         unsafe { self.reduce(&tree) }
     }
 
     /// Adds the partial sum `last` to the top of `stack`, that to the one below, and so on, in one
     /// pass that leaves the result at the bottom.
     pub(crate) fn collapse(self, reduction: Reduction, stack: &mut [u8], last: &[u8]) {
-        let mut sources = [Source {
-            start: last.as_ptr(),
-            merges: 0,
-        }; tree::MAX_DEPTH];
+        let mut sources = [Source::new(last.as_ptr(), 0); tree::MAX_DEPTH];
         let Some(below @ 1..) = stack.len().checked_div(last.len()) else {
             return;
         };

@@ -22,22 +22,15 @@ pub enum Move {
 
 impl Move {
     /// The same move, without its first `bytes`.
-    pub fn skip(self, bytes: usize) -> Self {
-        match self {
-            Self::Copy { to, from } => Self::Copy {
-                to: to.wrapping_add(bytes),
-                from: from.wrapping_add(bytes),
-            },
-            Self::Stream { to, from } => Self::Stream {
-                to: to.wrapping_add(bytes),
-                from: from.wrapping_add(bytes),
-            },
-            Self::Refill { to, slot, from } => Self::Refill {
-                to: to.wrapping_add(bytes),
-                slot: slot.wrapping_add(bytes),
-                from: from.wrapping_add(bytes),
-            },
+    pub fn skip(mut self, bytes: usize) -> Self {
+        let (Self::Copy { to, from } | Self::Stream { to, from } | Self::Refill { to, from, .. }) =
+            &mut self;
+        *to = to.wrapping_add(bytes);
+        *from = from.wrapping_add(bytes);
+        if let Self::Refill { slot, .. } = &mut self {
+            *slot = slot.wrapping_add(bytes);
         }
+        self
     }
 
     /// Makes the move with `memcpy`.
@@ -45,7 +38,7 @@ impl Move {
     /// # Safety
     /// As for `ptr::copy_nonoverlapping`, for each pair of its pointers.
     #[inline]
-    pub unsafe fn plainly(self, bytes: usize) {
+    pub unsafe fn memcpy(self, bytes: usize) {
         // SAFETY: the caller's promise.
         unsafe {
             match self {

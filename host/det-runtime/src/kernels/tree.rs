@@ -8,9 +8,7 @@ use std::mem::MaybeUninit;
 
 use shardwright_det_pipeline::arithmetic::{Bf16, F16};
 use shardwright_det_pipeline::schedule::Operands;
-use shardwright_det_pipeline::{DType, Op};
-
-use super::Tree;
+use shardwright_det_pipeline::{DType, Op, Reduction};
 
 pub const MAX_DEPTH: usize = Operands::MAX_DEPTH;
 
@@ -20,6 +18,52 @@ pub const SHORTEST_VECTOR_RUN: usize = 16;
 pub const LINE_BYTES: usize = 64;
 /// How far ahead of a loop memory is fetched.
 const PREFETCH_BYTES: usize = 2048;
+
+/// An operand in postfix form, as in a schedule.
+#[derive(Clone, Copy)]
+pub struct Source {
+    pub start: *const u8,
+    pub merges: u8,
+}
+
+// SAFETY: the pointer is only followed within the call that stored it.
+unsafe impl Send for Source {}
+
+impl Source {
+    #[inline]
+    pub fn new(start: *const u8, merges: u8) -> Self {
+        Self { start, merges }
+    }
+}
+
+/// One tree to compute.
+#[derive(Clone, Copy)]
+pub struct Tree<'a> {
+    pub reduction: Reduction,
+    /// The type of the sources: that of the leaves, or of partial sums.
+    pub source_dtype: DType,
+    /// The number of leaves, when this is the result; otherwise the targets are partial sums.
+    pub finish: Option<u64>,
+    pub sources: &'a [Source],
+    pub targets: &'a [*mut u8],
+    pub len: usize,
+}
+
+impl Tree<'_> {
+    pub fn target_dtype(&self) -> DType {
+        if self.finish.is_some() {
+            self.reduction.dtype()
+        } else {
+            self.reduction.partial_dtype()
+        }
+    }
+
+    fn divisor(&self) -> Option<f64> {
+        self.finish
+            .filter(|_| self.reduction.op() == Op::Mean)
+            .map(|leaves| leaves as f64)
+    }
+}
 
 /// Asks for the cache line that a loop which is now at `here` will soon need. The processor's own
 /// prefetcher stops at every page, and does not follow lines that lie in another core's cache.
@@ -77,13 +121,10 @@ where
     f64: Format<W>,
 {
     use DType as D;
+    let partial_dtype = tree.reduction.partial_dtype();
     // SAFETY: each arm names the types that the tree has.
     unsafe {
-        match (
-            tree.source_dtype,
-            tree.reduction.partial_dtype(),
-            tree.target_dtype(),
-        ) {
+        match (tree.source_dtype, partial_dtype, tree.target_dtype()) {
             (D::F64, ..) => reduce::<W, f64, f64, f64, BLOCK>(tree, from),
             (D::F32, _, D::F16) => reduce::<V, f32, f32, F16, BLOCK>(tree, from),
             (D::F32, _, D::Bf16) => reduce::<V, f32, f32, Bf16, BLOCK>(tree, from),
@@ -118,13 +159,11 @@ pub unsafe fn reduce<
     tree: &Tree<'_>,
     mut from: usize,
 ) -> usize {
-    let Tree {
-        sources,
-        targets,
-        len,
-        ..
-    } = *tree;
-    let (op, divisor, finishes) = (tree.reduction.op(), tree.divisor(), tree.finish.is_some());
+    let (sources, targets) = (tree.sources, tree.targets);
+    let len = tree.len;
+    let op = tree.reduction.op();
+    let divisor = tree.divisor();
+    let finishes = tree.finish.is_some();
     let narrows = size_of::<Out>() < size_of::<Partial>();
     let mut stack = [MaybeUninit::<[V; BLOCK]>::uninit(); MAX_DEPTH];
     while len - from >= BLOCK * V::LANES {
@@ -140,7 +179,8 @@ pub unsafe fn reduce<
                 let next = load::<V, In, BLOCK>(source.start, from, prefetches);
                 if source.merges == 0 {
                     stack[depth].write(top);
-                    (top, depth) = (next, depth + 1);
+                    top = next;
+                    depth += 1;
                     continue;
                 }
                 combine::<V, Partial, BLOCK>(op, &mut top, &next);

@@ -3,8 +3,44 @@
 use std::fmt;
 use std::path::Path;
 
-use super::{Launch, Launcher};
 use crate::Error;
+
+/// A family of environment variables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Launcher {
+    /// `RANK` and `WORLD_SIZE`, as `torchrun` sets them.
+    Torchrun,
+    /// `OMPI_COMM_WORLD_RANK` and `OMPI_COMM_WORLD_SIZE`.
+    OpenMpi,
+    /// `SLURM_PROCID` within a job step.
+    Slurm,
+    /// `RANK_ID` and `RANK_SIZE`, as Ascend's scripts set them.
+    Ascend,
+    /// `PMI_RANK` and `PMI_SIZE`, as the `mpiexec` of MPICH and of Intel MPI sets them.
+    Mpich,
+}
+
+/// This process's place in its job.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Launch {
+    /// Who started it.
+    pub launcher: Launcher,
+    /// Its rank in the job.
+    pub rank: u32,
+    /// The number of ranks in the job.
+    pub ranks: u32,
+    /// Its rank on this machine (for Ascend, its device), if the launcher says.
+    pub local_rank: Option<u32>,
+    /// The number of ranks on this machine, if the launcher says.
+    pub local_ranks: Option<u32>,
+    /// The index of this machine, if the launcher says.
+    pub server: Option<u32>,
+    /// A name that the job's ranks share and no other job has: `SHARDWRIGHT_JOB` if that is set,
+    /// and else the launcher's own identity of the job, if it gives one.
+    pub job: Option<String>,
+}
 
 pub struct Family {
     pub launcher: Launcher,
@@ -195,12 +231,8 @@ impl Family {
             _ => optional(self.local_ranks)?,
         };
         if let (Some(local_rank), Some(local_ranks)) = (local_rank, local_ranks) {
-            check_below(
-                self.local_rank,
-                local_rank,
-                self.local_ranks.unwrap_or(SLURM_COUNTS),
-                local_ranks,
-            )?;
+            let count_name = self.local_ranks.unwrap_or(SLURM_COUNTS);
+            check_below(self.local_rank, local_rank, count_name, local_ranks)?;
         }
         let job = variables
             .text("SHARDWRIGHT_JOB")

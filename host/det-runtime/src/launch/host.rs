@@ -15,7 +15,8 @@ pub fn fresh_name() -> String {
 /// The error for a job that shared memory cannot serve, with the `evidence` for that.
 pub fn several_hosts(evidence: &str) -> Error {
     Error::Setup(format!(
-        "{evidence}: shared memory does not reach other hosts, so start the job with mpirun or srun and use the MPI back end"
+        "{evidence}: shared memory does not reach other hosts, \
+         so start the job with mpirun or srun and use the MPI back end"
     ))
 }
 

@@ -5,48 +5,12 @@ pub(crate) mod host;
 
 use crate::Error;
 use families::{Claim, FAMILIES, Variables};
+pub use families::{Launch, Launcher};
 
-/// Names the family of variables to believe, where they contradict each other.
-const CHOICE: &str = "SHARDWRIGHT_LAUNCHER";
+/// Names the family of variables to believe, where they report_mismatch each other.
+const LAUNCHER_VARIABLE: &str = "SHARDWRIGHT_LAUNCHER";
 /// A rank table is some kilobytes for each server.
 const MAX_RANK_TABLE_BYTES: u64 = 64 << 20;
-
-/// A family of environment variables.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Launcher {
-    /// `RANK` and `WORLD_SIZE`, as `torchrun` sets them.
-    Torchrun,
-    /// `OMPI_COMM_WORLD_RANK` and `OMPI_COMM_WORLD_SIZE`.
-    OpenMpi,
-    /// `SLURM_PROCID` within a job step.
-    Slurm,
-    /// `RANK_ID` and `RANK_SIZE`, as Ascend's scripts set them.
-    Ascend,
-    /// `PMI_RANK` and `PMI_SIZE`, as the `mpiexec` of MPICH and of Intel MPI sets them.
-    Mpich,
-}
-
-/// This process's place in its job.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Launch {
-    /// Who started it.
-    pub launcher: Launcher,
-    /// Its rank in the job.
-    pub rank: u32,
-    /// The number of ranks in the job.
-    pub ranks: u32,
-    /// Its rank on this machine (for Ascend, its device), if the launcher says.
-    pub local_rank: Option<u32>,
-    /// The number of ranks on this machine, if the launcher says.
-    pub local_ranks: Option<u32>,
-    /// The index of this machine, if the launcher says.
-    pub server: Option<u32>,
-    /// A name that the job's ranks share and no other job has: `SHARDWRIGHT_JOB` if that is set,
-    /// and else the launcher's own identity of the job, if it gives one.
-    pub job: Option<String>,
-}
 
 fn from_environment(name: &str) -> Option<String> {
     std::env::var_os(name).map(|value| value.to_string_lossy().into_owned())
@@ -60,13 +24,11 @@ impl Launch {
     pub fn from_env() -> Result<Option<Self>, Error> {
         let mut launch = Self::from_variables(from_environment)?;
         // MPICH's variables do not identify the job, but its ranks descend from one process.
-        if let Some(Self {
-            launcher: Launcher::Mpich,
-            job: job @ None,
-            ..
-        }) = &mut launch
+        if let Some(launch) = &mut launch
+            && launch.launcher == Launcher::Mpich
+            && launch.job.is_none()
         {
-            *job = host::launcher_process("PMI_RANK");
+            launch.job = host::launcher_process("PMI_RANK");
         }
         Ok(launch)
     }
@@ -82,7 +44,8 @@ impl Launch {
     /// use shardwright_det_runtime::{Launch, Launcher};
     ///
     /// // Open MPI, in a container that sets PyTorch's variables for a job of one.
-    /// let variables = [("RANK", "0"), ("WORLD_SIZE", "1"), ("OMPI_COMM_WORLD_RANK", "3"), ("OMPI_COMM_WORLD_SIZE", "4")];
+    /// let variables =
+    ///     [("RANK", "0"), ("WORLD_SIZE", "1"), ("OMPI_COMM_WORLD_RANK", "3"), ("OMPI_COMM_WORLD_SIZE", "4")];
     /// let lookup = |name: &str| Some(variables.iter().find(|pair| pair.0 == name)?.1.to_owned());
     /// let launch = Launch::from_variables(lookup)?.unwrap();
     /// assert_eq!((launch.launcher, launch.rank, launch.ranks), (Launcher::OpenMpi, 3, 4));
@@ -90,7 +53,7 @@ impl Launch {
     /// ```
     ///
     /// # Errors
-    /// Two families contradict each other, a value is no number, a rank has no size or is not below
+    /// Two families report_mismatch each other, a value is no number, a rank has no size or is not below
     /// it, or Slurm's counts are broken.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<String>) -> Result<Option<Self>, Error> {
         Ok(choose(&Variables(&lookup))?.map(|claim| claim.launch))
@@ -100,16 +63,19 @@ impl Launch {
     pub(crate) fn check_one_host(&self) -> Result<(), Error> {
         let variables = Variables(&from_environment);
         let ranks = self.ranks;
-        let evidence = match self.local_ranks {
-            Some(here) => (here != ranks).then(|| format!("{here} of the job's {ranks} ranks are on this machine")),
-            None if self.launcher == Launcher::Ascend => variables.text("RANK_TABLE_FILE").and_then(|path| {
-                let most = largest_server(&path).filter(|&most| most < ranks as usize)?;
-                Some(format!("no server of the rank table {path:?} has more than {most} of the job's {ranks} ranks"))
-            }),
-            None => {
-                let mut families = FAMILIES.iter().filter(|family| family.launcher == self.launcher);
-                families.find_map(|family| family.sign_of_several_hosts(&variables))
-            }
+        let evidence = if let Some(here) = self.local_ranks {
+            (here != ranks)
+                .then(|| format!("{here} of the job's {ranks} ranks are on this machine"))
+        } else if self.launcher == Launcher::Ascend {
+            variables.text("RANK_TABLE_FILE").and_then(|path| {
+let most = largest_server(&path).filter(|&most| most < ranks as usize)?;
+Some(format!("no server of the rank table {path:?} has more than {most} of the job's {ranks} ranks"))
+})
+        } else {
+            let family = FAMILIES
+                .iter()
+                .find(|family| family.launcher == self.launcher);
+            family.and_then(|family| family.sign_of_several_hosts(&variables))
         };
         evidence.map_or(Ok(()), |evidence| Err(host::several_hosts(&evidence)))
     }
@@ -166,16 +132,17 @@ fn largest_server(path: &str) -> Option<usize> {
 }
 
 fn choose(variables: &Variables<'_>) -> Result<Option<Claim>, Error> {
-    if let Some(name) = variables.text(CHOICE) {
+    if let Some(name) = variables.text(LAUNCHER_VARIABLE) {
         let family = FAMILIES
             .iter()
             .find(|family| family.name.eq_ignore_ascii_case(&name));
         let names = FAMILIES.each_ref().map(|family| family.name).join(", ");
-        let family =
-            family.ok_or_else(|| Error::Setup(format!("{CHOICE}={name:?} is none of {names}")))?;
+        let family = family.ok_or_else(|| {
+            Error::Setup(format!("{LAUNCHER_VARIABLE}={name:?} is none of {names}"))
+        })?;
         if !variables.has(family.rank) {
             return Err(Error::Setup(format!(
-                "{CHOICE}={name} and {} is not set",
+                "{LAUNCHER_VARIABLE}={name} and {} is not set",
                 family.rank
             )));
         }
@@ -213,7 +180,8 @@ fn settle(inner: Claim, outer: Claim, variables: &Variables<'_>) -> Result<Claim
         // An Ascend script starts several ranks from each task of a step.
         Less if ours.launcher == Slurm || (ours.ranks == 1 && !numbers_its_own) => Ok(outer),
         Equal | Less => Err(Error::Setup(format!(
-            "the launchers' variables contradict each other: {inner}, and {outer}; unset one pair, or set {CHOICE} to {} or {}",
+            "the launchers' variables report_mismatch each other: {inner}, and {outer}; \
+             unset one pair, or set {LAUNCHER_VARIABLE} to {} or {}",
             inner.family.name, outer.family.name
         ))),
     }

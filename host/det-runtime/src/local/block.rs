@@ -16,6 +16,24 @@ pub fn zeroed<T: bytemuck::Zeroable>(len: u64) -> Result<Vec<T>, Error> {
     })
 }
 
+/// The two kinds of memory that a rank shows to the others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Area {
+    /// The library's own: inboxes, the shared state of groups, and scratch.
+    Internal,
+    /// Callers' registered buffers.
+    Buffers,
+}
+
+/// Where some memory is, for another rank of the machine.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Location {
+    /// An address among threads, and an offset in an area among processes.
+    pub handle: u64,
+    pub len: u64,
+}
+
 /// Page-aligned memory that started as zeros, and lives as long as any clone of this.
 #[derive(Clone)]
 pub struct Block {

@@ -3,6 +3,12 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
+// Linux's numbers for the caches, after the two of the first level.
+const SECOND_LEVEL: u32 = 2;
+const THIRD_LEVEL: u32 = 3;
+const USUAL_SECOND_LEVEL_KIB: u32 = 1 << 10;
+const USUAL_THIRD_LEVEL_KIB: u32 = 32 << 10;
+
 #[derive(Clone, Copy)]
 pub struct Caches {
     /// The second level, which a core has to itself.
@@ -28,8 +34,8 @@ impl Caches {
     /// its finding in `shared`, which starts as zero, and all take that.
     pub(super) fn agreed_through(shared: &AtomicU64) -> Self {
         if shared.load(Relaxed) == 0 {
-            let own = u64::from(kib_of(2).unwrap_or(1 << 10));
-            let last = u64::from(kib_of(3).unwrap_or(32 << 10));
+            let own = u64::from(kib_of(SECOND_LEVEL).unwrap_or(USUAL_SECOND_LEVEL_KIB));
+            let last = u64::from(kib_of(THIRD_LEVEL).unwrap_or(USUAL_THIRD_LEVEL_KIB));
             let _ = shared.compare_exchange(0, last << 32 | own, Relaxed, Relaxed);
         }
         let kib = shared.load(Relaxed);

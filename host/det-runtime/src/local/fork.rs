@@ -33,7 +33,7 @@ impl Owner {
 
     /// Whether the caller is a forked child of the owner.
     #[inline]
-    pub fn is_parent(self) -> bool {
+    pub fn is_forked(self) -> bool {
         self.0 != GENERATION.load(Relaxed)
     }
 }

@@ -1,37 +1,22 @@
 //! What a rank shares with the other ranks of its machine, once for all its groups.
 
+#[cfg(target_os = "linux")]
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, Mutex};
 
 use super::inbox::Inbox;
 #[cfg(target_os = "linux")]
 use super::shm::Segments;
-use super::{Block, Caches, Registered, SharedState, Span, SubgroupRegistry};
+use super::{
+    Area, Block, CachePadded, Caches, Location, Registered, SharedState, Span, SubgroupRegistry,
+};
 use crate::{Element, Error, lock};
 
 /// Each barrier reads a flag of every rank, so there is a limit.
 const MAX_RANKS: usize = 4096;
 
-/// The two kinds of memory that a rank shows to the others.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Area {
-    /// The library's own: inboxes, the shared state of groups, and scratch.
-    Internal,
-    /// Callers' registered buffers.
-    Buffers,
-}
-
-/// Where some memory is, for another rank of the machine.
-#[derive(Clone, Copy, Default)]
-pub struct Location {
-    /// An address among threads, and an offset in an area among processes.
-    pub handle: u64,
-    pub len: u64,
-    /// Others may only write to what its owner can take back from them.
-    pub is_writable: bool,
-}
-
-pub(super) enum Memory {
+enum Memory {
     /// Threads reach all of each other's memory.
     Threads(Arc<SubgroupRegistry>),
     #[cfg(target_os = "linux")]
@@ -42,9 +27,15 @@ pub(super) enum Memory {
 #[derive(Default)]
 pub struct Window(Option<Block>);
 
+impl Window {
+    fn span(&self) -> Span {
+        self.0.as_ref().map_or(Span::EMPTY, Block::span)
+    }
+}
+
 /// One rank's view of its machine. The ranks there are numbered from zero.
 pub struct Machine {
-    pub(super) memory: Memory,
+    memory: Memory,
     inboxes: Block,
     ranks: usize,
     me: usize,
@@ -55,7 +46,7 @@ pub struct Machine {
 }
 
 impl Machine {
-    pub(super) fn inbox_bytes(ranks: usize) -> u64 {
+    fn inbox_bytes(ranks: usize) -> u64 {
         (ranks * size_of::<Inbox>()) as u64
     }
 
@@ -70,7 +61,7 @@ impl Machine {
 
     /// # Safety
     /// `inboxes` is used for nothing else, by this rank or any other.
-    pub(super) unsafe fn new(
+    unsafe fn new(
         memory: Memory,
         inboxes: Block,
         ranks: usize,
@@ -78,9 +69,9 @@ impl Machine {
         scratch_bytes: u64,
     ) -> Result<Self, Error> {
         assert!(inboxes.span().len() as u64 >= Self::inbox_bytes(ranks));
-        // It is used in two halves, which must not share a cache line.
+        // It is used in two halves, which must not share a pair of cache lines.
         let scratch_bytes = (scratch_bytes & !1)
-            .checked_next_multiple_of(256)
+            .checked_next_multiple_of(2 * align_of::<CachePadded<u8>>() as u64)
             .ok_or_else(|| {
                 Error::Setup(format!("a scratch of {scratch_bytes} bytes is too large"))
             })?;
@@ -124,10 +115,6 @@ impl Machine {
             #[cfg(target_os = "linux")]
             Memory::Processes(_) => None,
         }
-    }
-
-    pub fn ranks_are_threads(&self) -> bool {
-        self.registry().is_some()
     }
 
     /// Whether a rank has ended, or dropped everything of the job. A thread cannot end unseen.
@@ -219,14 +206,14 @@ impl Machine {
         }
     }
 
-    /// What the other ranks find a caller's buffer by, if they can reach it.
-    pub fn locate(&self, buffer: Span) -> Option<Location> {
+    /// What the other ranks find a caller's buffer by, if they can reach it, and whether they may write to it. They may
+    /// only write to what its owner can take back from them.
+    pub fn locate(&self, buffer: Span) -> Option<(Location, bool)> {
         match &self.memory {
-            Memory::Threads(_) => Some(Location {
-                handle: buffer.address(),
-                len: buffer.len() as u64,
-                is_writable: true,
-            }),
+            Memory::Threads(_) => {
+                let (handle, len) = (buffer.address(), buffer.len() as u64);
+                Some((Location { handle, len }, true))
+            }
             #[cfg(target_os = "linux")]
             Memory::Processes(segments) => lock(&segments.registered).locate(buffer),
         }
@@ -254,29 +241,16 @@ impl Machine {
     /// The memory at a location that another rank posted. It stays mapped while `window` is
     /// unchanged, and only a call of `widen` changes that.
     pub fn resolve(&self, window: &Window, location: Location) -> Span {
-        let Location {
-            handle,
-            len,
-            is_writable,
-        } = location;
-        let span = if self.ranks_are_threads() {
-            Span::at_address(handle, len)
-        } else {
-            window
-                .0
-                .as_ref()
-                .map_or(Span::EMPTY, Block::span)
-                .slice(handle..handle + len)
-        };
-        if is_writable { span } else { span.read_only() }
+        let Location { handle, len } = location;
+        if self.registry().is_some() {
+            return Span::at_address(handle, len);
+        }
+        window.span().slice(handle..handle + len)
     }
 
     /// Makes `window` cover the first `extent` bytes of an area.
     pub fn widen(&self, window: &mut Window, area: Area, extent: u64) -> Result<(), Error> {
-        let covered = window
-            .0
-            .as_ref()
-            .map_or(0, |block| block.span().len() as u64);
+        let covered = window.span().len() as u64;
         match (&self.memory, area) {
             #[cfg(target_os = "linux")]
             (Memory::Processes(segments), area) if covered < extent => {
@@ -285,5 +259,41 @@ impl Machine {
             _ => {}
         }
         Ok(())
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl Machine {
+    /// Creates the shared memory of `ranks` processes, as the first of them.
+    pub fn create_shared(ranks: usize, scratch_bytes: u64) -> Result<Self, Error> {
+        let segments = Segments::create_files()?;
+        let inboxes = segments.create(Area::Internal, Self::inbox_bytes(ranks), ranks)?;
+        let memory = Memory::Processes(segments);
+        // SAFETY: the block is new, and the other ranks attach it as their inboxes.
+        unsafe { Self::new(memory, inboxes, ranks, 0, scratch_bytes) }
+    }
+
+    /// Joins the shared memory that the first process sent the `descriptors` of.
+    pub fn join_shared(
+        descriptors: [OwnedFd; 2],
+        ranks: usize,
+        me: usize,
+        scratch_bytes: u64,
+    ) -> Result<Self, Error> {
+        let segments = Segments::new(descriptors, me)?;
+        let inboxes = segments.attach(Segments::FIRST_BLOCK, Self::inbox_bytes(ranks))?;
+        let memory = Memory::Processes(segments);
+        // SAFETY: the inboxes are the first block after the header, and every rank is a holder.
+        unsafe { Self::new(memory, inboxes, ranks, me, scratch_bytes) }
+    }
+
+    /// What another process needs to join; nothing among threads.
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        match &self.memory {
+            Memory::Threads(_) => Vec::new(),
+            Memory::Processes(segments) => [Area::Internal, Area::Buffers]
+                .map(|area| segments.file(area).as_fd())
+                .into(),
+        }
     }
 }

@@ -16,11 +16,11 @@ mod threads;
 mod wait;
 
 pub use barrier::{Barrier, MAX_POSTED_BYTES, SharedState};
-pub use block::{Block, Span, zeroed};
+pub use block::{Area, Block, Location, Span, zeroed};
 pub use caches::Caches;
 pub use fork::Owner;
 pub use inbox::PACKET_BYTES;
-pub use machine::{Area, Location, Machine, Window};
+pub use machine::{Machine, Window};
 pub use registered::Registered;
 pub use threads::{Forming, Membership, SubgroupRegistry};
 pub use wait::{Doorbell, spin_until};

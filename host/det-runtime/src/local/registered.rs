@@ -19,15 +19,6 @@ pub struct Registered<T> {
     private: OnceLock<Vec<T>>,
 }
 
-// Programs may rely on these, and a change of the fields could lose them unnoticed.
-const _: fn() = || {
-    fn has_auto_traits<
-        T: Send + Sync + Unpin + std::panic::UnwindSafe + std::panic::RefUnwindSafe,
-    >() {
-    }
-    has_auto_traits::<Registered<f32>>();
-};
-
 impl<T: Element> Registered<T> {
     pub(super) fn private(len: usize) -> Result<Self, Error> {
         Ok(Self {
@@ -51,7 +42,7 @@ impl<T: Element> Registered<T> {
         let (block, owner) = self.shared.as_ref()?;
         let start = block.span().as_mut_ptr().cast::<T>();
         let len = block.span().len() / size_of::<T>();
-        if owner.is_parent() {
+        if owner.is_forked() {
             // SAFETY: the child inherited the mapping. The parent may be writing meanwhile, so each
             // element is read once through the pointer, and any bits are a `T`.
             let read = |index| unsafe { start.add(index).read_volatile() };

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 /// How often to look at the condition between two yields: a few microseconds' worth.
 const SPINS: u32 = 128;
 /// Waking takes tens of microseconds, so shorter waits are better spent awake.
-const AWAKE: Duration = Duration::from_micros(500);
+const LONGEST_BUSY_WAIT: Duration = Duration::from_micros(500);
 
 /// An event count in shared memory. It wakes sleepers, and makes no system call if there are none.
 ///
@@ -74,7 +74,7 @@ impl Backoff {
 
     fn yield_took(&self, time: Duration) {
         let penalty = self.penalty.get();
-        if time > AWAKE {
+        if time > LONGEST_BUSY_WAIT {
             self.sleeps.set(penalty);
             self.penalty.set((2 * penalty + 8).min(2048));
         } else {
@@ -99,7 +99,7 @@ pub fn spin_until(is_over: impl Fn() -> bool, shares_processor: impl Fn() -> boo
             std::hint::spin_loop();
         }
         let now = Instant::now();
-        if !may_yield || now - *start.get_or_insert(now) > AWAKE {
+        if !may_yield || now - *start.get_or_insert(now) > LONGEST_BUSY_WAIT {
             return false;
         }
         std::thread::yield_now();
@@ -135,7 +135,7 @@ mod system {
     }
 
     pub fn wake(word: &AtomicU32) {
-        // If this fails, sleepers wake at the end of their nap.
+        // If this fails, sleepers wake at the end of their sleep.
         let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
     }
 }

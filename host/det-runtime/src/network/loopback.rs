@@ -16,7 +16,7 @@ const EAGER_BYTES: usize = 256;
 const BYTES_PER_POLL: usize = 8 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub enum Mishap {
+pub enum InjectedFault {
     /// This message, and so all after it on its link, are held back for a while.
     Delay(Duration),
     /// From now on, nothing passes between the rank's host and any other.
@@ -30,7 +30,7 @@ pub enum Mishap {
 pub struct Script {
     pub rank: u32,
     pub step: usize,
-    pub mishap: Mishap,
+    pub fault: InjectedFault,
 }
 
 struct Transfer {
@@ -122,11 +122,11 @@ impl Network for Port {
         let mut not_before = Instant::now();
         if let Some(script) = self.hub.script.filter(|script| script.rank == self.rank) {
             state.steps += 1;
-            match script.mishap {
+            match script.fault {
                 _ if state.steps - 1 != script.step => {}
-                Mishap::Delay(delay) => not_before += delay,
-                Mishap::Cut => state.is_cut = true,
-                Mishap::Kill => {
+                InjectedFault::Delay(delay) => not_before += delay,
+                InjectedFault::Cut => state.is_cut = true,
+                InjectedFault::Kill => {
                     state.is_dead = true;
                     std::panic::resume_unwind(Box::new("killed"));
                 }

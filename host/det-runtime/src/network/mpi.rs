@@ -20,7 +20,7 @@ use mpi::{Threading, ffi};
 
 use super::{Connection, End, Network};
 use crate::local::Span;
-use crate::options::{Deadline, NAP};
+use crate::options::{Deadline, POLL_INTERVAL};
 use crate::{Error, lock};
 
 const HAS_ENDED: &str = "the program has ended MPI";
@@ -100,7 +100,7 @@ impl Library {
             .spawn(run);
         let thread = thread.map_err(Error::system("start a thread for MPI"))?;
         loop {
-            match started.recv_timeout(NAP) {
+            match started.recv_timeout(POLL_INTERVAL) {
                 Ok(code) => break check(code).map_err(Error::system("start MPI"))?,
                 Err(RecvTimeoutError::Timeout) if !deadline.has_passed()? => {}
                 Err(_) => return Err(late(deadline)),
@@ -219,7 +219,8 @@ impl Mpi {
     }
 
     fn describe(library: Arc<Library>, world: ffi::MPI_Comm) -> io::Result<Arc<Connection>> {
-        let (mut rank, mut ranks, mut has_limit) = (0, 0, 0);
+        let (mut rank, mut ranks) = (0, 0);
+        let mut has_limit = 0;
         let mut limit: *const c_int = std::ptr::null();
         let turn = library.enter()?;
         // SAFETY: the communicator is live, and each pointer is to a variable of the right type. The
@@ -254,11 +255,8 @@ impl Mpi {
             channels: highest_tag as u64 + 1,
             requests: Mutex::new(requests),
         };
-        Ok(Connection::new(
-            Box::new(network),
-            rank as u32,
-            ranks as u32,
-        ))
+        let (rank, ranks) = (rank as u32, ranks as u32);
+        Ok(Connection::new(Box::new(network), rank, ranks))
     }
 }
 
@@ -285,25 +283,12 @@ impl Network for Mpi {
                 End::SendTo(peer) | End::ReceiveFrom(peer) => peer as c_int,
                 End::ReceiveFromAny => ffi::RSMPI_ANY_SOURCE,
             };
-            check(match end {
-                End::SendTo(_) => ffi::MPI_Isend(
-                    bytes.as_ptr().cast(),
-                    len,
-                    byte,
-                    peer,
-                    tag,
-                    self.world,
-                    &raw mut request,
-                ),
-                End::ReceiveFrom(_) | End::ReceiveFromAny => ffi::MPI_Irecv(
-                    bytes.as_mut_ptr().cast(),
-                    len,
-                    byte,
-                    peer,
-                    tag,
-                    self.world,
-                    &raw mut request,
-                ),
+            let world = self.world;
+            let out = &raw mut request;
+            check(if let End::SendTo(_) = end {
+                ffi::MPI_Isend(bytes.as_ptr().cast(), len, byte, peer, tag, world, out)
+            } else {
+                ffi::MPI_Irecv(bytes.as_mut_ptr().cast(), len, byte, peer, tag, world, out)
             })?;
             request
         };

@@ -12,14 +12,16 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::exchange::{Direction, Exchange};
+use shardwright_det_pipeline::lowered::Direction;
+
+use super::exchange::Exchange;
 use super::relay::Relay;
 use super::verdict::{Routes, VERDICT_BYTES, Verdict};
 use super::watch::{Goal, Watch};
 use super::{Call, Group};
 use crate::local::Barrier;
 use crate::network::Buffer;
-use crate::options::NAP;
+use crate::options::POLL_INTERVAL;
 use crate::{Error, Simd};
 
 /// The part of a communicator that only one call at a time may use.
@@ -104,7 +106,7 @@ impl Endpoint {
 
     /// Takes part with `call`, which is no collective, in the one that another rank is waiting in.
     #[cold]
-    pub(super) fn contradict(&mut self, call: Call) -> Error {
+    pub(super) fn report_mismatch(&mut self, call: Call) -> Error {
         self.agree(call, &[])
             .err()
             .expect("a rank that waits in another call")
@@ -123,11 +125,9 @@ impl Endpoint {
     fn sleep_at_barrier(&mut self) -> Result<(), Error> {
         let first = self.group.roster.local.start;
         let mut watch = Watch::new(&self.group);
-        while !self.barrier.sleep(NAP) {
-            watch.check(
-                Goal::Collective,
-                self.barrier.missing().map(|member| first + member as u32),
-            )?;
+        while !self.barrier.sleep(POLL_INTERVAL) {
+            let missing = self.barrier.missing().map(|member| first + member as u32);
+            watch.check(Goal::Collective, missing)?;
         }
         Ok(())
     }
@@ -164,18 +164,19 @@ impl<'e> Negotiation<'e> {
         self.endpoint.barrier.posted_bytes(member, len)
     }
 
-    /// Runs this rank's next round of the doubling schedule, with whatever `pack` appends to our verdict. If the negotiation is still
-    /// unanimous, it returns what the partner packed, followed by arbitrary bytes.
+    /// Runs this rank's next round of the doubling schedule, with whatever `pack` appends to our verdict. If the
+    /// negotiation is still unanimous, it returns what the partner packed, followed by arbitrary bytes.
     pub fn swap(&mut self, pack: impl FnOnce(&mut Vec<u8>)) -> Result<Option<&[u8]>, Error> {
-        let Endpoint {
-            group,
-            exchange,
-            relay,
-            ..
-        } = &mut *self.endpoint;
-        let cargo = relay.swap(group, exchange, self.round, &mut self.verdict, pack)?;
+        let endpoint = &mut *self.endpoint;
+        let received = endpoint.relay.swap(
+            &endpoint.group,
+            &mut endpoint.exchange,
+            self.round,
+            &mut self.verdict,
+            pack,
+        )?;
         self.round += 1;
-        Ok(self.verdict.is_unanimous().then_some(cargo))
+        Ok(self.verdict.is_unanimous().then_some(received))
     }
 
     /// Runs the remaining rounds, and meets this server's ranks again to show them another `payload`.
@@ -183,12 +184,8 @@ impl<'e> Negotiation<'e> {
         while self.round < self.endpoint.relay.round_count() {
             self.swap(|_| ())?;
         }
-        let Self {
-            endpoint,
-            call,
-            verdict,
-            ..
-        } = self;
+        let Self { call, verdict, .. } = self;
+        let endpoint = self.endpoint;
         // Only the first rank has heard of all. By a refusal it says that its verdict follows.
         let signal = if verdict.is_unanimous() {
             call
@@ -230,19 +227,14 @@ impl Agreed<'_> {
 
     /// Starts a message to or from a rank of another server.
     pub fn post(&mut self, direction: Direction, peer: u32, buffer: Buffer) -> Result<(), Error> {
-        let Endpoint {
-            exchange, group, ..
-        } = &mut *self.endpoint;
-        exchange.post(group, direction, peer, buffer)
+        let group = &self.endpoint.group;
+        self.endpoint.exchange.post(group, direction, peer, buffer)
     }
 
     /// Waits for all that was sent and received since the last time.
     pub fn wait_for_messages(&mut self) -> Result<(), Error> {
-        let Endpoint {
-            exchange, group, ..
-        } = &mut *self.endpoint;
-        let outcome = exchange.wait(group);
-        exchange.messages.clear();
+        let outcome = self.endpoint.exchange.wait(&self.endpoint.group);
+        self.endpoint.exchange.messages.clear();
         outcome
     }
 }

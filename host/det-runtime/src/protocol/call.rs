@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use shardwright_det_pipeline::{DType, Op, Order};
+use serde::{Deserialize, Serialize};
+use shardwright_det_pipeline::{Collective, DType, Op, Order};
 
 use crate::{ElementType, Reduce};
 
 /// What a rank asked for. It prints as, say, `all-reduce of 5 f32 (sum, canonical order)`.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Call(pub(crate) [u64; 4]);
 
 /// Every entry point that talks to other ranks has a kind of its own, even where two of them run
@@ -17,43 +18,50 @@ pub enum Kind {
     Refused,
     Barrier,
     Subgroup,
-    Send,
-    Receive,
-    AllReduce,
-    ReduceScatter,
-    Reduce,
-    AllGather,
-    Broadcast,
-    Gather,
-    Scatter,
-    AllToAll,
+    Send {
+        to: u32,
+    },
+    /// `from` is [`ANY_RANK`] if the sender may be anyone.
+    Receive {
+        from: u32,
+    },
     /// The exchange of counts with which an all-to-all of unequal counts starts.
     AllToAllCounts,
-    AllToAllV,
     SumOfSquares,
     Round,
+    Collective(Collective),
 }
 
+pub const ANY_RANK: u32 = u32::MAX;
+
 impl Kind {
-    const NAMES: [(Self, &str); 17] = [
-        (Self::Refused, "nothing valid"),
-        (Self::Barrier, "a barrier"),
-        (Self::Subgroup, "a subgroup"),
-        (Self::Send, "a transfer"),
-        (Self::Receive, "a transfer"),
-        (Self::AllReduce, "all-reduce"),
-        (Self::ReduceScatter, "reduce-scatter"),
-        (Self::Reduce, "reduce"),
-        (Self::AllGather, "all-gather"),
-        (Self::Broadcast, "broadcast"),
-        (Self::Gather, "gather"),
-        (Self::Scatter, "scatter"),
-        (Self::AllToAll, "all-to-all"),
-        (Self::AllToAllCounts, "all-to-all with unequal counts"),
-        (Self::AllToAllV, "all-to-all with unequal counts"),
-        (Self::SumOfSquares, "the sum of squares"),
-        (Self::Round, "a round-robin reduction"),
-    ];
+    /// Every kind, in the order of their numbers in a call. Those that name a rank get this one.
+    #[inline]
+    fn all(rank: u32) -> impl Iterator<Item = Self> {
+        let others = [
+            Self::Refused,
+            Self::Barrier,
+            Self::Subgroup,
+            Self::Send { to: rank },
+            Self::Receive { from: rank },
+            Self::AllToAllCounts,
+            Self::SumOfSquares,
+            Self::Round,
+        ];
+        others
+            .into_iter()
+            .chain(Collective::all(rank).map(Self::Collective))
+    }
+
+    /// The root of a collective, or the peer of a transfer.
+    #[inline]
+    fn rank(self) -> u32 {
+        match self {
+            Self::Send { to: rank } | Self::Receive { from: rank } => rank,
+            Self::Collective(collective) => collective.root().unwrap_or(0),
+            _ => 0,
+        }
+    }
 }
 
 /// How a rank's data reaches the others. It decides how many barriers follow the agreement.
@@ -79,8 +87,6 @@ pub struct Description {
     pub element: ElementType,
     pub how: Reduce,
     pub elements: u64,
-    /// The root of a collective, or the peer of a transfer: `ANY_RANK` if that may be anyone.
-    pub rank: u32,
     /// The number of leaves, if a rank may have several; or the tag of a transfer.
     pub leaves_or_tag: u32,
     /// A hash of the lists that the call takes, or zero if it takes none.
@@ -88,8 +94,6 @@ pub struct Description {
 }
 
 impl Description {
-    pub const ANY_RANK: u32 = u32::MAX;
-
     #[inline]
     pub fn new(kind: Kind, element: ElementType, elements: u64) -> Self {
         Self {
@@ -97,7 +101,6 @@ impl Description {
             element,
             how: Reduce::default(),
             elements,
-            rank: 0,
             leaves_or_tag: 0,
             lists: 0,
         }
@@ -111,10 +114,12 @@ impl Description {
             ElementType::Complex(_) => 2,
         };
         let part = self.element.part();
+        let rank = self.kind.rank();
+        let kind = Kind::all(rank).position(|kind| kind == self.kind);
         // Accumulating f32 in f32 changes nothing, so it makes no other call.
         let is_wide = self.how.wide && part != DType::F32;
         let head = [
-            self.kind as u8,
+            kind.expect("a listed kind") as u8,
             class,
             part as u8,
             self.how.op as u8,
@@ -123,7 +128,7 @@ impl Description {
             0,
             route as u8,
         ];
-        let numbers = u64::from(self.rank) | u64::from(self.leaves_or_tag) << 32;
+        let numbers = u64::from(rank) | u64::from(self.leaves_or_tag) << 32;
         Call([u64::from_le_bytes(head), self.elements, numbers, self.lists])
     }
 
@@ -143,11 +148,11 @@ impl Description {
             wide: is_wide != 0,
         };
         Some(Self {
-            kind: Kind::NAMES.get(usize::from(kind))?.0,
+            kind: Kind::all(numbers as u32).nth(kind.into())?,
             element: *classes.get(usize::from(class))?,
             how,
             elements,
-            rank: numbers as u32,
+
             leaves_or_tag: (numbers >> 32) as u32,
             lists,
         })
@@ -167,34 +172,38 @@ impl Description {
 
 impl fmt::Display for Description {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            kind,
-            element,
-            elements,
-            rank,
-            lists,
-            ..
-        } = *self;
-        f.write_str(Kind::NAMES[kind as usize].1)?;
-        match kind {
-            Kind::Refused | Kind::Barrier => return Ok(()),
+        let (elements, element) = (self.elements, self.element);
+        let lists = self.lists;
+        let name = match self.kind {
+            Kind::Refused => return f.write_str("nothing valid"),
+            Kind::Barrier => return f.write_str("a barrier"),
             Kind::Subgroup => {
-                return write!(f, " of {elements} ranks whose list hashes to {lists:016x}");
+                return write!(
+                    f,
+                    "a subgroup of {elements} ranks whose list hashes to {lists:016x}"
+                );
             }
-            Kind::AllToAllCounts => return write!(f, " of {element}"),
-            _ => write!(f, " of {elements} {element}")?,
-        }
-        match kind {
-            Kind::Receive if rank == Self::ANY_RANK => f.write_str(" from any rank")?,
-            Kind::Receive | Kind::Broadcast | Kind::Scatter => write!(f, " from rank {rank}")?,
-            Kind::Send | Kind::Reduce | Kind::Gather => write!(f, " to rank {rank}")?,
+            Kind::AllToAllCounts => {
+                return write!(f, "all-to-all with unequal counts of {element}");
+            }
+            Kind::Send { .. } | Kind::Receive { .. } => "a transfer",
+            Kind::SumOfSquares => "the sum of squares",
+            Kind::Round => "a round-robin reduction",
+            Kind::Collective(Collective::AllToAllV) => "all-to-all with unequal counts",
+            Kind::Collective(collective) => collective.name(),
+        };
+        write!(f, "{name} of {elements} {element}")?;
+        match self.kind {
+            Kind::Receive { from: ANY_RANK } => f.write_str(" from any rank")?,
+            Kind::Receive { from } => write!(f, " from rank {from}")?,
+            Kind::Send { to } => write!(f, " to rank {to}")?,
+            Kind::Collective(collective) => collective.write_root(f)?,
             _ => {}
         }
-        match kind {
-            Kind::AllReduce | Kind::ReduceScatter | Kind::Reduce | Kind::Round => {
-                self.write_reduction(f)?
-            }
-            Kind::Send | Kind::Receive if self.leaves_or_tag > 0 => {
+        match self.kind {
+            Kind::Round => self.write_reduction(f)?,
+            Kind::Collective(collective) if collective.reduces() => self.write_reduction(f)?,
+            Kind::Send { .. } | Kind::Receive { .. } if self.leaves_or_tag > 0 => {
                 write!(f, " with tag {}", self.leaves_or_tag)?
             }
             _ => {}
@@ -208,8 +217,7 @@ impl fmt::Display for Description {
 
 impl Call {
     /// The call of a rank whose arguments are invalid. It sorts before all others.
-    pub(crate) const REFUSED: Self = Self([Kind::Refused as u64, 0, 0, 0]);
-    pub(crate) const BARRIER: Self = Self([Kind::Barrier as u64, 0, 0, 0]);
+    pub(crate) const REFUSED: Self = Self([0; 4]);
 
     /// As `==`, in registers: a vector comparison would stall on words that were just stored.
     #[inline]
@@ -245,52 +253,29 @@ impl fmt::Debug for Call {
     }
 }
 
-/// Lets packets carry a call without making serialisation part of its public interface.
-pub(super) mod as_words {
-    use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-    use super::Call;
-
-    pub fn serialize<S: Serializer>(call: &Call, serializer: S) -> Result<S::Ok, S::Error> {
-        call.0.serialize(serializer)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Call, D::Error> {
-        Deserialize::deserialize(deserializer).map(Call)
-    }
-}
-
 /// A call and the rank that made it: one side of a mismatch.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RankCall {
-    #[serde(with = "as_words")]
     pub call: Call,
     pub rank: u32,
 }
 
 impl RankCall {
-    pub fn mismatch(self, other: Self) -> crate::Error {
-        crate::Error::Mismatch {
-            rank: self.rank,
-            call: self.call,
-            other_rank: other.rank,
-            other_call: other.call,
-        }
+    pub fn new(rank: u32, call: Call) -> Self {
+        Self { call, rank }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::Kind;
+    use super::*;
 
     #[test]
-    fn each_kind_is_listed_at_its_own_number() {
-        assert!(
-            Kind::NAMES
-                .iter()
-                .enumerate()
-                .all(|(number, &(kind, _))| kind as usize == number)
-        );
-        assert_eq!(Kind::NAMES.len(), Kind::Round as usize + 1);
+    fn every_kind_comes_back_from_its_call_and_only_a_refusal_is_all_zeros() {
+        for kind in Kind::all(7) {
+            let call = Description::new(kind, DType::F64.into(), 0).encode(Route::Staged);
+            assert!(Description::decode(call).unwrap().kind == kind);
+            assert_eq!(call == Call::REFUSED, kind == Kind::Refused);
+        }
     }
 }

@@ -2,19 +2,15 @@
 
 use std::sync::Arc;
 
+use shardwright_det_pipeline::lowered::Direction;
+
 use super::Group;
-use super::watch::{Goal, Watch, pause_polling};
+use super::watch::{Goal, Watch};
 use crate::Error;
 use crate::network::{Buffer, End, Request};
-use crate::options::NAP;
+use crate::options::{POLL_INTERVAL, pause_polling};
 
 const POLLS_PER_YIELD: u64 = 32;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Direction {
-    Send,
-    Receive,
-}
 
 pub struct Message {
     pub direction: Direction,
@@ -36,12 +32,8 @@ impl Exchange {
         peer: u32,
         buffer: Buffer,
     ) -> Result<(), Error> {
-        let connection = group
-            .world
-            .links
-            .network
-            .as_ref()
-            .expect("a network between servers");
+        let network = group.world.links.network.as_ref();
+        let connection = network.expect("a network between servers");
         let world_rank = group.roster.world_rank(peer);
         let end = match direction {
             Direction::Send => End::SendTo(world_rank),
@@ -59,7 +51,8 @@ impl Exchange {
 
     /// Waits until all messages are complete.
     pub fn wait(&mut self, group: &Arc<Group>) -> Result<(), Error> {
-        let (mut watch, mut polls) = (None, 0u64);
+        let mut watch = None;
+        let mut polls = 0u64;
         for Message { peer, request, .. } in &mut self.messages {
             let failed = |cause| group.fail_in_network(group.roster.world_rank(*peer), &cause);
             while !request.is_complete().map_err(failed)? {
@@ -68,7 +61,7 @@ impl Exchange {
                 polls += 1;
                 // MPI may yield in every poll. Another yield after each would halve how often we look.
                 let waited = watch.waited();
-                if polls % POLLS_PER_YIELD == 0 || waited >= NAP {
+                if polls.is_multiple_of(POLLS_PER_YIELD) || waited >= POLL_INTERVAL {
                     pause_polling(waited);
                 }
             }

@@ -47,11 +47,8 @@ impl Roster {
             Some(_) => shape.ranks_of(shape.server_of(rank).unwrap_or(0)),
             None => 0..shape.ranks(),
         };
-        let servers = if ends
-            .iter()
-            .zip(1..)
-            .all(|(&end, count)| end == count * ends[0])
-        {
+        let are_equal = (1..).zip(&ends).all(|(count, &end)| end == count * ends[0]);
+        let servers = if are_equal {
             Servers::Equal(Shape::new(ends.len() as u32, ends[0] as u32)?)
         } else {
             Servers::Unequal(ends)
@@ -137,6 +134,8 @@ pub struct Group {
 impl Group {
     /// The id of the group in which a job's ranks make their first communicator.
     pub(super) const BOOTSTRAP: u64 = 0;
+    /// The id of the first group of a job of threads, which needs no such start.
+    pub(super) const THREADS: u64 = 1;
 
     pub(super) fn new(
         world: Arc<World>,
@@ -180,7 +179,7 @@ impl Group {
 
     #[inline]
     pub fn check_owner(&self) -> Result<(), Error> {
-        if self.world.owner.is_parent() {
+        if self.world.owner.is_forked() {
             Err(Error::Forked)
         } else {
             Ok(())
@@ -220,6 +219,12 @@ impl Group {
         let is_first = self.state.record_fault(fault.encode());
         self.announce_fault(is_first);
         self.give_up()
+    }
+
+    /// Ends the group because this rank cannot go on.
+    #[cold]
+    pub fn fail_here(&self) {
+        self.fail(Fault::gone(self.own_world_rank()));
     }
 
     /// Tells the members that do not see our shared state of the fault that is recorded there. The
@@ -262,11 +267,7 @@ impl Group {
     }
 
     fn describe(&self, fault: Fault) -> Error {
-        let Fault {
-            cause,
-            culprit,
-            member,
-        } = fault;
+        let culprit = fault.culprit;
         let (rank, note) = match self.roster.rank_of(culprit) {
             Some(rank) if rank == culprit => (rank, String::new()),
             Some(rank) => (rank, format!(" (it is rank {culprit} of the whole job)")),
@@ -274,13 +275,11 @@ impl Group {
                 let note = format!(
                     ", because of rank {culprit} of the whole job, which it waited for in another group"
                 );
-                (
-                    self.roster.rank_of(member).unwrap_or(self.roster.rank),
-                    note,
-                )
+                let member = self.roster.rank_of(fault.member);
+                (member.unwrap_or(self.roster.rank), note)
             }
         };
-        match cause {
+        match fault.cause {
             Cause::Interrupted if culprit == self.own_world_rank() => Error::Interrupted,
             Cause::Interrupted | Cause::Gone => Error::Gone { rank, note },
             Cause::Timeout => Error::Timeout {
@@ -296,23 +295,19 @@ impl Group {
         if self.state.fault() != 0 {
             self.announce_fault(false);
         } else if std::thread::panicking() && links.network.is_some() {
-            self.fail(Fault::gone(links.rank));
+            self.fail_here();
         } else if self.id != Self::BOOTSTRAP {
             let left = self.world.farewell(self.collectives.load(Relaxed));
-            self.world.tell(
-                self.id,
-                self.roster
-                    .distant_members()
-                    .filter(|&rank| links.is_open_to(rank)),
-                &left,
-            );
+            let members = self.roster.distant_members();
+            let reachable = members.filter(|&rank| links.is_open_to(rank));
+            self.world.tell(self.id, reachable, &left);
         }
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if self.world.owner.is_parent() {
+        if self.world.owner.is_forked() {
             // What these would do when dropped is the parent's business.
             return std::mem::forget((self.world.clone(), self.progress.clone()));
         }

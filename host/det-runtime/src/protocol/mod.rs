@@ -2,7 +2,7 @@
 //!
 //! | Module | Job |
 //! |---|---|
-//! | `call`, `agreement`, `verdict`, `relay` | describing a collective call, and learning that all ranks mean the same one |
+//! | `call`, `agreement`, `verdict`, `relay` | describing a collective call, and learning that all mean the same one |
 //! | `messages` | matching sends with receives, and finding calls that wait for each other |
 //! | `watch`, `fault` | deadlines, dead ranks, and naming the rank that is at fault |
 //! | `startup`, `subgroup` | making a [`Group`] |
@@ -15,6 +15,7 @@ mod call;
 mod exchange;
 mod fault;
 mod group;
+mod links;
 pub mod messages;
 mod relay;
 pub mod startup;
@@ -24,8 +25,8 @@ mod watch;
 mod world;
 
 pub use agreement::{Agreed, Endpoint, Negotiation};
-pub use call::{Call, Description, Kind, RankCall, Route};
-pub use exchange::Direction;
+pub use call::{ANY_RANK, Call, Description, Kind, RankCall, Route};
+
 pub use fault::Fault;
 pub use group::{Group, Roster};
 pub use relay::doubling_of_one_byte;

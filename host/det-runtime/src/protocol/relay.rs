@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use shardwright_det_pipeline::lowered::Direction;
 use shardwright_det_pipeline::schedule::Step;
 use shardwright_det_pipeline::{Access, DType, Form, Job, Reduction, Schedule, Shape};
 
-use super::exchange::{Direction, Exchange};
+use super::exchange::Exchange;
 use super::verdict::{VERDICT_BYTES, Verdict};
 use super::{Group, Roster};
 use crate::Error;
@@ -19,6 +20,7 @@ pub fn doubling_of_one_byte(shape: Shape<'_>) -> Schedule<'_> {
 }
 
 /// A stage of that schedule in which this rank has a partner.
+#[derive(Default)]
 struct Round {
     send_to: Option<u32>,
     receive_from: Option<u32>,
@@ -35,10 +37,7 @@ fn rounds_of(roster: &Roster) -> Vec<Round> {
     let schedule = doubling_of_one_byte(roster.shape());
     let steps = schedule.rank(roster.rank).expect("a member");
     let rounds = (0..schedule.stage_count()).map(|stage| {
-        let mut round = Round {
-            send_to: None,
-            receive_from: None,
-        };
+        let mut round = Round::default();
         for step in steps.stage(stage) {
             match step {
                 Step::Send { to, .. } => round.send_to = Some(to),
@@ -87,19 +86,12 @@ impl Relay {
         verdict: &mut Verdict,
         pack: impl FnOnce(&mut Vec<u8>),
     ) -> Result<&[u8], Error> {
-        let Round {
-            send_to,
-            receive_from,
-        } = self.rounds[round];
-        if let Some(peer) = receive_from {
-            exchange.post(
-                group,
-                Direction::Receive,
-                peer,
-                std::mem::take(&mut self.incoming).into(),
-            )?;
+        let round = &self.rounds[round];
+        if let Some(peer) = round.receive_from {
+            let room = std::mem::take(&mut self.incoming);
+            exchange.post(group, Direction::Receive, peer, room.into())?;
         }
-        if let Some(peer) = send_to {
+        if let Some(peer) = round.send_to {
             let mut message = std::mem::take(&mut self.outgoing);
             message.clear();
             message.extend(verdict.encode());

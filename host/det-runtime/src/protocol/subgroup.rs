@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::group::Roster;
 use super::messages::{Admission, Blocking, Lent, Outcome, Posting, Role, SUBGROUP_TAG};
-use super::{Call, Description, Endpoint, Fault, Group, Kind, RankCall, Route, channel};
+use super::{Call, Description, Endpoint, Group, Kind, RankCall, Route, channel};
 use crate::local::{Forming, Membership, SharedState};
 use crate::{DType, Error, hash};
 
@@ -44,13 +44,9 @@ impl Endpoint {
             Some(_) => self.form_among_threads(&request, lists)?,
             None => self.form_by_messages(&request)?,
         };
-        Ok(Self::new(Group::new(
-            parent.world.clone(),
-            parent.progress.clone(),
-            id,
-            request.roster,
-            state,
-        )))
+        let progress = parent.progress.clone();
+        let group = Group::new(parent.world.clone(), progress, id, request.roster, state);
+        Ok(Self::new(group))
     }
 
     fn posting(&self, role: Role, peer: u32, call: Call) -> Posting {
@@ -65,7 +61,7 @@ impl Endpoint {
     }
 
     /// Runs one blocking transfer. `None` means that `must_stop` ended it first.
-    fn converse(
+    fn run_transfer(
         &mut self,
         posting: Posting,
         must_stop: impl Fn() -> bool,
@@ -75,24 +71,17 @@ impl Endpoint {
         let outcome = transfer.outcome(0);
         drop(transfer);
         match outcome {
-            Some(Outcome::PeerIsInCollective) => Err(self.contradict(posting.call)),
+            Some(Outcome::PeerIsInCollective) => Err(self.report_mismatch(posting.call)),
             outcome => Ok(outcome),
         }
     }
 
     fn own_side(&self, call: Call) -> RankCall {
-        RankCall {
-            call,
-            rank: self.group.roster.rank,
-        }
+        RankCall::new(self.group.roster.rank, call)
     }
 
     fn form_by_messages(&mut self, request: &Request<'_>) -> Result<(u64, SharedState), Error> {
-        let Request {
-            ranks,
-            roster,
-            call,
-        } = request;
+        let Request { roster, call, .. } = request;
         let parent = self.group.clone();
         let made =
             (roster.own_index() == 0).then(|| parent.machine().create_state(roster.local.len()));
@@ -100,11 +89,11 @@ impl Endpoint {
             .as_ref()
             .and_then(|made| made.as_ref().ok())
             .map(SharedState::handle);
-        let leader = ranks.iter().copied().min().unwrap_or(0);
+        let leader = request.ranks.iter().copied().min().unwrap_or(0);
         let admission = if leader == parent.roster.rank {
             self.lead(request, handle)?
         } else {
-            match self.converse(self.posting(Role::Join(handle), leader, *call), || false)? {
+            match self.run_transfer(self.posting(Role::Join(handle), leader, *call), || false)? {
                 Some(Outcome::Admission(admission)) => admission,
                 Some(Outcome::Mismatch(other)) => {
                     Admission::Mismatch(self.own_side(*call), parent.side(other))
@@ -118,8 +107,7 @@ impl Endpoint {
             (Admission::Granted { group, state }, None) => {
                 let attached = parent.machine().attach_state(state, roster.local.len());
                 // The others think that we are in, and can only learn otherwise from the parent.
-                let attached = attached
-                    .inspect_err(|_| drop(parent.fail(Fault::gone(parent.own_world_rank()))));
+                let attached = attached.inspect_err(|_| parent.fail_here());
                 Ok((group, attached?))
             }
             (Admission::Mismatch(one, other), _) => Err(one.mismatch(other)),
@@ -138,14 +126,11 @@ impl Endpoint {
         let mut objection = None;
         for (place, &rank) in (0..).zip(request.ranks).filter(|&(_, &rank)| rank != me) {
             let other =
-                match self.converse(self.posting(Role::AwaitJoin, rank, own.call), || false)? {
+                match self.run_transfer(self.posting(Role::AwaitJoin, rank, own.call), || false)? {
                     Some(Outcome::Asked(offer)) => {
                         asking.push((place, rank, offer.id));
                         states[place as usize] = offer.state;
-                        RankCall {
-                            call: offer.call,
-                            rank,
-                        }
+                        RankCall::new(rank, offer.call)
                     }
                     Some(Outcome::Mismatch(other)) => self.group.side(other),
                     _ => unreachable!("nothing else ends the wait for a request"),
@@ -238,7 +223,7 @@ impl Endpoint {
                 continue;
             }
             let posting = self.posting(Role::AwaitThread(id), rank, request.call);
-            if let Some(Outcome::Mismatch(other)) = self.converse(posting, is_there)? {
+            if let Some(Outcome::Mismatch(other)) = self.run_transfer(posting, is_there)? {
                 return Err(self.own_side(request.call).mismatch(self.group.side(other)));
             }
         }

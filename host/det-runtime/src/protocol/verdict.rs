@@ -20,10 +20,7 @@ pub struct Verdict {
 
 impl Verdict {
     pub fn of(call: Call, rank: u32) -> Self {
-        let side = RankCall {
-            call: call.identity(),
-            rank,
-        };
+        let side = RankCall::new(rank, call.identity());
         Self {
             least: side,
             greatest: side,
@@ -56,15 +53,11 @@ impl Verdict {
     }
 
     pub fn conclude(self) -> Result<Routes, Error> {
-        let Self {
-            least,
-            greatest,
-            common,
-        } = self;
+        let (least, greatest) = (self.least, self.greatest);
         if least.call == Call::REFUSED {
             Err(Error::Refused { rank: least.rank })
         } else if least.call == greatest.call {
-            Ok(if common.is_some() {
+            Ok(if self.is_unanimous() {
                 Routes::Same
             } else {
                 Routes::Mixed

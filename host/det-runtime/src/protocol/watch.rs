@@ -12,16 +12,16 @@ use super::fault::Cause;
 use super::messages::{Lent, Messages, Waiter};
 use super::{Fault, Group};
 use crate::Error;
-use crate::options::{Deadline, NAP};
+use crate::options::{Deadline, POLL_INTERVAL};
 
 /// Shorter waits make no system call and take no lock.
-const INTERVAL: Duration = NAP.checked_div(2).unwrap();
+const CHECK_INTERVAL: Duration = POLL_INTERVAL.checked_div(2).unwrap();
 /// What a rank sent just before it ended has this long to arrive.
-const LAST_WORDS: Duration = Duration::from_millis(150);
+const LATE_PACKET_WAIT: Duration = Duration::from_millis(150);
 /// How long before the deadline the search for the culprit starts, at most.
-const INQUIRY: Duration = Duration::from_secs(2);
+const CULPRIT_SEARCH_TIME: Duration = Duration::from_secs(2);
 /// Asking the system about a rank is slow, so a waiter covers the missing ones in so many turns.
-const TURNS: usize = 16;
+const LIVENESS_BATCHES: usize = 16;
 
 /// What a wait is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -87,7 +87,7 @@ impl Watch {
         missing: impl Iterator<Item = u32> + Clone,
     ) -> Result<(), Error> {
         self.group.check_fault()?;
-        if self.last_look.elapsed() < INTERVAL {
+        if self.last_look.elapsed() < CHECK_INTERVAL {
             return Ok(());
         }
         self.last_look = Instant::now();
@@ -103,14 +103,12 @@ impl Watch {
 
         let mut messages = group.world.messages();
         let collective = (goal == Goal::Collective).then(|| group.collectives.load(Relaxed));
-        messages.peers.show_waiter(
-            &mut self.waiter,
-            Waiter {
-                group: group.id,
-                awaited: first,
-                collective,
-            },
-        );
+        let waiter = Waiter {
+            group: group.id,
+            awaited: first,
+            collective,
+        };
+        messages.peers.show_waiter(&mut self.waiter, waiter);
         messages.progress(&group.world.links, &mut Lent::default());
         if let Some(fault) = messages.peers.reported_fault(group.id) {
             drop(messages);
@@ -129,12 +127,7 @@ impl Watch {
     }
 
     fn presence(&self, messages: &Messages, goal: Goal, rank: u32, asks_system: bool) -> Presence {
-        let Group {
-            roster,
-            state,
-            world,
-            ..
-        } = &*self.group;
+        let Group { roster, world, .. } = &*self.group;
         let world_rank = roster.world_rank(rank);
         if let Some(farewell) = messages.peers.farewell(self.group.id, world_rank) {
             // If it has been through this collective, its part is on the way.
@@ -150,10 +143,8 @@ impl Watch {
             return Presence::Present;
         };
         let machine = &world.links.machine;
-        if roster
-            .local_index(rank)
-            .is_some_and(|member| state.has_left(member))
-        {
+        let member = roster.local_index(rank);
+        if member.is_some_and(|member| self.group.state.has_left(member)) {
             Presence::Left(machine.last_fault(index))
         } else if asks_system && machine.has_died(index) {
             Presence::Died(machine.last_fault(index))
@@ -175,12 +166,13 @@ impl Watch {
             // A rank that gave up on another is not the one to blame.
             let fault = Fault::decode(suspect.last_fault)
                 .map_or(Fault::gone(member), |fault| Fault { member, ..fault });
-            return (suspect.since.elapsed() >= LAST_WORDS).then_some(fault);
+            return (suspect.since.elapsed() >= LATE_PACKET_WAIT).then_some(fault);
         }
         let mut anyone_stays = false;
         let mut found = None;
         for (place, rank) in missing.enumerate() {
-            let asks_system = place < 2 || place % TURNS == self.looks % TURNS;
+            let asks_system =
+                place < 2 || place % LIVENESS_BATCHES == self.looks % LIVENESS_BATCHES;
             match self.presence(messages, goal, rank, asks_system) {
                 Presence::Present => anyone_stays = true,
                 Presence::Left(last_fault) if goal == Goal::AnySender => {
@@ -204,7 +196,7 @@ impl Watch {
 
     /// Follows the chain of waits that starts at a world rank, and blames its end at the deadline.
     fn find_late(&self, messages: &mut Messages, first: u32) -> Option<Fault> {
-        let inquiry = INQUIRY.min(self.deadline.timeout() / 2);
+        let inquiry = CULPRIT_SEARCH_TIME.min(self.deadline.timeout() / 2);
         let remaining = self.deadline.remaining();
         if remaining > inquiry {
             return None;
@@ -226,27 +218,10 @@ impl Drop for Watch {
     fn drop(&mut self) {
         // The others have seen us arrive, so this call cannot be taken back.
         if std::thread::panicking() && self.group.check_owner().is_ok() {
-            self.group.fail(Fault::gone(self.group.own_world_rank()));
+            self.group.fail_here();
         }
         if let Some(waiter) = self.waiter.filter(|_| self.group.check_owner().is_ok()) {
             self.group.world.messages().peers.remove_waiter(waiter);
         }
     }
-}
-
-/// Passes the time between two polls of a network, which cannot wake a sleeper.
-pub fn pause_polling(idle: Duration) {
-    const BUSY: Duration = Duration::from_micros(50);
-    if idle < BUSY {
-        std::hint::spin_loop();
-    } else if idle < NAP {
-        std::thread::yield_now();
-    } else {
-        std::thread::sleep(polling_nap(idle));
-    }
-}
-
-/// A sleep that is short beside the time that has passed with nothing to do.
-pub fn polling_nap(idle: Duration) -> Duration {
-    (idle / 128).clamp(Duration::from_micros(50), Duration::from_millis(1))
 }

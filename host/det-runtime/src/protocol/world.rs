@@ -5,55 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
-use super::messages::{EVERY_GROUP, Messages, Packet};
-use crate::local::{Machine, Owner};
-use crate::network::Connection;
+use super::links::Links;
+use super::messages::{EVERY_GROUP, Farewell, Messages, Packet};
+use crate::local::Owner;
 use crate::{Options, lock};
 
 /// How long a rank that fails or leaves goes on trying to tell the others.
-const FAREWELL: Duration = Duration::from_millis(200);
-
-/// Where a rank is, as seen from this one.
-#[derive(Clone, Copy)]
-pub struct Place {
-    /// Equal for ranks of one server.
-    pub server: u32,
-    /// Its number on this machine, if it is here.
-    pub on_machine: Option<usize>,
-}
-
-/// The ways from this rank to the others.
-pub struct Links {
-    pub rank: u32,
-    pub machine: Machine,
-    /// Without a network, all ranks share memory, whatever their servers.
-    pub network: Option<Arc<Connection>>,
-    /// By world rank.
-    pub places: Arc<[Place]>,
-}
-
-impl Links {
-    pub fn place(&self, rank: u32) -> Place {
-        self.places[rank as usize]
-    }
-
-    /// A rank's number on this machine, if data goes to it through shared memory.
-    pub fn through_memory(&self, rank: u32) -> Option<usize> {
-        let place = self.place(rank);
-        let is_near = self.network.is_none() || place.server == self.place(self.rank).server;
-        place.on_machine.filter(|_| is_near)
-    }
-
-    /// Whether a packet for a rank needs no new connection. Opening one to every rank, only to say
-    /// that we are leaving, would not scale.
-    pub fn is_open_to(&self, rank: u32) -> bool {
-        let has_contacted = self
-            .network
-            .as_ref()
-            .is_some_and(|connection| connection.has_contacted(rank));
-        has_contacted || self.through_memory(rank).is_some()
-    }
-}
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub struct World {
     pub links: Links,
@@ -95,7 +53,7 @@ impl World {
         ranks.for_each(|rank| messages.send(rank, group, packet.clone()));
         drop(messages);
         let start = Instant::now();
-        while !self.messages().flush(&self.links, group) && start.elapsed() < FAREWELL {
+        while !self.messages().flush(&self.links, group) && start.elapsed() < FLUSH_TIMEOUT {
             std::thread::sleep(Duration::from_micros(100));
         }
     }
@@ -103,10 +61,10 @@ impl World {
     /// What this rank says when it leaves a group, after so many collective calls.
     pub fn farewell(&self, collectives: u64) -> Packet {
         let own_index = self.links.place(self.links.rank).on_machine;
-        Packet::Left {
+        Packet::Left(Farewell {
             collectives,
             last_fault: own_index.map_or(0, |me| self.links.machine.last_fault(me)),
-        }
+        })
     }
 }
 

@@ -13,5 +13,5 @@ thread_local! {
 }
 
 pub fn before_stage() {
-    BEFORE_STAGE.take().into_iter().for_each(|mishap| mishap());
+    BEFORE_STAGE.take().into_iter().for_each(|fault| fault());
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Barrier};
 use std::time::Duration;
 
 use super::suite;
-use crate::network::loopback::{Hub, Mishap, Script};
+use crate::network::loopback::{Hub, InjectedFault, Script};
 use crate::protocol::startup::over_network;
 use crate::{Communicator, Error, Op, Options, Shape};
 
@@ -128,21 +128,21 @@ fn some_calls(world: &mut Communicator) -> Result<(), Error> {
     world.subgroup(&(0..ranks).collect::<Vec<_>>())?.barrier()
 }
 
-/// Runs a job for each step of `rank`, start-up included, with the mishap at that step.
+/// Runs a job for each step of `rank`, start-up included, with the fault at that step.
 fn at_every_step(
     hosts: &[u32],
     rank: u32,
-    mishap: Mishap,
+    fault: InjectedFault,
     check: impl Fn(u32, Result<(), Error>) + Sync,
 ) {
     let options = suite::options().with_timeout(Duration::from_secs(4));
     let job = |step| {
-        let hub = Hub::new(hosts.to_vec(), Some(Script { rank, step, mishap }));
-        let is_fatal = step != usize::MAX && !matches!(mishap, Mishap::Delay(_));
+        let hub = Hub::new(hosts.to_vec(), Some(Script { rank, step, fault }));
+        let is_fatal = step != usize::MAX && !matches!(fault, InjectedFault::Delay(_));
         let outcomes = run(&hub, hosts, options, |world| {
             let mut world = world?;
             some_calls(&mut world)?;
-            // A late mishap may spare a rank, but not for long.
+            // A late fault may spare a rank, but not for long.
             // In a large call, every rank uses the network.
             let calls = if is_fatal { usize::MAX } else { 0 };
             (0..calls).try_for_each(|_| world.all_reduce(&mut vec![0u32; 9000], Op::Sum))
@@ -154,12 +154,12 @@ fn at_every_step(
     let (job, check) = (&job, &check);
     std::thread::scope(|scope| {
         for step in 0..steps {
-            let thread = std::thread::Builder::new().name(format!("{mishap:?} at step {step}"));
+            let thread = std::thread::Builder::new().name(format!("{fault:?} at step {step}"));
             let test = move || {
                 for (other, outcome) in (0..).zip(job(step).1) {
                     match outcome {
                         Some(outcome) => check(other, outcome),
-                        None => assert!(other == rank && matches!(mishap, Mishap::Kill)),
+                        None => assert!(other == rank && matches!(fault, InjectedFault::Kill)),
                     }
                 }
             };
@@ -175,7 +175,7 @@ fn a_delay_at_any_step_changes_nothing() {
     at_every_step(
         &[0, 0, 1],
         2,
-        Mishap::Delay(Duration::from_millis(120)),
+        InjectedFault::Delay(Duration::from_millis(120)),
         |_, outcome| outcome.unwrap(),
     );
 }
@@ -183,7 +183,7 @@ fn a_delay_at_any_step_changes_nothing() {
 #[test]
 fn a_rank_that_is_killed_at_any_step_is_named_by_all() {
     for (hosts, victim) in [(&[0, 0, 1, 1][..], 3), (&[0, 1, 2], 1)] {
-        at_every_step(hosts, victim, Mishap::Kill, |_, outcome| {
+        at_every_step(hosts, victim, InjectedFault::Kill, |_, outcome| {
             let error = outcome.unwrap_err().to_string();
             assert!(error.contains(&format!("rank {victim} ")), "{error}");
         });
@@ -197,7 +197,7 @@ fn a_host_that_times_out_a_little_later_still_names_its_missing_rank_to_all() {
     let script = Script {
         rank: 3,
         step: 1,
-        mishap: Mishap::Delay(Duration::from_secs(600)),
+        fault: InjectedFault::Delay(Duration::from_secs(600)),
     };
     let hub = Hub::new(hosts.to_vec(), Some(script));
     let error_of = |rank: u32| {
@@ -220,12 +220,17 @@ fn a_host_that_times_out_a_little_later_still_names_its_missing_rank_to_all() {
 #[test]
 fn a_partition_at_any_step_makes_each_side_name_the_other() {
     let hosts = [0, 0, 1, 1];
-    at_every_step(&hosts, 2, Mishap::Cut, |rank, outcome| match outcome {
-        Err(Error::Timeout { rank: named, .. }) => {
-            assert_ne!(hosts[named as usize], hosts[rank as usize])
-        }
-        other => panic!("rank {rank} got {other:?}"),
-    });
+    at_every_step(
+        &hosts,
+        2,
+        InjectedFault::Cut,
+        |rank, outcome| match outcome {
+            Err(Error::Timeout { rank: named, .. }) => {
+                assert_ne!(hosts[named as usize], hosts[rank as usize])
+            }
+            other => panic!("rank {rank} got {other:?}"),
+        },
+    );
 }
 
 #[test]

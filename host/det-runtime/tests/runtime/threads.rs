@@ -303,3 +303,10 @@ fn impossible_settings() {
         "{errors:?}"
     );
 }
+
+// Programs may rely on these, and a change of the fields could lose them unnoticed.
+const _: fn() = || {
+    use std::panic::{RefUnwindSafe, UnwindSafe};
+    fn has_auto_traits<T: Send + Sync + Unpin + UnwindSafe + RefUnwindSafe>() {}
+    has_auto_traits::<shardwright_det_runtime::Registered<f32>>();
+};

@@ -10,7 +10,7 @@ use std::ops::Range;
 use rustix::mm::{MapFlags, mmap_anonymous};
 use rustix::param::page_size;
 
-use super::READ_WRITE;
+use super::segment::READ_WRITE;
 use crate::local::{Location, Span};
 
 struct Entry {
@@ -46,14 +46,10 @@ impl BufferTable {
             .all(|entry| !entry.is_revoked)
     }
 
-    /// Where `buffer` is in the segment, if it is. An empty one is anywhere.
-    pub fn locate(&self, buffer: Span) -> Option<Location> {
+    /// Where `buffer` is in the segment, if it is, and whether it can be revoked. An empty one is anywhere.
+    pub fn locate(&self, buffer: Span) -> Option<(Location, bool)> {
         if buffer.len() == 0 {
-            return Some(Location {
-                handle: 0,
-                len: 0,
-                is_writable: true,
-            });
+            return Some((Location::default(), true));
         }
         let entry = self
             .0
@@ -63,11 +59,12 @@ impl BufferTable {
         let end = start + buffer.len();
         // What follows the end of a buffer, up to the end of its page, is unused.
         let ends_with_page = end.is_multiple_of(page_size()) || end == entry.addresses.end;
-        Some(Location {
+        let location = Location {
             handle: entry.offset + (start - entry.addresses.start) as u64,
             len: buffer.len() as u64,
-            is_writable: start.is_multiple_of(page_size()) && ends_with_page,
-        })
+        };
+        let is_whole_pages = start.is_multiple_of(page_size()) && ends_with_page;
+        Some((location, is_whole_pages))
     }
 
     /// Puts private zeros in the place of `buffer`, and returns whether that worked.

@@ -80,7 +80,7 @@ impl LockedFile {
 impl Drop for LockedFile {
     fn drop(&mut self) {
         // In a forked child, the list may be locked for ever by a thread that is not there.
-        if self.owner.is_parent() {
+        if self.owner.is_forked() {
             return;
         }
         // If this fails, the lock goes with the file.

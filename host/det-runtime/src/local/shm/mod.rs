@@ -10,15 +10,12 @@ mod liveness;
 mod segment;
 mod socket;
 
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Relaxed};
 use std::sync::{Arc, Mutex};
 
-use rustix::mm::ProtFlags;
-
-use super::machine::Memory;
-use super::{Area, Block, Machine, Owner};
+use super::{Area, Block, Owner};
 use crate::{Error, lock};
 use buffers::BufferTable;
 use free_list::FreeList;
@@ -27,10 +24,9 @@ use segment::Mapping;
 pub use socket::{Listener, Socket};
 
 /// A multiple of every page size that Linux uses.
-const GRANULE: u64 = 64 << 10;
+const BLOCK_ALIGNMENT: u64 = 64 << 10;
 /// An internal block is followed by the number of ranks that still hold it.
 const HOLDER_COUNT_BYTES: u64 = 8;
-const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// One process's view of a job's shared memory.
 pub struct Segments {
@@ -54,66 +50,29 @@ struct Allocation {
 
 /// The length of a block with its count of holders.
 fn with_holder_count(bytes: u64) -> u64 {
+    // The count is aligned.
     bytes.saturating_add(2 * HOLDER_COUNT_BYTES - 1) & !(HOLDER_COUNT_BYTES - 1)
 }
 
-impl Machine {
-    /// Creates the shared memory of `ranks` processes, as the first of them.
-    pub fn create_shared(ranks: usize, scratch_bytes: u64) -> Result<Self, Error> {
-        let internal = segment::create()?;
-        segment::reserve(&internal, 0, GRANULE)?;
-        let segments = Segments::new([internal, segment::create()?], 0)?;
-        segments.used(Area::Internal).store(GRANULE, Relaxed);
-        let inboxes = segments.create(Area::Internal, Self::inbox_bytes(ranks), ranks)?;
-        // SAFETY: the block is new, and the other ranks attach it as their inboxes.
-        unsafe {
-            Self::new(
-                Memory::Processes(segments),
-                inboxes,
-                ranks,
-                0,
-                scratch_bytes,
-            )
-        }
-    }
-
-    /// Joins the shared memory that the first process sent the `descriptors` of.
-    pub fn join_shared(
-        descriptors: [OwnedFd; 2],
-        ranks: usize,
-        me: usize,
-        scratch_bytes: u64,
-    ) -> Result<Self, Error> {
-        let segments = Segments::new(descriptors, me)?;
-        let inboxes = segments.attach(GRANULE, Self::inbox_bytes(ranks))?;
-        // SAFETY: the inboxes are the first block after the header, and every rank is a holder.
-        unsafe {
-            Self::new(
-                Memory::Processes(segments),
-                inboxes,
-                ranks,
-                me,
-                scratch_bytes,
-            )
-        }
-    }
-
-    /// What another process needs to join; nothing among threads.
-    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        match &self.memory {
-            Memory::Threads(_) => Vec::new(),
-            Memory::Processes(segments) => {
-                vec![segments.internal.file().as_fd(), segments.buffers.as_fd()]
-            }
-        }
-    }
-}
-
 impl Segments {
-    fn new([internal, buffers]: [OwnedFd; 2], me: usize) -> Result<Arc<Self>, Error> {
+    /// Where the first block lies: after the header.
+    pub(super) const FIRST_BLOCK: u64 = BLOCK_ALIGNMENT;
+
+    /// New shared memory, as the first rank sees it.
+    pub(super) fn create_files() -> Result<Arc<Self>, Error> {
+        let internal = segment::create()?;
+        segment::reserve(&internal, 0, BLOCK_ALIGNMENT)?;
+        let segments = Self::new([internal, segment::create()?], 0)?;
+        segments
+            .used(Area::Internal)
+            .store(Self::FIRST_BLOCK, Relaxed);
+        Ok(segments)
+    }
+
+    pub(super) fn new([internal, buffers]: [OwnedFd; 2], me: usize) -> Result<Arc<Self>, Error> {
         let internal = LockedFile::new(internal, me)?;
         Ok(Arc::new(Self {
-            header: Mapping::new(internal.file(), 0, GRANULE)?,
+            header: Mapping::new(internal.file(), 0, BLOCK_ALIGNMENT)?,
             internal,
             buffers,
             free: Default::default(),
@@ -122,7 +81,7 @@ impl Segments {
         }))
     }
 
-    fn file(&self, area: Area) -> &OwnedFd {
+    pub(super) fn file(&self, area: Area) -> &OwnedFd {
         match area {
             Area::Internal => self.internal.file(),
             Area::Buffers => &self.buffers,
@@ -152,9 +111,11 @@ impl Segments {
         } else {
             bytes
         };
-        let whole_granules = len.checked_next_multiple_of(GRANULE).unwrap_or(u64::MAX);
-        let reused = lock(&self.free[area as usize]).take(whole_granules);
-        let offset = reused.unwrap_or_else(|| self.used(area).fetch_add(whole_granules, Relaxed));
+        let aligned_len = len
+            .checked_next_multiple_of(BLOCK_ALIGNMENT)
+            .unwrap_or(u64::MAX);
+        let reused = lock(&self.free[area as usize]).take(aligned_len);
+        let offset = reused.unwrap_or_else(|| self.used(area).fetch_add(aligned_len, Relaxed));
         let allocation = segment::reserve(self.file(area), offset, len)
             .and_then(|()| self.map(area, offset, len))
             .inspect_err(|_| self.release(area, offset, len))?;
@@ -186,7 +147,7 @@ impl Segments {
     }
 
     fn release(&self, area: Area, offset: u64, len: u64) {
-        let len = len.next_multiple_of(GRANULE);
+        let len = len.next_multiple_of(BLOCK_ALIGNMENT);
         // A range that still holds old data is never handed out again.
         if segment::release(self.file(area), offset, len) {
             lock(&self.free[area as usize]).insert(offset..offset + len);
@@ -212,37 +173,27 @@ impl Allocation {
     }
 
     fn into_block(self, bytes: u64) -> Block {
+        let start = self.mapping.start();
         // SAFETY: a mapping is page-aligned, and this one has at least `bytes`.
-        unsafe {
-            Block::new(
-                self.mapping.start(),
-                bytes as usize,
-                self.offset,
-                Arc::new(self),
-            )
-        }
+        unsafe { Block::new(start, bytes as usize, self.offset, Arc::new(self)) }
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let Self {
-            segments,
-            area,
-            offset,
-            mapping,
-        } = &*self;
-        if segments.owner.is_parent() {
+        let Self { area, offset, .. } = *self;
+        let segments = &self.segments;
+        if segments.owner.is_forked() {
             return;
         }
-        let len = mapping.len() as u64;
+        let len = self.mapping.len() as u64;
         match area {
             Area::Internal if self.holders().fetch_sub(1, AcqRel) > 1 => {}
             // A late peer may still write there, so the pages are freed and the range is not.
-            Area::Buffers if !lock(&segments.registered).remove(*offset) => {
-                segment::release(&segments.buffers, *offset, len);
+            Area::Buffers if !lock(&segments.registered).remove(offset) => {
+                segment::release(&segments.buffers, offset, len);
             }
-            _ => segments.release(*area, *offset, len),
+            _ => segments.release(area, offset, len),
         }
     }
 }

@@ -4,10 +4,12 @@ use std::os::fd::OwnedFd;
 use std::ptr::NonNull;
 
 use rustix::fs::{FallocateFlags, MemfdFlags, Mode, fallocate, fchmod, memfd_create};
-use rustix::mm::{MapFlags, mmap, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 use rustix::process::{Resource, getrlimit};
 
 use crate::Error;
+
+pub const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 pub fn create() -> Result<OwnedFd, Error> {
     let segment = memfd_create("shardwright", MemfdFlags::CLOEXEC);
@@ -39,13 +41,8 @@ pub fn reserve(segment: &OwnedFd, offset: u64, needed: u64) -> Result<(), Error>
 
 /// Gives the pages of a range back, and returns whether it now reads as zeros.
 pub fn release(segment: &OwnedFd, offset: u64, len: u64) -> bool {
-    fallocate(
-        segment,
-        FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-        offset,
-        len,
-    )
-    .is_ok()
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    fallocate(segment, flags, offset, len).is_ok()
 }
 
 fn free_memory() -> Option<u64> {
@@ -64,10 +61,8 @@ fn cgroup_limit() -> Option<u64> {
         let read = |file| {
             std::fs::read_to_string(format!("/sys/fs/cgroup{}/{file}", group.display())).ok()
         };
-        let (limit, stat) = (
-            read("memory.max")?.trim().parse::<u64>().ok()?,
-            read("memory.stat")?,
-        );
+        let limit = read("memory.max")?.trim().parse::<u64>().ok()?;
+        let stat = read("memory.stat")?;
         let held = stat
             .lines()
             .filter_map(|line| line.strip_prefix("anon ").or(line.strip_prefix("shmem ")));
@@ -90,17 +85,9 @@ unsafe impl Sync for Mapping {}
 impl Mapping {
     pub fn new(segment: &OwnedFd, offset: u64, len: u64) -> Result<Self, Error> {
         let len = usize::try_from(len).unwrap_or(usize::MAX);
+        let anywhere = std::ptr::null_mut();
         // SAFETY: the kernel picks an unused address, so no existing memory is affected.
-        let start = unsafe {
-            mmap(
-                std::ptr::null_mut(),
-                len,
-                super::READ_WRITE,
-                MapFlags::SHARED,
-                segment,
-                offset,
-            )
-        };
+        let start = unsafe { mmap(anywhere, len, READ_WRITE, MapFlags::SHARED, segment, offset) };
         let start = start.map_err(Error::system("map shared memory"))?;
         Ok(Self {
             start: NonNull::new(start.cast()).expect("a mapping is never at zero"),

@@ -8,47 +8,12 @@
 //! A probe follows the offers of its sender on an ordered link, so a slow match is never taken for
 //! a deadlock. Waits in different groups prove nothing, since another thread may yet end them.
 
-use serde::{Deserialize, Serialize};
-
 use super::matching::{Matcher, Outcome, Posting, Role, State, Transfer};
-use super::packet::{Outbox, Packet};
+use super::packet::{Need, Outbox, Packet, Probe, Wait};
 use crate::protocol::RankCall;
 
 /// So many waits fit in a packet. A longer cycle ends at the timeout.
 const LONGEST_CYCLE: usize = 256;
-
-/// A world rank's blocking call, as far as it waits for the next rank on a probe's path.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Wait {
-    caller: RankCall,
-    /// Both halves of a swap may wait for one peer. They are refused together, or the second would
-    /// be paired with that peer's next call.
-    transfers: [Option<(u64, Need)>; 2],
-}
-
-impl Wait {
-    fn ids(&self) -> impl Iterator<Item = u64> + use<> {
-        self.transfers.into_iter().flatten().map(|(id, _)| id)
-    }
-}
-
-/// What a blocked transfer needs from its peer.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-enum Need {
-    /// That it takes the rank's offer.
-    Taker,
-    /// That it makes an offer with this tag.
-    Offer(u64),
-    /// That it asks the registry for the subgroup of this id.
-    Subgroup(u64),
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Probe {
-    path: Vec<Wait>,
-    /// How many collective calls the first rank on the path has made.
-    collectives: u64,
-}
 
 impl Transfer {
     fn is_blocked_in(&self, group: u64) -> bool {
@@ -73,19 +38,10 @@ impl Matcher {
             .filter(|transfer| transfer.is_blocked_in(group))
             .collect();
         for for_one_peer in blocked.chunk_by(|a, b| a.posting.peer == b.posting.peer) {
-            let Posting {
-                peer: Some(peer),
-                call,
-                ..
-            } = for_one_peer[0].posting
-            else {
-                continue;
-            };
+            let Posting { peer, call, .. } = for_one_peer[0].posting;
+            let Some(peer) = peer else { continue };
             let wait = Wait {
-                caller: RankCall {
-                    call,
-                    rank: self.me,
-                },
+                caller: RankCall::new(self.me, call),
                 transfers: [0, 1].map(|place| {
                     for_one_peer
                         .get(place)
@@ -137,10 +93,8 @@ impl Matcher {
         probe: Probe,
         collective: Option<u64>,
     ) {
-        let Probe {
-            mut path,
-            collectives,
-        } = probe;
+        let collectives = probe.collectives;
+        let mut path = probe.path;
         let Some(last) = path.last_mut() else { return };
         let rank = last.caller.rank;
         last.transfers = last.transfers.map(|transfer| {

@@ -136,26 +136,10 @@ impl Transfer {
             return false;
         }
         self.posting.peer = Some(from);
-        self.start(
-            offer.id,
-            RankCall {
-                call: offer.call,
-                rank: from,
-            },
-        );
-        let answer = RankCall {
-            call: self.posting.call,
-            rank: me,
-        };
-        outbox.push_for(
-            self.id,
-            from,
-            self.group,
-            Packet::Answer {
-                id: offer.id,
-                answer,
-            },
-        );
+        self.start(offer.id, RankCall::new(from, offer.call));
+        let id = offer.id;
+        let answer = RankCall::new(me, self.posting.call);
+        outbox.push_for(self.id, from, self.group, Packet::Answer { id, answer });
         true
     }
 }
@@ -189,13 +173,7 @@ impl Matcher {
             buffer,
             is_detached: false,
         };
-        let Posting {
-            role,
-            peer,
-            tag,
-            call,
-            ..
-        } = posting;
+        let Posting { tag, call, .. } = posting;
         let offer = |state| {
             Packet::Offer(Offer {
                 id,
@@ -204,22 +182,18 @@ impl Matcher {
                 state,
             })
         };
-        match (role, peer) {
+        match (posting.role, posting.peer) {
             (Role::Send, Some(to)) => outbox.push_for(id, to, group, offer(None)),
             (Role::Join(state), Some(to)) => outbox.push_for(id, to, group, offer(state)),
             (Role::Admit(offer, admission), Some(to)) => {
                 let is_request =
                     |other: &mut Unexpected| (other.from, other.offer.id) == (to, offer);
-                if let Some(request) = self.unexpected.extract_if(.., is_request).next() {
-                    outbox.push_for(
-                        id,
-                        to,
-                        group,
-                        Packet::Admission {
-                            id: request.offer.id,
-                            admission,
-                        },
-                    );
+                if self.unexpected.extract_if(.., is_request).next().is_some() {
+                    let packet = Packet::Admission {
+                        id: offer,
+                        admission,
+                    };
+                    outbox.push_for(id, to, group, packet);
                 }
                 transfer.state = State::Over(Outcome::Complete);
             }
@@ -239,20 +213,18 @@ impl Matcher {
         id
     }
 
-    pub fn find(&mut self, id: u64) -> Option<&mut Transfer> {
-        let place = self
-            .transfers
+    fn place_of(&self, id: u64) -> Option<usize> {
+        self.transfers
             .binary_search_by_key(&id, |transfer| transfer.id)
-            .ok()?;
-        Some(&mut self.transfers[place])
+            .ok()
+    }
+
+    pub fn find(&mut self, id: u64) -> Option<&mut Transfer> {
+        self.place_of(id).map(|place| &mut self.transfers[place])
     }
 
     pub fn remove(&mut self, id: u64) -> Option<Transfer> {
-        let place = self
-            .transfers
-            .binary_search_by_key(&id, |transfer| transfer.id)
-            .ok()?;
-        Some(self.transfers.remove(place))
+        self.place_of(id).map(|place| self.transfers.remove(place))
     }
 
     pub fn finish(&mut self, id: u64, outcome: Outcome) {
@@ -332,27 +304,20 @@ impl Matcher {
         mut try_send: impl FnMut(u32, u64, u64, &[u8]) -> usize,
     ) -> bool {
         let mut has_moved = false;
-        for Transfer {
-            id,
-            group,
-            posting,
-            state,
-            buffer,
-            ..
-        } in &mut self.transfers
-        {
+        for transfer in &mut self.transfers {
+            let Transfer { id, posting, .. } = *transfer;
             let (Role::Send, Some(to), State::Moving { bytes, .. }) =
-                (posting.role, posting.peer, state)
+                (posting.role, posting.peer, &mut transfer.state)
             else {
                 continue;
             };
-            let data = match (&*buffer, lent.send) {
+            let data = match (&transfer.buffer, lent.send) {
                 (Some(owned), _) => owned.bytes(),
-                (None, Some((lent_for, data))) if lent_for == *id => data,
+                (None, Some((lent_for, data))) if lent_for == id => data,
                 (None, _) => continue,
             };
             if *bytes < posting.bytes {
-                let sent = try_send(to, *group, *id, &data[*bytes..posting.bytes]);
+                let sent = try_send(to, transfer.group, id, &data[*bytes..posting.bytes]);
                 *bytes += sent;
                 has_moved |= sent > 0;
             }

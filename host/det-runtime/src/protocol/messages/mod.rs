@@ -16,10 +16,10 @@ mod wire;
 
 use std::time::Duration;
 
-use super::world::Links;
+use super::links::Links;
 pub use matching::{Lent, Outcome, OwnedBuffer, Posting, Role, SUBGROUP_TAG};
 use matching::{Matcher, Transfer};
-pub use packet::{Admission, Packet};
+pub use packet::{Admission, Farewell, Packet};
 use packet::{Envelope, Outbox};
 use peers::Peers;
 pub use peers::{EVERY_GROUP, Waiter};
@@ -42,7 +42,7 @@ impl Messages {
         Self {
             matcher: Matcher::new(links.rank),
             peers: Peers::new(links.rank),
-            outbox: Outbox::default(),
+            outbox: Outbox::new(links.rank),
             wire: Wire::new(links),
         }
     }
@@ -61,12 +61,8 @@ impl Messages {
             wire,
         } = self;
         let mut take = |envelope: Envelope, data: &[u8]| {
-            let Envelope {
-                from,
-                group,
-                packet,
-            } = envelope;
-            match packet {
+            let Envelope { from, group, .. } = envelope;
+            match envelope.packet {
                 Packet::Offer(offer) => matcher.on_offer(outbox, from, group, offer),
                 Packet::Answer { id, answer } => matcher.on_answer(id, answer),
                 Packet::Data { id, len } => {
@@ -84,20 +80,14 @@ impl Messages {
                 Packet::WhomDoYouAwait => peers.on_question(outbox, from, group),
                 Packet::Awaiting(awaited) => peers.on_answer(from, awaited),
                 Packet::Fault(fault) => peers.on_fault(group, fault),
-                Packet::Left {
-                    collectives,
-                    last_fault,
-                } => peers.on_farewell(from, group, collectives, last_fault),
+                Packet::Left(farewell) => peers.on_farewell(from, group, farewell),
             }
             true
         };
         let taken = (0..PACKETS_PER_ROUND)
             .take_while(|_| wire.receive(links, &mut take))
             .count();
-        let sent = outbox.flush(
-            |to, envelope| wire.try_send(links, to, envelope, &[]),
-            links.rank,
-        );
+        let sent = outbox.flush(|to, envelope| wire.try_send(links, to, envelope, &[]));
         let streamed = matcher.send_data(lent, |to, group, id, data| {
             wire.try_send_data(links, to, group, id, data)
         });

@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 
-use super::deadlock::{Probe, Wait};
-use crate::protocol::call::as_words;
 use crate::protocol::{Call, RankCall};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -52,17 +50,14 @@ pub enum Packet {
     /// The group has failed.
     Fault(u64),
     /// The sender has closed its communicator.
-    Left {
-        collectives: u64,
-        last_fault: u64,
-    },
+    Left(Farewell),
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub struct Offer {
     pub id: u64,
     pub tag: u64,
-    #[serde(with = "as_words")]
+
     pub call: Call,
     /// In an offer to join a subgroup, the shared state that the sender has made for its server.
     pub state: Option<u64>,
@@ -81,38 +76,86 @@ pub enum Admission {
     Refused(u32),
 }
 
+/// A world rank's blocking call, as far as it waits for the next rank on a probe's path.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Wait {
+    pub caller: RankCall,
+    /// Both halves of a swap may wait for one peer. They are refused together, or the second would
+    /// be paired with that peer's next call.
+    pub transfers: [Option<(u64, Need)>; 2],
+}
+
+impl Wait {
+    pub fn ids(&self) -> impl Iterator<Item = u64> + use<> {
+        self.transfers.into_iter().flatten().map(|(id, _)| id)
+    }
+}
+
+/// What a blocked transfer needs from its peer.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Need {
+    /// That it takes the rank's offer.
+    Taker,
+    /// That it makes an offer with this tag.
+    Offer(u64),
+    /// That it asks the registry for the subgroup of this id.
+    Subgroup(u64),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Probe {
+    pub path: Vec<Wait>,
+    /// How many collective calls the first rank on the path has made.
+    pub collectives: u64,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Farewell {
+    /// How many collective calls the rank had made.
+    pub collectives: u64,
+    pub last_fault: u64,
+}
+
 struct Queued {
     to: u32,
-    group: u64,
-    packet: Packet,
+    envelope: Envelope,
     /// The transfer that is not over until this has left.
     owner: Option<u64>,
 }
 
 /// Packets for one rank leave in order, and a rank that takes none holds up no other.
-#[derive(Default)]
 pub struct Outbox {
+    from: u32,
     queue: VecDeque<Queued>,
     /// The ranks that took nothing in the current flush.
     blocked: Vec<u32>,
 }
 
 impl Outbox {
-    pub fn push(&mut self, to: u32, group: u64, packet: Packet) {
-        self.queue.push_back(Queued {
-            to,
-            group,
-            packet,
-            owner: None,
-        });
+    pub fn new(from: u32) -> Self {
+        Self {
+            from,
+            queue: VecDeque::new(),
+            blocked: Vec::new(),
+        }
     }
 
-    pub fn push_for(&mut self, transfer: u64, to: u32, group: u64, packet: Packet) {
-        self.queue.push_back(Queued {
-            to,
+    pub fn push(&mut self, to: u32, group: u64, packet: Packet) {
+        self.push_for(None, to, group, packet);
+    }
+
+    /// Queues a packet without which the transfer `owner`, if there is one, is not over.
+    pub fn push_for(&mut self, owner: impl Into<Option<u64>>, to: u32, group: u64, packet: Packet) {
+        let envelope = Envelope {
+            from: self.from,
             group,
             packet,
-            owner: Some(transfer),
+        };
+        let owner = owner.into();
+        self.queue.push_back(Queued {
+            to,
+            envelope,
+            owner,
         });
     }
 
@@ -137,40 +180,27 @@ impl Outbox {
     }
 
     pub fn holds_group(&self, group: u64) -> bool {
-        self.queue.iter().any(|queued| queued.group == group)
+        self.queue
+            .iter()
+            .any(|queued| queued.envelope.group == group)
     }
 
     pub fn forget_group(&mut self, group: u64) {
-        self.queue.retain(|queued| queued.group != group);
+        self.queue.retain(|queued| queued.envelope.group != group);
     }
 
     /// Sends what `try_send` will take, and returns whether it took any.
-    pub fn flush(&mut self, mut try_send: impl FnMut(u32, &Envelope) -> bool, from: u32) -> bool {
-        let Self { queue, blocked } = self;
-        let before = queue.len();
-        blocked.clear();
-        queue.retain(
-            |&Queued {
-                 to,
-                 group,
-                 ref packet,
-                 ..
-             }| {
-                if blocked.contains(&to) {
-                    return true;
-                }
-                let has_left = try_send(
-                    to,
-                    &Envelope {
-                        from,
-                        group,
-                        packet: packet.clone(),
-                    },
-                );
-                blocked.extend((!has_left).then_some(to));
-                !has_left
-            },
-        );
-        queue.len() < before
+    pub fn flush(&mut self, mut try_send: impl FnMut(u32, &Envelope) -> bool) -> bool {
+        let before = self.queue.len();
+        self.blocked.clear();
+        self.queue.retain(|Queued { to, envelope, .. }| {
+            if self.blocked.contains(to) {
+                return true;
+            }
+            let has_left = try_send(*to, envelope);
+            self.blocked.extend((!has_left).then_some(*to));
+            !has_left
+        });
+        self.queue.len() < before
     }
 }

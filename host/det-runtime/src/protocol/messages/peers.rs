@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::packet::{Outbox, Packet};
+use super::packet::{Farewell, Outbox, Packet};
 
 /// The group in a farewell from the whole job.
 pub const EVERY_GROUP: u64 = u64::MAX;
@@ -16,13 +16,6 @@ pub struct Waiter {
     pub awaited: u32,
     /// The number of the collective call that it is in, if it is in one.
     pub collective: Option<u64>,
-}
-
-#[derive(Clone, Copy)]
-pub struct Farewell {
-    /// How many collective calls the rank had made.
-    pub collectives: u64,
-    pub last_fault: u64,
 }
 
 /// All ranks here are world ranks.
@@ -130,14 +123,8 @@ impl Peers {
         self.faults.get(&group).copied()
     }
 
-    pub fn on_farewell(&mut self, from: u32, group: u64, collectives: u64, last_fault: u64) {
-        self.farewells.insert(
-            (group, from),
-            Farewell {
-                collectives,
-                last_fault,
-            },
-        );
+    pub fn on_farewell(&mut self, from: u32, group: u64, farewell: Farewell) {
+        self.farewells.insert((group, from), farewell);
     }
 
     pub fn farewell(&self, group: u64, rank: u32) -> Option<Farewell> {

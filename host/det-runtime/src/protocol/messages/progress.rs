@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 
 use super::Messages;
 use super::matching::{Lent, State, Transfer};
-use crate::options::NAP;
+use crate::options::{POLL_INTERVAL, polling_sleep};
 use crate::protocol::World;
-use crate::protocol::watch::polling_nap;
-use crate::protocol::world::Links;
+
+use crate::protocol::links::Links;
 use crate::{Error, lock};
 
 /// It starts with the rank's first such transfer, and ends with the rank's last group.
@@ -96,13 +96,13 @@ fn run(world: &World, must_stop: &AtomicBool) {
             .extract_if(.., is_garbage)
             .collect();
         let has_work = messages.has_background_work();
-        let nap = messages.longest_nap(links, last_move.elapsed());
+        let sleep = messages.longest_sleep(links, last_move.elapsed());
         drop(messages);
         drop(garbage);
         if has_moved {
             last_move = Instant::now();
         } else if has_work {
-            doorbell.sleep_while(|| doorbell.rings() == rings, nap);
+            doorbell.sleep_while(|| doorbell.rings() == rings, sleep);
         } else {
             std::thread::park();
             last_move = Instant::now();
@@ -122,7 +122,7 @@ impl Messages {
 
     /// How long a thread may sleep on the doorbell. That does not ring for the network, nor for
     /// room in a full inbox.
-    pub(super) fn longest_nap(&self, links: &Links, idle: Duration) -> Duration {
+    pub(super) fn longest_sleep(&self, links: &Links, idle: Duration) -> Duration {
         let may_go_unheard = |transfer: &Transfer| match transfer.state {
             State::Over(_) => false,
             State::Moving { .. } => true,
@@ -138,9 +138,9 @@ impl Messages {
             || !self.wire.is_idle()
             || self.matcher.transfers.iter().any(may_go_unheard)
         {
-            polling_nap(idle)
+            polling_sleep(idle)
         } else {
-            NAP
+            POLL_INTERVAL
         }
     }
 }

@@ -7,12 +7,13 @@ use std::time::Duration;
 use super::Messages;
 use super::matching::{Lent, Outcome, OwnedBuffer, Posting, Role, State};
 use crate::local::spin_until;
-use crate::protocol::watch::{Goal, Watch, pause_polling};
-use crate::protocol::{Description, Endpoint, Group, Kind, RankCall, Route};
+use crate::options::pause_polling;
+use crate::protocol::watch::{Goal, Watch};
+use crate::protocol::{ANY_RANK, Description, Endpoint, Group, Kind, RankCall, Route};
 use crate::{DType, Error, lock};
 
 /// A blocked transfer first looks for a deadlock after this long, and then ever less often.
-const FIRST_PROBE: Duration = Duration::from_millis(20);
+const FIRST_PROBE_DELAY: Duration = Duration::from_millis(20);
 const LONGEST_PROBE_INTERVAL: Duration = Duration::from_millis(400);
 
 /// A message to send: to whom, its type, and its bytes.
@@ -40,16 +41,13 @@ impl Group {
             None if ranks == 1 => return Err(Error::Setup("the only rank has no peer".into())),
             _ => {}
         }
-        let kind = if matches!(role, Role::Send) {
-            Kind::Send
-        } else {
-            Kind::Receive
+        let other = peer.unwrap_or(ANY_RANK);
+        let kind = match role {
+            Role::Send => Kind::Send { to: other },
+            _ => Kind::Receive { from: other },
         };
-        let description = Description {
-            rank: peer.unwrap_or(Description::ANY_RANK),
-            leaves_or_tag: tag,
-            ..Description::new(kind, dtype.into(), bytes as u64 / dtype.size())
-        };
+        let mut description = Description::new(kind, dtype.into(), bytes as u64 / dtype.size());
+        description.leaves_or_tag = tag;
         let peer = peer.map(|peer| self.roster.world_rank(peer));
         Ok(Posting {
             role,
@@ -62,18 +60,12 @@ impl Group {
 
     /// One side of a mismatch, with its world rank turned into a rank of this group.
     pub(in crate::protocol) fn side(&self, side: RankCall) -> RankCall {
-        RankCall {
-            rank: self.roster.rank_of(side.rank).unwrap_or(side.rank),
-            ..side
-        }
+        let rank = self.roster.rank_of(side.rank);
+        RankCall::new(rank.unwrap_or(side.rank), side.call)
     }
 
     fn mismatch(&self, posting: &Posting, other: RankCall) -> Error {
-        RankCall {
-            call: posting.call,
-            rank: self.roster.rank,
-        }
-        .mismatch(self.side(other))
+        RankCall::new(self.roster.rank, posting.call).mismatch(self.side(other))
     }
 }
 
@@ -87,6 +79,10 @@ struct Status {
 }
 
 impl Messages {
+    fn post(&mut self, group: u64, posting: Posting, buffer: Option<Box<dyn OwnedBuffer>>) -> u64 {
+        self.matcher.post(&mut self.outbox, group, posting, buffer)
+    }
+
     fn status(&mut self, ids: &[u64]) -> Status {
         let mut status = Status::default();
         let mut places = status.awaited.iter_mut();
@@ -128,7 +124,7 @@ impl TransferWait {
         Self {
             watch: Watch::new(group),
             progress: 0,
-            next_probe: FIRST_PROBE,
+            next_probe: FIRST_PROBE_DELAY,
         }
     }
 
@@ -150,22 +146,23 @@ impl TransferWait {
             let mut messages = group.world.messages();
             if self.watch.waited() >= self.next_probe {
                 self.next_probe += self.next_probe.min(LONGEST_PROBE_INTERVAL);
-                let Messages {
-                    matcher, outbox, ..
-                } = &mut *messages;
-                matcher.send_probes(outbox, group.id, &[], group.collectives.load(Relaxed));
+                let messages = &mut *messages;
+                let collectives = group.collectives.load(Relaxed);
+                messages
+                    .matcher
+                    .send_probes(&mut messages.outbox, group.id, &[], collectives);
             }
             let has_moved = messages.progress(links, lent);
             let status = messages.status(ids);
             let Some(first) = status.awaited[0] else {
                 return Ok(true);
             };
-            let nap = messages.longest_nap(links, self.watch.waited());
+            let sleep = messages.longest_sleep(links, self.watch.waited());
             drop(messages);
 
             if std::mem::replace(&mut self.progress, status.progress) != status.progress {
                 self.watch.note_progress();
-                self.next_probe = FIRST_PROBE;
+                self.next_probe = FIRST_PROBE_DELAY;
             }
             self.check(group, &status)?;
             if must_stop {
@@ -188,8 +185,8 @@ impl TransferWait {
                     .shares_processor(group.roster.own_index(), peer.into_iter())
             };
             let has_rung = || doorbell.rings() != rings;
-            if self.watch.waited() > FIRST_PROBE || !spin_until(has_rung, shares_processor) {
-                doorbell.sleep_while(|| !has_rung(), nap);
+            if self.watch.waited() > FIRST_PROBE_DELAY || !spin_until(has_rung, shares_processor) {
+                doorbell.sleep_while(|| !has_rung(), sleep);
             }
         }
     }
@@ -197,16 +194,12 @@ impl TransferWait {
     fn check(&mut self, group: &Group, status: &Status) -> Result<(), Error> {
         let roster = &group.roster;
         if status.awaited[0] == Some(None) {
-            return self.watch.check(
-                Goal::AnySender,
-                (0..roster.ranks()).filter(|&rank| rank != roster.rank),
-            );
+            let others = (0..roster.ranks()).filter(|&rank| rank != roster.rank);
+            return self.watch.check(Goal::AnySender, others);
         }
         let peers = status.awaited.into_iter().flatten().flatten();
-        self.watch.check(
-            Goal::Transfer,
-            peers.filter_map(|peer| roster.rank_of(peer)),
-        )
+        let missing = peers.filter_map(|peer| roster.rank_of(peer));
+        self.watch.check(Goal::Transfer, missing)
     }
 }
 
@@ -222,13 +215,9 @@ impl<'g, I: AsRef<[u64]>> Blocking<'g, I> {
         group: &'g Arc<Group>,
         post_all: impl FnOnce(&mut dyn FnMut(Posting) -> u64) -> I,
     ) -> Self {
-        let Messages {
-            matcher, outbox, ..
-        } = &mut *group.world.messages();
-        Self {
-            group,
-            ids: post_all(&mut |posting| matcher.post(outbox, group.id, posting, None)),
-        }
+        let mut messages = group.world.messages();
+        let ids = post_all(&mut |posting| messages.post(group.id, posting, None));
+        Self { group, ids }
     }
 
     /// Waits until the transfers are over, or until `must_stop`.
@@ -240,14 +229,8 @@ impl<'g, I: AsRef<[u64]>> Blocking<'g, I> {
 
     /// How the transfer at this place ended, if it has.
     pub fn outcome(&self, place: usize) -> Option<Outcome> {
-        match self
-            .group
-            .world
-            .messages()
-            .matcher
-            .find(self.ids.as_ref()[place])?
-            .state
-        {
+        let mut messages = self.group.world.messages();
+        match messages.matcher.find(self.ids.as_ref()[place])?.state {
             State::Over(outcome) => Some(outcome),
             State::Unmatched | State::Moving { .. } => None,
         }
@@ -257,10 +240,9 @@ impl<'g, I: AsRef<[u64]>> Blocking<'g, I> {
 impl<I: AsRef<[u64]>> Drop for Blocking<'_, I> {
     fn drop(&mut self) {
         let mut messages = self.group.world.messages();
-        self.ids
-            .as_ref()
-            .iter()
-            .for_each(|&id| drop(messages.matcher.remove(id)));
+        for &id in self.ids.as_ref() {
+            messages.matcher.remove(id);
+        }
     }
 }
 
@@ -297,7 +279,7 @@ impl Endpoint {
         let mut result = Ok(());
         for (posting, outcome) in outcomes.into_iter().flatten() {
             match outcome {
-                Outcome::PeerIsInCollective => return Err(self.contradict(posting.call)),
+                Outcome::PeerIsInCollective => return Err(self.report_mismatch(posting.call)),
                 Outcome::Mismatch(other) => {
                     result = result.and(Err(self.group.mismatch(&posting, other)))
                 }
@@ -329,10 +311,7 @@ impl Started {
             return Err((error, buffer));
         }
         let mut messages = group.world.messages();
-        let Messages {
-            matcher, outbox, ..
-        } = &mut *messages;
-        let id = matcher.post(outbox, group.id, posting, Some(buffer));
+        let id = messages.post(group.id, posting, Some(buffer));
         messages.progress(&group.world.links, &mut Lent::default());
         drop(messages);
         group.progress.wake();
@@ -362,22 +341,17 @@ impl Started {
     pub fn finish(self) -> (Box<dyn OwnedBuffer>, Result<u32, Error>) {
         assert!(self.group.check_owner().is_ok(), "{}", Error::Forked);
         let waited = self.wait(|| false);
-        let transfer = self
-            .group
-            .world
-            .messages()
-            .matcher
-            .remove(self.id)
-            .expect("a transfer with a handle");
+        let transfer = self.group.world.messages().matcher.remove(self.id);
+        let transfer = transfer.expect("a transfer with a handle");
+        let peer = transfer
+            .posting
+            .peer
+            .and_then(|peer| self.group.roster.rank_of(peer));
         let result = waited.and_then(|_| match transfer.state {
             State::Over(Outcome::Mismatch(other)) => {
                 Err(self.group.mismatch(&transfer.posting, other))
             }
-            _ => Ok(transfer
-                .posting
-                .peer
-                .and_then(|peer| self.group.roster.rank_of(peer))
-                .expect("a matched peer")),
+            _ => Ok(peer.expect("a matched peer")),
         });
         (transfer.buffer.expect("an owned buffer"), result)
     }
@@ -388,14 +362,10 @@ impl Drop for Started {
         if self.group.check_owner().is_err() {
             return;
         }
-        let is_left = self
-            .group
-            .world
-            .messages()
-            .matcher
-            .find(self.id)
-            .map(|transfer| transfer.is_detached = true);
-        if is_left.is_some() {
+        let mut messages = self.group.world.messages();
+        if let Some(transfer) = messages.matcher.find(self.id) {
+            transfer.is_detached = true;
+            drop(messages);
             self.group.progress.wake();
         }
     }

@@ -8,14 +8,14 @@ use super::packet::{Envelope, Packet};
 use crate::local::PACKET_BYTES;
 use crate::network::{Connection, End, Request};
 use crate::protocol::channel;
-use crate::protocol::world::Links;
+use crate::protocol::links::Links;
 
 /// More data than in an inbox's packet, as each costs a network a round trip.
 const NETWORK_DATA_BYTES: usize = 512 << 10;
 /// More than the envelope of a data packet takes.
 const DATA_ENVELOPE_BYTES: usize = 64;
 /// The most envelopes and bodies that are on their way to one rank.
-const WINDOW: usize = 8;
+const MOST_PACKETS_IN_FLIGHT: usize = 8;
 
 pub struct Wire {
     encoded: Vec<u8>,
@@ -183,7 +183,7 @@ impl NetworkPackets {
     }
 
     fn try_send(&mut self, to: u32, head: &[u8], data: &[u8]) -> bool {
-        if self.outgoing.iter().filter(|(peer, _)| *peer == to).count() >= WINDOW {
+        if self.outgoing.iter().filter(|(peer, _)| *peer == to).count() >= MOST_PACKETS_IN_FLIGHT {
             return false;
         }
         let messages = [(channel::ENVELOPES, head), (channel::BODIES, data)];
@@ -202,20 +202,12 @@ impl NetworkPackets {
     }
 
     fn collect_sent(&mut self) {
-        let Self {
-            outgoing,
-            failures,
-            spare,
-            ..
-        } = self;
         let has_ended = |(to, request): &mut (u32, Request)| {
-            failures.note(*to, request.is_complete()) != Some(false)
+            self.failures.note(*to, request.is_complete()) != Some(false)
         };
-        spare.extend(
-            outgoing
-                .extract_if(.., has_ended)
-                .filter_map(|(_, request)| request.into_bytes()),
-        );
+        let ended = self.outgoing.extract_if(.., has_ended);
+        self.spare
+            .extend(ended.filter_map(|(_, request)| request.into_bytes()));
     }
 
     fn receive_envelope(&mut self, take: &mut impl FnMut(Envelope, &[u8]) -> bool) -> bool {
@@ -236,11 +228,8 @@ impl NetworkPackets {
         if let Packet::Data { len, .. } = envelope.packet {
             let mut room = self.spare.pop().unwrap_or_default();
             room.resize(len, 0);
-            let posted = self.connection.post(
-                End::ReceiveFrom(envelope.from),
-                channel::BODIES,
-                room.into(),
-            );
+            let end = End::ReceiveFrom(envelope.from);
+            let posted = self.connection.post(end, channel::BODIES, room.into());
             let request = self.failures.note(envelope.from, posted);
             self.bodies
                 .extend(request.map(|request| (envelope, request)));

@@ -1,5 +1,6 @@
 //! Making a job's first group.
 
+mod meeting;
 #[cfg(any(feature = "mpi", all(test, target_os = "linux")))]
 mod network;
 #[cfg(target_os = "linux")]
@@ -12,43 +13,15 @@ use std::sync::Arc;
 use shardwright_det_pipeline::Shape;
 
 use super::group::Roster;
-use super::world::{Links, Place};
+use super::links::{Links, Place};
 use super::{Endpoint, Group, World};
 use crate::local::{Machine, SharedState};
 use crate::{Error, Options};
+pub use meeting::{JobName, Store, Waiting};
 #[cfg(any(feature = "mpi", all(test, target_os = "linux")))]
 pub use network::over_network;
 #[cfg(target_os = "linux")]
 pub use store::from_store;
-
-/// A job's name, and what is known about it.
-#[derive(Clone, Copy)]
-pub struct JobName<'a> {
-    pub text: &'a str,
-    /// Whether an earlier launch may have used it, and left a rank behind.
-    pub may_be_reused: bool,
-    /// Asked again and again during the rendezvous. An error says why it can never succeed.
-    pub check: &'a dyn Fn(Waiting) -> Result<(), Error>,
-}
-
-#[derive(Clone, Copy)]
-pub enum Waiting {
-    /// This is the first rank, and it is listening.
-    ForOthers,
-    /// This rank has found nobody listening, for so long.
-    ForFirstRank(std::time::Duration),
-}
-
-impl<'a> JobName<'a> {
-    /// A name that was made for this launch alone.
-    pub fn unique(text: &'a str) -> Self {
-        Self {
-            text,
-            may_be_reused: false,
-            check: &|_| Ok(()),
-        }
-    }
-}
 
 /// The places of the ranks of a shape that all run on one machine.
 fn places_of(shape: Shape<'_>) -> Arc<[Place]> {
@@ -73,13 +46,8 @@ pub fn threads(shape: Shape<'_>, options: &Options) -> Result<Vec<Endpoint>, Err
         };
         let world = World::new(links, options, Some(std::thread::current().id()));
         let roster = Roster::new(&world, members.clone(), rank)?;
-        Ok(Endpoint::new(Group::new(
-            world,
-            Arc::default(),
-            1,
-            roster,
-            state.clone(),
-        )))
+        let group = Group::new(world, Arc::default(), Group::THREADS, roster, state.clone());
+        Ok(Endpoint::new(group))
     };
     (0..).zip(machines).map(endpoint).collect()
 }
@@ -99,24 +67,13 @@ pub fn shared_memory(
     }
     Machine::check_size(ranks as usize)?;
     let members: Vec<u32> = (0..ranks).collect();
-    let settings = rendezvous::Settings::new(shape, options);
-    let machine = rendezvous::meet(
-        job,
-        &members,
-        rank as usize,
-        settings,
-        &mut options.deadline(),
-    )?;
-    bootstrap(
-        Links {
-            rank,
-            machine,
-            network: None,
-            places: places_of(shape),
-        },
-        options,
-    )?
-    .subgroup(&members)
+    let links = Links {
+        rank,
+        machine: rendezvous::meet(job, &members, rank as usize, shape, options)?,
+        network: None,
+        places: places_of(shape),
+    };
+    bootstrap(links, options)?.subgroup(&members)
 }
 
 /// A group of all ranks that can only send packets. They make their first communicator in it, as
@@ -129,13 +86,8 @@ fn bootstrap(links: Links, options: &Options) -> Result<Endpoint, Error> {
     let world = World::new(links, options, None);
     let mut roster = Roster::new(&world, members, rank)?;
     roster.local = rank..rank + 1;
-    Ok(Endpoint::new(Group::new(
-        world,
-        Arc::default(),
-        Group::BOOTSTRAP,
-        roster,
-        state,
-    )))
+    let group = Group::new(world, Arc::default(), Group::BOOTSTRAP, roster, state);
+    Ok(Endpoint::new(group))
 }
 
 #[cfg(not(target_os = "linux"))]
@@ -146,8 +98,11 @@ pub fn shared_memory(_: JobName<'_>, _: u32, _: Shape<'_>, _: &Options) -> Resul
 }
 
 #[cfg(not(target_os = "linux"))]
-pub fn from_store(_: &dyn crate::Store, _: u32, _: u32, _: &Options) -> Result<Endpoint, Error> {
-    Err(Error::Setup(
-        "shared memory between processes needs Linux".into(),
-    ))
+pub fn from_store(
+    _: &dyn Store,
+    rank: u32,
+    ranks: u32,
+    options: &Options,
+) -> Result<Endpoint, Error> {
+    shared_memory(JobName::unique(""), rank, Shape::new(1, ranks)?, options)
 }

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use shardwright_det_pipeline::Shape;
 
+use super::meeting::{decode, encode};
 use super::{JobName, bootstrap, rendezvous};
 use crate::launch::host::fresh_name;
 use crate::local::Machine;
 use crate::network::{Connection, End};
-use crate::options::Deadline;
+use crate::options::{Deadline, pause_polling};
 use crate::protocol::fault::Cause;
-use crate::protocol::watch::pause_polling;
-use crate::protocol::world::{Links, Place};
+
+use crate::protocol::links::{Links, Place};
 use crate::protocol::{Endpoint, Fault, channel};
 use crate::{Error, Options};
 
@@ -37,10 +38,6 @@ enum Survey {
     Gone(u32),
 }
 
-fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_extend(value, Vec::new()).expect("a vector takes any value")
-}
-
 /// Sends or receives one message. The inner error is what to make of the rank at the other end.
 fn transfer(
     connection: &Arc<Connection>,
@@ -62,10 +59,6 @@ fn transfer(
     }
 }
 
-fn decode<T: for<'de> Deserialize<'de>>(bytes: &[u8]) -> Result<T, Error> {
-    postcard::from_bytes(bytes).map_err(|_| Error::Setup("the ranks run different versions".into()))
-}
-
 fn collect(
     connection: &Arc<Connection>,
     own: Report,
@@ -73,13 +66,8 @@ fn collect(
 ) -> Result<Survey, Error> {
     let mut reports = vec![own];
     for rank in 1..connection.ranks() {
-        match transfer(
-            connection,
-            End::ReceiveFrom,
-            rank,
-            vec![0; REPORT_BYTES],
-            deadline,
-        )? {
+        let room = vec![0; REPORT_BYTES];
+        match transfer(connection, End::ReceiveFrom, rank, room, deadline)? {
             Ok(bytes) => reports.push(decode(&bytes)?),
             Err(failure) => return Ok(failure),
         }
@@ -106,13 +94,7 @@ fn survey(connection: &Arc<Connection>, own: Report, options: &Options) -> Resul
     let mut deadline = options.deadline();
     // A rank that does not take its copy is named in the next step.
     for rank in 1..connection.ranks() {
-        drop(transfer(
-            connection,
-            End::SendTo,
-            rank,
-            bytes.clone(),
-            &mut deadline,
-        )?);
+        let _ = transfer(connection, End::SendTo, rank, bytes.clone(), &mut deadline)?;
     }
     Ok(survey)
 }
@@ -131,15 +113,8 @@ pub fn over_network(
     };
     let joined = survey(connection, own, options).and_then(|survey| match survey {
         Survey::Complete { job, reports } => join(connection, &job, &reports, options),
-        Survey::Late(rank) => Err(Error::Timeout {
-            rank,
-            timeout: options.timeout,
-            note: String::new(),
-        }),
-        Survey::Gone(rank) => Err(Error::Gone {
-            rank,
-            note: String::new(),
-        }),
+        Survey::Late(rank) => Err(Error::timeout(rank, options.timeout)),
+        Survey::Gone(rank) => Err(Error::gone(rank)),
     });
     joined.inspect_err(|_| connection.network.note_failure())
 }
@@ -185,17 +160,11 @@ fn join(
 
     // Ranks of one host meet even if their labels differ, so that they notice each other's death.
     let machine = match here.binary_search(&rank) {
-        Ok(me) if here.len() > 1 => Machine::check_size(here.len()).and_then(|()| {
+        Ok(me) if here.len() > 1 => {
             let name = format!("{job} {host:x}");
-            let settings = rendezvous::Settings::new(Shape::new(1, here.len() as u32)?, options);
-            rendezvous::meet(
-                JobName::unique(&name),
-                &here,
-                me,
-                settings,
-                &mut options.deadline(),
-            )
-        }),
+            let shape = Shape::new(1, here.len() as u32)?;
+            rendezvous::meet(JobName::unique(&name), &here, me, shape, options)
+        }
         _ => alone(options.scratch_bytes),
     };
     match machine {

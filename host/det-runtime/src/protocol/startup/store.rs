@@ -6,9 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use shardwright_det_pipeline::Shape;
 
+use super::meeting::{decode, encode};
 use super::{JobName, Waiting, shared_memory};
 use crate::launch::host::{Host, fresh_name};
-use crate::options::NAP;
+use crate::options::POLL_INTERVAL;
 use crate::protocol::Endpoint;
 use crate::{Error, Options, Store};
 
@@ -43,17 +44,14 @@ fn await_invitation(store: &dyn Store, options: &Options) -> Result<Invitation, 
     let mut deadline = options.deadline();
     loop {
         if let Some(bytes) = get(store, INVITATION_KEY)? {
-            return postcard::from_bytes(&bytes)
-                .map_err(|_| Error::Setup("the ranks run different versions".into()));
+            return decode(&bytes);
         }
         if deadline.has_passed()? {
-            return Err(Error::Timeout {
-                rank: 0,
-                timeout: options.timeout,
-                note: String::new(),
-            });
+            return Err(Error::timeout(0, options.timeout));
         }
-        std::thread::sleep((deadline.waited() / 4).clamp(Duration::from_micros(200), NAP));
+        std::thread::sleep(
+            (deadline.waited() / 4).clamp(Duration::from_micros(200), POLL_INTERVAL),
+        );
     }
 }
 
@@ -82,7 +80,8 @@ pub fn from_store(
     };
     if invitation.host.id != here.id {
         let why = format!(
-            "rank 0 is on host {:?} and rank {rank} on host {:?}, or in another container: shared memory needs all ranks on one",
+            "rank 0 is on host {:?} and rank {rank} on host {:?}, or in another container: \
+             shared memory needs all ranks on one",
             invitation.host.name, here.name
         );
         set(store, OBJECTION_KEY, why.as_bytes())?;
@@ -91,24 +90,13 @@ pub fn from_store(
     let has_invited = Cell::new(false);
     let check = |waiting| match waiting {
         Waiting::ForOthers if has_invited.replace(true) => check_objection(store),
-        Waiting::ForOthers => {
-            let bytes =
-                postcard::to_extend(&invitation, Vec::new()).expect("a vector takes any value");
-            set(store, INVITATION_KEY, &bytes)
-        }
+        Waiting::ForOthers => set(store, INVITATION_KEY, &encode(&invitation)),
         // Rank 0 listened before it invited us, so it has given up or died.
-        Waiting::ForFirstRank(_) => check_objection(store).and(Err(Error::Gone {
-            rank: 0,
-            note: String::new(),
-        })),
+        Waiting::ForFirstRank(_) => check_objection(store).and(Err(Error::gone(0))),
     };
-    shared_memory(
-        JobName {
-            check: &check,
-            ..JobName::unique(&invitation.job)
-        },
-        rank,
-        shape,
-        options,
-    )
+    let job = JobName {
+        check: &check,
+        ..JobName::unique(&invitation.job)
+    };
+    shared_memory(job, rank, shape, options)
 }

@@ -279,10 +279,21 @@ fn gathers_and_broadcasts_move_bits_unchanged(world: &mut Communicator) {
             world.broadcast(buffer, root).unwrap();
             assert_bits(buffer, &whole, "broadcast");
             buffer.fill(3.0);
+            let input: &[f32] = if world.rank() == 0 { &whole } else { &[] };
+            let (input, output) = (
+                bytemuck::cast_slice(input),
+                bytemuck::cast_slice_mut(buffer),
+            );
+            let broadcast = shardwright_det_runtime::Operation::Broadcast { root: 0 };
             world
-                .broadcast_into(if world.rank() == 0 { &whole } else { &[] }, buffer, 0)
+                .run_bytes(
+                    broadcast,
+                    shardwright_det_runtime::DType::F32,
+                    Some(input),
+                    output,
+                )
                 .unwrap();
-            assert_bits(buffer, &whole, "broadcast_into");
+            assert_bits(buffer, &whole, "broadcast out of place");
         }
     }
 }

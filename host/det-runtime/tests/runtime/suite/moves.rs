@@ -46,11 +46,19 @@ pub fn only_the_root_gives_or_gets(world: &mut Communicator) {
         );
         let (leaf, mean) = leaves_and_result::<f32>(world, len, Op::Mean.into());
         on_both_kinds(world, &leaf, len, |world, input, output| {
-            world.reduce_into(input, output, root, Op::Mean).unwrap();
+            let reduce = Operation::Reduce {
+                root,
+                how: Op::Mean.into(),
+            };
+            let (from, to) = (
+                bytemuck::cast_slice(input),
+                bytemuck::cast_slice_mut(output),
+            );
+            world.run_bytes(reduce, DType::F32, Some(from), to).unwrap();
             assert_bits(
                 output,
                 if is_root { &mean } else { &untouched },
-                "reduce_into",
+                "reduce out of place",
             );
             output.copy_from_slice(input);
             world.reduce(output, root, Op::Mean).unwrap();

@@ -2,17 +2,18 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Greeting, JobName, LINGER, Message, Refusal, Waiting, receive, send};
+use super::message::{Greeting, LINGER, Message, Refusal, receive, send};
 use crate::Error;
 use crate::local::Machine;
 use crate::local::shm::{Listener, Socket};
-use crate::options::{Deadline, NAP};
+use crate::options::{Deadline, POLL_INTERVAL};
+use crate::protocol::startup::{JobName, Waiting};
 
 /// A death must be reported within a second, also by the rank that stays to tell latecomers.
 const LINGER_AFTER_DEATH: Duration = Duration::from_millis(500);
 /// If one rank was waiting before another's process had even started, it may be left over from an
 /// earlier launch. The start is put off this long, for the rightful holder of its rank to turn up.
-const WAIT_FOR_RIVAL: Duration = Duration::from_millis(1500);
+const DUPLICATE_RANK_WAIT: Duration = Duration::from_millis(1500);
 
 struct Guest {
     socket: Socket,
@@ -72,7 +73,7 @@ pub fn gather(
             }
         } else {
             let waited = complete_since.get_or_insert_with(Instant::now).elapsed();
-            if is_late || waited >= WAIT_FOR_RIVAL || !gathering.may_hold_a_leftover() {
+            if is_late || waited >= DUPLICATE_RANK_WAIT || !gathering.may_hold_a_leftover() {
                 break;
             }
         }
@@ -85,8 +86,10 @@ pub fn gather(
             gathering.refuse(Refusal::because_of(&error, ranks[0]));
             gathering.machine = Err(error);
         }
-        let (readable, newcomer) =
-            listener.wait(gathering.guests.iter().map(|guest| &guest.socket), NAP)?;
+        let (readable, newcomer) = listener.wait(
+            gathering.guests.iter().map(|guest| &guest.socket),
+            POLL_INTERVAL,
+        )?;
         for place in (0..readable.len()).rev().filter(|&place| readable[place]) {
             gathering.hear(place, deadline)?;
         }
@@ -127,12 +130,8 @@ impl Gathering<'_> {
         };
         for guest in self.guests.iter_mut().filter(|guest| !guest.was_refused) {
             guest.was_refused = true;
-            send(
-                &guest.socket,
-                &Message::Refusal(refusal.clone()),
-                &[],
-                deadline,
-            )?;
+            let message = Message::Refusal(refusal.clone());
+            send(&guest.socket, &message, &[], deadline)?;
         }
         Ok(())
     }
@@ -174,17 +173,13 @@ impl Gathering<'_> {
         match (receive(&guest.socket)?.0, guest.greeting) {
             (Some(Message::Greeting(greeting)), None) => {
                 guest.greeting = Some(greeting);
-                self.end = self.end.min(Instant::now() + greeting.patience);
+                self.end = self.end.min(Instant::now() + greeting.remaining_timeout);
                 if let Err(why) = self.admit(&greeting) {
-                    self.refuse(Refusal::Misfit(why));
+                    self.refuse(Refusal::Setup(why));
                 }
                 if let (Ok(machine), None) = (&self.machine, &self.refusal) {
-                    send(
-                        &self.guests[place].socket,
-                        &Message::Welcome,
-                        &machine.descriptors(),
-                        deadline,
-                    )?;
+                    let socket = &self.guests[place].socket;
+                    send(socket, &Message::Welcome, &machine.descriptors(), deadline)?;
                 }
             }
             (Some(Message::Ready), Some(_)) => guest.is_ready = true,
@@ -227,7 +222,8 @@ impl Gathering<'_> {
         let Some(rival) = rival else { return Ok(()) };
         let job: String = self.job.text.chars().take(80).collect();
         Err(format!(
-            "two processes of job {job:?} claim to be rank {rank}: {rival} and {}; one may be left over from an earlier launch",
+            "two processes of job {job:?} claim to be rank {rank}: {rival} and {}; \
+             one may be left over from an earlier launch",
             greeting.process
         ))
     }
