@@ -61,16 +61,10 @@ impl Plan<'_> {
     ) -> Result<(), AssemblyError> {
         let not_a_target = AssemblyError::Layout(LayoutError::NotATarget { rank });
         let target = self.target_shard(rank).ok_or(not_a_target)?;
-        let expected = element
-            .bytes_for(target.shape().elements())
+        let expected = element.bytes_for(target.shape().elements());
+        expected
+            .and_then(|expected| CopyError::check_length(shard, expected))
             .map_err(AssemblyError::Copy)?;
-        let given = shard.len() as u64;
-        if given != expected {
-            return Err(AssemblyError::Copy(CopyError::BufferLength {
-                given,
-                expected,
-            }));
-        }
         if target.padding() > 0 {
             shard.fill(0);
         }

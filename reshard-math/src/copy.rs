@@ -47,6 +47,7 @@ impl ElementSize {
 
 /// A region within a row-major array of a known shape.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Window {
     pub(crate) shape: Shape,
     pub(crate) region: Region,
@@ -115,11 +116,11 @@ pub struct Run {
 
 /// A dimension outside the runs, with its strides in bytes.
 #[derive(Clone, Copy, Debug, Default)]
-struct Wheel {
+struct OuterDim {
     count: u64,
-    turned: u64,
-    source: u64,
-    target: u64,
+    index: u64,
+    source_stride: u64,
+    target_stride: u64,
 }
 
 /// The longest possible [`Run`]s that copy one window to another, in ascending order.
@@ -128,8 +129,9 @@ pub struct Runs {
     next: Run,
     remaining: u64,
     /// Innermost first.
-    wheels: [Wheel; MAX_DIMS],
-    buffer_bytes: [u64; 2],
+    outer: [OuterDim; MAX_DIMS],
+    source_bytes: u64,
+    target_bytes: u64,
 }
 
 impl Runs {
@@ -146,11 +148,9 @@ impl Runs {
         let mut runs = Self {
             next: Run::default(),
             remaining: 0,
-            wheels: [Wheel::default(); MAX_DIMS],
-            buffer_bytes: [
-                bytes(source.shape.elements())?,
-                bytes(target.shape.elements())?,
-            ],
+            outer: [OuterDim::default(); MAX_DIMS],
+            source_bytes: bytes(source.shape.elements())?,
+            target_bytes: bytes(target.shape.elements())?,
         };
         if source.region.is_empty() {
             return Ok(runs);
@@ -164,18 +164,11 @@ impl Runs {
             target: bytes(target.offset())?,
             len: bytes(size[outer..].iter().product())?,
         };
-        for (wheel, dim) in runs
-            .wheels
-            .iter_mut()
-            .zip((0..outer).rev().filter(|&dim| size[dim] > 1))
-        {
-            let (source, target) = (bytes(source.stride(dim))?, bytes(target.stride(dim))?);
-            *wheel = Wheel {
-                count: size[dim],
-                turned: 0,
-                source,
-                target,
-            };
+        let outer_dims = (0..outer).rev().filter(|&dim| size[dim] > 1);
+        for (slot, dim) in runs.outer.iter_mut().zip(outer_dims) {
+            slot.count = size[dim];
+            slot.source_stride = bytes(source.stride(dim))?;
+            slot.target_stride = bytes(target.stride(dim))?;
         }
         Ok(runs)
     }
@@ -185,14 +178,8 @@ impl Runs {
     /// # Errors
     /// If a buffer has the wrong length. Nothing is copied then.
     pub fn copy(self, source: &[u8], target: &mut [u8]) -> Result<(), CopyError> {
-        for (given, expected) in [source.len() as u64, target.len() as u64]
-            .into_iter()
-            .zip(self.buffer_bytes)
-        {
-            if given != expected {
-                return Err(CopyError::BufferLength { given, expected });
-            }
-        }
+        CopyError::check_length(source, self.source_bytes)?;
+        CopyError::check_length(target, self.target_bytes)?;
         for run in self {
             let (from, to, len) = (run.source as usize, run.target as usize, run.len as usize);
             target[to..to + len].copy_from_slice(&source[from..from + len]);
@@ -208,16 +195,16 @@ impl Iterator for Runs {
     fn next(&mut self) -> Option<Run> {
         self.remaining = self.remaining.checked_sub(1)?;
         let run = self.next;
-        for wheel in &mut self.wheels {
-            if wheel.turned + 1 < wheel.count {
-                wheel.turned += 1;
-                self.next.source += wheel.source;
-                self.next.target += wheel.target;
+        for dim in &mut self.outer {
+            if dim.index + 1 < dim.count {
+                dim.index += 1;
+                self.next.source += dim.source_stride;
+                self.next.target += dim.target_stride;
                 break;
             }
-            self.next.source -= wheel.turned * wheel.source;
-            self.next.target -= wheel.turned * wheel.target;
-            wheel.turned = 0;
+            self.next.source -= dim.index * dim.source_stride;
+            self.next.target -= dim.index * dim.target_stride;
+            dim.index = 0;
         }
         Some(run)
     }
@@ -229,14 +216,14 @@ impl Iterator for Runs {
         if self.remaining == 0 {
             return None;
         }
-        for wheel in self.wheels.iter_mut().take_while(|wheel| wheel.count > 0) {
-            self.next.source -= wheel.turned * wheel.source;
-            self.next.target -= wheel.turned * wheel.target;
-            carry += wheel.turned;
-            wheel.turned = carry % wheel.count;
-            carry /= wheel.count;
-            self.next.source += wheel.turned * wheel.source;
-            self.next.target += wheel.turned * wheel.target;
+        for dim in self.outer.iter_mut().take_while(|dim| dim.count > 0) {
+            self.next.source -= dim.index * dim.source_stride;
+            self.next.target -= dim.index * dim.target_stride;
+            carry += dim.index;
+            dim.index = carry % dim.count;
+            carry /= dim.count;
+            self.next.source += dim.index * dim.source_stride;
+            self.next.target += dim.index * dim.target_stride;
         }
         self.next()
     }

@@ -74,6 +74,20 @@ pub enum LayoutError {
     NotASource { rank: u32 },
 }
 
+impl LayoutError {
+    pub(crate) const fn zero(what: &'static str) -> Self {
+        Self::Zero { what }
+    }
+
+    pub(crate) const fn overflow(what: &'static str) -> Self {
+        Self::Overflow { what }
+    }
+
+    pub(crate) const fn too_many(what: &'static str, given: usize, max: usize) -> Self {
+        Self::TooMany { what, given, max }
+    }
+}
+
 impl fmt::Display for LayoutError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
@@ -181,6 +195,15 @@ pub enum CopyError {
         /// The bytes that it must have.
         expected: u64,
     },
+}
+
+impl CopyError {
+    pub(crate) fn check_length(buffer: &[u8], expected: u64) -> Result<(), Self> {
+        match buffer.len() as u64 {
+            given if given == expected => Ok(()),
+            given => Err(Self::BufferLength { given, expected }),
+        }
+    }
 }
 
 impl fmt::Display for CopyError {

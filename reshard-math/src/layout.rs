@@ -2,7 +2,7 @@
 
 use crate::list::List;
 use crate::mesh::Coords;
-use crate::{LayoutError, MAX_AXES, Mesh, Shape, Shard, Split};
+use crate::{LayoutError, MAX_AXES, Mesh, Shape, Split};
 
 /// Of all splits of a layout together. In DTensor they are at most the number of ranks.
 const MAX_STRIDED_GROUPS: u64 = 1 << 20;
@@ -12,6 +12,7 @@ const MAX_STRIDED_GROUPS: u64 = 1 << 20;
 /// Splits of one dimension nest in the order given, outermost first. A mesh axis that splits
 /// nothing replicates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Layout {
     pub(crate) shape: Shape,
     pub(crate) mesh: Mesh,
@@ -83,15 +84,9 @@ impl Layout {
             .map(Split::groups)
             .fold(1, u64::saturating_mul);
         if groups > MAX_STRIDED_GROUPS {
-            let (given, max) = (
-                groups.try_into().unwrap_or(usize::MAX),
-                MAX_STRIDED_GROUPS as usize,
-            );
-            return Err(LayoutError::TooMany {
-                what: "strided groups",
-                given,
-                max,
-            });
+            let given = groups.try_into().unwrap_or(usize::MAX);
+            let max = MAX_STRIDED_GROUPS as usize;
+            return Err(LayoutError::too_many("strided groups", given, max));
         }
         Shape::new(&padded).map(|_| layout)
     }
@@ -111,15 +106,6 @@ impl Layout {
         &self.splits
     }
 
-    /// What a position holds.
-    ///
-    /// # Errors
-    /// If the position is past the end of the mesh.
-    pub fn shard(&self, position: u32) -> Result<Shard<'_>, LayoutError> {
-        self.mesh.check(position)?;
-        Ok(Shard::new(self, position))
-    }
-
     /// Checks that all shards have one shape, as JAX demands.
     ///
     /// # Errors
@@ -127,7 +113,9 @@ impl Layout {
     pub fn check_even(&self) -> Result<(), LayoutError> {
         let mut lengths = self.shape.0;
         for split in self.splits() {
-            let (dim, len, shards) = (split.dim, lengths[split.dim], self.shards(split));
+            let dim = split.dim;
+            let len = lengths[dim];
+            let shards = self.shards(split);
             if !split.is_even(len, shards) {
                 return Err(LayoutError::Uneven { dim, len, shards });
             }

@@ -39,10 +39,11 @@ pub use mesh::{Mesh, Ranks};
 pub use notation::Placement;
 pub use plan::{Plan, SourceChoice};
 pub use region::{Region, Shape};
-pub use shard::{Block, Shard};
+pub use shard::Shard;
 pub use split::{Part, Split};
 pub use totals::{Load, Totals};
 pub use transfer::Transfer;
+pub use walk::Block;
 
 /// The most dimensions that a tensor may have.
 pub const MAX_DIMS: usize = 8;

@@ -8,6 +8,7 @@ pub(crate) type Coords = [u32; MAX_AXES];
 
 /// A grid of positions, numbered row-major: the last axis is fastest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(transparent))]
 pub struct Mesh {
     pub(crate) sizes: List<u32, MAX_AXES>,
 }
@@ -18,23 +19,15 @@ impl Mesh {
     /// # Errors
     /// If there are more than [`MAX_AXES`], a size is zero, or the product overflows `u32`.
     pub fn new(sizes: &[u32]) -> Result<Self, LayoutError> {
-        let too_many = LayoutError::TooMany {
-            what: "mesh axes",
-            given: sizes.len(),
-            max: MAX_AXES,
-        };
+        let too_many = LayoutError::too_many("mesh axes", sizes.len(), MAX_AXES);
         let sizes = List::from_slice(sizes).ok_or(too_many)?;
         match sizes
             .iter()
             .try_fold(1u32, |product, &size| product.checked_mul(size))
         {
-            Some(0) => Err(LayoutError::Zero {
-                what: "the size of a mesh axis",
-            }),
+            Some(0) => Err(LayoutError::zero("the size of a mesh axis")),
             Some(_) => Ok(Self { sizes }),
-            None => Err(LayoutError::Overflow {
-                what: "the number of mesh positions",
-            }),
+            None => Err(LayoutError::overflow("the number of mesh positions")),
         }
     }
 
@@ -70,6 +63,15 @@ impl Mesh {
                 positions,
             })
         }
+    }
+
+    /// Checks that there is one of the `given` ranks for each position.
+    pub(crate) fn check_rank_count(&self, given: usize) -> Result<(), LayoutError> {
+        let expected = self.positions();
+        if u32::try_from(given) == Ok(expected) {
+            return Ok(());
+        }
+        Err(LayoutError::RankCount { given, expected })
     }
 
     pub(crate) fn coords(&self, mut position: u32) -> Coords {
@@ -131,16 +133,12 @@ impl<'a> Ranks<'a> {
     pub fn strided(mesh: &Mesh, first: u32, stride: u32) -> Result<Self, LayoutError> {
         let count = mesh.positions();
         if stride == 0 {
-            return Err(LayoutError::Zero {
-                what: "the stride of ranks",
-            });
+            return Err(LayoutError::zero("the stride of ranks"));
         }
         let last = stride
             .checked_mul(count - 1)
             .and_then(|span| span.checked_add(first));
-        last.ok_or(LayoutError::Overflow {
-            what: "the last rank",
-        })?;
+        last.ok_or(LayoutError::overflow("the last rank"))?;
         Ok(Self {
             count,
             order: Order::Strided { first, stride },
@@ -154,12 +152,7 @@ impl<'a> Ranks<'a> {
     /// If there is not one rank for each position, or a rank is repeated.
     pub fn listed(mesh: &Mesh, ranks: &'a [u32]) -> Result<Self, LayoutError> {
         let count = mesh.positions();
-        if u32::try_from(ranks.len()) != Ok(count) {
-            return Err(LayoutError::RankCount {
-                given: ranks.len(),
-                expected: count,
-            });
-        }
+        mesh.check_rank_count(ranks.len())?;
         let order = if ranks.is_sorted_by(|a, b| a < b) {
             Order::Ascending(ranks)
         } else if let Some(rank) = repeated(ranks) {

@@ -78,7 +78,8 @@ impl<'a> Ranks<'a> {
     /// # Errors
     /// If there is not one rank for each position.
     pub fn of_group(mesh: &Mesh, group: &'a Group) -> Result<Self, LayoutError> {
-        Self::borrowed(group, group.size()).for_mesh(mesh)
+        mesh.check_rank_count(group.size() as usize)?;
+        Ok(Self::borrowed(group, group.size()))
     }
 
     /// The members of a process group, ascending, on the positions of `mesh`.
@@ -90,18 +91,8 @@ impl<'a> Ranks<'a> {
         mesh: &Mesh,
         members: &'a shardwright_comm_groups::Members<'a>,
     ) -> Result<Self, LayoutError> {
-        Self::borrowed(members, members.size()).for_mesh(mesh)
-    }
-
-    fn for_mesh(self, mesh: &Mesh) -> Result<Self, LayoutError> {
-        let (given, expected) = (self.count(), mesh.positions());
-        if given == expected {
-            return Ok(self);
-        }
-        Err(LayoutError::RankCount {
-            given: given as usize,
-            expected,
-        })
+        mesh.check_rank_count(members.size() as usize)?;
+        Ok(Self::borrowed(members, members.size()))
     }
 }
 

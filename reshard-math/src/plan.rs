@@ -4,7 +4,7 @@ use core::iter;
 
 use crate::mesh::Coords;
 use crate::region::same_dim_count;
-use crate::sends::Sends;
+
 use crate::walk::Walk;
 use crate::{Layout, LayoutError, MAX_DIMS, Ranks, Shard, Transfer};
 
@@ -80,15 +80,12 @@ impl<'a> Plan<'a> {
     /// # Errors
     /// If either was made for a mesh of another size.
     pub fn with_ranks(self, source: Ranks<'a>, target: Ranks<'a>) -> Result<Self, LayoutError> {
-        for (ranks, layout) in [(source, self.source), (target, self.target)] {
-            let expected = layout.mesh().positions();
-            if ranks.count() != expected {
-                return Err(LayoutError::RankCount {
-                    given: ranks.count() as usize,
-                    expected,
-                });
-            }
-        }
+        self.source
+            .mesh()
+            .check_rank_count(source.count() as usize)?;
+        self.target
+            .mesh()
+            .check_rank_count(target.count() as usize)?;
         Ok(Self {
             source_ranks: source,
             target_ranks: target,
@@ -127,34 +124,17 @@ impl<'a> Plan<'a> {
         Ok(self.receives_of(shard))
     }
 
-    /// The transfers from a rank to other ranks. Those to one peer come in the order in which
-    /// that peer receives them. Local copies are only in [`Plan::receives`].
-    ///
-    /// # Errors
-    /// If the rank is not in the source layout.
-    pub fn sends(
-        &self,
-        rank: u32,
-    ) -> Result<impl Iterator<Item = Transfer> + Clone + use<'a>, LayoutError> {
-        let shard = self
-            .source_shard(rank)
-            .ok_or(LayoutError::NotASource { rank })?;
-        Ok(Sends::new(*self, shard))
-    }
-
     pub(crate) fn receives_of(
         &self,
         shard: Shard<'a>,
     ) -> impl Iterator<Item = Transfer> + Clone + use<'a> {
-        let (plan, own) = (*self, self.own_source(&shard.coords));
+        let plan = *self;
+        let own = self.own_source(&shard.coords);
         let mut walk = Walk::new(shard, self.source, self.target);
         iter::from_fn(move || {
             walk.advance().then(|| {
-                plan.transfer(
-                    &walk,
-                    &plan.sender(&walk, &shard.coords, own),
-                    &shard.coords,
-                )
+                let sender = plan.sender(&walk, &shard.coords, own);
+                plan.transfer(&walk, &sender, &shard.coords)
             })
         })
     }

@@ -9,11 +9,7 @@ use crate::{LayoutError, MAX_DIMS};
 pub(crate) type Dims = List<u64, MAX_DIMS>;
 
 fn dims(values: &[u64]) -> Result<Dims, LayoutError> {
-    Dims::from_slice(values).ok_or(LayoutError::TooMany {
-        what: "dimensions",
-        given: values.len(),
-        max: MAX_DIMS,
-    })
+    Dims::from_slice(values).ok_or(LayoutError::too_many("dimensions", values.len(), MAX_DIMS))
 }
 
 pub(crate) fn same_dim_count(given: usize, expected: usize) -> Result<(), LayoutError> {
@@ -26,6 +22,7 @@ pub(crate) fn same_dim_count(given: usize, expected: usize) -> Result<(), Layout
 
 /// The length of each dimension of a tensor. It dereferences to `[u64]`; a scalar has none.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(transparent))]
 pub struct Shape(pub(crate) Dims);
 
 impl Shape {
@@ -38,9 +35,9 @@ impl Shape {
         let product = lengths
             .iter()
             .try_fold(1u64, |product, &len| product.checked_mul(len.max(1)));
-        product.map(|_| shape).ok_or(LayoutError::Overflow {
-            what: "the number of elements",
-        })
+        product
+            .map(|_| shape)
+            .ok_or(LayoutError::overflow("the number of elements"))
     }
 
     /// The number of elements: 1 for a scalar.
@@ -65,6 +62,7 @@ impl fmt::Debug for Shape {
 
 /// A box of elements: one half-open range for each dimension. Regions sort by their start.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Region {
     pub(crate) start: Dims,
     pub(crate) size: Shape,
@@ -82,9 +80,7 @@ impl Region {
             .zip(size)
             .any(|(start, len)| start.checked_add(*len).is_none())
         {
-            return Err(LayoutError::Overflow {
-                what: "the end of a region",
-            });
+            return Err(LayoutError::overflow("the end of a region"));
         }
         Ok(Self {
             start: dims(start)?,

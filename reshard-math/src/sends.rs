@@ -4,7 +4,24 @@ use core::ops::Range;
 
 use crate::mesh::Coords;
 use crate::walk::Walk;
-use crate::{Plan, Shard, SourceChoice, Transfer};
+use crate::{LayoutError, Plan, Shard, SourceChoice, Transfer};
+
+impl<'a> Plan<'a> {
+    /// The transfers from a rank to other ranks. Those to one peer come in the order in which
+    /// that peer receives them. Local copies are only in [`Plan::receives`].
+    ///
+    /// # Errors
+    /// If the rank is not in the source layout.
+    pub fn sends(
+        &self,
+        rank: u32,
+    ) -> Result<impl Iterator<Item = Transfer> + Clone + use<'a>, LayoutError> {
+        let shard = self
+            .source_shard(rank)
+            .ok_or(LayoutError::NotASource { rank })?;
+        Ok(Sends::new(*self, shard))
+    }
+}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Sends<'a> {
@@ -40,12 +57,8 @@ impl<'a> Sends<'a> {
     fn next_piece(&mut self) -> bool {
         let (plan, jobs) = (&self.plan, &self.jobs);
         let found = self.walk.advance_within(|walk, dim| {
-            let slots = share(
-                jobs,
-                plan.slot(walk, dim),
-                plan.slots[dim],
-                plan.jobs_from(dim + 1),
-            );
+            let prefix = plan.slot(walk, dim);
+            let slots = share(jobs, prefix, plan.slots[dim], plan.jobs_from(dim + 1));
             let len = u128::from(walk.shard.shape()[dim]);
             let edge = |slot: u64| (u128::from(slot) * len).div_ceil(plan.slots[dim].into()) as u64;
             edge(slots.start)..edge(slots.end)
@@ -60,7 +73,8 @@ impl<'a> Sends<'a> {
     }
 
     fn receiver(&self, number: u64) -> Coords {
-        let (mut coords, mut number) = (self.walk.target.first, number as u32);
+        let mut coords = self.walk.target.first;
+        let mut number = number as u32;
         for (coord, copies) in coords.iter_mut().zip(self.walk.target.copies) {
             *coord += number % copies;
             number /= copies;

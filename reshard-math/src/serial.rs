@@ -41,72 +41,42 @@ impl<'de, T: Deserialize<'de> + Copy + Default, const N: usize> Deserialize<'de>
     }
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Deserialize)]
+#[serde(rename = "Region", deny_unknown_fields)]
 struct RegionFields {
     start: Dims,
     size: Shape,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Deserialize)]
+#[serde(rename = "Window", deny_unknown_fields)]
 struct WindowFields {
     shape: Shape,
     region: Region,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+#[derive(Deserialize)]
+#[serde(rename = "Layout", deny_unknown_fields)]
 struct LayoutFields {
     shape: Shape,
     mesh: Mesh,
     splits: List<Split, MAX_AXES>,
 }
 
-/// Writes a type as its plain form, and reads it by checking that form.
-macro_rules! through {
-    ($checked:ty, $plain:ty, $to_plain:expr, $check:expr) => {
-        impl Serialize for $checked {
-            fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                let to_plain: fn(&Self) -> $plain = $to_plain;
-                to_plain(self).serialize(serializer)
-            }
-        }
-
+/// Reads a type by checking its plain form.
+macro_rules! checked {
+    ($checked:ty, |$value:ident: $plain:ty| $check:expr) => {
         impl<'de> Deserialize<'de> for $checked {
             fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                let check: fn($plain) -> Result<Self, crate::LayoutError> = $check;
-                check(<$plain>::deserialize(deserializer)?).map_err(D::Error::custom)
+                let $value = <$plain>::deserialize(deserializer)?;
+                $check.map_err(D::Error::custom)
             }
         }
     };
 }
 
-through!(Shape, Dims, |shape| shape.0, |dims| Shape::new(&dims));
-through!(Mesh, List<u32, MAX_AXES>, |mesh| mesh.sizes, |sizes| Mesh::new(&sizes));
-through!(
-    Region,
-    RegionFields,
-    |&Region { start, size }| RegionFields { start, size },
-    |fields| Region::new(&fields.start, &fields.size)
-);
-through!(
-    Window,
-    WindowFields,
-    |&Window { shape, region }| WindowFields { shape, region },
-    |fields| Window::new(fields.shape, fields.region)
-);
-through!(
-    Layout,
-    LayoutFields,
-    |&Layout {
-         shape,
-         mesh,
-         splits,
-     }| LayoutFields {
-        shape,
-        mesh,
-        splits
-    },
-    |fields| Layout::new(&fields.shape, fields.mesh, &fields.splits)
-);
+checked! { Shape, |lengths: Dims| Shape::new(&lengths) }
+checked! { Mesh, |sizes: List<u32, MAX_AXES>| Mesh::new(&sizes) }
+checked! { Region, |plain: RegionFields| Region::new(&plain.start, &plain.size) }
+checked! { Window, |plain: WindowFields| Window::new(plain.shape, plain.region) }
+checked! { Layout, |plain: LayoutFields| Layout::new(&plain.shape, plain.mesh, &plain.splits) }

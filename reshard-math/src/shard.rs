@@ -4,8 +4,8 @@ use core::iter;
 use core::ops::Range;
 
 use crate::mesh::Coords;
-use crate::walk::{Holders, Walk};
-use crate::{Layout, MAX_AXES, Region, Shape, Window};
+use crate::region::Dims;
+use crate::{Layout, LayoutError, MAX_AXES, Region, Shape, Window};
 
 /// The elements that one position of a [`Layout`] holds, as a row-major array of its own.
 #[derive(Clone, Copy, Debug)]
@@ -15,14 +15,77 @@ pub struct Shard<'a> {
     shape: Shape,
 }
 
-/// One box of the whole tensor, and its place in a shard.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub struct Block {
-    /// The box in the whole tensor.
-    pub region: Region,
-    /// The same elements in the shard.
-    pub window: Window,
+/// The positions of one layout that hold a piece, and where they keep it.
+#[derive(Clone, Debug)]
+pub(crate) struct Holders {
+    /// The first of them: zero on replicating axes.
+    pub first: Coords,
+    /// How many consecutive coordinates hold it on each splitting axis; above 1 for copied heads.
+    pub copies: Coords,
+    /// The piece's start in their shards.
+    pub start: Dims,
+    /// The shape of their shards.
+    pub shape: Shape,
+}
+
+impl Holders {
+    pub fn new(layout: &Layout) -> Self {
+        let shape = *layout.shape();
+        Self {
+            first: [0; MAX_AXES],
+            copies: [1; MAX_AXES],
+            start: shape.0,
+            shape,
+        }
+    }
+
+    /// Moves to element `global` of `dim`, and returns the unbroken stretch around it.
+    pub fn locate(&mut self, layout: &Layout, dim: usize, global: u64) -> Range<u64> {
+        let mut len = layout.shape()[dim];
+        let mut index = global;
+        let (mut before, mut after) = (index, len - index);
+        for split in layout.splits_of(dim) {
+            let shards = layout.shards(split);
+            let landing = split.landing(len, shards, index);
+            before = before.min(index - landing.stretch.start);
+            after = after.min(landing.stretch.end - index);
+            self.first[split.axis] = landing.coord;
+            self.copies[split.axis] = landing.copies;
+            len = split.shard_len(len, shards, landing.coord);
+            index = landing.index;
+        }
+        self.start[dim] = index;
+        self.shape.0[dim] = len;
+        global - before..global + after
+    }
+
+    pub fn include(&self, layout: &Layout, coords: &Coords) -> bool {
+        layout.splits().iter().all(|split| {
+            let first = self.first[split.axis];
+            (first..first + self.copies[split.axis]).contains(&coords[split.axis])
+        })
+    }
+
+    pub fn window(&self, piece: &Region) -> Window {
+        Window {
+            shape: self.shape,
+            region: Region {
+                start: self.start,
+                size: piece.size,
+            },
+        }
+    }
+}
+
+impl Layout {
+    /// What a position holds.
+    ///
+    /// # Errors
+    /// If the position is past the end of the mesh.
+    pub fn shard(&self, position: u32) -> Result<Shard<'_>, LayoutError> {
+        self.mesh.check(position)?;
+        Ok(Shard::new(self, position))
+    }
 }
 
 impl<'a> Shard<'a> {
@@ -62,7 +125,8 @@ impl<'a> Shard<'a> {
 
     /// The separate ranges of the whole tensor's dimension `dim` that it holds, in order.
     pub fn ranges(&self, dim: usize) -> impl Iterator<Item = Range<u64>> + Clone + use<'a> {
-        let (shard, mut index) = (*self, 0);
+        let shard = *self;
+        let mut index = 0;
         let stretches = iter::from_fn(move || {
             let start = shard.origin(dim, index)?;
             let stretch = Holders::new(shard.layout).locate(shard.layout, dim, start);
@@ -95,36 +159,23 @@ impl<'a> Shard<'a> {
         Some(region)
     }
 
-    /// Its boxes, in the order of the tensor. Two blocks of one layout are equal or disjoint.
-    pub fn blocks(&self) -> impl Iterator<Item = Block> + Clone + use<'a> {
-        let mut walk = Walk::new(*self, self.layout, self.layout);
-        iter::from_fn(move || {
-            walk.advance().then(|| Block {
-                region: walk.region,
-                window: walk.target.window(&walk.region),
-            })
-        })
-    }
-
     /// The whole tensor's index for the shard's `index`, or `None` in padding or past the end.
     pub(crate) fn origin(&self, dim: usize, mut index: u64) -> Option<u64> {
         if index >= *self.shape.get(dim)? {
             return None;
         }
-        let (layout, whole) = (self.layout, self.layout.shape()[dim]);
+        let layout = self.layout;
+        let whole = layout.shape()[dim];
         let splits = layout.splits().iter().filter(|split| split.dim == dim);
-        let (mut before_axis, mut len) = ([0; MAX_AXES], whole);
+        let mut before_axis = [0; MAX_AXES];
+        let mut len = whole;
         for split in splits.clone() {
             before_axis[split.axis] = len;
             len = split.shard_len(len, layout.shards(split), self.coords[split.axis]);
         }
         for split in splits.rev() {
-            index = split.origin(
-                before_axis[split.axis],
-                layout.shards(split),
-                self.coords[split.axis],
-                index,
-            );
+            let coord = self.coords[split.axis];
+            index = split.origin(before_axis[split.axis], layout.shards(split), coord, index);
         }
         (index < whole).then_some(index)
     }

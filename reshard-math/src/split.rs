@@ -51,9 +51,7 @@ impl Part {
     fn check(&self, dim: usize, shards: u32) -> Result<(), LayoutError> {
         let units = self.heads.unwrap_or(shards);
         if units == 0 {
-            Err(LayoutError::Zero {
-                what: "the number of heads",
-            })
+            Err(LayoutError::zero("the number of heads"))
         } else if !units.is_multiple_of(shards) && !shards.is_multiple_of(units) {
             Err(LayoutError::Heads {
                 heads: units,
@@ -114,43 +112,31 @@ pub(crate) struct Landing {
 }
 
 impl Split {
+    const fn new(dim: usize, axis: usize, cut: Cut) -> Self {
+        Self { dim, axis, cut }
+    }
+
     /// PyTorch's rule: each shard takes `ceil(len / n)` elements until none are left, so 5 over 4
     /// is 2, 2, 1, 0.
     pub const fn chunks(dim: usize, axis: usize) -> Self {
-        Self {
-            dim,
-            axis,
-            cut: Cut::Chunks,
-        }
+        Self::new(dim, axis, Cut::Chunks)
     }
 
     /// Sizes that differ by at most one, the larger first, so 5 over 4 is 2, 1, 1, 1.
     pub const fn balanced(dim: usize, axis: usize) -> Self {
-        Self {
-            dim,
-            axis,
-            cut: Cut::Balanced,
-        }
+        Self::new(dim, axis, Cut::Balanced)
     }
 
     /// DTensor's strided shard: cuts into `groups` chunks, cuts each of those for the axis, and
     /// joins a shard's pieces in order.
     pub const fn strided(dim: usize, axis: usize, groups: u64) -> Self {
-        Self {
-            dim,
-            axis,
-            cut: Cut::Strided(groups),
-        }
+        Self::new(dim, axis, Cut::Strided(groups))
     }
 
     /// Pads the end to a multiple of both `multiple` and the axis size, then cuts evenly. For a
     /// vocabulary, vLLM's multiple is 64 and Megatron's is 128 times the axis size.
     pub const fn padded(dim: usize, axis: usize, multiple: u64) -> Self {
-        Self {
-            dim,
-            axis,
-            cut: Cut::Padded(multiple),
-        }
+        Self::new(dim, axis, Cut::Padded(multiple))
     }
 
     /// Cuts each of consecutive `parts` on its own, and joins a shard's pieces in order.
@@ -158,11 +144,7 @@ impl Split {
     /// # Errors
     /// If there are more than [`MAX_PARTS`].
     pub fn fused(dim: usize, axis: usize, parts: &[Part]) -> Result<Self, LayoutError> {
-        let too_many = LayoutError::TooMany {
-            what: "fused parts",
-            given: parts.len(),
-            max: MAX_PARTS,
-        };
+        let too_many = LayoutError::too_many("fused parts", parts.len(), MAX_PARTS);
         let cut = Cut::Fused(List::from_slice(parts).ok_or(too_many)?);
         Ok(Self { dim, axis, cut })
     }
@@ -193,25 +175,17 @@ impl Split {
     pub(crate) fn check(&self, len: u64, shards: u32, outermost: bool) -> Result<u64, LayoutError> {
         let dim = self.dim;
         match &self.cut {
-            Cut::Strided(0) => Err(LayoutError::Zero {
-                what: "the number of strided groups",
-            }),
-            Cut::Padded(0) => Err(LayoutError::Zero {
-                what: "the multiple to pad to",
-            }),
+            Cut::Strided(0) => Err(LayoutError::zero("the number of strided groups")),
+            Cut::Padded(0) => Err(LayoutError::zero("the multiple to pad to")),
             Cut::Padded(_) | Cut::Fused(_) if !outermost => Err(LayoutError::NotOutermost { dim }),
             Cut::Padded(multiple) => {
-                padded_len(len, *multiple, shards).ok_or(LayoutError::Overflow {
-                    what: "the padded length",
-                })
+                padded_len(len, *multiple, shards).ok_or(LayoutError::overflow("the padded length"))
             }
             Cut::Fused(parts) => {
                 let total = parts
                     .iter()
                     .try_fold(0u64, |total, part| total.checked_add(part.len));
-                let total = total.ok_or(LayoutError::Overflow {
-                    what: "the sum of the fused parts",
-                })?;
+                let total = total.ok_or(LayoutError::overflow("the sum of the fused parts"))?;
                 if total != len {
                     return Err(LayoutError::PartsLength { dim, total, len });
                 }
@@ -253,7 +227,8 @@ impl Split {
             Cut::Balanced => balanced(len, shards, coord).start + index,
             Cut::Strided(groups) => {
                 let group = len.div_ceil(*groups).max(1);
-                let (full, piece) = (len / group, chunk(group, shards, coord));
+                let full = len / group;
+                let piece = chunk(group, shards, coord);
                 match index.checked_sub(full * length(&piece)) {
                     Some(rest) => full * group + chunk(len % group, shards, coord).start + rest,
                     None => index / length(&piece) * group + piece.start + index % length(&piece),
@@ -300,7 +275,9 @@ impl Split {
                 landing
             }
             Cut::Fused(parts) => {
-                let (mut start, mut held, mut part) = (0, 0, parts[0]);
+                let mut start = 0;
+                let mut held = 0;
+                let mut part = parts[0];
                 for &next in &parts[1..] {
                     if index < start + part.len {
                         break;

@@ -60,20 +60,15 @@ impl Plan<'_> {
                     totals.transfers += 1;
                 }
             }
-            keep_busier(
-                &mut totals.busiest_receiver,
-                self.target_ranks.at(position),
-                totals.moved_bytes - before,
-            );
+            let rank = self.target_ranks.at(position);
+            let received = totals.moved_bytes - before;
+            keep_busier(&mut totals.busiest_receiver, rank, received);
         }
         for position in 0..self.source_ranks.count() {
             let mut sends = Sends::new(*self, Shard::new(self.source, position));
             let sent = sends.try_fold(0, |sent, transfer| add(sent, element, &transfer))?;
-            keep_busier(
-                &mut totals.busiest_sender,
-                self.source_ranks.at(position),
-                sent,
-            );
+            let rank = self.source_ranks.at(position);
+            keep_busier(&mut totals.busiest_sender, rank, sent);
         }
         Ok(totals)
     }

@@ -3,71 +3,12 @@
 //! A step maps the shard's next index up to the whole tensor, then down through both layouts. That
 //! names the holders by division, and tells how far they stay the same. No other rank is looked at.
 
+use core::iter;
 use core::ops::Range;
 
-use crate::mesh::Coords;
 use crate::region::Dims;
-use crate::{Layout, MAX_AXES, Region, Shape, Shard, Window};
-
-/// The positions of one layout that hold a piece, and where they keep it.
-#[derive(Clone, Debug)]
-pub(crate) struct Holders {
-    /// The first of them: zero on replicating axes.
-    pub first: Coords,
-    /// How many consecutive coordinates hold it on each splitting axis; above 1 for copied heads.
-    pub copies: Coords,
-    /// The piece's start in their shards.
-    pub start: Dims,
-    /// The shape of their shards.
-    pub shape: Shape,
-}
-
-impl Holders {
-    pub fn new(layout: &Layout) -> Self {
-        let shape = *layout.shape();
-        Self {
-            first: [0; MAX_AXES],
-            copies: [1; MAX_AXES],
-            start: shape.0,
-            shape,
-        }
-    }
-
-    /// Moves to element `global` of `dim`, and returns the unbroken stretch around it.
-    pub fn locate(&mut self, layout: &Layout, dim: usize, global: u64) -> Range<u64> {
-        let (mut len, mut index) = (layout.shape()[dim], global);
-        let (mut before, mut after) = (index, len - index);
-        for split in layout.splits_of(dim) {
-            let shards = layout.shards(split);
-            let landing = split.landing(len, shards, index);
-            before = before.min(index - landing.stretch.start);
-            after = after.min(landing.stretch.end - index);
-            self.first[split.axis] = landing.coord;
-            self.copies[split.axis] = landing.copies;
-            (len, index) = (split.shard_len(len, shards, landing.coord), landing.index);
-        }
-        self.start[dim] = index;
-        self.shape.0[dim] = len;
-        global - before..global + after
-    }
-
-    pub fn include(&self, layout: &Layout, coords: &Coords) -> bool {
-        layout.splits().iter().all(|split| {
-            let first = self.first[split.axis];
-            (first..first + self.copies[split.axis]).contains(&coords[split.axis])
-        })
-    }
-
-    pub fn window(&self, piece: &Region) -> Window {
-        Window {
-            shape: self.shape,
-            region: Region {
-                start: self.start,
-                size: piece.size,
-            },
-        }
-    }
-}
+use crate::shard::Holders;
+use crate::{Layout, Region, Shard, Window};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Progress {
@@ -79,7 +20,8 @@ enum Progress {
 #[derive(Clone, Debug)]
 pub(crate) struct Walk<'a> {
     pub shard: Shard<'a>,
-    layouts: [&'a Layout; 2],
+    source_layout: &'a Layout,
+    target_layout: &'a Layout,
     /// The current piece, in the whole tensor.
     pub region: Region,
     pub source: Holders,
@@ -95,7 +37,8 @@ impl<'a> Walk<'a> {
         let holds_any = (0..shard.shape().len()).all(|dim| shard.origin(dim, 0).is_some());
         Self {
             shard,
-            layouts: [source, target],
+            source_layout: source,
+            target_layout: target,
             region: Region::whole(*source.shape()),
             source: Holders::new(source),
             target: Holders::new(target),
@@ -155,8 +98,8 @@ impl<'a> Walk<'a> {
             let Some(global) = self.shard.origin(dim, starts.start) else {
                 break;
             };
-            let source = self.source.locate(self.layouts[0], dim, global);
-            let target = self.target.locate(self.layouts[1], dim, global);
+            let source = self.source.locate(self.source_layout, dim, global);
+            let target = self.target.locate(self.target_layout, dim, global);
             let len = source.end.min(target.end) - global;
             starts.start += len;
             if source.start.max(target.start) == global {
@@ -167,5 +110,28 @@ impl<'a> Walk<'a> {
             }
         }
         false
+    }
+}
+
+/// One box of the whole tensor, and its place in a shard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub struct Block {
+    /// The box in the whole tensor.
+    pub region: Region,
+    /// The same elements in the shard.
+    pub window: Window,
+}
+
+impl<'a> Shard<'a> {
+    /// Its boxes, in the order of the tensor. Two blocks of one layout are equal or disjoint.
+    pub fn blocks(&self) -> impl Iterator<Item = Block> + Clone + use<'a> {
+        let mut walk = Walk::new(*self, self.layout, self.layout);
+        iter::from_fn(move || {
+            walk.advance().then(|| Block {
+                region: walk.region,
+                window: walk.target.window(&walk.region),
+            })
+        })
     }
 }
