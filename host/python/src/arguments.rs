@@ -10,7 +10,7 @@ pub fn value_error(error: impl Display) -> PyErr {
     PyValueError::new_err(error.to_string())
 }
 
-/// The fields of `shardwright.torch._program.Job`.
+/// The fields of `shardwright.torch._program.Request`.
 #[derive(FromPyObject)]
 pub struct Request {
     pub collective: String,

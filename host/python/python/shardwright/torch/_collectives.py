@@ -13,7 +13,7 @@ from torch import Tensor
 from shardwright import _native
 from shardwright.torch._group import Group, is_mismatch, shortcuts
 from shardwright.torch._kernels import NAMES, NARROW
-from shardwright.torch._program import Job
+from shardwright.torch._program import Request
 from shardwright.torch._schedule import run
 
 _OPS = {"sum": "sum", "mean": "mean", "avg": "mean", "min": "min", "max": "max"}
@@ -106,7 +106,7 @@ def all_gather(
     ranks = Group.of(group)
     with ranks.checking("all_gather"):
         sizes = tuple(count * input.element_size() for count in _counts(ranks, input, output, counts))
-    job = Job("all_gather", "u8", sum(sizes), counts=sizes)
+    job = Request("all_gather", "u8", sum(sizes), counts=sizes)
     ranks.agree(job, input.dtype)
     with writable(output, is_read=False) as buffer:
         run(ranks, job, buffer, [readable(input, beside=buffer)], agreed=True)
@@ -117,7 +117,7 @@ def broadcast(tensor: Tensor, src: int = 0, group: dist.ProcessGroup | None = No
     ranks = Group.of(group)
     with ranks.checking("broadcast"):
         check_dense(tensor)
-        job = Job("broadcast", "u8", tensor.nbytes, in_place=True, root=ranks.group_rank(src))
+        job = Request("broadcast", "u8", tensor.nbytes, in_place=True, root=ranks.group_rank(src))
     ranks.agree(job, tensor.dtype)
     with contextlib.nullcontext(readable(tensor)) if ranks.rank == job.root else writable(tensor, False) as buffer:
         run(ranks, job, buffer, agreed=True)
@@ -134,11 +134,11 @@ def barrier(group: dist.ProcessGroup | None = None) -> None:
 def reduce_in_place(ranks: Group, tensor: Tensor, op: str) -> None:
     """An all-reduce of a contiguous tensor of our own, for which the hosts of accelerators need not meet."""
     if ranks.size > 1:
-        job = Job("all_reduce", NAMES[tensor.dtype], tensor.numel(), op, in_place=True)
+        job = Request("all_reduce", NAMES[tensor.dtype], tensor.numel(), op, in_place=True)
         run(ranks, job, tensor)
 
 
-def _job(collective: str, tensor: Tensor, op: Any, accumulate: torch.dtype | None) -> Job:
+def _job(collective: str, tensor: Tensor, op: Any, accumulate: torch.dtype | None) -> Request:
     check_dense(tensor)
     name = op if isinstance(op, str) else getattr(getattr(op, "op", op), "name", repr(op)).lower()
     return reduction(collective, tensor.dtype, tensor.numel(), name, accumulate)
@@ -147,7 +147,7 @@ def _job(collective: str, tensor: Tensor, op: Any, accumulate: torch.dtype | Non
 @functools.lru_cache(maxsize=1024)
 def reduction(
     collective: str, dtype: torch.dtype, elements: int, op: str, accumulate: torch.dtype | None = None
-) -> Job:
+) -> Request:
     """A job that reduces in place. Booleans count as bytes, and complex numbers as pairs."""
     name = _OPS.get(op)
     if name is None:
@@ -162,7 +162,7 @@ def reduction(
         dtype, name = torch.uint8, "min" if name == "min" else "max"
     if dtype not in NAMES:
         raise TypeError(f"{dtype} cannot be reduced")
-    return Job(collective, NAMES[dtype], elements, name, partial_dtype(dtype, accumulate) != dtype, in_place=True)
+    return Request(collective, NAMES[dtype], elements, name, partial_dtype(dtype, accumulate) != dtype, in_place=True)
 
 
 def partial_dtype(dtype: torch.dtype, accumulate: torch.dtype | None) -> torch.dtype:

@@ -96,7 +96,7 @@ class LeafSampler(Sampler[list[int]]):
         self._shuffle = shuffle
         self._seed = seed
         self._steps = range(start, (start // self.steps_per_epoch + 1) * self.steps_per_epoch if stop is None else stop)
-        self._shuffled: tuple[int, torch.Tensor] | None = None
+        self._order_by_epoch: dict[int, torch.Tensor] = {}
 
     def indices(self, step: int, leaf: int) -> list[int]:
         """The samples of any leaf of any step."""
@@ -106,10 +106,10 @@ class LeafSampler(Sampler[list[int]]):
         first = (step_in_epoch * self._leaves.count + leaf) * self._batch_size
         if not self._shuffle:
             return list(range(first, first + self._batch_size))
-        if self._shuffled is None or self._shuffled[0] != epoch:
+        if epoch not in self._order_by_epoch:
             generator = torch.Generator().manual_seed(digest(f"epoch {self._seed} {epoch}"))
-            self._shuffled = (epoch, torch.randperm(self._samples, generator=generator, device="cpu"))
-        return self._shuffled[1][first : first + self._batch_size].tolist()
+            self._order_by_epoch = {epoch: torch.randperm(self._samples, generator=generator, device="cpu")}
+        return self._order_by_epoch[epoch][first : first + self._batch_size].tolist()
 
     def _keys(self) -> Iterator[Key]:
         return ((step, leaf, self.indices(step, leaf)) for step in self._steps for leaf in self._leaves.order)

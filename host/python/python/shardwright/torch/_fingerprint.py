@@ -105,7 +105,8 @@ def _fingerprints(tensors: list[Whole]) -> dict[str, str]:
 
 
 def _sum_and_presence(_: int, piece: Piece) -> Tensor:
-    values, offsets = torch.atleast_1d(piece.values), list(piece.offsets or (0,))
+    values = torch.atleast_1d(piece.values)
+    offsets = list(piece.offsets or (0,))
     total = torch.zeros((), dtype=torch.int64, device=values.device)
     if values.numel() > 0:
         # Words have at most 32 bits, so that a changed sign bit still reaches half of the sum's bits.

@@ -22,13 +22,14 @@ from torch import Tensor
 from shardwright import _native
 from shardwright.torch._memory import CPU, Scratch
 
+BACKEND_NAME = "shardwright"
 # Our messages stay apart from the program's own on back ends that match by tag.
 TAG = 0x53570001
 _UNUSED_TAG = TAG + 1
 _SIGNAL_INTERVAL = timedelta(milliseconds=100)
 _DESCRIPTION_BYTES = 512
 _SHORT_BYTES = 1 << 16
-_IS_SEND = operator.itemgetter(0)
+IS_SEND = operator.itemgetter(0)
 _SHARING_LIMIT = timedelta(seconds=10)
 SMALL_SCRATCH_BYTES = 1 << 16
 
@@ -37,7 +38,7 @@ Transfer = tuple[bool, int, Tensor]
 
 
 @dataclass
-class _Memory:
+class _GroupState:
     """What is kept from one call on a group to the next. It must not refer to the group, which it would keep alive."""
 
     rank: int = 0
@@ -51,12 +52,12 @@ class _Memory:
     scratch: dict[bool, Scratch] = field(default_factory=dict)
 
 
-_memories: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Memory]" = weakref.WeakKeyDictionary()
+_states: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
 shortcuts: dict[int, Callable[[Tensor, Any, torch.dtype | None], bool]] = {}
 """By the `id` of a process group, an all-reduce that costs one step of Python, and says whether it took the call."""
 
 
-def _remember(group: Any) -> _Memory:
+def _new_state(group: Any) -> _GroupState:
     reaches_hosts = CPU in group._device_types
     is_ours = reaches_hosts and hasattr(group._get_backend(CPU), "run_job")
     shortcut = group._get_backend(CPU).shortcut if is_ours else None
@@ -64,8 +65,8 @@ def _remember(group: Any) -> _Memory:
         shortcuts[id(group)] = shortcut
         weakref.finalize(group, shortcuts.pop, id(group), None)
     servers = (1,) if group.size() == 1 else None
-    memory = _Memory(group.rank(), group.size(), reaches_hosts, is_ours, shortcut is not None, servers)
-    return _memories.setdefault(group, memory)
+    state = _GroupState(group.rank(), group.size(), reaches_hosts, is_ours, shortcut is not None, servers)
+    return _states.setdefault(group, state)
 
 
 def is_mismatch(error: RuntimeError) -> bool:
@@ -78,15 +79,15 @@ class Group:
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
-        memory = _Memory(servers=(1,)) if process_group is None else _memories.get(process_group)
-        self._memory: _Memory = memory or _remember(process_group)
-        self.rank = self._memory.rank
-        self.size = self._memory.size
-        self.reaches_hosts = self._memory.reaches_hosts
+        state = _GroupState(servers=(1,)) if process_group is None else _states.get(process_group)
+        self._state: _GroupState = state or _new_state(process_group)
+        self.rank = self._state.rank
+        self.size = self._state.size
+        self.reaches_hosts = self._state.reaches_hosts
         """Whether it can move CPU tensors."""
-        self.is_ours = self._memory.is_ours
+        self.is_ours = self._state.is_ours
         """Whether the shardwright back end is what moves them."""
-        self.shares_memory = self._memory.shares_memory
+        self.shares_memory = self._state.shares_memory
         """Whether it does so within one machine."""
 
     @classmethod
@@ -118,7 +119,8 @@ class Group:
         """
         if self.size == 1 or not self.reaches_hosts:
             return
-        if not self._all_equal(_describe(call)[1]):
+        _, hashed = _describe(call)
+        if not self._all_equal(hashed):
             raise self.disagreement(*call)
 
     def _all_equal(self, value: int) -> bool:
@@ -129,9 +131,9 @@ class Group:
                 if not is_mismatch(error):
                     raise
                 return False
-        if self._memory.shared is None:
+        if self._state.shared is None:
             return len(set(self._swap([value]).view(-1).tolist())) == 1
-        return self._memory.shared.all_equal(value)
+        return self._state.shared.all_equal(value)
 
     def disagreement(self, *call: Hashable) -> RuntimeError:
         """The error that names two different calls. All ranks ask for it, once they know that there are such."""
@@ -160,14 +162,14 @@ class Group:
 
         The first call is a collective of the whole group, which NCCL also requires before a batch among some ranks.
         """
-        if self._memory.servers is None:
+        if self._state.servers is None:
             own = torch.full((1,), digest(machine()), device=device)
             machines = [torch.empty_like(own) for _ in range(self.size)]
             self.wait(dist.all_gather(machines, own, group=self.process_group, async_op=True), device)
-            self._memory.servers = runs(torch.cat(machines).tolist())
-            if device == CPU and len(self._memory.servers) == 1 and not self.shares_memory:
+            self._state.servers = runs(torch.cat(machines).tolist())
+            if device == CPU and len(self._state.servers) == 1 and not self.shares_memory:
                 self._share_memory()
-        return self._memory.servers
+        return self._state.servers
 
     def _share_memory(self) -> None:
         """Ranks that cannot share memory, such as those of different users, go on comparing calls through the group."""
@@ -181,25 +183,26 @@ class Group:
         with contextlib.suppress(RuntimeError):
             shared = _native.Communicator(store, self.rank, self.size, timeout, SMALL_SCRATCH_BYTES, _SHARING_LIMIT)
         if self._swap([int(shared is not None)]).all():
-            self._memory.shared = shared
+            self._state.shared = shared
 
     def scratch(self, size: int, device: torch.device) -> Scratch:
         """Accelerators cache their allocations. On the CPU, new memory would take page faults in every call."""
         if device != CPU:
             return Scratch(size, device)
         # What is made in inference mode cannot be written to outside it.
-        kept, mode = self._memory.scratch, torch.is_inference_mode_enabled()
+        kept, mode = self._state.scratch, torch.is_inference_mode_enabled()
         if mode not in kept or kept[mode].size < size:
             kept[mode] = Scratch(size, CPU)
         return kept[mode]
 
     def post(self, transfers: Sequence[Transfer]) -> list[Any]:
         """Starts one batch of sends and receives, and returns what to wait for."""
-        group, first = self.process_group, transfers[0][2]
+        group = self.process_group
+        _, _, first = transfers[0]
         if group is None or not first.is_cpu:
             return self.post_as_batch(transfers)
         # Back ends for CPUs have no batches. Gloo is fastest with short sends first, and otherwise with receives first.
-        ordered = sorted(transfers, key=_IS_SEND, reverse=first.nbytes <= _SHORT_BYTES)
+        ordered = sorted(transfers, key=IS_SEND, reverse=first.nbytes <= _SHORT_BYTES)
         return [(group.send if is_send else group.recv)([tensor], peer, TAG) for is_send, peer, tensor in ordered]
 
     def post_as_batch(self, transfers: Sequence[Transfer]) -> list[Any]:
@@ -225,8 +228,8 @@ class Group:
         """A rank that leaves in mid-call breaks its connections, or the others would wait for it."""
         if device != CPU:
             return
-        if self._memory.shared is not None:
-            self._memory.shared.abort()
+        if self._state.shared is not None:
+            self._state.shared.abort()
         if isinstance(backend := self.host_backend, dist.ProcessGroupGloo):
             close_gloo(backend)
         elif self.is_ours:

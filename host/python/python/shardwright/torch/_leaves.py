@@ -163,7 +163,8 @@ class Leaves:
     def _with(self, count: int, op: str) -> "Leaves":
         """The same model and ranks for a step of another size, without meeting again."""
         other = copy.copy(self)
-        other._deal, other._op = Deal(count, self._wrappers.replicas), op
+        other._deal = Deal(count, self._wrappers.replicas)
+        other._op = op
         return other
 
 
@@ -261,9 +262,10 @@ class _Step:
         scalars = totals.pop(self._scalars.sum).clone()
         loss = scalars[0]
         if self._is_weighted and self._op == "mean":
+            total_weight = scalars[1]
             for total in (loss, *totals.values()):
                 wide = total.to(torch.promote_types(total.dtype, scalars.dtype))
-                total.copy_(wide.div_(scalars[1].to(total.device)))
+                total.copy_(wide.div_(total_weight.to(total.device)))
         used = iter(self._used_anywhere())
         for source in self._sources:
             source.give([totals[bundle.sum] for bundle in source.bundles], [next(used) for _ in source.used])

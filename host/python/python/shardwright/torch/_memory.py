@@ -1,5 +1,7 @@
 """Memory that is kept from one step to the next, and the views of it that a schedule names."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -9,8 +11,17 @@ CPU = torch.device("cpu")
 _SMALLEST_BYTES = 1 << 16
 _MOST_VIEWS = 1024
 
-Span = tuple[int, int, int, str]
-"""The number of a buffer, a first byte, a number of bytes, and the name of a type."""
+SCRATCH = 1
+"""The scratch's number among a schedule's buffers, which are `[output, scratch, *inputs]`."""
+
+
+class Span(NamedTuple):
+    """Some bytes of a buffer, and the name of their type."""
+
+    buffer: int
+    start: int
+    size: int
+    dtype: str
 
 
 def view(tensor: Tensor, span: Span) -> Tensor:

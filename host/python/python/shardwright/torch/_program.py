@@ -11,14 +11,13 @@ from typing import Any, NamedTuple
 
 from shardwright import _native
 from shardwright.torch._kernels import DTYPES
-from shardwright.torch._memory import Span
+from shardwright.torch._memory import SCRATCH, Span
 
 _IN_FLIGHT = 4
 _ALIGNMENT = 64
-_SCRATCH = 1
 
 
-class Job(NamedTuple):
+class Request(NamedTuple):
     """One collective, which every rank describes in the same way."""
 
     collective: str
@@ -49,7 +48,7 @@ class Job(NamedTuple):
 
 
 class Program(NamedTuple):
-    """The instructions name memory by its place in `spans`, whose buffers are `[output, scratch, *inputs]`.
+    """The instructions name memory by its place in `spans`.
 
     They are `("post", batch, [(is_send, peer, memory), ...])`, `("wait", batch)`, `("add", target, left, right)`,
     and `(action, target, source, divisor)` for a copy, a combine or a finish.
@@ -61,7 +60,7 @@ class Program(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def program(job: Job, servers: tuple[int, ...], rank: int, segment_bytes: int) -> Program:
+def program(job: Request, servers: tuple[int, ...], rank: int, segment_bytes: int) -> Program:
     """The lanes take turns, a stage at a time. All ranks have as many stages, so all post in one order."""
     size = job.elements * DTYPES[job.dtype].itemsize
     length = job.elements or 1
@@ -80,30 +79,29 @@ def program(job: Job, servers: tuple[int, ...], rank: int, segment_bytes: int) -
     remaining = iter(segments.items())
 
     def place(span: Span, lane: int, first_element: int) -> int:
-        buffer, start, size, dtype = span
-        start += lane * lane_bytes if buffer == _SCRATCH else first_element * DTYPES[dtype].itemsize
-        return places.setdefault((buffer, start, size, dtype), len(places))
+        offset = lane * lane_bytes if span.buffer == SCRATCH else first_element * DTYPES[span.dtype].itemsize
+        return places.setdefault(span._replace(start=span.start + offset), len(places))
 
     def run_lane(lane: int) -> Iterator[bool]:
         """Pauses once in each stage: while its last exchange is under way, if it has one."""
         for first, elements in remaining:
-            stages = lowered[elements][1]
+            _, listed = lowered[elements]
+            stages = [[_with_spans(step) for step in steps] for steps in listed]
             for steps in stages:
                 exchanges = [step for step in steps if isinstance(step, list)]
                 if not exchanges:
                     yield True
                 for step in _fused(steps) if is_sum else steps:
                     if not isinstance(step, list):
-                        instructions.append(tuple(place(x, lane, first) if isinstance(x, tuple) else x for x in step))
+                        instructions.append(tuple(place(x, lane, first) if isinstance(x, Span) else x for x in step))
                         continue
                     batch = len(instructions)
                     instructions.append(("post", batch, [(*ends, place(span, lane, first)) for *ends, span in step]))
                     if step is exchanges[-1]:
                         yield True
                     # The lane's next segment needs only the scratch, so it can start while the results are gathered.
-                    can_wait = (
-                        steps is stages[-1] and step is steps[-1] and all(span[0] != _SCRATCH for *_, span in step)
-                    )
+                    is_last = steps is stages[-1] and step is steps[-1]
+                    can_wait = is_last and all(span.buffer != SCRATCH for *_, span in step)
                     (last_waits if can_wait else instructions).append(("wait", batch))
 
     lanes = min(_IN_FLIGHT, len(segments))
@@ -116,20 +114,30 @@ def program(job: Job, servers: tuple[int, ...], rank: int, segment_bytes: int) -
     return Program(lanes * lane_bytes, list(places), instructions + last_waits)
 
 
+def _with_spans(step: Any) -> Any:
+    if isinstance(step, list):
+        return [(is_send, peer, Span(*span)) for is_send, peer, span in step]
+    action, target, source, divisor = step
+    return action, Span(*target), Span(*source), divisor
+
+
 def _fused(steps: list[Any]) -> list[Any]:
     """The same additions in fewer passes over memory: one needs no copy before it, and the last writes the result."""
     fused: list[Any] = []
     for step in steps:
-        last = fused[-1] if fused and isinstance(fused[-1], tuple) else (None, None)
-        if step[0] == "combine":
-            _, target, source, _ = step
-            is_copied = last[:2] == ("copy", target) and last[2][3] == target[3]
-            fused.append(("add", target, fused.pop()[2] if is_copied else target, source))
-        elif step[0] == "finish" and last[:2] == ("add", step[2]) and step[1][3] == step[2][3]:
-            _, target, _, divisor = step
-            fused[-1:] = [("add", target, *last[2:]), ("finish", target, target, divisor)]
-        else:
-            fused.append(step)
+        match fused[-1:], step:
+            case [("copy", copy, left, _)], ("combine", target, right, _) if (
+                copy == target and left.dtype == copy.dtype
+            ):
+                fused[-1] = ("add", target, left, right)
+            case _, ("combine", target, right, _):
+                fused.append(("add", target, target, right))
+            case [("add", total, *terms)], ("finish", target, source, divisor) if (
+                total == source and total.dtype == target.dtype
+            ):
+                fused[-1:] = [("add", target, *terms), ("finish", target, target, divisor)]
+            case _:
+                fused.append(step)
     return fused
 
 

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from shardwright.torch import _kernels
 from shardwright.torch._group import Group
-from shardwright.torch._memory import view
-from shardwright.torch._program import Job, program
+from shardwright.torch._memory import SCRATCH, view
+from shardwright.torch._program import Request, program
 
 # A CPU is fastest with segments that stay in its cache, and an accelerator with few launches.
 CPU_SEGMENT_BYTES = 3 << 20
 _DEVICE_SEGMENT_BYTES = 64 << 20
 
 
-def run(group: Group, job: Job, output: Tensor, inputs: Sequence[Tensor] = (), *, agreed: bool = False) -> None:
+def run(group: Group, job: Request, output: Tensor, inputs: Sequence[Tensor] = (), *, agreed: bool = False) -> None:
     """Runs `job` on contiguous tensors.
 
     Gloo ends the process when a message has the wrong size, so on the CPU the ranks first compare their jobs, unless
@@ -30,13 +30,14 @@ def run(group: Group, job: Job, output: Tensor, inputs: Sequence[Tensor] = (), *
         execute(group, job, output, inputs)
 
 
-def execute(group: Group, job: Job, output: Tensor, inputs: Sequence[Tensor]) -> None:
+def execute(group: Group, job: Request, output: Tensor, inputs: Sequence[Tensor]) -> None:
     """Runs the steps of `job` over the group's sends and receives."""
     device = output.device
     segment_bytes = CPU_SEGMENT_BYTES if output.is_cpu else _DEVICE_SEGMENT_BYTES
     scratch_bytes, spans, instructions = program(job, group.servers(device), group.rank, segment_bytes)
-    scratch, buffers = group.scratch(scratch_bytes, device), [output, output, *inputs]
-    views = [scratch[span] if span[0] == 1 else view(buffers[span[0]], span) for span in spans]
+    scratch = group.scratch(scratch_bytes, device)
+    buffers = [output, output, *inputs]  # The second only holds the place of the scratch.
+    views = [scratch[span] if span.buffer == SCRATCH else view(buffers[span.buffer], span) for span in spans]
     in_flight: dict[int, list[Any]] = {}
     try:
         for instruction in instructions:

@@ -10,6 +10,10 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from shardwright.torch._data import Key, SeededBatches, seed_leaf, unchanged
 
+# These stand for the leaf in the seeds of work that belongs to none.
+_SHUFFLING = -1
+_READING = -2
+
 
 class StepBatches(dict[str, Tensor]):
     """This rank's micro-batches of one step.
@@ -36,7 +40,8 @@ class Steps:
         self._trainer = trainer
         self._epoch = 0
         self._seed = trainer.args.seed if trainer.args.data_seed is None else trainer.args.data_seed
-        self.dataset, self._collate = trainer.train_dataset, trainer.data_collator
+        self.dataset = trainer.train_dataset
+        self._collate = trainer.data_collator
         if hasattr(self.dataset, "column_names") and isinstance(self.dataset, Sized):
             self.dataset = trainer._remove_unused_columns(self.dataset, description="Training")
         else:
@@ -62,7 +67,7 @@ class Steps:
         if isinstance(sampler, RandomSampler):
             # This is the order that the stock Trainer has.
             sampler.generator = torch.Generator().manual_seed(self._seed + self._epoch)
-        with seed_leaf(self._epoch, -1, self._seed):
+        with seed_leaf(self._epoch, _SHUFFLING, self._seed):
             steps = list(self._cut(iter(sampler)))
         keys = [self._keys(number, step) for number, step in enumerate(steps)][self.skipped :]
         batches = SeededBatches(self.dataset, self._collate, self._seed)
@@ -73,10 +78,10 @@ class Steps:
 
     def _from_stream(self) -> Iterator[StepBatches]:
         """Every rank reads the whole stream, as under the stock Trainer, and collates only its own leaves."""
-        with seed_leaf(self._epoch, -1, self._seed):
+        with seed_leaf(self._epoch, _SHUFFLING, self._seed):
             steps = self._cut(iter(self._loader(self.dataset, batch_size=None)))
         for number in itertools.count():
-            with seed_leaf(self._number(number), -2, self._seed):
+            with seed_leaf(self._number(number), _READING, self._seed):
                 step = next(steps, None)
             if step is None:
                 return

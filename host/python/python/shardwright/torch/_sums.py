@@ -10,7 +10,7 @@ from shardwright.torch import _kernels
 from shardwright.torch._collectives import partial_dtype
 from shardwright.torch._group import Group
 from shardwright.torch._memory import Pool
-from shardwright.torch._program import Job
+from shardwright.torch._program import Request
 from shardwright.torch._schedule import run
 
 _BUCKET_BYTES = 32 << 20
@@ -129,7 +129,7 @@ class Sums:
         if deal.group.size == 1:
             _kernels.finish(output, inputs[0], deal.count if op == "mean" else None)
         else:
-            job = Job("all_reduce", _kernels.NAMES[bucket.dtype], bucket.elements, op, is_wide, leaves=deal.counts)
+            job = Request("all_reduce", _kernels.NAMES[bucket.dtype], bucket.elements, op, is_wide, leaves=deal.counts)
             run(deal.group, job, output, inputs)
         return output
 

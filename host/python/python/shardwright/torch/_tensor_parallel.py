@@ -116,7 +116,8 @@ class _Spread(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, deal: Deal, tensor: Tensor) -> tuple[Tensor, ...]:
-        context.deal, context.like = deal, (tensor.shape, tensor.dtype, tensor.device)
+        context.deal = deal
+        context.like = (tensor.shape, tensor.dtype, tensor.device)
         return tensor.new_empty(0), *(tensor.view_as(tensor) for _ in deal.own)
 
     @staticmethod
@@ -175,18 +176,19 @@ class _Split(SplitBlock):
 
     def _run_leaves(self, hidden: Tensor, run_leaf: Any) -> Tensor:
         """`run_leaf` takes the leaf's number, its module and its input."""
-        tokens, inputs = [], {}
-        for name in ("", *(name for name in self.names if name in _HEAD_NORMS)):
-            token, *inputs[name] = _Spread.apply(self.deal, self.shared[shared_key(name)] if name else hidden)
+        token, *inputs = _Spread.apply(self.deal, hidden)
+        tokens = [token]
+        norm_weights = {}
+        for name in (name for name in self.names if name in _HEAD_NORMS):
+            token, *norm_weights[name.partition(".")[0]] = _Spread.apply(self.deal, self.shared[shared_key(name)])
             tokens.append(token)
         outputs = []
         for place, (leaf, module) in enumerate(self.leaves.items()):
-            norms = [module.get_submodule(name.partition(".")[0]) for name in inputs if name]
-            for norm, name in zip(norms, filter(None, inputs), strict=True):
-                vars(norm)["weight"] = inputs[name][place]
-            outputs.append(run_leaf(int(leaf), module, inputs[""][place]))
-            for norm in norms:
-                del vars(norm)["weight"]
+            for norm, weights in norm_weights.items():
+                vars(module.get_submodule(norm))["weight"] = weights[place]
+            outputs.append(run_leaf(int(leaf), module, inputs[place]))
+            for norm in norm_weights:
+                del vars(module.get_submodule(norm))["weight"]
         is_cast = torch.is_autocast_enabled(hidden.device.type) and hidden.dtype != torch.float64
         dtype = torch.get_autocast_dtype(hidden.device.type) if is_cast else hidden.dtype
         like = (torch.Size([*hidden.shape[:-1], self._width]), dtype, hidden.device)

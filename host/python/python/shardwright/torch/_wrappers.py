@@ -63,8 +63,9 @@ class Wrappers:
         for unit in self.units:
             units, parameters = [unit], {id(sharded) for sharded, _ in sharded_parameters(unit)}
             for index in reversed(range(len(sets))):
-                if not sets[index][1].isdisjoint(parameters):
-                    others, theirs = sets.pop(index)
+                others, theirs = sets[index]
+                if not theirs.isdisjoint(parameters):
+                    del sets[index]
                     units, parameters = others + units, parameters | theirs
             sets.append((units, parameters))
         return [units for units, _ in sets]

@@ -5,12 +5,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-NAME = "shardwright"
+from shardwright.torch._group import BACKEND_NAME
 
 
 def register() -> None:
     """PyTorch calls this through our entry point. So does `import shardwright.torch`, for a PyTorch that does not."""
-    dist.Backend.register_backend(NAME, _create, devices=["cpu"])
+    dist.Backend.register_backend(BACKEND_NAME, _create, devices=["cpu"])
 
 
 def _create(*arguments: Any) -> Any:

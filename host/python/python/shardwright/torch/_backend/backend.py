@@ -12,14 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwright.torch._backend import NAME
 from shardwright.torch._backend.calls import Calls, check, only
 from shardwright.torch._backend.shortcut import all_reduce_shortcut
 from shardwright.torch._backend.transports import OneMachine, Transport, connect
 from shardwright.torch._backend.work import Work, Worker
-from shardwright.torch._group import TAG
+from shardwright.torch._group import BACKEND_NAME, TAG
 from shardwright.torch._memory import CPU
-from shardwright.torch._program import Job
+from shardwright.torch._program import Request
 
 # How long calls that nobody waited for may take to end, when their group is destroyed.
 _GRACE_SECONDS = 2.0
@@ -47,7 +46,7 @@ class Backend(dist.BackendBase):
         self._calls = Calls(self._transport)
         self._worker = Worker()
         self._timeout = timeout
-        self._options = dist.BackendBase.Options(NAME, timeout)
+        self._options = dist.BackendBase.Options(BACKEND_NAME, timeout)
         self._sequence_number = 0
         self._pid = os.getpid()
         self._close = weakref.finalize(self, _close, self._pid, self._transport, self._worker)
@@ -74,13 +73,14 @@ class Backend(dist.BackendBase):
             self._transport.refuse(str(error))
             raise
 
-    def run_job(self, job: Job, output: Tensor, input: Tensor | None) -> None:
+    def run_job(self, job: Request, output: Tensor, input: Tensor | None) -> None:
         """Runs one of `shardwright.torch`'s own collectives."""
         self._start(_WAITED_FOR, [], self._calls.run, job, output, input).wait()
 
     def all_equal(self, value: int) -> bool:
         """Whether all ranks of one machine give the same value."""
-        transport, answers = self._transport, []
+        transport = self._transport
+        answers = []
         assert isinstance(transport, OneMachine)
 
         def compare() -> None:
@@ -184,7 +184,9 @@ class Backend(dist.BackendBase):
                     f"send/recv from rank 0: {error}"
                 ) from error
             return
-        deadline, peers, late = time.monotonic() + limit.total_seconds(), range(1, self.size()), []
+        deadline = time.monotonic() + limit.total_seconds()
+        peers = range(1, self.size())
+        late = []
         for peer, work in [(peer, self.recv([token[0].clone()], peer, _MONITOR_TAG)) for peer in peers]:
             try:
                 work.wait(timedelta(seconds=max(0.001, deadline - time.monotonic())))
@@ -198,7 +200,7 @@ class Backend(dist.BackendBase):
             work.wait()
 
     def getBackendName(self) -> str:
-        return NAME
+        return BACKEND_NAME
 
     @property
     def options(self) -> Any:

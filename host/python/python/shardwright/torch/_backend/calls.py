@@ -18,7 +18,7 @@ from shardwright.torch._backend.transports import Transport
 from shardwright.torch._collectives import check_dense, is_plain, readable, reduction, writable
 from shardwright.torch._kernels import as_bytes, finish
 from shardwright.torch._memory import CPU
-from shardwright.torch._program import Job
+from shardwright.torch._program import Request
 
 _OPS = {op: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
@@ -57,11 +57,11 @@ class Calls:
         self.limit: timedelta | None = None
         """How long a collective may wait, if that is less than the timeout that the group was made with."""
 
-    def run(self, job: Job, output: Tensor, input: Tensor | None = None) -> None:
+    def run(self, job: Request, output: Tensor, input: Tensor | None = None) -> None:
         self._transport.run(job, output, input, self.limit)
 
     def barrier(self, limit: timedelta | None) -> None:
-        self._transport.run(Job("barrier", "u8", 0), _NOTHING, None, limit or self.limit)
+        self._transport.run(Request("barrier", "u8", 0), _NOTHING, None, limit or self.limit)
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
         name = _OPS[op.op]
@@ -144,7 +144,7 @@ class Calls:
     def broadcast(self, tensor: Tensor, root: int) -> None:
         check(tensor)
         self._check_root(root)
-        job = Job("broadcast", "u8", tensor.nbytes, in_place=True, root=root)
+        job = Request("broadcast", "u8", tensor.nbytes, in_place=True, root=root)
         if self.rank == root:
             self.run(job, readable(tensor))
             return
@@ -167,7 +167,7 @@ class Calls:
         own = as_bytes(whole).narrow(0, sum(sizes[: self.rank]), input.nbytes)
         if own.data_ptr() != input.data_ptr() or not is_plain(input):
             own.copy_(as_bytes(readable(input, beside=own)))
-        self.run(Job("all_gather", "u8", sum(sizes), in_place=True, counts=sizes), whole)
+        self.run(Request("all_gather", "u8", sum(sizes), in_place=True, counts=sizes), whole)
 
     def gather(self, outputs: Sequence[Sequence[Tensor]], input: Tensor, root: int) -> None:
         parts = self._list_of_root(outputs, input, root)
@@ -180,8 +180,8 @@ class Calls:
         with writable(output, is_read=False) as buffer:
             self.run(self._rooted("scatter", output, root), buffer, _joined(parts))
 
-    def _rooted(self, collective: str, part: Tensor, root: int) -> Job:
-        return Job(collective, "u8", part.nbytes * self.size, root=root, counts=(part.nbytes,) * self.size)
+    def _rooted(self, collective: str, part: Tensor, root: int) -> Request:
+        return Request(collective, "u8", part.nbytes * self.size, root=root, counts=(part.nbytes,) * self.size)
 
     def all_to_all(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> None:
         check(*outputs, *inputs)
@@ -198,7 +198,9 @@ class Calls:
             self._all_to_all(buffer, readable(input, beside=buffer), received, sent)
 
     def _all_to_all(self, output: Tensor, input: Tensor, received: list[int], sent: list[int]) -> None:
-        self.run(Job("all_to_all", "u8", sum(sent), counts=tuple(sent), received_counts=tuple(received)), output, input)
+        self.run(
+            Request("all_to_all", "u8", sum(sent), counts=tuple(sent), received_counts=tuple(received)), output, input
+        )
 
     def _row_bytes(self, tensor: Tensor, rows: list[int]) -> list[int]:
         total = tensor.shape[0] if tensor.dim() > 0 else 1

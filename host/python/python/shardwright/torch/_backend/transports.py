@@ -16,10 +16,10 @@ from shardwright import _native
 from shardwright.torch import _group
 from shardwright.torch._backend.work import Message, Outcome, Threads
 from shardwright.torch._collectives import is_plain, readable, writable
-from shardwright.torch._group import SMALL_SCRATCH_BYTES, TAG, Group, Transfer, close_gloo, runs, wait_for_gloo
+from shardwright.torch._group import IS_SEND, SMALL_SCRATCH_BYTES, TAG, Group, Transfer, close_gloo, runs, wait_for_gloo
 from shardwright.torch._kernels import as_bytes
 from shardwright.torch._memory import CPU
-from shardwright.torch._program import Job
+from shardwright.torch._program import Request
 from shardwright.torch._schedule import execute
 
 _call = functools.lru_cache(maxsize=1024)(_native.Call)
@@ -32,7 +32,7 @@ class Transport(Protocol):
     rank: int
     size: int
 
-    def run(self, job: Job, output: Tensor, input: Tensor | None = None, limit: timedelta | None = None) -> None:
+    def run(self, job: Request, output: Tensor, input: Tensor | None = None, limit: timedelta | None = None) -> None:
         """Runs a collective on contiguous tensors, in place if there is no `input`."""
 
     def refuse(self, why: str) -> None:
@@ -82,7 +82,7 @@ class OneMachine:
         )
         self._threads = Threads()
 
-    def run(self, job: Job, output: Tensor, input: Tensor | None = None, limit: timedelta | None = None) -> None:
+    def run(self, job: Request, output: Tensor, input: Tensor | None = None, limit: timedelta | None = None) -> None:
         self.collectives.run(_call(job), _memory(output), None if input is None else _memory(input), limit)
 
     def refuse(self, why: str) -> None:
@@ -125,7 +125,7 @@ class Machines(Group):
         super().__init__(None)
         self.rank = rank
         self.size = sum(servers)
-        self._memory.servers = servers
+        self._state.servers = servers
         self.reaches_hosts = True
         self._network: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, self.size, timeout)
         first, end = next(run for run in itertools.pairwise([0, *itertools.accumulate(servers)]) if rank < run[1])
@@ -149,7 +149,7 @@ class Machines(Group):
 
     def post(self, transfers: Sequence[Transfer]) -> list[Any]:
         works = []
-        for is_send, peer, tensor in sorted(transfers, key=lambda transfer: transfer[0]):
+        for is_send, peer, tensor in sorted(transfers, key=IS_SEND):
             if peer in self._neighbours:
                 start = self._local.send if is_send else self._local.receive
                 works.append(_Local(Message(start(_memory(tensor), peer - self._neighbours.start, 0), self._threads)))
@@ -157,7 +157,7 @@ class Machines(Group):
                 works.append((self._network.send if is_send else self._network.recv)([tensor], peer, TAG))
         return works
 
-    def run(self, job: Job, output: Tensor, input: Tensor | None = None, limit: timedelta | None = None) -> None:
+    def run(self, job: Request, output: Tensor, input: Tensor | None = None, limit: timedelta | None = None) -> None:
         self._limit = limit
         if job.collective == "all_to_all":
             self.agree(job.collective)
@@ -174,7 +174,7 @@ class Machines(Group):
             self.abort()
             raise
 
-    def _check_counts(self, job: Job) -> None:
+    def _check_counts(self, job: Request) -> None:
         sent, expected = self._swap([*(job.counts or ()), *(job.received_counts or ())]).chunk(2, dim=1)
         for sender, receiver in (sent != expected.t()).nonzero().tolist():
             raise RuntimeError(
@@ -182,7 +182,7 @@ class Machines(Group):
                 f"which expects {expected[receiver, sender]}"
             )
 
-    def _all_to_all(self, job: Job, output: Tensor, input: Tensor) -> None:
+    def _all_to_all(self, job: Request, output: Tensor, input: Tensor) -> None:
         outgoing, incoming = as_bytes(input).split(job.counts), as_bytes(output).split(job.received_counts)
         incoming[self.rank].copy_(outgoing[self.rank])
         transfers = [
@@ -209,7 +209,8 @@ class Machines(Group):
 
     def receive(self, tensor: Tensor, peer: int | None, tag: int) -> Outcome:
         """A receive from any rank cannot wait on two transports, so the program's own messages all go by Gloo."""
-        header, tag = torch.empty(2, dtype=torch.int64, device=CPU), tag % _HEADER_TAGS
+        header = torch.empty(2, dtype=torch.int64, device=CPU)
+        tag %= _HEADER_TAGS
         work = self._network.recv_anysource([header], tag) if peer is None else self._network.recv([header], peer, tag)
 
         def receive_contents() -> int:
