@@ -42,6 +42,7 @@ pub enum Collective {
 
 impl Collective {
     /// Every collective. Those that have a root get this one.
+    #[inline]
     pub const fn all(root: u32) -> [Self; 9] {
         use Collective::*;
         [
@@ -72,6 +73,7 @@ impl Collective {
     }
 
     /// Whether the caller says how the buffer is cut among the ranks.
+    #[inline]
     pub const fn has_counts(self) -> bool {
         !matches!(
             self,
@@ -88,6 +90,7 @@ impl Collective {
     }
 
     /// The one rank that has all the data, or gets it.
+    #[inline]
     pub const fn root(self) -> Option<u32> {
         match self {
             Self::Broadcast { root }

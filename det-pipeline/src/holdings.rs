@@ -9,25 +9,30 @@ use crate::tree::Subtrees;
 use crate::{BufferSizes, Collective, DType, Job, Order};
 
 impl Job<'_> {
-    /// The leaves of each input of `rank`.
+    /// The maximal subtrees of the leaves of some `ranks`.
     #[inline]
-    pub(crate) fn input_subtrees(&self, rank: u32) -> Subtrees {
+    pub(crate) fn subtrees_of_ranks(&self, ranks: Range<u32>) -> Subtrees {
         let leaves = self.leaves();
         Subtrees {
-            run: leaves.range(rank),
+            run: leaves.start(ranks.start)..leaves.start(ranks.end),
             total: leaves.total(),
         }
     }
 
+    /// The leaves of each input of `rank`.
+    #[inline]
+    pub(crate) fn input_subtrees(&self, rank: u32) -> Subtrees {
+        self.subtrees_of_ranks(rank..rank + 1)
+    }
+
     /// The maximal subtrees of a run of servers. In HCCL's order, a server is one leaf of the upper tree.
     pub(crate) fn subtrees_of_servers(&self, servers: Range<u32>) -> Subtrees {
-        let (shape, leaves) = (&self.shape, self.leaves());
+        let shape = &self.shape;
+        let first_rank = |server| shape.ranks_of(server).start;
         match self.order {
-            Order::Canonical => Subtrees {
-                run: leaves.start(shape.ranks_of(servers.start).start)
-                    ..leaves.start(shape.ranks_of(servers.end - 1).end),
-                total: leaves.total(),
-            },
+            Order::Canonical => {
+                self.subtrees_of_ranks(first_rank(servers.start)..first_rank(servers.end))
+            }
             Order::Hccl => Subtrees {
                 run: servers.start.into()..servers.end.into(),
                 total: shape.servers().into(),

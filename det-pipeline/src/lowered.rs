@@ -186,11 +186,6 @@ impl<'a> Lowered<'a> {
         self.0.stage_count
     }
 
-    /// The stages in one pass over the buffer.
-    pub const fn stages_per_pass(&self) -> u64 {
-        self.0.stages_per_pass
-    }
-
     /// The number of streams that steps may name, the exchange stream included.
     pub const fn stream_count(&self) -> u8 {
         1 + self.0.job.streams

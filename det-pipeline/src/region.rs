@@ -72,17 +72,9 @@ impl Region {
 
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            buffer,
-            dtype,
-            start,
-            len,
-        } = *self;
-        write!(
-            f,
-            "{buffer}:{dtype}[{start}..{}]",
-            start.saturating_add(len)
-        )
+        let Self { buffer, dtype, .. } = self;
+        let end = self.start.saturating_add(self.len);
+        write!(f, "{buffer}:{dtype}[{}..{end}]", self.start)
     }
 }
 

@@ -53,7 +53,8 @@ pub fn describe() -> Value {
                 "offset": offset_of!($name, $field),
                 "size": size_of::<$type>(),
             })),*];
-            abi["structs"][stringify!($name)] = json!({"size": size_of::<$name>(), "align": align_of::<$name>(), "fields": fields});
+            abi["structs"][stringify!($name)] =
+                json!({"size": size_of::<$name>(), "align": align_of::<$name>(), "fields": fields});
         )*}};
     }
     macro_rules! functions {

@@ -96,16 +96,8 @@ impl Algorithm<'_> {
 
     #[inline]
     pub(super) fn server_subtrees(&self, seat: Seat) -> Subtrees {
-        let leaves = self.job.leaves();
         match self.job.order {
-            Order::Canonical => {
-                let ranks = seat.server_ranks();
-                let run = leaves.start(ranks.start)..leaves.start(ranks.end);
-                Subtrees {
-                    run,
-                    total: leaves.total(),
-                }
-            }
+            Order::Canonical => self.job.subtrees_of_ranks(seat.server_ranks()),
             Order::Hccl => Subtrees {
                 run: 0..seat.devices.into(),
                 total: seat.devices.into(),

@@ -166,7 +166,8 @@ fn a_regrouped_sum_is_rejected_and_a_mirrored_one_is_not() {
     });
     assert_eq!(
         folded[0].to_string(),
-        "rank 5, stage 0, step 0, input:f32[18..20]: it adds leaves 4..6 to leaves 6..7, which the promised tree does not"
+        "rank 5, stage 0, step 0, input:f32[18..20]: it adds leaves 4..6 to leaves 6..7, \
+         which the promised tree does not"
     );
     assert_all!(folded, Flaw::Regrouped { .. });
 

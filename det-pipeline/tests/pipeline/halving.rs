@@ -41,11 +41,14 @@ fn all_reduce(servers: u32, devices: u32, bytes: u64) -> Job<'static> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 300, rng_seed: RngSeed::Fixed(17), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 300, rng_seed: RngSeed::Fixed(17), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn any_servers_and_leaves_give_the_canonical_tree(
-        servers in vec(vec(0..6u64, 1..4), 2..20), elements in 1..300u64, halves: bool, wide: bool, cap in 1000..20_000u64,
+        servers in vec(vec(0..6u64, 1..4), 2..20), elements in 1..300u64, halves: bool, wide: bool,
+        cap in 1000..20_000u64,
     ) {
         let server_ends = ends(&servers.iter().map(|ranks| ranks.len() as u64).collect::<Vec<_>>());
         let leaf_ends = ends(&servers.concat());

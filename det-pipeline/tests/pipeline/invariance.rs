@@ -177,7 +177,8 @@ proptest! {
         let brought: Vec<_> = (0..shape.ranks()).map(|rank| bringing(counts.range(rank))).collect();
         prop_assert_eq!(&run(job, &brought), &everywhere);
         let job = tuning.proven(Job::broadcast(shape, dtype, counts.total(), root).with_in_place(in_place));
-        let brought: Vec<_> = (0..shape.ranks()).map(|rank| bringing(0..counts.total() * u64::from(rank == root))).collect();
+        let brought: Vec<_> =
+            (0..shape.ranks()).map(|rank| bringing(0..counts.total() * u64::from(rank == root))).collect();
         prop_assert_eq!(&run(job, &brought), &everywhere);
     }
 }

@@ -18,7 +18,8 @@ const VARIABLES: [&str; 6] = [
     "HCCL_OP_RETRY_ENABLE",
 ];
 
-pub const HEADING: &str = "type    elements  adds on  ours wrong  HCCL differs     ours µs     HCCL µs  ours/HCCL  values    queueing";
+pub const HEADING: &str = "type    elements  adds on  ours wrong  HCCL differs     \
+    ours µs     HCCL µs  ours/HCCL  values    queueing";
 
 pub fn machine(device: &Device) -> Value {
     let library = device.library();

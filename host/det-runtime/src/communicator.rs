@@ -17,8 +17,8 @@ use std::sync::{Arc, Weak};
 use shardwright_det_pipeline::Shape;
 
 use crate::execute::Executor;
-use crate::protocol::{Description, Endpoint, Fault, Group, Kind, Route};
-use crate::{DType, Element, Error, Registered};
+use crate::protocol::{Call, Endpoint, Fault, Group};
+use crate::{Element, Error, Registered};
 pub use bytes::Operation;
 pub use messages::Transfer;
 
@@ -114,8 +114,7 @@ impl Communicator {
     #[doc = example!(end)]
     pub fn barrier(&mut self) -> Result<(), Error> {
         self.group().check_usable()?;
-        let call = Description::new(Kind::Barrier, DType::U8.into(), 0).encode(Route::Staged);
-        self.executor.endpoint.agree(call, &[]).map(drop)
+        self.executor.endpoint.agree(Call::BARRIER, &[]).map(drop)
     }
 
     /// Takes the place of a collective call that this rank cannot make, for a reason that only the

@@ -281,7 +281,9 @@ fn check_collective(collective: Collective, source: &Side, target: &Side, held: 
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 600, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 600, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn each_element_is_written_once_and_both_ends_agree((source, target) in two_sides(), spread: bool) {

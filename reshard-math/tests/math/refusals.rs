@@ -127,7 +127,9 @@ fn extreme_layout(len: u64) -> impl Strategy<Value = Option<Layout>> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 2000, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 2000, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn extreme_lengths_stay_in_bounds(
@@ -137,7 +139,8 @@ proptest! {
         let (Some(source), Some(target)) = layouts else { return Ok(()) };
         let plan = Plan::new(&source, &target)?.with_choice(SourceChoice::Spread);
         for transfer in plan.receives(seed % target.mesh().positions())?.take(4) {
-            prop_assert_eq!(Window::new(*plan.source_shard(transfer.from).unwrap().shape(), *transfer.source.region()), Ok(transfer.source));
+            let shape = *plan.source_shard(transfer.from).unwrap().shape();
+            prop_assert_eq!(Window::new(shape, *transfer.source.region()), Ok(transfer.source));
             prop_assert!(Window::new(*target.shape(), transfer.region).is_ok());
             if !transfer.is_local() {
                 prop_assert!(plan.sends(transfer.from)?.next().is_some());

@@ -56,20 +56,48 @@ fn bad_arguments_leave_the_stream_usable() {
             .unwrap()
     };
     stand_in.ranks(2, |device, mut world| {
-        let (stream, input, mut output, mut empty) = (device.stream()?, device.allocate(8)?, device.allocate(8)?, device.allocate(0)?);
-        let mut run = |ranks, inputs| world.execute(&job(ranks), Buffers { inputs, output: &mut output, scratch: &mut empty }, &stream);
+        let stream = device.stream()?;
+        let (input, mut output, mut empty) = (
+            device.allocate(8)?,
+            device.allocate(8)?,
+            device.allocate(0)?,
+        );
+        let mut run = |ranks, inputs| {
+            world.execute(
+                &job(ranks),
+                Buffers {
+                    inputs,
+                    output: &mut output,
+                    scratch: &mut empty,
+                },
+                &stream,
+            )
+        };
         let inputs = [&input];
         for (result, cause) in [
             (run(3, &inputs), "is for 3 ranks"),
             (run(2, &[]), "0 inputs are given"),
             (run(2, &inputs), "the scratch has 0 bytes"),
-            (world.all_reduce_vendor_order(&input, &mut output, DType::F64, Op::Sum, &stream), "no sum of f64"),
-            (world.all_gather(&input, &mut output, &stream), "8 bytes where 16"),
+            (
+                world.all_reduce_vendor_order(&input, &mut output, DType::F64, Op::Sum, &stream),
+                "no sum of f64",
+            ),
+            (
+                world.all_gather(&input, &mut output, &stream),
+                "8 bytes where 16",
+            ),
             (world.send(&input, world.rank(), &stream), "no peer"),
             (world.broadcast(&mut output, 2, &stream), "no peer"),
-            (Device::open(device.library(), 5).map(drop), "a thread for each device"),
+            (
+                Device::open(device.library(), 5).map(drop),
+                "a thread for each device",
+            ),
         ] {
-            assert!(matches!(&result, Err(error @ Error::Invalid { .. }) if error.to_string().contains(cause)), "{result:?}");
+            let error = result.unwrap_err();
+            assert!(
+                matches!(error, Error::Invalid { .. }) && error.to_string().contains(cause),
+                "{error}"
+            );
         }
         world.barrier(&stream)?;
         stream.synchronize()
@@ -153,8 +181,11 @@ fn a_rank_table_gives_a_communicator_unless_servers_interleave() {
     let stand_in = StandIn::new();
     let path = stand_in.folder.path().join("table.json");
     for (servers, is_sound) in [([[2, 3], [0, 1]], true), ([[0, 2], [1, 3]], false)] {
-        let list = servers.map(|ranks| serde_json::json!({"device": ranks.map(|rank| serde_json::json!({"device_id": "0", "rank_id": rank.to_string()}))}));
-        let table = serde_json::json!({"status": "completed", "version": "1.0", "server_count": "2", "server_list": list});
+        let device = |rank: u32| serde_json::json!({"device_id": "0", "rank_id": rank.to_string()});
+        let list = servers.map(|ranks| serde_json::json!({"device": ranks.map(device)}));
+        let table = serde_json::json!({
+            "status": "completed", "version": "1.0", "server_count": "2", "server_list": list
+        });
         std::fs::write(&path, table.to_string()).unwrap();
         // This also shows that an older library gets settings that it understands.
         stand_in.set(c"old config", 1);

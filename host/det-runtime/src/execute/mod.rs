@@ -100,12 +100,17 @@ impl Executor {
         let is_small = bytes <= MAX_POSTED_BYTES && bytes == output.len();
         let whole = Partition::whole(bytes as u64 / element.part().size());
         let endpoint = &mut self.endpoint;
+        // The fastest path builds a request of its own, which then stays in registers.
+        if is_small
+            && self.inline.is_available()
+            && let Ok(request) = Request::new(Collective::AllReduce, whole, element, how)
+        {
+            let call = request.description.encode(Route::Inline);
+            return self
+                .inline
+                .run(endpoint, call, request.reduction, input, output);
+        }
         match Request::new(Collective::AllReduce, whole, element, how) {
-            Ok(request) if is_small && self.inline.is_available() => {
-                let call = request.description.encode(Route::Inline);
-                self.inline
-                    .run(endpoint, call, request.reduction, input, output)
-            }
             Ok(request)
                 if is_small && CarriedSum::can_run(&endpoint.group.roster, &request, bytes) =>
             {

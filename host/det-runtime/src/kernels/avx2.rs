@@ -48,8 +48,7 @@ struct Doubles(__m256d, __m256d);
 
 macro_rules! vector {
     ($name:ident of $lanes:literal $float:ident, $nan:expr, $divide:item
-     $add:ident $min:ident $max:ident $and:ident $or:ident $cmp:ident $blend:ident $splat:ident
-     $load:ident $store:ident) => {
+     $add:ident $min:ident $max:ident $and:ident $or:ident $cmp:ident $blend:ident $splat:ident) => {
         impl Vector for $name {
             const LANES: usize = $lanes;
 
@@ -87,18 +86,7 @@ macro_rules! vector {
             $divide
         }
 
-        impl Format<$name> for $float {
-            #[inline(always)]
-            unsafe fn load(from: *const Self) -> $name {
-                $name($load(from), $load(from.add($lanes / 2)))
-            }
-
-            #[inline(always)]
-            unsafe fn store(to: *mut Self, value: $name) {
-                $store(to, value.0);
-                $store(to.add($lanes / 2), value.1);
-            }
-        }
+        tree::native_format!($name, $float);
     };
 }
 
@@ -108,7 +96,7 @@ vector! {
         transmute::<[f32; 16], Self>(tree::divide_lanes(transmute::<Self, [f32; 16]>(self), divisor, narrows))
     }
     _mm256_add_ps _mm256_min_ps _mm256_max_ps _mm256_and_ps _mm256_or_ps _mm256_cmp_ps
-    _mm256_blendv_ps _mm256_set1_ps _mm256_loadu_ps _mm256_storeu_ps
+    _mm256_blendv_ps _mm256_set1_ps
 }
 
 vector! {
@@ -118,7 +106,7 @@ vector! {
         Self(_mm256_div_pd(self.0, divisor), _mm256_div_pd(self.1, divisor))
     }
     _mm256_add_pd _mm256_min_pd _mm256_max_pd _mm256_and_pd _mm256_or_pd _mm256_cmp_pd
-    _mm256_blendv_pd _mm256_set1_pd _mm256_loadu_pd _mm256_storeu_pd
+    _mm256_blendv_pd _mm256_set1_pd
 }
 
 #[inline(always)]

@@ -33,8 +33,7 @@ pub unsafe fn move_lines(what: Move, bytes: usize) -> usize {
 
 macro_rules! vector {
     ($name:ident of $lanes:literal $float:ident, $nan:expr, $divide:item
-     $add:ident $min:ident $max:ident $and:ident $or:ident $cmp:ident $blend:ident $splat:ident
-     $load:ident $store:ident) => {
+     $add:ident $min:ident $max:ident $and:ident $or:ident $cmp:ident $blend:ident $splat:ident) => {
         impl Vector for $name {
             const LANES: usize = $lanes;
 
@@ -65,17 +64,7 @@ macro_rules! vector {
             $divide
         }
 
-        impl Format<$name> for $float {
-            #[inline(always)]
-            unsafe fn load(from: *const Self) -> $name {
-                $load(from)
-            }
-
-            #[inline(always)]
-            unsafe fn store(to: *mut Self, value: $name) {
-                $store(to, value);
-            }
-        }
+        tree::native_format!($name, $float);
     };
 }
 
@@ -85,7 +74,7 @@ vector! {
         transmute::<[f32; 16], Self>(tree::divide_lanes(transmute::<Self, [f32; 16]>(self), divisor, narrows))
     }
     _mm512_add_ps _mm512_min_ps _mm512_max_ps _mm512_and_ps _mm512_or_ps _mm512_cmp_ps_mask
-    _mm512_mask_blend_ps _mm512_set1_ps _mm512_loadu_ps _mm512_storeu_ps
+    _mm512_mask_blend_ps _mm512_set1_ps
 }
 
 vector! {
@@ -94,7 +83,7 @@ vector! {
         _mm512_div_pd(self, _mm512_set1_pd(divisor))
     }
     _mm512_add_pd _mm512_min_pd _mm512_max_pd _mm512_and_pd _mm512_or_pd _mm512_cmp_pd_mask
-    _mm512_mask_blend_pd _mm512_set1_pd _mm512_loadu_pd _mm512_storeu_pd
+    _mm512_mask_blend_pd _mm512_set1_pd
 }
 
 impl Format<__m512> for F16 {

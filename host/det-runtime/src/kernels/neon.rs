@@ -54,17 +54,7 @@ macro_rules! vector {
             $divide
         }
 
-        impl Format<$name> for $float {
-            #[inline(always)]
-            unsafe fn load(from: *const Self) -> $name {
-                from.cast::<$name>().read_unaligned()
-            }
-
-            #[inline(always)]
-            unsafe fn store(to: *mut Self, value: $name) {
-                to.cast::<$name>().write_unaligned(value);
-            }
-        }
+        tree::native_format!($name, $float);
     };
 }
 

@@ -35,18 +35,7 @@ macro_rules! scalars {
             }
         }
 
-        impl Format<$type> for $type {
-            #[inline(always)]
-            unsafe fn load(from: *const Self) -> Self {
-                // SAFETY: the caller passes a readable element.
-                unsafe { from.read_unaligned() }
-            }
-            #[inline(always)]
-            unsafe fn store(to: *mut Self, value: Self) {
-                // SAFETY: the caller passes a writable element.
-                unsafe { to.write_unaligned(value) }
-            }
-        }
+        tree::native_format!($type, $type);
     )*};
 }
 

@@ -56,7 +56,9 @@ fn reduce(simd: Simd, reduction: Reduction, source_dtype: DType, leaves: &[Vec<u
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 1500, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 1500, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn every_move_touches_its_bytes_and_no_others(kind in 0..3, offset in 0..64usize, len in 0..1500usize) {
@@ -72,7 +74,8 @@ proptest! {
         for simd in Simd::available() {
             let (mut target, mut slots) = (pattern(0), pattern(80));
             let (to, slot, from) = (target[offset..].as_mut_ptr(), slots[1..].as_mut_ptr(), source.as_ptr());
-            let what = [Move::Copy { to, from }, Move::Stream { to, from }, Move::Refill { to, slot, from }][kind as usize];
+            let moves = [Move::Copy { to, from }, Move::Stream { to, from }, Move::Refill { to, slot, from }];
+            let what = moves[kind as usize];
             // SAFETY: three separate vectors, each with more than `len` bytes from its pointer.
             unsafe { simd.move_bytes(what, len) };
             prop_assert_eq!((&target, &slots), (&expected_target, &expected_slot), "{}", simd);
@@ -87,9 +90,11 @@ proptest! {
         let how = if wide { Reduce::new(op).accumulate_in_f32() } else { Reduce::new(op) };
         let Ok(reduction) = how.of(dtype) else { return Ok(()) };
         let (leaves, expected): (Vec<Vec<u8>>, Vec<u8>) = with_element!(dtype, T => {
-            let leaves: Vec<Vec<T>> = (0..leaves).map(|leaf| oracle::awkward_leaf(u64::from(seed) + leaf, len)).collect();
+            let leaves: Vec<Vec<T>> =
+                (0..leaves).map(|leaf| oracle::awkward_leaf(u64::from(seed) + leaf, len)).collect();
             let expected = oracle::reduce(&leaves, how, 1).unwrap();
-            (leaves.iter().map(|leaf| bytemuck::cast_slice(leaf).to_vec()).collect(), bytemuck::cast_slice(&expected).to_vec())
+            let leaves = leaves.iter().map(|leaf| bytemuck::cast_slice(leaf).to_vec());
+            (leaves.collect(), bytemuck::cast_slice(&expected).to_vec())
         });
         for simd in Simd::available() {
             prop_assert_eq!(&reduce(simd, reduction, dtype, &leaves), &expected, "{}", simd);

@@ -105,6 +105,26 @@ pub trait Format<V>: Sized {
     }
 }
 
+/// Implements [`Format`] for the type of a vector's own lanes, which needs no conversion.
+macro_rules! native_format {
+    ($vector:ty, $lane:ty) => {
+        impl Format<$vector> for $lane {
+            #[inline(always)]
+            unsafe fn load(from: *const Self) -> $vector {
+                // SAFETY: the caller passes a readable element for each lane.
+                unsafe { from.cast::<$vector>().read_unaligned() }
+            }
+
+            #[inline(always)]
+            unsafe fn store(to: *mut Self, value: $vector) {
+                // SAFETY: the caller passes a writable element for each lane.
+                unsafe { to.cast::<$vector>().write_unaligned(value) }
+            }
+        }
+    };
+}
+pub(super) use native_format;
+
 /// Reduces the float types, and returns where it stopped: at `from` for integers.
 ///
 /// # Safety

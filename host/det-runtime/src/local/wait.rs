@@ -63,6 +63,9 @@ struct Backoff {
     penalty: Cell<u32>,
 }
 
+const FIRST_PENALTY: u32 = 8;
+const HIGHEST_PENALTY: u32 = 2048;
+
 thread_local! {
     static BACKOFF: Backoff = const { Backoff { sleeps: Cell::new(0), penalty: Cell::new(0) } };
 }
@@ -76,7 +79,8 @@ impl Backoff {
         let penalty = self.penalty.get();
         if time > LONGEST_BUSY_WAIT {
             self.sleeps.set(penalty);
-            self.penalty.set((2 * penalty + 8).min(2048));
+            self.penalty
+                .set((2 * penalty + FIRST_PENALTY).min(HIGHEST_PENALTY));
         } else {
             self.penalty.set(penalty.saturating_sub(1));
         }
@@ -125,13 +129,9 @@ mod system {
     }
 
     pub fn sleep(word: &AtomicU32, expected: u32, at_most: Duration) {
+        let timeout = at_most.try_into().ok();
         // Any outcome sends the caller back to its condition.
-        let _ = futex::wait(
-            word,
-            futex::Flags::empty(),
-            expected,
-            at_most.try_into().ok().as_ref(),
-        );
+        let _ = futex::wait(word, futex::Flags::empty(), expected, timeout.as_ref());
     }
 
     pub fn wake(word: &AtomicU32) {

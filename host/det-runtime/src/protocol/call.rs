@@ -35,10 +35,9 @@ pub enum Kind {
 pub const ANY_RANK: u32 = u32::MAX;
 
 impl Kind {
-    /// Every kind, in the order of their numbers in a call. Those that name a rank get this one.
-    #[inline]
-    fn all(rank: u32) -> impl Iterator<Item = Self> {
-        let others = [
+    /// Every kind but the collectives. Those that name a rank get this one.
+    const fn others(rank: u32) -> [Self; 8] {
+        [
             Self::Refused,
             Self::Barrier,
             Self::Subgroup,
@@ -47,10 +46,30 @@ impl Kind {
             Self::AllToAllCounts,
             Self::SumOfSquares,
             Self::Round,
-        ];
-        others
+        ]
+    }
+
+    /// Every kind, in the order of their [numbers](Self::number).
+    fn all(rank: u32) -> impl Iterator<Item = Self> {
+        Self::others(rank)
             .into_iter()
             .chain(Collective::all(rank).map(Self::Collective))
+    }
+
+    /// Its number in a call. Searching the two lists apart lets the compiler find that of a known kind.
+    #[inline(always)]
+    fn number(self) -> u8 {
+        let others = Self::others(self.rank());
+        let number = match self {
+            Self::Collective(ours) => {
+                let place = Collective::all(self.rank())
+                    .iter()
+                    .position(|&other| other == ours);
+                place.map(|place| others.len() + place)
+            }
+            _ => others.iter().position(|&other| other == self),
+        };
+        number.expect("a listed kind") as u8
     }
 
     /// The root of a collective, or the peer of a transfer.
@@ -106,7 +125,7 @@ impl Description {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn encode(&self, route: Route) -> Call {
         let class = match self.element {
             ElementType::Number(_) => 0,
@@ -114,12 +133,11 @@ impl Description {
             ElementType::Complex(_) => 2,
         };
         let part = self.element.part();
-        let rank = self.kind.rank();
-        let kind = Kind::all(rank).position(|kind| kind == self.kind);
+
         // Accumulating f32 in f32 changes nothing, so it makes no other call.
         let is_wide = self.how.wide && part != DType::F32;
         let head = [
-            kind.expect("a listed kind") as u8,
+            self.kind.number(),
             class,
             part as u8,
             self.how.op as u8,
@@ -128,7 +146,7 @@ impl Description {
             0,
             route as u8,
         ];
-        let numbers = u64::from(rank) | u64::from(self.leaves_or_tag) << 32;
+        let numbers = u64::from(self.kind.rank()) | u64::from(self.leaves_or_tag) << 32;
         Call([u64::from_le_bytes(head), self.elements, numbers, self.lists])
     }
 
@@ -218,6 +236,7 @@ impl fmt::Display for Description {
 impl Call {
     /// The call of a rank whose arguments are invalid. It sorts before all others.
     pub(crate) const REFUSED: Self = Self([0; 4]);
+    pub(crate) const BARRIER: Self = Self([1, 0, 0, 0]);
 
     /// As `==`, in registers: a vector comparison would stall on words that were just stored.
     #[inline]
@@ -271,11 +290,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_kind_comes_back_from_its_call_and_only_a_refusal_is_all_zeros() {
+    fn every_kind_comes_back_from_its_call_and_no_other_is_a_refusal_or_a_barrier() {
         for kind in Kind::all(7) {
             let call = Description::new(kind, DType::F64.into(), 0).encode(Route::Staged);
             assert!(Description::decode(call).unwrap().kind == kind);
             assert_eq!(call == Call::REFUSED, kind == Kind::Refused);
+            assert_eq!(call == Call::BARRIER, kind == Kind::Barrier);
         }
     }
 }

@@ -51,7 +51,8 @@ fn nested_launchers() {
     );
     for (node, tasks) in [4, 4, 3].into_iter().enumerate() {
         let step = format!(
-            "SLURM_PROCID=0 SLURM_NTASKS=99 SLURM_STEP_NUM_TASKS=11 SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID={node}"
+            "SLURM_PROCID=0 SLURM_NTASKS=99 SLURM_STEP_NUM_TASKS=11 \
+             SLURM_STEP_TASKS_PER_NODE=4(x2),3 SLURM_NODEID={node}"
         );
         assert_eq!(place(&step), (Launcher::Slurm, 0, 11, Some(tasks)));
     }
