@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![cfg_attr(not(feature = "load"), no_std)]
 #![allow(unsafe_code, reason = "this crate is the boundary to C")]
 
