@@ -6,16 +6,37 @@
 use core::ops::Range;
 
 use crate::tree::Subtrees;
-use crate::{BufferSizes, Collective, DType, Job};
+use crate::{BufferSizes, Collective, DType, Job, Order};
 
 impl Job<'_> {
+    /// The maximal subtrees of the leaves of some `ranks`.
+    #[inline]
+    pub(crate) fn subtrees_of_ranks(&self, ranks: Range<u32>) -> Subtrees {
+        let leaves = self.leaves();
+        Subtrees {
+            run: leaves.start(ranks.start)..leaves.start(ranks.end),
+            total: leaves.total(),
+        }
+    }
+
     /// The leaves of each input of `rank`.
     #[inline]
     pub(crate) fn input_subtrees(&self, rank: u32) -> Subtrees {
-        let leaves = self.leaves();
-        Subtrees {
-            run: leaves.range(rank),
-            total: leaves.total(),
+        self.subtrees_of_ranks(rank..rank + 1)
+    }
+
+    /// The maximal subtrees of a run of servers. In HCCL's order, a server is one leaf of the upper tree.
+    pub(crate) fn subtrees_of_servers(&self, servers: Range<u32>) -> Subtrees {
+        let shape = &self.shape;
+        let first_rank = |server| shape.ranks_of(server).start;
+        match self.order {
+            Order::Canonical => {
+                self.subtrees_of_ranks(first_rank(servers.start)..first_rank(servers.end))
+            }
+            Order::Hccl => Subtrees {
+                run: servers.start.into()..servers.end.into(),
+                total: shape.servers().into(),
+            },
         }
     }
 

@@ -46,6 +46,16 @@ pub struct Region {
 }
 
 impl Region {
+    #[cfg(feature = "alloc")]
+    pub(crate) const fn of_bytes(buffer: Buffer, bytes: Range<u64>) -> Self {
+        Self {
+            buffer,
+            dtype: DType::U8,
+            start: bytes.start,
+            len: bytes.end - bytes.start,
+        }
+    }
+
     /// Its bytes within the buffer, saturating at `u64::MAX`.
     #[inline]
     pub const fn bytes(&self) -> Range<u64> {
@@ -62,17 +72,9 @@ impl Region {
 
 impl fmt::Display for Region {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            buffer,
-            dtype,
-            start,
-            len,
-        } = *self;
-        write!(
-            f,
-            "{buffer}:{dtype}[{start}..{}]",
-            start.saturating_add(len)
-        )
+        let Self { buffer, dtype, .. } = self;
+        let end = self.start.saturating_add(self.len);
+        write!(f, "{buffer}:{dtype}[{}..{end}]", self.start)
     }
 }
 

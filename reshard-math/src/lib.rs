@@ -1,4 +1,5 @@
 #![doc = include_str!("../README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 #![no_std]
 #![forbid(unsafe_code)]
 
@@ -39,10 +40,11 @@ pub use mesh::{Mesh, Ranks};
 pub use notation::Placement;
 pub use plan::{Plan, SourceChoice};
 pub use region::{Region, Shape};
-pub use shard::{Block, Shard};
+pub use shard::Shard;
 pub use split::{Part, Split};
 pub use totals::{Load, Totals};
 pub use transfer::Transfer;
+pub use walk::Block;
 
 /// The most dimensions that a tensor may have.
 pub const MAX_DIMS: usize = 8;

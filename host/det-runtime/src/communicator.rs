@@ -21,7 +21,6 @@ use crate::protocol::{Call, Endpoint, Fault, Group};
 use crate::{Element, Error, Registered};
 pub use bytes::Operation;
 pub use messages::Transfer;
-pub use start::Store;
 
 /// One rank's handle on a group of ranks.
 ///

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 /// How often to look at the condition between two yields: a few microseconds' worth.
 const SPINS: u32 = 128;
 /// Waking takes tens of microseconds, so shorter waits are better spent awake.
-const AWAKE: Duration = Duration::from_micros(500);
+const LONGEST_BUSY_WAIT: Duration = Duration::from_micros(500);
 
 /// An event count in shared memory. It wakes sleepers, and makes no system call if there are none.
 ///
@@ -63,6 +63,9 @@ struct Backoff {
     penalty: Cell<u32>,
 }
 
+const FIRST_PENALTY: u32 = 8;
+const HIGHEST_PENALTY: u32 = 2048;
+
 thread_local! {
     static BACKOFF: Backoff = const { Backoff { sleeps: Cell::new(0), penalty: Cell::new(0) } };
 }
@@ -74,9 +77,10 @@ impl Backoff {
 
     fn yield_took(&self, time: Duration) {
         let penalty = self.penalty.get();
-        if time > AWAKE {
+        if time > LONGEST_BUSY_WAIT {
             self.sleeps.set(penalty);
-            self.penalty.set((2 * penalty + 8).min(2048));
+            self.penalty
+                .set((2 * penalty + FIRST_PENALTY).min(HIGHEST_PENALTY));
         } else {
             self.penalty.set(penalty.saturating_sub(1));
         }
@@ -99,7 +103,7 @@ pub fn spin_until(is_over: impl Fn() -> bool, shares_processor: impl Fn() -> boo
             std::hint::spin_loop();
         }
         let now = Instant::now();
-        if !may_yield || now - *start.get_or_insert(now) > AWAKE {
+        if !may_yield || now - *start.get_or_insert(now) > LONGEST_BUSY_WAIT {
             return false;
         }
         std::thread::yield_now();
@@ -125,17 +129,13 @@ mod system {
     }
 
     pub fn sleep(word: &AtomicU32, expected: u32, at_most: Duration) {
+        let timeout = at_most.try_into().ok();
         // Any outcome sends the caller back to its condition.
-        let _ = futex::wait(
-            word,
-            futex::Flags::empty(),
-            expected,
-            at_most.try_into().ok().as_ref(),
-        );
+        let _ = futex::wait(word, futex::Flags::empty(), expected, timeout.as_ref());
     }
 
     pub fn wake(word: &AtomicU32) {
-        // If this fails, sleepers wake at the end of their nap.
+        // If this fails, sleepers wake at the end of their sleep.
         let _ = futex::wake(word, futex::Flags::empty(), i32::MAX as u32);
     }
 }
