@@ -30,6 +30,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::lower, module)?)?;
+    let mismatch = module.py().get_type::<waiting::MismatchError>();
+    module.add("MismatchError", mismatch)?;
     module.add_class::<communicator::Call>()?;
     module.add_class::<communicator::Communicator>()?;
     module.add_class::<communicator::Transfer>()?;

@@ -7,6 +7,13 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use shardwright_det_runtime::Error;
 
+pyo3::create_exception!(
+    shardwright._native,
+    MismatchError,
+    PyRuntimeError,
+    "The ranks' calls differ. They all get this error, and can go on."
+);
+
 struct Wait {
     limit: Option<(Instant, Duration)>,
     /// Why the wait was cut short.
@@ -36,6 +43,7 @@ pub fn wait<T: Send>(
             Error::Timeout { .. } => runtime_error(format!(
                 "the timeout of the process group has passed: {error}"
             )),
+            Error::Mismatch { .. } => MismatchError::new_err(error.to_string()),
             _ => runtime_error(error),
         }),
     }

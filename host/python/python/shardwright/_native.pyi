@@ -16,6 +16,7 @@ __all__ = [
     "even_runs",
     "merges",
     "lower",
+    "MismatchError",
     "Call",
     "Communicator",
     "Transfer",
@@ -45,6 +46,8 @@ def saved_mesh_axes(path: str, experts: bool, fsdp: bool) -> _Axes: ...
 def even_runs(total: int, parts: int) -> list[tuple[int, int]]: ...
 def merges(start: int, end: int, total: int) -> list[int]: ...
 def lower(job: Any, servers: Sequence[int], rank: int, scratch_cap: int) -> tuple[int, list[list[_Step]]]: ...
+
+class MismatchError(RuntimeError): ...
 
 @final
 class Placements:

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwright import _native
-from shardwright.torch._group import Group, is_mismatch, shortcuts
+from shardwright.torch._group import Group, shortcuts
 from shardwright.torch._kernels import NAMES, NARROW
 from shardwright.torch._program import Request
 from shardwright.torch._schedule import run
@@ -41,9 +41,9 @@ def all_reduce(
     try:
         if shortcut is None or not shortcut(tensor, op, accumulate):
             _all_reduce(Group.of(group), tensor, op, accumulate)
-    except RuntimeError as error:
+    except _native.MismatchError:
         ranks = Group.of(group)
-        if ranks.shares_memory and tensor.is_cpu and is_mismatch(error):
+        if ranks.shares_memory and tensor.is_cpu:
             raise ranks.disagreement(_job("all_reduce", tensor, op, accumulate), tensor.dtype) from None
         raise
 

@@ -69,11 +69,6 @@ def _new_state(group: Any) -> _GroupState:
     return _states.setdefault(group, state)
 
 
-def is_mismatch(error: RuntimeError) -> bool:
-    """Whether the runtime refused a call because the ranks' calls differ. They all get that error, and can go on."""
-    return str(error).startswith("ranks disagree")
-
-
 class Group:
     """A process group, or this process alone."""
 
@@ -127,9 +122,7 @@ class Group:
         if self.shares_memory:
             try:
                 return bool(self.host_backend.all_equal(value))
-            except RuntimeError as error:
-                if not is_mismatch(error):
-                    raise
+            except _native.MismatchError:
                 return False
         if self._state.shared is None:
             return len(set(self._swap([value]).view(-1).tolist())) == 1
