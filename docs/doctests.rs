@@ -20,13 +20,12 @@ macro_rules! pages {
 
 pages! {
     readme: "../README.md",
-    accuracy: "accuracy.md",
     ascend: "ascend.md",
     checkpoints: "checkpoints.md",
     determinism: "determinism.md",
+    figures: "figures.md",
     groups: "groups.md",
     layouts: "layouts.md",
-    performance: "performance.md",
     planning: "planning.md",
     python: "python.md",
     pytorch: "pytorch.md",

@@ -3,7 +3,7 @@
     python xtask/accuracy/measure.py RUNS.jsonl RECIPES.jsonl [--plot FILE] [--fitted FILE] [--picks]
 
 Rows need a `source`, and runs a `sweep`, which only this script reads. It drives the binary that $SHARDWRIGHT names,
-and prints the tables of docs/accuracy.md. `--plot` needs matplotlib.
+and prints the tables of docs/figures.md. `--plot` needs matplotlib.
 """
 
 import argparse

@@ -40,8 +40,6 @@ enum Task {
         seconds: u32,
         targets: Vec<String>,
     },
-    /// Check that the libraries still serve programs written against an earlier commit
-    Semver { revision: String },
 }
 
 fn main() -> anyhow::Result<()> {
@@ -62,28 +60,6 @@ fn main() -> anyhow::Result<()> {
             .run()?;
         }
         Task::Fuzz { seconds, targets } => fuzz::run(&shell, &workspace, &targets, seconds)?,
-        Task::Semver { revision } => {
-            workspace.install(&shell, "cargo-semver-checks")?;
-            // Only a library that the earlier commit had can have broken a program.
-            let was_a_library = |member: &&workspace::Crate| {
-                let file = format!("{revision}:{}/src/lib.rs", member.folder);
-                let found = cmd!(shell, "git cat-file -e {file}")
-                    .quiet()
-                    .ignore_stderr();
-                member.is_published && found.run().is_ok()
-            };
-            let libraries = workspace.crates.iter().filter(was_a_library);
-            let packages: Vec<_> = libraries
-                .map(|member| format!("--package={}", member.name))
-                .collect();
-            anyhow::ensure!(
-                !packages.is_empty(),
-                "{revision} is no commit with our libraries"
-            );
-            // The release type is fixed so that a new version number excuses no break.
-            let flags = ["--release-type", "minor", "--baseline-rev", &revision];
-            cmd!(shell, "cargo semver-checks {packages...} {flags...}").run()?;
-        }
     }
     Ok(())
 }

@@ -1,5 +1,5 @@
 //! The built-in profiles were fitted to these very formulas, and the runs are not in the repository.
-//! So a change that moves these sums must refit them (see docs/accuracy.md), and then update the sums.
+//! So a change that moves these sums must refit them (see CONTRIBUTING.md), and then update the sums.
 
 use shardwright_cost_model::{Architecture, Experts, Job, Latent, Model, Planner, Profile, Space};
 use shardwright_topology::Preset;

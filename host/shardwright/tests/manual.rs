@@ -22,6 +22,9 @@ fn pages(root: &Path) -> Vec<PathBuf> {
     manual
         .chain([
             root.join("README.md"),
+            root.join("ARCHITECTURE.md"),
+            root.join("CONTRIBUTING.md"),
+            root.join("CHANGELOG.md"),
             root.join("host/shardwright/README.md"),
         ])
         .collect()
@@ -62,18 +65,31 @@ fn every_command_in_the_manual_succeeds() {
 fn every_link_in_the_manual_leads_somewhere() {
     for page in pages(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")) {
         let text = std::fs::read_to_string(&page).unwrap();
-        let targets = text
-            .split("](")
-            .skip(1)
-            .filter_map(|rest| rest.split([')', '#']).next());
-        for target in targets.filter(|target| !target.contains("://")) {
-            assert!(
-                page.parent().unwrap().join(target).exists(),
-                "{}: {target}",
-                page.display()
-            );
+        let links = text.split("](").skip(1);
+        let links = links.filter_map(|rest| rest.split(')').next());
+        for link in links.filter(|link| !link.contains("://")) {
+            let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
+            let target = match file {
+                "" => page.clone(),
+                file => page.with_file_name(file),
+            };
+            let is_there =
+                target.exists() && (anchor.is_empty() || anchors(&target).contains(&anchor.into()));
+            assert!(is_there, "{}: {link}", page.display());
         }
     }
+}
+
+/// The names that GitHub gives a page's headings.
+fn anchors(page: &Path) -> Vec<String> {
+    let text = std::fs::read_to_string(page).unwrap();
+    let headings = text.lines().filter(|line| line.starts_with('#'));
+    let anchor = |heading: &str| {
+        let mut words = heading.trim_start_matches('#').trim().to_lowercase();
+        words.retain(|c| c.is_alphanumeric() || " -_".contains(c));
+        words.replace(' ', "-")
+    };
+    headings.map(anchor).collect()
 }
 
 #[test]
