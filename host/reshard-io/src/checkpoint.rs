@@ -72,6 +72,10 @@ impl Checkpoint {
         }
     }
 
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors().map(|tensor| tensor.name())
+    }
+
     pub(crate) fn has_config(&self) -> bool {
         self.config.is_some() || self.config_text.is_some()
     }

@@ -33,10 +33,8 @@ impl Checkpoint {
     }
 
     pub(crate) fn read_config(&self) -> Result<Option<AnyConfig>> {
-        let read = self
-            .config_json()?
-            .map(|(json, place)| AnyConfig::new(json, &place));
-        Ok(read.transpose()?)
+        let read = |(json, place): (Json, String)| AnyConfig::new(json, &place);
+        Ok(self.config_json()?.map(read).transpose()?)
     }
 
     /// transformers loads a model in the type that its config names.
@@ -47,13 +45,12 @@ impl Checkpoint {
             return Ok(());
         };
         // transformers 4 calls it torch_dtype.
-        let keys = Vec::from_iter(
-            ["dtype", "torch_dtype"]
-                .into_iter()
-                .filter(|key| json.contains_key(*key)),
-        );
-        for key in if keys.is_empty() { vec!["dtype"] } else { keys } {
-            json.insert(key.into(), kind.into());
+        let has_old_key = json.contains_key("torch_dtype");
+        if has_old_key {
+            json.insert("torch_dtype".into(), kind.into());
+        }
+        if !has_old_key || json.contains_key("dtype") {
+            json.insert("dtype".into(), kind.into());
         }
         self.config_text = Some(text_of(&Json::Object(json)));
         Ok(())
@@ -62,11 +59,10 @@ impl Checkpoint {
     /// Refuses shapes that were inferred from shards and are smaller than the config says.
     pub(crate) fn check_inferred_shapes(&self) -> Result<()> {
         // Joining needs no config, so one that cannot be read only means that there is no check.
-        let Some(config) = self
-            .read_config()
-            .ok()
-            .flatten()
-            .and_then(|config| config.known)
+        let Ok(Some(AnyConfig {
+            known: Some(config),
+            ..
+        })) = self.read_config()
         else {
             return Ok(());
         };
@@ -87,18 +83,11 @@ impl Checkpoint {
             };
             // A quantised weight may pack several inputs into one element.
             let is_quantised = self.tensor(&format!("{name}_scale")).is_some();
-            let compared = if is_quantised {
-                found.len().min(1)
-            } else {
-                found.len()
-            };
-            if found.len() == expected.len()
-                && found[..compared] != expected[..compared]
-                && found
-                    .iter()
-                    .zip(expected)
-                    .all(|(found, expected)| found <= expected)
-            {
+            let dims = if is_quantised { 1 } else { found.len() };
+            let sides = || found.iter().zip(expected);
+            let is_within = sides().all(|(found, expected)| found <= expected);
+            let is_smaller = sides().take(dims).any(|(found, expected)| found < expected);
+            if found.len() == expected.len() && is_within && is_smaller {
                 let problem = format!(
                     "the shards of tensor {name:?} make up {found:?}, and the config says {expected:?}"
                 );

@@ -1,9 +1,11 @@
 //! Comparing two checkpoints: their tensors, their optimizers' state and their other entries.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use crate::conventions::state_dict::Keys;
 use crate::error::Result;
 use crate::megatron::{COMMON_ENTRY, LAYOUT_ARGUMENTS, RNG_ENTRIES};
+use crate::optimizer::STATE_PREFIX;
 use crate::pickle::Value;
 use crate::state_dict::Entry;
 use crate::torch::state_file;
@@ -33,22 +35,17 @@ impl Checkpoint {
         progress: impl Fn(u64) + Sync,
     ) -> Result<Comparison> {
         let has_optimizer = |side: &Self| {
-            side.optimizer.is_some()
-                || side
-                    .tensors()
-                    .any(|tensor| tensor.name().starts_with("optimizer.state."))
+            side.optimizer.is_some() || side.names().any(|name| name.starts_with(STATE_PREFIX))
         };
         let is_packed = self.optimizer.is_some() || second.optimizer.is_some();
         if is_packed && has_optimizer(self) && has_optimizer(second) {
-            return self
-                .unpacked()?
-                .diff_with(&second.unpacked()?, options, progress);
+            let [first, second] = [self, second].map(|side| side.unpacked(Keys::default()));
+            return first?.diff_with(&second?, options, progress);
         }
         let mut found = self.compare_tensors(second, options, progress)?;
         if is_packed {
-            found
-                .notes
-                .push("only one of them has an optimizer's state, so that was not compared".into());
+            let note = "only one of them has an optimizer's state, so that was not compared";
+            found.notes.push(note.into());
         }
         let sides = [self, second];
         if sides.iter().all(|side| side.entries().len() > 0)
@@ -139,16 +136,12 @@ impl Comparer<'_> {
 
     /// Returns whether the two are of one kind, and then compares what they hold.
     fn compare_parts(&mut self, name: &str, a: &Value, b: &Value) -> Result<bool> {
-        let kind = |value: &Value| {
-            (
-                value.form(),
-                value.name().or(value.class()).map(str::to_owned),
-                value.items().len(),
-                value.arguments().len(),
-            )
-        };
+        let is_same_kind = a.form() == b.form()
+            && a.name().or(a.class()) == b.name().or(b.class())
+            && a.items().len() == b.items().len()
+            && a.arguments().len() == b.arguments().len();
         let are_dicts = a.is_dict() && b.is_dict();
-        if !are_dicts && kind(a) != kind(b) {
+        if !are_dicts && !is_same_kind {
             return Ok(false);
         }
         for (index, (a, b)) in a.items().iter().zip(b.items()).enumerate() {
@@ -167,12 +160,11 @@ impl Comparer<'_> {
         {
             self.compare(name, [Some(a), Some(b)])?;
         }
-        let mut pairs = std::collections::BTreeMap::<String, [Option<&Value>; 2]>::new();
+        let mut pairs = BTreeMap::<String, [Option<&Value>; 2]>::new();
         for (side, dict) in [a, b].into_iter().enumerate() {
             for (key, value) in dict.pairs() {
-                pairs
-                    .entry(key.text().map_or_else(|| key.to_string(), str::to_owned))
-                    .or_default()[side] = Some(value);
+                let key = key.text().map_or_else(|| key.to_string(), str::to_owned);
+                pairs.entry(key).or_default()[side] = Some(value);
             }
         }
         for (key, values) in pairs {

@@ -1,8 +1,11 @@
 //! The ways in which a checkpoint can be stored.
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
 
-use crate::optimizer::PackedOptimizer;
+use crate::error::Result;
+use crate::optimizer::{Optimizer, PackedOptimizer};
 use crate::safetensors::shards::Contents;
 
 /// How a checkpoint is stored.
@@ -72,6 +75,19 @@ impl fmt::Display for Format {
 pub(crate) struct Found {
     pub format: Format,
     pub optimizer: Option<PackedOptimizer>,
+}
+
+impl Format {
+    /// With an optimizer whose state is not among the tensors.
+    pub(crate) fn with_packed(
+        self,
+        unpack: impl Fn() -> Result<Optimizer> + Send + Sync + RefUnwindSafe + 'static,
+    ) -> Found {
+        Found {
+            format: self,
+            optimizer: Some(PackedOptimizer(Arc::new(unpack))),
+        }
+    }
 }
 
 impl From<Format> for Found {

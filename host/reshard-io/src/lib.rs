@@ -10,6 +10,7 @@ mod formats;
 mod megatron;
 mod optimizer;
 mod reshard;
+mod rows;
 
 pub use checkpoint::Checkpoint;
 pub use conventions::Selection;

@@ -89,75 +89,48 @@ pub(super) fn compare(
         return;
     };
     let model = known.model().architecture();
-    let sizes = [
-        (
-            "num_attention_heads",
-            args.count("num_attention_heads"),
-            model.heads,
-        ),
-        (
-            "num_query_groups",
-            args.kv_heads().filter(|_| model.latent.is_none()),
-            model.kv_heads,
-        ),
-        (
-            "kv_channels",
-            args.count("kv_channels").filter(|_| model.latent.is_none()),
-            model.head_dim,
-        ),
-        (
-            "vocab_size",
-            args.count("vocab_size")
-                .filter(|&words| words > model.vocab),
-            model.vocab,
-        ),
-    ];
-    for (name, trained, stated) in sizes {
-        faults.extend(
-            trained
-                .filter(|&trained| trained != stated)
-                .map(|trained| format!("{name} is {trained}, and the config says {stated}")),
-        );
+    let mut size = |name: &str, trained: Option<u32>, stated: u32| {
+        if let Some(trained) = trained.filter(|&trained| trained != stated) {
+            faults.push(format!("{name} is {trained}, and the config says {stated}"));
+        }
+    };
+    let heads = args.count("num_attention_heads");
+    size("num_attention_heads", heads, model.heads);
+    if model.latent.is_none() {
+        size("num_query_groups", args.kv_heads(), model.kv_heads);
+        size("kv_channels", args.count("kv_channels"), model.head_dim);
     }
-    let settings = [
-        (&["rotary_base"][..], config.rope("rope_theta").as_f64()),
-        (
-            &["layernorm_epsilon", "norm_epsilon"],
-            config.json["rms_norm_eps"].as_f64(),
-        ),
-        (
-            &["moe_router_topk"],
-            model.experts.map(|experts| experts.top_k.into()),
-        ),
-    ];
-    for (names, stated) in settings {
-        let differing = number(args, names)
-            .zip(stated)
-            .filter(|(trained, stated)| trained != stated);
-        notes.extend(differing.map(|(trained, stated)| {
-            format!(
-                "it was trained with {} {trained}, and the config says {stated}",
-                names[0]
-            )
-        }));
-    }
+    let words = args.count("vocab_size").max(Some(model.vocab));
+    size("vocab_size", words, model.vocab);
+
+    let mut setting = |names: &[&str], stated: Option<f64>| {
+        if let Some((trained, stated)) = number(args, names).zip(stated)
+            && trained != stated
+        {
+            let name = names[0];
+            notes.push(format!(
+                "it was trained with {name} {trained}, and the config says {stated}"
+            ));
+        }
+    };
+    setting(&["rotary_base"], config.rope("rope_theta").as_f64());
+    let epsilon = config.json["rms_norm_eps"].as_f64();
+    setting(&["layernorm_epsilon", "norm_epsilon"], epsilon);
+    let top_k = model.experts.map(|experts| experts.top_k.into());
+    setting(&["moe_router_topk"], top_k);
 }
 
 fn from_json(json: &Json) -> Value {
     match json {
         Json::Null => Value::None,
         Json::Bool(flag) => (*flag).into(),
-        Json::Number(number) => number.as_i64().map_or(
-            Value::Float(number.as_f64().unwrap_or_default()),
-            Value::Int,
-        ),
+        Json::Number(number) => match number.as_i64() {
+            Some(whole) => Value::Int(whole),
+            None => Value::Float(number.as_f64().unwrap_or_default()),
+        },
         Json::String(text) => text.as_str().into(),
         Json::Array(items) => Value::list(items.iter().map(from_json)),
-        Json::Object(pairs) => Value::dict(
-            pairs
-                .iter()
-                .map(|(key, value)| (key.as_str(), from_json(value))),
-        ),
+        Json::Object(pairs) => Value::dict(pairs.iter().map(|(key, one)| (&**key, from_json(one)))),
     }
 }
 
@@ -170,22 +143,18 @@ pub(super) fn args_from(config: &AnyConfig, for_mindspeed: bool) -> Result<Args>
             "Megatron's add_bias_linear gives a bias to both the attention's output and the MLP, and this config to only one",
         ));
     }
-    if config.is_quantised()
-        || json["hidden_act"]
-            .as_str()
-            .is_some_and(|name| name != "silu")
-    {
+    let activation = json["hidden_act"].as_str().unwrap_or("silu");
+    if config.is_quantised() || activation != "silu" {
         return Err(Error::options(
             "Megatron's forms hold unquantised weights of a SwiGLU model, and this config has a quantization_config or another hidden_act",
         ));
     }
     let mut args = Value::empty_dict();
     let mut add = |more: Json| {
-        more.as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(_, value)| !value.is_null())
-            .for_each(|(key, value)| args.set(key, from_json(value)))
+        let pairs = more.as_object().into_iter().flatten();
+        for (key, value) in pairs.filter(|(_, value)| !value.is_null()) {
+            args.set(key, from_json(value));
+        }
     };
     if for_mindspeed {
         add(json.clone());

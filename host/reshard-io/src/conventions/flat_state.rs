@@ -10,6 +10,7 @@ use crate::megatron::flat::{self, Parameter};
 use crate::megatron::names::{self, EMBEDDING, HEAD, MODULES};
 use crate::megatron::{Args, Dialect, Grid, Holder, Position};
 use crate::optimizer::Optimizer;
+use crate::pickle::Array;
 use crate::view::{View, Views};
 
 /// Where experts lie apart, Megatron chains a second optimizer for them.
@@ -37,13 +38,9 @@ pub(super) fn unpack(
     {
         whole.insert(HEAD.into(), embedding.clone());
     }
-    let vpp = args
-        .count("virtual_pipeline_model_parallel_size")
-        .unwrap_or(1);
-    let chunks = grid
-        .pp
-        .checked_mul(vpp)
-        .filter(|&chunks| chunks <= MOST_CHUNKS);
+    let vpp = args.count("virtual_pipeline_model_parallel_size");
+    let chunks = grid.pp.checked_mul(vpp.unwrap_or(1));
+    let chunks = chunks.filter(|&chunks| chunks <= MOST_CHUNKS);
     let run = Run {
         flat,
         whole: &whole,
@@ -87,22 +84,12 @@ impl Run<'_> {
             dialect: self.dialect,
             experts: names::count_experts(self.whole),
         };
-        let [first, last] = position.ends(self.whole)?;
-        let mut slots = if chunk == 0 { first } else { Vec::new() };
-        for layer in layers {
-            slots.extend(position.layer(self.whole, layer, layer, &MODULES)?);
-        }
-        if chunk == self.chunks - 1 {
-            slots.extend(last);
-        }
+        let layers = layers.map(|layer| (layer, layer));
+        let (chunk, chunks) = (chunk as usize, self.chunks as usize);
         let mut parameters = Vec::new();
-        for slot in slots {
-            let array = slot.take(self.whole)?;
-            parameters.push(Parameter {
-                slot,
-                dtype: array.dtype,
-                shape: array.shape,
-            });
+        for slot in position.chunk(self.whole, chunk, chunks, layers, &MODULES)? {
+            let Array { dtype, shape, .. } = slot.take(self.whole)?;
+            parameters.push(Parameter { slot, dtype, shape });
         }
         Ok(parameters)
     }

@@ -14,10 +14,7 @@ use crate::{Checkpoint, Format};
 
 /// The config's model, if the names of all its tensors are known.
 fn known(config: &AnyConfig) -> Option<&ModelConfig> {
-    config
-        .known
-        .as_ref()
-        .filter(|known| known.has_known_names())
+    config.known.as_ref().filter(|one| one.has_known_names())
 }
 
 fn mapping(known: &ModelConfig) -> Mapping<'_> {
@@ -34,21 +31,16 @@ pub(super) fn saved(views: Views, config: &AnyConfig, faults: &mut Vec<String>) 
     };
     let saved = mapping(known).to_saved(views, faults);
     // What a quantiser keeps for a stack of experts would stay behind when they are parted.
-    let own = saved
-        .keys()
-        .filter(|name| name.contains(".experts.") && !known.is_beside_the_decoder(name));
+    let is_experts =
+        |name: &&String| name.contains(".experts.") && !known.is_beside_the_decoder(name);
     let is_numbered = |name: &&String| {
-        name.rsplit(".experts.")
-            .next()
-            .is_some_and(|rest| rest.starts_with(char::is_numeric))
+        let rest = name.rsplit(".experts.").next().unwrap_or_default();
+        rest.starts_with(char::is_numeric)
     };
-    let (parted, stranded): (Vec<_>, Vec<_>) = own.partition(is_numbered);
-    if !parted.is_empty() {
-        faults.extend(
-            stranded
-                .iter()
-                .map(|name| format!("{name:?} cannot be parted by expert")),
-        );
+    let (parted, stranded): (Vec<_>, Vec<_>) =
+        saved.keys().filter(is_experts).partition(is_numbered);
+    for name in stranded.iter().filter(|_| !parted.is_empty()) {
+        faults.push(format!("{name:?} cannot be parted by expert"));
     }
     saved
 }
@@ -67,11 +59,10 @@ pub(super) fn live(source: &Checkpoint, saved: Views, config: &AnyConfig) -> Res
                 faults.push(format!("{name:?} is quantised, and cannot be transposed"))
             }
             Some(view) => {
-                let experts = view
-                    .unstack()
-                    .map_err(|problem| Error::tensor(&name, problem))?;
+                let fault = |problem| Error::tensor(&name, problem);
+                let experts = view.unstack().map_err(fault)?;
                 let experts = Vec::from_iter(experts.iter().map(View::transposed));
-                *view = View::stack(&experts).map_err(|problem| Error::tensor(&name, problem))?;
+                *view = View::stack(&experts).map_err(fault)?;
             }
             None => {}
         }
@@ -83,13 +74,10 @@ pub(super) fn live(source: &Checkpoint, saved: Views, config: &AnyConfig) -> Res
 /// multimodal ones. For one that is not known, the files' names would be a guess.
 fn refuse_unknown_renames(saved: &Views, config: &AnyConfig) -> Result<()> {
     let is_expert = |name: &String| name.contains(".experts.0.");
+    let is_moved = |name: &String| name.starts_with("model.language_model.");
     let doubt = if saved.keys().any(is_expert) {
         "how it stacks its experts"
-    } else if config.is_multimodal()
-        && !saved
-            .keys()
-            .any(|name| name.starts_with("model.language_model."))
-    {
+    } else if config.is_multimodal() && !saved.keys().any(is_moved) {
         "where it puts its parts"
     } else if config.tied_embeddings.is_none()
         && embedding(saved, config).is_some()
@@ -109,15 +97,11 @@ fn refuse_unknown_renames(saved: &Views, config: &AnyConfig) -> Result<()> {
 const USUAL_HEAD: &str = "lm_head.weight";
 
 fn embedding(saved: &Views, config: &AnyConfig) -> Option<String> {
-    let found = || {
-        embedding_names()
-            .iter()
-            .find(|name| saved.contains_key(*name))
-            .cloned()
-    };
-    known(config)
-        .map(ModelConfig::embedding_name)
-        .or_else(found)
+    let mut any = embedding_names().iter();
+    match known(config) {
+        Some(known) => Some(known.embedding_name()),
+        None => any.find(|name| saved.contains_key(*name)).cloned(),
+    }
 }
 
 /// The saved names of the embedding and the head, if the config ties them.
@@ -142,9 +126,7 @@ pub(super) fn drop_tied_head(
     let Some(copy) = saved.remove(head) else {
         return Ok(());
     };
-    let kept = saved
-        .entry(embedding.into())
-        .or_insert_with(|| copy.clone());
+    let kept = saved.entry(embedding.into()).or_insert(copy.clone());
     if *kept == copy || source.same_bits(head, &copy, source, kept)? {
         return Ok(());
     }
@@ -198,22 +180,18 @@ pub(super) fn check(
             || known.is_beside_the_decoder(name)
             || (is_quantised && (has_module(&expected, name) || name.contains("scale")))
     };
-    let extra = saved
-        .iter()
-        .filter(|(name, view)| filter.keeps(name) && !is_allowed(name, view));
-    faults.extend(extra.map(|(name, view)| format!("not in the model: {name:?} {:?}", view.shape)));
-    super::refuse(
-        source,
-        &format!("its tensors do not fit the config of a {model_type} model"),
-        &faults,
-    )
+    for (name, view) in saved {
+        if filter.keeps(name) && !is_allowed(name, view) {
+            faults.push(format!("not in the model: {name:?} {:?}", view.shape));
+        }
+    }
+    let heading = format!("its tensors do not fit the config of a {model_type} model");
+    super::refuse(source, &heading, &faults)
 }
 
 /// Whether some tensor belongs to the same module as `name`.
 fn has_module<T>(tensors: &BTreeMap<String, T>, name: &str) -> bool {
-    let module = name
-        .rsplit_once('.')
-        .map_or(String::new(), |(module, _)| format!("{module}."));
-    let next = tensors.range(module.clone()..).next();
-    next.is_some_and(|(next, _)| next.starts_with(&module))
+    let module = name.trim_end_matches(|letter| letter != '.');
+    let next = tensors.range(module.to_owned()..).next();
+    next.is_some_and(|(next, _)| next.starts_with(module))
 }

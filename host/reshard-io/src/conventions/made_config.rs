@@ -1,7 +1,5 @@
 //! A Hugging Face config for a Megatron checkpoint that comes without one.
 
-use std::collections::BTreeSet;
-
 use serde_json::{Map, Value as Json, json};
 use shardwright_families::{AnyConfig, ModelConfig, Routing};
 use shardwright_reshard_math::Shape;
@@ -20,17 +18,11 @@ fn to_json(value: &Value) -> Option<Json> {
         Value::Int(number) => Some((*number).into()),
         Value::Float(number) => Some((*number).into()),
         Value::Text(text) => Some((**text).into()),
-        _ if value.is_sequence() => value
-            .items()
-            .iter()
-            .map(to_json)
-            .collect::<Option<Vec<_>>>()
-            .map(Json::from),
-        _ if value.is_dict() => value
-            .named()
-            .map(|(key, value)| Some((key.into(), to_json(value)?)))
-            .collect::<Option<Map<_, _>>>()
-            .map(Json::from),
+        _ if value.is_sequence() => value.items().iter().map(to_json).collect(),
+        _ if value.is_dict() => {
+            let pair = |(key, value)| Some((key, to_json(value)?));
+            value.named().map(pair).collect()
+        }
         _ => None,
     }
 }
@@ -73,13 +65,10 @@ pub(super) fn config_from(
     notes: &mut Vec<String>,
 ) -> Result<AnyConfig> {
     let lacks = |what: &str| Error::no_config(format!("and no {what} to make one from"));
-    let heads = args
-        .count("num_attention_heads")
-        .ok_or_else(|| lacks("num_attention_heads among its arguments"))?;
-    let embedding = whole
-        .get(EMBEDDING)
-        .filter(|view| view.shape.len() == 2)
-        .ok_or_else(|| lacks("embedding"))?;
+    let heads = args.count("num_attention_heads");
+    let heads = heads.ok_or_else(|| lacks("num_attention_heads among its arguments"))?;
+    let embedding = whole.get(EMBEDDING).filter(|view| view.shape.len() == 2);
+    let embedding = embedding.ok_or_else(|| lacks("embedding"))?;
     let model = Trained { args, whole, heads };
     let family = model.family();
     let record = ModelConfig::megatron_model(family).expect("one of the mapped families");
@@ -97,11 +86,8 @@ pub(super) fn config_from(
         model.latent_keys(),
         copied_keys(args),
     ];
-    let mut config: Map<_, _> = parts
-        .iter()
-        .filter_map(Json::as_object)
-        .flat_map(Map::clone)
-        .collect();
+    let objects = parts.iter().filter_map(Json::as_object);
+    let mut config: Map<_, _> = objects.flat_map(Map::clone).collect();
     // An absent key has the family's default, which is wrong where None means "has none".
     config
         .retain(|key, value| !value.is_null() || (key == "sliding_window" && family == "mistral"));
@@ -116,10 +102,8 @@ pub(super) fn config_from(
     notes.push(format!(
         "its config was made from the trainer's arguments, as a {family} model; it has no tokenizer"
     ));
-    Ok(AnyConfig::new(
-        config.into(),
-        "the config made from the trainer's arguments",
-    )?)
+    let place = "the config made from the trainer's arguments";
+    Ok(AnyConfig::new(config.into(), place)?)
 }
 
 /// What a checkpoint shows of its model.
@@ -177,10 +161,8 @@ impl Trained<'_> {
         let qkv_bias = self.has("self_attention.linear_qkv.bias");
         let is_mistral =
             self.window().is_some() || self.args.get("model_type").text() == Some("mistral");
-        match (
-            self.kv_rank().is_some(),
-            names::count_experts(self.whole) > 0,
-        ) {
+        let has_experts = names::count_experts(self.whole) > 0;
+        match (self.kv_rank().is_some(), has_experts) {
             (true, _) if self.has("mlp.router.expert_bias") => "deepseek_v3",
             (true, _) => "deepseek_v2",
             (_, true) if qk_norm => "qwen3_moe",
@@ -218,19 +200,16 @@ impl Trained<'_> {
 
     fn common_keys(&self, family: &str, embedding: &View, notes: &mut Vec<String>) -> Json {
         let args = self.args;
-        let words = args
-            .count("vocab_size")
-            .map(u64::from)
-            .filter(|&words| words <= embedding.rows());
+        let words = args.count("vocab_size").map(u64::from);
+        let words = words.filter(|&words| words <= embedding.rows());
         if words.is_none() {
             notes.push("its arguments do not give the vocabulary's size, so the padding was kept; give the model's config to drop it".into());
         }
-        let stated_width = args
-            .count("ffn_hidden_size")
-            .or(args.count("intermediate_size"));
-        let dense_width = self
-            .size("mlp.linear_fc2.weight", 1)
-            .or(stated_width.map(u64::from));
+        let stated_width = args.count("ffn_hidden_size");
+        let stated_width = stated_width
+            .or(args.count("intermediate_size"))
+            .map(u64::from);
+        let dense_width = self.size("mlp.linear_fc2.weight", 1).or(stated_width);
         let is_latent = self.kv_rank().is_some();
         json!({
             "dtype": type_name(embedding.dtype),
@@ -260,7 +239,7 @@ impl Trained<'_> {
         if experts == 0 {
             return json!({"first_k_dense_replace": self.kv_rank().map(|_| layers)});
         }
-        let routed = BTreeSet::from_iter(names::experts(self.whole).map(|(layer, _)| layer));
+        let routed = names::layers_with_experts(self.whole);
         let width = self.expert_width();
         let shared_width = self.size("mlp.shared_experts.linear_fc2.weight", 1);
         let mut keys = match family {

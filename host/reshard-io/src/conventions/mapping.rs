@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 
 use shardwright_cost_model::Architecture;
-use shardwright_families::{Join, NameMap, Whole};
+use shardwright_families::{Join, NameMap, Parts};
 
+use crate::rows::{concat, interleave};
 use crate::view::{Mismatch, View, Views};
 
 pub(super) struct Mapping<'a> {
@@ -18,47 +19,36 @@ struct Gathered {
     parts: BTreeMap<Option<u32>, Vec<Option<View>>>,
 }
 
-fn add(views: &mut Views, name: String, view: View, faults: &mut Vec<String>) {
-    if views.contains_key(&name) {
-        faults.push(format!("{name:?} is there under two names"));
-    }
-    views.insert(name, view);
-}
-
 impl Mapping<'_> {
     /// Tensors that no link covers keep their names. `faults` gets those that cannot be parted.
     pub fn to_saved(&self, views: Views, faults: &mut Vec<String>) -> Views {
         let mut saved = Views::new();
         for (name, view) in views {
-            match self.named_parts(&name, view) {
-                Ok(parts) => parts
-                    .into_iter()
-                    .for_each(|(name, view)| add(&mut saved, name, view, faults)),
-                Err(problem) => faults.push(format!("{name:?}: {problem}")),
+            let parts = self.named_parts(&name, view);
+            let parts = parts.inspect_err(|problem| faults.push(format!("{name:?}: {problem}")));
+            for (name, view) in parts.unwrap_or_default() {
+                if saved.insert(name.clone(), view).is_some() {
+                    faults.push(format!("{name:?} is there under two names"));
+                }
             }
         }
         saved
     }
 
     fn named_parts(&self, name: &str, view: View) -> Result<Vec<(String, View)>, Mismatch> {
-        let Some(link) = self.names.parts_of(name)? else {
+        let Some(Parts { names, join }) = self.names.parts_of(name)? else {
             return Ok(vec![(name.into(), view)]);
         };
-        let count = link.names.len() as u64;
-        if link.join != Join::Experts {
-            return Ok(link
-                .names
-                .into_iter()
-                .zip(self.parted(view, link.join, count)?)
-                .collect());
+        let count = names.len() as u64;
+        if join != Join::Experts {
+            let parts = self.parted(view, join, count)?;
+            return Ok(names.into_iter().zip(parts).collect());
         }
         let mut parts = Vec::new();
         for (expert, own) in view.unstack()?.into_iter().enumerate() {
-            let names = link
-                .names
-                .iter()
-                .map(|name| name.replacen('*', &expert.to_string(), 1));
-            parts.extend(names.zip(self.parted(own, Join::Rows, count)?));
+            let numbered = |name: &String| name.replacen('*', &expert.to_string(), 1);
+            let own = self.parted(own, Join::Rows, count)?;
+            parts.extend(names.iter().map(numbered).zip(own));
         }
         Ok(parts)
     }
@@ -68,21 +58,12 @@ impl Mapping<'_> {
         let (mut gathered, mut unlinked) = (BTreeMap::new(), Views::new());
         for (name, view) in saved {
             match self.names.whole_of(&name) {
-                Ok(Some(Whole {
-                    name,
-                    part,
-                    parts,
-                    expert,
-                    join,
-                })) => {
-                    let whole = gathered.entry(name).or_insert_with(|| Gathered {
-                        join,
-                        parts: BTreeMap::new(),
-                    });
-                    whole
-                        .parts
-                        .entry(expert)
-                        .or_insert_with(|| vec![None; parts])[part] = Some(view);
+                Ok(Some(whole)) => {
+                    let (join, parts) = (whole.join, BTreeMap::new());
+                    let found = gathered.entry(whole.name);
+                    let found = found.or_insert(Gathered { join, parts });
+                    let parts = found.parts.entry(whole.expert);
+                    parts.or_insert_with(|| vec![None; whole.parts])[whole.part] = Some(view);
                 }
                 Ok(None) => drop(unlinked.insert(name, view)),
                 Err(problem) => faults.push(format!("{name:?}: {problem}")),
@@ -132,11 +113,8 @@ impl Mapping<'_> {
             Join::HeadGroups => Ok(self.ungrouped(&view)?.into()),
             Join::HeadGroupsOfPairs => {
                 let [queries, keys, values] = self.ungrouped(&view)?;
-                Ok(vec![
-                    self.unpaired(&queries)?,
-                    self.unpaired(&keys)?,
-                    values,
-                ])
+                let [queries, keys] = [self.unpaired(&queries)?, self.unpaired(&keys)?];
+                Ok(vec![queries, keys, values])
             }
         }
     }
@@ -152,9 +130,7 @@ impl Mapping<'_> {
             ));
         }
         let from_each_group = |rows: std::ops::Range<u64>| {
-            let parts =
-                (0..groups).map(|group| view.part(0, group, groups)?.slice(0, rows.clone()));
-            View::concat(&parts.collect::<Result<Vec<_>, _>>()?)
+            concat((0..groups).map(|group| view.part(0, group, groups)?.slice(0, rows.clone())))
         };
         let keys = heads / groups * width;
         let values = keys + width;
@@ -175,22 +151,16 @@ impl Mapping<'_> {
                 view.shape
             ));
         }
-        let halves =
-            (0..2 * heads).map(|half| Ok(view.part(0, half / 2, heads)?.alternate_rows(half % 2)));
-        View::concat(&halves.collect::<Result<Vec<_>, Mismatch>>()?)
+        let half = |half| Ok(view.part(0, half / 2, heads)?.alternate_rows(half % 2));
+        concat((0..2 * heads).map(half))
     }
 
     fn joined(&self, mut parts: Vec<View>, join: Join) -> Result<View, Mismatch> {
-        let groups = u64::from(self.model.kv_heads);
         match join {
             Join::Rows | Join::Experts if parts.len() == 1 => Ok(parts.remove(0)),
             Join::Rows | Join::Experts => View::concat(&parts),
             Join::Stacked => View::stack(&parts),
-            Join::HeadGroups => {
-                let rows = (0..groups)
-                    .flat_map(|group| parts.iter().map(move |part| part.part(0, group, groups)));
-                View::concat(&rows.collect::<Result<Vec<_>, _>>()?)
-            }
+            Join::HeadGroups => interleave(&parts, self.model.kv_heads.into()),
             Join::Pairs | Join::HeadGroupsOfPairs => {
                 Err("rotated pairs can be parted, but not put side by side again".into())
             }

@@ -5,18 +5,19 @@ use shardwright_families::{AnyConfig, MegatronModel, ModelConfig};
 use super::mapping::Mapping;
 use crate::error::Result;
 use crate::megatron::Args;
-use crate::megatron::names::{LAYERS, in_layer, numbered};
+use crate::megatron::names::{in_layer, in_layers};
+use crate::rows::interleave;
 use crate::view::{View, Views};
+
+/// Far above any model.
+const MAX_HEADS: u32 = 1 << 16;
 
 /// The config's model, if Megatron's names are mapped for it.
 pub(super) fn require(config: &AnyConfig) -> Result<(&ModelConfig, MegatronModel)> {
-    let known = super::require_family(config, "Megatron's", |family| {
-        ModelConfig::megatron_model(family).is_some()
-    })?;
-    Ok((
-        known,
-        ModelConfig::megatron_model(known.model_type()).expect("checked just now"),
-    ))
+    let is_mapped = |family: &str| ModelConfig::megatron_model(family).is_some();
+    let known = super::require_family(config, "Megatron's", is_mapped)?;
+    let model = ModelConfig::megatron_model(known.model_type());
+    Ok((known, model.expect("checked just now")))
 }
 
 fn mapping(known: &ModelConfig) -> Mapping<'_> {
@@ -30,14 +31,10 @@ pub(super) fn to_hf(whole: Views, config: &AnyConfig, faults: &mut Vec<String>) 
     let (known, _) = require(config)?;
     let mut saved = mapping(known).to_saved(whole, faults);
     let words = u64::from(known.model().architecture().vocab);
-    for name in [known.embedding_name()]
-        .into_iter()
-        .chain(known.head_name())
-    {
-        let unpadded = saved
-            .get(&name)
-            .and_then(|padded| padded.slice(0, 0..words).ok());
-        saved.extend(unpadded.map(|view| (name, view)));
+    for name in std::iter::once(known.embedding_name()).chain(known.head_name()) {
+        if let Some(Ok(unpadded)) = saved.get(&name).map(|view| view.slice(0, 0..words)) {
+            saved.insert(name, unpadded);
+        }
     }
     Ok(saved)
 }
@@ -54,12 +51,8 @@ pub(super) fn from_hf(saved: Views, config: &AnyConfig, faults: &mut Vec<String>
 }
 
 fn layers_with(whole: &Views, part: &str) -> Vec<u32> {
-    whole
-        .keys()
-        .filter_map(|name| numbered(name, LAYERS))
-        .filter(|found| found.1 == part)
-        .map(|found| found.0)
-        .collect()
+    let found = in_layers(whole).filter(|(_, own)| *own == part);
+    found.map(|(layer, _)| layer).collect()
 }
 
 /// MindSpeed-LLM's latent attention fuses the two down projections as `linear_qkv`, and with
@@ -68,42 +61,29 @@ pub(super) fn from_mindspeed_latent(whole: &mut Views, args: &Args) -> Result<()
     for layer in layers_with(whole, "self_attention.kv_layernorm.weight") {
         let name = |module: &str| in_layer(layer, &format!("self_attention.{module}.weight"));
         if let Some(fused) = whole.remove(&name("linear_qkv")) {
-            let rope = args
-                .count("qk_pos_emb_head_dim")
-                .or(args.count("qk_rope_head_dim"));
+            let rope = args.count("qk_pos_emb_head_dim");
+            let rope = rope.or(args.count("qk_rope_head_dim")).map(u64::from);
+            let all = fused.rows();
+            let kv_rank = whole[&name("kv_layernorm")].rows();
             let (queries, rows) = match (whole.get(&name("q_layernorm")), rope) {
                 (Some(norm), _) => ("linear_q_down_proj", norm.rows()),
-                (None, Some(rope)) => (
-                    "linear_q_proj",
-                    fused
-                        .rows()
-                        .saturating_sub(whole[&name("kv_layernorm")].rows() + u64::from(rope)),
-                ),
+                (None, Some(rope)) => ("linear_q_proj", all.saturating_sub(kv_rank + rope)),
                 (None, None) => return Err("its args lack qk_pos_emb_head_dim".into()),
             };
             whole.insert(name(queries), fused.slice(0, 0..rows)?);
-            whole.insert(
-                name("linear_kv_down_proj"),
-                fused.slice(0, rows..fused.rows())?,
-            );
+            whole.insert(name("linear_kv_down_proj"), fused.slice(0, rows..all)?);
         }
         for (joined, parts) in [
             ("linear_q_up_proj", ["linear_qk_nope", "linear_qk_rope"]),
             ("linear_kv_up_proj", ["linear_kv_nope", "linear_v"]),
         ] {
             if parts.iter().all(|part| whole.contains_key(&name(part))) {
-                let heads = args
-                    .count("num_attention_heads")
-                    .filter(|&heads| heads <= 1 << 16);
-                let heads = u64::from(heads.ok_or("its args lack num_attention_heads")?);
-                let parts =
-                    Vec::from_iter(parts.iter().filter_map(|part| whole.remove(&name(part))));
-                let rows = (0..heads)
-                    .flat_map(|head| parts.iter().map(move |part| part.part(0, head, heads)));
-                whole.insert(
-                    name(joined),
-                    View::concat(&rows.collect::<Result<Vec<_>, _>>()?)?,
-                );
+                let Some(heads @ ..=MAX_HEADS) = args.count("num_attention_heads") else {
+                    return Err("its args lack num_attention_heads".into());
+                };
+                let parts = parts.iter().filter_map(|part| whole.remove(&name(part)));
+                let view = interleave(&Vec::from_iter(parts), heads.into())?;
+                whole.insert(name(joined), view);
             }
         }
     }

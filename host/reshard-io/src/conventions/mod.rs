@@ -39,18 +39,17 @@ fn require_family<'a>(
     whose: &str,
     is_mapped: impl Fn(&str) -> bool,
 ) -> Result<&'a ModelConfig> {
-    let known = config
-        .known
-        .as_ref()
-        .filter(|known| !config.is_multimodal() && is_mapped(known.model_type()));
-    known.ok_or_else(|| {
-        let mapped = Vec::from_iter(ModelConfig::model_types().filter(|family| is_mapped(family)))
-            .join(", ");
-        let model_type = config.outer_model_type();
-        Error::options(format!(
-            "{whose} names are not mapped for model type {model_type:?}; they are for {mapped}"
-        ))
-    })
+    let known = config.known.as_ref().filter(|_| !config.is_multimodal());
+    known
+        .filter(|known| is_mapped(known.model_type()))
+        .ok_or_else(|| {
+            let mapped = ModelConfig::model_types().filter(|family| is_mapped(family));
+            let mapped = Vec::from_iter(mapped).join(", ");
+            let model_type = config.outer_model_type();
+            Error::options(format!(
+                "{whose} names are not mapped for model type {model_type:?}; they are for {mapped}"
+            ))
+        })
 }
 
 /// Lists every fault, with those that differ only in a layer or an expert folded
@@ -61,27 +60,18 @@ fn refuse(source: &Checkpoint, heading: &str, faults: &[String]) -> Result<()> {
         return Ok(());
     }
     let mut lines = std::collections::BTreeMap::<String, usize>::new();
+    let is_folded = |word: &str| faults.len() > UNFOLDED && word.parse::<u32>().is_ok();
     for fault in faults {
-        let words = fault.split('.').map(|word| {
-            if faults.len() > UNFOLDED && word.parse::<u32>().is_ok() {
-                "*"
-            } else {
-                word
-            }
-        });
+        let words = fault.split('.');
+        let words = words.map(|word| if is_folded(word) { "*" } else { word });
         *lines.entry(Vec::from_iter(words).join(".")).or_default() += 1;
     }
-    let lines = lines.iter().map(|(line, &count)| {
-        if count > 1 {
-            format!("{line} ({count} tensors)")
-        } else {
-            line.clone()
-        }
+    let lines = lines.into_iter().map(|(line, count)| match count {
+        1 => line,
+        _ => format!("{line} ({count} tensors)"),
     });
-    Err(Error::invalid(
-        source.path(),
-        format!("{heading}: {}", Vec::from_iter(lines).join("; ")),
-    ))
+    let problem = format!("{heading}: {}", Vec::from_iter(lines).join("; "));
+    Err(Error::invalid(source.path(), problem))
 }
 
 impl Checkpoint {
@@ -121,12 +111,7 @@ impl Checkpoint {
         training.convert_to_hf()?;
         let config = training.config.as_ref().expect("checked just now");
         let mut weights = std::mem::take(&mut training.weights);
-        if is_live
-            || config
-                .known
-                .as_ref()
-                .is_some_and(ModelConfig::saves_live_names)
-        {
+        if is_live || config.known.iter().any(ModelConfig::saves_live_names) {
             weights = hugging_face::live(self, weights, config)?;
         }
         filter.apply(self, Some(config), &mut weights, &mut training.notes)?;

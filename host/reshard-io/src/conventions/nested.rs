@@ -19,13 +19,8 @@ const WRAPPERS: [&str; 3] = [
 ];
 
 fn unwrapped(name: &str) -> String {
-    WRAPPERS.iter().fold(name.into(), |name: String, wrapper| {
-        if name.contains(wrapper) {
-            name.replace(wrapper, "")
-        } else {
-            name
-        }
-    })
+    let present = WRAPPERS.iter().filter(|wrapper| name.contains(*wrapper));
+    present.fold(name.into(), |name, wrapper| name.replace(wrapper, ""))
 }
 
 pub(crate) fn is_optimizer_state(name: &str) -> bool {
@@ -99,17 +94,13 @@ pub(super) fn take_model(source: &Checkpoint, views: &mut Views) -> Result<(Name
     } else {
         Names::HuggingFace
     };
-    let whole = || models(source.tensors().map(|tensor| tensor.name())).pop_first();
-    let (prefix, names) = found
-        .pop_first()
-        .or_else(whole)
-        .unwrap_or((String::new(), by_layers));
+    let whole = || models(source.names()).pop_first();
+    let found = found.pop_first().or_else(whole);
+    let (prefix, names) = found.unwrap_or((String::new(), by_layers));
     let mut model = Views::new();
     for (name, view) in std::mem::take(views) {
-        match unwrapped(&name)
-            .strip_prefix(&prefix)
-            .filter(|own| !is_optimizer_state(&name) && !is_trainers_own(own))
-        {
+        let is_weight = |own: &&str| !is_optimizer_state(&name) && !is_trainers_own(own);
+        match unwrapped(&name).strip_prefix(&prefix).filter(is_weight) {
             Some(own) => model.insert(own.into(), view),
             None => views.insert(name, view),
         };
@@ -126,34 +117,25 @@ pub(super) fn take_optimizer(
     let mut optimizer = Optimizer::default();
     rest.retain(|name, view| {
         let name = unwrapped(name);
-        let split = name
-            .split_once("state.")
-            .and_then(|(_, rest)| rest.rsplit_once('.'));
-        let Some((parameter, state)) =
-            split.filter(|(parameter, _)| weights.contains_key(*parameter))
-        else {
+        let (_, rest) = name.split_once("state.").unwrap_or_default();
+        let (parameter, state) = rest.rsplit_once('.').unwrap_or_default();
+        if !weights.contains_key(parameter) {
             return true;
-        };
+        }
         if state == STEP {
             optimizer.step = view.clone().into();
         } else {
-            optimizer
-                .states
-                .entry(state.into())
-                .or_default()
-                .insert(parameter.into(), view.clone());
+            let views = optimizer.states.entry(state.into()).or_default();
+            views.insert(parameter.into(), view.clone());
         }
         false
     });
     let mut group = Value::empty_dict();
-    for name in source
-        .entries()
-        .filter(|name| name.contains("param_groups."))
-    {
+    let kept = ["lr", "initial_lr", "max_lr", "betas", "eps", "weight_decay"];
+    for name in source.entries() {
         let key = name.rsplit('.').next().unwrap_or_default();
-        if ["lr", "initial_lr", "max_lr", "betas", "eps", "weight_decay"].contains(&key)
-            && group.get(key).number().is_none_or(|known| known == 0.0)
-        {
+        let is_open = group.get(key).number().is_none_or(|known| known == 0.0);
+        if name.contains("param_groups.") && kept.contains(&key) && is_open {
             group.set(key, source.entry(name)?.unwrap_or_default());
         }
     }

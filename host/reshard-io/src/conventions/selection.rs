@@ -5,6 +5,7 @@ use shardwright_families::AnyConfig;
 
 use super::nested;
 use crate::error::{Error, Result};
+use crate::optimizer::STATE_PREFIX;
 use crate::state_dict::can_round;
 use crate::view::Views;
 use crate::{Checkpoint, Dtype, megatron};
@@ -69,7 +70,7 @@ impl Filter {
 
     /// Whether it takes the optimizer state that is not among a checkpoint's tensors.
     pub fn keeps_optimizer(&self) -> bool {
-        self.keeps("optimizer.state.")
+        self.keeps(STATE_PREFIX)
     }
 
     /// Keeps the selected tensors, and rounds the weights among them. A pattern that finds nothing
@@ -81,34 +82,20 @@ impl Filter {
         views: &mut Views,
         notes: &mut Vec<String>,
     ) -> Result<()> {
-        let example = views
-            .keys()
-            .next()
-            .map(|name| format!("; they have names like {name:?}"))
-            .unwrap_or_default();
         let finds_none = |pattern: &&Pattern| !views.keys().any(|name| pattern.matches(name));
-        if let Some(pattern) = self.only.iter().find(finds_none) {
-            return Err(Error::options(format!(
-                "no tensor matches {:?}{example}",
-                pattern.as_str()
-            )));
+        let no_match = |pattern: &Pattern| format!("no tensor matches {:?}", pattern.as_str());
+        if let Some(mut problem) = self.only.iter().find(finds_none).map(no_match) {
+            let example = views.keys().next();
+            problem.extend(example.map(|name| format!("; they have names like {name:?}")));
+            return Err(Error::options(problem));
         }
-        let is_idle = |pattern: &&Pattern| {
-            let hidden = source.optimizer.as_ref().map(|_| "optimizer.state.");
-            !source
-                .tensors()
-                .map(|tensor| tensor.name())
-                .chain(source.entries())
-                .chain(hidden)
-                .any(|name| pattern.matches(name))
-        };
-        let idle = self.skip.iter().filter(finds_none).filter(is_idle);
-        notes.extend(idle.map(|pattern| {
-            format!(
-                "no tensor matches {:?}, so it skips nothing",
-                pattern.as_str()
-            )
-        }));
+        for pattern in self.skip.iter().filter(finds_none) {
+            let packed = source.optimizer.as_ref().map(|_| STATE_PREFIX);
+            let mut names = source.names().chain(source.entries()).chain(packed);
+            if !names.any(|name| pattern.matches(name)) {
+                notes.push(no_match(pattern) + ", so it skips nothing");
+            }
+        }
         views.retain(|name, _| self.keeps(name));
         if views.is_empty() && !(self.only.is_empty() && self.skip.is_empty()) {
             return Err(Error::options("the patterns leave no tensor"));
@@ -118,11 +105,8 @@ impl Filter {
         };
         let kept = kept_types(config);
         for (name, view) in views {
-            let is_scale = name
-                .rsplit('.')
-                .next()
-                .is_some_and(|leaf| leaf.contains("scale"));
-            let keeps_type = is_scale
+            let leaf = name.rsplit('.').next().unwrap_or_default();
+            let keeps_type = leaf.contains("scale")
                 || nested::is_optimizer_state(name)
                 || kept.iter().any(|pattern| pattern.matches(name))
                 || source.state.complex.contains(name);
@@ -137,17 +121,17 @@ impl Filter {
 /// The tensors that must not be rounded. In any family, only the small differences within a router's bias count.
 fn kept_types(config: Option<&AnyConfig>) -> Vec<Pattern> {
     let known = config.and_then(|config| config.known.as_ref());
-    let own = known
-        .map(|known| known.tensors_that_keep_their_type())
-        .unwrap_or_default();
-    let endings = own
-        .iter()
-        .map(String::as_str)
-        .chain(["e_score_correction_bias", "router.expert_bias"]);
-    let patterns = endings.flat_map(|ending| [ending.into(), format!("*.{ending}")]);
-    patterns
-        .filter_map(|text: String| Pattern::new(&text).ok())
-        .collect()
+    let mut endings = vec![
+        "e_score_correction_bias".into(),
+        "router.expert_bias".into(),
+    ];
+    endings.extend(
+        known
+            .iter()
+            .flat_map(|one| one.tensors_that_keep_their_type()),
+    );
+    let both = |ending: String| [Pattern::new(&ending), Pattern::new(&format!("*.{ending}"))];
+    endings.into_iter().flat_map(both).flatten().collect()
 }
 
 impl Checkpoint {
@@ -163,11 +147,8 @@ impl Checkpoint {
         let mut selected = self.with_views(views)?;
         selected.notes.append(&mut notes);
         selected.dict.state = self.state.clone();
-        selected
-            .dict
-            .state
-            .entries
-            .retain(|name, _| filter.keeps(name) || name == megatron::COMMON_ENTRY);
+        let entries = &mut selected.dict.state.entries;
+        entries.retain(|name, _| filter.keeps(name) || name == megatron::COMMON_ENTRY);
         selected.optimizer = self.optimizer.clone().filter(|_| filter.keeps_optimizer());
         if let Some(dtype) = filter.dtype {
             selected.set_config_dtype(dtype)?;

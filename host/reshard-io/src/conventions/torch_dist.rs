@@ -5,7 +5,7 @@ use crate::Checkpoint;
 use crate::megatron::Args;
 use crate::megatron::names::{self, EXPERTS, LAYERS, in_layer, numbered};
 use crate::megatron::optimizer::{chained, state_name};
-use crate::optimizer::Optimizer;
+use crate::optimizer::{Optimizer, STATE_PREFIX};
 use crate::pickle::Value;
 use crate::view::{View, Views};
 
@@ -13,27 +13,25 @@ use crate::view::{View, Views};
 pub(super) fn whole(stored: Views) -> Result<Views, String> {
     let mut whole = Views::new();
     for (name, view) in stored {
-        let unstack = |view: &View| {
-            view.unstack()
-                .map_err(|problem| format!("tensor {name:?}: {problem}"))
+        let unstack = |view: &View| match view.unstack() {
+            Ok(members) => Ok((0..).zip(members)),
+            Err(problem) => Err(format!("tensor {name:?}: {problem}")),
         };
-        let layers = match (numbered(&name, LAYERS), name.strip_prefix(LAYERS)) {
-            (Some((layer, part)), _) => vec![(layer, part, view)],
-            (None, Some(part)) => (0..)
-                .zip(unstack(&view)?)
-                .map(|(layer, view)| (layer, part, view))
-                .collect(),
+        let (part, layers) = match (numbered(&name, LAYERS), name.strip_prefix(LAYERS)) {
+            (Some((layer, part)), _) => (part, vec![(layer, view)]),
+            (None, Some(part)) => (part, unstack(&view)?.collect()),
             (None, None) => {
                 whole.insert(name, view);
                 continue;
             }
         };
-        for (layer, part, view) in layers {
-            match part.strip_prefix("mlp.experts.experts.") {
-                Some(rest) => whole.extend((0..).zip(unstack(&view)?).map(|(expert, view)| {
-                    (in_layer(layer, &format!("{EXPERTS}{expert}.{rest}")), view)
-                })),
-                None => drop(whole.insert(in_layer(layer, &names::unfused(part)), view)),
+        for (layer, view) in layers {
+            let Some(rest) = part.strip_prefix("mlp.experts.experts.") else {
+                whole.insert(in_layer(layer, &names::unfused(part)), view);
+                continue;
+            };
+            for (expert, view) in unstack(&view)? {
+                whole.insert(in_layer(layer, &format!("{EXPERTS}{expert}.{rest}")), view);
             }
         }
     }
@@ -62,24 +60,17 @@ pub(super) fn take_optimizer(
             let (types, rest) = rest.split_once(").")?;
             Some((rank, buffer, types, numbered(rest, "bucket_idx_")?))
         };
-        if let Some((state, parameter)) = own
-            .strip_prefix("optimizer.state.")
-            .and_then(|rest| rest.split_once('.'))
-        {
-            let model = stored
-                .get(parameter)
-                .ok_or_else(|| format!("tensor {name:?} is the state of no parameter"))?;
-            let view = in_model_shape(view, model)
-                .map_err(|problem| format!("tensor {name:?}: {problem}"))?;
+        let named = own.strip_prefix(STATE_PREFIX);
+        if let Some((state, parameter)) = named.and_then(|rest| rest.split_once('.')) {
+            let orphan = || format!("tensor {name:?} is the state of no parameter");
+            let view = in_model_shape(view, stored.get(parameter).ok_or_else(orphan)?);
+            let view = view.map_err(|problem| format!("tensor {name:?}: {problem}"))?;
             optimizer.add(state_name(state), parameter.into(), view)?;
         } else if let Some((rank, buffer, types, (bucket, state))) = bucket() {
             let buffers = flat.entry((number, rank)).or_default();
-            buffers
-                .entry((buffer, types.into()))
-                .or_default()
-                .entry(bucket)
-                .or_default()
-                .insert(state.into(), view);
+            let buckets = buffers.entry((buffer, types.into())).or_default();
+            let states = buckets.entry(bucket).or_default();
+            states.insert(state.into(), view);
         } else {
             rest.insert(name, view);
         }
@@ -89,12 +80,8 @@ pub(super) fn take_optimizer(
     }
     if !flat.is_empty() {
         optimizer.is_from_unnamed_buffers = true;
-        flat_state::unpack(
-            &mut optimizer,
-            &flat,
-            whole(stored.clone())?,
-            &Args::of(common),
-        )?;
+        let args = Args::of(common);
+        flat_state::unpack(&mut optimizer, &flat, whole(stored.clone())?, &args)?;
     }
     let saved = chained(common.get("optimizer"));
     let form = saved
@@ -105,19 +92,14 @@ pub(super) fn take_optimizer(
     }
     optimizer.is_distributed = form.is_some() || !flat.is_empty();
     saved.iter().for_each(|saved| optimizer.add_settings(saved));
-    for name in source
-        .entries()
-        .filter(|name| unchained(name).1.starts_with("optimizer.distributed."))
-    {
-        for key in ["optimizer", "grad_scaler"]
-            .into_iter()
-            .filter(|key| name.ends_with(&format!(".{key}/shard_0_1")))
-        {
-            let value = source
-                .entry(name)
-                .map_err(|error| error.to_string())?
-                .unwrap_or_default();
-            optimizer.add_settings(&Value::dict([(key, value.at(0).clone())]));
+    for name in source.entries() {
+        let is_distributed = unchained(name).1.starts_with("optimizer.distributed.");
+        let leaf = name.rsplit('.').next().unwrap_or_default();
+        let key = leaf.strip_suffix("/shard_0_1").filter(|_| is_distributed);
+        if let Some(key @ ("optimizer" | "grad_scaler")) = key {
+            let value = source.entry(name).map_err(|error| error.to_string())?;
+            let value = value.unwrap_or_default().at(0).clone();
+            optimizer.add_settings(&Value::dict([(key, value)]));
         }
     }
     Ok(Some(optimizer).filter(|optimizer| !optimizer.states.is_empty()))
@@ -128,37 +110,21 @@ fn in_model_shape(state: View, model: &View) -> Result<View, String> {
     if state.shape == model.shape {
         return Ok(state);
     }
-    let grid = &state.shape[..state.shape.len().saturating_sub(1)];
-    let fits = grid.len() == model.shape.len() && state.shape.elements() == model.shape.elements();
-    if !fits
-        || grid
-            .iter()
-            .zip(model.shape.iter())
-            .any(|(&blocks, len)| blocks == 0 || !len.is_multiple_of(blocks))
-    {
-        return Err(format!(
-            "it is {:?}, and its parameter {:?}",
-            state.shape, model.shape
-        ));
+    let (stored, wanted) = (state.shape, model.shape);
+    let grid = &stored[..stored.len().saturating_sub(1)];
+    let sides = || wanted.iter().zip(grid);
+    let is_even = sides().all(|(len, &blocks)| blocks > 0 && len.is_multiple_of(blocks));
+    if !is_even || grid.len() != wanted.len() || stored.elements() != wanted.elements() {
+        return Err(format!("it is {stored:?}, and its parameter {wanted:?}"));
     }
-    let block = Vec::from_iter(
-        model
-            .shape
-            .iter()
-            .zip(grid)
-            .map(|(len, blocks)| len / blocks),
-    );
+    let block = Vec::from_iter(sides().map(|(len, blocks)| len / blocks));
     let mut blocks = vec![(Vec::new(), state.clone())];
     for &len in &block {
-        let mut inner = Vec::new();
-        for (start, view) in blocks {
-            inner.extend(
-                (0..)
-                    .zip(view.unstack()?)
-                    .map(|(index, view)| ([&start[..], &[index * len]].concat(), view)),
-            );
+        for (start, view) in std::mem::take(&mut blocks) {
+            for (index, inner) in (0..).zip(view.unstack()?) {
+                blocks.push(([&start[..], &[index * len]].concat(), inner));
+            }
         }
-        blocks = inner;
     }
     let mut joined = View {
         pieces: Vec::new(),

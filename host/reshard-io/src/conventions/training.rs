@@ -11,7 +11,7 @@ use crate::Checkpoint;
 use crate::error::{Error, Result};
 use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS};
 use crate::megatron::{Args, COMMON_ENTRY};
-use crate::optimizer::{MASTER, Optimizer, STEP};
+use crate::optimizer::{MASTER, Optimizer, STATE_PREFIX, STEP, unmatched, with_states};
 use crate::pickle::Value;
 use crate::state_dict::Tensor;
 use crate::view::{View, Views};
@@ -38,29 +38,21 @@ impl<'a> Training<'a> {
         let mut rest = source.views();
         rest.retain(|name, _| !filter.skips(name));
         let (names, mut weights) = nested::take_model(source, &mut rest)?;
-        let common = source
-            .entry(COMMON_ENTRY)?
-            .unwrap_or_default()
-            .at(0)
-            .clone();
+        let listed = source.entry(COMMON_ENTRY)?.unwrap_or_default();
+        let common = listed.at(0).clone();
         let fault = |problem: String| Error::invalid(source.path(), problem);
         let mut optimizer = match (&source.optimizer, names) {
-            _ if !with_optimizer || filter.skips("optimizer.state.") => None,
+            _ if !with_optimizer || filter.skips(STATE_PREFIX) => None,
             (Some(packed), _) => Some(packed.unpack()?),
-            (None, Names::Megatron) => torch_dist::take_optimizer(
-                source, &common, &mut rest, &weights,
-            )
-            .map_err(|problem| {
-                fault(format!(
-                    "its optimizer state cannot be matched to its parameters: {problem}"
-                ))
-                .of_optimizer()
-            })?,
+            (None, Names::Megatron) => {
+                torch_dist::take_optimizer(source, &common, &mut rest, &weights)
+                    .map_err(|problem| unmatched(source.path(), problem))?
+            }
             (None, _) => nested::take_optimizer(source, &mut rest, &weights)?,
         };
-        optimizer
-            .iter_mut()
-            .for_each(|optimizer| drop(optimizer.states.remove(STEP)));
+        if let Some(optimizer) = &mut optimizer {
+            optimizer.states.remove(STEP);
+        }
         let mut notes = Vec::new();
         rest.retain(|name, _| with_optimizer || !nested::is_optimizer_state(name));
         if let Some(name) = rest.keys().next() {
@@ -72,9 +64,12 @@ impl<'a> Training<'a> {
         weights.retain(|name, _| {
             !name.ends_with("rotary_emb.inv_freq") && !name.ends_with("local_tokens_per_expert")
         });
-        let stacks_layers = weights
-            .keys()
-            .any(|name| name.starts_with(LAYERS) && names::numbered(name, LAYERS).is_none());
+        let is_stack =
+            |name: &String| name.starts_with(LAYERS) && names::numbered(name, LAYERS).is_none();
+        let stacks_layers = weights.keys().any(is_stack);
+        if names == Names::Megatron {
+            weights = torch_dist::whole(weights).map_err(fault)?;
+        }
         let mut training = Self {
             source,
             filter,
@@ -88,16 +83,15 @@ impl<'a> Training<'a> {
             notes,
         };
         if names == Names::Megatron {
-            training.weights =
-                torch_dist::whole(std::mem::take(&mut training.weights)).map_err(fault)?;
-            training.check_optimizer().map_err(Error::of_optimizer)?;
-            training
-                .check_master_weights()
-                .map_err(Error::of_optimizer)?;
+            if let Some(optimizer) = &training.optimizer {
+                check_optimizer(source, optimizer, &training.weights)
+                    .map_err(Error::of_optimizer)?;
+            }
             let args = training.args();
-            training
-                .for_each(|whole| megatron::from_mindspeed_latent(whole, &args).map_err(fault))?;
-            if args.flag("untie_embeddings_and_output_weights") == Some(false) {
+            for whole in training.all_views() {
+                megatron::from_mindspeed_latent(whole, &args).map_err(fault)?;
+            }
+            if args.is_tied() {
                 training.drop_last_stages_embedding()?;
             }
         }
@@ -108,91 +102,15 @@ impl<'a> Training<'a> {
         Args::of(&self.common)
     }
 
-    /// Changes the weights, and each of the optimizer's states in the same way.
-    pub fn for_each(&mut self, mut change: impl FnMut(&mut Views) -> Result<()>) -> Result<()> {
-        let states = self
-            .optimizer
-            .iter_mut()
-            .flat_map(|optimizer| optimizer.states.values_mut());
-        std::iter::once(&mut self.weights)
-            .chain(states)
-            .try_for_each(&mut change)
+    /// The weights and each of the optimizer's states, all of which are converted alike.
+    pub fn all_views(&mut self) -> impl Iterator<Item = &mut Views> {
+        with_states(&mut self.weights, &mut self.optimizer)
     }
 
     fn remove(&mut self, name: &str) {
-        self.weights.remove(name);
-        for views in self
-            .optimizer
-            .iter_mut()
-            .flat_map(|optimizer| optimizer.states.values_mut())
-        {
+        for views in self.all_views() {
             views.remove(name);
         }
-    }
-
-    /// Fails if a state has holes, as when a rank's file is lost.
-    fn check_optimizer(&self) -> Result<()> {
-        for (state, views) in self
-            .optimizer
-            .iter()
-            .flat_map(|optimizer| &optimizer.states)
-        {
-            for (name, view) in views {
-                let lack = |error| {
-                    Error::incomplete(
-                        self.source.path(),
-                        format!("its optimizer lacks some of {state}: {error}"),
-                    )
-                };
-                Tensor::whole(name, view.clone()).map_err(lack)?;
-            }
-        }
-        Ok(())
-    }
-
-    /// Flat buffers name nothing, so a wrong guess at their order would go unnoticed. But they hold
-    /// the f32 weights too, which must be the model's own.
-    fn check_master_weights(&self) -> Result<()> {
-        const SAMPLE: u64 = 16;
-        let Some(optimizer) = self
-            .optimizer
-            .as_ref()
-            .filter(|optimizer| optimizer.is_from_unnamed_buffers)
-        else {
-            return Ok(());
-        };
-        for (name, master) in optimizer.states.get(MASTER).into_iter().flatten() {
-            let Some(weight) = self
-                .weights
-                .get(name)
-                .filter(|weight| weight.shape == master.shape && weight.shape.elements() > 0)
-            else {
-                continue;
-            };
-            let mut size = vec![1; weight.shape.len()];
-            size.last_mut()
-                .into_iter()
-                .zip(weight.shape.last())
-                .for_each(|(size, len)| *size = SAMPLE.min(*len));
-            let last = Vec::from_iter(weight.shape.iter().zip(&size).map(|(len, size)| len - size));
-            for start in [vec![0; size.len()], last] {
-                let corner = Region::new(&start, &size).expect("a part of the tensor");
-                let [ours, theirs] = [weight, master]
-                    .map(|view: &View| self.source.numbers(name, &view.crop(&corner)));
-                // bf16 keeps 8 bits, and f16 nothing below 2^-24.
-                if ours?
-                    .iter()
-                    .zip(theirs?)
-                    .any(|(ours, theirs)| (ours - theirs).abs() > theirs.abs() / 128.0 + 1e-7)
-                {
-                    let problem = format!(
-                        "its optimizer's flat buffers do not hold tensor {name:?} where Megatron's usual order has it"
-                    );
-                    return Err(Error::invalid(self.source.path(), problem));
-                }
-            }
-        }
-        Ok(())
     }
 
     /// Under pipeline parallelism, the legacy form has a tied embedding twice.
@@ -212,16 +130,11 @@ impl<'a> Training<'a> {
     /// Megatron's prediction layers and towers number their layers and experts in ways of their own.
     fn refuse_other_modules(&self) -> Result<()> {
         let known = [LAYERS, "decoder.final_", "embedding.", "output_layer."];
-        let others = self
-            .weights
-            .keys()
-            .filter(|name| !known.iter().any(|start| name.starts_with(start)));
+        let is_other = |name: &&String| !known.iter().any(|start| name.starts_with(start));
+        let others = self.weights.keys().filter(is_other);
         let others = Vec::from_iter(others.map(|name| format!("{name:?}")));
-        refuse(
-            self.source,
-            "only the embedding, the decoder and the output layer can be converted; skip these tensors",
-            &others,
-        )
+        let heading = "only the embedding, the decoder and the output layer can be converted; skip these tensors";
+        refuse(self.source, heading, &others)
     }
 
     /// To the names of Hugging Face's files, checked against the config.
@@ -230,21 +143,14 @@ impl<'a> Training<'a> {
         let mut faults = Vec::new();
         if names == Names::Megatron {
             self.refuse_other_modules()?;
-            refuse(
-                source,
-                "Hugging Face's models have nothing for these of the trainer's settings",
-                &arguments::unmapped(&args),
-            )?;
-            match &self.config {
-                Some(config) => arguments::compare(&args, config, &mut faults, &mut self.notes),
-                None => {
-                    self.has_made_config = true;
-                    self.config = Some(made_config::config_from(
-                        &args,
-                        &self.weights,
-                        &mut self.notes,
-                    )?)
-                }
+            let heading = "Hugging Face's models have nothing for these of the trainer's settings";
+            refuse(source, heading, &arguments::unmapped(&args))?;
+            if let Some(config) = &self.config {
+                arguments::compare(&args, config, &mut faults, &mut self.notes);
+            } else {
+                let made = made_config::config_from(&args, &self.weights, &mut self.notes)?;
+                self.config = Some(made);
+                self.has_made_config = true;
             }
         }
         if self.weights.keys().any(|name| name.contains(".lora_")) {
@@ -252,36 +158,27 @@ impl<'a> Training<'a> {
                 "it holds a LoRA adapter, and not a whole model; merge it with peft first";
             return Err(Error::invalid(source.path(), problem));
         }
-        let config = self
-            .config
-            .take()
-            .ok_or_else(|| Error::no_config("which Hugging Face's names need"))?;
+        let lack = || Error::no_config("which Hugging Face's names need");
+        let config = self.config.take().ok_or_else(lack)?;
         if config.model_type.is_empty() {
             return Err(Error::options(
                 "the config has no model_type; is it a Hugging Face config.json?",
             ));
         }
-        self.for_each(|views| {
+        for views in self.all_views() {
             let own = std::mem::take(views);
             *views = match names {
                 Names::HuggingFace => hugging_face::saved(own, &config, &mut faults),
                 Names::Torchtitan => torchtitan::to_hf(own, &config, &mut faults)?,
                 Names::Megatron => megatron::to_hf(own, &config, &mut faults)?,
             };
-            Ok(())
-        })?;
+        }
         if let Some((embedding, head)) = hugging_face::tied_pair(&self.weights, &config) {
             hugging_face::drop_tied_head(source, &mut self.weights, &embedding, &head)?;
             self.remove(&head);
         }
-        hugging_face::check(
-            source,
-            &self.weights,
-            &config,
-            self.filter,
-            faults,
-            &mut self.notes,
-        )?;
+        let notes = &mut self.notes;
+        hugging_face::check(source, &self.weights, &config, self.filter, faults, notes)?;
         self.names = Names::HuggingFace;
         self.config = Some(config);
         Ok(())
@@ -299,29 +196,24 @@ impl<'a> Training<'a> {
         };
         for (key, value) in described.iter().flat_map(|described| described.0.named()) {
             if args.get(key).is_none() {
-                args.0.set(key, value.clone());
+                args.set(key, value.clone());
             }
         }
         if own {
             self.refuse_other_modules()?;
         } else {
             self.convert_to_hf()?;
-            let (config, filter, mut faults) = (
-                self.config.take().expect("checked just now"),
-                self.filter,
-                Vec::new(),
-            );
+            let config = self.config.take().expect("checked just now");
+            let filter = self.filter;
+            let mut faults = Vec::new();
             args = arguments::args_from(&config, for_mindspeed)?;
-            self.for_each(|views| {
+            for views in self.all_views() {
                 views.retain(|name, _| !filter.skips(name));
                 *views = megatron::from_hf(std::mem::take(views), &config, &mut faults)?;
-                Ok(())
-            })?;
-            refuse(
-                self.source,
-                "Megatron's model does not fit these tensors; skip those that it need not have",
-                &faults,
-            )?;
+            }
+            let heading =
+                "Megatron's model does not fit these tensors; skip those that it need not have";
+            refuse(self.source, heading, &faults)?;
             self.names = Names::Megatron;
             self.config = Some(config);
         }
@@ -341,4 +233,56 @@ impl<'a> Training<'a> {
         }
         Ok(checkpoint)
     }
+}
+
+/// Fails if a state has holes, as when a rank's file is lost.
+///
+/// Flat buffers name nothing, so a wrong guess at their order would go unnoticed. But they hold the
+/// f32 weights too, which must be the model's own.
+fn check_optimizer(source: &Checkpoint, optimizer: &Optimizer, weights: &Views) -> Result<()> {
+    for (state, views) in &optimizer.states {
+        for (name, view) in views {
+            if let Err(error) = Tensor::whole(name, view.clone()) {
+                let problem = format!("its optimizer lacks some of {state}: {error}");
+                return Err(Error::incomplete(source.path(), problem));
+            }
+        }
+    }
+    let masters = optimizer.states.get(MASTER);
+    for (name, master) in masters
+        .filter(|_| optimizer.is_from_unnamed_buffers)
+        .into_iter()
+        .flatten()
+    {
+        let is_alike = |weight: &&View| weight.shape == master.shape && weight.shape.elements() > 0;
+        if let Some(weight) = weights.get(name).filter(is_alike)
+            && !has_the_ends_of(source, name, weight, master)?
+        {
+            let problem = format!(
+                "its optimizer's flat buffers do not hold tensor {name:?} where Megatron's usual order has it"
+            );
+            return Err(Error::invalid(source.path(), problem));
+        }
+    }
+    Ok(())
+}
+
+/// Whether the first and the last few elements of `weight` are those of `master`, rounded.
+fn has_the_ends_of(source: &Checkpoint, name: &str, weight: &View, master: &View) -> Result<bool> {
+    const SAMPLE: u64 = 16;
+    let mut size = vec![1; weight.shape.len()];
+    if let Some((size, &len)) = size.last_mut().zip(weight.shape.last()) {
+        *size = SAMPLE.min(len);
+    }
+    let last = Vec::from_iter(weight.shape.iter().zip(&size).map(|(len, size)| len - size));
+    // bf16 keeps 8 bits, and f16 nothing below 2^-24.
+    let differ = |(ours, theirs): (f64, f64)| (ours - theirs).abs() > theirs.abs() / 128.0 + 1e-7;
+    for start in [vec![0; size.len()], last] {
+        let corner = Region::new(&start, &size).expect("a part of the tensor");
+        let numbers = |view: &View| source.numbers(name, &view.crop(&corner));
+        if std::iter::zip(numbers(weight)?, numbers(master)?).any(differ) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use shardwright_reshard_math::Shape;
 
 use crate::error::{Error, Result};
 use crate::format::Found;
-use crate::optimizer::{Optimizer, PackedOptimizer, STEP};
+use crate::megatron::remove_all;
+use crate::optimizer::{Optimizer, STEP, name_members, unmatched};
 use crate::pickle::Value;
+use crate::rows::concat;
 use crate::state_dict::{Catalog, can_round};
 use crate::torch::{file as torch_file, nested};
 use crate::view::{self, View, Views};
@@ -57,26 +58,16 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
     let mut weights = zero.trained_weights().map_err(fault)?;
     weights.extend(files.read_frozen(catalog, &model, &zero)?);
     add_buffers_and_ties(&mut weights, &model);
-    weights
-        .into_iter()
-        .try_for_each(|(name, view)| catalog.add(&model_path, &name, view))?;
+    for (name, view) in weights {
+        catalog.add(&model_path, &name, view)?;
+    }
 
     let mut progress = model.clone();
-    NOT_ENTRIES.iter().for_each(|key| progress.remove(key));
+    remove_all(&mut progress, &NOT_ENTRIES);
     nested::add_entries(catalog, &model_path, &[], &progress)?;
     let folder = folder.to_owned();
-    let optimizer = Some(PackedOptimizer(Arc::new(move || {
-        zero.optimizer().map_err(|problem| {
-            Error::invalid(
-                &folder,
-                format!("its optimizer state cannot be read: {problem}"),
-            )
-        })
-    })));
-    Ok(Found {
-        format: Format::Deepspeed,
-        optimizer,
-    })
+    let fault = move |problem| unmatched(&folder, problem);
+    Ok(Format::Deepspeed.with_packed(move || zero.optimizer().map_err(&fault)))
 }
 
 /// The two kinds of file in a checkpoint's folder, by rank.
@@ -90,10 +81,8 @@ struct Files<'a> {
 impl<'a> Files<'a> {
     fn list(folder: &'a Path, names: &[String]) -> Result<Self> {
         let is_parallel = |name: &&String| {
-            name.ends_with("_states.pt")
-                && (name.starts_with("layer_")
-                    || name.starts_with("expp_")
-                    || !name.contains("mp_rank_00_"))
+            let is_part = name.starts_with("layer_") || name.starts_with("expp_");
+            name.ends_with("_states.pt") && (is_part || !name.contains("mp_rank_00_"))
         };
         if let Some(name) = names.iter().find(is_parallel) {
             return Err(Error::invalid(
@@ -140,11 +129,9 @@ impl<'a> Files<'a> {
             let saved = torch_file::open(&mut catalog.sources, path, Some(rank))?;
             let state = saved.get("optimizer_state_dict");
             let counts = state.get("partition_count");
-            let stated = counts
-                .count()
-                .or(counts.items().iter().filter_map(Value::count).max());
-            count =
-                stated.ok_or_else(|| Error::invalid(path, "it has no partition_count"))? as usize;
+            let by_group = counts.items().iter().filter_map(Value::count).max();
+            let lack = || Error::invalid(path, "it has no partition_count");
+            count = counts.count().or(by_group).ok_or_else(lack)? as usize;
             ranks.push(state.clone());
         }
         if self.optimizers.len() != count {
@@ -182,19 +169,14 @@ impl<'a> Files<'a> {
 
 /// Buffers become f32 like the weights, and a tied parameter appears under each of its names.
 fn add_buffers_and_ties(weights: &mut Views, model: &Value) {
-    for name in model
-        .get("buffer_names")
-        .items()
-        .iter()
-        .filter_map(Value::text)
-    {
-        match model.get("module").get(name).view() {
-            Some(view) if can_round(view.dtype) => {
-                weights.insert(name.into(), view.cast(Dtype::F32))
+    let buffers = model.get("buffer_names").items();
+    for name in buffers.iter().filter_map(Value::text) {
+        if let Some(mut view) = model.get("module").get(name).view().cloned() {
+            if can_round(view.dtype) {
+                view = view.cast(Dtype::F32);
             }
-            Some(view) => weights.insert(name.into(), view.clone()),
-            None => continue,
-        };
+            weights.insert(name.into(), view);
+        }
     }
     for (name, source) in model.get("shared_params").named() {
         if let Some(view) = source.text().and_then(|source| weights.get(source)) {
@@ -204,29 +186,19 @@ fn add_buffers_and_ties(weights: &mut Views, model: &Value) {
 }
 
 fn parameters(shapes: &Value) -> Result<Parameters, String> {
-    let parameter = |(name, shape): (&str, &Value)| {
-        let shape = shape
-            .counts()
-            .ok_or_else(|| format!("parameter {name:?} has no shape"))?;
-        Ok((name.to_owned(), view::shape(&shape)?))
+    let parameter = |(name, shape): (&str, &Value)| match shape.counts() {
+        Some(shape) => Ok((name.to_owned(), view::shape(&shape)?)),
+        None => Err(format!("parameter {name:?} has no shape")),
     };
     shapes.named().map(parameter).collect()
 }
 
 /// The elements of some tensors, one after another.
 fn join<'a>(tensors: impl IntoIterator<Item = &'a Value>) -> Result<View, String> {
-    let flat = |tensor: &Value| {
-        let view = tensor
-            .view()
-            .ok_or_else(|| format!("a partition is {tensor}, and not a tensor"))?;
-        view.reshaped(&[view.shape.elements()])
-    };
-    View::concat(
-        &tensors
-            .into_iter()
-            .map(flat)
-            .collect::<Result<Vec<_>, _>>()?,
-    )
+    concat(tensors.into_iter().map(|tensor| match tensor.view() {
+        Some(view) => view.reshaped(&[view.shape.elements()]),
+        None => Err(format!("a partition is {tensor}, and not a tensor")),
+    }))
 }
 
 /// The parameter that starts at an element of a vector.
@@ -242,72 +214,50 @@ impl Zero {
         } else {
             "single_partition_of_fp32_groups"
         };
-        let weights = self.unflatten(|rank| rank.get(key).items().iter().collect())?;
-        Ok(weights.into_iter().collect())
+        self.unflatten(|rank| rank.get(key).items().iter().collect())
     }
 
     /// Cuts every parameter out of the vectors that `vectors` finds in a rank's state.
-    fn unflatten(
-        &self,
-        vectors: impl Fn(&Value) -> Vec<&Value>,
-    ) -> Result<Vec<(String, View)>, String> {
-        let (ranks, mut found) = (self.ranks.len() as u64, Vec::new());
-        let too_short = |name: &str, problem: String| {
-            format!("its partitions do not hold tensor {name:?}: {problem}")
+    fn unflatten(&self, vectors: impl Fn(&Value) -> Vec<&Value>) -> Result<Views, String> {
+        let ranks = self.ranks.len() as u64;
+        let mut found = Views::new();
+        let mut add = |name: &String, view: Result<View, String>| {
+            let fault = |problem| format!("its partitions do not hold tensor {name:?}: {problem}");
+            found.insert(name.clone(), view.map_err(fault)?);
+            Ok::<_, String>(())
         };
         let left_over = |used: u64, len: u64| {
             format!("its parameters take {used} elements, and its partitions hold {len}")
         };
         let vectors = Vec::from_iter(self.ranks.iter().map(vectors));
         if self.is_stage_3 {
-            let flats = vectors
-                .iter()
-                .map(|own| join(own.iter().copied()))
-                .collect::<Result<Vec<_>, _>>()?;
+            let flats: Vec<_> = vectors.into_iter().map(join).collect::<Result<_, _>>()?;
             let mut at = 0u64;
             for (name, shape) in self.groups.iter().flatten() {
                 let end = at.saturating_add(shape.elements().div_ceil(ranks));
-                let shares = flats
-                    .iter()
-                    .map(|flat| flat.slice(0, at..end))
-                    .collect::<Result<Vec<_>, _>>();
-                let whole = shares.and_then(|shares| front(&View::concat(&shares)?, 0, shape));
-                found.push((
-                    name.clone(),
-                    whole.map_err(|problem| too_short(name, problem))?,
-                ));
+                let shares = concat(flats.iter().map(|flat| flat.slice(0, at..end)));
+                add(name, shares.and_then(|shares| front(&shares, 0, shape)))?;
                 at = end;
             }
-            return if at == flats[0].rows() {
-                Ok(found)
-            } else {
-                Err(left_over(at, flats[0].rows()))
-            };
+            let len = flats[0].rows();
+            return (at == len)
+                .then_some(found)
+                .ok_or_else(|| left_over(at, len));
         }
-        if vectors.iter().any(|own| own.len() != self.groups.len()) {
+        let groups = self.groups.len();
+        if vectors.iter().any(|own| own.len() != groups) {
             return Err(format!(
-                "it lists {} groups of parameters, and a rank has another number of partitions",
-                self.groups.len()
+                "it lists {groups} groups of parameters, and a rank has another number of partitions"
             ));
         }
-        for (number, group) in self
-            .groups
-            .iter()
-            .enumerate()
-            .filter(|(_, group)| !group.is_empty())
-        {
+        for number in (0..groups).filter(|&number| !self.groups[number].is_empty()) {
             let flat = join(vectors.iter().map(|own| own[number]))?;
-            let (paddings, mut at) = (
-                self.ranks[0].get("param_alignment_paddings").at(number),
-                0u64,
-            );
-            for (index, (name, shape)) in group.iter().enumerate() {
-                found.push((
-                    name.clone(),
-                    front(&flat, at, shape).map_err(|problem| too_short(name, problem))?,
-                ));
-                at =
-                    (at + shape.elements()).saturating_add(paddings.at(index).count().unwrap_or(0));
+            let paddings = self.ranks[0].get("param_alignment_paddings").at(number);
+            let mut at = 0u64;
+            for (index, (name, shape)) in self.groups[number].iter().enumerate() {
+                add(name, front(&flat, at, shape))?;
+                let padding = paddings.at(index).count().unwrap_or(0);
+                at = (at + shape.elements()).saturating_add(padding);
             }
             // The vector is padded so that each rank has an even number of elements.
             if at.div_ceil(2 * ranks) != flat.rows().div_ceil(2 * ranks) {
@@ -319,9 +269,10 @@ impl Zero {
 
     fn optimizer(&self) -> Result<Optimizer, String> {
         fn inner(rank: &Value) -> &Value {
-            Some(rank.get("base_optimizer_state"))
-                .filter(|state| !state.is_none())
-                .unwrap_or(rank.get("optimizer_state_dict"))
+            match rank.get("base_optimizer_state") {
+                Value::None => rank.get("optimizer_state_dict"),
+                state => state,
+            }
         }
         let first = inner(&self.ranks[0]);
         let mut optimizer = Optimizer::default();
@@ -332,27 +283,18 @@ impl Zero {
                 continue;
             }
             let views = self.unflatten(|rank| {
-                inner(rank)
-                    .get("state")
-                    .pairs()
-                    .iter()
-                    .map(|pair| pair.1.get(state))
-                    .collect()
+                let groups = inner(rank).get("state").pairs();
+                groups.iter().map(|(_, group)| group.get(state)).collect()
             })?;
-            optimizer
-                .states
-                .insert(state.into(), views.into_iter().collect());
+            optimizer.states.insert(state.into(), views);
         }
         for (group, parameters) in first.get("param_groups").items().iter().zip(&self.groups) {
             if optimizer.step.is_none() {
                 optimizer.step = group.get(STEP).clone();
             }
-            let mut named = group.clone();
-            named.set(
-                "params",
-                Value::list(parameters.iter().map(|(name, _)| name.as_str().into())),
-            );
-            optimizer.groups.push(named);
+            let mut group = group.clone();
+            name_members(&mut group, parameters.iter().map(|(name, _)| name));
+            optimizer.groups.push(group);
         }
         Ok(optimizer)
     }

@@ -48,18 +48,19 @@ pub(super) fn tensors_by_file(path: &Path) -> Result<BTreeMap<String, Vec<String
     Ok(by_file)
 }
 
+/// Whether a tensor is among the sorted ones of a file.
+pub(super) fn is_listed(names: &[String], name: &str) -> bool {
+    names.binary_search_by_key(&name, String::as_str).is_ok()
+}
+
 pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
     // transformers looks for the single file first, and `save_pretrained` leaves the other form
     // behind when a model is saved again.
     let is_by_folder = catalog.path() != index_path;
     let single = index_path.with_file_name(SINGLE_FILE);
     let by_file = tensors_by_file(index_path);
-    let lists_single = |by_file: &BTreeMap<_, _>| by_file.contains_key(SINGLE_FILE);
-    if is_by_folder
-        && index_path.ends_with(NAME)
-        && single.is_file()
-        && !by_file.as_ref().is_ok_and(lists_single)
-    {
+    let lists_single = matches!(&by_file, Ok(by_file) if by_file.contains_key(SINGLE_FILE));
+    if is_by_folder && index_path.ends_with(NAME) && single.is_file() && !lists_single {
         catalog.notes.push(format!(
             "{NAME} is from another save, and was passed over for {SINGLE_FILE}, which is what transformers loads; name the index to read it"
         ));
@@ -85,10 +86,7 @@ pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
         let file = catalog.sources.add(&path, file, None)?;
         let (mut unlisted, mut elsewhere) = (Vec::new(), Vec::new());
         for Entry { info, offset } in &header.entries {
-            if names
-                .binary_search_by(|listed| listed.as_str().cmp(info.name()))
-                .is_err()
-            {
+            if !is_listed(names, info.name()) {
                 if !known.insert(info.name().into()) {
                     elsewhere.push(info.name());
                     continue;

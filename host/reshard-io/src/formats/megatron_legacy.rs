@@ -5,30 +5,26 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use super::megatron_optimizer::{self, RankState};
-use crate::Catalog;
-use crate::Format;
 use crate::error::{Error, Result};
 use crate::format::Found;
 use crate::megatron::flat::Parameter;
 use crate::megatron::names::{LAYERS, numbered};
 use crate::megatron::{self, Args, Cut, Dialect, Grid, Holder, Position};
-use crate::optimizer::PackedOptimizer;
+use crate::optimizer::unmatched;
 use crate::pickle::Value;
 use crate::state_dict::Entry;
 use crate::torch::{file as torch_file, nested};
+use crate::{Catalog, Format};
 
 /// What is kept of one rank's file until the layers of all stages have been counted.
 struct RankFile {
     path: PathBuf,
-    stage: u32,
     holder: Holder,
     /// The state dict of each virtual stage.
     chunks: Vec<Value>,
-    optimizer: Value,
-    flat: Value,
+    state: RankState,
 }
 
 fn is_chunk(key: &str) -> bool {
@@ -47,14 +43,12 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         ));
     }
     let grid = Grid::of(&args);
-    let holders = grid
-        .holders()
-        .map_err(|problem| Error::invalid(folder, problem))?;
+    let fault = |problem| Error::invalid(folder, problem);
+    let holders = grid.holders().map_err(fault)?;
+    let of_stage = |stage| holders.iter().map(move |&holder| (stage, holder));
 
     let mut files = Vec::new();
-    for (stage, &holder) in
-        (0..grid.pp).flat_map(|stage| holders.iter().map(move |holder| (stage, holder)))
-    {
+    for (stage, holder) in (0..grid.pp).flat_map(of_stage) {
         let name = grid.folder(stage, holder);
         let saved = if name == *folders[0] {
             first.clone()
@@ -62,88 +56,63 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
             open(catalog, folder, &name, megatron::RANK_FILE)?
         };
         let path = folder.join(&name).join(megatron::RANK_FILE);
-        if Grid::of(&Args::of(&saved)) != grid
-            || saved.get("iteration").int() != first.get("iteration").int()
-        {
-            return Err(Error::invalid(
-                &path,
-                format!(
-                    "it and {} are from different saves; remove the stale files",
-                    folders[0]
-                ),
-            ));
+        let is_as_old = saved.get("iteration").int() == first.get("iteration").int();
+        if Grid::of(&Args::of(&saved)) != grid || !is_as_old {
+            let other = folders[0];
+            let problem =
+                format!("it and {other} are from different saves; remove the stale files");
+            return Err(Error::invalid(&path, problem));
         }
         let chunks = model_chunks(&saved, &path)?;
         if !saved.get("rng_state").is_none() {
             let states = Entry::Parsed(Value::list([saved.get("rng_state").clone()]));
-            catalog
-                .state
-                .entries
-                .entry(megatron::rng_entry(stage, holder.tp, &grid))
-                .or_insert(states);
+            let entry = megatron::rng_entry(stage, holder.tp, &grid);
+            catalog.state.entries.entry(entry).or_insert(states);
         }
-        let has_flat = path.with_file_name(megatron::OPTIMIZER_FILE).exists();
-        let flat = if has_flat {
-            open(catalog, folder, &name, megatron::OPTIMIZER_FILE)?
-        } else {
-            Value::None
+        let mut state = RankState {
+            stage,
+            chunks: Vec::new(),
+            optimizer: saved.get("optimizer").clone(),
+            flat: Value::None,
         };
+        if path.with_file_name(megatron::OPTIMIZER_FILE).exists() {
+            state.flat = open(catalog, folder, &name, megatron::OPTIMIZER_FILE)?;
+        }
         files.push(RankFile {
             path,
-            stage,
             holder,
             chunks,
-            optimizer: saved.get("optimizer").clone(),
-            flat,
+            state,
         });
     }
-    if folders.len() > files.len() {
+    if let strays @ 1.. = folders.len().saturating_sub(files.len()) {
         catalog.notes.push(format!(
-            "{} of its mp_rank folders are not of the degrees in its args, and were passed over",
-            folders.len() - files.len()
+            "{strays} of its mp_rank folders are not of the degrees in its args, and were passed over"
         ));
     }
     let common = Entry::Parsed(Value::list([common_part(&first)]));
-    catalog
-        .state
-        .entries
-        .insert(megatron::COMMON_ENTRY.into(), common);
+    let entries = &mut catalog.state.entries;
+    entries.insert(megatron::COMMON_ENTRY.into(), common);
 
     let layers = number_layers(&files, &args);
-    if let Some(stated) = args
-        .layers()
-        .filter(|&stated| stated as usize != layers.len())
-    {
-        return Err(Error::incomplete(
-            folder,
-            format!(
-                "its files hold {} layers, and its args say {stated}",
-                layers.len()
-            ),
-        ));
+    let held = layers.len();
+    if let Some(stated) = args.layers().filter(|&stated| stated as usize != held) {
+        let problem = format!("its files hold {held} layers, and its args say {stated}");
+        return Err(Error::incomplete(folder, problem));
     }
-    let ranks = files
-        .into_iter()
-        .map(|file| join(catalog, file, &args, &layers))
-        .collect::<Result<Vec<_>>>()?;
+    let join = |file| join(catalog, file, &args, &layers);
+    let ranks = files.into_iter().map(join).collect::<Result<Vec<_>>>()?;
     let format = if args.is_mindspeed() {
         Format::MindSpeed
     } else {
         Format::MegatronLegacy
     };
-    if ranks.iter().any(|rank| !rank.optimizer.is_none()) {
-        let folder = folder.to_owned();
-        let optimizer = Some(PackedOptimizer(Arc::new(move || {
-            megatron_optimizer::unpack(&ranks, &args).map_err(|problem| {
-                Error::invalid(
-                    &folder,
-                    format!("its optimizer state cannot be matched to its parameters: {problem}"),
-                )
-            })
-        })));
-        return Ok(Found { format, optimizer });
+    if ranks.iter().all(|rank| rank.optimizer.is_none()) {
+        return Ok(format.into());
     }
-    Ok(format.into())
+    let folder = folder.to_owned();
+    let fault = move |problem| unmatched(&folder, problem);
+    Ok(format.with_packed(move || megatron_optimizer::unpack(&ranks, &args).map_err(&fault)))
 }
 
 /// Reads `file` in the subfolder of one rank.
@@ -186,23 +155,16 @@ fn number_layers(files: &[RankFile], args: &Args) -> BTreeMap<(u32, usize, u32),
     let mut present = BTreeSet::new();
     for file in files {
         for (chunk, tensors) in file.chunks.iter().enumerate() {
-            let place = if turns_back && chunk % 2 == 1 {
-                u32::MAX - file.stage
-            } else {
-                file.stage
-            };
-            let locals = tensors
-                .named()
-                .filter(|(_, value)| value.view().is_some())
-                .filter_map(|(name, _)| numbered(name, LAYERS));
-            present.extend(locals.map(|(local, _)| (chunk, place, local, file.stage)));
+            let stage = file.state.stage;
+            let runs_back = turns_back && chunk % 2 == 1;
+            let place = if runs_back { u32::MAX - stage } else { stage };
+            let tensors = tensors.named().filter(|(_, value)| value.view().is_some());
+            let locals = tensors.filter_map(|(name, _)| numbered(name, LAYERS));
+            present.extend(locals.map(|(local, _)| (chunk, place, local, stage)));
         }
     }
-    present
-        .into_iter()
-        .zip(0..)
-        .map(|((chunk, _, local, stage), layer)| ((stage, chunk, local), layer))
-        .collect()
+    let key = |(chunk, _, local, stage)| (stage, chunk, local);
+    present.into_iter().map(key).zip(0..).collect()
 }
 
 /// Adds a rank's tensors to the whole ones.
@@ -213,56 +175,39 @@ fn join(
     layers: &BTreeMap<(u32, usize, u32), u32>,
 ) -> Result<RankState> {
     let RankFile {
-        path,
-        stage,
-        holder,
-        chunks,
-        optimizer,
-        flat,
+        path, mut state, ..
     } = file;
     let position = Position {
         grid: Grid::of(args),
-        holder,
+        holder: file.holder,
         dialect: Dialect::of(args),
         experts: args.count("num_experts").unwrap_or(0),
     };
-    let mut state = RankState {
-        stage,
-        chunks: Vec::new(),
-        optimizer,
-        flat,
-    };
-    for (chunk, tensors) in chunks.iter().enumerate() {
+    for (chunk, tensors) in file.chunks.iter().enumerate() {
         let mut parameters = Vec::new();
         // Transformer Engine's `_extra_state` holds fp8 scales, which are measured again.
-        for (name, value) in tensors
-            .named()
-            .filter(|(name, _)| !name.ends_with("_extra_state"))
-        {
+        let is_kept = |(name, _): &(&str, _)| !name.ends_with("_extra_state");
+        for (name, value) in tensors.named().filter(is_kept) {
             nested::refuse_unread_tensor(&path, name, value)?;
             let Some(view) = value.view() else { continue };
-            let layer =
-                numbered(name, LAYERS).map_or(0, |(local, _)| layers[&(stage, chunk, local)]);
-            let slot = position
-                .slot(name, layer)
-                .map_err(|problem| Error::invalid(&path, problem))?;
-            if position.grid.tp > 1
-                && !catalog.has(&slot.wholes[0])
-                && Cut::of(&slot.wholes[0], &position.dialect).is_none()
-            {
-                catalog.notes.push(format!("how TP cuts tensor {name:?} is not known, so it is taken for a copy and its copies must agree"));
+            let local = numbered(name, LAYERS);
+            let layer = local.map_or(0, |(local, _)| layers[&(state.stage, chunk, local)]);
+            let slot = position.slot(name, layer);
+            let slot = slot.map_err(|problem| Error::invalid(&path, problem))?;
+            let is_unknown = Cut::of(&slot.wholes[0], &position.dialect).is_none();
+            if is_unknown && position.grid.tp > 1 && !catalog.has(&slot.wholes[0]) {
+                catalog.notes.push(format!(
+                    "how TP cuts tensor {name:?} is not known, so it is taken for a copy and its copies must agree"
+                ));
             }
-            let parts = slot
-                .give(view, &view.shape)
-                .map_err(|problem| Error::invalid(&path, Error::tensor(name, problem)))?;
-            parts
-                .into_iter()
-                .try_for_each(|(whole, part)| catalog.add(&path, &whole, part))?;
-            parameters.extend((!state.optimizer.is_none()).then_some(Parameter {
-                slot,
-                dtype: view.dtype,
-                shape: view.shape,
-            }));
+            let fault = |problem| Error::invalid(&path, Error::tensor(name, problem));
+            for (whole, part) in slot.give(view, &view.shape).map_err(fault)? {
+                catalog.add(&path, &whole, part)?;
+            }
+            if !state.optimizer.is_none() {
+                let (dtype, shape) = (view.dtype, view.shape);
+                parameters.push(Parameter { slot, dtype, shape });
+            }
         }
         state.chunks.push(parameters);
     }

@@ -1,8 +1,10 @@
 //! The optimizer state of Megatron's legacy form, which names no parameter.
 
+use std::collections::HashMap;
+
 use crate::megatron::flat::{self, Buckets, Parameter};
-use crate::megatron::names::{self, LAYERS, is_buffer, numbered};
-use crate::megatron::optimizer::{chained, inner, is_decayed};
+use crate::megatron::names::{self, LAYERS, numbered};
+use crate::megatron::optimizer::{chained, inner};
 use crate::megatron::{Args, Grid, OPTIMIZER_FILE};
 use crate::optimizer::{MASTER, Optimizer, STEP};
 use crate::pickle::Value;
@@ -30,12 +32,8 @@ pub(super) fn unpack(ranks: &[RankState], args: &Args) -> Result<Optimizer, Stri
                 by_index(&mut optimizer, own, &rank.chunks, wanted)?;
             } else if let Some(flat) = flat.get(number).filter(|flat| !flat.is_none()) {
                 let buckets = Buckets::of(args, rank.stage, Grid::of(args).pp);
-                from_flat(
-                    &mut optimizer,
-                    flat,
-                    &flat::buffers(&rank.chunks, wanted),
-                    buckets,
-                )?;
+                let buffers = flat::buffers(&rank.chunks, wanted);
+                from_flat(&mut optimizer, flat, &buffers, buckets)?;
             }
         }
         for parameter in rank.chunks.iter().flatten() {
@@ -58,26 +56,20 @@ fn from_flat(
     buffers: &[Vec<&Parameter>],
     buckets: Buckets,
 ) -> Result<(), String> {
-    let stored = Vec::from_iter(
-        saved
-            .pairs()
-            .iter()
-            .filter(|(key, _)| key.int().is_some())
-            .flat_map(|(_, by_type)| by_type.pairs()),
-    );
+    let numbered = saved.pairs().iter().filter(|(key, _)| key.int().is_some());
+    let stored = Vec::from_iter(numbered.flat_map(|(_, by_type)| by_type.pairs()));
     if !saved.get("buckets_coalesced").is_true() || stored.len() != buffers.len() {
         return Err(format!(
             "{OPTIMIZER_FILE} does not have the {} joined buffers that its model needs",
             buffers.len()
         ));
     }
-    (optimizer.is_distributed, optimizer.is_from_unnamed_buffers) = (true, true);
+    optimizer.is_distributed = true;
+    optimizer.is_from_unnamed_buffers = true;
     for ((_, vectors), buffer) in stored.into_iter().zip(buffers) {
         let (starts, len) = buckets.joined(buffer);
-        for (state, vector) in vectors
-            .named()
-            .filter_map(|(state, value)| Some((state, value.view()?)))
-        {
+        for (state, value) in vectors.named() {
+            let Some(vector) = value.view() else { continue };
             if vector.shape[..] != [len] {
                 return Err(format!(
                     "a buffer of {state} is {:?}, and its parameters take {len} elements",
@@ -85,11 +77,8 @@ fn from_flat(
                 ));
             }
             for (parameter, &start) in buffer.iter().zip(&starts) {
-                optimizer.add_local(
-                    state,
-                    parameter,
-                    &vector.slice(0, start..start + parameter.shape.elements())?,
-                )?;
+                let own = vector.slice(0, start..start + parameter.shape.elements())?;
+                optimizer.add_local(state, parameter, &own)?;
             }
         }
     }
@@ -103,19 +92,12 @@ fn by_index(
     chunks: &[Vec<Parameter>],
     wanted: impl Fn(&Parameter) -> bool,
 ) -> Result<(), String> {
-    let states = inner(saved)
-        .get("state")
-        .pairs()
-        .iter()
-        .filter_map(|(index, state)| Some((index.int()?, state)));
-    let states = std::collections::HashMap::<_, _>::from_iter(states);
+    let states = inner(saved).get("state").pairs().iter();
+    let states = states.filter_map(|(index, state)| Some((index.int()?, state)));
+    let states: HashMap<_, _> = states.collect();
     for (number, group) in inner(saved).get("param_groups").items().iter().enumerate() {
         let indexes = group.get("params").items();
-        let belongs = |parameter: &&Parameter| {
-            wanted(parameter)
-                && !is_buffer(&parameter.slot.name)
-                && parameter.is_decayed() == is_decayed(group)
-        };
+        let belongs = |parameter: &&Parameter| wanted(parameter) && parameter.is_in(group);
         let members = Vec::from_iter(chunks.iter().flatten().filter(belongs));
         if !indexes.is_empty() && members.len() != indexes.len() {
             return Err(format!(
@@ -125,16 +107,11 @@ fn by_index(
             ));
         }
         let masters = saved.get("fp32_from_fp16_params").at(number).items();
+        let has_masters = masters.len() == indexes.len();
         for (position, (index, parameter)) in indexes.iter().zip(members).enumerate() {
-            let own = index
-                .int()
-                .and_then(|index| states.get(&index))
-                .into_iter()
-                .flat_map(|state| state.named());
-            let master = masters
-                .get(position)
-                .filter(|_| masters.len() == indexes.len())
-                .map(|master| (MASTER, master));
+            let own = index.int().and_then(|index| states.get(&index));
+            let own = own.into_iter().flat_map(|state| state.named());
+            let master = has_masters.then(|| (MASTER, &masters[position]));
             for (state, value) in own.chain(master).filter(|(state, _)| *state != STEP) {
                 let view = value.view().filter(|view| view.shape == parameter.shape);
                 let view =

@@ -138,22 +138,16 @@ fn read_folder(
     names: &[String],
     ranks: Option<u32>,
 ) -> Result<Option<Format>> {
-    let named = |wanted: &dyn Fn(&str) -> bool| -> Vec<PathBuf> {
-        names
-            .iter()
-            .filter(|name| wanted(name))
-            .map(|name| folder.join(name))
-            .collect()
+    let named = |wanted: &dyn Fn(&str) -> bool| {
+        let names = names.iter().filter(|name| wanted(name));
+        Vec::from_iter(names.map(|name| folder.join(name)))
     };
-    let (metadata, indexes, tensor_files) = (
-        named(&is_native_metadata),
-        named(&is_index),
-        named(&is_tensor_file),
-    );
+    let metadata = named(&is_native_metadata);
+    let indexes = named(&is_index);
+    let tensor_files = named(&is_tensor_file);
     let usual_index = named(&|name| name == index::NAME);
-    let has_shards = names
-        .iter()
-        .any(|name| is_tensor_file(name) && shards::is_named_as_shard(name));
+    let is_shard = |name: &String| is_tensor_file(name) && shards::is_named_as_shard(name);
+    let has_shards = names.iter().any(is_shard);
     if !metadata.is_empty() {
         if !tensor_files.is_empty() {
             catalog
@@ -193,16 +187,12 @@ fn read_folder(
 fn nothing_to_read(folder: &Path, names: &[String]) -> Error {
     let has = |ending: &str| names.iter().any(|name| name.ends_with(ending));
     if has(".distcp") {
-        Error::incomplete(
-            folder,
-            "it has .distcp files but no .metadata, which is hidden and is written last",
-        )
+        let problem = "it has .distcp files but no .metadata, which is hidden and is written last";
+        Error::incomplete(folder, problem)
     } else if has(".partial") {
         Error::incomplete(folder, "no rank has finished saving")
     } else {
-        Error::invalid(
-            folder,
-            "no checkpoint here: it has no .safetensors file, no .metadata and no trainer's files",
-        )
+        let lacks = "it has no .safetensors file, no .metadata and no trainer's files";
+        Error::invalid(folder, format!("no checkpoint here: {lacks}"))
     }
 }

@@ -13,15 +13,10 @@ pub(super) fn read(catalog: &mut Catalog, paths: &[PathBuf]) -> Result<Format> {
     let common = files::parent(&paths[0]).join(megatron::COMMON_FILE);
     if common.is_file() && !catalog.state.entries.contains_key(megatron::COMMON_ENTRY) {
         let (file, len) = files::open(&common)?;
-        let entry = Entry::Stored {
-            file: catalog.sources.add(&common, file, None)?,
-            offset: 0,
-            len,
-        };
-        catalog
-            .state
-            .entries
-            .insert(megatron::COMMON_ENTRY.into(), entry);
+        let (file, offset) = (catalog.sources.add(&common, file, None)?, 0);
+        let entry = Entry::Stored { file, offset, len };
+        let entries = &mut catalog.state.entries;
+        entries.insert(megatron::COMMON_ENTRY.into(), entry);
     }
     Ok(Format::TorchNative)
 }

@@ -22,11 +22,7 @@ pub(super) fn read_index(catalog: &mut Catalog, index_path: &Path) -> Result<For
         let path = files::beside(index_path, &relative, &names[0])?;
         let value = torch_file::open(&mut catalog.sources, &path, None)
             .map_err(|error| error.while_seeking(&names[0]))?;
-        let is_listed = |name: &str| {
-            names
-                .binary_search_by(|listed| listed.as_str().cmp(name))
-                .is_ok()
-        };
+        let is_listed = |name: &str| index::is_listed(&names, name);
         nested::add_all(catalog, &path, &value, is_listed)?;
         if let Some(name) = names.iter().find(|name| !catalog.has(name)) {
             return Err(Error::invalid(
@@ -50,10 +46,8 @@ pub(super) fn read_model(
     names: &[String],
 ) -> Result<Option<Format>> {
     let indexes = Vec::from_iter(names.iter().filter(|name| is_index(name)));
-    match (
-        indexes.iter().find(|name| name.starts_with(SINGLE_FILE)),
-        &indexes[..],
-    ) {
+    let usual = indexes.iter().find(|name| name.starts_with(SINGLE_FILE));
+    match (usual, &indexes[..]) {
         (Some(index), _) | (None, [index]) => read_index(catalog, &folder.join(index)).map(Some),
         _ if names.iter().any(|name| name == SINGLE_FILE) => {
             read(catalog, &folder.join(SINGLE_FILE)).map(Some)
@@ -68,38 +62,28 @@ pub(super) fn read_only_file(
     folder: &Path,
     names: &[String],
 ) -> Result<Option<Format>> {
-    let is_saved = |name: &&String| {
-        !name.starts_with('.')
-            && [".bin", ".pt", ".pth", ".ckpt"]
-                .iter()
-                .any(|ending| name.ends_with(ending))
-    };
-    let saved = Vec::from_iter(names.iter().filter(is_saved));
-    if saved.iter().any(|name| name.contains("-of-")) {
-        return Err(Error::incomplete(
-            folder,
-            format!(
-                "{:?} is one of several files, and their index is missing",
-                saved[0]
-            ),
-        ));
-    }
+    let endings = [".bin", ".pt", ".pth", ".ckpt"];
+    let mut saved = Vec::from_iter(names.iter().filter(|name| !name.starts_with('.')));
+    saved.retain(|name| endings.iter().any(|ending| name.ends_with(ending)));
     match saved[..] {
         [] => Ok(None),
+        [first, ..] if saved.iter().any(|name| name.contains("-of-")) => {
+            let problem = format!("{first:?} is one of several files, and their index is missing");
+            Err(Error::incomplete(folder, problem))
+        }
         [only] => {
-            if folder
-                .file_name()
-                .is_some_and(|name| name.to_string_lossy().starts_with("mp_rank_"))
-            {
-                catalog.notes.push("this is one rank's folder, whose shards are taken as whole tensors; name the folder above to join them".into());
+            let name = folder.file_name().unwrap_or_default();
+            if name.to_string_lossy().starts_with("mp_rank_") {
+                let note = "this is one rank's folder, whose shards are taken as whole tensors; name the folder above to join them";
+                catalog.notes.push(note.into());
             }
             read(catalog, &folder.join(only)).map(Some)
         }
-        [first, second, ..] => Err(Error::invalid(
-            folder,
-            format!(
+        [first, second, ..] => {
+            let problem = format!(
                 "it has several `torch.save` files, such as {first:?} and {second:?}; name the one to read"
-            ),
-        )),
+            );
+            Err(Error::invalid(folder, problem))
+        }
     }
 }

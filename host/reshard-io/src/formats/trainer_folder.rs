@@ -14,8 +14,16 @@ use shardwright_families::CONFIG_NAME;
 
 /// DeepSpeed's name for its newest subfolder.
 const LATEST: &str = "latest";
+/// The files that name the subfolder to resume from.
+const TRACKERS: [&str; 2] = [megatron::TRACKER, LATEST];
 const ACCELERATE_MODEL: &str = "pytorch_model_fsdp_0";
 const ACCELERATE_OPTIMIZER: &str = "optimizer_0";
+const ACCELERATE_STATES: [&str; 4] = [
+    "scheduler",
+    "scaler",
+    "random_states_",
+    "custom_checkpoint_",
+];
 /// Subfolders that are named for their step, by Megatron, verl, DeepSpeed, torchtitan, transformers and accelerate.
 const STEP_PREFIXES: [&str; 6] = [
     "iter_",
@@ -34,16 +42,12 @@ pub(crate) fn is_trainer_file(name: &str) -> bool {
         megatron::BACKEND_FILE,
         megatron::RANK_FILE,
         megatron::OPTIMIZER_FILE,
+        LATEST,
+        state_file::NAME,
+        "fsdp_config.json",
+        "zero_to_fp32.py",
     ];
-    own.contains(&name)
-        || [
-            LATEST,
-            state_file::NAME,
-            "fsdp_config.json",
-            "zero_to_fp32.py",
-        ]
-        .contains(&name)
-        || name.starts_with("random_states_")
+    own.contains(&name) || name.starts_with("random_states_")
 }
 
 fn step_of(name: &str) -> Option<u64> {
@@ -59,21 +63,18 @@ pub(super) fn read(
     names: &[String],
 ) -> Result<Option<Found>> {
     let has = |wanted: &dyn Fn(&str) -> bool| names.iter().any(|name| wanted(name));
-    Ok(Some(
-        if has(&|name| name.starts_with("mp_rank_") && folder.join(name).is_dir()) {
-            megatron_legacy::read(catalog, folder, names)?
-        } else if has(&|name| {
-            name.ends_with("_model_states.pt") || name.ends_with("_optim_states.pt")
-        }) {
-            deepspeed::read(catalog, folder, names)?
-        } else if has(&|name| verl::rank_of(name).is_some()) {
-            verl::read(catalog, folder, names)?
-        } else if has(&|name| name == ACCELERATE_MODEL) {
-            accelerate(catalog, folder, names)?.into()
-        } else {
-            return Ok(None);
-        },
-    ))
+    if has(&|name| name.starts_with("mp_rank_") && folder.join(name).is_dir()) {
+        megatron_legacy::read(catalog, folder, names).map(Some)
+    } else if has(&|name| name.ends_with("_model_states.pt") || name.ends_with("_optim_states.pt"))
+    {
+        deepspeed::read(catalog, folder, names).map(Some)
+    } else if has(&|name| verl::rank_of(name).is_some()) {
+        verl::read(catalog, folder, names).map(Some)
+    } else if has(&|name| name == ACCELERATE_MODEL) {
+        Ok(Some(accelerate(catalog, folder, names)?.into()))
+    } else {
+        Ok(None)
+    }
 }
 
 /// The model and the optimizer are a native checkpoint each, and the rest are small files.
@@ -91,14 +92,9 @@ fn accelerate(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<
     }
     for name in names {
         let stem = name.split('.').next().unwrap_or_default();
-        if [
-            "scheduler",
-            "scaler",
-            "random_states_",
-            "custom_checkpoint_",
-        ]
-        .iter()
-        .any(|start| stem.starts_with(start))
+        if ACCELERATE_STATES
+            .iter()
+            .any(|start| stem.starts_with(start))
         {
             let path = folder.join(name);
             let value = torch_file::open(&mut catalog.sources, &path, None)?;
@@ -115,73 +111,50 @@ pub(super) fn latest(
     names: &[String],
 ) -> Result<Option<PathBuf>> {
     let has = |wanted: &str| names.iter().any(|name| name == wanted);
-    if let Some(tracker) = [megatron::TRACKER, LATEST]
-        .into_iter()
-        .find(|name| has(name) && !folder.join(name).is_dir())
-    {
-        let path = folder.join(tracker);
-        files::open(&path)?;
-        let text = input::read_text(&path, CONFIG_LIMIT)?;
-        let candidates = match (text.trim(), text.trim().parse::<u64>()) {
-            (_, Ok(step)) if tracker != LATEST => vec![
-                megatron::iteration_folder(step),
-                format!("global_step_{step}"),
-            ],
-            (name, _) if tracker == LATEST || name == megatron::RELEASE => vec![name.to_owned()],
-            (other, _) => {
-                return Err(Error::invalid(
-                    &path,
-                    format!(
-                        "it should hold an iteration or the word release, not {:?}",
-                        format!("{other:.40}")
-                    ),
-                ));
-            }
+    let is_folder = |name: &&str| folder.join(name).is_dir();
+    if let Some(tracker) = TRACKERS.iter().find(|name| has(name) && !is_folder(name)) {
+        let candidates = named_by(&folder.join(tracker))?;
+        let Some(name) = candidates.iter().find(|name| has(name)) else {
+            let name = format!("{:.80}", candidates[0]);
+            let problem = format!("{tracker} names {name:?}, which is missing");
+            return Err(Error::incomplete(folder, problem));
         };
-        let missing = || {
-            Error::incomplete(
-                folder,
-                format!(
-                    "{tracker} names {:?}, which is missing",
-                    format!("{:.80}", candidates[0])
-                ),
-            )
-        };
-        return candidates
-            .iter()
-            .find(|name| has(name))
-            .map(|name| Some(folder.join(name)))
-            .ok_or_else(missing);
+        return Ok(Some(folder.join(name)));
     }
-    let steps = names
-        .iter()
-        .filter(|name| folder.join(name).is_dir())
-        .filter_map(|name| Some((step_of(name)?, name.as_str())));
+    let subfolders = names.iter().map(String::as_str).filter(is_folder);
+    let steps = subfolders.filter_map(|name| Some((step_of(name)?, name)));
+    let usual = ["actor", "checkpoints", megatron::RELEASE];
     let newest = steps.max().map(|(_, name)| name);
-    let inner = newest.or(["actor", "checkpoints", megatron::RELEASE]
-        .into_iter()
-        .find(|name| folder.join(name).is_dir()));
-    catalog.notes.extend(
-        inner.map(|name| format!("reading its subfolder {name:?}; name another to read that")),
-    );
+    let inner = newest.or(usual.into_iter().find(is_folder));
+    let note = |name| format!("reading its subfolder {name:?}; name another to read that");
+    catalog.notes.extend(inner.map(note));
     Ok(inner.map(|name| folder.join(name)))
+}
+
+/// The subfolders that one of the [`TRACKERS`] may mean.
+fn named_by(tracker: &Path) -> Result<Vec<String>> {
+    files::open(tracker)?;
+    let text = input::read_text(tracker, CONFIG_LIMIT)?;
+    let text = text.trim();
+    if tracker.ends_with(LATEST) || text == megatron::RELEASE {
+        return Ok(vec![text.into()]);
+    }
+    let Ok(step) = text.parse() else {
+        let text = format!("{text:.40}");
+        let problem = format!("it should hold an iteration or the word release, not {text:?}");
+        return Err(Error::invalid(tracker, problem));
+    };
+    let of_verl = format!("global_step_{step}");
+    Ok(vec![megatron::iteration_folder(step), of_verl])
 }
 
 /// The folder with the model's config, among those that led to a checkpoint.
 pub(super) fn home(folders: &[PathBuf]) -> Option<PathBuf> {
-    let above = folders[0]
-        .canonicalize()
-        .ok()
-        .and_then(|first| Some(first.parent()?.to_owned()));
-    let root = above.filter(|above| {
-        [megatron::TRACKER, LATEST]
-            .iter()
-            .any(|name| above.join(name).is_file())
-    });
-    let mut candidates = folders
-        .iter()
-        .rev()
-        .flat_map(|folder| [folder.clone(), folder.join("huggingface")])
-        .chain(root);
+    let first = folders[0].canonicalize().ok();
+    let above = first.as_deref().and_then(Path::parent);
+    let root = above.filter(|above| TRACKERS.iter().any(|name| above.join(name).is_file()));
+    let with_verls = |folder: &PathBuf| [folder.clone(), folder.join("huggingface")];
+    let candidates = folders.iter().rev().flat_map(with_verls);
+    let mut candidates = candidates.chain(root.map(Path::to_owned));
     candidates.find(|folder| folder.join(CONFIG_NAME).is_file())
 }

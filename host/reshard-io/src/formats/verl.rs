@@ -1,18 +1,17 @@
 //! verl's FSDP checkpoint: for each rank, a `torch.save` file of DTensors for the model, one for
 //! the optimizer and one for the rest.
 
+use std::collections::HashMap;
 use std::path::Path;
-use std::sync::Arc;
 
 use shardwright_reshard_math::Shape;
 
-use crate::Catalog;
-use crate::Format;
 use crate::error::{Error, Result};
 use crate::format::Found;
-use crate::optimizer::{Optimizer, PackedOptimizer, STEP};
+use crate::optimizer::{Optimizer, STEP, name_members, unmatched};
 use crate::pickle::Value;
 use crate::torch::{file as torch_file, nested};
+use crate::{Catalog, Format};
 
 /// The number of ranks and the rank of a model file.
 pub(super) fn rank_of(name: &str) -> Option<(u32, u32)> {
@@ -52,130 +51,83 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
                 catalog.add(&model, name, view.clone())?;
             }
         }
+        let mut open = |path| torch_file::open(&mut catalog.sources, path, Some(rank));
         if optimizer.exists() {
-            optimizers.push(torch_file::open(
-                &mut catalog.sources,
-                &optimizer,
-                Some(rank),
-            )?);
+            optimizers.push(open(&optimizer)?);
         }
         if extra.exists() {
-            let mut value = torch_file::open(&mut catalog.sources, &extra, Some(rank))?;
-            nested::add_entries(
-                catalog,
-                &extra,
-                &["rng", &format!("rank_{rank}")],
-                value.get("rng"),
-            )?;
+            let mut value = open(&extra)?;
+            let owner = format!("rank_{rank}");
+            nested::add_entries(catalog, &extra, &["rng", &owner], value.get("rng"))?;
             value.remove("rng");
             nested::add_entries(catalog, &extra, &[], &value)?;
         }
     }
-    if !optimizers.is_empty() {
-        let folder = folder.to_owned();
-        let optimizer = Some(PackedOptimizer(Arc::new(move || {
-            if optimizers.len() != ranks as usize {
-                return Err(Error::incomplete(
-                    &folder,
-                    format!(
-                        "only {} of its {ranks} ranks have an optimizer file",
-                        optimizers.len()
-                    ),
-                ));
-            }
-            unpack(&order, &optimizers).map_err(|problem| {
-                Error::invalid(
-                    &folder,
-                    format!("its optimizer state cannot be matched to its parameters: {problem}"),
-                )
-            })
-        })));
-        return Ok(Found {
-            format: Format::Verl,
-            optimizer,
-        });
+    if optimizers.is_empty() {
+        return Ok(Format::Verl.into());
     }
-    Ok(Format::Verl.into())
+    let folder = folder.to_owned();
+    Ok(Format::Verl.with_packed(move || {
+        let files = optimizers.len();
+        if files != ranks as usize {
+            let problem = format!("only {files} of its {ranks} ranks have an optimizer file");
+            return Err(Error::incomplete(&folder, problem));
+        }
+        unpack(&order, &optimizers).map_err(|problem| unmatched(&folder, problem))
+    }))
 }
 
 /// PyTorch numbers the parameters in the order of the model's state dict, which also has buffers
 /// and the second name of a tied weight.
 fn parameter_names(order: &[(String, Shape)], groups: &[Value]) -> Result<Vec<String>, String> {
-    let given = groups
-        .iter()
-        .flat_map(|group| group.get("param_names").items());
-    let given = Vec::from_iter(given.filter_map(|name| Some(name.text()?.to_owned())));
-    let count: usize = groups
-        .iter()
-        .map(|group| group.get("params").items().len())
-        .sum();
+    let all = |key| groups.iter().flat_map(move |group| group.get(key).items());
+    let given = Vec::from_iter(all("param_names").filter_map(Value::text).map(String::from));
+    let count = all("params").count();
     if given.len() == count {
         return Ok(given);
     }
-    if groups.len() > 1 {
+    if let groups @ 2.. = groups.len() {
         return Err(format!(
-            "it has {} groups, and does not name their parameters",
-            groups.len()
+            "it has {groups} groups, and does not name their parameters"
         ));
     }
-    let is_buffer =
-        |name: &str| name.ends_with("e_score_correction_bias") || name.ends_with("inv_freq");
-    let mut names = Vec::from_iter(
-        order
-            .iter()
-            .map(|(name, _)| name.clone())
-            .filter(|name| !is_buffer(name)),
-    );
+    let mut names = Vec::from_iter(order.iter().map(|(name, _)| name.clone()));
+    names.retain(|name| !name.ends_with("e_score_correction_bias") && !name.ends_with("inv_freq"));
     if names.len() == count + 1 {
         names.retain(|name| name != "lm_head.weight");
     }
-    (names.len() == count).then_some(names).ok_or_else(|| {
-        format!(
-            "it has {count} parameters, and the model {} tensors",
-            order.len()
-        )
-    })
+    let tensors = order.len();
+    let misfit = || format!("it has {count} parameters, and the model {tensors} tensors");
+    (names.len() == count).then_some(names).ok_or_else(misfit)
 }
 
 fn unpack(order: &[(String, Shape)], ranks: &[Value]) -> Result<Optimizer, String> {
     let groups = ranks[0].get("param_groups").items();
     let names = parameter_names(order, groups)?;
     let name_of = |index: &Value| {
-        index
-            .count()
-            .and_then(|index| names.get(index as usize))
-            .ok_or_else(|| format!("there is no parameter {index}"))
+        let name = index.count().and_then(|index| names.get(index as usize));
+        name.ok_or_else(|| format!("there is no parameter {index}"))
     };
-    let shapes = std::collections::HashMap::<_, _>::from_iter(
-        order.iter().map(|(name, shape)| (name, shape)),
-    );
+    let shapes: HashMap<_, _> = order.iter().cloned().collect();
     let mut optimizer = Optimizer::default();
     for (index, states) in ranks.iter().flat_map(|rank| rank.get("state").pairs()) {
         let name = name_of(index)?;
         for (state, value) in states.named() {
-            let view = value
-                .view()
-                .ok_or_else(|| format!("{state} of {name:?} is {value}"))?;
+            let no_tensor = || format!("{state} of {name:?} is {value}");
+            let view = value.view().ok_or_else(no_tensor)?;
             if state == STEP {
                 optimizer.step = value.clone();
-            } else if shapes.get(name) != Some(&&view.shape) {
+            } else if shapes.get(name) != Some(&view.shape) {
                 return Err(format!("{state} of {name:?} is {:?}", view.shape));
             }
             optimizer.add(state, name.clone(), view.clone())?;
         }
     }
-    for group in groups {
-        let members = group
-            .get("params")
-            .items()
-            .iter()
-            .map(|index| Ok(name_of(index)?.as_str().into()));
-        let mut named = group.clone();
-        named.set(
-            "params",
-            Value::list(members.collect::<Result<Vec<_>, String>>()?),
-        );
-        optimizer.groups.push(named);
+    for mut group in groups.iter().cloned() {
+        let members = group.get("params").items().iter().map(name_of);
+        let members = members.collect::<Result<Vec<_>, _>>()?;
+        name_members(&mut group, members.into_iter());
+        optimizer.groups.push(group);
     }
     Ok(optimizer)
 }

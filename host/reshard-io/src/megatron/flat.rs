@@ -8,6 +8,7 @@ use shardwright_reshard_math::Shape;
 use super::names::{EMBEDDING, HEAD, is_buffer};
 use super::{Args, Slot};
 use crate::Dtype;
+use crate::pickle::Value;
 
 const ALIGNMENT: u64 = 64;
 
@@ -20,10 +21,16 @@ pub(crate) struct Parameter {
 }
 
 impl Parameter {
-    /// Megatron spares vectors the weight decay, which puts them in a group of their own.
-    pub fn is_decayed(&self) -> bool {
-        self.shape.len() > 1
+    /// Whether it is in this one of Megatron's usual groups, which spare vectors the weight decay.
+    pub fn is_in(&self, group: &Value) -> bool {
+        !is_buffer(&self.slot.name) && (self.shape.len() > 1) == is_decayed(group)
     }
+}
+
+/// Whether a group of the optimizer has weight decay.
+pub(crate) fn is_decayed(group: &Value) -> bool {
+    let decay = group.get("weight_decay").number();
+    group.get("wd_mult").number().or(decay) != Some(0.0)
 }
 
 /// The parameters of each buffer, in its order, among the chunks' that are `wanted`.
@@ -34,14 +41,10 @@ pub(crate) fn buffers(
     let mut buffers: Vec<Vec<&Parameter>> = Vec::new();
     for chunk in chunks {
         let first = buffers.len();
-        for parameter in chunk
-            .iter()
-            .filter(|parameter| wanted(parameter) && !is_buffer(&parameter.slot.name))
-        {
-            match buffers[first..]
-                .iter_mut()
-                .find(|buffer| buffer[0].dtype == parameter.dtype)
-            {
+        let trained = chunk.iter().filter(|one| !is_buffer(&one.slot.name));
+        for parameter in trained.filter(|one| wanted(one)) {
+            let mut own = buffers[first..].iter_mut();
+            match own.find(|buffer| buffer[0].dtype == parameter.dtype) {
                 Some(buffer) => buffer.push(parameter),
                 None => buffers.push(vec![parameter]),
             }
@@ -62,14 +65,11 @@ pub(crate) struct Buckets {
 impl Buckets {
     pub fn of(args: &Args, stage: u32, stages: u32) -> Self {
         let replicas = u64::from(args.count("data_parallel_size").unwrap_or(1));
-        let elements = args
-            .get("ddp_bucket_size")
-            .count()
-            .unwrap_or((1_000_000 * replicas).max(40_000_000));
+        let usual = (1_000_000 * replicas).max(40_000_000);
+        let elements = args.get("ddp_bucket_size").count().unwrap_or(usual);
         Self {
             elements: Some(elements).filter(|_| stage == 0 && args.is_set("overlap_grad_reduce")),
-            shares_embedding: stages > 1
-                && args.flag("untie_embeddings_and_output_weights") == Some(false),
+            shares_embedding: stages > 1 && args.is_tied(),
         }
     }
 
@@ -83,7 +83,7 @@ impl Buckets {
             starts.push(bucket.saturating_add(used));
             used = used.saturating_add(parameter.shape.elements());
             if is_alone || self.elements.is_some_and(|limit| used >= limit) {
-                (bucket, used) = (bucket.saturating_add(used), 0);
+                bucket = bucket.saturating_add(std::mem::take(&mut used));
             }
         }
         (starts, bucket.saturating_add(used))
@@ -96,7 +96,8 @@ pub(crate) fn fit(buffer: &[&Parameter], lengths: &[u64]) -> Option<Vec<(usize, 
     for parameter in buffer {
         used = used.checked_next_multiple_of(ALIGNMENT)?;
         if used >= *lengths.get(bucket)? {
-            (bucket, used) = (bucket + 1, 0);
+            bucket += 1;
+            used = 0;
         }
         places.push((bucket, used));
         used = used

@@ -30,15 +30,10 @@ pub(crate) struct Holder {
 impl Grid {
     pub fn of(args: &Args) -> Self {
         let degree = |name| args.count(name).unwrap_or(1);
-        let (tp, tp_extends_ep) = (
-            degree("tensor_model_parallel_size"),
-            args.is_set("moe_tp_extend_ep"),
-        );
-        let has_experts = args.count("num_experts").is_some();
-        let etp = args
-            .count("expert_tensor_parallel_size")
-            .filter(|_| has_experts)
-            .unwrap_or(tp);
+        let tp = degree("tensor_model_parallel_size");
+        let tp_extends_ep = args.is_set("moe_tp_extend_ep");
+        let etp = args.count("expert_tensor_parallel_size");
+        let etp = args.count("num_experts").and(etp).unwrap_or(tp);
         Self {
             tp,
             pp: degree("pipeline_model_parallel_size"),
@@ -79,10 +74,8 @@ impl Grid {
         let (dense, expert) = (meshes.sharded_dense(), meshes.sharded_expert());
         let along = |mesh: &Mesh, axis: &str, rank: u32| {
             let at = mesh.coordinates(Rank(rank)).expect("a rank of the mesh");
-            mesh.axes()
-                .zip(at.iter())
-                .find(|((name, _), _)| *name == axis)
-                .map_or(0, |(_, &index)| index)
+            let place = mesh.axes().position(|(name, _)| name == axis);
+            place.map_or(0, |place| at[place])
         };
         let holder = |rank| Holder {
             tp: along(&dense, "tp", rank),

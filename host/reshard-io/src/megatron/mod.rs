@@ -54,6 +54,22 @@ pub(crate) const LAYOUT_ARGUMENTS: [&str; 23] = [
     "save_dir",
 ];
 
+/// Those that only MindSpeed-LLM has.
+const MINDSPEED_ARGUMENTS: [&str; 5] = [
+    "model_type_hf",
+    "num_layer_list",
+    "noop_layers",
+    "mla_mm_split",
+    "moe_tp_extend_ep",
+];
+
+/// Takes some keys out of a dict.
+pub(crate) fn remove_all(dict: &mut Value, keys: &[&str]) {
+    for key in keys {
+        dict.remove(key);
+    }
+}
+
 pub(crate) fn iteration_folder(iteration: u64) -> String {
     format!("iter_{iteration:07}")
 }
@@ -69,11 +85,14 @@ pub(crate) struct Args(pub Value);
 impl Args {
     /// Those in a checkpoint's top dict.
     pub fn of(common: &Value) -> Self {
-        Self(
-            Some(common.get("args").state().clone())
-                .filter(Value::is_dict)
-                .unwrap_or_else(Value::empty_dict),
-        )
+        match common.get("args").state() {
+            args if args.is_dict() => Self(args.clone()),
+            _ => Self(Value::empty_dict()),
+        }
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Into<Value>) {
+        self.0.set(name, value);
     }
 
     pub fn get(&self, name: &str) -> &Value {
@@ -82,11 +101,8 @@ impl Args {
 
     /// `None` also for 0, which Megatron uses for "not given".
     pub fn count(&self, name: &str) -> Option<u32> {
-        self.get(name)
-            .count()?
-            .try_into()
-            .ok()
-            .filter(|&count| count > 0)
+        let count = u32::try_from(self.get(name).count()?).ok()?;
+        (count > 0).then_some(count)
     }
 
     pub fn flag(&self, name: &str) -> Option<bool> {
@@ -102,40 +118,32 @@ impl Args {
 
     /// MindSpeed-LLM's converter has only Hugging Face's name for them.
     pub fn kv_heads(&self) -> Option<u32> {
-        let groups = self
-            .count("num_query_groups")
-            .filter(|_| self.flag("group_query_attention") != Some(false));
-        groups
-            .or(self.count("num_key_value_heads"))
-            .or(self.count("num_attention_heads"))
+        let is_grouped = self.flag("group_query_attention") != Some(false);
+        let groups = self.count("num_query_groups").filter(|_| is_grouped);
+        let heads = self.count("num_attention_heads");
+        groups.or(self.count("num_key_value_heads")).or(heads)
+    }
+
+    pub fn is_tied(&self) -> bool {
+        self.flag("untie_embeddings_and_output_weights") == Some(false)
     }
 
     pub fn is_mindspeed(&self) -> bool {
-        [
-            "model_type_hf",
-            "num_layer_list",
-            "noop_layers",
-            "mla_mm_split",
-            "moe_tp_extend_ep",
-        ]
-        .iter()
-        .any(|own| self.0.named().any(|(name, _)| name == *own))
+        let mut names = self.0.named();
+        names.any(|(name, _)| MINDSPEED_ARGUMENTS.contains(&name))
     }
 
     /// How many of `num_layers` are empty slots. MindSpeed's converter lists them in text, and its
     /// trainer in a set.
     pub fn empty_layers(&self) -> u32 {
         let listed = self.get("noop_layers");
-        let in_text = listed.text().map(|text| {
-            text.split(',')
-                .filter(|slot| !slot.trim().is_empty())
-                .count()
-        });
-        in_text.unwrap_or(listed.items().len() + listed.argument(0).items().len()) as u32
+        let slots = listed.text().unwrap_or_default().split(',');
+        let in_text = slots.filter(|slot| !slot.trim().is_empty()).count();
+        (in_text + listed.items().len() + listed.argument(0).items().len()) as u32
     }
 
     pub fn layers(&self) -> Option<u32> {
-        self.count("num_layers")
-            .map(|slots| slots.saturating_sub(self.empty_layers()))
+        let slots = self.count("num_layers")?;
+        Some(slots.saturating_sub(self.empty_layers()))
     }
 }

@@ -1,5 +1,7 @@
 //! The spellings of a tensor's name.
 
+use std::collections::BTreeSet;
+
 use super::Args;
 use crate::view::Views;
 
@@ -22,13 +24,12 @@ pub(crate) struct Dialect {
 
 impl Dialect {
     pub fn of(args: &Args) -> Self {
+        let other_gates = ["quick_geglu", "geglu", "gated_linear_unit"];
+        let has_other_gate = other_gates.iter().any(|flag| args.is_set(flag));
         Self {
             is_mindspeed: args.is_mindspeed(),
             transformer_engine: args.get("transformer_impl").text() == Some("transformer_engine"),
-            is_gated: args.flag("swiglu").unwrap_or(true)
-                || ["quick_geglu", "geglu", "gated_linear_unit"]
-                    .iter()
-                    .any(|flag| args.is_set(flag)),
+            is_gated: args.flag("swiglu").unwrap_or(true) || has_other_gate,
             is_latent: args.is_set("multi_latent_attention")
                 || args.is_set("multi_head_latent_attention"),
             grouped_gemm: args.is_set("moe_grouped_gemm"),
@@ -46,13 +47,21 @@ impl Dialect {
             latent,
             latent,
         ];
-        let mut fused = FUSED_NORMS
-            .iter()
-            .zip(is_fused)
-            .filter(|(_, is_fused)| *is_fused);
-        fused
-            .find_map(|((plain, fused), _)| Some(format!("{fused}{}", part.strip_prefix(plain)?)))
-            .unwrap_or_else(|| part.into())
+        for ((plain, fused), is_fused) in FUSED_NORMS.into_iter().zip(is_fused) {
+            if let Some(leaf) = part.strip_prefix(plain).filter(|_| is_fused) {
+                return format!("{fused}{leaf}");
+            }
+        }
+        part.into()
+    }
+
+    /// The value of `--transformer-impl`.
+    pub fn layers(&self) -> &'static str {
+        if self.transformer_engine {
+            "transformer_engine"
+        } else {
+            "local"
+        }
     }
 }
 
@@ -126,44 +135,36 @@ pub(crate) fn module_of(part: &str) -> &str {
 /// Sorts the tensors of one module as it registers them.
 pub(crate) fn order_in_module(name: &str) -> usize {
     let leaf = name.rsplit('.').next().unwrap_or(name);
-    ["layer_norm_weight", "layer_norm_bias", "weight", "bias"]
-        .iter()
-        .position(|known| *known == leaf)
-        .unwrap_or(4)
+    let order = ["layer_norm_weight", "layer_norm_bias", "weight", "bias"];
+    order.iter().take_while(|known| **known != leaf).count()
+}
+
+/// Each tensor of a layer, as that layer's number and the rest of its name.
+pub(crate) fn in_layers(whole: &Views) -> impl Iterator<Item = (u32, &str)> {
+    whole.keys().filter_map(|name| numbered(name, LAYERS))
+}
+
+/// How many things there are, if these are their numbers.
+fn count(numbers: impl Iterator<Item = u32>) -> u32 {
+    numbers.max().map_or(0, |last| last.saturating_add(1))
 }
 
 pub(crate) fn count_layers(whole: &Views) -> u32 {
-    whole
-        .keys()
-        .filter_map(|name| numbered(name, LAYERS))
-        .map(|(layer, _)| layer.saturating_add(1))
-        .max()
-        .unwrap_or(0)
+    count(in_layers(whole).map(|(layer, _)| layer))
 }
 
-/// The layer and number of each expert's tensors.
-pub(crate) fn experts(whole: &Views) -> impl Iterator<Item = (u32, u32)> {
-    whole.keys().filter_map(|name| {
-        let (layer, part) = numbered(name, LAYERS)?;
-        Some((layer, numbered(part, EXPERTS)?.0))
-    })
+pub(crate) fn layers_with_experts(whole: &Views) -> BTreeSet<u32> {
+    let experts = in_layers(whole).filter(|(_, part)| numbered(part, EXPERTS).is_some());
+    experts.map(|(layer, _)| layer).collect()
 }
 
 pub(crate) fn count_experts(whole: &Views) -> u32 {
-    experts(whole)
-        .map(|(_, expert)| expert.saturating_add(1))
-        .max()
-        .unwrap_or(0)
+    count(in_layers(whole).filter_map(|(_, part)| Some(numbered(part, EXPERTS)?.0)))
 }
 
 /// The linear module whose weight this is. Each has an `_extra_state` in Megatron's state dicts.
 pub(crate) fn extra_state_of(name: &str) -> Option<&str> {
-    let module = name
-        .strip_suffix(".weight")
-        .or(name.strip_suffix(".weight0"))?;
-    module
-        .rsplit('.')
-        .next()?
-        .starts_with("linear_")
-        .then_some(module)
+    let (module, leaf) = name.rsplit_once('.')?;
+    let is_linear = module.rsplit('.').next()?.starts_with("linear_");
+    (is_linear && ["weight", "weight0"].contains(&leaf)).then_some(module)
 }

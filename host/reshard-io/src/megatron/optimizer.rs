@@ -8,20 +8,10 @@ use crate::view::View;
 /// With expert parallelism there are two optimizers, for the dense layers and for the experts: a
 /// list in the legacy form, and a dict by their numbers in `torch_dist`.
 pub(crate) fn chained(saved: &Value) -> Vec<&Value> {
-    if saved.is_sequence() {
-        saved.items().iter().collect()
-    } else if saved
-        .pairs()
-        .first()
-        .is_some_and(|(key, _)| key.int().is_some())
-    {
-        saved
-            .pairs()
-            .iter()
-            .map(|(_, optimizer)| optimizer)
-            .collect()
-    } else {
-        vec![saved]
+    match saved.pairs() {
+        _ if saved.is_sequence() => saved.items().iter().collect(),
+        all @ [(key, _), ..] if key.int().is_some() => all.iter().map(|pair| &pair.1).collect(),
+        _ => vec![saved],
     }
 }
 
@@ -36,20 +26,11 @@ pub(crate) fn is_for_experts(group: &Value) -> bool {
     group.get("is_expert_parallel").is_true()
 }
 
-pub(crate) fn is_decayed(group: &Value) -> bool {
-    group
-        .get("wd_mult")
-        .number()
-        .or(group.get("weight_decay").number())
-        != Some(0.0)
-}
-
 /// Megatron has two names for the f32 weights.
 pub(crate) fn state_name(stored: &str) -> &str {
-    if ["param", "fp32_param"].contains(&stored) {
-        MASTER
-    } else {
-        stored
+    match stored {
+        "param" | "fp32_param" => MASTER,
+        other => other,
     }
 }
 
@@ -70,26 +51,17 @@ impl Optimizer {
         let states = inner(saved).get("state");
         let of_parameter = states.pairs().iter().map(|(_, state)| state.get(STEP));
         let groups = inner(saved).get("param_groups").items();
-        let mut steps = groups
-            .iter()
-            .map(|group| group.get(STEP))
-            .chain([states.get("common_step")])
-            .chain(of_parameter);
-        if self.step.is_none() {
-            self.step = steps
-                .find(|step| !step.is_none())
-                .cloned()
-                .unwrap_or_default();
+        let steps = groups.iter().map(|group| group.get(STEP));
+        let mut steps = steps.chain([states.get("common_step")]).chain(of_parameter);
+        if let Some(step) = steps.find(|step| !step.is_none() && self.step.is_none()) {
+            self.step = step.clone();
         }
         if self.scaler.is_none() {
             self.scaler = saved.get("grad_scaler").clone();
         }
         for group in groups {
-            if !self
-                .groups
-                .iter()
-                .any(|known| identity(known) == identity(group))
-            {
+            let own = identity(group);
+            if self.groups.iter().all(|known| identity(known) != own) {
                 let mut group = group.clone();
                 group.remove("params");
                 self.groups.push(group);
@@ -104,12 +76,11 @@ impl Optimizer {
         parameter: &Parameter,
         stored: &View,
     ) -> Result<(), String> {
-        let parts = parameter
-            .slot
-            .give(stored, &parameter.shape)
-            .map_err(|problem| format!("{state} of {:?}: {problem}", parameter.slot.name))?;
-        parts
-            .into_iter()
-            .try_for_each(|(whole, part)| self.add(state_name(state), whole, part))
+        let Parameter { slot, shape, .. } = parameter;
+        let fault = |problem| format!("{state} of {:?}: {problem}", slot.name);
+        for (whole, part) in slot.give(stored, shape).map_err(fault)? {
+            self.add(state_name(state), whole, part)?;
+        }
+        Ok(())
     }
 }

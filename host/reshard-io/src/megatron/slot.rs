@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::names::{self, EXPERTS, LAYERS, in_layer, numbered};
 use super::{Dialect, Grid, Holder};
 use crate::pickle::Array;
+use crate::rows::concat;
 use crate::view::{self, View, Views};
 
 /// How tensor parallelism cuts a tensor.
@@ -22,13 +23,9 @@ impl Cut {
     pub fn of(name: &str, dialect: &Dialect) -> Option<Self> {
         let mut words = name.rsplit('.');
         let (leaf, module) = (words.next()?, words.next()?);
+        let is_norm = module.ends_with("layernorm") || module.ends_with("_norm");
         Some(match (module, leaf) {
-            _ if leaf.starts_with("layer_norm_")
-                || module.ends_with("layernorm")
-                || module.ends_with("_norm") =>
-            {
-                Self::Copy
-            }
+            _ if is_norm || leaf.starts_with("layer_norm_") => Self::Copy,
             ("router" | "position_embeddings", _)
             | ("shared_experts", "gate_weight")
             | ("linear_proj" | "linear_fc2", "bias") => Self::Copy,
@@ -86,46 +83,23 @@ pub(crate) struct Slot {
 impl Slot {
     /// The rank's tensor, from the whole model's.
     pub fn take(&self, whole: &Views) -> Result<Array, String> {
-        let local = |name: &String| {
-            let view = whole
-                .get(name)
-                .ok_or_else(|| format!("tensor {name:?} is missing"))?;
-            let parts = self
-                .parts
-                .iter()
-                .map(|&(dim, index, count)| view.part(dim, index, count));
-            let parts = parts
-                .collect::<Result<Vec<_>, _>>()
-                .map_err(|problem| format!("tensor {name:?}: {problem}"))?;
-            if parts.is_empty() {
-                Ok(view.clone())
-            } else {
-                View::concat(&parts)
-            }
-        };
-        let mut parts = self
-            .wholes
-            .iter()
-            .map(local)
-            .collect::<Result<Vec<_>, _>>()?;
+        let mut parts = Vec::new();
+        for name in &self.wholes {
+            let missing = || format!("tensor {name:?} is missing");
+            let own = self.cut(whole.get(name).ok_or_else(missing)?);
+            parts.push(own.map_err(|problem| format!("tensor {name:?}: {problem}"))?);
+        }
         let (dtype, mut shape) = (parts[0].dtype, parts[0].shape);
         if let Some(which) = self.packed {
-            let (&[outputs, inputs], true) = (
-                &shape[..],
-                parts
-                    .iter()
-                    .all(|part| (part.dtype, part.shape) == (dtype, shape)),
-            ) else {
-                return Err(format!(
-                    "the experts of {:?} are not alike matrices",
-                    self.name
-                ));
+            let is_alike = |part: &View| part.dtype == dtype && part.shape == shape;
+            let (&[outputs, inputs], true) = (&shape[..], parts.iter().all(is_alike)) else {
+                let name = &self.name;
+                return Err(format!("the experts of {name:?} are not alike matrices"));
             };
             let experts = parts.len() as u64;
-            shape = view::shape(&if which == 1 {
-                [inputs, experts * outputs]
-            } else {
-                [experts * inputs, outputs]
+            shape = view::shape(&match which {
+                1 => [inputs, experts * outputs],
+                _ => [experts * inputs, outputs],
             })?;
             parts = parts.iter().map(View::transposed).collect();
         }
@@ -137,43 +111,45 @@ impl Slot {
         })
     }
 
+    fn cut(&self, whole: &View) -> Result<View, String> {
+        if self.parts.is_empty() {
+            return Ok(whole.clone());
+        }
+        let part = |&(dim, index, count)| whole.part(dim, index, count);
+        concat(self.parts.iter().map(part))
+    }
+
     /// What the rank's tensor, which has this shape or is flattened, holds of each whole one.
     pub fn give(&self, stored: &View, shape: &[u64]) -> Result<Vec<(String, View)>, String> {
         let experts = self.wholes.len() as u64;
         let locals = match (self.packed, shape) {
             (None, _) => vec![stored.reshaped(shape)?],
             (Some(which), &[rows, columns]) => {
-                let each = if which == 1 {
-                    [experts, rows, columns / experts]
-                } else {
-                    [experts, rows / experts, columns]
-                };
-                stored
-                    .reshaped(&each)?
-                    .unstack()?
-                    .iter()
-                    .map(View::transposed)
-                    .collect()
+                let each = stored.reshaped(&match which {
+                    1 => [experts, rows, columns / experts],
+                    _ => [experts, rows / experts, columns],
+                })?;
+                each.unstack()?.iter().map(View::transposed).collect()
             }
             _ => return Err(format!("{shape:?} is not a matrix")),
         };
-        let widened = |local: View| {
-            let boxes = (0..).zip(&self.parts).map(|(own, &(dim, index, count))| {
-                local
-                    .part(dim, own, self.parts.len() as u64)?
-                    .as_part(dim, index, count)
-            });
-            let mut boxes = boxes.collect::<Result<Vec<_>, _>>()?.into_iter();
-            let mut whole = boxes.next().unwrap_or(local);
-            boxes
-                .try_for_each(|other| whole.merge(other))
-                .map(|()| whole)
-        };
-        self.wholes
-            .iter()
-            .zip(locals)
-            .map(|(name, local)| Ok((name.clone(), widened(local)?)))
-            .collect()
+        let placed = locals.into_iter().map(|local| self.in_whole(local));
+        let placed: Vec<_> = placed.collect::<Result<_, _>>()?;
+        Ok(self.wholes.iter().cloned().zip(placed).collect())
+    }
+
+    /// The opposite of [`Slot::cut`], with holes for the other ranks' parts.
+    fn in_whole(&self, local: View) -> Result<View, String> {
+        let mut whole: Option<View> = None;
+        for (own, &(dim, index, count)) in (0..).zip(&self.parts) {
+            let part = local.part(dim, own, self.parts.len() as u64)?;
+            let part = part.as_part(dim, index, count)?;
+            match &mut whole {
+                Some(whole) => whole.merge(part)?,
+                None => whole = Some(part),
+            }
+        }
+        Ok(whole.unwrap_or(local))
     }
 }
 
@@ -209,6 +185,7 @@ impl Position {
         let in_experts = part.and_then(|part| part.strip_prefix(EXPERTS));
         if let Some(rest) = in_experts {
             let own = self.own_experts()?;
+            let count = own.len();
             let whole =
                 |expert: u32, rest: &str| in_layer(layer, &format!("{EXPERTS}{expert}.{rest}"));
             let stem = rest.trim_end_matches(|letter: char| letter.is_ascii_digit());
@@ -216,16 +193,15 @@ impl Position {
             wholes = match numbered(rest, "local_experts.").or(suffixed) {
                 Some((which @ (1 | 2), "weight")) => {
                     packed = Some(which as u8);
-                    own.map(|expert| whole(expert, &format!("linear_fc{which}.weight")))
-                        .collect()
+                    let matrix = format!("linear_fc{which}.weight");
+                    own.map(|expert| whole(expert, &matrix)).collect()
                 }
-                Some((local, rest)) if (local as usize) < own.len() => {
+                Some((local, rest)) if (local as usize) < count => {
                     vec![whole(own.start + local, rest)]
                 }
                 _ => {
                     return Err(format!(
-                        "tensor {name:?} is not one of a rank's {} experts",
-                        own.len()
+                        "tensor {name:?} is not one of a rank's {count} experts"
                     ));
                 }
             };
@@ -238,9 +214,8 @@ impl Position {
         } else {
             (self.holder.tp, self.grid.tp)
         };
-        let parts = Cut::of(&wholes[0], &self.dialect)
-            .unwrap_or(Cut::Copy)
-            .parts(index.into(), count.into());
+        let cut = Cut::of(&wholes[0], &self.dialect).unwrap_or(Cut::Copy);
+        let parts = cut.parts(index.into(), count.into());
         Ok(Slot {
             name: name.into(),
             wholes,
@@ -252,7 +227,7 @@ impl Position {
 
     /// The slots of one layer, in the order in which the trainer registers them. `modules` is that
     /// order, and `local` the layer's number on its stage.
-    pub fn layer(
+    fn layer(
         &self,
         whole: &Views,
         layer: u32,
@@ -260,85 +235,71 @@ impl Position {
         modules: &[&str],
     ) -> Result<Vec<Slot>, String> {
         let prefix = in_layer(layer, "");
-        let all = whole
-            .range(prefix.clone()..)
-            .map_while(|(name, _)| name.strip_prefix(&prefix));
+        let all = whole.range(prefix.clone()..);
+        let all = all.map_while(|(name, _)| name.strip_prefix(&prefix));
         let (routed, dense): (Vec<_>, Vec<_>) = all.partition(|part| part.starts_with(EXPERTS));
-        let mut parts = Vec::from_iter(
-            dense
-                .iter()
-                .map(|part| self.dialect.spelled(part, !routed.is_empty(), false)),
-        );
-        let module = |part: &str| {
-            modules
-                .iter()
-                .position(|&known| known == names::module_of(part))
-                .unwrap_or(modules.len())
-        };
+        let spelled = |part| self.dialect.spelled(part, !routed.is_empty(), false);
+        let mut parts = Vec::from_iter(dense.into_iter().map(spelled));
         parts.sort_by_key(|part| names::order_in_module(part));
         if !routed.is_empty() {
             parts.extend(self.expert_parts(&routed)?);
         }
-        parts.sort_by_key(|part| module(part));
-        parts
-            .iter()
-            .map(|part| self.slot(&in_layer(local, part), layer))
-            .collect()
+        parts.sort_by_key(|part| {
+            let own = names::module_of(part);
+            modules.iter().take_while(|&&other| other != own).count()
+        });
+        let slot = |part: &String| self.slot(&in_layer(local, part), layer);
+        parts.iter().map(slot).collect()
     }
 
     fn expert_parts(&self, routed: &[&str]) -> Result<Vec<String>, String> {
-        let kinds = BTreeSet::from_iter(
-            routed
-                .iter()
-                .filter_map(|part| Some(numbered(part, EXPERTS)?.1)),
-        );
-        let mut kinds = Vec::from_iter(kinds);
+        let kinds = routed.iter().filter_map(|part| numbered(part, EXPERTS));
+        let mut kinds = Vec::from_iter(BTreeSet::from_iter(kinds.map(|(_, kind)| kind)));
         kinds.sort_by_key(|kind| (names::module_of(kind), names::order_in_module(kind)));
         let own = 0..self.own_experts()?.len();
+        let mut parts = Vec::new();
         if !self.dialect.grouped_gemm {
-            return Ok(own
-                .flat_map(|local| {
-                    kinds
-                        .iter()
-                        .map(move |kind| format!("{EXPERTS}local_experts.{local}.{kind}"))
-                })
-                .collect());
-        }
-        if kinds != ["linear_fc1.weight", "linear_fc2.weight"] {
+            for local in own {
+                let module = format!("{EXPERTS}local_experts.{local}");
+                parts.extend(kinds.iter().map(|kind| format!("{module}.{kind}")));
+            }
+        } else if kinds != ["linear_fc1.weight", "linear_fc2.weight"] {
             return Err("experts with a bias cannot be stored for a grouped product".into());
+        } else if self.dialect.transformer_engine && !self.dialect.is_mindspeed {
+            for kind in kinds {
+                parts.extend(own.clone().map(|local| format!("{EXPERTS}{kind}{local}")));
+            }
+        } else {
+            parts = vec![format!("{EXPERTS}weight1"), format!("{EXPERTS}weight2")];
         }
-        Ok(
-            if self.dialect.transformer_engine && !self.dialect.is_mindspeed {
-                kinds
-                    .iter()
-                    .flat_map(|kind| {
-                        own.clone()
-                            .map(move |local| format!("{EXPERTS}{kind}{local}"))
-                    })
-                    .collect()
-            } else {
-                vec![format!("{EXPERTS}weight1"), format!("{EXPERTS}weight2")]
-            },
-        )
+        Ok(parts)
     }
 
-    /// The slots before the layers, and those after them.
-    pub fn ends(&self, whole: &Views) -> Result<[Vec<Slot>; 2], String> {
+    /// The slots of chunk `chunk` of `chunks`, in the trainer's order. `layers` are its layers' numbers
+    /// there, and in the model.
+    pub fn chunk(
+        &self,
+        whole: &Views,
+        chunk: usize,
+        chunks: usize,
+        layers: impl Iterator<Item = (u32, u32)>,
+        modules: &[&str],
+    ) -> Result<Vec<Slot>, String> {
         let mut outside = Vec::from_iter(whole.keys().filter(|name| !name.starts_with(LAYERS)));
-        outside.sort_by_key(|name| {
-            (
-                *name != names::EMBEDDING,
-                names::module_of(name),
-                names::order_in_module(name),
-            )
-        });
-        let slots = outside
-            .iter()
-            .map(|name| self.slot(name, 0))
-            .collect::<Result<Vec<_>, _>>()?;
-        let (first, last) = slots
-            .into_iter()
-            .partition(|slot| slot.name.starts_with("embedding."));
-        Ok([first, last])
+        outside.sort_by_key(|name| (names::module_of(name), names::order_in_module(name)));
+        outside.sort_by_key(|name| *name != names::EMBEDDING);
+        let (mut slots, mut last) = (Vec::new(), Vec::new());
+        for name in outside {
+            match name.starts_with("embedding.") {
+                true if chunk == 0 => slots.push(self.slot(name, 0)?),
+                false if chunk == chunks - 1 => last.push(self.slot(name, 0)?),
+                _ => {}
+            }
+        }
+        for (local, layer) in layers {
+            slots.extend(self.layer(whole, layer, local, modules)?);
+        }
+        slots.extend(last);
+        Ok(slots)
     }
 }

@@ -110,9 +110,11 @@ impl Companions {
             (takes_all || is_models(name)) && !(is_trainers && formats::is_trainer_file(name))
         })?;
         // A config that was given usually lies beside the tokenizer that the trainer did not save.
+        let is_elsewhere = |config: &&Path| files::parent(config) != source.home;
         if let Some(config) = source
             .config()
-            .filter(|config| source.is_converted && files::parent(config) != source.home)
+            .filter(is_elsewhere)
+            .filter(|_| source.is_converted)
         {
             let is_text = |name: &str| {
                 !name.starts_with("README")
@@ -124,9 +126,8 @@ impl Companions {
             })?;
         }
         let config = source.config().filter(|_| found.config_text.is_none());
-        found
-            .files
-            .extend(config.map(|path| (CONFIG_NAME.into(), path.into())));
+        let config = config.map(|path| (CONFIG_NAME.into(), path.into()));
+        found.files.extend(config);
         Ok(found)
     }
 
@@ -162,11 +163,11 @@ impl Companions {
     }
 
     pub fn add_to<'a>(&'a self, output: &mut Output<'a>) {
-        self.files
-            .iter()
-            .for_each(|(name, original)| output.add_copy(name, original));
-        self.config_text
-            .iter()
-            .for_each(|text| output.add_text(CONFIG_NAME, text));
+        for (name, original) in &self.files {
+            output.add_copy(name, original);
+        }
+        if let Some(text) = &self.config_text {
+            output.add_text(CONFIG_NAME, text);
+        }
     }
 }

@@ -154,12 +154,8 @@ pub(super) fn place(
     options: &ReshardOptions,
 ) -> Result<(Table, Vec<String>)> {
     // Joining and FSDP need no config, so one that cannot be read does not stop them.
-    let config = if sharding.needs_model() {
-        source.read_config()?
-    } else {
-        None
-    };
-    let model = config.unwrap_or_default();
+    let config = sharding.needs_model().then(|| source.read_config());
+    let model = config.transpose()?.flatten().unwrap_or_default();
     let tensors = Vec::from_iter(source.tensors());
     let placements = Table::new(&tensors, &model, sharding, &options.rules)?;
     if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
@@ -176,9 +172,7 @@ impl Checkpoint {
     /// If the degrees do not fit the model, or a tensor has no rule or cannot be cut that way.
     pub fn placements(&self, options: &ReshardOptions) -> Result<Placements> {
         let (table, _) = place(self, &options.to_sharding()?, options)?;
-        Ok(Placements::of_table(
-            self.tensors().cloned().collect(),
-            table,
-        ))
+        let tensors = self.tensors().cloned().collect();
+        Ok(Placements::of_table(tensors, table))
     }
 }

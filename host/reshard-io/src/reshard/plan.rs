@@ -62,20 +62,14 @@ impl<'a> Reshard<'a> {
         let form = form()?;
         let written = form.checkpoint();
         let companions = Companions::of(written)?;
-        let config = (
-            written.config().and_then(|path| std::fs::read(path).ok()),
-            &written.config_text,
-        );
+        let file = written.config().and_then(|path| std::fs::read(path).ok());
+        let config = (file, &written.config_text);
+        let added = &written.notes[source.notes.len()..];
         let plan = Self {
             destination,
             processes: options.processes,
             settings: format!("{} {settings:?} {config:?}", options.settings()),
-            notes: [
-                &written.notes[source.notes.len()..],
-                form.notes(),
-                &companions.notes,
-            ]
-            .concat(),
+            notes: [added, form.notes(), &companions.notes].concat(),
             companions,
             files: form.files(),
             form,
@@ -109,17 +103,12 @@ impl<'a> Reshard<'a> {
 
     /// For safetensors files: each tensor, with the shape of its largest shard and a few words on how it is dealt out.
     pub fn cuts(&self) -> impl Iterator<Item = (&TensorInfo, Vec<u64>, String)> {
-        self.form.table().into_iter().flat_map(|table| {
-            self.checkpoint()
-                .tensors()
-                .enumerate()
-                .map(|(number, tensor)| {
-                    let largest = table
-                        .layout(number)
-                        .shard(0)
-                        .map(|shard| shard.shape().to_vec());
-                    (tensor, largest.unwrap_or_default(), table.describe(number))
-                })
+        let tensors = self.checkpoint().tensors().enumerate();
+        tensors.map_while(|(number, tensor)| {
+            let table = self.form.table()?;
+            let first = table.layout(number).shard(0);
+            let largest = first.map_or(Vec::new(), |shard| shard.shape().to_vec());
+            Some((tensor, largest, table.describe(number)))
         })
     }
 

@@ -1,5 +1,6 @@
 //! Safetensors files: whole tensors as transformers loads them, or a file for each rank.
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
@@ -18,7 +19,7 @@ use crate::safetensors::header::{self, MAX_HEADER_BYTES};
 use crate::safetensors::manifest::{self, Manifest, torch_region};
 use crate::safetensors::stream::ShardWriter;
 use crate::torch::{archive, state_file};
-use crate::{Checkpoint, OutputFile, TensorInfo, parallel};
+use crate::{Checkpoint, OutputFile, parallel};
 
 impl<'a> Reshard<'a> {
     /// Plans the folder `destination` as safetensors files, under the source's names. For transformers, give it
@@ -61,19 +62,18 @@ impl<'a> Safetensors<'a> {
             summary: OutputFile::named(name, rank),
             candidates,
         };
-        let (all, ranks) = (0..source.tensors().len(), table.ranks());
+        let all = 0..source.tensors().len();
         let outline: Vec<_> = if options.wants_rank_files() {
-            (0..ranks)
-                .map(|rank| file(manifest::file_name(rank, ranks), Some(rank), all.clone()))
-                .collect()
+            let ranks = table.ranks();
+            let of_rank = |rank| file(manifest::file_name(rank, ranks), Some(rank), all.clone());
+            (0..ranks).map(of_rank).collect()
         } else if is_adapter(source) {
             vec![file(index::ADAPTER_FILE.into(), None, all)]
         } else {
             let runs = runs_of_tensors(source, options.max_file_bytes);
-            let numbered = runs.iter().enumerate();
-            numbered
-                .map(|(number, run)| file(index::file_name(number, runs.len()), None, run.clone()))
-                .collect()
+            let files = runs.len();
+            let of_run = |(number, run)| file(index::file_name(number, files), None, run);
+            runs.into_iter().enumerate().map(of_run).collect()
         };
         let mut form = Self {
             source,
@@ -93,30 +93,21 @@ impl<'a> Safetensors<'a> {
             .filter_map(move |tensor| Some((tensor, on_rank.shard(tensor)?)))
     }
 
-    fn measured(&self, file: &File) -> Result<File> {
-        let mut summary = file.summary.clone();
-        for (number, shard) in self.contents(file) {
+    fn measured(&self, outline: &File) -> Result<File> {
+        let mut file = outline.clone();
+        let summary = &mut file.summary;
+        for (number, shard) in self.contents(outline) {
             let tensor = &self.source.stored()[number];
-            let too_large = || {
-                Error::tensor(
-                    tensor.info.name(),
-                    "with its padding, the file would pass 2^64 bytes",
-                )
-            };
-            summary.bytes = summary
-                .bytes
-                .checked_add(tensor.info.of_shard(&shard)?.bytes())
-                .ok_or_else(too_large)?;
+            let problem = "with its padding, the file would pass 2^64 bytes";
+            let bytes = tensor.info.of_shard(&shard)?.bytes();
+            let bytes = bytes.checked_add(summary.bytes);
+            summary.bytes = bytes.ok_or_else(|| Error::tensor(tensor.info.name(), problem))?;
             summary.tensors += 1;
-            let pieces = shard
-                .blocks()
-                .map(|block| self.source.pieces_in(tensor, &block.region) as u64);
-            summary.transfers += pieces.sum::<u64>();
+            for block in shard.blocks() {
+                summary.transfers += self.source.pieces_in(tensor, &block.region) as u64;
+            }
         }
-        Ok(File {
-            summary,
-            ..file.clone()
-        })
+        Ok(file)
     }
 
     fn name(&self, tensor: usize) -> &str {
@@ -141,29 +132,25 @@ impl<'a> Safetensors<'a> {
         };
         let tensors = self.contents(file).map(|(tensor, _)| tensor).collect();
         let on_rank = self.table.on_rank(file.summary.rank.unwrap_or(0));
-        let shard_of = move |tensor| {
-            on_rank
-                .shard(tensor)
-                .expect("a file lists only its own tensors")
-        };
+        let shard_of = move |tensor| on_rank.shard(tensor).expect("one of the file's own");
+        let has_own_thread = self.files.len() >= parallel::threads();
         ShardWriter::start(
             self.source,
             target,
             &metadata,
             tensors,
             shard_of,
-            self.files.len() >= parallel::threads(),
+            has_own_thread,
         )
     }
 
     fn write_index(&self, target: &Target) -> Result<()> {
-        let files = self.files.iter();
-        let listed = files.flat_map(|file| {
-            file.candidates
-                .clone()
-                .map(|tensor| (self.name(tensor), &*file.summary.name))
-        });
-        let index = index::encode(self.source.bytes(), &listed.collect());
+        let mut listed = BTreeMap::new();
+        for file in &self.files {
+            let names = file.candidates.clone().map(|tensor| self.name(tensor));
+            listed.extend(names.map(|name| (name, &*file.summary.name)));
+        }
+        let index = index::encode(self.source.bytes(), &listed);
         (&target.file).write_all(&index).at(&target.path)
     }
 }
@@ -191,10 +178,8 @@ impl Form for Safetensors<'_> {
                 archive::write_value(self.source, target, &state_file::encode(&self.source.state))
             });
         }
-        let for_torch = self
-            .table
-            .shards()
-            .all(|shard| torch_region(&shard).is_some());
+        let mut shards = self.table.shards();
+        let for_torch = shards.all(|shard| torch_region(&shard).is_some());
         for file in &self.files {
             output.add_large(&file.summary.name, move |target| {
                 self.start(target, file, for_torch)
@@ -209,11 +194,10 @@ impl Form for Safetensors<'_> {
 /// What a user might take the output for, and it is not.
 fn caveats(source: &Checkpoint) -> Vec<String> {
     let mut notes = Vec::new();
-    let models = nested::models(source.tensors().map(TensorInfo::name));
-    if models
-        .iter()
-        .any(|(prefix, names)| !prefix.is_empty() || *names != Names::HuggingFace)
-    {
+    let models = nested::models(source.names());
+    let is_trainers =
+        |(prefix, names): &(String, _)| !prefix.is_empty() || *names != Names::HuggingFace;
+    if models.iter().any(is_trainers) {
         notes.push("its tensors keep a trainer's names, which transformers would take for a model with random weights; --to hf converts them".into());
     }
     if source.optimizer.is_some() {
@@ -225,10 +209,12 @@ fn caveats(source: &Checkpoint) -> Vec<String> {
 /// A merged model may still have the adapter's config beside it, but not its names.
 fn is_adapter(source: &Checkpoint) -> bool {
     let is_pefts = |name: &str| name.starts_with("base_model.") || name == "prompt_embeddings";
-    source.home.join(index::ADAPTER_CONFIG).is_file()
-        && source
-            .tensors()
-            .any(|tensor| is_pefts(tensor.name()) || tensor.name().contains(".lora_"))
+    let has_its_names = || {
+        source
+            .names()
+            .any(|name| is_pefts(name) || name.contains(".lora_"))
+    };
+    source.home.join(index::ADAPTER_CONFIG).is_file() && has_its_names()
 }
 
 /// Consecutive tensors for each file of a whole checkpoint, within the limits on data and header.
@@ -242,9 +228,12 @@ fn runs_of_tensors(source: &Checkpoint, max_bytes: u64) -> Vec<Range<usize>> {
             && (bytes + tensor.bytes() > max_bytes || header + entry > MAX_HEADER_BYTES)
         {
             runs.push(start..number);
-            (start, bytes, header) = (number, 0, 0);
+            start = number;
+            bytes = 0;
+            header = 0;
         }
-        (bytes, header) = (bytes + tensor.bytes(), header + entry);
+        bytes += tensor.bytes();
+        header += entry;
     }
     runs.push(start..source.tensors().len());
     runs

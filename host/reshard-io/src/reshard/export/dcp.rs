@@ -43,11 +43,8 @@ pub(super) fn plan(
         model: options.model_key.as_deref(),
         optimizer: options.optimizer_key.as_deref(),
     };
-    let stored = source.as_state_dict(
-        &options.selection,
-        options.optimizer != OptimizerForm::None,
-        keys,
-    )?;
+    let with_optimizer = options.optimizer != OptimizerForm::None;
+    let stored = source.as_state_dict(&options.selection, with_optimizer, keys)?;
     let mut sharding = layout.to_sharding()?;
     sharding.vocab_multiple = 1;
     let (table, _) = place(&stored, &sharding, layout)?;
@@ -56,10 +53,8 @@ pub(super) fn plan(
         let mut first_holders = BTreeMap::new();
         if !stored.state.complex.contains(info.name()) {
             for (position, rank) in (0..).zip(table.ranks_of(number)) {
-                let shard = table
-                    .layout(number)
-                    .shard(position)
-                    .map_err(|error| Error::tensor(info.name(), error))?;
+                let shard = table.layout(number).shard(position);
+                let shard = shard.map_err(|error| Error::tensor(info.name(), error))?;
                 for block in shard.blocks().filter(|block| !block.region.is_empty()) {
                     first_holders.entry(block.region).or_insert(rank);
                 }
@@ -68,10 +63,8 @@ pub(super) fn plan(
         if first_holders.is_empty() {
             first_holders.insert(Region::whole(info.dims()), 0);
         }
-        Ok(first_holders
-            .into_iter()
-            .map(|(region, rank)| (rank, region))
-            .collect())
+        let chunks = first_holders.into_iter();
+        Ok(chunks.map(|(region, rank)| (rank, region)).collect())
     };
     let native = Native::new(&stored, "", true, chunks)?;
     Ok(Dcp { stored, native })

@@ -1,5 +1,7 @@
 //! Fitting a model to a job's degrees.
 
+use shardwright_families::AnyConfig;
+
 use super::{ExportOptions, Trainer};
 use crate::conventions::Training;
 use crate::error::{Error, Result};
@@ -17,47 +19,42 @@ pub(super) fn check_degrees(
     experts: u32,
     weights: &Views,
 ) -> Result<()> {
-    let (tp, mut faults) = (grid.tp, Vec::new());
-    let heads = args.count("num_attention_heads");
-    faults.extend(
-        heads
-            .filter(|heads| !heads.is_multiple_of(tp))
-            .map(|heads| format!("tp {tp} does not divide the {heads} attention heads")),
-    );
-    // Newer versions of Megatron spread one group over several ranks.
-    let fits = |groups: &u32| {
-        groups.is_multiple_of(tp) || (tp.is_multiple_of(*groups) && !dialect.is_mindspeed)
-    };
-    let groups = args
-        .kv_heads()
-        .filter(|groups| !dialect.is_latent && !fits(groups));
-    faults.extend(
-        groups.map(|groups| format!("tp {tp} does not divide the {groups} key-value heads")),
-    );
-    if experts == 0 && (grid.ep > 1 || grid.etp != tp) {
-        faults.push("the model has no experts for ep or etp to deal out".into());
-    } else if !experts.is_multiple_of(grid.ep) {
+    let Grid { tp, ep, etp, .. } = *grid;
+    let mut faults = Vec::new();
+    if let Some(heads) = args
+        .count("num_attention_heads")
+        .filter(|heads| heads % tp > 0)
+    {
         faults.push(format!(
-            "ep {} does not divide the {experts} experts",
-            grid.ep
+            "tp {tp} does not divide the {heads} attention heads"
         ));
     }
-    if dialect.is_mindspeed
-        && tp > 1
-        && weights
-            .keys()
-            .any(|name| name.ends_with("linear_q_proj.weight"))
+    // Newer versions of Megatron spread one group over several ranks.
+    let fits = |groups: u32| {
+        groups.is_multiple_of(tp) || (tp.is_multiple_of(groups) && !dialect.is_mindspeed)
+    };
+    if let Some(groups) = args
+        .kv_heads()
+        .filter(|&groups| !dialect.is_latent && !fits(groups))
     {
-        faults.push("how MindSpeed-LLM cuts latent attention without q_lora_rank is not known, so tp must be 1".into());
+        faults.push(format!(
+            "tp {tp} does not divide the {groups} key-value heads"
+        ));
     }
-    let unknown = weights
-        .keys()
-        .filter(|name| tp > 1 && megatron::Cut::of(name, dialect).is_none());
-    faults.extend(
-        unknown
-            .take(8)
-            .map(|name| format!("how tp cuts tensor {name:?} is not known")),
-    );
+    if experts == 0 && (ep > 1 || etp != tp) {
+        faults.push("the model has no experts for ep or etp to deal out".into());
+    } else if !experts.is_multiple_of(ep) {
+        faults.push(format!("ep {ep} does not divide the {experts} experts"));
+    }
+    let cut = || weights.keys().filter(|_| tp > 1);
+    if dialect.is_mindspeed && cut().any(|name| name.ends_with("linear_q_proj.weight")) {
+        let fault = "how MindSpeed-LLM cuts latent attention without q_lora_rank is not known, so tp must be 1";
+        faults.push(fault.into());
+    }
+    let unknown = cut().filter(|name| megatron::Cut::of(name, dialect).is_none());
+    for name in unknown.take(8) {
+        faults.push(format!("how tp cuts tensor {name:?} is not known"));
+    }
     if faults.is_empty() {
         Ok(())
     } else {
@@ -73,52 +70,36 @@ pub(super) fn pad_vocabulary(
     tp: u32,
     notes: &mut Vec<String>,
 ) -> Result<u64> {
-    let stored = training
-        .weights
-        .get(EMBEDDING)
-        .ok_or_else(|| Error::tensor(EMBEDDING, "it is missing"))?
-        .rows();
-    let of_config = training
-        .config
-        .as_ref()
-        .and_then(|config| config.known.as_ref())
-        .map(|known| known.model().architecture().vocab);
-    let words = args
-        .count("vocab_size")
-        .max(of_config)
-        .map(u64::from)
-        .filter(|&words| words <= stored);
+    let missing = || Error::tensor(EMBEDDING, "it is missing");
+    let stored = training.weights.get(EMBEDDING).ok_or_else(missing)?.rows();
+    let model = training.config.as_ref().and_then(AnyConfig::architecture);
+    let words = args.count("vocab_size").max(model.map(|model| model.vocab));
+    let words = words.map(u64::from).filter(|&words| words <= stored);
     if words.is_none() {
         notes.push(format!("the vocabulary's size is not known, so all {stored} rows count as words; give the model's config if the job pads to fewer"));
     }
-    let rows = multiple
-        .checked_mul(tp.into())
-        .and_then(|multiple| words.unwrap_or(stored).checked_next_multiple_of(multiple));
-    let rows = rows.ok_or_else(|| {
-        Error::options(format!(
-            "the vocabulary cannot be padded to a multiple of {multiple}"
-        ))
-    })?;
-    if let Some(before) = args
-        .count("make_vocab_size_divisible_by")
-        .filter(|&before| u64::from(before) != multiple && rows != stored)
-    {
+    let padded = |step| words.unwrap_or(stored).checked_next_multiple_of(step);
+    let Some(rows) = multiple.checked_mul(tp.into()).and_then(padded) else {
+        let problem = format!("the vocabulary cannot be padded to a multiple of {multiple}");
+        return Err(Error::options(problem));
+    };
+    let before = args.count("make_vocab_size_divisible_by").map(u64::from);
+    if let Some(before) = before.filter(|&before| before != multiple && rows != stored) {
         notes.push(format!("the vocabulary has {rows} rows, for --make-vocab-size-divisible-by {multiple}; the run had {before}"));
     }
-    training.for_each(|whole| {
+    for whole in training.all_views() {
         for name in [EMBEDDING, HEAD] {
             if let Some(view) = whole.get_mut(name) {
-                *view = view
-                    .with_rows(rows)
-                    .map_err(|problem| Error::tensor(name, problem))?;
+                let padded = view.with_rows(rows);
+                *view = padded.map_err(|problem| Error::tensor(name, problem))?;
             }
         }
-        Ok(())
-    })?;
+    }
     Ok(rows)
 }
 
 /// How layers are dealt to the `pp × vpp` chunks.
+#[derive(Debug)]
 pub(super) struct Dealt {
     /// The slots of each chunk, empty ones included.
     pub sizes: Vec<u32>,
@@ -140,10 +121,8 @@ pub(super) fn deal_layers(
         )));
     }
     let slots = layers + empty.len() as u32;
-    if !empty.is_empty()
-        && (options.trainer != Trainer::MindSpeed
-            || (0..slots).filter(|slot| empty.contains(slot)).count() != empty.len())
-    {
+    let are_slots = (0..slots).filter(|slot| empty.contains(slot)).count() == empty.len();
+    if !empty.is_empty() && (options.trainer != Trainer::MindSpeed || !are_slots) {
         return Err(Error::options(format!(
             "empty layers are MindSpeed-LLM's, and must be distinct numbers below {slots}"
         )));
@@ -154,21 +133,18 @@ pub(super) fn deal_layers(
             "DualPipeV has two chunks a stage, and Megatron's legacy form cannot hold its order",
         ));
     }
-    let (pp, vpp) = (sharding.meshes.degrees().pp, sharding.vpp);
     let stages = sharding.stages(slots)?;
     let mut numbers = 0..;
     let chunks = stages.chunks().map(|own| {
         let filled = own.clone().filter(|slot| !empty.contains(slot));
-        filled
-            .map(|slot| slot - own.start)
-            .zip(&mut numbers)
-            .collect()
+        let locals = filled.map(|slot| slot - own.start);
+        locals.zip(&mut numbers).collect()
     });
+    let sizes = Vec::from_iter(stages.sizes());
+    let stage_of = |chunk| stages.stage_of_chunk(chunk as u32);
     Ok(Dealt {
-        sizes: stages.sizes().collect(),
         chunks: chunks.collect(),
-        stages: (0..pp * vpp)
-            .map(|chunk| stages.stage_of_chunk(chunk))
-            .collect(),
+        stages: (0..sizes.len()).map(stage_of).collect(),
+        sizes,
     })
 }

@@ -1,6 +1,6 @@
 //! A whole model and its run, made ready for a Megatron or MindSpeed job of other degrees.
 
-use std::collections::BTreeSet;
+use std::path::Path;
 
 use super::degrees::{Dealt, check_degrees, deal_layers, pad_vocabulary};
 use super::run::{adopt, complete, generators};
@@ -30,10 +30,7 @@ pub(super) struct MegatronJob {
     pub grid: Grid,
     pub dialect: Dialect,
     pub experts: u32,
-    /// For each of the `pp × vpp` chunks: its layers' numbers there, and in the model.
-    pub chunks: Vec<Vec<(u32, u32)>>,
-    /// The stage of each chunk.
-    pub stages: Vec<u32>,
+    pub dealt: Dealt,
     pub numbers_layers: bool,
     /// The generators' state for each stage and tensor-parallel rank, or for none.
     pub rng: Vec<Value>,
@@ -81,41 +78,33 @@ impl MegatronJob {
         check_degrees(&grid, &args, &dialect, experts, &training.weights)?;
         if is_mindspeed {
             let fault = |problem| Error::invalid(source.path(), problem);
-            training.for_each(|whole| {
-                conventions::megatron::to_mindspeed_latent(whole).map_err(fault)
-            })?;
+            for whole in training.all_views() {
+                conventions::megatron::to_mindspeed_latent(whole).map_err(fault)?;
+            }
         }
 
-        let multiple = options.vocab_multiple.unwrap_or(if is_mindspeed {
+        let usual = if is_mindspeed {
             1
         } else {
             USUAL_VOCAB_MULTIPLE
-        });
+        };
+        let multiple = options.vocab_multiple.unwrap_or(usual);
         let rows = pad_vocabulary(&mut training, &args, multiple, grid.tp, &mut notes)?;
         let layers = names::count_layers(&training.weights);
-        let Dealt {
-            sizes,
-            chunks,
-            stages,
-        } = deal_layers(layers, &sharding, options)?;
-        notes.extend(note_on_uneven_stages(&sizes, options.trainer));
+        let dealt = deal_layers(layers, &sharding, options)?;
+        notes.extend(note_on_uneven_stages(&dealt.sizes, options.trainer));
 
-        record_layout(&mut args, options, &grid, &dialect, &sizes);
+        record_layout(&mut args, options, &grid, &dialect, &dealt.sizes);
         if sharding.folded && is_mindspeed {
             // The schedule implies its two chunks.
-            args.0.set("schedules_method", "dualpipev");
-            args.0
-                .set("virtual_pipeline_model_parallel_size", Value::None);
+            args.set("schedules_method", "dualpipev");
+            args.set("virtual_pipeline_model_parallel_size", Value::None);
         }
         record_model(&mut args, &training, rows, multiple);
         let is_dist = options.trainer == Trainer::Megatron;
 
-        let mut common = Some(training.common.clone())
-            .filter(Value::is_dict)
-            .unwrap_or_else(Value::empty_dict);
-        ["optimizer", "content_metadata", "rerun_state_machine"]
-            .iter()
-            .for_each(|key| common.remove(key));
+        let progress = Some(training.progress()).filter(Value::is_dict);
+        let mut common = progress.unwrap_or_else(Value::empty_dict);
         let mut optimizer = training.optimizer.take();
         let mut steps = 0.0;
         if let Some(optimizer) = &mut optimizer {
@@ -129,20 +118,17 @@ impl MegatronJob {
                 _ => optimizer.is_distributed,
             };
             complete(source, optimizer, &training.weights).map_err(Error::of_optimizer)?;
-            args.0
-                .set("use_distributed_optimizer", optimizer.is_distributed);
+            args.set("use_distributed_optimizer", optimizer.is_distributed);
         }
         let rng = generators(source, &source_args, &grid, is_dist)?;
-        args.0.set("no_save_rng", rng.is_empty());
+        args.set("no_save_rng", rng.is_empty());
         let iteration = iteration_of(source, &common, &source_args)
             .max((is_mindspeed || optimizer.is_some()).into());
         if rng.is_empty() && optimizer.is_some() && !is_dist {
             notes.push("it has no state for the random generators of these ranks; resume with --no-load-rng".into());
         }
-        common.set(
-            "args",
-            Value::instance("argparse", "Namespace", args.0.clone()),
-        );
+        let namespace = Value::instance("argparse", "Namespace", args.0.clone());
+        common.set("args", namespace);
         common.set("checkpoint_version", 3.0);
         common.set("iteration", iteration);
 
@@ -162,14 +148,12 @@ impl MegatronJob {
             grid,
             dialect,
             experts,
-            chunks,
-            stages,
+            dealt,
             numbers_layers,
             rng,
-            folder: if iteration > 0 {
-                megatron::iteration_folder(iteration)
-            } else {
-                megatron::RELEASE.into()
+            folder: match iteration {
+                0 => megatron::RELEASE.into(),
+                _ => megatron::iteration_folder(iteration),
             },
         })
     }
@@ -177,10 +161,8 @@ impl MegatronJob {
 
 /// Adds the file that names the iteration to load, which marks the checkpoint as complete.
 pub(super) fn add_tracker<'a>(folder: &'a str, output: &mut Output<'a>) {
-    output.add_text(
-        megatron::TRACKER,
-        folder.trim_start_matches("iter_").trim_start_matches('0'),
-    );
+    let name = folder.trim_start_matches("iter_").trim_start_matches('0');
+    output.add_text(megatron::TRACKER, name);
 }
 
 /// Refuses the options that mean nothing for Megatron's forms.
@@ -241,16 +223,7 @@ fn choose_dialect(
 /// The flags that decide which names a job looks for. Megatron only prints the names that it
 /// misses, and trains on with random weights in their place.
 fn note_on_flags(trainer: Trainer, dialect: &Dialect, experts: u32) -> String {
-    let layers = if dialect.transformer_engine {
-        "transformer_engine"
-    } else {
-        "local"
-    };
-    let format = if trainer == Trainer::Megatron {
-        "torch_dist"
-    } else {
-        "torch"
-    };
+    let (layers, format) = (dialect.layers(), file_format(trainer));
     let grouping = match (experts, dialect.grouped_gemm) {
         (0, _) => "",
         (_, true) => " --moe-grouped-gemm",
@@ -262,9 +235,17 @@ fn note_on_flags(trainer: Trainer, dialect: &Dialect, experts: u32) -> String {
     format!("start the job with --ckpt-format {format} --transformer-impl {layers}{grouping}")
 }
 
+/// The value of `--ckpt-format`.
+fn file_format(trainer: Trainer) -> &'static str {
+    match trainer {
+        Trainer::Megatron => "torch_dist",
+        _ => "torch",
+    }
+}
+
 /// Whether the job would not take all layers for alike, and so could not stack them.
 fn has_mixed_layers(weights: &Views, args: &Args) -> bool {
-    let routed = BTreeSet::from_iter(names::experts(weights).map(|(layer, _)| layer));
+    let routed = names::layers_with_experts(weights);
     (1..names::count_layers(weights) as usize).contains(&routed.len())
         || args.get("moe_layer_freq").is_sequence()
 }
@@ -297,31 +278,21 @@ fn record_layout(
     dialect: &Dialect,
     sizes: &[u32],
 ) {
-    megatron::LAYOUT_ARGUMENTS
-        .iter()
-        .for_each(|name| args.remove(name));
+    megatron::remove_all(args, &megatron::LAYOUT_ARGUMENTS);
     let vpp = sizes.len() as u32 / grid.pp;
     args.set("tensor_model_parallel_size", grid.tp);
     args.set("pipeline_model_parallel_size", grid.pp);
     args.set("transformer_pipeline_model_parallel_size", grid.pp);
-    args.set(
-        "virtual_pipeline_model_parallel_size",
-        if vpp > 1 { vpp.into() } else { Value::None },
-    );
+    let vpp = if vpp > 1 { vpp.into() } else { Value::None };
+    args.set("virtual_pipeline_model_parallel_size", vpp);
     args.set("expert_model_parallel_size", grid.ep);
     args.set("expert_tensor_parallel_size", grid.etp);
     args.set("num_layers", sizes.iter().sum::<u32>());
     args.set("multi_latent_attention", dialect.is_latent);
     args.set("moe_grouped_gemm", dialect.grouped_gemm);
-    let layers = if dialect.transformer_engine {
-        "transformer_engine"
-    } else {
-        "local"
-    };
-    args.set("transformer_impl", layers);
-    let is_dist = options.trainer == Trainer::Megatron;
-    args.set("ckpt_format", if is_dist { "torch_dist" } else { "torch" });
-    args.set("use_dist_ckpt", is_dist);
+    args.set("transformer_impl", dialect.layers());
+    args.set("ckpt_format", file_format(options.trainer));
+    args.set("use_dist_ckpt", options.trainer == Trainer::Megatron);
     if !dialect.is_mindspeed {
         return args.remove("model_type_hf");
     }
@@ -342,10 +313,8 @@ fn record_model(Args(args): &mut Args, training: &Training<'_>, rows: u64, multi
     args.set("num_experts", experts.map_or(Value::None, Value::from));
     args.set("padded_vocab_size", rows);
     args.set("make_vocab_size_divisible_by", multiple);
-    args.set(
-        "untie_embeddings_and_output_weights",
-        weights.contains_key(HEAD),
-    );
+    let has_head = weights.contains_key(HEAD);
+    args.set("untie_embeddings_and_output_weights", has_head);
     args.set("bf16", weights[EMBEDDING].dtype == Dtype::Bf16);
     args.set("fp16", weights[EMBEDDING].dtype == Dtype::F16);
     args.set("no_save_optim", training.optimizer.is_none());
@@ -353,18 +322,16 @@ fn record_model(Args(args): &mut Args, training: &Training<'_>, rows: u64, multi
 
 /// How far the source's run had come, or 0 if it is only a model.
 fn iteration_of(source: &Checkpoint, common: &Value, source_args: &Args) -> u64 {
-    let was_release = source.sources.paths().next().is_some_and(|path| {
-        path.iter()
-            .rev()
-            .take(3)
-            .any(|part| part == megatron::RELEASE)
-    });
+    let file = source.sources.paths().next().unwrap_or(Path::new(""));
+    let mut folders = file.iter().rev().take(3);
+    let was_release = folders.any(|part| part == megatron::RELEASE);
     // MindSpeed-LLM's converter calls its output iteration 1, from which Megatron would try to resume.
     let was_converted = source_args.get("model_type_hf").text().is_some()
         && source_args.get("consumed_train_samples").is_none();
-    common
-        .get("iteration")
-        .count()
-        .filter(|_| !was_release && !was_converted)
-        .unwrap_or(0)
+    let stated = common.get("iteration").count().unwrap_or(0);
+    if was_release || was_converted {
+        0
+    } else {
+        stated
+    }
 }

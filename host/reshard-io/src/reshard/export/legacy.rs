@@ -1,14 +1,15 @@
 //! Writing Megatron's legacy form and MindSpeed-LLM's: a folder for each model-parallel rank.
 
-use super::super::plan::Form;
 use super::job::{MegatronJob, add_tracker};
 use crate::error::{Error, Result};
 use crate::megatron::flat::Parameter;
-use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS, MODULES};
+use crate::megatron::names::{self, EMBEDDING, HEAD, MODULES};
 use crate::megatron::{Holder, OPTIMIZER_FILE, Position, RANK_FILE};
+use crate::optimizer::with_states;
 use crate::parallel;
 use crate::pickle::Value;
 use crate::publish::Output;
+use crate::reshard::plan::Form;
 use crate::torch::archive::{Archive, ArchiveWriter};
 use crate::{Checkpoint, OutputFile};
 
@@ -31,16 +32,28 @@ pub(super) struct Legacy {
 impl Legacy {
     pub fn new(mut job: MegatronJob) -> Result<Self> {
         let holders = job.grid.holders().map_err(Error::options)?;
-        if job.grid.pp > 1 {
-            let states = job
-                .optimizer
-                .iter_mut()
-                .flat_map(|optimizer| optimizer.states.values_mut());
-            for whole in std::iter::once(&mut job.weights)
-                .chain(states)
-                .filter(|whole| !whole.contains_key(HEAD))
-            {
+        let grid = job.grid;
+        // The last stage has its own copy of a tied embedding.
+        for whole in with_states(&mut job.weights, &mut job.optimizer) {
+            if grid.pp > 1 && !whole.contains_key(HEAD) {
                 whole.insert(HEAD.into(), whole[EMBEDDING].clone());
+            }
+        }
+        let is_distributed = job.optimizer.iter().any(|one| one.is_distributed);
+        let mut files = Vec::new();
+        for stage in 0..grid.pp {
+            for (rank, &holder) in (0..).zip(&holders) {
+                let has_experts = job.optimizers() == 2 && rank < grid.etp * grid.ep;
+                let is_first = [rank < grid.tp, has_experts];
+                let file = |flat| RankFile {
+                    stage,
+                    holder,
+                    flat,
+                };
+                files.push(file(None));
+                if is_distributed && is_first.contains(&true) {
+                    files.push(file(Some(is_first)));
+                }
             }
         }
         let mut plan = Self {
@@ -48,52 +61,22 @@ impl Legacy {
             job,
             files: Vec::new(),
         };
-        let is_distributed = plan
-            .job
-            .optimizer
-            .as_ref()
-            .is_some_and(|optimizer| optimizer.is_distributed);
-        let mut files = Vec::new();
-        for stage in 0..plan.job.grid.pp {
-            for (rank, &holder) in (0..).zip(&holders) {
-                let grid = &plan.job.grid;
-                let is_first = [
-                    rank < grid.tp,
-                    plan.job.optimizers() == 2 && rank < grid.etp * grid.ep,
-                ];
-                files.push(RankFile {
-                    stage,
-                    holder,
-                    flat: None,
-                });
-                files.extend(
-                    (is_distributed && is_first.contains(&true)).then_some(RankFile {
-                        stage,
-                        holder,
-                        flat: Some(is_first),
-                    }),
-                );
-            }
-        }
-        plan.files = parallel::filter_map(&files, |&file, _| {
-            let (job, archive) = (&plan.job, plan.archive(file)?);
-            let name = format!(
-                "{}/{}/{}",
-                job.folder,
-                job.grid.folder(file.stage, file.holder),
-                file.flat.map_or(RANK_FILE, |_| OPTIMIZER_FILE)
-            );
-            let mut summary = OutputFile::named(name, None);
-            (summary.tensors, summary.bytes) = (archive.arrays.len() as u64, archive.data_bytes());
-            summary.transfers = archive
-                .arrays
-                .iter()
-                .flat_map(|array| &array.parts)
-                .map(|part| part.pieces.len() as u64)
-                .sum();
-            Ok(Some((file, summary)))
-        })?;
+        plan.files =
+            parallel::filter_map(&files, |&file, _| Ok(Some((file, plan.summary(file)?))))?;
         Ok(plan)
+    }
+
+    fn summary(&self, file: RankFile) -> Result<OutputFile> {
+        let archive = self.archive(file)?;
+        let subfolder = self.job.grid.folder(file.stage, file.holder);
+        let name = file.flat.map_or(RANK_FILE, |_| OPTIMIZER_FILE);
+        let mut summary =
+            OutputFile::named(format!("{}/{subfolder}/{name}", self.job.folder), None);
+        summary.tensors = archive.arrays.len() as u64;
+        summary.bytes = archive.data_bytes();
+        let parts = archive.arrays.iter().flat_map(|array| &array.parts);
+        summary.transfers = parts.map(|part| part.pieces.len() as u64).sum();
+        Ok(summary)
     }
 
     fn archive(&self, file: RankFile) -> Result<Archive> {
@@ -101,78 +84,66 @@ impl Legacy {
             .map_err(|error| Error::invalid(self.job.checkpoint.path(), error))
     }
 
-    fn contents(
-        &self,
-        RankFile {
-            stage,
-            holder,
-            flat,
-        }: RankFile,
-    ) -> Result<Value, String> {
-        let MegatronJob {
-            weights,
-            grid,
-            dialect,
-            experts,
-            chunks,
-            ..
-        } = &self.job;
-        let position = Position {
-            grid: *grid,
-            holder,
-            dialect: *dialect,
-            experts: *experts,
-        };
-        let modules = Vec::from_iter(self.modules.iter().map(String::as_str));
-        let (mut saved, mut parameters) = (self.job.common.clone(), Vec::new());
-        let is_here = |(chunk, _): &(usize, _)| self.job.stages[*chunk] == stage;
-        for (chunk, layers) in chunks.iter().enumerate().filter(is_here) {
-            let [first, last] = position.ends(weights)?;
-            let mut slots = if chunk == 0 { first } else { Vec::new() };
-            for &(local, layer) in layers {
-                slots.append(&mut position.layer(weights, layer, local, &modules)?);
-            }
-            slots.extend(last.into_iter().filter(|_| chunk == chunks.len() - 1));
-            let (mut tensors, mut own) = (Vec::new(), Vec::new());
-            for slot in slots {
-                let array = slot.take(weights)?;
-                let (dtype, shape) = (array.dtype, array.shape);
-                tensors.push((Value::from(slot.name.as_str()), Value::from(array)));
-                let module = names::extra_state_of(&slot.name)
-                    .or((slot.name == HEAD).then_some("output_layer"));
-                let extra_state = module
-                    .filter(|_| !dialect.is_mindspeed)
-                    .map(|module| format!("{module}._extra_state"));
-                tensors.extend(extra_state.map(|name| (name.as_str().into(), Value::None)));
-                own.push(Parameter { slot, dtype, shape });
-            }
-            if !dialect.is_mindspeed && chunk == chunks.len() - 1 && !weights.contains_key(HEAD) {
-                tensors.push(("output_layer._extra_state".into(), Value::None));
-            }
-            let key = if chunks.len() == grid.pp as usize {
+    fn contents(&self, file: RankFile) -> Result<Value, String> {
+        let job = &self.job;
+        let mut saved = job.common.clone();
+        let mut parameters = Vec::new();
+        let chunks = job.dealt.chunks.len();
+        for chunk in (0..chunks).filter(|&chunk| job.dealt.stages[chunk] == file.stage) {
+            let key = if chunks == job.grid.pp as usize {
                 "model".into()
             } else {
                 format!("model{}", parameters.len())
             };
-            saved.set(&key, Value::dict(tensors));
+            let (tensors, own) = self.chunk(file.holder, chunk)?;
+            saved.set(&key, tensors);
             parameters.push(own);
         }
-        match (&self.job.optimizer, flat) {
-            (Some(optimizer), Some(is_first)) => {
-                return self
-                    .job
-                    .flat_buffers(optimizer, &parameters, stage, is_first);
+        if let Some(optimizer) = &job.optimizer {
+            if let Some(is_first) = file.flat {
+                return job.flat_buffers(optimizer, &parameters, file.stage, is_first);
             }
-            (Some(optimizer), None) => saved.set(
-                "optimizer",
-                self.job.rank_optimizer(optimizer, &parameters)?,
-            ),
-            (None, _) => {}
+            saved.set("optimizer", job.rank_optimizer(optimizer, &parameters)?);
         }
-        if let Some(state) = self.job.rng.get((stage * grid.tp + holder.tp) as usize) {
+        if let Some(state) = job
+            .rng
+            .get((file.stage * job.grid.tp + file.holder.tp) as usize)
+        {
             saved.set("rng_state", state.clone());
         }
         Ok(saved)
+    }
+
+    /// A rank's state dict of one chunk, and the parameters in it.
+    fn chunk(&self, holder: Holder, chunk: usize) -> Result<(Value, Vec<Parameter>), String> {
+        let job = &self.job;
+        let position = Position {
+            grid: job.grid,
+            holder,
+            dialect: job.dialect,
+            experts: job.experts,
+        };
+        let modules = Vec::from_iter(self.modules.iter().map(String::as_str));
+        let chunks = job.dealt.chunks.len();
+        let layers = job.dealt.chunks[chunk].iter().copied();
+        let extra_state = |module: &str| {
+            let name = format!("{module}._extra_state");
+            (!job.dialect.is_mindspeed).then(|| (name.as_str().into(), Value::None))
+        };
+        let (mut tensors, mut parameters) = (Vec::new(), Vec::new());
+        for slot in position.chunk(&job.weights, chunk, chunks, layers, &modules)? {
+            let array = slot.take(&job.weights)?;
+            let (dtype, shape) = (array.dtype, array.shape);
+            tensors.push((Value::from(slot.name.as_str()), Value::from(array)));
+            let head = (slot.name == HEAD).then_some("output_layer");
+            let module = names::extra_state_of(&slot.name).or(head);
+            tensors.extend(module.and_then(extra_state));
+            parameters.push(Parameter { slot, dtype, shape });
+        }
+        if chunk == chunks - 1 && !job.weights.contains_key(HEAD) {
+            tensors.extend(extra_state("output_layer"));
+        }
+        Ok((Value::dict(tensors), parameters))
     }
 }
 
@@ -182,19 +153,14 @@ impl Form for Legacy {
     }
 
     fn files(&self) -> Vec<OutputFile> {
-        self.files
-            .iter()
-            .map(|(_, summary)| summary.clone())
-            .collect()
+        self.files.iter().map(|file| file.1.clone()).collect()
     }
 
     fn add_to<'a>(&'a self, output: &mut Output<'a>) {
         for (file, summary) in &self.files {
             output.add_large(&summary.name, move |_| {
-                Ok(ArchiveWriter::new(
-                    &self.job.checkpoint,
-                    self.archive(*file)?,
-                ))
+                let archive = self.archive(*file)?;
+                Ok(ArchiveWriter::new(&self.job.checkpoint, archive))
             });
         }
         add_tracker(&self.job.folder, output);
@@ -204,36 +170,28 @@ impl Form for Legacy {
 /// The order of a layer's modules, by which the optimizer's state is matched to them. MindSpeed-LLM
 /// has latent attention of its own, whose order is known only from a file that its trainer wrote.
 fn module_order(job: &MegatronJob) -> Result<Vec<String>> {
+    let usual = MODULES.map(String::from).into();
     let Some(optimizer) = &job.optimizer else {
-        return Ok(MODULES.map(String::from).into());
+        return Ok(usual);
     };
     let is_own = job.dialect.is_mindspeed && job.dialect.is_latent;
     let modules = if is_own {
         optimizer.modules.clone()
     } else {
-        MODULES.map(String::from).into()
+        usual
     };
-    let parts = job
-        .weights
-        .keys()
-        .filter_map(|name| names::numbered(name, LAYERS));
-    let mut used = parts.map(|(_, part)| {
-        job.dialect
-            .spelled(part, part.starts_with("pre_mlp") && is_own, false)
-    });
-    match used.find(|part| {
-        modules
-            .iter()
-            .all(|module| module != names::module_of(part))
-    }) {
-        Some(part) => Err(Error::options(format!(
-            "where the optimizer keeps the state of {part:?} is not known"
-        ))),
-        None if is_own && job.checkpoint.format() != crate::Format::MindSpeed => {
-            Err(Error::options(
-                "where MindSpeed-LLM's optimizer keeps the state of latent attention is not known",
-            ))
+    for (_, part) in names::in_layers(&job.weights) {
+        let is_apart = is_own && part.starts_with("pre_mlp");
+        let part = job.dialect.spelled(part, is_apart, false);
+        if modules.iter().all(|known| known != names::module_of(&part)) {
+            let problem = format!("where the optimizer keeps the state of {part:?} is not known");
+            return Err(Error::options(problem));
         }
-        None => Ok(modules),
     }
+    if is_own && job.checkpoint.format() != crate::Format::MindSpeed {
+        return Err(Error::options(
+            "where MindSpeed-LLM's optimizer keeps the state of latent attention is not known",
+        ));
+    }
+    Ok(modules)
 }

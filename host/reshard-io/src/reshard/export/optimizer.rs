@@ -2,10 +2,10 @@
 
 use super::job::MegatronJob;
 use crate::Dtype;
-use crate::megatron::flat::{self, Buckets, Parameter};
-use crate::megatron::names::{EMBEDDING, is_buffer};
-use crate::megatron::optimizer::{is_decayed, is_for_experts};
-use crate::optimizer::{MASTER, Optimizer, STEP};
+use crate::megatron::flat::{self, Buckets, Parameter, is_decayed};
+use crate::megatron::names::EMBEDDING;
+use crate::megatron::optimizer::is_for_experts;
+use crate::optimizer::{MASTER, Optimizer, STEP, step_tensor};
 use crate::pickle::{Array, Value};
 use crate::torch::type_name;
 use crate::view::{self, View};
@@ -29,42 +29,24 @@ impl MegatronJob {
         }
     }
 
-    fn step_tensor(&self) -> Value {
-        View::constant(
-            Dtype::F32,
-            view::shape(&[]).expect("a scalar"),
-            (self.steps as f32).to_bits().into(),
-        )
-        .into()
-    }
-
     /// The groups of the optimizer with this number, without their members.
     fn groups(&self, optimizer: &Optimizer, number: usize) -> Vec<Value> {
-        let of = |experts: bool| {
-            Vec::from_iter(
-                optimizer
-                    .groups
-                    .iter()
-                    .filter(|group| is_for_experts(group) == experts)
-                    .cloned(),
-            )
-        };
-        let mut groups = of(number == 1);
-        if groups.is_empty() {
-            groups = Vec::from_iter(of(false).into_iter().find(is_decayed));
-            groups
-                .iter_mut()
-                .for_each(|group| group.set("is_expert_parallel", true));
+        let all = optimizer.groups.iter().cloned();
+        let (routed, dense): (Vec<_>, Vec<_>) = all.partition(is_for_experts);
+        let mut groups = if number == 1 { routed } else { dense.clone() };
+        if groups.is_empty()
+            && let Some(mut group) = dense.into_iter().find(is_decayed)
+        {
+            group.set("is_expert_parallel", true);
+            groups.push(group);
         }
         // Fused optimizers count their steps in the groups, and so does the distributed one's file.
-        let counts_steps = |group: &&mut Value| {
-            group.get(STEP).is_none()
-                && (optimizer.is_distributed || self.dialect.transformer_engine)
-        };
-        groups
-            .iter_mut()
-            .filter(counts_steps)
-            .for_each(|group| group.set(STEP, self.steps as u64));
+        let counts_steps = optimizer.is_distributed || self.dialect.transformer_engine;
+        for group in &mut groups {
+            if counts_steps && group.get(STEP).is_none() {
+                group.set(STEP, self.steps as u64);
+            }
+        }
         groups
     }
 
@@ -84,7 +66,8 @@ impl MegatronJob {
             let mut inner =
                 Value::dict([("param_groups", Value::list(self.groups(optimizer, number)))]);
             if !optimizer.is_distributed && !self.dialect.transformer_engine {
-                inner.set("state", Value::dict([("common_step", self.step_tensor())]));
+                let step = step_tensor(self.steps).into();
+                inner.set("state", Value::dict([("common_step", step)]));
             }
             let mut saved = self.wrapped(optimizer, inner);
             if optimizer.is_distributed {
@@ -121,27 +104,36 @@ impl MegatronJob {
         self.chain(|number, wanted| {
             let mut groups = self.groups(optimizer, number);
             if optimizer.is_distributed {
-                return Ok(self.wrapped(optimizer, Value::dict([("param_groups", Value::list(groups))])));
+                let inner = Value::dict([("param_groups", Value::list(groups))]);
+                return Ok(self.wrapped(optimizer, inner));
             }
             if groups.iter().filter(|group| is_decayed(group)).count() > 1 {
-                return Err("the optimizer has groups besides Megatron's usual ones, whose members are not known".into());
+                let problem = "the optimizer has groups besides Megatron's usual ones";
+                return Err(format!("{problem}, whose members are not known"));
             }
+            let step = (!self.dialect.transformer_engine).then(|| step_tensor(self.steps));
             let (mut states, mut masters) = (Vec::new(), Vec::new());
             for group in &mut groups {
-                let belongs = |parameter: &&Parameter| wanted(parameter) && !is_buffer(&parameter.slot.name) && parameter.is_decayed() == is_decayed(group);
-                let (first, mut own_masters) = (states.len() as u64, Vec::new());
+                let first = states.len() as u64;
+                let mut own_masters = Vec::new();
+                let belongs = |one: &&Parameter| wanted(one) && one.is_in(group);
                 for parameter in chunks.iter().flatten().filter(belongs) {
-                    let mut state = Value::dict((!self.dialect.transformer_engine).then(|| (STEP, self.step_tensor())));
+                    let mut state = Value::dict(step.clone().map(|step| (STEP, step.into())));
                     for (name, views) in &optimizer.states {
-                        let array = Value::from(parameter.slot.take(views)?);
-                        if name == MASTER { own_masters.push(array) } else { state.set(name, array) }
+                        match (name.as_str(), parameter.slot.take(views)?) {
+                            (MASTER, array) => own_masters.push(array.into()),
+                            (name, array) => state.set(name, array),
+                        }
                     }
                     states.push((states.len() as u64, state));
                 }
-                group.set("params", Value::list((first..states.len() as u64).map(Value::from)));
+                let members = (first..states.len() as u64).map(Value::from);
+                group.set("params", Value::list(members));
                 masters.push(Value::list(own_masters));
             }
-            let mut saved = self.wrapped(optimizer, Value::dict([("state", Value::dict(states)), ("param_groups", Value::list(groups))]));
+            let mut inner = Value::dict([("state", Value::dict(states))]);
+            inner.set("param_groups", Value::list(groups));
+            let mut saved = self.wrapped(optimizer, inner);
             if self.is_mixed_precision() {
                 saved.set("fp32_from_fp16_params", Value::list(masters));
             }
@@ -159,11 +151,8 @@ impl MegatronJob {
         is_first: [bool; 2],
     ) -> Result<Value, String> {
         let buckets = Buckets::of(&self.args, stage, self.grid.pp);
-        let global = |dtype| {
-            type_name(dtype)
-                .map(|name| Value::global("torch", name))
-                .unwrap_or_default()
-        };
+        let global =
+            |dtype| type_name(dtype).map_or(Value::None, |name| Value::global("torch", name));
         self.chain(|number, wanted| {
             if !is_first[number] {
                 return Ok(Value::None);
@@ -189,10 +178,8 @@ impl MegatronJob {
                 }
                 let sums_in_f32 = self.args.is_set("accumulate_allreduce_grads_in_fp32")
                     || (dtype == Dtype::Bf16 && !self.args.is_set("grad_reduce_in_bf16"));
-                let types = Value::tuple([
-                    global(dtype),
-                    global(if sums_in_f32 { Dtype::F32 } else { dtype }),
-                ]);
+                let gradients = if sums_in_f32 { Dtype::F32 } else { dtype };
+                let types = Value::tuple([dtype, gradients].map(global));
                 saved.push((index.into(), Value::dict([(types, vectors)])));
             }
             Ok(Value::dict(saved))

@@ -6,7 +6,8 @@ use crate::megatron::names::is_buffer;
 use crate::megatron::{self, Args, Grid};
 use crate::optimizer::{MASTER, Optimizer};
 use crate::pickle::Value;
-use crate::view::Views;
+use crate::state_dict::can_round;
+use crate::view::{View, Views};
 use crate::{Checkpoint, Dtype};
 
 /// Gives another trainer's optimizer the groups and the schedule that Megatron looks for.
@@ -22,52 +23,38 @@ pub(super) fn adopt(
         optimizer.groups = kept.get("param_groups").items().into();
         optimizer.scaler = kept.get("grad_scaler").clone();
         optimizer.is_distributed = kept.get("use_distributed_optimizer").is_true();
-        PROGRESS_ARGUMENTS
-            .iter()
-            .for_each(|name| args.0.set(name, kept.get(name).count().unwrap_or(0)));
-        ["param_groups", "grad_scaler", "use_distributed_optimizer"]
-            .iter()
-            .chain(&PROGRESS_ARGUMENTS)
-            .for_each(|key| kept.remove(key));
+        for name in PROGRESS_ARGUMENTS {
+            args.set(name, kept.get(name).count().unwrap_or(0));
+            kept.remove(name);
+        }
+        let taken = ["param_groups", "grad_scaler", "use_distributed_optimizer"];
+        megatron::remove_all(&mut kept, &taken);
         *common = kept;
         return Ok(());
     }
-    let first = optimizer
-        .groups
-        .first()
-        .cloned()
-        .unwrap_or_else(Value::empty_dict);
-    let peak = ["max_lr", "initial_lr", "lr"]
-        .iter()
-        .find_map(|key| first.get(key).number())
-        .unwrap_or(0.0);
+    let first = optimizer.groups.first().cloned();
+    let first = first.unwrap_or_else(Value::empty_dict);
+    let number = |key| first.get(key).number();
+    let peak = ["max_lr", "initial_lr", "lr"].into_iter().find_map(number);
+    let peak = peak.unwrap_or(0.0);
     let group = |decay: f64| {
         let mut group = first.clone();
-        ["params", "param_names", "initial_lr"]
-            .iter()
-            .for_each(|key| group.remove(key));
+        megatron::remove_all(&mut group, &["params", "param_names", "initial_lr"]);
         group.set(
             "weight_decay",
-            decay * first.get("weight_decay").number().unwrap_or(0.0),
+            decay * number("weight_decay").unwrap_or(0.0),
         );
-        [
-            ("wd_mult", decay),
-            ("lr_mult", 1.0),
-            ("max_lr", peak),
-            ("min_lr", 0.0),
-        ]
-        .into_iter()
-        .for_each(|(key, value)| group.set(key, value));
-        [
-            ("is_expert_parallel", false),
-            ("is_decoupled_lr", false),
-            ("default_config", true),
-        ]
-        .into_iter()
-        .for_each(|(key, value)| group.set(key, value));
+        group.set("wd_mult", decay);
+        group.set("lr_mult", 1.0);
+        group.set("max_lr", peak);
+        group.set("min_lr", 0.0);
+        group.set("is_expert_parallel", false);
+        group.set("is_decoupled_lr", false);
+        group.set("default_config", true);
         group
     };
-    (optimizer.groups, optimizer.is_distributed) = (vec![group(1.0), group(0.0)], true);
+    optimizer.groups = vec![group(1.0), group(0.0)];
+    optimizer.is_distributed = true;
     let schedule = [
         ("max_lr", peak.into()),
         ("min_lr", 0.0.into()),
@@ -93,25 +80,19 @@ pub(super) fn complete(
     let parameters = || weights.iter().filter(|(name, _)| !is_buffer(name));
     let masters = optimizer.states.entry(MASTER.into()).or_default();
     for (name, weight) in parameters() {
-        masters
-            .entry(name.clone())
-            .or_insert_with(|| weight.clone());
+        masters.entry(name.clone()).or_insert(weight.clone());
     }
     for (state, views) in &mut optimizer.states {
         views.retain(|name, _| weights.contains_key(name));
         for (name, weight) in parameters() {
-            let view = views.get_mut(name).filter(|view| {
-                view.shape == weight.shape && crate::state_dict::can_round(view.dtype)
-            });
-            let lack = || {
-                Error::invalid(
-                    source.path(),
-                    format!(
-                        "its optimizer has no floating-point {state} in the shape of tensor {name:?}"
-                    ),
-                )
+            let fits = |view: &&mut View| view.shape == weight.shape && can_round(view.dtype);
+            let Some(view) = views.get_mut(name).filter(fits) else {
+                let problem = format!(
+                    "its optimizer has no floating-point {state} in the shape of tensor {name:?}"
+                );
+                return Err(Error::invalid(source.path(), problem));
             };
-            view.ok_or_else(lack)?.dtype = Dtype::F32;
+            view.dtype = Dtype::F32;
         }
     }
     Ok(())
@@ -134,18 +115,13 @@ pub(super) fn generators(
     if !is_same && (is_dist || (has_dropout && (grid.tp > before.tp || grid.pp > before.pp))) {
         return Ok(Vec::new());
     }
-    let ranks = (0..grid.pp).flat_map(|stage| (0..grid.tp).map(move |tp| (stage, tp)));
-    let states = ranks.map(|(stage, tp)| {
-        source.entry(&megatron::rng_entry(
-            stage % before.pp,
-            tp % before.tp,
-            &before,
-        ))
-    });
-    let states = states.collect::<Result<Option<Vec<_>>>>()?;
-    Ok(states
-        .unwrap_or_default()
-        .iter()
-        .map(|state| state.at(0).clone())
-        .collect())
+    let mut states = Vec::new();
+    for (stage, tp) in (0..grid.pp).flat_map(|stage| (0..grid.tp).map(move |tp| (stage, tp))) {
+        let name = megatron::rng_entry(stage % before.pp, tp % before.tp, &before);
+        let Some(listed) = source.entry(&name)? else {
+            return Ok(Vec::new());
+        };
+        states.push(listed.at(0).clone());
+    }
+    Ok(states)
 }

@@ -4,14 +4,15 @@ use std::collections::BTreeMap;
 
 use shardwright_reshard_math::Region;
 
-use super::super::plan::Form;
 use super::job::{MegatronJob, add_tracker};
 use crate::dcp::Native;
 use crate::error::{Error, Result};
 use crate::megatron::names::{self, EXPERTS, LAYERS, numbered};
-use crate::megatron::{self, Cut};
+use crate::megatron::{self, BACKEND_FILE, COMMON_FILE, Cut};
+use crate::optimizer::STATE_PREFIX;
 use crate::pickle::Value;
 use crate::publish::Output;
+use crate::reshard::plan::Form;
 use crate::state_dict::Entry;
 use crate::torch::archive;
 use crate::view::{View, Views};
@@ -42,19 +43,18 @@ impl Form for TorchDist {
 
     fn add_to<'a>(&'a self, output: &mut Output<'a>) {
         self.native.add_to(&self.stored, output);
-        output.add_small(
-            &format!("{}/{}", self.folder, megatron::COMMON_FILE),
-            |target| archive::write_value(&self.stored, target, &self.common),
-        );
-        output.add_text(
-            &format!("{}/{}", self.folder, megatron::BACKEND_FILE),
-            BACKEND,
-        );
+        let [common, backend] =
+            [COMMON_FILE, BACKEND_FILE].map(|name| format!("{}/{name}", self.folder));
+        output.add_small(&common, |target| {
+            archive::write_value(&self.stored, target, &self.common)
+        });
+        output.add_text(&backend, BACKEND);
         add_tracker(&self.folder, output);
     }
 }
 
 /// A stored tensor.
+#[derive(Default)]
 struct Stack {
     /// Whole tensors by their layer and expert, in row-major order.
     members: BTreeMap<(Option<u32>, Option<u32>), String>,
@@ -63,69 +63,50 @@ struct Stack {
 }
 
 fn stacks(job: &MegatronJob) -> Result<BTreeMap<String, Stack>> {
-    let routed =
-        std::collections::BTreeSet::from_iter(names::experts(&job.weights).map(|(layer, _)| layer));
-    let (layers, mut stacks) = (names::count_layers(&job.weights), BTreeMap::new());
+    let routed = names::layers_with_experts(&job.weights);
+    let layers = names::count_layers(&job.weights);
+    let mut stacks = BTreeMap::<_, Stack>::new();
     for name in job.weights.keys() {
-        let (mut key, mut place, mut outer) = (name.clone(), (None, None), Vec::new());
-        if let Some((layer, part)) = numbered(name, LAYERS) {
-            let expert = numbered(part, EXPERTS);
-            let part = expert.map_or_else(
-                || job.dialect.spelled(part, routed.contains(&layer), true),
-                |(_, rest)| format!("{EXPERTS}experts.{rest}"),
-            );
-            key = if job.numbers_layers {
-                names::in_layer(layer, &part)
-            } else {
-                format!("{LAYERS}{part}")
-            };
-            place = (Some(layer), expert.map(|(expert, _)| expert));
-            outer.extend(
-                (!job.numbers_layers)
-                    .then_some(layers)
-                    .into_iter()
-                    .chain(expert.map(|_| job.experts))
-                    .map(u64::from),
-            );
+        let Some((layer, part)) = numbered(name, LAYERS) else {
+            let alone = stacks.entry(name.clone()).or_default();
+            alone.members.insert((None, None), name.clone());
+            continue;
+        };
+        let (expert, rest) = numbered(part, EXPERTS).unzip();
+        let part = match rest {
+            Some(rest) => format!("{EXPERTS}experts.{rest}"),
+            None => job.dialect.spelled(part, routed.contains(&layer), true),
+        };
+        let (key, mut outer) = if job.numbers_layers {
+            (names::in_layer(layer, &part), Vec::new())
+        } else {
+            (format!("{LAYERS}{part}"), vec![layers.into()])
+        };
+        outer.extend(expert.map(|_| u64::from(job.experts)));
+        let stack = stacks.entry(key).or_default();
+        stack.outer = outer;
+        stack.members.insert((Some(layer), expert), name.clone());
+    }
+    for (key, stack) in &stacks {
+        if stack.members.len() as u64 != stack.outer.iter().product::<u64>() {
+            let problem =
+                "some layers or experts lack it, so they cannot be stacked; number the layers";
+            return Err(Error::tensor(key, problem));
         }
-        stacks
-            .entry(key)
-            .or_insert(Stack {
-                members: BTreeMap::new(),
-                outer,
-            })
-            .members
-            .insert(place, name.clone());
     }
-    match stacks
-        .iter()
-        .find(|(_, stack)| stack.members.len() as u64 != stack.outer.iter().product::<u64>())
-    {
-        Some((key, _)) => Err(Error::tensor(
-            key,
-            "some layers or experts lack it, so they cannot be stacked; number the layers",
-        )),
-        None => Ok(stacks),
-    }
+    Ok(stacks)
 }
 
 impl Stack {
     /// `None` if the optimizer has no such state.
     fn view(&self, key: &str, whole: &Views) -> Result<Option<View>> {
-        let Some(mut views) = self
-            .members
-            .values()
-            .map(|name| whole.get(name).cloned())
-            .collect::<Option<Vec<_>>>()
-        else {
+        let members = self.members.values().map(|name| whole.get(name).cloned());
+        let Some(mut views) = members.collect::<Option<Vec<_>>>() else {
             return Ok(None);
         };
         for &len in self.outer.iter().rev() {
-            views = views
-                .chunks(len as usize)
-                .map(View::stack)
-                .collect::<Result<_, _>>()
-                .map_err(|problem| Error::tensor(key, problem))?;
+            let stacked: Result<_, _> = views.chunks(len as usize).map(View::stack).collect();
+            views = stacked.map_err(|problem| Error::tensor(key, problem))?;
         }
         Ok(views.pop())
     }
@@ -144,46 +125,35 @@ impl Stack {
         job: &MegatronJob,
         stage_of: &BTreeMap<u32, u32>,
     ) -> Result<Vec<(u32, Region)>> {
-        let (grid, mut chunks) = (&job.grid, Vec::new());
+        let grid = &job.grid;
+        let mut chunks = Vec::new();
         for ((&(layer, expert), name), outer) in self.members.iter().zip(self.indexes()) {
-            let (shape, ranks) = (
-                job.weights[name].shape,
-                if expert.is_some() { grid.etp } else { grid.tp },
-            );
-            let outside = if name.starts_with("embedding.") {
-                0
-            } else {
-                grid.pp - 1
+            let weight = &job.weights[name];
+            let ranks = if expert.is_some() { grid.etp } else { grid.tp };
+            let stage = match layer {
+                Some(layer) => stage_of[&layer],
+                None if name.starts_with("embedding.") => 0,
+                None => grid.pp - 1,
             };
-            let stage = layer.map_or(outside, |layer| stage_of[&layer]);
             let owner = expert.map_or(0, |expert| expert / (job.experts / grid.ep));
             let first_rank = stage * grid.tp.max(grid.etp * grid.ep) + owner * grid.etp;
-            let cut = Cut::of(name, &job.dialect)
-                .filter(|_| ranks > 1)
-                .unwrap_or(Cut::Copy);
-            for rank in 0..if cut == Cut::Copy { 1 } else { ranks } {
-                let parts = cut.parts(rank.into(), ranks.into());
-                for part in parts
-                    .iter()
-                    .map(Some)
-                    .chain(parts.is_empty().then_some(None))
-                {
-                    let (mut start, mut size) = (vec![0; shape.len()], shape.to_vec());
-                    if let Some(&(dim, index, count)) = part {
-                        size[dim] = job.weights[name]
-                            .part(dim, index, count)
-                            .map_err(|problem| Error::tensor(name, problem))?
-                            .shape[dim];
-                        start[dim] = index * size[dim];
-                    }
-                    let region = Region::new(
-                        &[&outer[..], &start].concat(),
-                        &[vec![1; outer.len()], size].concat(),
-                    );
-                    chunks.push((
-                        first_rank + rank,
-                        region.map_err(|error| Error::tensor(name, error))?,
-                    ));
+            let start = [outer, vec![0; weight.shape.len()]].concat();
+            let size = [vec![1; self.outer.len()], weight.shape.to_vec()].concat();
+            let region = |start: &[u64], size: &[u64]| {
+                Region::new(start, size).map_err(|error| Error::tensor(name, error))
+            };
+            let cut = Cut::of(name, &job.dialect).unwrap_or(Cut::Copy);
+            if ranks == 1 || cut == Cut::Copy {
+                chunks.push((first_rank, region(&start, &size)?));
+            }
+            for rank in 0..ranks {
+                for (dim, index, count) in cut.parts(rank.into(), ranks.into()) {
+                    let part = weight.part(dim, index, count);
+                    let len = part.map_err(|problem| Error::tensor(name, problem))?.shape[dim];
+                    let (mut start, mut size) = (start.clone(), size.clone());
+                    start[self.outer.len() + dim] = index * len;
+                    size[self.outer.len() + dim] = len;
+                    chunks.push((first_rank + rank, region(&start, &size)?));
                 }
             }
         }
@@ -193,25 +163,17 @@ impl Stack {
     /// Megatron asks for an entry for every linear module, though the local ones keep nothing in it.
     fn extra_states(&self, key: &str, job: &MegatronJob) -> Vec<String> {
         let is_norm = key.ends_with("layernorm.weight") && job.dialect.transformer_engine;
-        let Some(module) =
-            names::extra_state_of(key).or(key.strip_suffix(".weight").filter(|_| is_norm))
-        else {
+        let norm = key.strip_suffix(".weight").filter(|_| is_norm);
+        let Some(module) = names::extra_state_of(key).or(norm) else {
             return Vec::new();
         };
-        let dotted = |numbers: &[u64], scalar: &str| {
-            Some(Vec::from_iter(numbers.iter().map(u64::to_string)).join("."))
-                .filter(|text| !text.is_empty())
-                .unwrap_or(scalar.into())
+        let dotted = |numbers: &[u64], scalar: &str| match numbers {
+            [] => scalar.into(),
+            _ => Vec::from_iter(numbers.iter().map(u64::to_string)).join("."),
         };
-        self.indexes()
-            .map(|index| {
-                format!(
-                    "{module}._extra_state/shard_{}_{}",
-                    dotted(&index, "0"),
-                    dotted(&self.outer, "1")
-                )
-            })
-            .collect()
+        let all = dotted(&self.outer, "1");
+        let name = |at: Vec<u64>| format!("{module}._extra_state/shard_{}_{all}", dotted(&at, "0"));
+        self.indexes().map(name).collect()
     }
 }
 
@@ -221,11 +183,10 @@ pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<TorchDist> 
     let mut prefixed = vec![(String::new(), &job.weights)];
     let mut common = job.common.clone();
     if let Some(optimizer) = &job.optimizer {
-        let states = optimizer
-            .states
-            .iter()
-            .filter_map(|(state, views)| Some((job.state_name(optimizer, state)?, views)));
-        prefixed.extend(states.map(|(state, views)| (format!("optimizer.state.{state}."), views)));
+        for (state, views) in &optimizer.states {
+            let state = job.state_name(optimizer, state);
+            prefixed.extend(state.map(|state| (format!("{STATE_PREFIX}{state}."), views)));
+        }
         common.set("optimizer", job.common_optimizer(optimizer));
         let mut content = Value::dict([
             ("singleton_local_shards", false.into()),
@@ -244,29 +205,26 @@ pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<TorchDist> 
         }
     }
     let mut stored = job.checkpoint.with_views(views)?;
-    let kept = source
-        .state
-        .entries
-        .iter()
-        .filter(|(name, _)| name.contains("._extra_state/") && job.dialect.transformer_engine);
-    let empty = stacks
-        .iter()
-        .flat_map(|(key, stack)| stack.extra_states(key, job));
     let entries = &mut stored.dict.state.entries;
-    entries.extend(empty.map(|name| (name, Entry::Parsed(Value::list([Value::None])))));
-    entries.extend(kept.map(|(name, entry)| (name.clone(), entry.clone())));
-    for (rank, state) in (0..).zip(&job.rng) {
-        entries.insert(
-            megatron::rng_entry(rank / job.grid.tp, rank % job.grid.tp, &job.grid),
-            Entry::Parsed(Value::list([state.clone()])),
-        );
+    let listed = |value| Entry::Parsed(Value::list([value]));
+    for (key, stack) in &stacks {
+        let empty = stack.extra_states(key, job).into_iter();
+        entries.extend(empty.map(|name| (name, listed(Value::None))));
     }
-    let stages = (0..).zip(&job.chunks).flat_map(|(chunk, layers)| {
-        layers
-            .iter()
-            .map(move |&(_, layer)| (layer, chunk % job.grid.pp))
-    });
-    let stage_of = BTreeMap::from_iter(stages);
+    for (name, entry) in &source.state.entries {
+        if job.dialect.transformer_engine && name.contains("._extra_state/") {
+            entries.insert(name.clone(), entry.clone());
+        }
+    }
+    for (rank, state) in (0..).zip(&job.rng) {
+        let name = megatron::rng_entry(rank / job.grid.tp, rank % job.grid.tp, &job.grid);
+        entries.insert(name, listed(state.clone()));
+    }
+    let mut stage_of = BTreeMap::new();
+    for (chunk, layers) in (0..).zip(&job.dealt.chunks) {
+        let stage = chunk % job.grid.pp;
+        stage_of.extend(layers.iter().map(|&(_, layer)| (layer, stage)));
+    }
     let chunks =
         |tensor: usize| stack_of[stored.stored()[tensor].info.name()].chunks(job, &stage_of);
     let native = Native::new(&stored, &format!("{}/", job.folder), false, chunks)?;
