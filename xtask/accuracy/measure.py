@@ -228,7 +228,8 @@ def fitted_source(profiles: dict[str, dict[str, float]]) -> str:
     return (
         "//! The constants of the built-in profiles.\n"
         "//! Written by `xtask/accuracy/measure.py --fitted`; do not edit.\n\n"
-        "use crate::Constant::{self, *};\nuse crate::Framework;\n\n#[rustfmt::skip]\n#[allow(clippy::approx_constant)]\n"
+        "use crate::Constant::{self, *};\nuse crate::Framework;\n\n"
+        "#[rustfmt::skip]\n#[allow(clippy::approx_constant)]\n"
         "pub(crate) fn by_framework(constant: Constant) -> [f64; Framework::ALL.len()] {\n"
         f"    match constant {{\n{rows}    }}\n}}\n"
     )

@@ -67,7 +67,8 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
         layout.pp,
         layout.vpp,
         layout.ep,
-        layout.micro_batch, ] = [(); 6].map(|()| draw.maybe(Draw::count).unwrap_or(1));
+        layout.micro_batch,
+    ] = [(); 6].map(|()| draw.maybe(Draw::count).unwrap_or(1));
     layout.etp = draw.maybe(Draw::count);
     (layout.zero, layout.shard_group, layout.recompute) = (
         draw.one_of(Zero::ALL),
@@ -75,7 +76,10 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
         shown(Recompute::try_from(RecomputeKeys {
             mode: draw.maybe(|draw| draw.one_of(RecomputeMode::ALL)),
             layers: draw.maybe(Draw::count),
-            modules: draw.list(2, |draw| draw.one_of(Module::ALL)).into_iter().collect(),
+            modules: draw
+                .list(2, |draw| draw.one_of(Module::ALL))
+                .into_iter()
+                .collect(),
             module_layers: ModuleLayers::default(),
         }))?,
     );
