@@ -14,8 +14,15 @@ fn planner(criterion: &mut Criterion) {
     let llama = on_h100(llama_70b(), Job::bf16(256, 4096, 1024));
     let deepseek = on_h100(deepseek_v3(), Job::bf16(16_384, 4096, 16_384));
     let (mut dense, mut sparse) = (Layout::default(), Layout::default());
-    (dense.tp, dense.pp, dense.vpp, dense.zero) = (8, 4, 5, Zero::Optimizer);
-    (sparse.tp, sparse.pp, sparse.vpp, sparse.ep, sparse.zero) = (2, 16, 2, 64, Zero::Optimizer);
+    dense.tp = 8;
+    dense.pp = 4;
+    dense.vpp = 5;
+    dense.zero = Zero::Optimizer;
+    sparse.tp = 2;
+    sparse.pp = 16;
+    sparse.vpp = 2;
+    sparse.ep = 64;
+    sparse.zero = Zero::Optimizer;
 
     sparse.etp = Some(1);
 

@@ -249,7 +249,8 @@ impl Profile {
                 break;
             };
             let gain = loss - next_loss;
-            (profile, loss) = (next, next_loss);
+            profile = next;
+            loss = next_loss;
             if gain < 1e-5 * loss {
                 break;
             }

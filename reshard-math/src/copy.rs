@@ -181,7 +181,9 @@ impl Runs {
         CopyError::check_length(source, self.source_bytes)?;
         CopyError::check_length(target, self.target_bytes)?;
         for run in self {
-            let (from, to, len) = (run.source as usize, run.target as usize, run.len as usize);
+            let from = run.source as usize;
+            let to = run.target as usize;
+            let len = run.len as usize;
             target[to..to + len].copy_from_slice(&source[from..from + len]);
         }
         Ok(())

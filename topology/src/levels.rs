@@ -30,7 +30,9 @@ impl Levels {
         if given == 0 || given > Self::MAX {
             return Err(LevelError::LevelCount { given });
         }
-        let (mut units, mut devices, mut level) = ([0; Self::MAX], 1u32, 0);
+        let mut units = [0; Self::MAX];
+        let mut devices = 1u32;
+        let mut level = 0;
         while level < bounds.len() {
             devices = match bounds[level] {
                 Some(0) => {

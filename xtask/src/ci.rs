@@ -37,10 +37,12 @@ pub fn run(
         &["link"]
     });
     let sources = workspace.rust_sources(shell);
-    let lint_outsider = |manifest: &str| {
-        let target = &workspace.target;
-        Ok(cmd!(shell, "cargo clippy --locked --all-targets --manifest-path {manifest} --target-dir {target} -- -D warnings").run()?)
+    let clippy = |flags: &[&str]| {
+        let clippy = cmd!(shell, "cargo clippy --locked --all-targets {flags...}");
+        Ok(clippy.args(["--", "-D", "warnings"]).run()?)
     };
+    let target = workspace.target.to_string_lossy();
+    let lint_outsider = |manifest| clippy(&["--manifest-path", manifest, "--target-dir", &target]);
     let steps: [Step<'_>; 13] = [
         ("format", None, &|| {
             cmd!(shell, "cargo fmt --all --check").run()?;
@@ -54,7 +56,7 @@ pub fn run(
             Ok(())
         }),
         ("clippy", None, &|| {
-            Ok(cmd!(shell, "cargo clippy --locked --workspace --all-targets --features {features} -- -D warnings").run()?)
+            clippy(&["--workspace", "--features", features])
         }),
         ("test", None, &|| {
             Ok(cmd!(

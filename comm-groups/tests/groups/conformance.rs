@@ -124,7 +124,8 @@ fn conformance_comm_groups() {
                 .filter(|all| !all.is_empty())
             };
             Ok(
-                json!({"leaders": created("dp_leader_group").map(|all| all.concat()), "blocks": created("tp_cpu_group")}),
+                json!({"leaders": created("dp_leader_group").map(|all| all.concat()),
+                    "blocks": created("tp_cpu_group")}),
             )
         }
         "registry" => {

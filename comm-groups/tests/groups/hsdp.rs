@@ -101,7 +101,9 @@ fn shard_groups_are_stored() {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 300, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 300, rng_seed: RngSeed::Fixed(3), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn shard_groups_are_runs_of_neighbouring_replicas_in_any_order(

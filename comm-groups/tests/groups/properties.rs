@@ -97,10 +97,12 @@ proptest! {
                     places[rank as usize] = Some((position, number));
                 }
             }
-            let ids: Vec<_> = [CommunicatorId::WORLD].into_iter().chain(plan.creations().map(|creation| creation.id)).collect();
+            let ids: Vec<_> =
+                [CommunicatorId::WORLD].into_iter().chain(plan.creations().map(|creation| creation.id)).collect();
             for (rank, expected) in (0..).zip(places) {
                 let place = plan.membership(&name, Rank(rank)).unwrap();
-                let found = place.map(|place| (place.position, place.communicator.map(|id| ids.binary_search(&id).unwrap())));
+                let found = place.map(|place| (place.position,
+                    place.communicator.map(|id| ids.binary_search(&id).unwrap())));
                 prop_assert_eq!(found, expected);
             }
         }
@@ -119,11 +121,13 @@ proptest! {
     }
 
     #[test]
-    fn overlap_is_found_at_any_distance(sets in prop::collection::vec(prop::collection::btree_set(0..40u32, 1..4), 1..5), scale in 1..100_000_000u32) {
+    fn overlap_is_found_at_any_distance(sets in prop::collection::vec(prop::collection::btree_set(0..40u32, 1..4),
+        1..5), scale in 1..100_000_000u32) {
         let lists: Vec<Vec<u32>> = sets.iter().map(|set| set.iter().map(|rank| rank * scale).collect()).collect();
         let mut all = lists.concat();
         all.sort_unstable();
-        prop_assert_eq!(Family::explicit(u32::MAX, groups(&lists)).is_ok(), all.windows(2).all(|pair| pair[0] != pair[1]));
+        prop_assert_eq!(Family::explicit(u32::MAX, groups(&lists)).is_ok(),
+            all.windows(2).all(|pair| pair[0] != pair[1]));
     }
 
     #[test]
@@ -133,7 +137,8 @@ proptest! {
         let families = [
             Family::strided(world, a, b, c).and_then(|family| family.shifted(d)).ok(),
             Family::strided_from(world, a, b, c, ranks(&[d])).ok(),
-            meshes.inspect_err(|error| assert!(!error.to_string().is_empty())).ok().map(|meshes| meshes.family("edp").unwrap()),
+            meshes.inspect_err(|error| assert!(!error.to_string().is_empty())).ok()
+                .map(|meshes| meshes.family("edp").unwrap()),
         ];
         for family in families.into_iter().flatten() {
             let last = family.get(family.count() - 1).unwrap();

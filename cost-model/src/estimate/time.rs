@@ -191,7 +191,8 @@ impl Split<'_> {
             let total = work.total();
             all_stages += f64::from(stages.count) * total;
             if total > longest {
-                (slowest, longest) = (work, total);
+                slowest = work;
+                longest = total;
             }
             let own = timer.tail(&stages.contents);
             tail.dp = own.dp.max(tail.dp);

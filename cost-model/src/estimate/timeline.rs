@@ -155,7 +155,8 @@ impl Planner {
                     });
                     *position += 1;
                     *link += 1;
-                    (*free, *ready) = (end, end);
+                    *free = end;
+                    *ready = end;
                 }
             }
             if passes.len() == played {

@@ -29,8 +29,8 @@ fn runs() -> Vec<Run> {
         &changed(Space::untuned(), |space| space.cp = Some(1)),
         |estimate| {
             runs.push(changed(Run::unmeasured(planner, estimate.layout), |run| {
-                (run.step_time, run.peak_memory) =
-                    (Some(estimate.time.total()), Some(estimate.memory.total()));
+                run.step_time = Some(estimate.time.total());
+                run.peak_memory = Some(estimate.memory.total());
                 run.fitted = Some(estimate.fits());
             }));
         },

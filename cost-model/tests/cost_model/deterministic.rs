@@ -9,7 +9,8 @@ use crate::{assert_near, changed, layout};
 
 fn mode(wide: bool, micro_batch_leaves: bool) -> Determinism {
     changed(Determinism::default(), |mode| {
-        (mode.wide, mode.micro_batch_leaves) = (wide, micro_batch_leaves)
+        mode.wide = wide;
+        mode.micro_batch_leaves = micro_batch_leaves;
     })
 }
 
@@ -83,7 +84,8 @@ fn wide_partial_sums_double_their_bytes() {
 fn an_estimate_pays_for_ragged_runs_and_for_holding_partial_sums() {
     let estimate = |determinism, global_batch| {
         let job = changed(Job::bf16(64, 4096, global_batch), |job| {
-            (job.determinism, job.overlap) = (determinism, false)
+            job.determinism = determinism;
+            job.overlap = false;
         });
         on_h100(llama_70b(), job)
             .estimate(&layout(|l| (l.tp, l.zero) = (8, Zero::Optimizer)))

@@ -92,12 +92,16 @@ fn device_counts_with_odd_factors_still_get_plans() {
 #[test]
 fn experts_have_their_own_divisors() {
     let mut model = Architecture::dense(32, 4096, 32, 14_336, 32_000);
-    (model.kv_heads, model.experts) = (8, Some(Experts::routed(8, 2, 14_336)));
+    model.kv_heads = 8;
+    model.experts = Some(Experts::routed(8, 2, 14_336));
     let planner = on_h100(model, Job::bf16(8, 4096, 8));
     assert_eq!(planner.model().parameters().0, 46_702_792_704);
     let estimate = planner
         .estimate(&layout(|l| {
-            (l.tp, l.ep, l.etp, l.zero) = (2, 8, Some(1), Zero::Optimizer)
+            l.tp = 2;
+            l.ep = 8;
+            l.etp = Some(1);
+            l.zero = Zero::Optimizer;
         }))
         .unwrap();
     let memory = estimate.memory;

@@ -49,13 +49,15 @@ fn small_mixture() -> Architecture {
 #[test]
 fn huaweis_deepseek_recipe_gets_huaweis_flags() {
     let recipe = layout(|l| {
-        (l.tp, l.pp, l.vpp, l.ep, l.zero) = (2, 8, 2, 32, Zero::Optimizer);
+        l.tp = 2;
+        l.pp = 8;
+        l.vpp = 2;
+        l.ep = 32;
+        l.zero = Zero::Optimizer;
         l.etp = Some(1);
-        (l.schedule, l.recompute, l.offload) = (
-            PipelineSchedule::DualPipeV,
-            Recompute::Full,
-            Offload::Optimizer,
-        );
+        l.schedule = PipelineSchedule::DualPipeV;
+        l.recompute = Recompute::Full;
+        l.offload = Offload::Optimizer;
         l.stage_layers = StageLayers::new([4; 15].into_iter().chain([1])).ok();
         l.expert_overlap = ExpertOverlap::AcrossMicroBatches;
     });

@@ -19,7 +19,8 @@ pub fn deepseek_v3() -> Architecture {
         value_dim: 128,
     });
     let mut experts = Experts::routed(256, 8, 2048);
-    (experts.shared_width, experts.leading_dense_layers) = (2048, 3);
+    experts.shared_width = 2048;
+    experts.leading_dense_layers = 3;
     model.experts = Some(experts);
     model
 }

@@ -208,7 +208,10 @@ fn published_runs_are_met() {
         |model| model.kv_heads = 8,
     );
     let estimate = on_h100(llama, Job::bf16(8192, 8192, 2048)).estimate(&layout(|l| {
-        (l.tp, l.pp, l.vpp, l.zero) = (8, 16, 4, Zero::Optimizer)
+        l.tp = 8;
+        l.pp = 16;
+        l.vpp = 4;
+        l.zero = Zero::Optimizer;
     }));
     assert_near(estimate.unwrap().time.total().0, 12.5, 0.12);
 

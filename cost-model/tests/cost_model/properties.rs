@@ -76,9 +76,11 @@ proptest! {
 
     #[test]
     fn activations_never_grow_with_recomputation(case in cases(), stage in 0u32..8) {
-        let memory = crate::PLAIN_RECOMPUTES.iter().map(|&mode| changed(case, |case| case.layout.recompute = mode).stage_memory(stage));
+        let memory = crate::PLAIN_RECOMPUTES.iter()
+            .map(|&mode| changed(case, |case| case.layout.recompute = mode).stage_memory(stage));
         for pair in memory.collect::<Vec<_>>().windows(2) {
-            prop_assert!(pair[1].activations <= pair[0].activations && pair[1].total() <= pair[0].total(), "{:?}", pair);
+            prop_assert!(pair[1].activations <= pair[0].activations
+                && pair[1].total() <= pair[0].total(), "{:?}", pair);
         }
     }
 
@@ -99,7 +101,8 @@ proptest! {
         let stages = (0..case.layout.pp).map(|stage| case.stage_memory(stage).total());
         prop_assert_eq!(stages.max(), Some(case.estimate().memory.total()));
         let whole = changed(case, |case| {
-            case.model = Model::new(changed(*case.model.architecture(), |model| model.tied_embeddings = false)).unwrap();
+            case.model = Model::new(changed(*case.model.architecture(), |model| model.tied_embeddings = false))
+                .unwrap();
             case.layout = layout(|l| (l.pp, l.vpp) = (case.layout.pp, case.layout.vpp));
             case.job.devices = case.layout.pp;
         });
@@ -125,7 +128,8 @@ proptest! {
     #[test]
     fn one_more_module_costs_time_and_never_memory(case in recipes(), module in select(Module::ALL)) {
         let mut keys = RecomputeKeys { mode: None, ..case.layout.recompute.into() };
-        let case = changed(case, |case| (case.layout.recompute, case.layout.offload) = (keys.try_into().unwrap(), Offload::None));
+        let case = changed(case,
+            |case| (case.layout.recompute, case.layout.offload) = (keys.try_into().unwrap(), Offload::None));
         keys.modules = keys.modules.with(module);
         let more = changed(case, |case| case.layout.recompute = keys.try_into().unwrap());
         let (before, after) = (case.estimate(), more.estimate());
@@ -146,17 +150,20 @@ proptest! {
         [tp, cp, pp, vpp, ep, etp, micro_batch, shards] in prop::array::uniform8(extreme()),
     ) {
         let mut model = Architecture::dense(layers, hidden, heads, width, vocab);
-        (model.head_dim, model.experts) = (hidden, (routed > 1).then(|| Experts::routed(routed, 1, width)));
+        model.head_dim = hidden;
+        model.experts = (routed > 1).then(|| Experts::routed(routed, 1, width));
         let Ok(model) = Model::new(model) else { return Ok(()) };
         let job = Job::bf16(devices, seq_len, batch.max(devices));
-        let Ok(planner) = Planner::new(&model, &Preset::all()[0].cluster(), &job, &Profile::default()) else { return Ok(()) };
+        let Ok(planner) = Planner::new(&model, &Preset::all()[0].cluster(), &job, &Profile::default())
+            else { return Ok(()) };
         let layout = layout(|l| {
             [l.tp, l.cp, l.pp, l.vpp, l.ep, l.micro_batch] = [tp, cp, pp, vpp, ep, micro_batch];
             l.etp = Some(etp);
             l.shard_group = Some(shards);
         });
         let space = changed(Space::untuned(), |s| {
-            [s.tp, s.cp, s.pp, s.ep, s.etp, s.micro_batch, s.shard_group] = [tp, cp, pp, ep, etp, micro_batch, shards].map(Some);
+            [s.tp, s.cp, s.pp, s.ep, s.etp, s.micro_batch, s.shard_group] =
+                [tp, cp, pp, ep, etp, micro_batch, shards].map(Some);
             s.vpp = (vpp != 2).then_some(vpp);
         });
         let report = planner.search(&space, &mut [Estimate::default()]);

@@ -141,8 +141,9 @@ fn fsdp_with_f32_shards_holds_sixteen_bytes_a_parameter() {
 fn a_chunked_loss_lets_a_reported_torchtitan_run_fit() {
     // Qwen3-30B-A3B on eight B200, whose user measured a peak of 141.79 GiB.
     let qwen = changed(Architecture::dense(48, 2048, 32, 6144, 151_936), |model| {
-        (model.kv_heads, model.head_dim, model.experts) =
-            (4, 128, Some(Experts::routed(128, 8, 768)))
+        model.kv_heads = 4;
+        model.head_dim = 128;
+        model.experts = Some(Experts::routed(128, 8, 768));
     });
     let planner = planner(
         qwen,
@@ -291,7 +292,11 @@ fn chosen_stage_sizes_are_priced() {
 fn overlaps_dispatchers_and_graphs_move_their_own_part_of_the_step() {
     let time = |change_job: fn(&mut Job), change: fn(&mut Layout)| {
         let base = layout(|l| {
-            (l.tp, l.pp, l.vpp, l.ep, l.etp) = (2, 8, 2, 32, Some(1));
+            l.tp = 2;
+            l.pp = 8;
+            l.vpp = 2;
+            l.ep = 32;
+            l.etp = Some(1);
             l.expert_dispatcher = Some(Dispatcher::AllToAll);
         });
         let job = changed(Job::bf16(512, 4096, 1024), change_job);
@@ -332,7 +337,8 @@ fn overlaps_dispatchers_and_graphs_move_their_own_part_of_the_step() {
 fn packing_and_newer_kinds_of_attention_shorten_long_sequences() {
     let attention = |model, seq_len, document_len: Option<u32>| {
         let job = changed(Job::bf16(1, seq_len, 1), |job| {
-            (job.packed, job.document_len) = (true, document_len)
+            job.packed = true;
+            job.document_len = document_len;
         });
         by_hand(Framework::Generic, model, job, Layout::default())
             .time
@@ -363,7 +369,10 @@ fn packing_and_newer_kinds_of_attention_shorten_long_sequences() {
     );
     let sparse = changed(small(), |model| {
         model.sparse_attention = Some(changed(SparseAttention::default(), |sparse| {
-            (sparse.top_k, sparse.indexers, sparse.heads, sparse.head_dim) = (2048, 8, 4, 64)
+            sparse.top_k = 2048;
+            sparse.indexers = 8;
+            sparse.heads = 4;
+            sparse.head_dim = 64;
         }))
     });
     assert!((0.03..0.15).contains(&(attention(sparse, 1 << 17, None) / whole)));
@@ -378,7 +387,11 @@ fn tuning_recomputes_just_enough_and_says_so() {
         Profile::of(Framework::MegatronCore),
     );
     let space = changed(Space::tuned(), |s| {
-        (s.tp, s.pp, s.vpp, s.cp, s.micro_batch) = (Some(4), Some(4), Some(1), Some(1), Some(2))
+        s.tp = Some(4);
+        s.pp = Some(4);
+        s.vpp = Some(1);
+        s.cp = Some(1);
+        s.micro_batch = Some(2);
     });
     let best = planner.best(&space).unwrap();
     let layers = best.layout.recompute.layers().unwrap();
@@ -406,11 +419,9 @@ fn tuning_leaves_the_last_chunk_room_for_the_loss_as_huawei_does() {
         Profile::of(Framework::MindSpeed),
     );
     let space = changed(Space::tuned(), |s| {
-        (s.pp, s.schedule, s.offload) = (
-            Some(8),
-            Some(PipelineSchedule::DualPipeV),
-            Some(Offload::Optimizer),
-        )
+        s.pp = Some(8);
+        s.schedule = Some(PipelineSchedule::DualPipeV);
+        s.offload = Some(Offload::Optimizer);
     });
     let best = planner.best(&space).unwrap().layout;
     assert_eq!(
@@ -423,7 +434,12 @@ fn tuning_leaves_the_last_chunk_room_for_the_loss_as_huawei_does() {
 #[test]
 fn mindspeed_refuses_what_its_own_checks_do() {
     let base = layout(|l| {
-        (l.tp, l.pp, l.vpp, l.ep, l.etp, l.zero) = (2, 4, 2, 16, Some(1), Zero::Optimizer)
+        l.tp = 2;
+        l.pp = 4;
+        l.vpp = 2;
+        l.ep = 16;
+        l.etp = Some(1);
+        l.zero = Zero::Optimizer;
     });
     type Change = fn(&mut Layout);
     let cases: [(Change, &str); 9] = [

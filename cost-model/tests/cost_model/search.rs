@@ -17,7 +17,8 @@ proptest! {
 
     #[test]
     fn pruned_search_equals_brute_force(case in cases(), devices in 1u32..13, top in 0usize..6, share in 0.0..1.2) {
-        let planner = changed(case, |case| (case.job.devices, case.job.global_batch) = (devices, 2 * devices)).planner();
+        let planner = changed(case, |case| (case.job.devices, case.job.global_batch) = (devices, 2 * devices))
+            .planner();
         let mut space = changed(Space::untuned(), |space| space.offload = Some(case.layout.offload));
         let mut all = Vec::new();
         planner.for_each_layout(&space, |estimate| all.push(*estimate));
@@ -28,7 +29,8 @@ proptest! {
         // The memory limit falls among the layouts, and now and then below them all.
         let mut sizes: Vec<Bytes> = all.iter().map(|estimate| estimate.memory.total()).collect();
         sizes.sort();
-        let limit = sizes.get((share * sizes.len() as f64) as usize).copied().unwrap_or(Bytes(1)).min(planner.usable_memory());
+        let limit = sizes.get((share * sizes.len() as f64) as usize).copied().unwrap_or(Bytes(1))
+            .min(planner.usable_memory());
         space.headroom = Bytes(planner.usable_memory().0 - limit.0);
 
         let mut best = vec![Estimate::default(); top];
@@ -43,7 +45,8 @@ proptest! {
 
     #[test]
     fn tuned_search_equals_brute_force(case in recipes(), devices in 1u32..13, top in 1usize..6, share in 0.0..1.0) {
-        let planner = changed(case, |case| (case.job.devices, case.job.global_batch) = (devices, 4 * devices)).planner();
+        let planner = changed(case, |case| (case.job.devices, case.job.global_batch) = (devices, 4 * devices))
+            .planner();
         let mut space = changed(Space::tuned(), |space| space.offload = Some(case.layout.offload));
         let mut sizes = Vec::new();
         planner.for_each_layout(&space, |estimate| sizes.push(estimate.memory.total()));
@@ -86,8 +89,11 @@ fn no_plain_layout_beats_the_winner() {
         {
             for &recompute in crate::PLAIN_RECOMPUTES {
                 let rival = layout(|l| {
-                    (l.tp, l.pp, l.micro_batch, l.zero, l.recompute) =
-                        (tp, pp, micro_batch, zero, recompute)
+                    l.tp = tp;
+                    l.pp = pp;
+                    l.micro_batch = micro_batch;
+                    l.zero = zero;
+                    l.recompute = recompute;
                 });
                 if let Some(rival) = planner
                     .check(&rival)
@@ -112,7 +118,9 @@ fn no_plain_layout_beats_the_winner() {
 fn pinned_choices_hold_and_impossible_ones_are_explained() {
     let planner = on_h100(llama_70b(), Job::bf16(96, 4096, 192));
     let space = changed(Space::untuned(), |s| {
-        (s.tp, s.vpp, s.recompute) = (Some(8), Some(3), Some(Recompute::Full))
+        s.tp = Some(8);
+        s.vpp = Some(3);
+        s.recompute = Some(Recompute::Full);
     });
     let mut best = [Estimate::default(); 20];
     assert_eq!(planner.search(&space, &mut best).found, 20);

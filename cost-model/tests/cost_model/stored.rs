@@ -16,7 +16,8 @@ proptest! {
 
     #[test]
     fn values_round_trip(case in crate::strategies::recipes()) {
-        let values = (case.model, case.job, case.profile, case.estimate(), Space::default(), LayerSpec::dense(8, 8, 2, 8));
+        let values = (case.model, case.job, case.profile, case.estimate(), Space::default(),
+            LayerSpec::dense(8, 8, 2, 8));
         prop_assert_eq!(round_trip(&values), values);
     }
 }

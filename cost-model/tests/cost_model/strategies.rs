@@ -49,8 +49,11 @@ prop_compose! {
     ) -> Model {
         let hidden = kv_heads * group * head;
         let mut model = Architecture::dense(layers, hidden, kv_heads * group, 3 * hidden, vocab);
-        (model.kv_heads, model.gated, model.tied_embeddings) = (kv_heads, gated, tied);
-        model.latent = latent.then_some(Latent { q_rank: shared.then_some(96), kv_rank: 64, rope_dim: 8, value_dim: head });
+        model.kv_heads = kv_heads;
+        model.gated = gated;
+        model.tied_embeddings = tied;
+        model.latent =
+            latent.then_some(Latent { q_rank: shared.then_some(96), kv_rank: 64, rope_dim: 8, value_dim: head });
         model.window = windowed.then_some(Window { tokens: 256, layers: layers / 2 });
         model.experts = sparse.then(|| changed(Experts::routed(24, 2, hidden), |experts| {
             (experts.shared_width, experts.leading_dense_layers) = if shared { (hidden, 1) } else { (0, 0) };
@@ -71,8 +74,13 @@ prop_compose! {
         [vpp, micro_batch] in prop::array::uniform2(1u32..4),
     ) -> Layout {
         crate::layout(|l| {
-            (l.zero, l.recompute, l.cp_exchange, l.schedule, l.offload) = (zero, recompute, cp_exchange, schedule, offload);
-            (l.sequence_parallel, l.micro_batch) = (sequence_parallel, micro_batch);
+            l.zero = zero;
+            l.recompute = recompute;
+            l.cp_exchange = cp_exchange;
+            l.schedule = schedule;
+            l.offload = offload;
+            l.sequence_parallel = sequence_parallel;
+            l.micro_batch = micro_batch;
             l.vpp = if l.is_folded() { 2 } else { vpp };
         })
     }
@@ -90,11 +98,18 @@ prop_compose! {
         [flash, overlap, fp8, deterministic, wide, leaves, hsdp, spread] in any::<[bool; 8]>(),
         skew in 1.0..3.0,
     ) -> Case {
-        (layout.tp, layout.cp, layout.pp, layout.shard_group) = (tp, cp, pp, hsdp.then_some(cp));
-        (layout.ep, layout.etp) = (if model.architecture().experts.is_some() { dp } else { 1 }, spread.then_some(1));
+        layout.tp = tp;
+        layout.cp = cp;
+        layout.pp = pp;
+        layout.shard_group = hsdp.then_some(cp);
+        layout.ep = if model.architecture().experts.is_some() { dp } else { 1 };
+        layout.etp = spread.then_some(1);
         let mut job = Job::bf16(tp * cp * pp * dp, seq_len, dp * layout.micro_batch * micro_batches);
-        (job.flash_attention, job.overlap, job.expert_skew) = (flash, overlap, skew);
-        job.determinism = deterministic.then(|| changed(Determinism::default(), |d| (d.wide, d.micro_batch_leaves) = (wide, leaves)));
+        job.flash_attention = flash;
+        job.overlap = overlap;
+        job.expert_skew = skew;
+        job.determinism = deterministic.then(|| changed(Determinism::default(),
+            |d| (d.wide, d.micro_batch_leaves) = (wide, leaves)));
         if fp8 && preset.cluster().device().peak_fp8().is_some() {
             job.precision = Precision::Fp8;
         }
@@ -116,21 +131,29 @@ prop_compose! {
         shift in 0u32..4,
     ) -> Case {
         let (layout, job) = (&mut case.layout, &mut case.job);
-        let mut keys = RecomputeKeys { layers: full_layers, modules: modules.iter().copied().collect(), ..Default::default() };
+        let mut keys =
+            RecomputeKeys { layers: full_layers, modules: modules.iter().copied().collect(), ..Default::default() };
         keys.mode = Some(layout.recompute.mode()).filter(|&mode| mode != RecomputeMode::None);
         layout.offload_modules = offloaded.into_iter().collect();
-        (layout.expert_dispatcher, layout.expert_overlap, layout.graph_capture) = (dispatcher, overlap, capture);
-        (layout.offload_layers, layout.loss_chunks) = (offload_layers, loss_chunks);
-        (layout.reuse_fp32_param, layout.tp_overlap) = (reuse, tp_overlap);
+        layout.expert_dispatcher = dispatcher;
+        layout.expert_overlap = overlap;
+        layout.graph_capture = capture;
+        layout.offload_layers = offload_layers;
+        layout.loss_chunks = loss_chunks;
+        layout.reuse_fp32_param = reuse;
+        layout.tp_overlap = tp_overlap;
         if let Some(&module) = modules.first().filter(|_| counted) {
             let counts: Vec<u32> = (0..layout.pp).map(|stage| (stage + shift) % 3).collect();
             keys.module_layers = keys.module_layers.with(module, &counts).unwrap();
         }
         // Only modules beside every layer in full are refused, and those layouts stay as they were.
         layout.recompute = keys.try_into().unwrap_or(layout.recompute);
-        (job.bf16_moments, job.gradient_bytes) = (lean, lean.then_some(2));
+        job.bf16_moments = lean;
+        job.gradient_bytes = lean.then_some(2);
         job.fp8_weights = lean && job.precision == Precision::Fp8;
-        (job.forced_balance, job.lora, job.mtp_layers) = (real.then_some(false), lora.then(|| Lora::of_rank(8)), predicts.into());
+        job.forced_balance = real.then_some(false);
+        job.lora = lora.then(|| Lora::of_rank(8));
+        job.mtp_layers = predicts.into();
         if uneven {
             let mut sizes: Vec<u32> = case.planner().stages(&case.layout).unwrap().sizes().collect();
             let moved = sizes.last().unwrap().min(&shift).to_owned();

@@ -64,7 +64,9 @@ impl Exchange for Call {
         written.extend(self.own_block.map(|own| own.target));
         written.sort_by_key(|region| (region.buffer, region.bytes().start));
         let between = |pair: &[Region]| {
-            let (buffer, start, end) = (pair[0].buffer, pair[0].bytes().end, pair[1].bytes().start);
+            let buffer = pair[0].buffer;
+            let start = pair[0].bytes().end;
+            let end = pair[1].bytes().start;
             (buffer == pair[1].buffer && start < end).then(|| Region::of_bytes(buffer, start..end))
         };
         written.windows(2).filter_map(between).collect()

@@ -184,7 +184,8 @@ fn a_regrouped_sum_is_rejected_and_a_mirrored_one_is_not() {
     for copy in damaged(&shared(Access::Everything), |steps, step| {
         if let Step::Reduce { operands, .. } = &mut steps[step] {
             operands.swap(0, 1);
-            (operands[0].merges, operands[1].merges) = (0, 1);
+            operands[0].merges = 0;
+            operands[1].merges = 1;
         }
     }) {
         copy.verify().unwrap();
@@ -227,7 +228,8 @@ fn memory_faults_are_named() {
     assert_all!(unfinished, Flaw::Incomplete { .. });
     let overwritten = lowered_verdicts(&lowered(), |action| {
         if let Action::Finish { target, .. } = action {
-            (target.buffer, target.start) = (Buffer::Input(0), u64::MAX);
+            target.buffer = Buffer::Input(0);
+            target.start = u64::MAX;
         }
     });
     assert_all!(overwritten, Flaw::OutOfBounds { .. });

@@ -52,8 +52,8 @@ impl Mean {
             Self::Ring(mut sum) => {
                 let behind = |steps: u32| (rank + ranks - steps) % ranks;
                 for step in 1..ranks {
-                    let (sent, received) =
-                        (run(counts, behind(step)), run(counts, behind(step + 1)));
+                    let sent = run(counts, behind(step));
+                    let received = run(counts, behind(step + 1));
                     let mut partial = vec![0.0; received.len()];
                     group.send_receive(&sum[sent], (rank + 1) % ranks, &mut partial, behind(1))?;
                     add(&mut sum[received], &partial);

@@ -123,12 +123,11 @@ fn compare(folder: &Path, method: &str, steps: u64) -> Result<Comparison> {
         .filter(|(a, b)| a.to_bits() != b.to_bits())
         .count();
     let state = unbroken.state()?;
-    let (tensors, other_tensors) = (
-        state.tensors().count(),
-        state.diff(&elastic.state()?, |_| {})?.len(),
-    );
+    let tensors = state.tensors().count();
+    let other_tensors = state.diff(&elastic.state()?, |_| {})?.len();
     println!(
-        "{method}: loss {:.4} to {:.4}, {} steps clipped; {other_losses} of {total} losses and {other_tensors} of {tensors} tensors differ",
+        "{method}: loss {:.4} to {:.4}, {} steps clipped; {other_losses} of {total} losses and {other_tensors} of \
+         {tensors} tensors differ",
         elastic.losses[0],
         elastic.losses[total - 1],
         elastic.clipped_steps,
@@ -152,10 +151,8 @@ fn main() -> Result<()> {
         args.steps
     );
     let folder = tempfile::tempdir()?;
-    let (tree, ring) = (
-        compare(folder.path(), "tree", args.steps)?,
-        compare(folder.path(), "ring", args.steps)?,
-    );
+    let tree = compare(folder.path(), "tree", args.steps)?;
+    let ring = compare(folder.path(), "ring", args.steps)?;
     plot::draw(&args.plot, &tree, &ring).with_context(|| args.plot.display().to_string())?;
     println!("the plot is {}", args.plot.display());
 

@@ -59,14 +59,10 @@ fn damage(bytes: &mut Vec<u8>, is_safetensors: bool, draw: &mut Draw<'_>) {
 }
 
 fn check(draw: &mut Draw<'_>) -> Option<()> {
-    let (files, folder) = (
-        files_of(draw.one_of(&SAMPLES)),
-        tempfile::tempdir().unwrap(),
-    );
-    let (source, victim) = (
-        folder.path().join("source"),
-        draw.below(files.len() as u32) as usize,
-    );
+    let files = files_of(draw.one_of(&SAMPLES));
+    let folder = tempfile::tempdir().unwrap();
+    let source = folder.path().join("source");
+    let victim = draw.below(files.len() as u32) as usize;
     fs::create_dir(&source).unwrap();
     for (index, file) in files.iter().enumerate() {
         let mut bytes = fs::read(file).unwrap();

@@ -15,8 +15,9 @@ fn model(draw: &mut Draw<'_>) -> Option<Model> {
     );
     sizes.kv_heads = draw.maybe(Draw::count).unwrap_or(sizes.kv_heads);
     sizes.head_dim = draw.maybe(Draw::count).unwrap_or(sizes.head_dim);
-    (sizes.gated, sizes.tied_embeddings, sizes.embedding_width) =
-        (draw.any(), draw.any(), draw.maybe(Draw::count));
+    sizes.gated = draw.any();
+    sizes.tied_embeddings = draw.any();
+    sizes.embedding_width = draw.maybe(Draw::count);
     sizes.window = draw.maybe(|draw| Window {
         tokens: draw.count(),
         layers: draw.count(),
@@ -41,13 +42,12 @@ fn model(draw: &mut Draw<'_>) -> Option<Model> {
 }
 
 fn check(draw: &mut Draw<'_>) -> Option<()> {
-    let (model, preset) = (
-        model(draw)?,
-        &Preset::all()[draw.below(Preset::all().len() as u32) as usize],
-    );
+    let model = model(draw)?;
+    let preset = &Preset::all()[draw.below(Preset::all().len() as u32) as usize];
     let mut job = Job::bf16(draw.count(), draw.count(), draw.count());
-    (job.precision, job.flash_attention, job.overlap) =
-        (draw.one_of(Precision::ALL), draw.any(), draw.any());
+    job.precision = draw.one_of(Precision::ALL);
+    job.flash_attention = draw.any();
+    job.overlap = draw.any();
     job.expert_skew = draw.maybe(Draw::any).unwrap_or(job.expert_skew);
     job.determinism = draw.maybe(|draw| {
         let mut determinism = Determinism::default();
@@ -70,25 +70,21 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
         layout.micro_batch,
     ] = [(); 6].map(|()| draw.maybe(Draw::count).unwrap_or(1));
     layout.etp = draw.maybe(Draw::count);
-    (layout.zero, layout.shard_group, layout.recompute) = (
-        draw.one_of(Zero::ALL),
-        draw.maybe(Draw::count),
-        shown(Recompute::try_from(RecomputeKeys {
-            mode: draw.maybe(|draw| draw.one_of(RecomputeMode::ALL)),
-            layers: draw.maybe(Draw::count),
-            modules: draw
-                .list(2, |draw| draw.one_of(Module::ALL))
-                .into_iter()
-                .collect(),
-            module_layers: ModuleLayers::default(),
-        }))?,
-    );
-    (layout.sequence_parallel, layout.cp_exchange) =
-        (draw.any(), draw.one_of(ContextExchange::ALL));
-    (layout.schedule, layout.offload) = (
-        draw.one_of(PipelineSchedule::ALL),
-        draw.one_of(Offload::ALL),
-    );
+    layout.zero = draw.one_of(Zero::ALL);
+    layout.shard_group = draw.maybe(Draw::count);
+    layout.recompute = shown(Recompute::try_from(RecomputeKeys {
+        mode: draw.maybe(|draw| draw.one_of(RecomputeMode::ALL)),
+        layers: draw.maybe(Draw::count),
+        modules: draw
+            .list(2, |draw| draw.one_of(Module::ALL))
+            .into_iter()
+            .collect(),
+        module_layers: ModuleLayers::default(),
+    }))?;
+    layout.sequence_parallel = draw.any();
+    layout.cp_exchange = draw.one_of(ContextExchange::ALL);
+    layout.schedule = draw.one_of(PipelineSchedule::ALL);
+    layout.offload = draw.one_of(Offload::ALL);
     let is_offered = shown(planner.check(&layout)).is_some();
     let estimate = shown(planner.estimate(&layout));
     assert!(estimate.is_some() || !is_offered);

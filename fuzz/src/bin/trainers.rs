@@ -52,10 +52,8 @@ fn damage(bytes: &mut [u8], draw: &mut Draw<'_>) {
 
 fn check(draw: &mut Draw<'_>) -> Option<()> {
     let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../host/reshard-io/tests/trainers");
-    let (sample, folder) = (
-        samples.join(draw.one_of(&SAMPLES)),
-        tempfile::tempdir().unwrap(),
-    );
+    let sample = samples.join(draw.one_of(&SAMPLES));
+    let folder = tempfile::tempdir().unwrap();
     let files = files_below(&sample.join("checkpoint"));
     // The same edits to every file keep the ranks alike, and so get further.
     let victim = draw.maybe(|draw| draw.below(files.len() as u32) as usize);

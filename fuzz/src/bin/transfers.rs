@@ -15,11 +15,9 @@ fn layout(draw: &mut Draw<'_>, shape: &[u64]) -> Option<(Layout, Vec<Vec<Vec<u32
     let whole: Vec<Vec<u32>> = shape.iter().map(|&len| (0..len as u32).collect()).collect();
     let (mut splits, mut held) = (Vec::new(), vec![whole]);
     for (axis, &size) in mesh.sizes().iter().enumerate() {
-        let (dim, kind, parameter) = (
-            draw.below(shape.len() as u32 + 1) as usize,
-            draw.below(5),
-            1 + draw.below(3) as usize,
-        );
+        let dim = draw.below(shape.len() as u32 + 1) as usize;
+        let kind = draw.below(5);
+        let parameter = 1 + draw.below(3) as usize;
         if let Some(&len) = shape.get(dim) {
             splits.push(match kind {
                 0 => Split::chunks(dim, axis),

@@ -10,10 +10,13 @@ use proptest::test_runner::{Config, RngSeed};
 use shardwright_atomic_file::{Draft, write_whole};
 
 proptest! {
-    #![proptest_config(Config { cases: 16, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 16, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
-    fn a_file_has_the_last_finished_write_and_its_first_mode(writes in prop::collection::vec(any::<(Vec<u8>, bool)>(), 1..5)) {
+    fn a_file_has_the_last_finished_write_and_its_first_mode(writes in prop::collection::vec(any::<(Vec<u8>, bool)>(),
+        1..5)) {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("file");
         let mut expected = b"first".to_vec();

@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 use shardwright_cost_model::{Constant, Framework, Profile};
 
-use crate::input::{CONFIG_LIMIT, Fields, parse_json, parse_toml, read_text, unknown_name};
+use crate::input::{CONFIG_LIMIT, Fields, decode, parse_json, parse_toml, read_text, unknown_name};
 use crate::{Error, output};
 
 const VERSION: u32 = 1;
@@ -42,6 +42,7 @@ pub fn read_profile(path: impl AsRef<Path>) -> Result<Profile, Error> {
 /// # Errors
 /// If a key or the version is unknown, or a constant is out of range. The message names `place`.
 pub fn parse_profile(text: &str, place: &str) -> Result<Profile, Error> {
+    let text = &decode(text.as_bytes());
     let is_json = text.trim_start().starts_with('{');
     let parse = if is_json { parse_json } else { parse_toml };
     from_keys(&parse(text, place)?, place)

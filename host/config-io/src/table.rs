@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 
 use crate::Error;
-use crate::input::parse_json;
+use crate::input::{decode, parse_json};
 
 pub struct Record {
     pub place: String,
@@ -12,6 +12,7 @@ pub struct Record {
 
 /// `key` is a column that the header of a CSV file must have, which tells it from a title.
 pub fn records(text: &str, place: &str, key: &str) -> Result<Vec<Record>, Error> {
+    let text = &decode(text.as_bytes());
     let mut records = if text.trim_start().starts_with(['{', '[']) {
         from_json(text, place)?
     } else {

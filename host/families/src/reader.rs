@@ -263,7 +263,10 @@ impl<'a> Reader<'a> {
         match self.fields.count("head_dim")?.or(defaults.head_dim) {
             Some(head_dim) => model.head_dim = head_dim,
             None if heads > 0 && !hidden.is_multiple_of(heads) => {
-                return self.refuse(format!("{heads} attention heads do not divide the hidden size {hidden}, and head_dim is not given"));
+                return self.refuse(format!(
+                    "{heads} attention heads do not divide the hidden size {hidden}, and \
+                    head_dim is not given"
+                ));
             }
             None => {}
         }

@@ -38,8 +38,10 @@ fn llama(more: Value) -> Value {
 
 #[test]
 fn released_models_have_their_parameter_counts() {
-    let gemma3 = json!({"num_hidden_layers": 62, "hidden_size": 5376, "num_attention_heads": 32, "num_key_value_heads": 16, "intermediate_size": 21_504, "head_dim": 128});
-    let glm = json!({"attention_bias": true, "head_dim": 128, "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 1408});
+    let gemma3 = json!({"num_hidden_layers": 62, "hidden_size": 5376, "num_attention_heads": 32,
+        "num_key_value_heads": 16, "intermediate_size": 21_504, "head_dim": 128});
+    let glm = json!({"attention_bias": true, "head_dim": 128, "n_routed_experts": 128, "num_experts_per_tok": 8,
+        "moe_intermediate_size": 1408});
     let models: [(u64, Value); 15] = [
         (8_030_261_248, llama(json!({}))),
         (
@@ -122,7 +124,8 @@ fn released_models_have_their_parameter_counts() {
 
 #[test]
 fn spelling_does_not_matter() {
-    let typed = "\u{feff}{\r\n\"vocab_size\": 1.28256e5, \"hidden_size\": 4096.0, \"model_type\": \"llama\", \"head_dim\": null,\r\n\
+    let typed = "\u{feff}{\r\n\"vocab_size\": 1.28256e5, \"hidden_size\": 4096.0, \"model_type\": \"llama\", \
+        \"head_dim\": null,\r\n\
         \"limit\": [0.0, Infinity], \"eps\": NaN, \"num_hidden_layers\": \"32\", \"num_attention_heads\": 32,\r\n\
         \"num_key_value_heads\": 8, \"intermediate_size\": 14336, \"tie_word_embeddings\": null}\r\n";
     let folder = tempfile::tempdir().unwrap();

@@ -47,7 +47,9 @@ fn meshes(world: u32, [tp, cp, pp, ep, etp]: [u32; 5], order: &str) -> Meshes {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 32, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 32, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn some_rank_holds_each_element(tp in 0..3u32, pp in 1..4u32, ep in 0..3u32, etp in 0..3u32, fsdp: bool) {
@@ -56,7 +58,8 @@ proptest! {
         let placements = Placements::new(&parsed(&glm()), Dtype::F32, &sharding).unwrap();
         for tensor in placements.tensors() {
             let mut held = BTreeSet::new();
-            for block in (0..placements.ranks()).filter_map(|rank| tensor.shard(rank)).flat_map(|shard| shard.blocks()) {
+            for block in (0..placements.ranks()).filter_map(|rank| tensor.shard(rank))
+                .flat_map(|shard| shard.blocks()) {
                 let mut ranges = block.region.ranges();
                 let (rows, columns) = (ranges.next().unwrap(), ranges.next().unwrap_or(0..1));
                 held.extend(rows.flat_map(|row| columns.clone().map(move |column| (row, column))));

@@ -53,7 +53,10 @@ impl Checkpoint {
         {
             found.entries = compare_entries(self, second)?;
         } else if let Some(name) = self.entries().chain(second.entries()).next() {
-            found.notes.push(format!("only one of them has entries that are not tensors, such as {name:?}, so those were not compared"));
+            found.notes.push(format!(
+                "only one of them has entries that are not tensors, such as {name:?}, so those \
+                were not compared"
+            ));
         }
         Ok(found)
     }

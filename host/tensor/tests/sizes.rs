@@ -9,7 +9,8 @@ proptest! {
 
     #[test]
     fn a_tensor_has_its_exact_size_or_is_refused(
-        (dtype, bits) in prop::sample::select(&[(Dtype::F4, 4), (Dtype::F6E2M3, 6), (Dtype::Bf16, 16), (Dtype::F64, 64)][..]),
+        (dtype, bits) in prop::sample::select(&[(Dtype::F4, 4), (Dtype::F6E2M3, 6), (Dtype::Bf16, 16),
+            (Dtype::F64, 64)][..]),
         shape in prop::collection::vec(prop_oneof![1..9u64, 1 << 31..1u64 << 33], 0..4),
     ) {
         let all_bits = shape.iter().fold(bits, |product: u128, &len| product * u128::from(len));

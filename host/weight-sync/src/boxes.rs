@@ -37,7 +37,9 @@ pub struct BoxMove {
 /// use shardwright_placement::math::Region;
 /// use shardwright_weight_sync::{HeldBox, box_moves};
 ///
-/// let held = |rank, start: [u64; 2], size: [u64; 2]| Region::new(&start, &size).map(|region| HeldBox { rank, region });
+/// let held = |rank, start: [u64; 2], size: [u64; 2]| {
+///     Region::new(&start, &size).map(|region| HeldBox { rank, region })
+/// };
 /// let rows = [held(0, [0, 0], [2, 4])?, held(1, [2, 0], [2, 4])?];
 /// let columns = [held(0, [0, 0], [4, 2])?, held(1, [0, 2], [4, 2])?];
 /// let moves = box_moves("w", &rows, &columns, 1)?;

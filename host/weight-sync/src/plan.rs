@@ -150,7 +150,8 @@ impl SyncPlan {
                 .map_err(Error::Transport)?;
             self.unpack(round, &incoming, targets)?;
         }
-        (self.outgoing, self.incoming) = (outgoing, incoming);
+        self.outgoing = outgoing;
+        self.incoming = incoming;
         Ok(())
     }
 

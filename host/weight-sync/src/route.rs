@@ -153,10 +153,8 @@ impl Router<'_> {
                 continue;
             }
             let (source, window) = self.sources.locate(&name, &transfer.source)?;
-            let (element, dims) = (
-                info.dtype().size(),
-                window.shape().len().max(place.1.shape().len()),
-            );
+            let element = info.dtype().size();
+            let dims = window.shape().len().max(place.1.shape().len());
             self.local.push(LocalCopy {
                 tensor: name.clone(),
                 source,

@@ -63,7 +63,8 @@ fn figures_must_be_finite() {
     let bandwidth = Bandwidth::from_gb_per_s(2.0).unwrap();
     for bad in [f64::NAN, f64::INFINITY, -1.0] {
         let mut settings = HostLinkSettings::default();
-        (settings.gib_per_s, settings.sustained_tflops) = (Some(bad), Some(1.0));
+        settings.gib_per_s = Some(bad);
+        settings.sustained_tflops = Some(1.0);
         assert!(HostLink::new(settings).is_err());
         assert!(Bandwidth::from_gb_per_s(bad).is_err() && FlopRate::from_tflops(bad).is_err());
         assert!(Link::new(bandwidth, Seconds(bad)).is_err());

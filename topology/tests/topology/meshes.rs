@@ -108,7 +108,8 @@ proptest! {
     #[test]
     fn the_level_crossed_matches_every_pair(case in cases(), server in 1u32..9, rack in 1u32..5) {
         let levels = Levels::new(&[Some(server), Some(rack), None]).unwrap();
-        let meet = |a: Rank, b: Rank| [server, server * rack].iter().position(|unit| a.0 / unit == b.0 / unit).unwrap_or(2);
+        let meet = |a: Rank,
+            b: Rank| [server, server * rack].iter().position(|unit| a.0 / unit == b.0 / unit).unwrap_or(2);
         let highest = |ranks: &Vec<Rank>| ranks.windows(2).map(|pair| meet(pair[0], pair[1])).max();
         let groups = case.groups();
         prop_assert_eq!(levels.crossed(&case.mesh, &case.chosen), Ok(groups.iter().filter_map(highest).max()));

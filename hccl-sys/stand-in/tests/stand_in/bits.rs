@@ -116,10 +116,8 @@ fn every_type_and_operation_on_the_device_or_the_host() {
     ) -> bool {
         let (mut reduction, mut how) = (Reduction::new(T::DTYPE, op).unwrap(), Reduce::from(op));
         if wide {
-            (reduction, how) = (
-                reduction.accumulate_in_f32().unwrap(),
-                how.accumulate_in_f32(),
-            );
+            reduction = reduction.accumulate_in_f32().unwrap();
+            how = how.accumulate_in_f32();
         }
         assert!(
             agrees(

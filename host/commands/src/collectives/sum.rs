@@ -241,8 +241,9 @@ impl Window<'_> {
 }
 
 fn sha256(path: &Path) -> std::io::Result<String> {
-    let (mut file, mut hash, mut block) =
-        (std::fs::File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+    let mut file = std::fs::File::open(path)?;
+    let mut hash = Sha256::new();
+    let mut block = vec![0; 1 << 20];
     while let read @ 1.. = file.read(&mut block)? {
         hash.update(&block[..read]);
     }

@@ -44,12 +44,14 @@ proptest! {
         pp in select(&[1, 2, 4][..]),
         headroom_gib in 100..118,
     ) {
-        let pins = json!({"framework": framework, "pp": pp, "cp": 1, "headroom": format!("{headroom_gib}GiB"), "top": 40});
+        let pins = json!({"framework": framework, "pp": pp, "cp": 1, "headroom": format!("{headroom_gib}GiB"),
+            "top": 40});
         let report = plan(&request(job(pins)), &Collector::default()).unwrap();
         let printed = json!(report);
         for (found, figures) in report.found.layouts.iter().zip(printed["layouts"].as_array().unwrap()) {
             let keys = figures.as_object().unwrap().iter().take_while(|(key, _)| *key != "parameters");
-            let mut keywords = job(keys.filter(|(key, _)| *key != "dp").map(|(key, value)| (key, value.clone())).collect());
+            let mut keywords =
+                job(keys.filter(|(key, _)| *key != "dp").map(|(key, value)| (key, value.clone())).collect());
             keywords["framework"] = json!(framework);
             let saved = report.setup.saved(&found.layout).unwrap().to_json();
             for again in [estimated(keywords).unwrap(), estimated(json!({"layout": {"text": saved}})).unwrap()] {

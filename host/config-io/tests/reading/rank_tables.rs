@@ -16,7 +16,8 @@ fn parse(text: &str) -> Result<RankTable, Error> {
 
 fn listing(servers: [(&str, [u32; 2]); 2]) -> String {
     let list = servers.map(|(id, ranks)| {
-        json!({"server_id": id, "device": ranks.map(|rank| json!({"device_id": rank.to_string(), "rank_id": rank.to_string()}))})
+        json!({"server_id": id,
+            "device": ranks.map(|rank| json!({"device_id": rank.to_string(), "rank_id": rank.to_string()}))})
     });
     json!({"status": "completed", "version": "1.0", "server_count": "2", "server_list": list})
         .to_string()

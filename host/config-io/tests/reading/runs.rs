@@ -343,3 +343,8 @@ fn an_id_in_another_encoding_is_refused() {
         "{error}"
     );
 }
+
+#[test]
+fn text_may_still_have_its_byte_order_mark() {
+    assert!(only(&format!("\u{feff}{}", line(""))).run.is_ok());
+}

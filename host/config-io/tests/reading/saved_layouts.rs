@@ -51,9 +51,12 @@ fn every_layout_reads_back_with_the_same_estimate_and_needs_no_other_file() {
     let cluster = ClusterConfig::parse(text, "lab.toml").unwrap();
     let sample = *edited(|_| {}).unwrap().planner();
     let mut job = *sample.job();
-    (job.expert_skew, job.overlap) = (1.1, false);
+    job.expert_skew = 1.1;
+    job.overlap = false;
     let mut space = Space::untuned();
-    (space.micro_batch, space.offload, space.schedule) = (Some(1), None, None);
+    space.micro_batch = Some(1);
+    space.offload = None;
+    space.schedule = None;
     let mut layouts = 0;
     for profile in [calibrated(), Profile::default()] {
         let planner = Planner::new(sample.model(), cluster.cluster(), &job, &profile).unwrap();
@@ -76,7 +79,8 @@ fn every_layout_reads_back_with_the_same_estimate_and_needs_no_other_file() {
 fn a_key_that_is_left_out_means_what_leaving_out_its_flag_does() {
     let saved = edited(|file| file["layout"] = json!({"tp": "4", "ep": 2.0})).unwrap();
     let mut space = Space::default();
-    (space.tp, space.ep) = (Some(4), Some(2));
+    space.tp = Some(4);
+    space.ep = Some(2);
     assert_eq!(*saved.layout(), space.pinned_layout());
     assert_eq!(saved.stage_layers(), [32]);
 }
@@ -138,7 +142,8 @@ fn another_model_is_refused_with_both_figures_unless_only_its_vocabulary_differs
     let mut other = *saved.planner().model().architecture();
     other.vocab += 2;
     saved.check_model(&Model::new(other).unwrap()).unwrap();
-    (other.layers, other.kv_heads) = (40, 4);
+    other.layers = 40;
+    other.kv_heads = 4;
     assert_refused(
         saved.check_model(&Model::new(other).unwrap()),
         "layout.json: it is for a model with 32 layers, not 40; 8 KV heads, not 4",
@@ -196,7 +201,8 @@ fn a_layout_with_a_recipes_features_opens_whole() {
 fn every_tuned_layout_reads_back_with_the_same_estimate() {
     let sample = edited(|_| {}).unwrap();
     let mut space = Space::tuned();
-    (space.cp, space.offload) = (Some(1), None);
+    space.cp = Some(1);
+    space.offload = None;
     for framework in [Framework::MindSpeed, Framework::MegatronCore] {
         let planner = sample.planner().with_profile(&Profile::of(framework));
         let layouts = planner.plan(&space, 1000).unwrap().layouts;
@@ -257,7 +263,8 @@ fn a_layout_of_the_second_version_opens_whole() {
     let saved = SavedLayout::parse(text, "layout.json").unwrap();
     assert_eq!(
         saved.layout().to_string(),
-        "tp 2, pp 2, ep 4, etp 1, zero 1, micro-batch 1, recomputing norm + 3 layers, activations offloaded, chosen stage sizes"
+        "tp 2, pp 2, ep 4, etp 1, zero 1, micro-batch 1, recomputing norm + 3 layers, activations offloaded, chosen \
+         stage sizes"
     );
     assert_eq!(saved.stage_layers(), [17, 15]);
 }

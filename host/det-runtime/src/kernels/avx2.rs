@@ -117,10 +117,8 @@ unsafe fn to_f16(value: __m256) -> __m128i {
 impl Format<Singles> for F16 {
     #[inline(always)]
     unsafe fn load(from: *const Self) -> Singles {
-        let (low, high) = (
-            _mm_loadu_si128(from.cast()),
-            _mm_loadu_si128(from.add(8).cast()),
-        );
+        let low = _mm_loadu_si128(from.cast());
+        let high = _mm_loadu_si128(from.add(8).cast());
         Singles(_mm256_cvtph_ps(low), _mm256_cvtph_ps(high))
     }
 

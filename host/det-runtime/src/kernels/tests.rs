@@ -64,7 +64,9 @@ proptest! {
     fn every_move_touches_its_bytes_and_no_others(kind in 0..3, offset in 0..64usize, len in 0..1500usize) {
         let pattern = |seed: usize| (0..len + 128).map(|index| ((index + seed) % 251) as u8).collect::<Vec<u8>>();
         let moved = offset..offset + len;
-        let (mut expected_target, mut expected_slot, source) = (pattern(0), pattern(80), pattern(160));
+        let mut expected_target = pattern(0);
+        let mut expected_slot = pattern(80);
+        let source = pattern(160);
         if kind == 2 {
             expected_target[moved.clone()].copy_from_slice(&expected_slot[1..][..len]);
             expected_slot[1..][..len].copy_from_slice(&source[..len]);
@@ -73,7 +75,9 @@ proptest! {
         }
         for simd in Simd::available() {
             let (mut target, mut slots) = (pattern(0), pattern(80));
-            let (to, slot, from) = (target[offset..].as_mut_ptr(), slots[1..].as_mut_ptr(), source.as_ptr());
+            let to = target[offset..].as_mut_ptr();
+            let slot = slots[1..].as_mut_ptr();
+            let from = source.as_ptr();
             let moves = [Move::Copy { to, from }, Move::Stream { to, from }, Move::Refill { to, slot, from }];
             let what = moves[kind as usize];
             // SAFETY: three separate vectors, each with more than `len` bytes from its pointer.

@@ -140,13 +140,15 @@ pub(super) fn args_from(config: &AnyConfig, for_mindspeed: bool) -> Result<Args>
     let (model, json) = (known.model().architecture(), &config.json);
     if model.biases.attention_output != model.biases.mlp {
         return Err(Error::options(
-            "Megatron's add_bias_linear gives a bias to both the attention's output and the MLP, and this config to only one",
+            "Megatron's add_bias_linear gives a bias to both the attention's output and the MLP, and this config to \
+             only one",
         ));
     }
     let activation = json["hidden_act"].as_str().unwrap_or("silu");
     if config.is_quantised() || activation != "silu" {
         return Err(Error::options(
-            "Megatron's forms hold unquantised weights of a SwiGLU model, and this config has a quantization_config or another hidden_act",
+            "Megatron's forms hold unquantised weights of a SwiGLU model, and this config has a quantization_config \
+             or another hidden_act",
         ));
     }
     let mut args = Value::empty_dict();

@@ -130,7 +130,8 @@ pub(super) fn drop_tied_head(
     if *kept == copy || source.same_bits(head, &copy, source, kept)? {
         return Ok(());
     }
-    let problem = "the config ties it to the embedding, but it has other values; set tie_word_embeddings to false in the config";
+    let problem = "the config ties it to the embedding, but it has other values; set tie_word_embeddings to false in \
+        the config";
     Err(Error::tensor(head, problem))
 }
 
@@ -151,7 +152,8 @@ pub(super) fn check(
             );
             return Err(Error::invalid(source.path(), problem));
         }
-        notes.push(format!("the tensors of model type {model_type:?} are not known, so they were neither renamed nor checked against the config"));
+        notes.push(format!("the tensors of model type {model_type:?} are not known, so they were neither renamed nor \
+            checked against the config"));
         return Ok(());
     };
     let (expected, transposable) = (known.parted_tensors()?, known.transposable_tensors()?);

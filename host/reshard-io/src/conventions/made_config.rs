@@ -96,7 +96,8 @@ pub(super) fn config_from(
         config.insert("q_lora_rank".into(), q_rank.into());
     }
     if !config.contains_key("rope_theta") && !config.contains_key("rope_parameters") {
-        notes.push("its arguments do not give the rotary base, so the config has 10000; if the model's rope_theta is another, give its config".into());
+        notes.push("its arguments do not give the rotary base, so the config has 10000; if the model's rope_theta is \
+            another, give its config".into());
         config.insert("rope_theta".into(), 10_000.0.into());
     }
     notes.push(format!(
@@ -203,7 +204,8 @@ impl Trained<'_> {
         let words = args.count("vocab_size").map(u64::from);
         let words = words.filter(|&words| words <= embedding.rows());
         if words.is_none() {
-            notes.push("its arguments do not give the vocabulary's size, so the padding was kept; give the model's config to drop it".into());
+            notes.push("its arguments do not give the vocabulary's size, so the padding was kept; give the model's \
+                config to drop it".into());
         }
         let stated_width = args.count("ffn_hidden_size");
         let stated_width = stated_width

@@ -140,7 +140,9 @@ impl Checkpoint {
     /// # Errors
     /// If a pattern is unsound, or one of `only` matches nothing.
     pub fn selected(&self, selection: &Selection) -> Result<Self> {
-        let (filter, mut views, mut notes) = (Filter::new(selection)?, self.views(), Vec::new());
+        let filter = Filter::new(selection)?;
+        let mut views = self.views();
+        let mut notes = Vec::new();
         // Rounding needs no config, so one that cannot be read only names no tensor that must keep its type.
         let config = filter.dtype.and_then(|_| self.read_config().ok()?);
         filter.apply(self, config.as_ref(), &mut views, &mut notes)?;

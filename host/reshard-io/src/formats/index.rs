@@ -62,7 +62,8 @@ pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
     let lists_single = matches!(&by_file, Ok(by_file) if by_file.contains_key(SINGLE_FILE));
     if is_by_folder && index_path.ends_with(NAME) && single.is_file() && !lists_single {
         catalog.notes.push(format!(
-            "{NAME} is from another save, and was passed over for {SINGLE_FILE}, which is what transformers loads; name the index to read it"
+            "{NAME} is from another save, and was passed over for {SINGLE_FILE}, which is what transformers loads; \
+             name the index to read it"
         ));
         return read_single(catalog, &single, None);
     }

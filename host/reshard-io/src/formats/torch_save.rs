@@ -74,7 +74,8 @@ pub(super) fn read_only_file(
         [only] => {
             let name = folder.file_name().unwrap_or_default();
             if name.to_string_lossy().starts_with("mp_rank_") {
-                let note = "this is one rank's folder, whose shards are taken as whole tensors; name the folder above to join them";
+                let note = "this is one rank's folder, whose shards are taken as whole tensors; name the folder above \
+                    to join them";
                 catalog.notes.push(note.into());
             }
             read(catalog, &folder.join(only)).map(Some)

@@ -75,7 +75,9 @@ impl Buckets {
 
     /// Where each parameter of a buffer starts once the buckets are joined, and where they end.
     pub fn joined(&self, buffer: &[&Parameter]) -> (Vec<u64>, u64) {
-        let (mut starts, mut bucket, mut used) = (Vec::new(), 0u64, 0u64);
+        let mut starts = Vec::new();
+        let mut bucket = 0u64;
+        let mut used = 0u64;
         for parameter in buffer {
             let is_alone =
                 self.shares_embedding && [EMBEDDING, HEAD].contains(&parameter.slot.name.as_str());
@@ -92,7 +94,9 @@ impl Buckets {
 
 /// The bucket and start of each parameter, if they fill buckets of exactly these lengths.
 pub(crate) fn fit(buffer: &[&Parameter], lengths: &[u64]) -> Option<Vec<(usize, u64)>> {
-    let (mut places, mut bucket, mut used) = (Vec::new(), 0, 0u64);
+    let mut places = Vec::new();
+    let mut bucket = 0;
+    let mut used = 0u64;
     for parameter in buffer {
         used = used.checked_next_multiple_of(ALIGNMENT)?;
         if used >= *lengths.get(bucket)? {

@@ -198,10 +198,12 @@ fn caveats(source: &Checkpoint) -> Vec<String> {
     let is_trainers =
         |(prefix, names): &(String, _)| !prefix.is_empty() || *names != Names::HuggingFace;
     if models.iter().any(is_trainers) {
-        notes.push("its tensors keep a trainer's names, which transformers would take for a model with random weights; --to hf converts them".into());
+        notes.push("its tensors keep a trainer's names, which transformers would take for a model with random \
+            weights; --to hf converts them".into());
     }
     if source.optimizer.is_some() {
-        notes.push("its optimizer's state is left out; it comes along with --to megatron, megatron-legacy, mindspeed or dcp".into());
+        notes.push("its optimizer's state is left out; it comes along with --to megatron, megatron-legacy, mindspeed \
+            or dcp".into());
     }
     notes
 }
@@ -221,7 +223,10 @@ fn is_adapter(source: &Checkpoint) -> bool {
 fn runs_of_tensors(source: &Checkpoint, max_bytes: u64) -> Vec<Range<usize>> {
     // More than the type, shape and offsets of any tensor take.
     const ENTRY_BYTES: u64 = 160;
-    let (mut runs, mut start, mut bytes, mut header) = (Vec::new(), 0, 0, 0);
+    let mut runs = Vec::new();
+    let mut start = 0;
+    let mut bytes = 0;
+    let mut header = 0;
     for (number, tensor) in source.tensors().enumerate() {
         let entry = tensor.name().len() as u64 + ENTRY_BYTES;
         if number > start

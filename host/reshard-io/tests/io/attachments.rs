@@ -19,7 +19,8 @@ fn group_scales_are_cut_with_their_weight_and_never_inside_a_group() {
         ("b.mlp.down_proj.weight_global_scale", &[1], Copies),
         ("b.mlp.down_proj.weight_shape", &[2], Copies),
     ]);
-    let with_scales = |scales| model(config("llama", json!({})), &[("mlp.down_proj.weight", &[4, 48]), ("mlp.down_proj.weight_scale", scales)]);
+    let with_scales = |scales| model(config("llama", json!({})),
+        &[("mlp.down_proj.weight", &[4, 48]), ("mlp.down_proj.weight_scale", scales)]);
     refused(reshard(with_scales(&[4, 6]), &degrees("tp 4")), &["12 of 48", "groups of 8"]);
     refused(reshard(with_scales(&[2, 2]), &degrees("tp 2")), &["neither"]);
 

@@ -388,7 +388,8 @@ fn processes_write_the_same_bytes_and_an_output_can_be_replaced() {
         let shared = parent.path().join("shared");
         let write = |words: &str, processes: Option<Processes>| {
             let mut layout = degrees(words);
-            (layout.processes, layout.replace) = (processes, processes.is_none());
+            layout.processes = processes;
+            layout.replace = processes.is_none();
             Export::new(&source, &shared, &options, &layout)
                 .unwrap()
                 .write(|_| {})
@@ -435,40 +436,49 @@ fn one_form_replaces_another_but_no_other_iteration() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 24, rng_seed: RngSeed::Fixed(14), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 24, rng_seed: RngSeed::Fixed(14), failure_persistence: None, ..Default::default()
+    })]
 
     #[test]
     fn any_model_survives_two_forms_at_any_degrees(
-        family in prop::sample::select(&["llama", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe", "deepseek_v3"][..]),
+        family in prop::sample::select(&["llama", "qwen2", "qwen3", "mixtral", "qwen2_moe", "qwen3_moe",
+            "deepseek_v3"][..]),
         is_tied: bool,
         trips in prop::array::uniform2((0..3usize, 0..3u32, 0..4usize, 0..3u32, any::<[bool; 4]>())),
     ) {
         let changes = json!({
-            "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": if family == "deepseek_v3" { 8 } else { 4 }, "head_dim": 2,
+            "num_hidden_layers": 4, "num_attention_heads": 8, "num_key_value_heads": if family == "deepseek_v3" { 8 }
+            else { 4 }, "head_dim": 2,
             "vocab_size": 12, "tie_word_embeddings": is_tied,
         });
         let mut config = support::config(family, changes);
         let has_experts = !["llama", "qwen2", "qwen3"].contains(&family);
         let experts = json!({
-            "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 4,
-            "shared_expert_intermediate_size": 8, "first_k_dense_replace": 1, "q_lora_rank": 8, "kv_lora_rank": 4, "qk_nope_head_dim": 2,
+            "num_experts": 4, "num_local_experts": 4, "n_routed_experts": 4, "num_experts_per_tok": 2,
+            "moe_intermediate_size": 4,
+            "shared_expert_intermediate_size": 8, "first_k_dense_replace": 1, "q_lora_rank": 8, "kv_lora_rank": 4,
+            "qk_nope_head_dim": 2,
             "qk_rope_head_dim": 4, "v_head_dim": 3,
         });
-        config.as_object_mut().unwrap().extend(experts.as_object().unwrap().clone().into_iter().filter(|_| has_experts));
+        config.as_object_mut().unwrap()
+            .extend(experts.as_object().unwrap().clone().into_iter().filter(|_| has_experts));
         let mut folders = vec![model_of_distinct_elements(&config)];
         let original = Checkpoint::open(&folders[0]).unwrap();
         for (form, tp, pipeline, ep, [transformer_engine, grouped_gemm, whole_experts, has_empty_layers]) in trips {
             let mut options = ExportOptions::new(MEGATRONS[form]);
             options.transformer_engine = Some(transformer_engine);
             options.grouped_gemm = Some(grouped_gemm && (transformer_engine || form == 2));
-            let mut words = format!("tp {} {}", 1 << tp, ["pp 1", "pp 3", "pp 2 vpp 2", "stage-layers 0,3,1"][pipeline]);
+            let mut words = format!("tp {} {}", 1 << tp, ["pp 1", "pp 3", "pp 2 vpp 2", "stage-layers \
+                0,3,1"][pipeline]);
             if has_empty_layers && form == 2 && pipeline < 3 {
                 options.noop_layers = vec![0, 3];
             }
             if has_experts {
                 words += &format!(" ep {} etp {}", 1 << ep, if whole_experts { 1 } else { 1 << tp });
             }
-            let (written, folder) = export_with(&Checkpoint::open(folders.last().unwrap()).unwrap(), &options, &words).unwrap();
+            let (written, folder) =
+                export_with(&Checkpoint::open(folders.last().unwrap()).unwrap(), &options, &words).unwrap();
             prop_assert_eq!(original.diff(&written.as_hf().unwrap(), |_| {}).unwrap().differences, []);
             folders.push(folder);
         }

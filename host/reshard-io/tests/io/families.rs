@@ -234,7 +234,8 @@ fn stacked_experts_are_cut_whichever_way_round_they_are_stored() {
         ("mlp.experts.down_proj_bias", &[2, 4], Copies),
     ]);
     let name = "mlp.experts.gate_up_proj";
-    for (family, shape, dim) in [("llama4_text", [2, 4, 8], 2), ("qwen3_vl_moe_text", [2, 4, 8], 2), ("qwen3_vl_moe_text", [2, 8, 4], 1)] {
+    for (family, shape, dim) in [("llama4_text", [2, 4, 8], 2), ("qwen3_vl_moe_text", [2, 4, 8], 2),
+        ("qwen3_vl_moe_text", [2, 8, 4], 1)] {
         let two = split(model(moe(family, 2), &[(name, &shape)]), "tp 2");
         assert_shards(&two, name, dim, &[[0, 1, 4, 5], [2, 3, 6, 7]]);
     }
@@ -248,7 +249,8 @@ fn layers_with_heads_of_their_own() {
     refused(reshard(grouped, &degrees("tp 4")), &["2 groups", "tp 4"]);
 
     // Both kinds of layer have 4 rows of keys: two heads of 2, or one of 4.
-    let gemma = json!({"num_hidden_layers": 2, "head_dim": 2, "global_head_dim": 4, "attention_k_eq_v": true, "num_global_key_value_heads": 1});
+    let gemma = json!({"num_hidden_layers": 2, "head_dim": 2, "global_head_dim": 4, "attention_k_eq_v": true,
+        "num_global_key_value_heads": 1});
     check_at_tp_2(config("gemma4_text", gemma), &[
         ("layers.0.self_attn.q_norm.weight", &[2], Copies),
         ("layers.0.self_attn.k_proj.weight", &[4, 4], Halves(0)),
@@ -256,9 +258,11 @@ fn layers_with_heads_of_their_own() {
         ("layers.1.self_attn.k_proj.weight", &[4, 4], Copies),
     ]);
 
-    let mamba = json!({"hybrid_override_pattern": "M", "mamba_num_heads": 4, "mamba_head_dim": 1, "n_groups": 2, "ssm_state_size": 1});
+    let mamba = json!({"hybrid_override_pattern": "M", "mamba_num_heads": 4, "mamba_head_dim": 1, "n_groups": 2,
+        "ssm_state_size": 1});
     let source = model(config("nemotron_h", mamba), &[("mixer.in_proj.weight", &[16, 4])]);
-    assert_shards(&split(&source, "tp 2"), "mixer.in_proj.weight", 0, &[[0, 1, 4, 5, 8, 10, 12, 13], [2, 3, 6, 7, 9, 11, 14, 15]]);
+    assert_shards(&split(&source, "tp \
+        2"), "mixer.in_proj.weight", 0, &[[0, 1, 4, 5, 8, 10, 12, 13], [2, 3, 6, 7, 9, 11, 14, 15]]);
     refused(reshard(source, &degrees("tp 4")), &["2 heads of linear attention"]);
 }
 

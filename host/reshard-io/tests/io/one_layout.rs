@@ -199,7 +199,8 @@ proptest! {
     fn rank_files_hold_the_estimated_parameters_and_copies_lie_on_the_matching_group(
         json in configs(),
         devices in select(&[4u32, 8, 12, 16][..]),
-        framework in select(&[Framework::Generic, Framework::MegatronCore, Framework::Torchtitan, Framework::Nanotron][..]),
+        framework in select(&[Framework::Generic, Framework::MegatronCore, Framework::Torchtitan,
+            Framework::Nanotron][..]),
         storage in select(&[ExpertStorage::Separate, ExpertStorage::Stacked][..]),
         picks in any::<[Index; 2]>(),
     ) {

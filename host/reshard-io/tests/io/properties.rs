@@ -56,7 +56,9 @@ fn expected(shard: &Shard<'_>) -> Vec<u8> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 100, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 100, rng_seed: RngSeed::Fixed(6), failure_persistence: None, ..Config::default()
+    })]
 
     #[test]
     fn what_any_layout_saves_any_other_loads((before, after) in two_layouts()) {
@@ -82,7 +84,8 @@ proptest! {
     }
 
     #[test]
-    fn boxes_open_only_if_they_cover_each_element_once(boxes in prop::collection::btree_set(([0..2u64, 0..2], [1..3u64, 1..3]), 1..4)) {
+    fn boxes_open_only_if_they_cover_each_element_once(boxes in prop::collection::btree_set(([0..2u64, 0..2],
+        [1..3u64, 1..3]), 1..4)) {
         let (folder, mut covered) = (TempDir::new()?, [[0; 3]; 3]);
         for (number, &(start, size)) in (1..).zip(&boxes) {
             torch_shard(folder.path(), number, &[("w", start, size)]);
@@ -90,7 +93,8 @@ proptest! {
                 row[start[1] as usize..][..size[1] as usize].iter_mut().for_each(|count| *count += 1);
             }
         }
-        let [rows, columns] = [0, 1].map(|dim| boxes.iter().map(|(start, size)| start[dim] + size[dim]).max().unwrap() as usize);
+        let [rows, columns] =
+            [0, 1].map(|dim| boxes.iter().map(|(start, size)| start[dim] + size[dim]).max().unwrap() as usize);
         let tiles = covered[..rows].iter().all(|row| row[..columns].iter().all(|&count| count == 1));
         prop_assert_eq!(Checkpoint::open(&folder).is_ok(), tiles);
     }

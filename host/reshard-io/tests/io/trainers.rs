@@ -414,11 +414,9 @@ fn a_trainers_names_are_not_passed_off_as_a_model() {
 #[test]
 fn a_selection_picks_tensors_and_rounds_only_weights() {
     let mut selection = Selection::default();
-    (selection.only, selection.skip, selection.dtype) = (
-        vec!["*.norm.*".into()],
-        vec!["*_sq".into(), "*.step".into()],
-        Some(Dtype::Bf16),
-    );
+    selection.only = vec!["*.norm.*".into()];
+    selection.skip = vec!["*_sq".into(), "*.step".into()];
+    selection.dtype = Some(Dtype::Bf16);
     let source = open("dcp-appstate");
     let selected = source.selected(&selection).unwrap();
     let found = Vec::from_iter(

@@ -303,7 +303,8 @@ fn a_conversion_is_proven_under_hugging_faces_names() {
         0,
     );
     let found = report(&folder, "diff legacy padded", 1);
-    let entry = json!({"tensor": "common_state.args.padded_vocab_size", "kind": "entry", "first": "256", "second": "512"});
+    let entry = json!({"tensor": "common_state.args.padded_vocab_size", "kind": "entry", "first": "256",
+        "second": "512"});
     assert!(
         found["differences"].as_array().unwrap().contains(&entry),
         "{found}"

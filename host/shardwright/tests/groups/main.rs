@@ -76,7 +76,8 @@ fn each_group_has_its_own_link() {
             .collect::<Vec<_>>()
     };
     assert!(
-        matches!(&rows(line)[..], [near, far] if near.contains("in a server") && far.contains("between servers") && far.ends_with("[6-8]"))
+        matches!(&rows(line)[..], [near, far] if near.contains("in a server") && far.contains("between \
+            servers") && far.ends_with("[6-8]"))
     );
     assert_eq!(rows(&format!("{line} --all")).len(), 4);
     assert_eq!(
@@ -89,7 +90,8 @@ fn each_group_has_its_own_link() {
 fn a_table_that_hccl_refuses_for_its_addresses_is_refused() {
     let devices =
         [0, 1].map(|rank| json!({"device_id": rank, "rank_id": rank, "device_ip": "192.0.2.1"}));
-    let table = json!({"status": "completed", "version": "1.0", "server_list": [{"server_id": "a", "device": devices}]});
+    let table = json!({"status": "completed", "version": "1.0",
+        "server_list": [{"server_id": "a", "device": devices}]});
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, table.to_string()).unwrap();
     let output = groups(&format!("--rank-table {}", file.path().display()));
@@ -99,7 +101,10 @@ fn a_table_that_hccl_refuses_for_its_addresses_is_refused() {
 
 #[test]
 fn an_interleaved_table_places_the_ranks_and_warns() {
-    let list = [[1, 3], [0, 2]].map(|ranks| json!({"server_id": ranks[0], "device": ranks.map(|rank| json!({"device_id": rank, "rank_id": rank}))}));
+    let list = [[1, 3], [0, 2]].map(|ranks| {
+        json!({"server_id": ranks[0],
+        "device": ranks.map(|rank| json!({"device_id": rank, "rank_id": rank}))})
+    });
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(
         &file,

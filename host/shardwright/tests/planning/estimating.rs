@@ -2,7 +2,8 @@
 
 use crate::{number, shardwright};
 
-const MIXTRAL: &str = "estimate mixtral-8x7b.json --cluster h100-sxm --devices 8 --seq-len 4096 --global-batch 8 --tp 2 --ep 8 --zero 1";
+const MIXTRAL: &str = "estimate mixtral-8x7b.json --cluster h100-sxm --devices 8 --seq-len 4096 --global-batch 8 --tp \
+    2 --ep 8 --zero 1";
 
 #[test]
 fn a_layout_that_does_not_fit_still_gets_its_answer() {
@@ -50,8 +51,10 @@ fn each_run_gets_a_line() {
     let folder = tempfile::tempdir().unwrap();
     let table = folder.path().join("runs.jsonl");
     let row = |id: &str, tp: u32| {
-        let model = serde_json::json!({"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12, "vocab_size": 50257});
-        serde_json::json!({"id": id, "model": model, "framework": "ours", "cluster": "v100", "devices": 8, "seq_len": 1024, "global_batch": 8, "tp": tp})
+        let model = serde_json::json!({"model_type": "gpt2", "n_embd": 768, "n_layer": 12, "n_head": 12,
+            "vocab_size": 50257});
+        serde_json::json!({"id": id, "model": model, "framework": "ours", "cluster": "v100", "devices": 8,
+            "seq_len": 1024, "global_batch": 8, "tp": tp})
     };
     std::fs::write(&table, format!("{}\n{}\n", row("bad", 3), row("good", 2))).unwrap();
     let lines = shardwright("estimate --json --runs", &[&table]).json_lines(0);

@@ -19,7 +19,9 @@ fn cut(dim: usize, parts: u64, ranks: std::ops::Range<u32>) -> Vec<HeldBox> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(64) })]
+    #![proptest_config(ProptestConfig {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1), ..ProptestConfig::with_cases(64)
+    })]
 
     #[test]
     fn both_ends_list_the_same_moves_and_each_element_arrives_once(

@@ -92,7 +92,8 @@ pub fn on_ranks<T: Send>(ranks: u32, body: impl Fn(Channels) -> T + Sync) -> Vec
 /// Two layers with four experts each, and a tied vocabulary that needs padding.
 pub fn config() -> ModelConfig {
     let text = r#"{"model_type": "qwen2_moe", "num_hidden_layers": 2, "hidden_size": 10, "vocab_size": 37,
-        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 3, "num_experts": 4, "tie_word_embeddings": true,
+        "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 3, "num_experts": 4,
+        "tie_word_embeddings": true,
         "moe_intermediate_size": 8, "shared_expert_intermediate_size": 12}"#;
     ModelConfig::parse(text, "config.json").unwrap()
 }

@@ -76,7 +76,8 @@ pub(super) fn pad_vocabulary(
     let words = args.count("vocab_size").max(model.map(|model| model.vocab));
     let words = words.map(u64::from).filter(|&words| words <= stored);
     if words.is_none() {
-        notes.push(format!("the vocabulary's size is not known, so all {stored} rows count as words; give the model's config if the job pads to fewer"));
+        notes.push(format!("the vocabulary's size is not known, so all {stored} rows count as words; give the model's \
+            config if the job pads to fewer"));
     }
     let padded = |step| words.unwrap_or(stored).checked_next_multiple_of(step);
     let Some(rows) = multiple.checked_mul(tp.into()).and_then(padded) else {
@@ -85,7 +86,8 @@ pub(super) fn pad_vocabulary(
     };
     let before = args.count("make_vocab_size_divisible_by").map(u64::from);
     if let Some(before) = before.filter(|&before| before != multiple && rows != stored) {
-        notes.push(format!("the vocabulary has {rows} rows, for --make-vocab-size-divisible-by {multiple}; the run had {before}"));
+        notes.push(format!("the vocabulary has {rows} rows, for --make-vocab-size-divisible-by {multiple}; the run \
+            had {before}"));
     }
     for whole in training.all_views() {
         for name in [EMBEDDING, HEAD] {

@@ -66,7 +66,8 @@ pub(super) fn adopt(
     common.set("opt_param_scheduler", Value::dict(schedule));
     common.set("iteration", steps as u64);
     notes.push(format!(
-        "the optimizer's moments and step come along, but not its schedule or its place in the data; resume with --lr {peak} --min-lr 0 --override-opt-param-scheduler"
+        "the optimizer's moments and step come along, but not its schedule or its place in the data; resume with --lr \
+         {peak} --min-lr 0 --override-opt-param-scheduler"
     ));
     Ok(())
 }
