@@ -18,7 +18,7 @@ pub use checkpoints::inspect::{InspectReport, InspectRequest, Inspected, inspect
 pub use checkpoints::layout::ShardOptions;
 pub use checkpoints::reshard::{CutKind, ReshardReport, ReshardRequest, reshard};
 pub use checkpoints::source::{SeenAs, SourceOptions};
-pub use checkpoints::target::{Float, Form, Optimizer, TargetOptions, TransformerImpl};
+pub use checkpoints::target::{Float, OptimizerKind, Target, TargetOptions, TransformerImpl};
 pub use collectives::bench::{BenchReport, BenchRequest, BufferKind, Timing, bench};
 pub use collectives::group::{GroupOptions, PlacedGroup};
 pub use collectives::launcher::{Launcher, RankOptions, Threads};

@@ -47,9 +47,7 @@ pub(crate) enum Task {
 
 impl Task {
     fn of(top: &Fields) -> Self {
-        let class = top
-            .get("architectures")
-            .and_then(|classes| classes[0].as_str());
+        let class = top.get("architectures").and_then(|all| all[0].as_str());
         match class.unwrap_or_default() {
             class if class.ends_with("Classification") || class.ends_with("QuestionAnswering") => {
                 Self::OwnHead
@@ -87,10 +85,8 @@ impl ModelConfig {
     /// If it cannot be read, or as [`ModelConfig::parse`].
     pub fn read(path: impl AsRef<Path>) -> Result<Self, Error> {
         let file = Self::file(path.as_ref());
-        Self::parse(
-            &read_text(&file, CONFIG_LIMIT)?,
-            &file.display().to_string(),
-        )
+        let text = read_text(&file, CONFIG_LIMIT)?;
+        Self::parse(&text, &file.display().to_string())
     }
 
     /// The config that `path` stands for: itself, or the one in it if it is a folder.

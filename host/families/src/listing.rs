@@ -86,10 +86,8 @@ impl ModelConfig {
         for entry in self.entries(&leaves) {
             is_past_embedding |= entry.placed.leaf.is_in_layer();
             if entry.is_used && !entry.placed.leaf.module().is_buffer {
-                let count = entry
-                    .shape
-                    .iter()
-                    .fold(entry.copies, |count, &len| count.saturating_mul(len));
+                let lengths = entry.shape.iter().copied();
+                let count = lengths.fold(entry.copies, u64::saturating_mul);
                 let sum = if is_past_embedding || entry.name == embedding {
                     &mut total
                 } else {
@@ -112,16 +110,14 @@ impl ModelConfig {
             let problem = format!("the model has more than the limit of {MAX_TENSORS} tensors");
             return Err(Error::invalid(self.model_type(), problem));
         }
-        let copies = |entry: &Entry<'_>| {
-            let copy = |number: u64| {
-                (
-                    numbered(&entry.name, &[&number.to_string()]),
-                    entry.shape.clone(),
-                )
-            };
-            Vec::from_iter((0..entry.copies).map(copy))
-        };
-        Ok(entries.iter().flat_map(copies).collect())
+        let mut shapes = Shapes::new();
+        for entry in entries {
+            for copy in 0..entry.copies {
+                let name = numbered(&entry.name, &[&copy.to_string()]);
+                shapes.insert(name, entry.shape.clone());
+            }
+        }
+        Ok(shapes)
     }
 
     /// The language model's tensors under the names that [`live_names`](Self::live_names) maps from. Those are
@@ -169,11 +165,8 @@ impl ModelConfig {
     pub fn live_tensors(&self) -> Result<Shapes, Error> {
         let (names, mut live) = (self.live_names(), Shapes::new());
         for (name, mut shape) in self.parted_tensors()? {
-            let whole = names
-                .whole_of(&name)
-                .ok()
-                .flatten()
-                .expect("a family links all its own tensors");
+            let whole = names.whole_of(&name).ok().flatten();
+            let whole = whole.expect("a family links all its own tensors");
             shape[0] *= whole.parts as u64;
             if whole.expert.is_some() {
                 shape.insert(0, self.sizes(0).mixture().routed.into());

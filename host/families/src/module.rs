@@ -173,12 +173,16 @@ pub(crate) struct Leaf {
 }
 
 impl Leaf {
+    pub fn alone(module: &'static Module) -> Self {
+        Self { path: vec![module] }
+    }
+
     /// All of them in some trees, in order.
     pub fn all(modules: &'static [Module]) -> Vec<Self> {
         let mut leaves = Vec::new();
         for module in modules {
             if module.children.is_empty() {
-                leaves.push(Self { path: vec![module] });
+                leaves.push(Self::alone(module));
             }
             for mut leaf in Self::all(module.children) {
                 leaf.path.insert(0, module);

@@ -101,16 +101,10 @@ impl NameMap {
         let link = &self.links[link];
         let (mut leaf, mut expert) = (check_leaf(link, leaf)?, None);
         if link.join == Join::Experts {
-            expert = Some(
-                numbers
-                    .pop()
-                    .and_then(|number| number.parse().ok())
-                    .ok_or("it has no expert's number")?,
-            );
-            leaf = JOINED
-                .iter()
-                .find(|joined| joined.0 == leaf)
-                .map_or(leaf, |joined| joined.1);
+            let number = numbers.pop().and_then(|number| number.parse().ok());
+            expert = Some(number.ok_or("it has no expert's number")?);
+            let joined = JOINED.iter().find(|joined| joined.0 == leaf);
+            leaf = joined.map_or(leaf, |joined| joined.1);
         }
         let name = numbered(&link.whole, &numbers) + leaf;
         Ok(Some(Whole {
@@ -137,10 +131,8 @@ impl NameMap {
         };
         let link = &self.links[link];
         let leaf = check_leaf(link, leaf)?;
-        let names = link
-            .parts
-            .iter()
-            .map(|part| numbered(part, &numbers) + leaf);
+        let name = |part: &String| numbered(part, &numbers) + leaf;
+        let names = link.parts.iter().map(name);
         Ok(Some(Parts {
             names: names.collect(),
             join: link.join,
@@ -167,11 +159,8 @@ fn longest<'a, 'b, T>(
     name: &'b str,
 ) -> Option<(&'a T, Vec<&'b str>, &'b str)> {
     let is_number = |part: &str| !part.is_empty() && part.bytes().all(|byte| byte.is_ascii_digit());
-    let starred = Vec::from_iter(
-        name.split('.')
-            .map(|part| if is_number(part) { "*" } else { part }),
-    )
-    .join(".");
+    let star = |part| if is_number(part) { "*" } else { part };
+    let starred = Vec::from_iter(name.split('.').map(star)).join(".");
     let (mut key, mut start) = (starred.as_str(), name);
     loop {
         if let Some(found) = index.get(key) {

@@ -62,10 +62,10 @@ impl Placed {
     }
 }
 
-fn renaming(whole: String, part: String) -> Link {
+fn renaming(whole: &str, part: &str) -> Link {
     Link {
-        whole,
-        parts: vec![part],
+        whole: whole.into(),
+        parts: vec![part.into()],
         join: Join::Rows,
     }
 }
@@ -110,26 +110,23 @@ impl ModelConfig {
 
     /// The body's leaves in order, and then the output layer.
     pub(crate) fn leaves(&self) -> Vec<Placed> {
+        let (under, is_head) = (self.body(), false);
         let body = Leaf::all(self.family.body.children).into_iter();
-        let mut leaves = Vec::from_iter(body.map(|leaf| Placed {
+        let body = body.map(|leaf| Placed {
             leaf,
-            under: self.body(),
-            is_head: false,
-        }));
-        leaves.push(self.head());
-        leaves
+            under,
+            is_head,
+        });
+        body.chain([self.head()]).collect()
     }
 
     fn head(&self) -> Placed {
-        let under = match self.setting {
-            Setting::Inside(wrapper) => wrapper.head,
-            Setting::Alone | Setting::InsideUnknown => renamed("", ""),
-        };
         Placed {
-            leaf: Leaf {
-                path: vec![&self.family.head],
+            leaf: Leaf::alone(&self.family.head),
+            under: match self.setting {
+                Setting::Inside(wrapper) => wrapper.head,
+                Setting::Alone | Setting::InsideUnknown => renamed("", ""),
             },
-            under,
             is_head: true,
         }
     }
@@ -155,59 +152,40 @@ impl ModelConfig {
     /// that published files have, and those of the body alone.
     pub fn live_names(&self) -> NameMap {
         let (leaves, body) = (self.leaves(), self.body());
-        let join = |run: &[Placed]| {
-            if run[0].leaf.is_stacked_live() {
-                Join::Experts
-            } else {
-                Join::Rows
-            }
+        let join = |run: &[Placed]| match run[0].leaf.is_stacked_live() {
+            true => Join::Experts,
+            false => Join::Rows,
         };
         let live_under = |body: &'static str| {
             move |placed: &Placed| {
-                Some(dotted([
-                    if placed.is_head {
-                        placed.under.live
-                    } else {
-                        body
-                    },
-                    &placed.leaf.live(),
-                ]))
+                let (head, name) = (placed.under.live, placed.leaf.live());
+                Some(dotted([if placed.is_head { head } else { body }, &name]))
             }
         };
         let mut all = links(&leaves, live_under(body.live), join);
-        let own = self.family.body_names();
-        let (other_bodies, towers) = match self.setting {
-            Setting::Inside(wrapper) => (vec![], wrapper.towers),
-            _ => (
-                vec![
-                    own.saved,
-                    own.live,
-                    without_base(own.saved),
-                    TAKEN_FROM_MULTIMODAL,
-                ],
-                &[][..],
-            ),
-        };
-        let starts = towers
+        let mut bodies = vec![body.saved];
+        let mut towers: &[Renamed] = &[];
+        if let Setting::Inside(wrapper) = self.setting {
+            towers = wrapper.towers;
+        } else {
+            let Renamed { saved, live } = self.family.body_names();
+            bodies.extend([saved, live, without_base(saved), TAKEN_FROM_MULTIMODAL]);
+        }
+        for start in towers
             .iter()
             .chain([&body])
-            .filter(|start| !start.saved.is_empty());
-        all.extend(starts.map(|start| renaming(start.live.into(), start.saved.into())));
-        all.extend(
-            towers
-                .iter()
-                .map(|tower| renaming(tower.saved.into(), tower.saved.into())),
-        );
-        for other in [body.saved].into_iter().chain(other_bodies) {
+            .filter(|one| !one.saved.is_empty())
+        {
+            all.push(renaming(start.live, start.saved));
+        }
+        all.extend(towers.iter().map(|one| renaming(one.saved, one.saved)));
+        for other in bodies {
             all.extend(links(&leaves, live_under(other), join));
             for placed in &leaves {
-                let under = if placed.is_head {
-                    placed.under.saved
-                } else {
-                    other
-                };
+                let head = placed.under.saved;
+                let under = if placed.is_head { head } else { other };
                 let names = [placed.leaf.saved(), placed.leaf.alias()];
-                all.extend(names.map(|name| renaming(dotted([under, &name]), placed.saved())));
+                all.extend(names.map(|name| renaming(&dotted([under, &name]), &placed.saved())));
             }
         }
         all.into_iter().collect()
@@ -216,18 +194,15 @@ impl ModelConfig {
     /// Between the names that `save_pretrained` writes and those of Megatron's local layers, with each
     /// layer and expert under its number in the whole model. `None` if the family is not mapped.
     pub fn megatron_names(&self) -> Option<NameMap> {
-        self.family
-            .megatron
-            .filter(|_| matches!(self.setting, Setting::Alone))?;
+        if self.family.megatron.is_none() || !matches!(self.setting, Setting::Alone) {
+            return None;
+        }
         let join = |run: &[Placed]| match run {
             [first, _, ..] if !first.leaf.module().heads.is_empty() => Join::HeadGroups,
             _ => Join::Rows,
         };
-        Some(
-            links(&self.leaves(), |placed| placed.leaf.megatron(), join)
-                .into_iter()
-                .collect(),
-        )
+        let links = links(&self.leaves(), |placed| placed.leaf.megatron(), join);
+        Some(links.into_iter().collect())
     }
 
     /// Whether a saved tensor is one that the config allows and does not describe: of a tower, a prediction
@@ -253,9 +228,8 @@ impl ModelConfig {
         for leaf in Leaf::all(self.family.body.children) {
             if leaf.path.iter().any(|module| module.keeps_type) {
                 let ending = if leaf.module().is_bare { "" } else { "weight" };
-                names.extend(
-                    [leaf.saved(), leaf.live(), leaf.alias()].map(|name| dotted([&name, ending])),
-                );
+                let spellings = [leaf.saved(), leaf.live(), leaf.alias()];
+                names.extend(spellings.map(|name| dotted([&name, ending])));
             }
         }
         names.dedup();

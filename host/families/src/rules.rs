@@ -117,12 +117,12 @@ fn outside_layers(leaf: &Leaf, bodies: &[&str], stage: Stage) -> SplitRule {
         if leaf.module().cut.kind == CutKind::Vocabulary {
             patterns.push(name);
         } else {
-            let bodies = bodies
+            for body in bodies
                 .iter()
-                .chain(&["model", "language_model", "text_model"]);
-            patterns.extend(
-                bodies.map(|body| dotted([body.rsplit('.').next().unwrap_or(body), &name])),
-            );
+                .chain(&["model", "language_model", "text_model"])
+            {
+                patterns.push(dotted([body.rsplit('.').next().unwrap_or(body), &name]));
+            }
             patterns.push(format!("^{name}"));
         }
     }
@@ -173,21 +173,14 @@ fn of_family(family: &'static Family) -> Vec<SplitRule> {
     let runs =
         leaves[layers.clone()].chunk_by(|a, b| a.live() == b.live() && a.saved() != b.saved());
     let mut rules = Vec::from_iter(runs.flat_map(in_layers));
-    let head = Leaf {
-        path: vec![&family.head],
-    };
-    let first = leaves[..layers.start]
-        .iter()
-        .map(|leaf| (leaf, Stage::First));
-    let last = leaves[layers.end..]
-        .iter()
-        .chain([&head])
-        .map(|leaf| (leaf, Stage::Last));
-    rules.extend(
-        first
-            .chain(last)
-            .map(|(leaf, stage)| outside_layers(leaf, &[body.saved, body.live], stage)),
-    );
+    let outside = |leaf, stage| outside_layers(leaf, &[body.saved, body.live], stage);
+    for leaf in &leaves[..layers.start] {
+        rules.push(outside(leaf, Stage::First));
+    }
+    let head = Leaf::alone(&family.head);
+    for leaf in leaves[layers.end..].iter().chain([&head]) {
+        rules.push(outside(leaf, Stage::Last));
+    }
     rules
 }
 
@@ -201,15 +194,11 @@ pub fn split_rules(model_type: &str) -> Vec<SplitRule> {
         (copied("rotary_emb.inv_freq", &[]), Stage::All),
     ];
     let mut rules = Vec::from_iter(by_saved_names(USUAL_LAYER));
-    rules.extend(
-        ENDS.iter()
-            .map(|(module, stage)| outside_layers(&Leaf { path: vec![module] }, &[], *stage)),
-    );
-    rules.push(rule(
-        vec!["^score".into()],
-        &copied("", &[]),
-        Some(Stage::Last),
-    ));
+    for (module, stage) in ENDS {
+        rules.push(outside_layers(&Leaf::alone(module), &[], *stage));
+    }
+    let whole = copied("", &[]);
+    rules.push(rule(vec!["^score".into()], &whole, Some(Stage::Last)));
     rules.extend(family_named(model_type).into_iter().flat_map(of_family));
 
     // What lies beside the language model comes last, since it reuses the same names. Its stage has a
@@ -224,7 +213,7 @@ pub fn split_rules(model_type: &str) -> Vec<SplitRule> {
         stage: Some(stage),
     };
     rules.push(on(within(&PREDICTION_MODULES), Stage::Last));
-    rules.push(rule(within(&TOWERS), &copied("", &[]), None));
+    rules.push(rule(within(&TOWERS), &whole, None));
     rules.push(on(within(&TOWERS), Stage::First));
     rules
 }

@@ -43,7 +43,6 @@ pub struct InspectReport {
     /// What was inferred, and what was passed over.
     pub notes: Vec<String>,
     /// The names of its values that are not tensors.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub entries: Vec<String>,
 }
 

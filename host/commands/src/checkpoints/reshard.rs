@@ -12,7 +12,7 @@ use shardwright_reshard_io::{Checkpoint, Export, OutputFile, Processes, Reshard}
 
 use super::layout::ShardOptions;
 use super::source::{SourceOptions, converted, pass_on};
-use super::target::{Form, TargetOptions};
+use super::target::{Target, TargetOptions};
 use crate::request::excludes;
 use crate::{Caller, Error, path_keyword};
 
@@ -120,7 +120,7 @@ pub fn reshard(request: &ReshardRequest, caller: &dyn Caller) -> Result<ReshardR
         Export::new(&source, dst, &export, &options)?
     } else {
         let selection = target.selection();
-        if target.to == Some(Form::Hf) {
+        if target.to == Some(Target::Hf) {
             source = converted(&source, caller, |source| source.as_hf_with(&selection))?;
         } else if target.selects() {
             source = converted(&source, caller, |source| source.selected(&selection))?;

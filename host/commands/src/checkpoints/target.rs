@@ -13,7 +13,7 @@ use crate::request::needs;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
-pub enum Form {
+pub enum Target {
     /// A folder that transformers loads: the model alone, checked against its config
     Hf,
     /// Megatron's torch_dist
@@ -64,7 +64,7 @@ pub enum TransformerImpl {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[cfg_attr(feature = "clap", derive(clap::ValueEnum))]
 #[serde(rename_all = "kebab-case")]
-pub enum Optimizer {
+pub enum OptimizerKind {
     /// For a Megatron job with --use-distributed-optimizer
     Distributed,
     /// For one without
@@ -79,7 +79,7 @@ options! {
     pub struct TargetOptions {
         /// Write what this trainer or library loads [default: safetensors, under the source's names]
         #[arg(long, value_name = "FORM")]
-        pub to: Option<Form>,
+        pub to: Option<Target>,
         /// Round floating-point weights once, to this type
         #[arg(long, value_name = "TYPE", ignore_case = true)]
         pub dtype: Option<Float>,
@@ -91,7 +91,7 @@ options! {
         pub skip: Vec<String>,
         /// What becomes of the optimizer's state [default: kept, for the kind that saved it]
         #[arg(long, value_name = "KIND")]
-        pub optimizer: Option<Optimizer>,
+        pub optimizer: Option<OptimizerKind>,
         /// Whose names the norms get [default: the source job's, or else transformer_engine; local for MindSpeed]
         #[arg(long, value_name = "LAYERS")]
         pub transformer_impl: Option<TransformerImpl>,
@@ -133,14 +133,14 @@ impl TargetOptions {
 
     /// Refuses an option that means nothing to the form.
     fn check(&self) -> Result<(), Error> {
-        use Form::{Dcp, Megatron, MegatronLegacy, MindSpeed};
+        use Target::{Dcp, Megatron, MegatronLegacy, MindSpeed};
         let is_megatrons = matches!(self.to, Some(Megatron | MegatronLegacy | MindSpeed));
         let megatrons = ("--to megatron, megatron-legacy or mindspeed", is_megatrons);
         let megatron = ("--to megatron", self.to == Some(Megatron));
         let mindspeed = ("--to mindspeed", self.to == Some(MindSpeed));
         let dcp = ("--to dcp", self.to == Some(Dcp));
         let optimizer = match self.optimizer {
-            Some(Optimizer::None) => ("--to", self.to.is_some()),
+            Some(OptimizerKind::None) => ("--to", self.to.is_some()),
             _ => megatrons,
         };
         needs(("--optimizer", self.optimizer.is_some()), optimizer)?;
@@ -165,18 +165,18 @@ impl TargetOptions {
     ) -> Result<Option<ExportOptions>, Error> {
         self.check()?;
         let mut options = ExportOptions::new(match self.to {
-            None | Some(Form::Hf) => return Ok(None),
-            Some(Form::Megatron) => Trainer::Megatron,
-            Some(Form::MegatronLegacy) => Trainer::MegatronLegacy,
-            Some(Form::MindSpeed) => Trainer::MindSpeed,
-            Some(Form::Dcp) => Trainer::Dcp,
+            None | Some(Target::Hf) => return Ok(None),
+            Some(Target::Megatron) => Trainer::Megatron,
+            Some(Target::MegatronLegacy) => Trainer::MegatronLegacy,
+            Some(Target::MindSpeed) => Trainer::MindSpeed,
+            Some(Target::Dcp) => Trainer::Dcp,
         });
         options.selection = self.selection();
         options.optimizer = match self.optimizer {
             None => OptimizerForm::Same,
-            Some(Optimizer::Distributed) => OptimizerForm::Distributed,
-            Some(Optimizer::Plain) => OptimizerForm::Plain,
-            Some(Optimizer::None) => OptimizerForm::None,
+            Some(OptimizerKind::Distributed) => OptimizerForm::Distributed,
+            Some(OptimizerKind::Plain) => OptimizerForm::Plain,
+            Some(OptimizerKind::None) => OptimizerForm::None,
         };
         options.transformer_engine = self
             .transformer_impl

@@ -12,6 +12,7 @@
 
 mod agreement;
 mod call;
+mod channel;
 mod exchange;
 mod fault;
 mod group;
@@ -31,13 +32,3 @@ pub use fault::Fault;
 pub use group::{Group, Roster};
 pub use relay::doubling_of_one_byte;
 use world::World;
-
-/// What the channels of a network are for.
-mod channel {
-    #[allow(dead_code, reason = "only a build with a network starts on one")]
-    pub const START_UP: u64 = 0;
-    pub const ENVELOPES: u64 = 1;
-    pub const BODIES: u64 = 2;
-    /// From here on, each is the id of a group, and carries its collectives.
-    pub const FIRST_GROUP: u64 = 3;
-}

@@ -80,10 +80,8 @@ pub(super) fn take_model(source: &Checkpoint, views: &mut Views) -> Result<(Name
     let mut found = models(views.keys().map(String::as_str));
     if found.len() > 1 {
         let places = Vec::from_iter(found.iter().map(|(prefix, _)| prefix));
-        return Err(Error::invalid(
-            source.path(),
-            format!("it holds several models, under {places:?}; skip all but one"),
-        ));
+        let problem = format!("it holds several models, under {places:?}; skip all but one");
+        return Err(Error::invalid(source.path(), problem));
     }
     // Without its embedding, a model may still be told by the whole checkpoint, or by its layers.
     // OPT's published files start as Megatron's do.

@@ -118,10 +118,8 @@ impl<'a> Training<'a> {
         if let (Some(head), Some(embedding)) = (self.weights.get(HEAD), self.weights.get(EMBEDDING))
             && !self.source.same_bits(HEAD, head, self.source, embedding)?
         {
-            return Err(Error::tensor(
-                HEAD,
-                "its args tie it to the embedding, but it has other values",
-            ));
+            let problem = "its args tie it to the embedding, but it has other values";
+            return Err(Error::tensor(HEAD, problem));
         }
         self.remove(HEAD);
         Ok(())

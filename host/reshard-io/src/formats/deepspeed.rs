@@ -85,12 +85,10 @@ impl<'a> Files<'a> {
             name.ends_with("_states.pt") && (is_part || !name.contains("mp_rank_00_"))
         };
         if let Some(name) = names.iter().find(is_parallel) {
-            return Err(Error::invalid(
-                folder,
-                format!(
-                    "{name:?} comes from DeepSpeed's tensor, pipeline or expert parallelism, and only ZeRO is supported"
-                ),
-            ));
+            let problem = format!(
+                "{name:?} comes from DeepSpeed's tensor, pipeline or expert parallelism, and only ZeRO is supported"
+            );
+            return Err(Error::invalid(folder, problem));
         }
         let by_rank = |ending: &str| {
             let numbered = |name: &String| {

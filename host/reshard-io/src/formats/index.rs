@@ -29,18 +29,14 @@ pub(super) fn tensors_by_file(path: &Path) -> Result<BTreeMap<String, Vec<String
     limit.0 = MAX_BYTES;
     let mut index = input::read_json(path, limit)?;
     let Some(Value::Object(weight_map)) = index.get_mut("weight_map").map(Value::take) else {
-        return Err(Error::invalid(
-            path,
-            "it has no weight_map from tensors to files",
-        ));
+        let problem = "it has no weight_map from tensors to files";
+        return Err(Error::invalid(path, problem));
     };
     let mut by_file = BTreeMap::<_, Vec<_>>::new();
     for (tensor, file) in weight_map {
         let Value::String(file) = file else {
-            return Err(Error::invalid(
-                path,
-                format!("it names no file for tensor {tensor:?}"),
-            ));
+            let problem = format!("it names no file for tensor {tensor:?}");
+            return Err(Error::invalid(path, problem));
         };
         by_file.entry(file).or_default().push(tensor);
     }

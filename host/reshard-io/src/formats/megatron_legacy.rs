@@ -37,10 +37,8 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
     let first = open(catalog, folder, folders[0], megatron::RANK_FILE)?;
     let args = Args::of(&first);
     if args.count("tensor_model_parallel_size").is_none() && folders.len() > 1 {
-        return Err(Error::invalid(
-            folder,
-            "its args lack tensor_model_parallel_size, and the folders' names do not tell the degrees apart",
-        ));
+        let problem = "its args lack tensor_model_parallel_size, and the folders' names do not tell the degrees apart";
+        return Err(Error::invalid(folder, problem));
     }
     let grid = Grid::of(&args);
     let fault = |problem| Error::invalid(folder, problem);
@@ -119,10 +117,8 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
 fn open(catalog: &mut Catalog, folder: &Path, subfolder: &str, file: &str) -> Result<Value> {
     let path = folder.join(subfolder).join(file);
     if !path.exists() {
-        return Err(Error::incomplete(
-            folder,
-            format!("{subfolder}/{file} is missing"),
-        ));
+        let problem = format!("{subfolder}/{file} is missing");
+        return Err(Error::incomplete(folder, problem));
     }
     torch_file::open(&mut catalog.sources, &path, None)
 }
@@ -132,10 +128,9 @@ fn model_chunks(saved: &Value, path: &Path) -> Result<Vec<Value>> {
     let mut chunks = Vec::from_iter(saved.named().filter(|(key, _)| is_chunk(key)));
     chunks.sort_by_key(|(key, _)| (key.len(), *key));
     if chunks.is_empty() || !chunks[0].1.get("language_model").is_none() {
-        return Err(Error::invalid(
-            path,
-            "it holds no Megatron-Core model; the older `language_model` layers are not supported",
-        ));
+        let problem =
+            "it holds no Megatron-Core model; the older `language_model` layers are not supported";
+        return Err(Error::invalid(path, problem));
     }
     Ok(chunks.into_iter().map(|(_, chunk)| chunk.clone()).collect())
 }

@@ -169,10 +169,8 @@ fn read_folder(
         }
         (None, []) => {}
         (None, _) => {
-            return Err(Error::invalid(
-                folder,
-                "it has several indexes; name the one to read",
-            ));
+            let problem = "it has several indexes; name the one to read";
+            return Err(Error::invalid(folder, problem));
         }
     }
     match named(&|name| name == index::SINGLE_FILE).first() {

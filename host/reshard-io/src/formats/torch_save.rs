@@ -25,10 +25,8 @@ pub(super) fn read_index(catalog: &mut Catalog, index_path: &Path) -> Result<For
         let is_listed = |name: &str| index::is_listed(&names, name);
         nested::add_all(catalog, &path, &value, is_listed)?;
         if let Some(name) = names.iter().find(|name| !catalog.has(name)) {
-            return Err(Error::invalid(
-                &path,
-                format!("it lacks tensor {name:?}, which the index puts here"),
-            ));
+            let problem = format!("it lacks tensor {name:?}, which the index puts here");
+            return Err(Error::invalid(&path, problem));
         }
         if let Some((stray, _)) = value.named().find(|(name, _)| !is_listed(name)) {
             catalog.notes.push(format!(

@@ -83,10 +83,8 @@ fn accelerate(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<
     for part in parts.iter().filter(|part| part.is_dir()) {
         let metadata = part.join(".metadata");
         if !metadata.exists() {
-            return Err(Error::incomplete(
-                part,
-                "it has no .metadata, which is hidden and is written last",
-            ));
+            let problem = "it has no .metadata, which is hidden and is written last";
+            return Err(Error::incomplete(part, problem));
         }
         torch_dist::read(catalog, &[metadata])?;
     }

@@ -26,12 +26,10 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
     let mut sizes = names.iter().filter_map(|name| Some(rank_of(name)?.0));
     let ranks = sizes.next().unwrap_or(1).max(1);
     if let Some(other) = sizes.find(|&other| other != ranks) {
-        return Err(Error::invalid(
-            folder,
-            format!(
-                "it has files from different saves ({ranks} and {other} ranks); remove the stale files"
-            ),
-        ));
+        let problem = format!(
+            "it has files from different saves ({ranks} and {other} ranks); remove the stale files"
+        );
+        return Err(Error::invalid(folder, problem));
     }
     let name_of = |kind: &str, rank: u32| format!("{kind}_world_size_{ranks}_rank_{rank}.pt");
     let (mut order, mut optimizers) = (Vec::new(), Vec::new());
@@ -39,10 +37,8 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         let [model, optimizer, extra] =
             ["model", "optim", "extra_state"].map(|kind| folder.join(name_of(kind, rank)));
         if !model.exists() {
-            return Err(Error::incomplete(
-                folder,
-                format!("{} is missing", name_of("model", rank)),
-            ));
+            let problem = format!("{} is missing", name_of("model", rank));
+            return Err(Error::incomplete(folder, problem));
         }
         for (name, value) in torch_file::open(&mut catalog.sources, &model, Some(rank))?.named() {
             nested::refuse_unread_tensor(&model, name, value)?;

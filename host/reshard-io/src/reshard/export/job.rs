@@ -67,10 +67,8 @@ impl MegatronJob {
         if args.is_set("untie_embeddings_and_output_weights")
             && !training.weights.contains_key(HEAD)
         {
-            return Err(Error::tensor(
-                HEAD,
-                "it is missing, and the model does not tie it to the embedding",
-            ));
+            let problem = "it is missing, and the model does not tie it to the embedding";
+            return Err(Error::tensor(HEAD, problem));
         }
         let experts = names::count_experts(&training.weights);
         let dialect = choose_dialect(options, &source_args, &args, &training.weights)?;
