@@ -3,6 +3,7 @@
 use shardwright_reshard_math::{MAX_DIMS, Region, Shape, Window};
 
 use crate::Dtype;
+use crate::view::{WHOLE_BYTE_ELEMENTS, flat_index};
 
 pub(crate) const CHUNK_BYTES: u64 = 256 * 1024;
 
@@ -16,7 +17,7 @@ pub struct Chunk {
 #[derive(Clone, Copy)]
 pub(crate) struct Chunks {
     shape: Shape,
-    bits: u128,
+    dtype: Dtype,
     /// A chunk has one index of each dimension before this, `step` of it, and all of those after.
     dim: usize,
     step: u64,
@@ -29,38 +30,33 @@ impl Chunks {
     }
 
     pub fn of_at_most(bytes: u64, shape: Shape, dtype: Dtype) -> Self {
-        let (bits, room) = (u128::from(dtype.size().bits()), u128::from(bytes) * 8);
+        let room = u128::from(bytes) * 8;
         let slice_bits = |dim: usize| {
-            shape
-                .iter()
-                .skip(dim + 1)
-                .map(|&len| u128::from(len))
-                .product::<u128>()
-                * bits
+            let elements: u64 = shape.iter().skip(dim + 1).product();
+            u128::from(elements) * u128::from(dtype.size().bits())
         };
+        let ends_on_byte = |dim| slice_bits(dim).is_multiple_of(8);
         let last = shape.len().saturating_sub(1);
-        let dim = (0..last)
-            .find(|&dim| slice_bits(dim) <= room || !slice_bits(dim).is_multiple_of(8))
-            .unwrap_or(last);
-        // Four elements of any type end on a byte.
-        let unit = if slice_bits(dim).is_multiple_of(8) {
+        let dim = (0..last).find(|&dim| slice_bits(dim) <= room || !ends_on_byte(dim));
+        let dim = dim.unwrap_or(last);
+        let unit = if ends_on_byte(dim) {
             1
         } else {
-            4
+            WHOLE_BYTE_ELEMENTS
         };
-        let step = (room / slice_bits(dim).max(1) / unit).max(1) * unit;
+        let fitting = (room / slice_bits(dim).max(1)) as u64;
+        let step = (fitting / unit).max(1) * unit;
         Self {
             shape,
-            bits,
+            dtype,
             dim,
-            step: step as u64,
+            step,
         }
     }
 
     fn per_line(&self) -> u64 {
-        self.shape
-            .get(self.dim)
-            .map_or(1, |len| len.div_ceil(self.step))
+        let len = self.shape.get(self.dim);
+        len.map_or(1, |len| len.div_ceil(self.step))
     }
 
     pub fn count(&self) -> u64 {
@@ -72,31 +68,40 @@ impl Chunks {
 
     pub fn get(&self, number: u64) -> Chunk {
         let dims = self.shape.len();
-        let (mut start, mut size) = ([0; MAX_DIMS], [1; MAX_DIMS]);
+        let mut start = [0; MAX_DIMS];
+        let mut size = [1; MAX_DIMS];
         size[self.dim..dims].copy_from_slice(&self.shape[self.dim..]);
         start[self.dim] = number % self.per_line() * self.step;
         size[self.dim] = self.step.min(size[self.dim] - start[self.dim]);
         let mut line = number / self.per_line();
         for dim in (0..self.dim).rev() {
-            (line, start[dim]) = (line / self.shape[dim], line % self.shape[dim]);
+            start[dim] = line % self.shape[dim];
+            line /= self.shape[dim];
         }
         let region = Region::new(&start[..dims], &size[..dims]).expect("a part of a valid shape");
-        let before = self
-            .shape
-            .iter()
-            .zip(start)
-            .fold(0, |before, (len, index)| before * len + index);
-        let bytes = |elements: u64| (u128::from(elements) * self.bits / 8) as u64;
         Chunk {
             region,
-            offset: bytes(before),
-            bytes: bytes(region.size().elements()) as usize,
+            offset: bytes_of(self.dtype, flat_index(&self.shape, &start)),
+            bytes: bytes_of(self.dtype, region.size().elements()) as usize,
         }
     }
 
-    pub fn iter(self) -> impl Iterator<Item = Chunk> {
-        (0..self.count()).map(move |number| self.get(number))
+    /// The box of each chunk.
+    pub fn regions(self) -> impl Iterator<Item = Region> {
+        (0..self.count()).map(move |number| self.get(number).region)
     }
+
+    /// The same, where the array is this box of a larger one.
+    pub fn regions_in(self, whole: &Region) -> impl Iterator<Item = Region> {
+        let own = Region::whole(self.shape);
+        self.regions()
+            .map(move |part| corresponding(&part, &own, whole))
+    }
+}
+
+/// The bytes of so many elements of an array whose size is whole and fits `u64`.
+pub(crate) fn bytes_of(dtype: Dtype, elements: u64) -> u64 {
+    (u128::from(elements) * u128::from(dtype.size().bits()) / 8) as u64
 }
 
 /// The part of `to` that stands where `part` stands in `from`. The two are of one size.

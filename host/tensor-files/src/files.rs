@@ -1,5 +1,6 @@
 //! Opening inputs, and finding files and folders.
 
+use std::borrow::Cow;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
@@ -9,6 +10,11 @@ pub(crate) use shardwright_atomic_file::sync_folder;
 
 use crate::error::{At, Error, Result};
 
+/// How the ZIP archives of `torch.save` start.
+pub(crate) const ZIP_MAGIC: &[u8] = b"PK\x03\x04";
+/// Enough of a file's start to tell its format.
+pub(crate) const START_BYTES: usize = 32;
+
 /// Opens a regular file, with its length. A named pipe would block for ever.
 pub fn open(path: &Path) -> Result<(File, u64)> {
     let metadata = fs::metadata(path).at(path)?;
@@ -16,6 +22,12 @@ pub fn open(path: &Path) -> Result<(File, u64)> {
         return Err(Error::invalid(path, "not a regular file"));
     }
     Ok((File::open(path).at(path)?, metadata.len()))
+}
+
+/// The same for a file of data, which must not be a Git LFS pointer.
+pub(crate) fn open_data(path: &Path) -> Result<(File, u64)> {
+    let (file, len) = open(path)?;
+    start(path, &file, len).map(|_| (file, len))
 }
 
 /// What tells a file from another that has taken its name, and from itself after a write.
@@ -47,15 +59,13 @@ impl Version {
         let now = Self::of(path, file)?;
         // Deleting or linking a file counts as a change too, but leaves its data alone.
         let is_untouched = now.changed == self.changed || now.links != self.links;
-        if is_untouched
-            && (now.inode, now.len, now.modified) == (self.inode, self.len, self.modified)
-        {
+        let seen = |version: &Self| (version.inode, version.len, version.modified);
+        if is_untouched && seen(&now) == seen(self) {
             return Ok(());
         }
-        Err(Error::invalid(
-            path,
-            "it has changed since its header was read; wait until whatever writes it has finished",
-        ))
+        let problem =
+            "it has changed since its header was read; wait until whatever writes it has finished";
+        Err(Error::invalid(path, problem))
     }
 
     /// The part that every machine sees alike on a shared file system.
@@ -64,22 +74,21 @@ impl Version {
     }
 }
 
-/// Refuses the text that Git leaves in place of a large file.
-fn refuse_lfs_pointer(path: &Path, start: &[u8]) -> Result<()> {
+/// The first few bytes of a data file of `len` bytes. It refuses the text that Git leaves in place
+/// of a large file.
+pub fn start(path: &Path, file: &File, len: u64) -> Result<Vec<u8>> {
+    let mut start = vec![0; len.min(START_BYTES as u64) as usize];
+    file.read_exact_at(&mut start, 0).at(path)?;
     if start.starts_with(b"version https://git-lfs") {
-        return Err(Error::invalid(
-            path,
-            "this is a Git LFS pointer, not the data; run `git lfs pull`",
-        ));
+        let problem = "this is a Git LFS pointer, not the data; run `git lfs pull`";
+        return Err(Error::invalid(path, problem));
     }
-    Ok(())
+    Ok(start)
 }
 
-/// The first few bytes of a data file of `len` bytes.
-pub fn start(path: &Path, file: &File, len: u64) -> Result<Vec<u8>> {
-    let mut start = vec![0; len.min(32) as usize];
-    file.read_exact_at(&mut start, 0).at(path)?;
-    refuse_lfs_pointer(path, &start).map(|()| start)
+/// The last part of a path, or nothing.
+pub(crate) fn name_of(path: &Path) -> Cow<'_, str> {
+    path.file_name().unwrap_or_default().to_string_lossy()
 }
 
 /// The names in a folder, sorted. Those that are not UTF-8 are no part of any format.
@@ -97,10 +106,8 @@ pub fn list(folder: &Path) -> Result<Vec<String>> {
 pub fn beside(listing: &Path, relative: &str, tensor: &str) -> Result<PathBuf> {
     let stays = |part| matches!(part, Component::Normal(_) | Component::CurDir);
     if !Path::new(relative).components().all(stays) || relative.contains('\\') {
-        return Err(Error::invalid(
-            listing,
-            format!("tensor {tensor:?} is in {relative:?}, which is outside the folder"),
-        ));
+        let problem = format!("tensor {tensor:?} is in {relative:?}, which is outside the folder");
+        return Err(Error::invalid(listing, problem));
     }
     Ok(parent(listing).join(relative))
 }

@@ -1,7 +1,9 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
+mod buffers;
 mod chunks;
+mod context;
 pub mod dcp;
 pub mod diff;
 pub mod files;

@@ -1,14 +1,16 @@
 //! A few threads, each with buffers of its own, that stop at the first error.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
+use crate::buffers::Buffers;
 use crate::error::Result;
-use crate::state_dict::Buffers;
 
 /// More threads than this only queue at the disk, and each one costs its buffers.
 const MAX_THREADS: usize = 16;
+const UNPOISONED: &str = "no thread panics while it inserts";
 
 /// How many threads work at once.
 pub fn threads() -> usize {
@@ -22,7 +24,8 @@ pub(crate) fn drain(
     work: impl Fn(usize, usize, &mut Buffers) -> Result<()> + Sync,
 ) -> Result<()> {
     let cursors: Vec<_> = queues.iter().map(|_| AtomicUsize::new(0)).collect();
-    let (failed, errors) = (AtomicBool::new(false), Mutex::new(Vec::new()));
+    let failed = AtomicBool::new(false);
+    let errors = Mutex::new(BTreeMap::new());
     let worker = |own: usize| {
         let mut buffers = Buffers::default();
         for queue in (0..queues.len()).map(|step| (own + step) % queues.len()) {
@@ -33,10 +36,7 @@ pub(crate) fn drain(
                 }
                 if let Err(error) = work(queue, job, &mut buffers) {
                     failed.store(true, Ordering::Relaxed);
-                    errors
-                        .lock()
-                        .expect("a push does not panic")
-                        .push(((queue, job), error));
+                    errors.lock().expect(UNPOISONED).insert((queue, job), error);
                 }
             }
         }
@@ -47,11 +47,8 @@ pub(crate) fn drain(
         }
         worker(0);
     });
-    let errors = errors.into_inner().expect("a push does not panic");
-    errors
-        .into_iter()
-        .min_by_key(|(job, _)| *job)
-        .map_or(Ok(()), |(_, error)| Err(error))
+    let earliest = errors.into_inner().expect(UNPOISONED).pop_first();
+    earliest.map_or(Ok(()), |(_, error)| Err(error))
 }
 
 /// Maps items in parallel and keeps the `Some`s, in order.
@@ -59,17 +56,13 @@ pub fn filter_map<T: Sync, R: Send>(
     items: &[T],
     work: impl Fn(&T, &mut Buffers) -> Result<Option<R>> + Sync,
 ) -> Result<Vec<R>> {
-    let results = Mutex::new(Vec::new());
+    let results = Mutex::new(BTreeMap::new());
     drain(&[items.len()], |_, index, buffers| {
         if let Some(result) = work(&items[index], buffers)? {
-            results
-                .lock()
-                .expect("a push does not panic")
-                .push((index, result));
+            results.lock().expect(UNPOISONED).insert(index, result);
         }
         Ok(())
     })?;
-    let mut results = results.into_inner().expect("a push does not panic");
-    results.sort_unstable_by_key(|(index, _)| *index);
-    Ok(results.into_iter().map(|(_, result)| result).collect())
+    let results = results.into_inner().expect(UNPOISONED);
+    Ok(results.into_values().collect())
 }

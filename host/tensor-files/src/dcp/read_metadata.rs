@@ -9,11 +9,13 @@ use std::io::BufReader;
 use std::path::Path;
 use std::sync::Arc;
 
+use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::files;
 use crate::pickle::{self, Value};
 
 const MAX_BYTES: u64 = 1 << 30;
+const BUFFER_BYTES: usize = 1 << 16;
 /// In place of the offsets of an entry that is not a tensor, and of the file of a compressed chunk.
 const NONE: u32 = u32::MAX;
 
@@ -36,7 +38,8 @@ where
 
     fn number(&mut self, value: &T) -> u32 {
         self.numbers.get(value).copied().unwrap_or_else(|| {
-            let (shared, number) = (Arc::from(value), self.values.len() as u32);
+            let shared = Arc::from(value);
+            let number = self.values.len() as u32;
             self.values.push(shared.clone());
             self.numbers.insert(shared, number);
             number
@@ -67,72 +70,47 @@ pub(crate) struct Metadata {
 impl Metadata {
     /// Also returns the dicts of what is stored, and of how it was nested.
     pub fn read(path: &Path) -> Result<(Self, Value, Value)> {
-        let (file, len) = files::open(path)?;
+        let (file, len) = files::open_data(path)?;
         if len > MAX_BYTES {
-            return Err(Error::invalid(
-                path,
-                format!("it has {len} bytes, and the limit is {MAX_BYTES}"),
-            ));
+            let problem = format!("it has {len} bytes, and the limit is {MAX_BYTES}");
+            return Err(Error::invalid(path, problem));
         }
-        files::start(path, &file, len)?;
         let mut metadata = Self {
             texts: Table::new(),
             lists: Table::new(),
             places: Vec::new(),
         };
-        let root = pickle::parse(&mut BufReader::with_capacity(1 << 16, file), |object| {
-            Ok(metadata.fold(object))
-        });
-        let root = root.map_err(|problem| Error::invalid(path, problem))?;
+        let mut stream = BufReader::with_capacity(BUFFER_BYTES, file);
+        let root = pickle::parse(&mut stream, |object| Ok(metadata.fold(object))).in_file(path)?;
         if root.class() != Some("Metadata") {
-            return Err(Error::invalid(
-                path,
-                "this pickle is not the metadata of a PyTorch distributed checkpoint",
-            ));
+            let problem = "this pickle is not the metadata of a PyTorch distributed checkpoint";
+            return Err(Error::invalid(path, problem));
         }
         let located = root.field("storage_data").pairs();
-        metadata.places.reserve_exact(located.len());
-        metadata
-            .places
-            .extend(located.iter().filter_map(|pair| match *pair {
-                (Value::Token(name, offsets, _), Value::Token(file, offset, len)) => {
-                    Some(([name, offsets as u32], file, Some((offset, len))))
-                }
-                _ => None,
-            }));
-        metadata.places.sort_unstable_by_key(|place| place.0);
-        Ok((
-            metadata,
-            root.field("state_dict_metadata").clone(),
-            root.field("planner_data").clone(),
-        ))
+        let places = &mut metadata.places;
+        places.reserve_exact(located.len());
+        for pair in located {
+            if let (Value::Token(name, offsets, _), Value::Token(file, offset, len)) = *pair {
+                places.push(([name, offsets as u32], file, Some((offset, len))));
+            }
+        }
+        places.sort_unstable_by_key(|place| place.0);
+        let stored = root.field("state_dict_metadata").clone();
+        Ok((metadata, stored, root.field("planner_data").clone()))
     }
 
     fn fold(&mut self, object: &Value) -> Option<Value> {
-        let mut list = |field| {
-            object
-                .field(field)
-                .counts()
-                .map(|counts| self.lists.number(&counts))
-        };
+        let mut list = |field| Some(self.lists.number(&object.field(field).counts()?));
+        let mut text = |field| Some(self.texts.number(object.field(field).text()?));
+        let count = |field| object.field(field).count();
         Some(match object.class()? {
             "ChunkStorageMetadata" => Value::Token(list("offsets")?, list("sizes")?.into(), 0),
-            "MetadataIndex" => {
-                let offsets = list("offset").unwrap_or(NONE);
-                Value::Token(
-                    self.texts.number(object.field("fqn").text()?),
-                    offsets.into(),
-                    0,
-                )
-            }
+            "MetadataIndex" => Value::Token(text("fqn")?, list("offset").unwrap_or(NONE).into(), 0),
             "_StorageInfo" => {
-                let file = self.texts.number(object.field("relative_path").text()?);
+                let file = text("relative_path")?;
                 let is_plain = object.field("transform_descriptors").items().is_empty();
-                Value::Token(
-                    if is_plain { file } else { NONE },
-                    object.field("offset").count()?,
-                    object.field("length").count()?,
-                )
+                let file = if is_plain { file } else { NONE };
+                Value::Token(file, count("offset")?, count("length")?)
             }
             // Megatron adds every rank's plan, which repeats the rest.
             "WriteItem" => Value::None,
@@ -153,16 +131,10 @@ impl Metadata {
     /// The place of a chunk, or with no offsets, of an entry. Each is given once.
     pub fn take_place(&mut self, name: &str, offsets: Option<u32>) -> Option<Place> {
         let key = [*self.texts.numbers.get(name)?, offsets.unwrap_or(NONE)];
-        let found = self
-            .places
-            .binary_search_by_key(&key, |place| place.0)
-            .ok()?;
-        let (_, file, range) = &mut self.places[found];
+        let found = self.places.binary_search_by_key(&key, |place| place.0);
+        let (_, file, range) = &mut self.places[found.ok()?];
         let (offset, len) = range.take()?;
-        Some(Place {
-            file: Some(*file).filter(|&file| (file as usize) < self.texts.values.len()),
-            offset,
-            len,
-        })
+        let file = Some(*file).filter(|&file| (file as usize) < self.texts.values.len());
+        Some(Place { file, offset, len })
     }
 }

@@ -5,77 +5,33 @@
 use std::io::{self, BufWriter, Write};
 use std::sync::Arc;
 
-use shardwright_reshard_math::Region;
-
+use super::plan::{DataFile, Item, Native, kind_of};
 use crate::StateDict;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Result};
 use crate::pickle::{Array, Pickler, Value};
-use crate::publish::{OutputFile, Target};
+use crate::publish::Target;
 use crate::torch::tensor::TorchType;
 
 const MODULE: &str = "torch.distributed.checkpoint.metadata";
-
-/// A chunk of a tensor, or an entry.
-#[derive(Debug)]
-pub struct Item {
-    /// Its place among the checkpoint's tensors, or with no box, among its entries.
-    pub number: u32,
-    /// The start and then the size.
-    pub place: Option<Box<[u64]>>,
-    pub offset: u64,
-    pub len: u64,
-}
-
-impl Item {
-    pub fn region(&self) -> Option<Region> {
-        let (start, size) = self
-            .place
-            .as_ref()
-            .map(|place| place.split_at(place.len() / 2))?;
-        Region::new(start, size).ok()
-    }
-}
-
-#[derive(Debug)]
-pub(crate) struct DataFile {
-    pub summary: OutputFile,
-    pub name: String,
-    pub items: Vec<Item>,
-}
-
-pub(crate) fn kind_of(checkpoint: &StateDict, tensor: usize) -> Result<TorchType> {
-    let info = &checkpoint.tensors[tensor].info;
-    let kind = TorchType::of(info.dtype(), checkpoint.state.complex.contains(info.name()));
-    kind.ok_or_else(|| Error::tensor(info.name(), format!("PyTorch has no type {}", info.dtype())))
-}
+const FILE_MODULE: &str = "torch.distributed.checkpoint.filesystem";
+const BUFFER_BYTES: usize = 1 << 16;
 
 /// An item, with the file that holds it.
 type Stored<'a> = (&'a DataFile, &'a Item);
 
-/// `entries` are the names that items without a box stand for. Unless `is_nested`, no name has keys that lead to it.
-pub fn write(
-    files: Vec<&DataFile>,
-    entries: &[String],
-    is_nested: bool,
-    checkpoint: &StateDict,
-    target: &Target,
-) -> Result<()> {
-    let kinds = (0..checkpoint.tensors.len()).map(|tensor| kind_of(checkpoint, tensor));
+pub(super) fn write(plan: &Native, checkpoint: &StateDict, target: &Target) -> Result<()> {
+    let kinds = checkpoint.tensors().map(|info| kind_of(checkpoint, info));
     let metadata = Metadata {
-        files,
-        entries,
-        is_nested,
+        plan,
         checkpoint,
         kinds: kinds.collect::<Result<_>>()?,
     };
-    let file = BufWriter::with_capacity(1 << 16, &target.file);
+    let file = BufWriter::with_capacity(BUFFER_BYTES, &target.file);
     metadata.pickle(file).at(&target.path)
 }
 
 struct Metadata<'a> {
-    files: Vec<&'a DataFile>,
-    entries: &'a [String],
-    is_nested: bool,
+    plan: &'a Native,
     checkpoint: &'a StateDict,
     /// The type of each of the checkpoint's tensors.
     kinds: Vec<TorchType>,
@@ -87,7 +43,7 @@ fn object<const N: usize>(class: &str, fields: [(&str, Value); N]) -> Value {
 
 impl Metadata<'_> {
     fn pickle(&self, file: impl Write) -> io::Result<()> {
-        let files = self.files.iter().copied();
+        let files = self.plan.data_files();
         let mut items =
             Vec::from_iter(files.flat_map(|file| file.items.iter().map(move |item| (file, item))));
         let owner = |(_, item): &Stored<'_>| (item.place.is_none(), item.number);
@@ -117,12 +73,10 @@ impl Metadata<'_> {
         let mut described =
             groups().map(|group| (self.name(group[0].1).into(), self.describe(group)));
         set_dict("state_dict_metadata", &mut described)?;
-        if self.is_nested {
+        if self.plan.is_nested {
             let names = groups().map(|group| self.name(group[0].1));
-            set_dict(
-                "planner_data",
-                &mut names.map(|name| (name.into(), self.nested_keys(name))),
-            )?;
+            let mut nesting = names.map(|name| (name.into(), self.nested_keys(name)));
+            set_dict("planner_data", &mut nesting)?;
         }
         let numbered = groups().flat_map(|group| (0..).zip(group));
         let mut places =
@@ -135,7 +89,7 @@ impl Metadata<'_> {
     fn name(&self, item: &Item) -> &str {
         match item.place {
             Some(_) => self.checkpoint.tensors[item.number as usize].info.name(),
-            None => &self.entries[item.number as usize],
+            None => &self.plan.entries[item.number as usize],
         }
     }
 
@@ -157,21 +111,14 @@ impl Metadata<'_> {
             return Value::instance(MODULE, "BytesStorageMetadata", Value::None);
         }
         let tensor = first.number as usize;
-        let layout = Value::call(
-            "torch.serialization",
-            "_get_layout",
-            ["torch.strided".into()],
-        );
+        let strided = "torch.strided".into();
+        let layout = Value::call("torch.serialization", "_get_layout", [strided]);
         let requires_grad = false.into();
         let contiguous = Value::call(MODULE, "_MEM_FORMAT_ENCODING", [Value::Int(0)]);
         let is_pinned = false.into();
-        let properties = Value::tuple([
-            self.kinds[tensor].global(),
-            layout,
-            requires_grad,
-            contiguous,
-            is_pinned,
-        ]);
+        let dtype = self.kinds[tensor].global();
+        let properties = Value::tuple([dtype, layout, requires_grad, contiguous, is_pinned]);
+        let properties = Value::instance(MODULE, "TensorProperties", properties);
         let regions = group.iter().filter_map(|(_, item)| item.region());
         let chunks = regions.map(|region| {
             let offsets = ("offsets", self.size(first, region.start()));
@@ -180,10 +127,7 @@ impl Metadata<'_> {
         });
         let shape = self.checkpoint.tensors[tensor].info.shape();
         let fields = [
-            (
-                "properties",
-                Value::instance(MODULE, "TensorProperties", properties),
-            ),
+            ("properties", properties),
             ("size", self.size(first, shape)),
             ("chunks", Value::list(chunks)),
         ];
@@ -197,10 +141,8 @@ impl Metadata<'_> {
             None => (Value::None, Value::None),
         };
         let name = self.name(item).into();
-        object(
-            "MetadataIndex",
-            [("fqn", name), ("index", index), ("offset", offset)],
-        )
+        let fields = [("fqn", name), ("index", index), ("offset", offset)];
+        object("MetadataIndex", fields)
     }
 }
 
@@ -210,9 +152,5 @@ fn place(file: &DataFile, item: &Item) -> Value {
         ("offset", item.offset.into()),
         ("length", item.len.into()),
     ]);
-    Value::instance(
-        "torch.distributed.checkpoint.filesystem",
-        "_StorageInfo",
-        fields,
-    )
+    Value::instance(FILE_MODULE, "_StorageInfo", fields)
 }

@@ -2,6 +2,10 @@
 
 use crate::Dtype;
 
+const F64_MANTISSA: u32 = 52;
+const F64_BIAS: i32 = 1023;
+const E8M0_BIAS: i32 = 127;
+
 /// Element `index`. Types narrower than a byte fill each byte from its low bits.
 pub(super) fn bits(dtype: Dtype, bytes: &[u8], index: u64) -> u64 {
     let width = u64::from(dtype.size().bits());
@@ -12,11 +16,11 @@ pub(super) fn bits(dtype: Dtype, bytes: &[u8], index: u64) -> u64 {
         _ => {}
     }
     let (start, end) = (index * width, (index + 1) * width);
-    let covering = bytes[(start / 8) as usize..end.div_ceil(8) as usize]
+    let covering = &bytes[(start / 8) as usize..end.div_ceil(8) as usize];
+    let word = covering
         .iter()
-        .rev();
-    covering.fold(0, |bits, &byte| bits << 8 | u64::from(byte)) >> (start % 8)
-        & (u64::MAX >> (64 - width))
+        .rfold(0, |word, &byte| word << 8 | u64::from(byte));
+    word >> (start % 8) & (u64::MAX >> (64 - width))
 }
 
 /// The exponent bits, mantissa bits and bias of a float with a sign bit.
@@ -32,7 +36,7 @@ fn float_format(dtype: Dtype) -> Option<(u32, u32, i32)> {
         Dtype::F16 => (5, 10, 15),
         Dtype::Bf16 => (8, 7, 127),
         Dtype::F32 => (8, 23, 127),
-        Dtype::F64 => (11, 52, 1023),
+        Dtype::F64 => (11, F64_MANTISSA, F64_BIAS),
         _ => return None,
     })
 }
@@ -40,11 +44,8 @@ fn float_format(dtype: Dtype) -> Option<(u32, u32, i32)> {
 /// The magnitude's bits at infinity, for the types that have one.
 fn infinity(dtype: Dtype) -> Option<u64> {
     let (exponent, mantissa, _) = float_format(dtype)?;
-    matches!(
-        dtype,
-        Dtype::F8E5M2 | Dtype::F16 | Dtype::Bf16 | Dtype::F32 | Dtype::F64
-    )
-    .then(|| ((1 << exponent) - 1) << mantissa)
+    let has_one = dtype == Dtype::F8E5M2 || dtype.size().bits() > 8;
+    has_one.then(|| ((1 << exponent) - 1) << mantissa)
 }
 
 fn sign_and_magnitude(dtype: Dtype, bits: u64) -> (bool, u64) {
@@ -77,10 +78,7 @@ pub(super) fn distance(dtype: Dtype, a: u64, b: u64) -> Option<u64> {
         let (a, b) = (complex_parts(a), complex_parts(b));
         return Some(distance(Dtype::F32, a[0], b[0])?.max(distance(Dtype::F32, a[1], b[1])?));
     }
-    ordinal(dtype, a)?
-        .abs_diff(ordinal(dtype, b)?)
-        .try_into()
-        .ok()
+    u64::try_from(ordinal(dtype, a)?.abs_diff(ordinal(dtype, b)?)).ok()
 }
 
 /// The value of an element that is not complex. Only integers past 2^53 are rounded.
@@ -94,9 +92,10 @@ fn real(dtype: Dtype, bits: u64) -> f64 {
     let Some(ordinal) = ordinal(dtype, bits) else {
         return f64::NAN;
     };
-    let power_of_two = |exponent: i32| f64::from_bits(((exponent + 1023) as u64) << 52);
+    let power_of_two =
+        |exponent: i32| f64::from_bits(((exponent + F64_BIAS) as u64) << F64_MANTISSA);
     match float_format(dtype) {
-        None if dtype == Dtype::F8E8M0 => power_of_two(bits as i32 - 127),
+        None if dtype == Dtype::F8E8M0 => power_of_two(bits as i32 - E8M0_BIAS),
         None => ordinal as f64,
         Some((_, mantissa_bits, bias)) => {
             let (negative, magnitude) = sign_and_magnitude(dtype, bits);

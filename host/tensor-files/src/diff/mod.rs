@@ -154,10 +154,8 @@ impl StateDict {
         let info = ours.info.clone();
         let Some(theirs) = second.find(info.name()) else {
             progress(info.bytes());
-            return Ok(Some(Finding::Different(
-                Difference::OnlyInFirst(info),
-                None,
-            )));
+            let difference = Difference::OnlyInFirst(info);
+            return Ok(Some(Finding::Different(difference, None)));
         };
         let described = Difference::Description(info.clone(), theirs.info.clone());
         if !values::are_comparable(&info, &theirs.info) {

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use super::{ValueDifference, element};
-use crate::chunks::{Chunk, Chunks};
+use crate::chunks::Chunks;
 use crate::error::{Error, Result};
 use crate::state_dict::{Buffers, Tensor};
 use crate::{StateDict, TensorInfo};
@@ -52,9 +52,8 @@ impl Gap {
     fn widen(&mut self, gap: f64, size: f64) {
         if gap > 0.0 {
             self.max_abs = self.max_abs.max(gap);
-            self.max_rel = self
-                .max_rel
-                .max(if gap.is_finite() { gap / size } else { gap });
+            let relative = if gap.is_finite() { gap / size } else { gap };
+            self.max_rel = self.max_rel.max(relative);
         }
     }
 
@@ -87,21 +86,12 @@ pub(super) fn compare(
     let mut gap = (!is_one_type).then(Gap::default);
     let mut found = None;
     let mut before = 0;
-    for chunk in Chunks::new(ours.info.dims(), wider).iter() {
-        let elements = chunk.region.size().elements();
-        let [our_chunk, their_chunk] = dtypes.map(|dtype| {
-            let bytes =
-                |elements| (u128::from(elements) * u128::from(dtype.size().bits()) / 8) as u64;
-            Chunk {
-                region: chunk.region,
-                offset: bytes(before),
-                bytes: bytes(elements) as usize,
-            }
-        });
-        let scratch = &mut buffers.scratch;
-        let a = first.read_chunk(ours, &our_chunk, &mut buffers.first, scratch)?;
-        let b = second.read_chunk(theirs, &their_chunk, &mut buffers.second, scratch)?;
-        for at in 0..if is_one_type && a == b { 0 } else { elements } {
+    for chunk in Chunks::new(ours.info.dims(), wider).regions() {
+        let elements = chunk.size().elements();
+        let a = first.read_chunk(ours, &chunk, &mut buffers.first, &mut buffers.scratch)?;
+        let b = second.read_chunk(theirs, &chunk, &mut buffers.second, &mut buffers.scratch)?;
+        let suspects = if is_one_type && a == b { 0 } else { elements };
+        for at in 0..suspects {
             let a = element::bits(dtypes[0], a, at);
             let b = element::bits(dtypes[1], b, at);
             if is_one_type && a == b {
@@ -127,7 +117,7 @@ pub(super) fn compare(
             found.elements += 1;
         }
         before += elements;
-        progress(our_chunk.bytes as u64);
+        progress(a.len() as u64);
     }
     Ok(gap.map(|gap| (gap, found)))
 }

@@ -3,12 +3,12 @@
 //! A call is recorded as its callee, arguments and state. Nothing is ever looked up or run, and a
 //! value of an unknown class is written back as it was read.
 
+mod opcodes;
 mod parse;
 mod write;
 
 use std::fmt;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use shardwright_reshard_math::{MAX_DIMS, Shape};
 
@@ -56,6 +56,18 @@ pub struct Array {
     pub is_complex: bool,
 }
 
+impl Array {
+    /// One whose only part is `view`.
+    pub(crate) fn of(view: View, is_complex: bool) -> Self {
+        Self {
+            dtype: view.dtype,
+            shape: view.shape,
+            parts: vec![view],
+            is_complex,
+        }
+    }
+}
+
 /// What a [`Node`] is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Form {
@@ -78,43 +90,34 @@ pub enum Form {
 }
 
 /// A value that holds others.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Node {
-    pub(crate) form: Form,
-    pub(crate) callee: Value,
-    pub(crate) arguments: Value,
-    pub(crate) state: Value,
-    pub(crate) items: Vec<Value>,
-    pub(crate) pairs: Vec<(Value, Value)>,
+    form: Form,
+    callee: Value,
+    arguments: Value,
+    state: Value,
+    items: Vec<Value>,
+    pairs: Vec<(Value, Value)>,
     /// Set if this stands for an object inside that object itself, and so is only its beginning.
-    is_cycle: AtomicBool,
+    cycle: OnceLock<()>,
 }
 
 impl Node {
-    fn new(form: Form) -> Self {
+    fn new(form: Form, callee: Value, arguments: Value) -> Self {
         Self {
             form,
-            callee: Value::None,
-            arguments: Value::None,
+            callee,
+            arguments,
             state: Value::None,
             items: Vec::new(),
             pairs: Vec::new(),
-            is_cycle: AtomicBool::new(false),
+            cycle: OnceLock::new(),
         }
     }
-}
 
-impl Clone for Node {
-    fn clone(&self) -> Self {
-        Self {
-            form: self.form,
-            callee: self.callee.clone(),
-            arguments: self.arguments.clone(),
-            state: self.state.clone(),
-            items: self.items.clone(),
-            pairs: self.pairs.clone(),
-            is_cycle: AtomicBool::new(self.is_cycle.load(Ordering::Relaxed)),
-        }
+    fn container(form: Form, items: Vec<Value>) -> Self {
+        let node = Self::new(form, Value::None, Value::None);
+        Self { items, ..node }
     }
 }
 
@@ -136,7 +139,7 @@ values_from! {
     &str => |text| Self::Text(text.into()),
     Node => |node| Self::Node(Arc::new(node)),
     Array => |array| Self::Tensor(Arc::new(array)),
-    View => |view| Array { dtype: view.dtype, shape: view.shape, parts: vec![view], is_complex: false }.into(),
+    View => |view| Array::of(view, false).into(),
 }
 
 static NONE: Value = Value::None;
@@ -145,77 +148,44 @@ static NONE: Value = Value::None;
 impl Value {
     /// A tuple.
     pub fn tuple(items: impl IntoIterator<Item = Self>) -> Self {
-        Node {
-            items: Vec::from_iter(items),
-            ..Node::new(Form::Tuple)
-        }
-        .into()
+        Node::container(Form::Tuple, Vec::from_iter(items)).into()
     }
 
     /// A list.
     pub fn list(items: impl IntoIterator<Item = Self>) -> Self {
-        Node {
-            items: Vec::from_iter(items),
-            ..Node::new(Form::List)
-        }
-        .into()
+        Node::container(Form::List, Vec::from_iter(items)).into()
     }
 
     /// A dict.
     pub fn dict<K: Into<Self>>(pairs: impl IntoIterator<Item = (K, Self)>) -> Self {
         let pairs = pairs.into_iter().map(|(key, value)| (key.into(), value));
-        Node {
-            pairs: pairs.collect(),
-            ..Node::new(Form::Dict)
-        }
-        .into()
+        let mut dict = Node::container(Form::Dict, Vec::new());
+        dict.pairs = pairs.collect();
+        dict.into()
     }
 
     /// A dict with nothing in it.
     pub fn empty_dict() -> Self {
-        Node::new(Form::Dict).into()
+        Node::container(Form::Dict, Vec::new()).into()
     }
 
     /// A reference to a class or function.
     pub fn global(module: &str, name: &str) -> Self {
-        Node {
-            callee: module.into(),
-            arguments: name.into(),
-            ..Node::new(Form::Global)
-        }
-        .into()
+        Node::new(Form::Global, module.into(), name.into()).into()
     }
 
-    pub(crate) fn call(
-        module: &str,
-        name: &str,
-        arguments: impl IntoIterator<Item = Self>,
-    ) -> Self {
-        Node {
-            callee: Self::global(module, name),
-            arguments: Self::tuple(arguments),
-            ..Node::new(Form::Call)
-        }
-        .into()
+    pub(crate) fn call(module: &str, name: &str, given: impl IntoIterator<Item = Self>) -> Self {
+        Node::new(Form::Call, Self::global(module, name), Self::tuple(given)).into()
     }
 
     /// An instance of a class, with `state` for its attributes.
     pub fn instance(module: &str, class: &str, state: Self) -> Self {
-        Node {
-            callee: Self::global(module, class),
-            arguments: Self::tuple([]),
-            state,
-            ..Node::new(Form::Instance)
-        }
-        .into()
+        let node = Node::new(Form::Instance, Self::global(module, class), Self::tuple([]));
+        Node { state, ..node }.into()
     }
 
     pub(crate) fn persistent(id: Self) -> Self {
-        Node {
-            arguments: id,
-            ..Node::new(Form::Persistent)
-        }
-        .into()
+        Node::new(Form::Persistent, Self::None, id).into()
     }
 
     pub(crate) fn of_counts(counts: &[u64]) -> Self {
@@ -236,9 +206,8 @@ impl Value {
     /// Takes a key out of a dict.
     pub fn remove(&mut self, key: &str) {
         if let Self::Node(node) = self {
-            Arc::make_mut(node)
-                .pairs
-                .retain(|pair| pair.0.text() != Some(key));
+            let pairs = &mut Arc::make_mut(node).pairs;
+            pairs.retain(|pair| pair.0.text() != Some(key));
         }
     }
 }
@@ -292,22 +261,16 @@ impl Value {
         if let Self::Int(number) = self {
             return Some(*number);
         }
-        let (kind, digits) = self
-            .numpy_scalar()
-            .filter(|(kind, _)| kind.starts_with(['i', 'u']))?;
-        let negative = kind.starts_with('i') && digits.last().is_some_and(|last| last >> 7 == 1);
-        let mut bytes = [if negative { 0xff } else { 0 }; 8];
-        bytes.get_mut(..digits.len())?.copy_from_slice(digits);
-        Some(i64::from_le_bytes(bytes))
-    }
-
-    fn numpy_scalar(&self) -> Option<(&str, &[u8])> {
-        match (self.class(), self.arguments()) {
-            (Some("scalar"), [kind, Self::Bytes(digits)])
-                if kind.state().at(1).text() != Some(">") =>
-            {
-                Some((kind.argument(0).text()?, digits))
-            }
+        let (Some("scalar"), [dtype, Self::Bytes(digits)]) = (self.class(), self.arguments())
+        else {
+            return None;
+        };
+        if dtype.state().at(1).text() == Some(">") || digits.len() > size_of::<i64>() {
+            return None;
+        }
+        match dtype.argument(0).text()?.chars().next()? {
+            'i' => Some(opcodes::signed(digits)),
+            'u' => Some(opcodes::little_endian(0, digits)),
             _ => None,
         }
     }
@@ -327,10 +290,9 @@ impl Value {
 
     /// A tuple, list or `torch.Size` with a number for each dimension of a tensor.
     pub fn counts(&self) -> Option<Vec<u64>> {
-        let tuple = if self.class() == Some("Size") {
-            self.argument(0)
-        } else {
-            self
+        let tuple = match self.class() {
+            Some("Size") => self.argument(0),
+            _ => self,
         };
         (tuple.is_sequence() && tuple.items().len() <= MAX_DIMS)
             .then(|| tuple.items().iter().map(Self::count).collect())?
@@ -346,10 +308,8 @@ impl Value {
 
     /// A global's name, without its module.
     pub fn name(&self) -> Option<&str> {
-        self.node()
-            .filter(|node| node.form == Form::Global)?
-            .arguments
-            .text()
+        let global = self.node().filter(|node| node.form == Form::Global)?;
+        global.arguments.text()
     }
 
     /// The name of the class or function that made it.
@@ -394,16 +354,14 @@ impl Value {
 
     /// The entries of a dict whose keys are text.
     pub fn named(&self) -> impl Iterator<Item = (&str, &Self)> {
-        self.pairs()
-            .iter()
-            .filter_map(|(key, value)| Some((key.text()?, value)))
+        let pairs = self.pairs().iter();
+        pairs.filter_map(|(key, value)| Some((key.text()?, value)))
     }
 
     /// The value of a dict under a key that is a string.
     pub fn get(&self, key: &str) -> &Self {
-        self.named()
-            .find(|pair| pair.0 == key)
-            .map_or(&NONE, |pair| pair.1)
+        let found = self.named().find(|pair| pair.0 == key);
+        found.map_or(&NONE, |pair| pair.1)
     }
 }
 

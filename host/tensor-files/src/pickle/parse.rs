@@ -5,17 +5,16 @@
 //! them into something smaller.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead, Read, Seek, SeekFrom};
+use std::io::{self, BufRead, Seek, SeekFrom};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
+use super::opcodes::{Opcodes, literal, past_limit};
 use super::{Form, Node, Value};
 
 /// Keeps every walk over a value, and dropping it, within the stack.
 const MAX_DEPTH: u32 = 100;
 /// The bytes that a value would take if nothing in it were shared. This bounds every walk's time.
 const MAX_WEIGHT: u64 = 2 << 30;
-const MAX_OPCODES: u64 = 400_000_000;
 
 const VALUE_WEIGHT: u64 = size_of::<Value>() as u64;
 const NODE_WEIGHT: u64 = VALUE_WEIGHT + size_of::<Node>() as u64;
@@ -26,9 +25,8 @@ pub fn parse(
     stream: &mut (impl BufRead + Seek),
     mut fold: impl FnMut(&Value) -> Result<Option<Value>, String>,
 ) -> Result<Value, String> {
-    let start = stream
-        .stream_position()
-        .map_err(|error| error.to_string())?;
+    let failed = |error: io::Error| error.to_string();
+    let start = stream.stream_position().map_err(failed)?;
     let mut opcodes = Opcodes {
         stream,
         payload: Vec::new(),
@@ -40,152 +38,42 @@ pub fn parse(
     opcodes
         .stream
         .seek(SeekFrom::Start(start))
-        .map_err(|error| error.to_string())?;
+        .map_err(failed)?;
     loop {
         let (opcode, number) = opcodes.next()?;
         let damaged = || format!("the pickle is damaged (at opcode {opcode:#04x})");
         if opcode == b'.' {
             return Ok(machine.pop().ok_or_else(damaged)?.value);
         }
-        machine
-            .step(opcode, number, &opcodes.payload)
-            .ok_or_else(damaged)?;
+        let stepped = machine.step(opcode, number, &opcodes.payload);
+        stepped.ok_or_else(damaged)?;
         if let Some(top) = machine.stack.last_mut() {
             if top.depth > MAX_DEPTH {
-                return Err(format!(
-                    "the pickle passes the limit of {MAX_DEPTH} nested values"
-                ));
+                return Err(past_limit(MAX_DEPTH.into(), "nested values"));
             }
-            if matches!(opcode, b'R' | b'b')
+            if matches!(opcode, b'R' | b'b' /* REDUCE, BUILD */)
                 && let Some(folded) = decoded_bytes(&top.value)
                     .map_or_else(|| fold(&top.value), |bytes| Ok(Some(bytes)))?
             {
-                let folded = Held::leaf(folded);
+                let mut folded = Held::leaf(folded);
+                folded.slot = top.slot;
                 machine.weight = machine.weight - top.weight + folded.weight;
-                *top = Held {
-                    slot: top.slot,
-                    ..folded
-                };
+                *top = folded;
             }
         }
         if machine.weight + machine.lasting_weight > MAX_WEIGHT {
-            return Err(format!(
-                "the pickle passes the limit of {} GiB of values",
-                MAX_WEIGHT >> 30
-            ));
+            return Err(past_limit(MAX_WEIGHT >> 30, "GiB of values"));
         }
     }
 }
 
 /// Protocol 2 has no bytes, and spells them as a call that encodes Latin-1 text.
 fn decoded_bytes(call: &Value) -> Option<Value> {
-    let text = call
-        .argument(0)
-        .text()
-        .filter(|_| call.class() == Some("encode"))?;
-    let bytes = text.chars().map(|letter| u8::try_from(letter).ok());
-    (call.argument(1).text() == Some("latin1"))
-        .then(|| bytes.collect::<Option<_>>().map(Value::Bytes))?
-}
-
-struct Opcodes<'a, R> {
-    stream: &'a mut R,
-    /// The text or digits of the last opcode.
-    payload: Vec<u8>,
-}
-
-impl<R: BufRead> Opcodes<'_, R> {
-    fn unsigned<const WIDTH: usize>(&mut self) -> io::Result<u64> {
-        let mut bytes = [0; 8];
-        self.stream.read_exact(&mut bytes[..WIDTH])?;
-        Ok(u64::from_le_bytes(bytes))
+    if call.class() != Some("encode") || call.argument(1).text() != Some("latin1") {
+        return None;
     }
-
-    fn counted<const WIDTH: usize>(&mut self) -> io::Result<u64> {
-        let len = self.unsigned::<WIDTH>()?;
-        self.payload.clear();
-        // The buffer grows only with what is really there, whatever length is claimed.
-        let read = self
-            .stream
-            .by_ref()
-            .take(len)
-            .read_to_end(&mut self.payload)?;
-        (read as u64 == len)
-            .then_some(len)
-            .ok_or(io::ErrorKind::UnexpectedEof.into())
-    }
-
-    /// The module and name of a global. Returns the length of the first line.
-    fn two_lines(&mut self) -> io::Result<u64> {
-        self.payload.clear();
-        let first = self.stream.read_until(b'\n', &mut self.payload)?;
-        self.stream.read_until(b'\n', &mut self.payload)?;
-        Ok(first as u64)
-    }
-
-    fn next(&mut self) -> Result<(u8, u64), String> {
-        let failed = |error: io::Error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => "the pickle is truncated".to_owned(),
-            _ => error.to_string(),
-        };
-        let opcode = self.unsigned::<1>().map_err(failed)? as u8;
-        let number = match opcode {
-            0x80 | b'K' | b'q' | b'h' => self.unsigned::<1>(),
-            b'M' => self.unsigned::<2>(),
-            b'J' | b'r' | b'j' => self.unsigned::<4>(),
-            0x95 | b'G' => self.unsigned::<8>(),
-            0x8a | 0x8c | b'C' | b'U' => self.counted::<1>(),
-            0x8b | b'X' | b'B' | b'T' => self.counted::<4>(),
-            0x8d | 0x8e | 0x96 => self.counted::<8>(),
-            b'c' => self.two_lines(),
-            b'.'
-            | b'('
-            | b')'
-            | b']'
-            | b'}'
-            | b'0'
-            | b'1'
-            | b'N'
-            | b'Q'
-            | b'R'
-            | b'a'
-            | b'b'
-            | b'e'
-            | b's'
-            | b't'
-            | b'u'
-            | 0x81
-            | 0x85..=0x89
-            | 0x8f..=0x91
-            | 0x93
-            | 0x94 => Ok(0),
-            _ => {
-                return Err(format!(
-                    "the pickle is damaged or unsupported (at opcode {opcode:#04x})"
-                ));
-            }
-        };
-        Ok((opcode, number.map_err(failed)?))
-    }
-
-    /// A bit for each slot of the memo, set if the pickle ever fetches it.
-    fn fetched_slots(&mut self) -> Result<Vec<u64>, String> {
-        let mut fetched = Vec::new();
-        for seen in 0..MAX_OPCODES {
-            match self.next()? {
-                (b'.', _) => return Ok(fetched),
-                (b'h' | b'j', slot) if slot <= seen => {
-                    let word = (slot / 64) as usize;
-                    fetched.resize(fetched.len().max(word + 1), 0);
-                    fetched[word] |= 1 << (slot % 64);
-                }
-                _ => {}
-            }
-        }
-        Err(format!(
-            "the pickle passes the limit of {MAX_OPCODES} operations"
-        ))
-    }
+    let bytes = call.argument(0).text()?.chars().map(u8::try_from);
+    Some(Value::Bytes(bytes.collect::<Result<_, _>>().ok()?))
 }
 
 /// A value on the stack or in the memo.
@@ -235,7 +123,11 @@ struct Machine {
 }
 
 /// Values taken off the stack, with the depth and weight that they add to their container.
-struct Taken(Vec<Value>, u32, u64);
+struct Taken {
+    values: Vec<Value>,
+    depth: u32,
+    weight: u64,
+}
 
 impl Machine {
     fn push(&mut self, held: Held) {
@@ -254,61 +146,46 @@ impl Machine {
 
     /// The top `count` values, or with `None`, those above the last mark.
     fn take(&mut self, count: Option<usize>) -> Option<Taken> {
-        let count = match count {
-            Some(count) => count,
-            None => self.stack.len().checked_sub(self.marks.pop()?)?,
+        let count = count.or_else(|| self.stack.len().checked_sub(self.marks.pop()?))?;
+        let mut taken = Taken {
+            values: vec![Value::None; count],
+            depth: 0,
+            weight: 0,
         };
-        let mut taken = Taken(vec![Value::None; count], 0, 0);
-        for value in taken.0.iter_mut().rev() {
+        for value in taken.values.iter_mut().rev() {
             let held = self.pop()?;
-            (taken.1, taken.2) = (taken.1.max(held.depth + 1), taken.2 + held.weight);
+            taken.depth = taken.depth.max(held.depth + 1);
+            taken.weight += held.weight;
             *value = held.value;
         }
         Some(taken)
     }
 
-    fn make(
-        &mut self,
-        count: Option<usize>,
-        node: impl FnOnce(Vec<Value>) -> Option<Node>,
-    ) -> Option<()> {
-        let Taken(values, depth, weight) = self.take(count)?;
+    fn make(&mut self, count: Option<usize>, node: impl FnOnce(Vec<Value>) -> Value) -> Option<()> {
+        let taken = self.take(count)?;
         self.push(Held {
-            value: node(values)?.into(),
-            depth,
-            weight: weight + NODE_WEIGHT,
+            value: node(taken.values),
+            depth: taken.depth,
+            weight: taken.weight + NODE_WEIGHT,
             slot: None,
         });
         Some(())
     }
 
-    fn make_sequence(&mut self, form: Form, count: Option<usize>) -> Option<()> {
-        self.make(count, |items| {
-            Some(Node {
-                items,
-                ..Node::new(form)
-            })
-        })
+    fn make_container(&mut self, form: Form, count: Option<usize>) -> Option<()> {
+        self.make(count, |items| Node::container(form, items).into())
     }
 
     fn make_call(&mut self, form: Form) -> Option<()> {
         self.make(Some(2), |values| {
-            let [callee, arguments] = values.try_into().ok()?;
-            Some(Node {
-                callee,
-                arguments,
-                ..Node::new(form)
-            })
+            let [callee, arguments] = values.try_into().expect("two were taken");
+            Node::new(form, callee, arguments).into()
         })
     }
 
     /// Adds values to the container below them.
-    fn fill(
-        &mut self,
-        count: Option<usize>,
-        add: impl FnOnce(&mut Node, Vec<Value>),
-    ) -> Option<()> {
-        let Taken(values, depth, weight) = self.take(count)?;
+    fn fill(&mut self, count: Option<usize>, add: fn(&mut Node, Vec<Value>)) -> Option<()> {
+        let taken = self.take(count)?;
         let top = self.stack.last_mut()?;
         let node = match &mut top.value {
             Value::Node(node) => node,
@@ -319,24 +196,22 @@ impl Machine {
         if Arc::strong_count(node) > 1 {
             // It was fetched before it was finished, so it contains itself. The early copy stays.
             let copy = Node::clone(node);
-            node.is_cycle.store(true, Ordering::Relaxed);
+            node.cycle.get_or_init(|| ());
             self.lasting_weight += (copy.items.len() + 2 * copy.pairs.len()) as u64 * VALUE_WEIGHT;
             *node = Arc::new(copy);
         }
-        add(Arc::get_mut(node)?, values);
-        (top.depth, top.weight) = (top.depth.max(depth), top.weight + weight);
-        self.weight += weight;
+        add(Arc::get_mut(node)?, taken.values);
+        top.depth = top.depth.max(taken.depth);
+        top.weight += taken.weight;
+        self.weight += taken.weight;
         Some(())
     }
 
     fn remember(&mut self, slot: u64) -> Option<()> {
         self.slots_used += 1;
         let top = self.stack.len().checked_sub(1)?;
-        if self
-            .fetched
-            .get((slot / 64) as usize)
-            .is_some_and(|word| word >> (slot % 64) & 1 == 1)
-        {
+        let word = self.fetched.get((slot / 64) as usize);
+        if word.is_some_and(|word| word >> (slot % 64) & 1 == 1) {
             self.stack[top].slot = Some(slot as u32);
             self.memo.insert(slot as u32, Remembered::OnStack(top));
             self.lasting_weight += NODE_WEIGHT;
@@ -349,17 +224,19 @@ impl Machine {
         let set = |node: &mut Node, values: Vec<Value>| {
             let mut values = values.into_iter();
             node.pairs.reserve(values.len() / 2);
-            node.pairs
-                .extend(std::iter::from_fn(|| values.next().zip(values.next())));
+            while let (Some(key), Some(value)) = (values.next(), values.next()) {
+                node.pairs.push((key, value));
+            }
         };
+        let frozenset = |items| Value::call("builtins", "frozenset", [Value::list(items)]);
         match opcode {
             0x80 | 0x95 /* PROTO, FRAME */ => {}
             b'(' /* MARK */ => {
                 self.marks.push(self.stack.len());
                 self.lasting_weight += 1;
             }
-            b'0' /* POP */ => drop(self.pop()?),
-            b'1' /* POP_MARK */ => drop(self.take(None)?),
+            b'0' /* POP */ => { self.pop()?; }
+            b'1' /* POP_MARK */ => { self.take(None)?; }
             0x94 /* MEMOIZE */ => self.remember(self.slots_used)?,
             b'q' | b'r' /* BINPUT, LONG_BINPUT */ => self.remember(number)?,
             b'h' | b'j' /* BINGET, LONG_BINGET */ => {
@@ -374,42 +251,19 @@ impl Machine {
             b's' /* SETITEM */ => self.fill(Some(2), set)?,
             b'u' /* SETITEMS */ => self.fill(None, set)?,
             b'b' /* BUILD */ => self.fill(Some(1), |node, mut state| node.state = state.remove(0))?,
-            b')' /* EMPTY_TUPLE */ => self.make_sequence(Form::Tuple, Some(0))?,
-            0x85..=0x87 /* TUPLE1 to TUPLE3 */ => self.make_sequence(Form::Tuple, Some(usize::from(opcode - 0x84)))?,
-            b't' /* TUPLE */ => self.make_sequence(Form::Tuple, None)?,
-            b']' /* EMPTY_LIST */ => self.make_sequence(Form::List, Some(0))?,
-            b'}' /* EMPTY_DICT */ => self.make_sequence(Form::Dict, Some(0))?,
-            0x8f /* EMPTY_SET */ => self.make_sequence(Form::Set, Some(0))?,
-            0x91 /* FROZENSET */ => self.make(None, |items| Value::call("builtins", "frozenset", [Value::list(items)]).node().cloned())?,
+            b')' /* EMPTY_TUPLE */ => self.make_container(Form::Tuple, Some(0))?,
+            0x85..=0x87 /* TUPLE1 to TUPLE3 */ => self.make(Some(usize::from(opcode - 0x85) + 1), Value::tuple)?,
+            b't' /* TUPLE */ => self.make_container(Form::Tuple, None)?,
+            b']' /* EMPTY_LIST */ => self.make_container(Form::List, Some(0))?,
+            b'}' /* EMPTY_DICT */ => self.make_container(Form::Dict, Some(0))?,
+            0x8f /* EMPTY_SET */ => self.make_container(Form::Set, Some(0))?,
+            0x91 /* FROZENSET */ => self.make(None, frozenset)?,
             0x93 /* STACK_GLOBAL */ => self.make_call(Form::Global)?,
             b'R' /* REDUCE */ => self.make_call(Form::Call)?,
             0x81 /* NEWOBJ */ => self.make_call(Form::Instance)?,
-            b'Q' /* BINPERSID */ => self.make(Some(1), |mut id| Some(Node { arguments: id.pop()?, ..Node::new(Form::Persistent) }))?,
+            b'Q' /* BINPERSID */ => self.make(Some(1), |mut id| Value::persistent(id.remove(0)))?,
             _ => self.push(Held::leaf(literal(opcode, number, payload)?)),
         }
         Some(())
     }
-}
-
-fn literal(opcode: u8, number: u64, payload: &[u8]) -> Option<Value> {
-    Some(match opcode {
-        b'N' /* NONE */ => Value::None,
-        0x88 | 0x89 /* NEWTRUE, NEWFALSE */ => Value::Bool(opcode == 0x88),
-        b'K' | b'M' /* BININT1, BININT2 */ => number.into(),
-        b'J' /* BININT */ => Value::Int((number as i32).into()),
-        0x8a | 0x8b /* LONG1, LONG4 */ if payload.len() > 8 => Value::LongInt(payload.into()),
-        0x8a | 0x8b => {
-            let sign = payload.last().map_or(0, |&last| -i64::from(last >> 7));
-            Value::Int(payload.iter().rev().fold(sign, |number, &byte| number << 8 | i64::from(byte)))
-        }
-        b'G' /* BINFLOAT */ => Value::Float(f64::from_bits(number.swap_bytes())),
-        0x8c | b'X' | 0x8d | b'U' | b'T' /* the kinds of text */ => Value::Text(String::from_utf8_lossy(payload).into()),
-        b'C' | b'B' | 0x8e | 0x96 /* the kinds of bytes */ => Value::Bytes(payload.into()),
-        b'c' /* GLOBAL */ => {
-            let (module, name) = payload.split_at_checked(number as usize)?;
-            let [module, name] = [module, name].map(|line| str::from_utf8(line).ok()?.strip_suffix('\n').filter(|line| line.len() < 1024));
-            Value::global(module?, name?)
-        }
-        _ => return None,
-    })
 }

@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use super::{Array, Form, Node, Value};
 
@@ -58,21 +57,14 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
                 self.opcode(&[0x8a, len], digits)
             }
             Value::Float(number) => self.opcode(b"G", &number.to_be_bytes()),
-            Value::Text(text) => self.shared(
-                [
-                    b"X",
-                    &(text.len() as u32).to_le_bytes()[..],
-                    text.as_bytes(),
-                ]
-                .concat(),
-            ),
+            Value::Text(text) => {
+                let len = (text.len() as u32).to_le_bytes();
+                self.shared([b"X", &len[..], text.as_bytes()].concat())
+            }
             Value::Bytes(bytes) => {
                 let text: String = bytes.iter().map(|&byte| char::from(byte)).collect();
-                self.push(&Value::call(
-                    "_codecs",
-                    "encode",
-                    [text.as_str().into(), "latin1".into()],
-                ))
+                let arguments = [text.as_str().into(), "latin1".into()];
+                self.push(&Value::call("_codecs", "encode", arguments))
             }
             Value::Tensor(array) => {
                 let call = (self.rebuild)(array)?;
@@ -117,18 +109,15 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
 
     /// Only a call that `rebuild` made may refer to a storage, as its first argument.
     fn node(&mut self, node: &Node, rebuilds_tensor: bool) -> io::Result<()> {
-        if node.is_cycle.load(Ordering::Relaxed) {
+        if node.cycle.get().is_some() {
             return Err(unwritable("an object that contains itself"));
         }
         match node.form {
             Form::Tuple if node.items.is_empty() => return self.out.write_all(b")"),
             Form::Tuple => return self.marked(&node.items, b"t"),
             Form::Set => {
-                return self.push(&Value::call(
-                    "__builtin__",
-                    "set",
-                    [Value::list(node.items.clone())],
-                ));
+                let items = Value::list(node.items.clone());
+                return self.push(&Value::call("__builtin__", "set", [items]));
             }
             Form::List => self.out.write_all(b"]")?,
             Form::Dict => self.out.write_all(b"}")?,
@@ -136,9 +125,9 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
                 // A line break would end the name early, and the rest would be taken for opcodes.
                 let [module, name] = [&node.callee, &node.arguments]
                     .map(|line| line.text().filter(|line| !line.contains('\n')));
-                let (module, name) = module
-                    .zip(name)
-                    .ok_or_else(|| unwritable("a class with an unsound name"))?;
+                let (Some(module), Some(name)) = (module, name) else {
+                    return Err(unwritable("a class with an unsound name"));
+                };
                 self.shared(format!("c{module}\n{name}\n").into_bytes())?;
             }
             Form::Call if rebuilds_tensor => {
@@ -152,11 +141,8 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
             Form::Call | Form::Instance => {
                 self.push(&node.callee)?;
                 self.push(&node.arguments)?;
-                self.out.write_all(if node.form == Form::Call {
-                    b"R"
-                } else {
-                    b"\x81"
-                })?;
+                let is_call = node.form == Form::Call;
+                self.out.write_all(if is_call { b"R" } else { b"\x81" })?;
             }
             Form::Persistent => return Err(unwritable("a storage that is not a plain tensor's")),
         }
@@ -164,10 +150,8 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
             self.marked(&node.items, b"e")?;
         }
         if !node.pairs.is_empty() {
-            self.marked(
-                node.pairs.iter().flat_map(|(key, value)| [key, value]),
-                b"u",
-            )?;
+            let flat = node.pairs.iter().flat_map(|(key, value)| [key, value]);
+            self.marked(flat, b"u")?;
         }
         if !node.state.is_none() {
             self.push(&node.state)?;

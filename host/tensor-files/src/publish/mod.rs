@@ -11,9 +11,11 @@ mod destination;
 mod shared;
 mod staging;
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 pub use destination::{Destination, MayReplace};
@@ -69,6 +71,12 @@ pub struct Target {
     pub file: File,
     /// Where it will end up, for messages.
     pub path: PathBuf,
+}
+
+impl Target {
+    pub(crate) fn write_at(&self, bytes: &[u8], offset: u64) -> Result<()> {
+        self.file.write_all_at(bytes, offset).at(&self.path)
+    }
 }
 
 /// Fills one large file in independent jobs, which threads run in any order.
@@ -137,17 +145,14 @@ impl<'a> Output<'a> {
     pub fn add_copy(&mut self, name: &str, original: &'a Path) {
         self.add_small(name, move |target| {
             let (mut original, _) = files::open(original)?;
-            io::copy(&mut original, &mut &target.file)
-                .map(drop)
-                .at(&target.path)
+            io::copy(&mut original, &mut &target.file).at(&target.path)?;
+            Ok(())
         });
     }
 
     /// Adds a small file with this text.
     pub fn add_text(&mut self, name: &str, text: &'a str) {
-        self.add_small(name, move |target| {
-            (&target.file).write_all(text.as_bytes()).at(&target.path)
-        });
+        self.add_small(name, move |target| target.write_at(text.as_bytes(), 0));
     }
 
     /// Refuses a destination that is taken or cannot be written. It writes nothing.
@@ -159,11 +164,7 @@ impl<'a> Output<'a> {
     }
 
     /// Writes every file, alone or with other processes, and puts the folder in place.
-    pub fn write(
-        &self,
-        processes: Option<Processes>,
-        progress: Progress<'_>,
-    ) -> Result<Contribution> {
+    pub fn write(&self, processes: Option<Processes>, progress: Progress) -> Result<Contribution> {
         let written = match processes {
             Some(processes) => shared::write(self, processes, progress),
             None => staging::write(self, progress),
@@ -180,21 +181,15 @@ impl<'a> Output<'a> {
 
     fn create(&self, folder: &Path, name: &str) -> Result<Target> {
         let path = self.destination.path().join(name);
-        let file = create_folders_of(folder, name)
-            .and_then(|()| File::create_new(folder.join(name)))
-            .at(&path)?;
+        create_folders_of(folder, name).at(&path)?;
+        let file = File::create_new(folder.join(name)).at(&path)?;
         Ok(Target { file, path })
     }
 
     /// Writes these large files side by side into `folder`, and flushes them to disk.
-    fn write_large(
-        &self,
-        numbers: Range<usize>,
-        folder: &Path,
-        progress: Progress<'_>,
-    ) -> Result<()> {
+    fn write_large(&self, files: Range<usize>, folder: &Path, progress: Progress) -> Result<()> {
         let mut started = Vec::new();
-        for (name, start) in &self.large[numbers] {
+        for (name, start) in &self.large[files] {
             let target = self.create(folder, name)?;
             started.push((start(&target)?, target));
         }
@@ -217,14 +212,8 @@ impl<'a> Output<'a> {
             write(&target)?;
             target.file.sync_all().at(&target.path)?;
         }
-        let mut folders = Vec::from_iter(
-            self.names()
-                .into_iter()
-                .flat_map(|name| Path::new(name).ancestors().skip(1)),
-        );
-        folders.sort_unstable();
-        folders.dedup();
-        for inner in folders {
+        let paths = self.names().into_iter().map(Path::new);
+        for inner in BTreeSet::from_iter(paths.flat_map(|path| path.ancestors().skip(1))) {
             files::sync_folder(&folder.join(inner));
         }
         self.source.sources.check_unchanged()

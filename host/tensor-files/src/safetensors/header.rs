@@ -11,11 +11,16 @@ use serde::de::{self, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer as _, Serialize};
 use shardwright_reshard_math::Shape;
 
+use crate::context::Context;
 use crate::error::{At, Error, Result};
 use crate::{Dtype, TensorInfo, files};
 
 /// The format's own limit.
 pub const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A file starts with the length of its header, in this many bytes.
+const LENGTH_BYTES: u64 = 8;
+/// The header is padded so that the data suits the widest type.
+const ALIGNMENT: u64 = 8;
 const METADATA_KEY: &str = "__metadata__";
 
 pub(crate) type Metadata = BTreeMap<String, String>;
@@ -44,6 +49,22 @@ struct Fields {
     data_offsets: [u64; 2],
 }
 
+impl Fields {
+    fn into_entry(self, name: &str) -> Result<Entry> {
+        let Self { dtype, shape, .. } = self;
+        let [offset, end] = self.data_offsets;
+        let info = TensorInfo::with_shape(name.into(), dtype, shape)?;
+        let bytes = info.bytes();
+        if end.checked_sub(offset) != Some(bytes) {
+            let problem = format!(
+                "{dtype} {shape:?} takes {bytes} bytes, but its offsets are [{offset}, {end}]"
+            );
+            return Err(Error::tensor(name, problem));
+        }
+        Ok(Entry { info, offset })
+    }
+}
+
 /// Takes entries one at a time, so that repeated names are seen and no JSON tree is built.
 struct HeaderVisitor;
 
@@ -55,41 +76,22 @@ impl<'de> Visitor<'de> for HeaderVisitor {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Header, A::Error> {
-        let (mut entries, mut metadata) = (Vec::new(), None);
+        let mut header = Header::default();
+        let mut has_metadata = false;
         while let Some(name) = map.next_key::<String>()? {
-            if name == METADATA_KEY {
-                if metadata
-                    .replace(map.next_value::<Option<Metadata>>()?)
-                    .is_some()
-                {
-                    return Err(de::Error::duplicate_field(METADATA_KEY));
-                }
+            if name != METADATA_KEY {
+                let fields = map.next_value::<Fields>().in_tensor(&name);
+                let entry = fields.and_then(|fields| fields.into_entry(&name));
+                header.entries.push(entry.map_err(de::Error::custom)?);
                 continue;
             }
-            let fault =
-                |problem: &dyn fmt::Display| de::Error::custom(Error::tensor(&name, problem));
-            let Fields {
-                dtype,
-                shape,
-                data_offsets: [start, end],
-            } = map.next_value().map_err(|error| fault(&error))?;
-            let info = TensorInfo::with_shape(name.as_str().into(), dtype, shape)
-                .map_err(de::Error::custom)?;
-            if end.checked_sub(start) != Some(info.bytes()) {
-                let bytes = info.bytes();
-                return Err(fault(&format!(
-                    "{dtype} {shape:?} takes {bytes} bytes, but its offsets are [{start}, {end}]"
-                )));
+            header.metadata = map.next_value::<Option<_>>()?.unwrap_or_default();
+            if has_metadata {
+                return Err(de::Error::duplicate_field(METADATA_KEY));
             }
-            entries.push(Entry {
-                info,
-                offset: start,
-            });
+            has_metadata = true;
         }
-        Ok(Header {
-            entries,
-            metadata: metadata.flatten().unwrap_or_default(),
-        })
+        Ok(header)
     }
 }
 
@@ -98,59 +100,46 @@ impl Header {
     pub fn read(path: &Path, mut file: &File, file_len: u64) -> Result<Self> {
         let json_len = read_length(path, file, file_len)?;
         // Streamed, since the header of 100,000 tensors would otherwise double the peak memory.
-        file.seek(SeekFrom::Start(8)).at(path)?;
+        file.seek(SeekFrom::Start(LENGTH_BYTES)).at(path)?;
         let mut parser = serde_json::Deserializer::from_reader(BufReader::new(file.take(json_len)));
-        let parsed = parser
-            .deserialize_map(HeaderVisitor)
-            .and_then(|header| parser.end().map(|()| header));
-        let mut header = parsed
-            .map_err(|error| Error::invalid(path, format!("bad safetensors header: {error}")))?;
-        header
-            .place(8 + json_len, file_len)
-            .map_err(|problem| Error::invalid(path, problem))?;
+        let damaged = |error| Error::invalid(path, format!("bad safetensors header: {error}"));
+        let mut header = parser.deserialize_map(HeaderVisitor).map_err(damaged)?;
+        parser.end().map_err(damaged)?;
+        let data_start = LENGTH_BYTES + json_len;
+        header.place(data_start, file_len).in_file(path)?;
         Ok(header)
     }
 
     /// Checks that the tensors tile the data, and makes their offsets absolute.
     fn place(&mut self, data_start: u64, file_len: u64) -> Result<(), String> {
         let data_len = file_len - data_start;
-        self.entries
-            .sort_unstable_by_key(|entry| (entry.offset, entry.info.bytes()));
-        let (mut end, mut previous) = (0, "");
-        for Entry { info, offset } in &mut self.entries {
+        let entries = &mut self.entries;
+        entries.sort_unstable_by_key(|entry| (entry.offset, entry.info.bytes()));
+        let mut end = 0;
+        let mut previous = "";
+        for Entry { info, offset } in entries.iter_mut() {
             let name = info.name();
-            if *offset < end {
-                return Err(format!(
-                    "the data of tensor {name:?} overlaps that of {previous:?}"
-                ));
-            } else if *offset > end {
-                return Err(format!(
-                    "{} bytes before tensor {name:?} belong to no tensor",
-                    *offset - end
-                ));
+            if *offset != end {
+                return Err(match offset.checked_sub(end) {
+                    Some(gap) => format!("{gap} bytes before tensor {name:?} belong to no tensor"),
+                    None => format!("the data of tensor {name:?} overlaps that of {previous:?}"),
+                });
             }
-            (end, previous) = (*offset + info.bytes(), name);
-            if end > data_len {
+            end += info.bytes();
+            if let excess @ 1.. = end.saturating_sub(data_len) {
                 return Err(format!(
-                    "truncated: tensor {name:?} ends {} bytes past the end of the file",
-                    end - data_len
+                    "truncated: tensor {name:?} ends {excess} bytes past the end of the file"
                 ));
             }
             *offset += data_start;
+            previous = name;
         }
-        if end < data_len {
-            return Err(format!(
-                "{} bytes follow the last tensor, {previous:?}",
-                data_len - end
-            ));
+        if let rest @ 1.. = data_len - end {
+            return Err(format!("{rest} bytes follow the last tensor, {previous:?}"));
         }
-        self.entries
-            .sort_unstable_by(|a, b| a.info.shared_name().cmp(&b.info.shared_name()));
-        match self
-            .entries
-            .windows(2)
-            .find(|pair| pair[0].info.shared_name() == pair[1].info.shared_name())
-        {
+        entries.sort_unstable_by(|a, b| a.info.name().cmp(b.info.name()));
+        let is_repeat = |pair: &&[Entry]| pair[0].info.name() == pair[1].info.name();
+        match entries.windows(2).find(is_repeat) {
             Some(pair) => Err(format!("tensor {:?} is listed twice", pair[0].info.name())),
             None => Ok(()),
         }
@@ -158,10 +147,8 @@ impl Header {
 
     /// The tensor of this name.
     pub fn find(&self, name: &str) -> Option<&Entry> {
-        self.entries
-            .binary_search_by(|entry| entry.info.name().cmp(name))
-            .ok()
-            .map(|found| &self.entries[found])
+        let by_name = |entry: &Entry| entry.info.name().cmp(name);
+        Some(&self.entries[self.entries.binary_search_by(by_name).ok()?])
     }
 }
 
@@ -169,11 +156,11 @@ fn read_length(path: &Path, file: &File, file_len: u64) -> Result<u64> {
     let start = files::start(path, file, file_len)?;
     let problem = match start.first_chunk().map(|field| u64::from_le_bytes(*field)) {
         None => format!("truncated: {file_len} bytes cannot hold a safetensors header"),
-        Some(len) if len <= MAX_HEADER_BYTES.min(file_len - 8) => return Ok(len),
+        Some(len) if len <= MAX_HEADER_BYTES.min(file_len - LENGTH_BYTES) => return Ok(len),
         Some(len) if len <= MAX_HEADER_BYTES => {
             format!("truncated: the header takes {len} bytes and the file has {file_len}")
         }
-        Some(_) if start.starts_with(b"PK\x03\x04") => {
+        Some(_) if start.starts_with(files::ZIP_MAGIC) => {
             "this is a ZIP archive, such as `torch.save` writes, and not a safetensors file".into()
         }
         Some(len) => format!(
@@ -197,21 +184,20 @@ pub fn write(
     tensors: impl Iterator<Item = TensorInfo>,
 ) -> Result<u64> {
     let mut out = BufWriter::new(file);
-    out.write_all(&[0; 8])
-        .and_then(|()| write_json(&mut out, metadata, tensors))
-        .at(path)?;
+    out.write_all(&[0; LENGTH_BYTES as usize]).at(path)?;
+    write_json(&mut out, metadata, tensors).at(path)?;
     let end = out.stream_position().at(path)?;
-    let len = end.next_multiple_of(8) - 8;
+    let data_start = end.next_multiple_of(ALIGNMENT);
+    let len = data_start - LENGTH_BYTES;
     if len > MAX_HEADER_BYTES {
-        return Err(Error::invalid(
-            path,
-            format!("its header would take {len} bytes, and the limit is {MAX_HEADER_BYTES}"),
-        ));
+        let problem =
+            format!("its header would take {len} bytes, and the limit is {MAX_HEADER_BYTES}");
+        return Err(Error::invalid(path, problem));
     }
-    file.write_all_at(&[b' '; 8][..(8 + len - end) as usize], end)
-        .at(path)?;
+    let padding = b" ".repeat((data_start - end) as usize);
+    file.write_all_at(&padding, end).at(path)?;
     file.write_all_at(&len.to_le_bytes(), 0).at(path)?;
-    Ok(8 + len)
+    Ok(data_start)
 }
 
 fn write_json(
@@ -224,26 +210,21 @@ fn write_json(
     let mut start = 0u64;
     for tensor in tensors {
         if tensor.name() == METADATA_KEY {
-            return Err(io::Error::other(format!(
-                "no tensor may be named {METADATA_KEY}"
-            )));
+            let problem = format!("no tensor may be named {METADATA_KEY}");
+            return Err(io::Error::other(problem));
         }
         // No file system goes past `i64`, and this leaves room to add the header's length.
-        let end = start
-            .checked_add(tensor.bytes())
-            .filter(|&end| i64::try_from(end).is_ok());
-        let end = end.ok_or(io::ErrorKind::FileTooLarge)?;
+        let end = start.saturating_add(tensor.bytes());
+        i64::try_from(end).map_err(|_| io::ErrorKind::FileTooLarge)?;
         out.write_all(b",")?;
         serde_json::to_writer(&mut *out, tensor.name())?;
         out.write_all(b":")?;
-        serde_json::to_writer(
-            &mut *out,
-            &Fields {
-                dtype: tensor.dtype(),
-                shape: tensor.dims(),
-                data_offsets: [start, end],
-            },
-        )?;
+        let fields = Fields {
+            dtype: tensor.dtype(),
+            shape: tensor.dims(),
+            data_offsets: [start, end],
+        };
+        serde_json::to_writer(&mut *out, &fields)?;
         start = end;
     }
     out.write_all(b"}")

@@ -6,8 +6,9 @@ use std::collections::{BTreeMap, HashMap};
 use serde::{Deserialize, Serialize};
 use shardwright_reshard_math::{LayoutError, Region, Shape, Shard, Window};
 
-use crate::safetensors::header::{self, Metadata};
-use crate::state_dict::Geometry;
+use super::header::{self, Entry, Metadata};
+use crate::context::unknown_version;
+use crate::view::{Piece, flat_index};
 
 pub(crate) const KEY: &str = "shardwright";
 pub(crate) const TORCH_KEY: &str = "DCP_SHARDING_INFO";
@@ -54,12 +55,15 @@ pub(crate) struct BlockEntry {
 }
 
 impl BlockEntry {
-    pub fn geometry(&self, stored: Shape) -> Result<Geometry, LayoutError> {
-        let stored = Window::new(stored, Region::new(&self.at, &self.size)?)?;
-        Ok(Geometry {
-            region: Region::new(&self.start, &self.size)?,
-            stored,
-        })
+    /// The piece that this block of a stored array is.
+    pub fn piece(&self, file: u32, array: &Entry) -> Result<Piece, LayoutError> {
+        Window::new(array.info.dims(), Region::new(&self.at, &self.size)?)?;
+        let region = Region::new(&self.start, &self.size)?;
+        let piece = Piece::of_array(file, &array.info, array.offset, &region);
+        if region.is_empty() {
+            return Ok(piece);
+        }
+        Ok(piece.advanced(flat_index(array.info.shape(), &self.at)))
     }
 }
 
@@ -79,28 +83,21 @@ pub fn file_name(rank: u32, ranks: u32) -> String {
 
 /// The box that PyTorch's loader would take a shard for, if that is right.
 pub fn torch_region(shard: &Shard<'_>) -> Option<Region> {
-    shard
-        .region()
-        .filter(|region| region.size() == shard.shape())
+    shard.region().filter(|own| own.size() == shard.shape())
 }
 
 impl<'a> Manifest<'a> {
     /// One without shards. Files with other `degrees` are not of the same checkpoint.
     pub fn new(rank: u32, ranks: u32, degrees: Degrees) -> Self {
-        let (shards, tensors, known) = Default::default();
         Self {
             version: VERSION,
             rank,
             ranks,
             degrees,
-            shards,
-            tensors,
-            known,
+            shards: Vec::new(),
+            tensors: BTreeMap::new(),
+            known: HashMap::new(),
         }
-    }
-
-    pub(crate) fn has(&self, name: &str) -> bool {
-        self.tensors.contains_key(name)
     }
 
     /// Records a shard.
@@ -125,25 +122,16 @@ impl<'a> Manifest<'a> {
     /// With `for_torch`, also PyTorch's record, if every shard here can be told in it.
     pub fn into_metadata(self, for_torch: bool) -> Metadata {
         let mut metadata = header::pytorch_metadata();
-        metadata.insert(
-            KEY.into(),
-            serde_json::to_string(&self).expect("numbers and strings"),
-        );
+        metadata.insert(KEY.into(), to_json(&self));
         let offsets = self.tensors.iter().map(|(name, &number)| {
-            let saved_offsets = self.shards[number].region.as_ref()?.start().into();
-            Some((
-                name,
-                TorchEntry {
-                    saved_offsets,
-                    global_shape: None,
-                },
-            ))
+            let entry = TorchEntry {
+                saved_offsets: self.shards[number].region.as_ref()?.start().into(),
+                global_shape: None,
+            };
+            Some((name, entry))
         });
         if for_torch && let Some(offsets) = offsets.collect::<Option<BTreeMap<_, _>>>() {
-            metadata.insert(
-                TORCH_KEY.into(),
-                serde_json::to_string(&offsets).expect("numbers and strings"),
-            );
+            metadata.insert(TORCH_KEY.into(), to_json(&offsets));
             metadata.insert("DCP_VERSION".into(), "1.0".into());
         }
         metadata
@@ -157,17 +145,17 @@ impl<'a> Manifest<'a> {
         let damaged = |error| format!("its layout record is damaged: {error}");
         let Versioned { version } = serde_json::from_str(json).map_err(damaged)?;
         if version != u64::from(VERSION) {
-            return Err(format!(
-                "it is in format version {version}, and this Shardwright reads version {VERSION}"
-            ));
+            return Err(unknown_version(version, VERSION.into()));
         }
         let manifest: Self = serde_json::from_str(json).map_err(damaged)?;
-        if manifest.rank >= manifest.ranks {
-            return Err(format!(
-                "it claims to be rank {} of {}",
-                manifest.rank, manifest.ranks
-            ));
+        let Self { rank, ranks, .. } = manifest;
+        if rank >= ranks {
+            return Err(format!("it claims to be rank {rank} of {ranks}"));
         }
         Ok(manifest)
     }
+}
+
+fn to_json(record: &impl Serialize) -> String {
+    serde_json::to_string(record).expect("numbers and strings")
 }

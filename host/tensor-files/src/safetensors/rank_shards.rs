@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use shardwright_reshard_math::{Layout, Shard};
 
 use super::manifest::{self, Degrees, Manifest};
+use crate::context::Context;
 use crate::error::{At, Error, Result};
 use crate::{Dtype, TensorFileWriter, TensorInfo, files};
 
@@ -15,8 +16,6 @@ use crate::{Dtype, TensorFileWriter, TensorInfo, files};
 /// and records the number of ranks, so opening the folder gives
 /// [`Error::Incomplete`] until every rank has saved, even one that has nothing to add.
 pub struct RankShards<'a> {
-    rank: u32,
-    ranks: u32,
     manifest: Manifest<'static>,
     arrays: Vec<(TensorInfo, &'a [u8])>,
 }
@@ -24,8 +23,8 @@ pub struct RankShards<'a> {
 impl std::fmt::Debug for RankShards<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("RankShards")
-            .field("rank", &self.rank)
-            .field("ranks", &self.ranks)
+            .field("rank", &self.manifest.rank)
+            .field("ranks", &self.manifest.ranks)
             .finish_non_exhaustive()
     }
 }
@@ -37,13 +36,10 @@ impl<'a> RankShards<'a> {
     /// If `rank` is not below `ranks`.
     pub fn new(rank: u32, ranks: u32) -> Result<Self> {
         if rank >= ranks {
-            return Err(Error::options(format!(
-                "there is no rank {rank} among {ranks} ranks"
-            )));
+            let problem = format!("there is no rank {rank} among {ranks} ranks");
+            return Err(Error::options(problem));
         }
         Ok(Self {
-            rank,
-            ranks,
             manifest: Manifest::new(rank, ranks, Degrees::new()),
             arrays: Vec::new(),
         })
@@ -62,7 +58,7 @@ impl<'a> RankShards<'a> {
     ) -> Result<()> {
         let array = TensorInfo::new(name, dtype, shard.layout().shape())?.of_shard(shard)?;
         array.check_buffer(bytes)?;
-        if self.manifest.has(name) {
+        if self.manifest.tensors.contains_key(name) {
             return Err(Error::tensor(name, "added twice"));
         }
         self.manifest.add(name.to_owned().into(), shard);
@@ -75,15 +71,8 @@ impl<'a> RankShards<'a> {
     /// # Errors
     /// As [`RankShards::add_shard`].
     pub fn add(&mut self, name: &str, dtype: Dtype, shape: &[u64], bytes: &'a [u8]) -> Result<()> {
-        let layout = Layout::whole(shape).map_err(|error| Error::tensor(name, error))?;
-        self.add_shard(
-            name,
-            dtype,
-            &layout
-                .shard(0)
-                .map_err(|error| Error::tensor(name, error))?,
-            bytes,
-        )
+        let layout = Layout::whole(shape).in_tensor(name)?;
+        self.add_shard(name, dtype, &layout.shard(0).in_tensor(name)?, bytes)
     }
 
     /// Writes the rank's file into `folder`, which is created if need be, and returns its path.
@@ -93,24 +82,23 @@ impl<'a> RankShards<'a> {
     /// [`Error::Exists`] if the folder holds this rank's file or another checkpoint's, or a write
     /// fails.
     pub fn save(self, folder: impl AsRef<Path>) -> Result<PathBuf> {
-        let (folder, own) = (folder.as_ref(), manifest::file_name(self.rank, self.ranks));
+        let folder = folder.as_ref();
+        let own = manifest::file_name(self.manifest.rank, self.manifest.ranks);
         fs::create_dir_all(folder).at(folder)?;
         let series = &own[own.find("-of-").unwrap_or(0)..];
         let is_peer =
             |name: &str| name != own && name.starts_with("rank-") && name.ends_with(series);
-        if let Some(name) = files::list(folder)?
-            .iter()
-            .find(|name| files::is_checkpoint_file(name) && !is_peer(name))
-        {
+        let is_foreign = |name: &String| files::is_checkpoint_file(name) && !is_peer(name);
+        if let Some(name) = files::list(folder)?.into_iter().find(is_foreign) {
             return Err(Error::exists(&folder.join(name)));
         }
         let path = folder.join(&own);
         let tensors = self.arrays.iter().map(|(array, _)| array.clone()).collect();
-        let mut writer =
-            TensorFileWriter::with_metadata(&path, tensors, &self.manifest.into_metadata(true))?;
-        self.arrays
-            .iter()
-            .try_for_each(|(array, bytes)| writer.append(array.name(), bytes))?;
+        let metadata = self.manifest.into_metadata(true);
+        let mut writer = TensorFileWriter::with_metadata(&path, tensors, &metadata)?;
+        for (array, bytes) in self.arrays {
+            writer.append(array.name(), bytes)?;
+        }
         writer.finish().map(|()| path)
     }
 }

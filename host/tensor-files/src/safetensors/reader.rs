@@ -68,10 +68,8 @@ impl TensorFile {
         let entry = self.header.find(name).ok_or_else(missing)?;
         let (len, bytes) = (buffer.len() as u64, entry.info.bytes());
         if offset.saturating_add(len) > bytes {
-            return Err(Error::tensor(
-                name,
-                format!("{len} bytes from byte {offset} pass its end, at {bytes}"),
-            ));
+            let problem = format!("{len} bytes from byte {offset} pass its end, at {bytes}");
+            return Err(Error::tensor(name, problem));
         }
         let mut read = |file: &File| {
             let result = file.read_exact_at(buffer, entry.offset + offset);

@@ -5,11 +5,13 @@ use std::path::{Path, PathBuf};
 
 use shardwright_reshard_math::{Region, Shape};
 
+use super::header::{Entry, Header};
 use super::manifest::{self, Degrees, Manifest, TorchEntry};
+use crate::context::{Context, invalid_tensor};
 use crate::error::{Error, Result, shown};
 use crate::files;
-use crate::safetensors::header::{Entry, Header};
-use crate::state_dict::{Catalog, Extent, Geometry};
+use crate::state_dict::{Catalog, Extent};
+use crate::view::Piece;
 
 /// What the safetensors files of a folder hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,13 +53,10 @@ fn format_of(header: &Header) -> Contents {
 pub fn holds_parts(header: &Header) -> bool {
     let record = |key| header.metadata.get(key);
     let ours = record(manifest::KEY).and_then(|json| Manifest::parse(json).ok());
-    let offsets = record(manifest::TORCH_KEY)
-        .and_then(|json| torch_entries(json).ok())
-        .unwrap_or_default();
+    let torch = record(manifest::TORCH_KEY).and_then(|json| torch_entries(json).ok());
+    let is_part = |entry: &TorchEntry<'_>| entry.saved_offsets.iter().any(|&offset| offset > 0);
     ours.is_some_and(|manifest| manifest.ranks > 1)
-        || offsets
-            .values()
-            .any(|entry| entry.saved_offsets.iter().any(|&offset| offset > 0))
+        || torch.is_some_and(|entries| entries.values().any(is_part))
 }
 
 fn torch_entries(json: &str) -> serde_json::Result<HashMap<String, TorchEntry<'static>>> {
@@ -69,14 +68,12 @@ pub fn read_alone(catalog: &mut Catalog, path: &Path) -> Result<()> {
     let (file, len) = files::open(path)?;
     let header = Header::read(path, &file, len)?;
     if format_of(&header) != Contents::Whole {
-        catalog.notes.push("this file holds one rank's shards, which are taken as whole tensors; name its folder to join them".into());
+        let note = "this file holds one rank's shards, which are taken as whole tensors; \
+                    name its folder to join them";
+        catalog.notes.push(note.into());
     }
     let file = catalog.sources.add(path, file, None)?;
-    header
-        .entries
-        .iter()
-        .try_for_each(|entry| catalog.place_whole(file, &entry.info, entry.offset))?;
-    Ok(())
+    place_whole(catalog, file, &header)
 }
 
 /// What the files read so far say about the set that they belong to.
@@ -109,58 +106,49 @@ pub fn read(
         if format != first_format {
             return Err(stale(path, first, format!("{format} and {first_format}")));
         }
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let name = files::name_of(path);
         let torch_record = header.metadata.remove(manifest::TORCH_KEY);
         if let Some(json) = header.metadata.remove(manifest::KEY) {
-            let manifest =
-                Manifest::parse(&json).map_err(|problem| Error::invalid(path, problem))?;
+            let manifest = Manifest::parse(&json).in_file(path)?;
+            // Each may be tens of megabytes.
             drop((json, torch_record));
             series.join(path, first, &manifest)?;
             let file = catalog.sources.add(path, file, Some(manifest.rank))?;
-            place_ours(catalog, path, file, &header, &manifest)?;
+            place_ours(catalog, file, &header, &manifest)?;
         } else if let Some(json) = torch_record {
             let rank = number_after(&name, "shard-").and_then(|number| number.checked_sub(1));
             series.ranks.extend(rank.map(|rank| (rank, path.as_path())));
             let file = catalog.sources.add(path, file, rank)?;
-            place_torch(catalog, path, file, &header, &json)?;
+            place_torch(catalog, file, &header, &json)?;
         } else if is_named_as_shard(&name)
             || name.starts_with("model-rank-")
             || name.starts_with("model-pp-")
         {
-            return Err(Error::invalid(
-                path,
-                "it is named as one rank's file, but does not record where its shards belong",
-            ));
+            let problem =
+                "it is named as one rank's file, but does not record where its shards belong";
+            return Err(Error::invalid(path, problem));
         } else {
             let file = catalog.sources.add(path, file, None)?;
-            header
-                .entries
-                .iter()
-                .try_for_each(|entry| catalog.place_whole(file, &entry.info, entry.offset))?;
+            place_whole(catalog, file, &header)?;
         }
     }
     let format = series.first.map_or(Contents::Whole, |(_, format)| format);
-    catalog.missing = series
-        .missing(format, expected_ranks, catalog.path())?
-        .or_else(|| missing_numbered_file(paths));
+    let missing = series
+        .missing(format, expected_ranks)
+        .in_file(catalog.path())?;
+    catalog.missing = missing.or_else(|| missing_numbered_file(paths));
     if format == Contents::TorchShards {
         // A rank with nothing to save writes no file, so a gap counts only if something is lacking.
-        let last = series.ranks.keys().next_back().copied().unwrap_or(0);
-        catalog.suspect = (0..last)
-            .find(|rank| !series.ranks.contains_key(rank))
-            .map(torch_file);
+        catalog.suspect = series.first_absent(series.seen()).map(torch_file);
     }
     Ok(format)
 }
 
 fn stale(path: &Path, other: &Path, difference: String) -> Error {
-    Error::invalid(
-        path,
-        format!(
-            "it and {} are from different saves ({difference}); remove the stale files",
-            shown(other)
-        ),
-    )
+    let other = shown(other);
+    let problem =
+        format!("it and {other} are from different saves ({difference}); remove the stale files");
+    Error::invalid(path, problem)
 }
 
 impl<'a> Series<'a> {
@@ -168,161 +156,119 @@ impl<'a> Series<'a> {
         let save = (manifest.ranks, manifest.degrees.clone());
         let known = self.save.get_or_insert_with(|| save.clone());
         if *known != save {
-            return Err(stale(
-                path,
-                first,
-                format!(
-                    "{} ranks {:?} and {} ranks {:?}",
-                    save.0, save.1, known.0, known.1
-                ),
-            ));
+            let [ours, theirs] =
+                [&save, known].map(|(ranks, degrees)| format!("{ranks} ranks {degrees:?}"));
+            return Err(stale(path, first, format!("{ours} and {theirs}")));
         }
-        match self.ranks.insert(manifest.rank, path) {
-            Some(other) => {
-                let tensor = manifest
-                    .tensors
-                    .keys()
-                    .next()
-                    .map(|name| format!(", and overlap in tensor {name:?}"));
-                Err(stale(
-                    path,
-                    other,
-                    format!(
-                        "both are rank {}{}",
-                        manifest.rank,
-                        tensor.unwrap_or_default()
-                    ),
-                ))
+        if let Some(other) = self.ranks.insert(manifest.rank, path) {
+            let mut difference = format!("both are rank {}", manifest.rank);
+            if let Some(name) = manifest.tensors.keys().next() {
+                difference += &format!(", and overlap in tensor {name:?}");
             }
-            None => Ok(()),
+            return Err(stale(path, other, difference));
         }
+        Ok(())
     }
 
-    fn missing(
-        &self,
-        format: Contents,
-        expected: Option<u32>,
-        folder: &Path,
-    ) -> Result<Option<String>> {
-        let absent = |ranks: u32| (0..ranks).find(|rank| !self.ranks.contains_key(rank));
-        let seen = self.ranks.keys().next_back().map_or(0, |last| last + 1);
+    /// How many ranks there must be, to judge by the highest one.
+    fn seen(&self) -> u32 {
+        self.ranks.keys().next_back().map_or(0, |last| last + 1)
+    }
+
+    fn first_absent(&self, ranks: u32) -> Option<u32> {
+        (0..ranks).find(|rank| !self.ranks.contains_key(rank))
+    }
+
+    /// The name of a file that the series lacks.
+    fn missing(&self, format: Contents, expected: Option<u32>) -> Result<Option<String>, String> {
         let recorded = self.save.as_ref().map(|save| save.0);
+        let found = recorded.unwrap_or(self.seen());
         if let Some(expected) = expected
-            .filter(|&expected| seen > expected || recorded.is_some_and(|ranks| ranks != expected))
+            && (found > expected || (found < expected && recorded.is_some()))
         {
-            let found = recorded.unwrap_or(seen);
-            return Err(Error::invalid(
-                folder,
-                format!("it was saved by {found} ranks, not {expected}"),
-            ));
+            return Err(format!("it was saved by {found} ranks, not {expected}"));
         }
-        Ok(match (recorded, expected) {
-            (Some(ranks), _) => absent(ranks).map(|rank| manifest::file_name(rank, ranks)),
-            (None, Some(ranks)) if format == Contents::TorchShards => absent(ranks).map(torch_file),
-            _ => None,
+        let absent = recorded
+            .or(expected)
+            .and_then(|ranks| self.first_absent(ranks));
+        Ok(match recorded {
+            Some(ranks) => absent.map(|rank| manifest::file_name(rank, ranks)),
+            None if format == Contents::TorchShards => absent.map(torch_file),
+            None => None,
         })
     }
 }
 
 fn torch_file(rank: u32) -> String {
-    format!(
-        "shard-{:05}-*.safetensors (rank {rank})",
-        u64::from(rank) + 1
-    )
+    let number = u64::from(rank) + 1;
+    format!("shard-{number:05}-*.safetensors (rank {rank})")
 }
 
 fn number_after(name: &str, prefix: &str) -> Option<u32> {
-    name.strip_prefix(prefix)?
-        .split(['-', '.'])
-        .next()?
-        .parse()
-        .ok()
+    let rest = name.strip_prefix(prefix)?;
+    rest.split(['-', '.']).next()?.parse().ok()
 }
 
 /// A gap among files named `STEM-00001-of-00004.safetensors` whose index is gone.
 fn missing_numbered_file(paths: &[PathBuf]) -> Option<String> {
-    let name = paths
-        .first()?
-        .file_name()?
-        .to_str()
-        .filter(|name| !is_named_as_shard(name))?;
+    let name = paths.first()?.file_name()?.to_str();
+    let name = name.filter(|name| !is_named_as_shard(name))?;
     let (numbered, ending) = name.rsplit_once("-of-")?;
     let (stem, number) = numbered.rsplit_once('-')?;
     let first = number.parse::<u32>().ok()?.min(1);
+    let last = number_after(ending, "")?.checked_sub(1)? + first;
     let width = number.len();
-    let mut names = (first..=number_after(ending, "")?.checked_sub(1)? + first)
-        .map(|n| format!("{stem}-{n:0width$}-of-{ending}"));
+    let mut names = (first..=last).map(|n| format!("{stem}-{n:0width$}-of-{ending}"));
     names.find(|name| paths.binary_search(&paths[0].with_file_name(name)).is_err())
 }
 
-fn place_ours(
-    catalog: &mut Catalog,
-    path: &Path,
-    file: u32,
-    header: &Header,
-    manifest: &Manifest<'_>,
-) -> Result<()> {
-    let fault = |name: &str, problem: &dyn std::fmt::Display| {
-        Error::invalid(path, Error::tensor(name, problem))
-    };
-    if let Some(name) = manifest
+fn place_whole(catalog: &mut Catalog, file: u32, header: &Header) -> Result<()> {
+    let mut entries = header.entries.iter();
+    entries.try_for_each(|entry| catalog.place_whole(file, &entry.info, entry.offset))
+}
+
+fn place_ours(catalog: &mut Catalog, file: u32, header: &Header, record: &Manifest) -> Result<()> {
+    let path = &catalog.sources.path(file).to_owned();
+    if let Some(name) = record
         .tensors
         .keys()
         .find(|name| header.find(name).is_none())
     {
-        return Err(fault(
-            name,
-            &"it is in the file's layout record, but not in the file",
-        ));
+        let problem = "it is in the file's layout record, but not in the file";
+        return Err(invalid_tensor(path, name, problem));
     }
-    for Entry { info, offset } in &header.entries {
-        let shard = manifest
-            .tensors
-            .get(info.name())
-            .and_then(|&number| manifest.shards.get(number));
-        let shard =
-            shard.ok_or_else(|| fault(info.name(), &"it is not in the file's layout record"))?;
-        let tensor = catalog.declare(
-            path,
-            &info.shared_name(),
-            info.dtype(),
-            Extent::Exactly(shard.shape),
-        )?;
+    for array in &header.entries {
+        let name = array.info.shared_name();
+        let number = record.tensors.get(&**name);
+        let Some(shard) = number.and_then(|&number| record.shards.get(number)) else {
+            let problem = "it is not in the file's layout record";
+            return Err(invalid_tensor(path, name, problem));
+        };
+        let tensor =
+            catalog.declare(path, name, array.info.dtype(), Extent::Exactly(shard.shape))?;
         for block in &shard.blocks {
-            let geometry = block
-                .geometry(info.dims())
-                .map_err(|error| fault(info.name(), &error))?;
-            catalog.place(tensor, file, *offset, geometry)?;
+            let piece = block.piece(file, array).in_tensor(name).in_file(path)?;
+            catalog.place(tensor, piece)?;
         }
     }
     Ok(())
 }
 
-fn place_torch(
-    catalog: &mut Catalog,
-    path: &Path,
-    file: u32,
-    header: &Header,
-    json: &str,
-) -> Result<()> {
-    let record = torch_entries(json)
-        .map_err(|error| Error::invalid(path, format!("bad {}: {error}", manifest::TORCH_KEY)))?;
+fn place_torch(catalog: &mut Catalog, file: u32, header: &Header, json: &str) -> Result<()> {
+    let path = &catalog.sources.path(file).to_owned();
+    let damaged = |error| Error::invalid(path, format!("bad {}: {error}", manifest::TORCH_KEY));
+    let record = torch_entries(json).map_err(damaged)?;
     for Entry { info, offset } in &header.entries {
-        let fault = |problem: &dyn std::fmt::Display| {
-            Error::invalid(path, Error::tensor(info.name(), problem))
+        let Some(entry) = record.get(info.name()) else {
+            return Err(invalid_tensor(path, info.name(), "it has no saved offsets"));
         };
-        let entry = record
-            .get(info.name())
-            .ok_or_else(|| fault(&"it has no saved offsets"))?;
-        let region =
-            Region::new(&entry.saved_offsets, info.shape()).map_err(|error| fault(&error))?;
-        let ends = Shape::new(&region.ranges().map(|range| range.end).collect::<Vec<_>>())
-            .map_err(|error| fault(&error))?;
-        let extent = entry
-            .global_shape
-            .map_or(Extent::AtLeast(ends), Extent::Exactly);
-        let tensor = catalog.declare(path, &info.shared_name(), info.dtype(), extent)?;
-        catalog.place(tensor, file, *offset, Geometry::plain(region))?;
+        let fault = |error| invalid_tensor(path, info.name(), error);
+        let region = Region::new(&entry.saved_offsets, info.shape()).map_err(fault)?;
+        let ends = Vec::from_iter(region.ranges().map(|range| range.end));
+        let at_least = Extent::AtLeast(Shape::new(&ends).map_err(fault)?);
+        let extent = entry.global_shape.map_or(at_least, Extent::Exactly);
+        let tensor = catalog.declare(path, info.shared_name(), info.dtype(), extent)?;
+        catalog.place(tensor, Piece::of_array(file, info, *offset, &region))?;
     }
     Ok(())
 }

@@ -1,15 +1,14 @@
 //! Writing safetensors files, one cache-sized chunk at a time.
 
 use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use shardwright_reshard_math::{Shard, Window};
 
 use super::header::{self, Metadata};
-use crate::chunks::{Chunk, corresponding, narrowed};
-use crate::error::{At, Result};
+use crate::chunks::{corresponding, narrowed};
+use crate::error::Result;
 use crate::publish::{FileWriter, Target};
-use crate::state_dict::{Buffers, StateDict, Tensor};
+use crate::state_dict::{Buffers, StateDict};
 
 /// Fills a file whose header is written. Each chunk of each tensor is one job.
 pub struct ShardWriter<'a, F> {
@@ -33,21 +32,36 @@ impl<'a, F: Fn(usize) -> Shard<'a> + Sync> FileWriter for ShardWriter<'a, F> {
 
     fn run(&self, target: &Target, job: usize, buffers: &mut Buffers) -> Result<u64> {
         let slot = &self.slots[self.slots.partition_point(|slot| slot.first_job <= job) - 1];
-        let (tensor, shard) = (
-            &self.source.tensors[slot.tensor],
-            (self.shard_of)(slot.tensor),
-        );
-        let chunk = tensor
-            .chunks(*shard.shape())
-            .get((job - slot.first_job) as u64);
-        self.write_chunk(
-            target,
-            slot.offset + chunk.offset,
-            tensor,
-            &shard,
-            &chunk,
-            buffers,
-        )?;
+        let tensor = &self.source.tensors[slot.tensor];
+        let shard = (self.shard_of)(slot.tensor);
+        let chunks = tensor.chunks(*shard.shape());
+        let chunk = chunks.get((job - slot.first_job) as u64);
+        let at = slot.offset + chunk.offset;
+        let out = buffers.first.sized(chunk.bytes);
+        if shard.padding() > 0 {
+            out.fill(0);
+        }
+        let whole = Window::whole(*chunk.region.size());
+        for block in shard.blocks() {
+            let Ok(Some(shared)) = block.window.region().intersect(&chunk.region) else {
+                continue;
+            };
+            let region = corresponding(&shared, block.window.region(), &block.region);
+            // A file takes one write at a time. Threads that share one should read while they wait,
+            // which a copy within the kernel would not let them do.
+            if shared == chunk.region
+                && self.has_own_thread
+                && let Some((file, offset)) = tensor.contiguous(&region)
+                && let file = self.source.sources.open(file)?
+                && copy_in_kernel(&file, offset, &target.file, at, chunk.bytes)
+            {
+                return Ok(chunk.bytes as u64);
+            }
+            let window = narrowed(&whole, &shared, &chunk.region);
+            self.source
+                .read(tensor, &region, &window, out, &mut buffers.scratch)?;
+        }
+        target.write_at(out, at)?;
         Ok(chunk.bytes as u64)
     }
 }
@@ -69,17 +83,13 @@ impl<'a, F: Fn(usize) -> Shard<'a>> ShardWriter<'a, F> {
         let info = |tensor: usize| &source.tensors[tensor].info;
         tensors.sort_by_key(|&tensor| header::alignment_order(info(tensor).dtype()));
         let array = |&tensor: &usize| {
-            info(tensor)
-                .of_shard(&shard_of(tensor))
-                .expect("a part of a tensor that exists")
+            let array = info(tensor).of_shard(&shard_of(tensor));
+            array.expect("a part of a tensor that exists")
         };
-        let mut offset = header::write(
-            &target.path,
-            &target.file,
-            metadata,
-            tensors.iter().map(array),
-        )?;
-        let (mut slots, mut jobs) = (Vec::with_capacity(tensors.len()), 0);
+        let arrays = tensors.iter().map(array);
+        let mut offset = header::write(&target.path, &target.file, metadata, arrays)?;
+        let mut slots = Vec::with_capacity(tensors.len());
+        let mut jobs = 0;
         for tensor in tensors {
             let array = array(&tensor);
             slots.push(Slot {
@@ -97,49 +107,6 @@ impl<'a, F: Fn(usize) -> Shard<'a>> ShardWriter<'a, F> {
             slots,
             jobs,
         })
-    }
-
-    fn write_chunk(
-        &self,
-        target: &Target,
-        at: u64,
-        tensor: &Tensor,
-        shard: &Shard<'_>,
-        chunk: &Chunk,
-        buffers: &mut Buffers,
-    ) -> Result<()> {
-        let (out, whole) = (
-            buffers.first.sized(chunk.bytes),
-            Window::whole(*chunk.region.size()),
-        );
-        if shard.padding() > 0 {
-            out.fill(0);
-        }
-        for block in shard.blocks() {
-            let Ok(Some(shared)) = block.window.region().intersect(&chunk.region) else {
-                continue;
-            };
-            let region = corresponding(&shared, block.window.region(), &block.region);
-            // A file takes one write at a time. Threads that share one should read while they wait,
-            // which a copy within the kernel would not let them do.
-            if shared == chunk.region
-                && self.has_own_thread
-                && let Some((file, offset)) = self.source.contiguous(tensor, &region)
-                && copy_in_kernel(
-                    &*self.source.sources.open(file)?,
-                    offset,
-                    &target.file,
-                    at,
-                    chunk.bytes,
-                )
-            {
-                return Ok(());
-            }
-            let window = narrowed(&whole, &shared, &chunk.region);
-            self.source
-                .read(tensor, &region, &window, out, &mut buffers.scratch)?;
-        }
-        target.file.write_all_at(out, at).at(&target.path)
     }
 }
 

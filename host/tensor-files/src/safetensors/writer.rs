@@ -7,10 +7,12 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use shardwright_atomic_file::Draft;
+
 use super::header::{self, Metadata};
 use crate::TensorInfo;
+use crate::context::Context;
 use crate::error::{At, Error, Result};
-use shardwright_atomic_file::Draft;
 
 /// Writes a safetensors file that appears whole or not at all. Dropping it leaves nothing.
 #[derive(Debug)]
@@ -30,11 +32,8 @@ impl TensorFileWriter {
         path: impl AsRef<Path>,
         tensors: impl IntoIterator<Item = TensorInfo>,
     ) -> Result<Self> {
-        Self::with_metadata(
-            path.as_ref(),
-            tensors.into_iter().collect(),
-            &header::pytorch_metadata(),
-        )
+        let tensors = Vec::from_iter(tensors);
+        Self::with_metadata(path.as_ref(), tensors, &header::pytorch_metadata())
     }
 
     pub(crate) fn with_metadata(
@@ -42,23 +41,20 @@ impl TensorFileWriter {
         mut tensors: Vec<TensorInfo>,
         metadata: &Metadata,
     ) -> Result<Self> {
-        tensors.sort_by_key(|tensor| {
-            (
-                header::alignment_order(tensor.dtype()),
-                tensor.shared_name().clone(),
-            )
-        });
+        tensors.sort_by(|a, b| a.name().cmp(b.name()));
+        tensors.sort_by_key(|tensor| header::alignment_order(tensor.dtype()));
         let draft = Draft::new(path).at(path)?;
         let mut start = header::write(path, draft.file(), metadata, tensors.iter().cloned())?;
         let mut unwritten = BTreeMap::new();
         for tensor in &tensors {
+            let room = start..start + tensor.bytes();
+            start = room.end;
             if unwritten
-                .insert(tensor.shared_name().clone(), start..start + tensor.bytes())
+                .insert(tensor.shared_name().clone(), room)
                 .is_some()
             {
                 return Err(Error::tensor(tensor.name(), "given twice"));
             }
-            start += tensor.bytes();
         }
         Ok(Self {
             path: path.into(),
@@ -72,21 +68,15 @@ impl TensorFileWriter {
     /// # Errors
     /// If the tensor was not announced, this would overfill it, or the write fails.
     pub fn append(&mut self, name: &str, bytes: &[u8]) -> Result<()> {
-        let room = self
-            .unwritten
-            .get_mut(name)
-            .ok_or_else(|| Error::tensor(name, "not in the file's header"))?;
+        let room = self.unwritten.get_mut(name);
+        let room = room.ok_or("not in the file's header").in_tensor(name)?;
         let (len, left) = (bytes.len() as u64, room.end - room.start);
         if len > left {
-            return Err(Error::tensor(
-                name,
-                format!("{len} bytes were given where {left} are left to write"),
-            ));
+            let problem = format!("{len} bytes were given where {left} are left to write");
+            return Err(Error::tensor(name, problem));
         }
-        self.draft
-            .file()
-            .write_all_at(bytes, room.start)
-            .at(&self.path)?;
+        let file = self.draft.file();
+        file.write_all_at(bytes, room.start).at(&self.path)?;
         room.start += len;
         Ok(())
     }
@@ -109,10 +99,8 @@ impl TensorFileWriter {
 
     fn publish(self, replace: bool) -> Result<()> {
         if let Some((name, room)) = self.unwritten.iter().find(|(_, room)| !room.is_empty()) {
-            return Err(Error::tensor(
-                name,
-                format!("{} bytes were never written", room.end - room.start),
-            ));
+            let problem = format!("{} bytes were never written", room.end - room.start);
+            return Err(Error::tensor(name, problem));
         }
         match self.draft.publish(replace) {
             Err(error) if error.kind() == ErrorKind::AlreadyExists => {

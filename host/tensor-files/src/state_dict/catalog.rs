@@ -9,8 +9,9 @@ use shardwright_reshard_math::{Region, Shape, Window};
 use super::coverage::Flaw;
 use super::entries::TrainerState;
 use super::{Sources, StateDict, Tensor};
+use crate::context::{Context, invalid_tensor};
 use crate::error::{Error, Result};
-use crate::view::{Piece, View, row_major};
+use crate::view::{Piece, View};
 use crate::{Dtype, TensorInfo};
 
 /// Far above any model, and low enough to refuse before memory runs out.
@@ -23,23 +24,8 @@ pub(crate) enum Extent {
     AtLeast(Shape),
 }
 
-/// Where a box of a tensor lies in a row-major array.
-pub(crate) struct Geometry {
-    pub region: Region,
-    pub stored: Window,
-}
-
-impl Geometry {
-    /// An array that holds exactly `region`.
-    pub fn plain(region: Region) -> Self {
-        Self {
-            region,
-            stored: Window::whole(*region.size()),
-        }
-    }
-}
-
 /// The pieces that readers have found so far.
+#[derive(Default)]
 pub struct Catalog {
     path: PathBuf,
     /// The files that they lie in.
@@ -65,15 +51,7 @@ impl Catalog {
     pub fn new(path: &Path) -> Self {
         Self {
             path: path.into(),
-            sources: Sources::default(),
-            notes: Vec::new(),
-            missing: None,
-            suspect: None,
-            unreadable: None,
-            numbers: HashMap::new(),
-            tensors: Vec::new(),
-            dims: HashSet::new(),
-            state: TrainerState::default(),
+            ..Self::default()
         }
     }
 
@@ -91,90 +69,51 @@ impl Catalog {
         extent: Extent,
     ) -> Result<u32> {
         let (Extent::Exactly(shape) | Extent::AtLeast(shape)) = extent;
-        let in_file = |error| Error::invalid(path, error);
         let Some(&number) = self.numbers.get(name) else {
             if self.tensors.len() == MAX_TENSORS {
-                return Err(Error::invalid(
-                    path,
-                    format!("a checkpoint may have at most {MAX_TENSORS} tensors"),
-                ));
+                let problem = format!("a checkpoint may have at most {MAX_TENSORS} tensors");
+                return Err(Error::invalid(path, problem));
             }
-            let info = TensorInfo::with_shape(name.clone(), dtype, shape).map_err(in_file)?;
+            let info = TensorInfo::with_shape(name.clone(), dtype, shape).in_file(path)?;
             self.numbers.insert(name.clone(), self.tensors.len() as u32);
             self.tensors.push(Tensor::without_pieces(info));
             return Ok(self.tensors.len() as u32 - 1);
         };
-        let tensor = &mut self.tensors[number as usize];
-        let known = tensor.info.dims();
+        let Tensor { info, pieces, .. } = &mut self.tensors[number as usize];
+        let (known_type, known) = (info.dtype(), info.dims());
         let can_grow = matches!(extent, Extent::AtLeast(_)) && known.len() == shape.len();
-        if tensor.info.dtype() != dtype || (known != shape && !can_grow) {
-            let other = tensor
-                .pieces
-                .first()
-                .map_or("another file".into(), |piece| {
-                    self.sources.label(piece.file)
-                });
+        if known_type != dtype || (known != shape && !can_grow) {
+            let other = pieces.first().map(|piece| self.sources.label(piece.file));
+            let other = other.as_deref().unwrap_or("another file");
             let problem = format!(
-                "tensor {name:?} is {dtype} {shape:?} here, but {} {known:?} in {other}",
-                tensor.info.dtype()
+                "tensor {name:?} is {dtype} {shape:?} here, but {known_type} {known:?} in {other}"
             );
             return Err(Error::invalid(path, problem));
         }
         if known != shape {
-            let larger: Vec<u64> = known
-                .iter()
-                .zip(shape.iter())
-                .map(|(a, b)| *a.max(b))
-                .collect();
-            let larger =
-                Shape::new(&larger).map_err(|error| in_file(Error::tensor(name, error)))?;
-            tensor.info = TensorInfo::with_shape(tensor.info.shared_name().clone(), dtype, larger)
-                .map_err(in_file)?;
+            let larger = Vec::from_iter(known.iter().zip(shape.iter()).map(|(a, b)| *a.max(b)));
+            let larger = Shape::new(&larger).in_tensor(name).in_file(path)?;
+            *info =
+                TensorInfo::with_shape(info.shared_name().clone(), dtype, larger).in_file(path)?;
         }
         Ok(number)
     }
 
-    /// Adds a box of a declared tensor, whose array starts at `offset` in `file`.
-    pub(crate) fn place(
-        &mut self,
-        tensor: u32,
-        file: u32,
-        offset: u64,
-        geometry: Geometry,
-    ) -> Result<()> {
-        let Geometry { region, stored } = geometry;
-        let strides = row_major(stored.shape());
-        let before = stored
-            .region()
-            .start()
-            .iter()
-            .zip(strides)
-            .map(|(start, stride)| start.saturating_mul(stride));
-        let before = if region.is_empty() { 0 } else { before.sum() };
-        let piece = Piece::new(
-            file,
-            self.tensors[tensor as usize].info.dtype(),
-            offset,
-            &region,
-            &strides,
-        );
-        self.place_piece(tensor, piece.advanced(before))
-    }
-
-    pub(crate) fn place_piece(&mut self, tensor: u32, mut piece: Piece) -> Result<()> {
-        let (tensor, region) = (&mut self.tensors[tensor as usize], piece.region());
-        Window::new(tensor.info.dims(), region).map_err(|error| {
-            Error::invalid(
-                self.sources.path(piece.file),
-                Error::tensor(tensor.info.name(), error),
-            )
-        })?;
+    /// Adds a piece of a declared tensor.
+    pub(crate) fn place(&mut self, tensor: u32, mut piece: Piece) -> Result<()> {
+        let Tensor { info, pieces, .. } = &mut self.tensors[tensor as usize];
+        let region = piece.region();
+        if let Err(error) = Window::new(info.dims(), region) {
+            let path = self.sources.path(piece.file);
+            return Err(invalid_tensor(path, info.name(), error));
+        }
         if !region.is_empty() {
-            match self.dims.get(&piece.dims) {
-                Some(known) => piece.dims = known.clone(),
-                None => drop(self.dims.insert(piece.dims.clone())),
+            if let Some(known) = self.dims.get(&piece.dims) {
+                piece.dims = known.clone();
+            } else {
+                self.dims.insert(piece.dims.clone());
             }
-            tensor.pieces.push(piece);
+            pieces.push(piece);
         }
         Ok(())
     }
@@ -182,9 +121,8 @@ impl Catalog {
     /// Adds what the file at `path` holds of a tensor.
     pub fn add(&mut self, path: &Path, name: &str, view: View) -> Result<()> {
         let tensor = self.declare(path, &name.into(), view.dtype, Extent::Exactly(view.shape))?;
-        view.pieces
-            .into_iter()
-            .try_for_each(|piece| self.place_piece(tensor, piece))
+        let mut pieces = view.pieces.into_iter();
+        pieces.try_for_each(|piece| self.place(tensor, piece))
     }
 
     /// Whether some file has this tensor.
@@ -195,101 +133,65 @@ impl Catalog {
     /// Adds a tensor that `file` holds whole.
     pub fn place_whole(&mut self, file: u32, info: &TensorInfo, offset: u64) -> Result<()> {
         let path = self.sources.path(file).to_owned();
-        let tensor = self.declare(
-            &path,
-            &info.shared_name(),
-            info.dtype(),
-            Extent::Exactly(info.dims()),
-        )?;
-        self.place(
-            tensor,
-            file,
-            offset,
-            Geometry::plain(Region::whole(info.dims())),
-        )
+        let extent = Extent::Exactly(info.dims());
+        let tensor = self.declare(&path, info.shared_name(), info.dtype(), extent)?;
+        let region = Region::whole(info.dims());
+        self.place(tensor, Piece::of_array(file, info, offset, &region))
     }
 
     /// Checks that the pieces tile every tensor. The notes are not kept.
     pub fn finish(self) -> Result<StateDict> {
-        let Self {
-            path,
-            sources,
-            missing,
-            suspect,
-            unreadable,
-            numbers,
-            mut tensors,
-            dims,
-            state,
-            notes: _,
-        } = self;
-        drop((numbers, dims));
-        tensors.sort_unstable_by(|a, b| a.info.shared_name().cmp(&b.info.shared_name()));
+        // Freed first, since sorting the pieces takes memory of its own.
+        drop((self.numbers, self.dims));
+        let path = self.path;
+        let mut tensors = self.tensors;
+        tensors.sort_unstable_by(|a, b| a.info.name().cmp(b.info.name()));
         let mut holes = Vec::new();
         for tensor in &mut tensors {
-            let flaw = tensor.arrange();
-            let (name, tiles) = (tensor.info.name(), &tensor.pieces[..tensor.tiles]);
-            match flaw {
+            match tensor.arrange() {
                 Some(Flaw::Hole(hole)) => holes.push((tensor.info.shared_name().clone(), hole)),
                 Some(Flaw::Overlap(a, b)) => {
-                    let [a, b] = [a, b].map(|at| {
-                        format!(
-                            "{:?} in {}",
-                            tiles[at].region(),
-                            sources.label(tiles[at].file)
-                        )
+                    let name = tensor.info.name();
+                    let [a, b] = [&tensor.pieces[a], &tensor.pieces[b]].map(|piece| {
+                        format!("{:?} in {}", piece.region(), self.sources.label(piece.file))
                     });
-                    return Err(Error::invalid(
-                        &path,
-                        format!("shards of tensor {name:?} overlap: {a} and {b}"),
-                    ));
+                    let problem = format!("shards of tensor {name:?} overlap: {a} and {b}");
+                    return Err(Error::invalid(&path, problem));
                 }
                 None => {}
             }
         }
-        match (unreadable, holes.first(), missing) {
+        match (self.unreadable, holes.first(), self.missing) {
             (Some(error), Some((tensor, _)), _) => return Err(error.while_seeking(tensor)),
             (Some(error), None, _) => return Err(error),
             (None, Some(_), missing) => {
-                return Err(Error::incomplete(
-                    &path,
-                    describe_holes(missing.or(suspect), &holes),
-                ));
+                let problem = describe_holes(missing.or(self.suspect), &holes);
+                return Err(Error::incomplete(&path, problem));
             }
             (None, None, Some(file)) => {
                 return Err(Error::incomplete(&path, format!("{file} is missing")));
             }
             (None, None, None) => {}
         }
-        if tensors
-            .iter()
-            .try_fold(0u64, |total, tensor| total.checked_add(tensor.info.bytes()))
-            .is_none()
-        {
-            return Err(Error::invalid(
-                &path,
-                "its tensors add up to more than 2^64 bytes",
-            ));
+        let mut sizes = tensors.iter().map(|tensor| tensor.info.bytes());
+        if sizes.try_fold(0, u64::checked_add).is_none() {
+            let problem = "its tensors add up to more than 2^64 bytes";
+            return Err(Error::invalid(&path, problem));
         }
         Ok(StateDict {
             path,
-            sources: Arc::new(sources),
+            sources: Arc::new(self.sources),
             tensors,
-            state,
+            state: self.state,
         })
     }
 }
 
 fn describe_holes(lost_file: Option<String>, holes: &[(Arc<str>, String)]) -> String {
     const SHOWN: usize = 5;
-    let cause = lost_file
-        .map(|file| format!("{file} is missing, and "))
-        .unwrap_or_default();
-    let mut listed: Vec<_> = holes
-        .iter()
-        .take(SHOWN)
-        .map(|(name, hole)| format!("{hole} of tensor {name:?}"))
-        .collect();
+    let cause = lost_file.map_or(String::new(), |file| format!("{file} is missing, and "));
+    let shown = holes.iter().take(SHOWN);
+    let mut listed = Vec::from_iter(shown.map(|(name, hole)| format!("{hole} of tensor {name:?}")));
     if holes.len() > SHOWN {
         listed.push(format!("parts of {} more", holes.len() - SHOWN));
     }

@@ -12,7 +12,7 @@ pub(super) enum Flaw {
 }
 
 /// The boxes are not empty and lie within `shape`.
-pub(super) fn flaw(shape: &[u64], boxes: &[&Region]) -> Option<Flaw> {
+pub(super) fn flaw(shape: &[u64], boxes: &[Region]) -> Option<Flaw> {
     if shape.contains(&0) {
         return None;
     }
@@ -22,7 +22,7 @@ pub(super) fn flaw(shape: &[u64], boxes: &[&Region]) -> Option<Flaw> {
 /// `present` are the boxes that cover `slab` in the dimensions swept so far.
 fn sweep(
     shape: &[u64],
-    boxes: &[&Region],
+    boxes: &[Region],
     mut present: Vec<usize>,
     slab: &mut Vec<Range<u64>>,
 ) -> Option<Flaw> {
@@ -36,19 +36,16 @@ fn sweep(
     let start = |&index: &usize| boxes[index].start()[dim];
     let end = |index: &usize| start(index) + boxes[*index].size()[dim];
     present.sort_by_key(start);
-    let (mut waiting, mut active) = (present.into_iter().peekable(), Vec::new());
+    let mut waiting = present.into_iter().peekable();
+    let mut active = Vec::new();
     let mut at = 0;
     while at < shape[dim] {
         active.retain(|index| end(index) > at);
-        active.extend(std::iter::from_fn(|| {
-            waiting.next_if(|index| start(index) == at)
-        }));
-        let next = active
-            .iter()
-            .map(end)
-            .chain(waiting.peek().map(start))
-            .min()
-            .unwrap_or(shape[dim]);
+        while let Some(index) = waiting.next_if(|index| start(index) == at) {
+            active.push(index);
+        }
+        let edges = active.iter().map(end).chain(waiting.peek().map(start));
+        let next = edges.min().unwrap_or(shape[dim]);
         slab.push(at..next);
         if let Some(flaw) = sweep(shape, boxes, active.clone(), slab) {
             return Some(flaw);
@@ -60,17 +57,13 @@ fn sweep(
 }
 
 fn describe(slab: &[Range<u64>]) -> String {
-    let words = slab
-        .iter()
-        .enumerate()
-        .map(|(dim, Range { start, end })| match dim {
-            0 => format!("rows [{start},{end})"),
-            1 => format!("columns [{start},{end})"),
-            _ => format!("[{start},{end}) in dimension {dim}"),
-        });
     if slab.is_empty() {
-        "any".into()
-    } else {
-        words.collect::<Vec<_>>().join(", ")
+        return "any".into();
     }
+    let words = |(dim, &Range { start, end })| match dim {
+        0 => format!("rows [{start},{end})"),
+        1 => format!("columns [{start},{end})"),
+        _ => format!("[{start},{end}) in dimension {dim}"),
+    };
+    Vec::from_iter(slab.iter().enumerate().map(words)).join(", ")
 }

@@ -8,6 +8,7 @@ mod replicas;
 mod round;
 mod sources;
 mod tensor;
+mod transfer;
 mod walk;
 
 use std::path::{Path, PathBuf};
@@ -17,14 +18,15 @@ use std::sync::atomic::AtomicBool;
 use sha2::{Digest, Sha256};
 use shardwright_reshard_math::{Layout, Region, Shard, Window};
 
+pub use crate::buffers::Buffers;
 pub use catalog::Catalog;
-pub(crate) use catalog::{Extent, Geometry, MAX_TENSORS};
+pub(crate) use catalog::{Extent, MAX_TENSORS};
 pub use entries::{Entry, TrainerState};
-pub use read::Buffers;
 pub use round::can_round;
 pub use sources::Sources;
 pub use tensor::Tensor;
 
+use crate::context::Context;
 use crate::error::{Error, Result, shown};
 use crate::view::{CONSTANT, Views};
 use crate::{Dtype, TensorInfo, parallel};
@@ -48,13 +50,11 @@ impl StateDict {
     /// # Errors
     /// If a view has a hole or an overlap.
     pub fn derived(&self, views: Views) -> Result<Self> {
-        let tensors = views
-            .into_iter()
-            .map(|(name, view)| Tensor::whole(&name, view));
+        let whole = |(name, view): (String, _)| Tensor::whole(&name, view);
         Ok(Self {
             path: self.path.clone(),
             sources: self.sources.clone(),
-            tensors: tensors.collect::<Result<_>>()?,
+            tensors: views.into_iter().map(whole).collect::<Result<_>>()?,
             state: TrainerState::default(),
         })
     }
@@ -67,19 +67,19 @@ impl StateDict {
     /// Tells apart views of the same files, which may have other tensors or types.
     pub(crate) fn fingerprint(&self) -> [u8; 32] {
         let mut hasher = Sha256::new();
-        self.tensors()
-            .for_each(|tensor| hasher.update(format!("{tensor:?}")));
-        self.entries()
-            .for_each(|name| hasher.update(format!("{name:?}")));
+        for tensor in self.tensors() {
+            hasher.update(format!("{tensor:?}"));
+        }
+        for name in self.entries() {
+            hasher.update(format!("{name:?}"));
+        }
         hasher.finalize().into()
     }
 
     /// Every tensor, to be rearranged.
     pub fn views(&self) -> Views {
-        self.tensors
-            .iter()
-            .map(|tensor| (tensor.info.name().into(), tensor.view()))
-            .collect()
+        let named = |tensor: &Tensor| (tensor.info.name().into(), tensor.view());
+        self.tensors.iter().map(named).collect()
     }
 
     /// The path that was opened.
@@ -113,15 +113,8 @@ impl StateDict {
     /// As [`StateDict::load_shard`].
     pub fn load(&self, name: &str, dtype: Dtype, buffer: &mut [u8]) -> Result<()> {
         let shape = self.require(name)?.info.shape();
-        let layout = Layout::whole(shape).map_err(|error| Error::tensor(name, error))?;
-        self.load_shard(
-            name,
-            dtype,
-            &layout
-                .shard(0)
-                .map_err(|error| Error::tensor(name, error))?,
-            buffer,
-        )
+        let layout = Layout::whole(shape).in_tensor(name)?;
+        self.load_shard(name, dtype, &layout.shard(0).in_tensor(name)?, buffer)
     }
 
     /// Reads one rank's shard of a tensor into `buffer`, however the tensor was cut when saved.
@@ -138,16 +131,14 @@ impl StateDict {
         buffer: &mut [u8],
     ) -> Result<()> {
         let tensor = self.require(name)?;
-        let (stored, shape) = (&tensor.info, shard.layout().shape());
-        if (stored.dtype(), &stored.dims()) != (dtype, shape) {
-            let problem = format!(
-                "it is {} {:?}, but {dtype} {shape:?} was asked for",
-                stored.dtype(),
-                stored.dims()
-            );
+        let stored = (tensor.info.dtype(), tensor.info.dims());
+        let asked = (dtype, *shard.layout().shape());
+        if stored != asked {
+            let [stored, asked] = [stored, asked].map(|(dtype, dims)| format!("{dtype} {dims:?}"));
+            let problem = format!("it is {stored}, but {asked} was asked for");
             return Err(Error::tensor(name, problem));
         }
-        stored.of_shard(shard)?.check_buffer(buffer)?;
+        tensor.info.of_shard(shard)?.check_buffer(buffer)?;
         if shard.padding() > 0 {
             buffer.fill(0);
         }
@@ -164,7 +155,7 @@ impl StateDict {
     /// If the box is not within the tensor, or as [`StateDict::load_shard`].
     pub fn load_region(&self, name: &str, region: &Region, buffer: &mut [u8]) -> Result<()> {
         let tensor = self.require(name)?;
-        Window::new(tensor.info.dims(), *region).map_err(|error| Error::tensor(name, error))?;
+        Window::new(tensor.info.dims(), *region).in_tensor(name)?;
         TensorInfo::new(name, tensor.info.dtype(), region.size())?.check_buffer(buffer)?;
         let window = Window::whole(*region.size());
         self.load_window(tensor, region, &window, buffer, &mut Buffers::default())
@@ -180,11 +171,9 @@ impl StateDict {
     ) -> Result<()> {
         self.compare_replicas(tensor, region, buffers)?;
         self.read(tensor, region, window, out, &mut buffers.scratch)?;
-        let (tiles, _) = tensor.pieces.split_at(tensor.tiles);
-        let mut read = self
-            .meeting(tensor, tiles, region)
-            .filter(|(piece, _)| piece.file != CONSTANT);
-        read.try_for_each(|(piece, _)| self.sources.check_file_unchanged(piece.file))
+        let files = tensor.tiles_in(region).map(|(piece, _)| piece.file);
+        let mut files = files.filter(|&file| file != CONSTANT);
+        files.try_for_each(|file| self.sources.check_file_unchanged(file))
     }
 
     /// Makes all reading of it, and of its views, fail with [`Error::Stopped`] once `stop` is set.
@@ -210,25 +199,19 @@ impl StateDict {
         self.verify_replicas()?;
         let hashes = parallel::filter_map(&self.tensors, |tensor, buffers| {
             let mut hasher = Sha256::new();
-            for chunk in tensor.chunks(tensor.info.dims()).iter() {
-                hasher.update(self.read_chunk(
-                    tensor,
-                    &chunk,
-                    &mut buffers.first,
-                    &mut buffers.scratch,
-                )?);
-                progress(chunk.bytes as u64);
-            }
+            self.stream_region(tensor, &tensor.region(), buffers, |bytes| {
+                hasher.update(bytes);
+                progress(bytes.len() as u64);
+                Ok(())
+            })?;
             Ok(Some(hasher.finalize().into()))
         });
         self.sources.check_unchanged().and(hashes)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {
-        self.tensors
-            .binary_search_by(|tensor| tensor.info.name().cmp(name))
-            .ok()
-            .map(|found| &self.tensors[found])
+        let by_name = |tensor: &Tensor| tensor.info.name().cmp(name);
+        Some(&self.tensors[self.tensors.binary_search_by(by_name).ok()?])
     }
 
     fn require(&self, name: &str) -> Result<&Tensor> {

@@ -2,19 +2,18 @@
 
 use shardwright_reshard_math::{Region, Window};
 
+use super::transfer::Transfer;
 use super::{Buffers, StateDict, Tensor};
-use crate::chunks::{Chunks, corresponding};
+use crate::chunks::{Chunks, bytes_of};
 use crate::error::{Error, Result};
 use crate::parallel;
-use crate::view::Piece;
 
 impl StateDict {
     /// As [`StateDict::verify_replicas`], for one of `parts` shares of the tensors.
     pub(crate) fn verify_replicas_in(&self, part: usize, parts: usize) -> Result<()> {
         let share = Vec::from_iter(self.tensors.iter().skip(part).step_by(parts));
         parallel::drain(&[share.len()], |_, index, buffers| {
-            let tensor = share[index];
-            self.compare_replicas(tensor, &Region::whole(tensor.info.dims()), buffers)
+            self.compare_replicas(share[index], &share[index].region(), buffers)
         })
     }
 
@@ -25,55 +24,30 @@ impl StateDict {
         region: &Region,
         buffers: &mut Buffers,
     ) -> Result<()> {
+        let info = &tensor.info;
+        let sources = &self.sources;
         let (tiles, copies) = tensor.pieces.split_at(tensor.tiles);
-        for (copy, shared) in self.meeting(tensor, copies, region) {
+        for (copy, shared) in tensor.meeting(copies, region) {
             let first = &tiles[tiles.partition_point(|tile| tile.place() < copy.place())];
-            if !self.agree(tensor, [first, copy], &shared, buffers)? {
-                let [first, copy] = [first, copy].map(|piece| self.sources.label(piece.file));
-                let problem = format!(
-                    "the copies of tensor {:?} in {first} and {copy} disagree",
-                    tensor.info.name()
-                );
-                return Err(Error::invalid(&self.path, problem));
+            for chunk in Chunks::new(*shared.size(), info.dtype()).regions_in(&shared) {
+                let window = Window::whole(*chunk.size());
+                let len = bytes_of(info.dtype(), chunk.size().elements()) as usize;
+                let (a, b) = (buffers.first.sized(len), buffers.second.sized(len));
+                Transfer::new(info, first, &chunk, &window).run(
+                    sources,
+                    a,
+                    &mut buffers.scratch,
+                )?;
+                Transfer::new(info, copy, &chunk, &window).run(sources, b, &mut buffers.scratch)?;
+                if a != b {
+                    let name = info.name();
+                    let [first, copy] = [first, copy].map(|piece| sources.label(piece.file));
+                    let problem =
+                        format!("the copies of tensor {name:?} in {first} and {copy} disagree");
+                    return Err(Error::invalid(&self.path, problem));
+                }
             }
         }
         Ok(())
-    }
-
-    fn agree(
-        &self,
-        tensor: &Tensor,
-        pieces: [&Piece; 2],
-        region: &Region,
-        buffers: &mut Buffers,
-    ) -> Result<bool> {
-        for chunk in Chunks::new(*region.size(), tensor.info.dtype()).iter() {
-            let part = corresponding(&chunk.region, &Region::whole(*region.size()), region);
-            let window = Window::whole(*part.size());
-            let (first, second) = (
-                buffers.first.sized(chunk.bytes),
-                buffers.second.sized(chunk.bytes),
-            );
-            self.read_piece(
-                tensor,
-                pieces[0],
-                &part,
-                &window,
-                first,
-                &mut buffers.scratch,
-            )?;
-            self.read_piece(
-                tensor,
-                pieces[1],
-                &part,
-                &window,
-                second,
-                &mut buffers.scratch,
-            )?;
-            if first != second {
-                return Ok(false);
-            }
-        }
-        Ok(true)
     }
 }

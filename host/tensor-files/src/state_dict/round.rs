@@ -11,6 +11,8 @@ pub fn can_round(dtype: Dtype) -> bool {
 }
 
 pub(super) fn apply_sign(dtype: Dtype, sign: Sign, bytes: &mut [u8]) {
+    /// In the last byte of a little-endian float.
+    const SIGN_BIT: u8 = 0x80;
     if sign == Sign::default() {
         return;
     }
@@ -18,18 +20,17 @@ pub(super) fn apply_sign(dtype: Dtype, sign: Sign, bytes: &mut [u8]) {
     for element in bytes.chunks_exact_mut(width) {
         match dtype {
             Dtype::C64 => {
-                element[3] ^= u8::from(sign.negated) << 7;
-                element[7] ^= u8::from(sign.negated != sign.conjugated) << 7;
+                element[width / 2 - 1] ^= u8::from(sign.negated) * SIGN_BIT;
+                element[width - 1] ^= u8::from(sign.negated != sign.conjugated) * SIGN_BIT;
             }
             _ if !sign.negated => {}
             _ if dtype.name().starts_with(['I', 'U']) => {
                 let mut wide = [0; 8];
                 wide[..width].copy_from_slice(element);
-                element.copy_from_slice(
-                    &u64::from_le_bytes(wide).wrapping_neg().to_le_bytes()[..width],
-                );
+                let negated = u64::from_le_bytes(wide).wrapping_neg();
+                element.copy_from_slice(&negated.to_le_bytes()[..width]);
             }
-            _ => element[width - 1] ^= 0x80,
+            _ => element[width - 1] ^= SIGN_BIT,
         }
     }
 }

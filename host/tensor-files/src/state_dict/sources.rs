@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use crate::error::{At, Error, Result};
-use crate::files::Version;
+use crate::files::{self, Version};
 
 /// Two open checkpoints stay within the 256 descriptors that macOS allows by default.
 const KEPT_OPEN: usize = 96;
@@ -55,17 +55,14 @@ impl Sources {
     pub fn label(&self, file: u32) -> String {
         let Source { path, rank, .. } = &self.files[file as usize];
         // Megatron's ranks have a folder each, and files of one name.
-        let is_ranks = |folder: &&Path| {
-            folder
-                .file_name()
-                .is_some_and(|name| name.to_string_lossy().starts_with("mp_rank_"))
-        };
-        let named = path.parent().filter(is_ranks).unwrap_or(path);
-        let name = named.file_name().unwrap_or_default().to_string_lossy();
-        let rank = rank
-            .map(|rank| format!(" (rank {rank})"))
-            .unwrap_or_default();
-        format!("{}{rank}", name.escape_debug())
+        let name_of = |path: &Path| files::name_of(path).escape_debug().to_string();
+        let folder = name_of(files::parent(path));
+        let is_ranks = folder.starts_with("mp_rank_");
+        let name = if is_ranks { folder } else { name_of(path) };
+        match rank {
+            Some(rank) => format!("{name} (rank {rank})"),
+            None => name,
+        }
     }
 
     pub(crate) fn stop_when(&self, stop: Arc<AtomicBool>) {
@@ -108,19 +105,16 @@ impl Sources {
 
     /// Text that is equal for two processes if they opened the same files in the same state.
     pub fn versions(&self) -> String {
-        let described = self.files.iter().map(|source| {
-            format!(
-                "{:?} {}\n",
-                source.path.file_name(),
-                source.version.portable()
-            )
-        });
-        described.collect()
+        let line = |Source { path, version, .. }: &Source| {
+            format!("{:?} {}\n", path.file_name(), version.portable())
+        };
+        self.files.iter().map(line).collect()
     }
 
     /// A function that fills a buffer from an offset in the file.
     pub fn reader(&self, file: u32) -> Result<impl Fn(&mut [u8], u64) -> Result<()>> {
-        let (opened, path) = (self.open(file)?, self.path(file));
+        let opened = self.open(file)?;
+        let path = self.path(file);
         Ok(move |buffer: &mut [u8], offset| opened.read_exact_at(buffer, offset).at(path))
     }
 }

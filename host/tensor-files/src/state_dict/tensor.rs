@@ -1,8 +1,9 @@
 //! A named view whose pieces are sorted for reading.
 
-use shardwright_reshard_math::Shape;
+use shardwright_reshard_math::{Region, Shape, Window};
 
 use super::coverage::{self, Flaw};
+use super::transfer::Transfer;
 use crate::TensorInfo;
 use crate::chunks::{CHUNK_BYTES, Chunks};
 use crate::error::{Error, Result};
@@ -21,7 +22,7 @@ pub struct Tensor {
     pub(super) pieces: Vec<Piece>,
     pub(super) tiles: usize,
     /// The most rows in any piece, which bounds the search for those that meet a region.
-    pub(super) tallest: u64,
+    tallest: u64,
     is_transposed: bool,
 }
 
@@ -38,16 +39,15 @@ impl Tensor {
 
     /// Fails unless the view holds every element.
     pub fn whole(name: &str, view: View) -> Result<Self> {
-        let mut tensor =
-            Self::without_pieces(TensorInfo::with_shape(name.into(), view.dtype, view.shape)?);
+        let info = TensorInfo::with_shape(name.into(), view.dtype, view.shape)?;
+        let mut tensor = Self::without_pieces(info);
         tensor.pieces = view.pieces;
-        match tensor.arrange() {
-            None => Ok(tensor),
-            Some(Flaw::Hole(hole)) => {
-                Err(Error::tensor(name, format!("no file holds {hole} of it")))
-            }
-            Some(Flaw::Overlap(..)) => Err(Error::tensor(name, "its shards overlap")),
-        }
+        let problem = match tensor.arrange() {
+            None => return Ok(tensor),
+            Some(Flaw::Hole(hole)) => format!("no file holds {hole} of it"),
+            Some(Flaw::Overlap(..)) => "its shards overlap".into(),
+        };
+        Err(Error::tensor(name, problem))
     }
 
     pub(crate) fn view(&self) -> View {
@@ -56,6 +56,43 @@ impl Tensor {
             shape: self.info.dims(),
             pieces: self.pieces.clone(),
         }
+    }
+
+    /// All of it.
+    pub(super) fn region(&self) -> Region {
+        Region::whole(self.info.dims())
+    }
+
+    /// Each of the tiling pieces that meets `region`, with what they share.
+    pub(super) fn tiles_in(&self, region: &Region) -> impl Iterator<Item = (&Piece, Region)> {
+        self.meeting(&self.pieces[..self.tiles], region)
+    }
+
+    /// The same for any of its pieces that are sorted.
+    pub(super) fn meeting<'a>(
+        &self,
+        pieces: &'a [Piece],
+        region: &Region,
+    ) -> impl Iterator<Item = (&'a Piece, Region)> {
+        let rows = region.ranges().next().unwrap_or(0..1);
+        let top = |piece: &Piece| piece.start().first().copied().unwrap_or(0);
+        let is_above = |piece: &Piece| top(piece).saturating_add(self.tallest) <= rows.start;
+        let end = pieces.partition_point(|piece| top(piece) < rows.end);
+        let near = pieces[pieces.partition_point(is_above)..end].iter();
+        near.filter(|piece| piece.meets(region))
+            .filter_map(|piece| Some((piece, piece.region().intersect(region).ok()??)))
+    }
+
+    /// The file and offset of `region`, if it is stored as one run of bytes.
+    pub(crate) fn contiguous(&self, region: &Region) -> Option<(u32, u64)> {
+        let (piece, _) = self
+            .tiles_in(region)
+            .next()
+            .filter(|met| met.1 == *region)?;
+        let window = Window::whole(*region.size());
+        let mut runs = Transfer::new(&self.info, piece, region, &window).runs()?;
+        let run = runs.next().filter(|_| runs.next().is_none())?;
+        Some((piece.file, piece.offset + run.source))
     }
 
     /// How best to cut an array of this shape that is filled from this tensor.
@@ -78,16 +115,12 @@ impl Tensor {
             is_copy
         });
         self.tiles = self.pieces.len();
-        self.tallest = self
-            .pieces
-            .iter()
-            .filter_map(|piece| piece.size().first().copied())
-            .max()
-            .unwrap_or(1);
+        let heights = self.pieces.iter().filter_map(|piece| piece.size().first());
+        self.tallest = *heights.max().unwrap_or(&1);
         self.is_transposed = self.pieces.iter().any(Piece::is_transposed);
         let regions = Vec::from_iter(self.pieces.iter().map(Piece::region));
         self.pieces.append(&mut copies);
         self.pieces.shrink_to_fit();
-        coverage::flaw(&self.info.dims(), &Vec::from_iter(&regions))
+        coverage::flaw(&self.info.dims(), &regions)
     }
 }

@@ -10,8 +10,18 @@ pub(super) struct Wheel {
     pub target: u64,
 }
 
+impl Wheel {
+    pub fn new(len: u64, source: u64, target: u64) -> Self {
+        Self {
+            len,
+            source,
+            target,
+        }
+    }
+}
+
 /// The runs of bytes that make up a copy, with the last wheel turning fastest.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(super) struct Walk {
     /// Those outside a run, with strides in bytes.
     wheels: [Wheel; MAX_DIMS],
@@ -28,23 +38,15 @@ impl Walk {
             let total = u128::from(elements) * u128::from(bits);
             total.is_multiple_of(8).then_some((total / 8) as u64)
         };
-        let mut walk = Self {
-            wheels: [Wheel::default(); MAX_DIMS],
-            turned: [0; MAX_DIMS],
-            count: 0,
-            next: None,
-        };
+        let mut walk = Self::default();
         let mut run = 1;
         for wheel in wheels.iter().rev().filter(|wheel| wheel.len > 1) {
             if walk.count == 0 && wheel.source == run && wheel.target == run {
                 run *= wheel.len;
                 continue;
             }
-            walk.wheels[walk.count] = Wheel {
-                len: wheel.len,
-                source: bytes(wheel.source)?,
-                target: bytes(wheel.target)?,
-            };
+            let (source, target) = (bytes(wheel.source)?, bytes(wheel.target)?);
+            walk.wheels[walk.count] = Wheel::new(wheel.len, source, target);
             walk.count += 1;
         }
         walk.next = Some(Run {
@@ -81,23 +83,12 @@ impl Iterator for Walk {
 /// Copies elements of `width` bytes within memory, filling the target in its own order.
 pub(super) fn scatter(width: usize, source: &[u8], target: &mut [u8], wheels: &mut [Wheel]) {
     wheels.sort_by_key(|wheel| (wheel.len > 1, std::cmp::Reverse(wheel.target)));
-    let (inner, outer) = match wheels.split_last() {
-        Some((inner, outer)) => (*inner, outer),
-        None => (
-            Wheel {
-                len: 1,
-                source: 1,
-                target: 1,
-            },
-            &[][..],
-        ),
-    };
+    let scalar = Wheel::new(1, 1, 1);
+    let (&inner, outer) = wheels.split_last().unwrap_or((&scalar, &[]));
     // The inner wheel has the target's smallest stride, so each run of the others is one element.
     for line in Walk::new(8 * width as u64, 0, 0, outer).expect("whole bytes") {
-        let (source, target) = (
-            &source[line.source as usize..],
-            &mut target[line.target as usize..],
-        );
+        let source = &source[line.source as usize..];
+        let target = &mut target[line.target as usize..];
         match width {
             1 => copy_line::<1>(source, target, inner),
             2 => copy_line::<2>(source, target, inner),
@@ -108,17 +99,20 @@ pub(super) fn scatter(width: usize, source: &[u8], target: &mut [u8], wheels: &m
 }
 
 fn copy_line<const WIDTH: usize>(source: &[u8], target: &mut [u8], wheel: Wheel) {
-    let (source, target) = (
-        source.as_chunks::<WIDTH>().0,
-        target.as_chunks_mut::<WIDTH>().0,
-    );
+    let source = source.as_chunks::<WIDTH>().0;
+    let target = target.as_chunks_mut::<WIDTH>().0;
     let [len, from, to] = [wheel.len, wheel.source, wheel.target].map(|number| number as usize);
     match (from, to) {
         (1, 1) => target[..len].copy_from_slice(&source[..len]),
-        (_, 1) => target[..len]
-            .iter_mut()
-            .enumerate()
-            .for_each(|(at, element)| *element = source[at * from]),
-        _ => (0..len).for_each(|at| target[at * to] = source[at * from]),
+        (_, 1) => {
+            for (at, element) in target[..len].iter_mut().enumerate() {
+                *element = source[at * from];
+            }
+        }
+        _ => {
+            for at in 0..len {
+                target[at * to] = source[at * from];
+            }
+        }
     }
 }

@@ -4,12 +4,12 @@
 //! side. The ZIP's headers, which hold their checksums, are written last.
 
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use crate::StateDict;
 use crate::error::{At, Result};
+use crate::files::ZIP_MAGIC;
 use crate::pickle::{Array, Pickler, Value};
 use crate::publish::{FileWriter, Target};
 use crate::state_dict::Buffers;
@@ -19,6 +19,14 @@ use crate::view::row_major;
 /// PyTorch aligns data so that it can be mapped into memory.
 const ALIGNMENT: u64 = 64;
 const LOCAL_HEADER_BYTES: u64 = 30;
+/// More than any member's two headers and padding.
+const MAX_OVERHEAD_BYTES: u64 = 256;
+const MAX_ARCHIVE_BYTES: u64 = 1 << 62;
+/// An extra field of a header starts with its tag and its length.
+const FIELD_HEAD_BYTES: u64 = 4;
+/// The versions of ZIP that a reader needs.
+const ZIP: u64 = 20;
+const ZIP64: u64 = 45;
 
 struct Member {
     name: String,
@@ -44,19 +52,14 @@ fn rebuild(array: &Array, key: usize) -> io::Result<Value> {
         .ok_or_else(|| io::Error::other(format!("PyTorch has no type {}", array.dtype)))?;
     let sizes = kind.packed(&array.shape);
     let elements: u64 = sizes.iter().product();
-    let (function, class, len) = match kind.storage {
-        "" => (
-            "_rebuild_tensor_v3",
-            Value::global("torch.storage", "UntypedStorage"),
-            elements * kind.width(),
-        ),
-        class => (
-            "_rebuild_tensor_v2",
-            Value::global("torch", class),
-            elements,
-        ),
+    let (function, class, len) = if kind.storage.is_empty() {
+        let class = Value::global("torch.storage", "UntypedStorage");
+        ("_rebuild_tensor_v3", class, elements * kind.width())
+    } else {
+        let class = Value::global("torch", kind.storage);
+        ("_rebuild_tensor_v2", class, elements)
     };
-    let arguments = [
+    let mut arguments = vec![
         Value::persistent(Value::tuple([
             "storage".into(),
             class,
@@ -70,12 +73,8 @@ fn rebuild(array: &Array, key: usize) -> io::Result<Value> {
         false.into(),
         Value::call("collections", "OrderedDict", []),
     ];
-    let dtype = kind.storage.is_empty().then(|| kind.global());
-    Ok(Value::call(
-        "torch._utils",
-        function,
-        arguments.into_iter().chain(dtype),
-    ))
+    arguments.extend(kind.storage.is_empty().then(|| kind.global()));
+    Ok(Value::call("torch._utils", function, arguments))
 }
 
 impl Archive {
@@ -88,34 +87,30 @@ impl Archive {
         })?;
         pickler.push(value)?;
         let small = [pickler.finish()?, b"little".into(), b"3\n".into()];
-        let mut contents = Vec::from_iter(
-            ["data.pkl", "byteorder", "version"]
-                .into_iter()
-                .zip(&small)
-                .map(|(name, bytes)| (name.to_owned(), bytes.len() as u64)),
-        );
-        for (key, array) in arrays.iter().enumerate() {
-            let len = array
-                .dtype
-                .size()
-                .bytes_for(array.shape.elements())
-                .map_err(io::Error::other)?;
-            contents.push((format!("data/{key}"), len));
+        let mut contents = Vec::new();
+        for (name, bytes) in ["data.pkl", "byteorder", "version"].iter().zip(&small) {
+            contents.push((format!("archive/{name}"), bytes.len() as u64));
         }
-        let total = contents.iter().try_fold(0u64, |total, (_, len)| {
-            total.checked_add(*len)?.checked_add(256)
-        });
-        let total = total
-            .filter(|&total| total < 1 << 62)
-            .ok_or_else(|| io::Error::other("its tensors are too large for a file"))?;
+        for (key, array) in arrays.iter().enumerate() {
+            let len = array.dtype.size().bytes_for(array.shape.elements());
+            let len = len.map_err(io::Error::other)?;
+            contents.push((format!("archive/data/{key}"), len));
+        }
+        let sizes = contents
+            .iter()
+            .flat_map(|&(_, len)| [len, MAX_OVERHEAD_BYTES]);
+        let total = sizes.fold(0, u64::saturating_add);
+        if total >= MAX_ARCHIVE_BYTES {
+            return Err(io::Error::other("its tensors are too large for a file"));
+        }
         let is_large = total >= u32::MAX.into() || contents.len() >= u16::MAX.into();
-        let (mut members, mut header) = (Vec::new(), 0);
+        // The padding is an extra field too.
+        let extra = zip64_field(is_large, &[0, 0]).len() as u64 + FIELD_HEAD_BYTES;
+        let mut members = Vec::new();
+        let mut header = 0;
         for (name, len) in contents {
-            let name = format!("archive/{name}");
-            // The padding is an extra field, which has a head of four bytes.
-            let extra = 4 + if is_large { 20 } else { 0 };
-            let data = (header + LOCAL_HEADER_BYTES + name.len() as u64 + extra)
-                .next_multiple_of(ALIGNMENT);
+            let header_end = header + LOCAL_HEADER_BYTES + name.len() as u64 + extra;
+            let data = header_end.next_multiple_of(ALIGNMENT);
             members.push(Member {
                 name,
                 header,
@@ -148,144 +143,94 @@ impl Archive {
         last.0 + last.1.len() as u64
     }
 
-    /// The fields that a member's header and its entry in the directory share.
-    fn describe(&self, out: &mut Vec<u8>, member: &Member, crc: u32, extra: u64) {
-        /// 1 January 1980, the earliest date that ZIP has.
-        const DATE: u64 = 0x21;
-        let len = if self.is_large {
+    /// A size or an offset for a field of four bytes. In a large archive it is in the ZIP64 field.
+    fn narrow(&self, number: u64) -> u64 {
+        if self.is_large {
             u32::MAX.into()
         } else {
-            member.len
-        };
-        let version = if self.is_large { 45 } else { 20 };
-        fields(
-            out,
-            &[
-                (2, version),
-                (2, 0),
-                (2, 0),
-                (2, 0),
-                (2, DATE),
-                (4, crc.into()),
-                (4, len),
-                (4, len),
-                (2, member.name.len() as u64),
-                (2, extra),
-            ],
-        );
+            number
+        }
+    }
+
+    /// The fields that a member's header and its entry in the directory share.
+    fn describe(&self, out: &mut Vec<u8>, member: &Member, crc: u32, extra_len: u64) {
+        /// 1 January 1980, the earliest date that ZIP has.
+        const DATE: u64 = 0x21;
+        let version = if self.is_large { ZIP64 } else { ZIP };
+        let len = self.narrow(member.len);
+        put::<u16>(out, &[version, 0, 0, 0, DATE]); // no flags, no compression, midnight
+        put::<u32>(out, &[crc.into(), len, len]);
+        put::<u16>(out, &[member.name.len() as u64, extra_len]);
+    }
+
+    /// All that comes before a member's data.
+    fn local_header(&self, out: &mut Vec<u8>, member: &Member, crc: u32) {
+        let extra_len = member.data - member.header - LOCAL_HEADER_BYTES - member.name.len() as u64;
+        let wide = zip64_field(self.is_large, &[member.len, member.len]);
+        let padding = extra_len - wide.len() as u64 - FIELD_HEAD_BYTES;
+        out.extend(ZIP_MAGIC);
+        self.describe(out, member, crc, extra_len);
+        out.extend(member.name.bytes().chain(wide));
+        out.extend(b"FB"); // PyTorch's tag for padding
+        put::<u16>(out, &[padding]);
+        out.resize(out.len() + padding as usize, b'Z');
+    }
+
+    fn directory_entry(&self, out: &mut Vec<u8>, member: &Member, crc: u32) {
+        let wide = zip64_field(self.is_large, &[member.len, member.len, member.header]);
+        out.extend(b"PK\x01\x02");
+        put::<u16>(out, &[ZIP64]);
+        self.describe(out, member, crc, wide.len() as u64);
+        put::<u16>(out, &[0, 0, 0]); // no comment, the first disk, not text
+        put::<u32>(out, &[0, self.narrow(member.header)]); // no attributes
+        out.extend(member.name.bytes().chain(wide));
+    }
+
+    /// What follows a directory of `len` bytes at offset `at`. The zeros number disks.
+    fn end_records(&self, out: &mut Vec<u8>, at: u64, len: u64) {
+        /// Of the ZIP64 record, after its signature and this number.
+        const RECORD_BYTES: u64 = 44;
+        let count = self.members.len() as u64;
+        if self.is_large {
+            out.extend(b"PK\x06\x06");
+            put::<u64>(out, &[RECORD_BYTES]);
+            put::<u16>(out, &[ZIP64, ZIP64]);
+            put::<u32>(out, &[0, 0]);
+            put::<u64>(out, &[count, count, len, at]);
+            out.extend(b"PK\x06\x07");
+            put::<u32>(out, &[0]);
+            put::<u64>(out, &[at + len]);
+            put::<u32>(out, &[1]); // one disk in all
+        }
+        let count = count.min(u16::MAX.into());
+        out.extend(b"PK\x05\x06");
+        put::<u16>(out, &[0, 0, count, count]);
+        put::<u32>(out, &[len, at].map(|number| number.min(u32::MAX.into())));
+        put::<u16>(out, &[0]); // no comment
     }
 
     /// Everything but the tensors' data, as runs of bytes with their offsets.
     fn frames(&self, crc_of_array: impl Fn(usize) -> u32) -> Vec<(u64, Vec<u8>)> {
-        let (mut frames, mut directory) = (vec![(0, Vec::new())], Vec::new());
+        let mut frames = vec![(0, Vec::new())];
+        let mut directory = Vec::new();
         for (number, member) in self.members.iter().enumerate() {
             let small = self.small.get(number);
-            let crc = small.map_or_else(
-                || crc_of_array(number - self.small.len()),
-                |bytes| crc32fast::hash(bytes),
-            );
-            let (start, out) = frames.last_mut().expect("one was pushed");
-            fields(out, &[(4, 0x0403_4b50)]);
-            self.describe(
-                out,
-                member,
-                crc,
-                member.data - member.header - LOCAL_HEADER_BYTES - member.name.len() as u64,
-            );
-            out.extend(member.name.bytes());
-            if self.is_large {
-                fields(out, &[(2, 1), (2, 16), (8, member.len), (8, member.len)]);
-            }
-            let padding = member.data - *start - out.len() as u64 - 4;
-            fields(out, &[(2, u16::from_le_bytes(*b"FB").into()), (2, padding)]);
-            out.resize(out.len() + padding as usize, b'Z');
+            let crc = match small {
+                Some(bytes) => crc32fast::hash(bytes),
+                None => crc_of_array(number - self.small.len()),
+            };
+            let (_, out) = frames.last_mut().expect("one was pushed");
+            self.local_header(out, member, crc);
             match small {
                 Some(bytes) => out.extend(bytes),
                 None => frames.push((member.data + member.len, Vec::new())),
             }
-
-            fields(&mut directory, &[(4, 0x0201_4b50), (2, 45)]);
-            self.describe(
-                &mut directory,
-                member,
-                crc,
-                if self.is_large { 28 } else { 0 },
-            );
-            fields(
-                &mut directory,
-                &[
-                    (2, 0),
-                    (2, 0),
-                    (2, 0),
-                    (4, 0),
-                    (
-                        4,
-                        if self.is_large {
-                            u32::MAX.into()
-                        } else {
-                            member.header
-                        },
-                    ),
-                ],
-            );
-            directory.extend(member.name.bytes());
-            if self.is_large {
-                fields(
-                    &mut directory,
-                    &[
-                        (2, 1),
-                        (2, 24),
-                        (8, member.len),
-                        (8, member.len),
-                        (8, member.header),
-                    ],
-                );
-            }
+            self.directory_entry(&mut directory, member, crc);
         }
         let (start, out) = frames.last_mut().expect("one was pushed");
-        let (count, at, len) = (
-            self.members.len() as u64,
-            *start + out.len() as u64,
-            directory.len() as u64,
-        );
-        out.append(&mut directory);
-        if self.is_large {
-            fields(
-                out,
-                &[
-                    (4, 0x0606_4b50),
-                    (8, 44),
-                    (2, 45),
-                    (2, 45),
-                    (4, 0),
-                    (4, 0),
-                    (8, count),
-                    (8, count),
-                    (8, len),
-                    (8, at),
-                ],
-            );
-            fields(out, &[(4, 0x0706_4b50), (4, 0), (8, at + len), (4, 1)]);
-        }
-        let [count, at, len] = [
-            (count, u16::MAX.into()),
-            (at, u32::MAX.into()),
-            (len, u32::MAX.into()),
-        ]
-        .map(|(value, most)| value.min(most));
-        fields(
-            out,
-            &[
-                (4, 0x0605_4b50),
-                (2, 0),
-                (2, 0),
-                (2, count),
-                (2, count),
-                (4, len),
-                (4, at),
-                (2, 0),
-            ],
-        );
+        let at = *start + out.len() as u64;
+        out.extend(&directory);
+        self.end_records(out, at, directory.len() as u64);
         frames
     }
 
@@ -296,9 +241,8 @@ impl Archive {
         base: u64,
         crc_of_array: impl Fn(usize) -> u32,
     ) -> Result<()> {
-        self.frames(crc_of_array)
-            .iter()
-            .try_for_each(|(at, bytes)| target.file.write_all_at(bytes, base + at).at(&target.path))
+        let mut frames = self.frames(crc_of_array).into_iter();
+        frames.try_for_each(|(at, bytes)| target.write_at(&bytes, base + at))
     }
 
     /// Returns the tensor's checksum.
@@ -310,16 +254,11 @@ impl Archive {
         array: usize,
         buffers: &mut Buffers,
     ) -> Result<u32> {
-        let mut sink = Sink::new(target, base + self.data(array).0);
-        for part in &self.arrays[array].parts {
-            source.stream(
-                &target.path.to_string_lossy(),
-                part.clone(),
-                buffers,
-                |bytes| sink.write(bytes),
-            )?;
-        }
-        Ok(sink.crc())
+        let name = target.path.to_string_lossy();
+        let mut parts = self.arrays[array].parts.iter();
+        write_summed(target, base + self.data(array).0, |sink| {
+            parts.try_for_each(|part| source.stream(&name, part.clone(), buffers, &mut *sink))
+        })
     }
 
     /// Writes all of it from one thread.
@@ -330,49 +269,44 @@ impl Archive {
         base: u64,
         buffers: &mut Buffers,
     ) -> Result<()> {
-        let crcs = (0..self.arrays.len())
-            .map(|array| self.write_array(source, target, base, array, buffers));
-        let crcs = crcs.collect::<Result<Vec<_>>>()?;
+        let write = |array| self.write_array(source, target, base, array, buffers);
+        let crcs: Vec<_> = (0..self.arrays.len()).map(write).collect::<Result<_>>()?;
         self.write_frames(target, base, |array| crcs[array])
     }
 }
 
-/// Appends little-endian numbers of these widths.
-fn fields(out: &mut Vec<u8>, fields: &[(usize, u64)]) {
-    fields
-        .iter()
-        .for_each(|(width, value)| out.extend(&value.to_le_bytes()[..*width]));
-}
-
-/// Writes one tensor's data, and sums it while it is still in the cache.
-pub(crate) struct Sink<'a> {
-    target: &'a Target,
-    at: u64,
-    hasher: crc32fast::Hasher,
-}
-
-impl<'a> Sink<'a> {
-    pub fn new(target: &'a Target, at: u64) -> Self {
-        Self {
-            target,
-            at,
-            hasher: crc32fast::Hasher::new(),
-        }
+/// Appends little-endian numbers, each as wide as a `T`.
+fn put<T>(out: &mut Vec<u8>, numbers: &[u64]) {
+    for number in numbers {
+        out.extend(&number.to_le_bytes()[..size_of::<T>()]);
     }
+}
 
-    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
-        self.hasher.update(bytes);
-        self.target
-            .file
-            .write_all_at(bytes, self.at)
-            .at(&self.target.path)?;
-        self.at += bytes.len() as u64;
+/// The extra field that holds the sizes and offsets of a large archive. Others have none.
+fn zip64_field(is_large: bool, numbers: &[u64]) -> Vec<u8> {
+    const TAG: u64 = 1;
+    let mut field = Vec::new();
+    if is_large {
+        put::<u16>(&mut field, &[TAG, size_of_val(numbers) as u64]);
+        put::<u64>(&mut field, numbers);
+    }
+    field
+}
+
+/// Writes from `at` on what `stream` gives its sink, and sums it while it is still in the cache.
+pub(crate) fn write_summed(
+    target: &Target,
+    mut at: u64,
+    stream: impl FnOnce(&mut dyn FnMut(&[u8]) -> Result<()>) -> Result<()>,
+) -> Result<u32> {
+    let mut hasher = crc32fast::Hasher::new();
+    stream(&mut |bytes| {
+        hasher.update(bytes);
+        target.write_at(bytes, at)?;
+        at += bytes.len() as u64;
         Ok(())
-    }
-
-    pub fn crc(self) -> u32 {
-        self.hasher.finalize()
-    }
+    })?;
+    Ok(hasher.finalize())
 }
 
 /// A file that is one archive. Each tensor is a job, the largest first.
@@ -404,11 +338,10 @@ impl FileWriter for ArchiveWriter<'_> {
 
     fn run(&self, target: &Target, job: usize, buffers: &mut Buffers) -> Result<u64> {
         let array = self.order[job];
-        let crc = self
-            .archive
-            .write_array(self.source, target, 0, array, buffers)?;
+        let archive = &self.archive;
+        let crc = archive.write_array(self.source, target, 0, array, buffers)?;
         self.crcs[array].store(crc, Ordering::Relaxed);
-        Ok(self.archive.data(array).1)
+        Ok(archive.data(array).1)
     }
 
     fn finish(&self, target: &Target) -> Result<()> {
@@ -419,7 +352,6 @@ impl FileWriter for ArchiveWriter<'_> {
 
 /// Writes a small value as a whole file.
 pub fn write_value(source: &StateDict, target: &Target, value: &Value) -> Result<()> {
-    Archive::new(value)
-        .at(&target.path)?
-        .write(source, target, 0, &mut Buffers::default())
+    let archive = Archive::new(value).at(&target.path)?;
+    archive.write(source, target, 0, &mut Buffers::default())
 }

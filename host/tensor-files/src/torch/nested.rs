@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use super::file as torch_file;
+use crate::context::invalid_tensor;
 use crate::error::{Error, Result};
 use crate::pickle::{Form, Value};
-use crate::state_dict::Entry;
-use crate::state_dict::{Catalog, MAX_TENSORS};
+use crate::state_dict::{Catalog, Entry, MAX_TENSORS};
 
 /// Calls `found` with each leaf, its dotted name and the keys that lead to it. Like PyTorch's
 /// distributed checkpoints, it goes into dicts, and into the lists that hold a dict or a tensor.
@@ -22,65 +22,48 @@ fn leaves(
     }
     let mut visit = |key: Value, child| {
         keys.push(key);
-        leaves(child, keys, found).map(|()| drop(keys.pop()))
+        let visited = leaves(child, keys, found);
+        keys.pop();
+        visited
     };
     if value.is_dict() {
-        value
-            .pairs()
-            .iter()
-            .try_for_each(|(key, child)| visit(key.clone(), child))
+        let mut pairs = value.pairs().iter();
+        pairs.try_for_each(|(key, child)| visit(key.clone(), child))
     } else if has_branches(value) {
-        (0u64..)
-            .zip(value.items())
-            .try_for_each(|(index, child)| visit(index.into(), child))
+        let mut items = (0u64..).zip(value.items());
+        items.try_for_each(|(index, child)| visit(index.into(), child))
     } else {
         found(keys, value)
     }
 }
 
 fn dotted(keys: &[Value]) -> String {
-    let words = keys
-        .iter()
-        .map(|key| key.text().map_or_else(|| key.to_string(), str::to_owned));
-    Vec::from_iter(words).join(".")
+    let word = |key: &Value| key.text().map_or_else(|| key.to_string(), str::to_owned);
+    Vec::from_iter(keys.iter().map(word)).join(".")
 }
 
 /// Refuses a tensor of a kind that was not understood, so that it is not taken for a setting.
 pub fn refuse_unread_tensor(path: &Path, name: &str, value: &Value) -> Result<()> {
-    match value.class() {
-        Some(class) if class.starts_with("_rebuild") || class == "ShardedTensor" => {
-            let kind = value
-                .argument(1)
-                .name()
-                .filter(|_| class == "_rebuild_from_type_v2")
-                .unwrap_or(class);
-            Err(Error::invalid(
-                path,
-                Error::tensor(
-                    name,
-                    format!("it is not a plain tensor or a DTensor, but made by {kind:?}"),
-                ),
-            ))
-        }
-        _ => Ok(()),
-    }
+    let kind = match value.class() {
+        Some(class @ "_rebuild_from_type_v2") => value.argument(1).name().unwrap_or(class),
+        Some(class) if class.starts_with("_rebuild") || class == "ShardedTensor" => class,
+        _ => return Ok(()),
+    };
+    let problem = format!("it is not a plain tensor or a DTensor, but made by {kind:?}");
+    Err(invalid_tensor(path, name, problem))
 }
 
 fn add_entry(catalog: &mut Catalog, path: &Path, keys: &[Value], value: &Value) -> Result<()> {
-    if catalog.state.entries.len() == MAX_TENSORS {
-        return Err(Error::invalid(
-            path,
-            format!("a checkpoint may have at most {MAX_TENSORS} entries"),
-        ));
+    let state = &mut catalog.state;
+    if state.entries.len() == MAX_TENSORS {
+        let problem = format!("a checkpoint may have at most {MAX_TENSORS} entries");
+        return Err(Error::invalid(path, problem));
     }
-    catalog
-        .state
-        .entries
-        .insert(dotted(keys), Entry::Parsed(value.clone()));
-    catalog
-        .state
+    let name = dotted(keys);
+    state
         .nesting
-        .insert(dotted(keys), Value::tuple(keys.to_vec()));
+        .insert(name.clone(), Value::tuple(keys.to_vec()));
+    state.entries.insert(name, Entry::Parsed(value.clone()));
     Ok(())
 }
 
@@ -105,32 +88,28 @@ pub fn add_all(
     wanted: impl Fn(&str) -> bool,
 ) -> Result<()> {
     leaves(value, &mut Vec::new(), &mut |keys, leaf| {
-        let name = if keys.is_empty() {
-            "tensor".into()
-        } else {
-            dotted(keys)
+        let name = match keys {
+            [] => "tensor".into(),
+            _ => dotted(keys),
         };
         refuse_unread_tensor(path, &name, leaf)?;
         if !wanted(&name) {
             return Ok(());
         }
         if catalog.has(&name) || catalog.state.entries.contains_key(&name) {
-            return Err(Error::invalid(
-                path,
-                format!("two of its values have the name {name:?}"),
-            ));
+            let problem = format!("two of its values have the name {name:?}");
+            return Err(Error::invalid(path, problem));
         }
         let Value::Tensor(array) = leaf else {
             return add_entry(catalog, path, keys, leaf);
         };
-        catalog
-            .state
-            .complex
-            .extend(array.is_complex.then(|| name.clone()));
-        catalog
-            .state
-            .nesting
-            .extend((keys.len() > 1).then(|| (name.clone(), Value::tuple(keys.to_vec()))));
+        if array.is_complex {
+            catalog.state.complex.insert(name.clone());
+        }
+        if keys.len() > 1 {
+            let keys = Value::tuple(keys.to_vec());
+            catalog.state.nesting.insert(name.clone(), keys);
+        }
         catalog.add(path, &name, array.parts[0].clone())
     })
 }
@@ -139,10 +118,9 @@ pub fn add_all(
 pub fn read(catalog: &mut Catalog, path: &Path) -> Result<()> {
     let value = torch_file::open(&mut catalog.sources, path, None)?;
     if matches!(value.form(), Some(Form::Call | Form::Instance)) && !value.is_dict() {
-        return Err(Error::invalid(
-            path,
-            format!("it holds a pickled {value} and not a state dict; save its state_dict()"),
-        ));
+        let problem =
+            format!("it holds a pickled {value} and not a state dict; save its state_dict()");
+        return Err(Error::invalid(path, problem));
     }
     add_all(catalog, path, &value, |_| true)
 }

@@ -7,10 +7,10 @@ use std::path::Path;
 
 use super::file as torch_file;
 use crate::Dtype;
+use crate::context::unknown_version;
 use crate::error::{Error, Result};
 use crate::pickle::Value;
-use crate::state_dict::Catalog;
-use crate::state_dict::{Entry, TrainerState};
+use crate::state_dict::{Catalog, Entry, TrainerState};
 use crate::view::{self, View};
 
 /// The file's name.
@@ -28,35 +28,33 @@ pub fn encode(state: &TrainerState) -> Value {
             }
         }
     }
+    let nesting = state.nesting.iter();
+    let nesting = nesting.map(|(name, keys)| (name.as_str(), keys.clone()));
+    let complex = state.complex.iter().map(|name| name.as_str().into());
     Value::dict([
         ("version", VERSION.into()),
         ("values", Value::dict(values)),
         ("archives", Value::dict(archives)),
-        (
-            "nesting",
-            Value::dict(
-                state
-                    .nesting
-                    .iter()
-                    .map(|(name, keys)| (name.as_str(), keys.clone())),
-            ),
-        ),
-        (
-            "complex",
-            Value::list(state.complex.iter().map(|name| name.as_str().into())),
-        ),
+        ("nesting", Value::dict(nesting)),
+        ("complex", Value::list(complex)),
     ])
 }
 
 /// A range of a source file.
 pub fn bytes(file: u32, offset: u64, len: u64) -> View {
-    View::stored(
-        file,
-        offset,
-        Dtype::U8,
-        view::shape(&[len]).expect("one dimension"),
-        &[1],
-    )
+    let shape = view::shape(&[len]).expect("one dimension");
+    View::stored(file, offset, Dtype::U8, shape, &[1])
+}
+
+/// The reverse of that.
+fn stored_entry(archive: &Value) -> Option<Entry> {
+    let view = archive.view().filter(|view| view.dtype == Dtype::U8)?;
+    let piece = view.pieces.first().filter(|piece| piece.strides() == [1])?;
+    Some(Entry::Stored {
+        file: piece.file,
+        offset: piece.offset,
+        len: piece.size()[0],
+    })
 }
 
 /// Adds the entries of the file in `folder`, if there is one.
@@ -66,51 +64,24 @@ pub fn read(catalog: &mut Catalog, folder: &Path) -> Result<()> {
         return Ok(());
     }
     let saved = torch_file::open(&mut catalog.sources, &path, None)?;
-    if saved.get("version").count() != Some(VERSION) {
-        return Err(Error::invalid(
-            &path,
-            format!(
-                "it is in format version {}, and this Shardwright reads version {VERSION}",
-                saved.get("version")
-            ),
-        ));
+    let version = saved.get("version");
+    if version.count() != Some(VERSION) {
+        return Err(Error::invalid(&path, unknown_version(version, VERSION)));
     }
     let state = &mut catalog.state;
-    state.entries.extend(
-        saved
-            .get("values")
-            .named()
-            .map(|(name, value)| (name.into(), Entry::Parsed(value.clone()))),
-    );
-    for (name, archive) in saved.get("archives").named() {
-        let view = archive.view().filter(|view| view.dtype == Dtype::U8);
-        let piece = view
-            .and_then(|view| view.pieces.first())
-            .filter(|piece| piece.strides() == [1]);
-        let piece = piece.ok_or_else(|| {
-            Error::invalid(&path, format!("entry {name:?} is not a run of bytes"))
-        })?;
-        state.entries.insert(
-            name.into(),
-            Entry::Stored {
-                file: piece.file,
-                offset: piece.offset,
-                len: piece.size()[0],
-            },
-        );
+    for (name, value) in saved.get("values").named() {
+        let entry = Entry::Parsed(value.clone());
+        state.entries.insert(name.into(), entry);
     }
-    state.nesting.extend(
-        saved
-            .get("nesting")
-            .named()
-            .map(|(name, keys)| (name.into(), keys.clone())),
-    );
-    state.complex.extend(
-        saved
-            .get("complex")
-            .items()
-            .iter()
-            .filter_map(|name| Some(name.text()?.to_owned())),
-    );
+    for (name, archive) in saved.get("archives").named() {
+        let unsound = || Error::invalid(&path, format!("entry {name:?} is not a run of bytes"));
+        let entry = stored_entry(archive).ok_or_else(unsound)?;
+        state.entries.insert(name.into(), entry);
+    }
+    for (name, keys) in saved.get("nesting").named() {
+        state.nesting.insert(name.into(), keys.clone());
+    }
+    let complex = saved.get("complex").items().iter().filter_map(Value::text);
+    state.complex.extend(complex.map(str::to_owned));
     Ok(())
 }

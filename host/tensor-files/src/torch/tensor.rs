@@ -1,6 +1,6 @@
 //! The calls by which PyTorch pickles a tensor, read as views of its storage.
 
-use shardwright_reshard_math::{Region, Shape};
+use shardwright_reshard_math::Region;
 
 use crate::Dtype;
 use crate::pickle::{Array, Value};
@@ -42,14 +42,12 @@ const TYPES: [(&str, &str, Dtype); 21] = [
 
 impl TorchType {
     fn find(wanted: impl Fn(&Self) -> bool) -> Option<Self> {
-        TYPES
-            .iter()
-            .map(|&(name, storage, dtype)| Self {
-                dtype,
-                name,
-                storage,
-            })
-            .find(wanted)
+        let kind = |&(name, storage, dtype)| Self {
+            dtype,
+            name,
+            storage,
+        };
+        TYPES.iter().map(kind).find(wanted)
     }
 
     pub fn named(name: &str) -> Option<Self> {
@@ -106,63 +104,56 @@ pub(crate) struct Storage {
     pub len: u64,
 }
 
+impl Storage {
+    /// `len` of its bytes, from byte `start`.
+    pub fn part(mut self, start: u64, len: u64) -> Self {
+        self.offset += start;
+        Self { len, ..self }
+    }
+}
+
+/// What a call does, looking through the wrapper that a subclass of tensors adds.
+pub fn function_and_arguments(call: &Value) -> (Option<&str>, &[Value]) {
+    match call.class() {
+        Some("_rebuild_from_type_v2") => (call.argument(0).name(), call.argument(2).items()),
+        function => (function, call.arguments()),
+    }
+}
+
 /// The tensor that a call makes, if it makes one of a kind that can be read.
 pub fn fold(
     call: &Value,
     storage: &mut impl FnMut(&str) -> Result<Storage, String>,
 ) -> Result<Option<Value>, String> {
-    let (function, arguments) = match call.class() {
-        Some("_rebuild_from_type_v2") => (call.argument(0).name(), call.argument(2).items()),
-        Some("DeviceMesh") => return Ok(mesh_position(call)),
-        function => (function, call.arguments()),
-    };
-    let argument = |index: usize| arguments.get(index).cloned().unwrap_or_default();
-    let (kind, flags) = match function {
-        Some(
-            "_rebuild_parameter"
-            | "_rebuild_parameter_with_state"
-            | "_rebuild_device_tensor_from_cpu_tensor",
-        ) => {
-            return Ok(Some(argument(0)).filter(|data| data.view().is_some()));
+    let (function, arguments) = function_and_arguments(call);
+    let argument = |index: usize| arguments.get(index).unwrap_or(&Value::None);
+    let id = argument(0);
+    let (kind, flags) = match function.unwrap_or_default() {
+        "DeviceMesh" => return Ok(mesh_position(call)),
+        "_rebuild_parameter"
+        | "_rebuild_parameter_with_state"
+        | "_rebuild_device_tensor_from_cpu_tensor" => return Ok(id.view().map(|_| id.clone())),
+        "_rebuild_wrapper_subclass" => return distributed(argument(2), call.argument(3)),
+        "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_npu_tensor" => {
+            let class = id.argument(1).name();
+            (class.and_then(TorchType::of_storage), argument(6))
         }
-        Some("_rebuild_wrapper_subclass") => return distributed(&argument(2), call.argument(3)),
-        Some("_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_npu_tensor") => (
-            argument(0)
-                .argument(1)
-                .name()
-                .and_then(TorchType::of_storage),
-            argument(6),
-        ),
-        Some("_rebuild_tensor_v3") => (argument(6).name().and_then(TorchType::named), argument(7)),
+        "_rebuild_tensor_v3" => (argument(6).name().and_then(TorchType::named), argument(7)),
         _ => return Ok(None),
     };
     let Some(kind) = kind else { return Ok(None) };
-    let id = argument(0);
-    let (Some(key), Some(first), Some(sizes), Some(strides)) = (
-        id.argument(2).text(),
-        argument(1).count(),
-        argument(2).counts(),
-        argument(3).counts(),
-    ) else {
-        return Err(
-            "a tensor lacks its storage, offset, sizes or strides, or has more than 8 dimensions"
-                .into(),
-        );
-    };
+    let unsound =
+        "a tensor lacks its storage, offset, sizes or strides, or has more than 8 dimensions";
+    let key = id.argument(2).text().ok_or(unsound)?;
+    let first = argument(1).count().ok_or(unsound)?;
+    let sizes = argument(2).counts().ok_or(unsound)?;
+    let strides = argument(3).counts().ok_or(unsound)?;
     let sign = Sign {
         negated: flags.get("neg").is_true(),
         conjugated: flags.get("conj").is_true(),
     };
     let view = strided(kind, storage(key)?, first, &sizes, strides, sign)?;
-    Ok(Some(
-        Array {
-            dtype: view.dtype,
-            shape: view.shape,
-            parts: vec![view],
-            is_complex: kind.is_complex(),
-        }
-        .into(),
-    ))
+    Ok(Some(Array::of(view, kind.is_complex()).into()))
 }
 
 fn strided(
@@ -175,58 +166,45 @@ fn strided(
 ) -> Result<View, String> {
     let shape = view::shape(&kind.unpacked(sizes, 2))?;
     if strides.len() != sizes.len() {
-        return Err(format!(
-            "a tensor has sizes {sizes:?} and strides {strides:?}"
-        ));
+        let problem = format!("a tensor has sizes {sizes:?} and strides {strides:?}");
+        return Err(problem);
     }
     if shape.elements() == 0 {
         return Ok(View::constant(kind.dtype, shape, 0));
     }
-    let reach = sizes
-        .iter()
-        .zip(&strides)
-        .map(|(len, stride)| (len - 1).saturating_mul(*stride));
-    let last = reach.fold(first, u64::saturating_add);
+    let packed = row_major(sizes);
+    let mut last = first;
+    for (dim, stride) in strides.iter_mut().enumerate() {
+        last = last.saturating_add((sizes[dim] - 1).saturating_mul(*stride));
+        // A dimension of length 1 may have any stride.
+        if sizes[dim] == 1 {
+            *stride = packed[dim];
+        }
+    }
     if last >= storage.len / kind.width() {
         return Err(format!(
             "a tensor reaches element {last} of a storage of {} bytes",
             storage.len
         ));
     }
-    // A dimension of length 1 may have any stride.
-    let packed = row_major(sizes);
-    (0..sizes.len())
-        .filter(|&dim| sizes[dim] == 1)
-        .for_each(|dim| strides[dim] = packed[dim]);
     if kind.dtype == Dtype::F4 {
         if strides != packed[..sizes.len()] {
             return Err("packed 4-bit data must be contiguous".into());
         }
         strides = row_major(&shape).into();
     } else if kind.is_complex() {
-        strides = strides
-            .iter()
-            .map(|stride| stride.saturating_mul(2))
-            .chain([1])
-            .collect();
+        let doubled = strides.iter().map(|stride| stride.saturating_mul(2));
+        strides = doubled.chain([1]).collect();
     }
-    let mut view = View::stored(
-        storage.file,
-        storage.offset + first * kind.width(),
-        kind.dtype,
-        shape,
-        &strides,
-    );
+    let offset = storage.offset + first * kind.width();
+    let mut view = View::stored(storage.file, offset, kind.dtype, shape, &strides);
     view.pieces[0].sign = sign;
     if kind.is_complex() && sign.conjugated {
         let dim = sizes.len();
-        let [real, mut imaginary] =
-            [0, 1].map(|index| view.part(dim, index, 2)?.as_part(dim, index, 2));
-        imaginary
-            .iter_mut()
-            .for_each(|part| part.pieces[0].sign.negated ^= true);
-        view = real?;
-        view.merge(imaginary?)?;
+        let mut imaginary = view.part(dim, 1, 2)?.as_part(dim, 1, 2)?;
+        imaginary.pieces[0].sign.negated ^= true;
+        view = view.part(dim, 0, 2)?.as_part(dim, 0, 2)?;
+        view.merge(imaginary)?;
     }
     Ok(view)
 }
@@ -238,53 +216,38 @@ fn mesh_position(mesh: &Value) -> Option<Value> {
         None => sizes.counts()?.into_iter().try_fold(1u64, u64::checked_mul),
     };
     let layout = mesh.field("_layout");
-    let shape: Vec<u64> = match (
-        mesh.field("mesh").view(),
-        layout.field("axes"),
-        layout.field("shape"),
-    ) {
-        (Some(ranks), ..) => ranks.shape.to_vec(),
-        (_, axes, _) if axes.is_sequence() => axes
-            .items()
-            .iter()
-            .map(|axis| product(axis.field("shape")))
-            .collect::<Option<_>>()?,
-        (.., sizes) if sizes.is_sequence() => {
-            sizes.items().iter().map(product).collect::<Option<_>>()?
-        }
-        (.., size) => vec![size.count()?],
+    let (axes, sizes) = (layout.field("axes"), layout.field("shape"));
+    let shape: Option<Vec<u64>> = if let Some(ranks) = mesh.field("mesh").view() {
+        Some(ranks.shape.to_vec())
+    } else if axes.is_sequence() {
+        let sizes = axes.items().iter().map(|axis| axis.field("shape"));
+        sizes.map(product).collect()
+    } else if sizes.is_sequence() {
+        sizes.items().iter().map(product).collect()
+    } else {
+        Some(vec![sizes.count()?])
     };
     let at = mesh.field("_coordinate_on_dim").counts()?;
-    Some(Value::tuple([
-        Value::of_counts(&shape),
-        Value::of_counts(&at),
-    ]))
+    Some(Value::tuple([&shape?[..], &at].map(Value::of_counts)))
 }
 
 /// A DTensor as a view of the whole tensor, with holes where other ranks hold it.
 fn distributed(sizes: &Value, state: &Value) -> Result<Option<Value>, String> {
     let attribute = |name| {
-        [state, state.at(0), state.at(1)]
-            .into_iter()
-            .map(|dict| dict.get(name))
-            .find(|value| !value.is_none())
+        let found = [state, state.at(0), state.at(1)].map(|dict| dict.get(name));
+        found.into_iter().find(|value| !value.is_none())
     };
-    let (Some(local), Some(spec)) = (
-        attribute("_local_tensor").and_then(Value::view),
-        attribute("_spec"),
-    ) else {
+    let local = attribute("_local_tensor").and_then(Value::view);
+    let (Some(local), Some(spec)) = (local, attribute("_spec")) else {
         return Ok(None);
     };
-    let (mesh, placements) = (spec.field("mesh"), spec.field("placements").items());
-    let (Some(whole), Some(ranks), Some(at)) =
-        (sizes.counts(), mesh.at(0).counts(), mesh.at(1).counts())
-    else {
-        return Err("a DTensor's mesh is stored in a way that this version does not know".into());
-    };
-    if ranks.len() != placements.len()
-        || at.len() != ranks.len()
-        || at.iter().zip(&ranks).any(|(at, ranks)| at >= ranks)
-    {
+    let unknown = "a DTensor's mesh is stored in a way that this version does not know";
+    let whole = sizes.counts().ok_or(unknown)?;
+    let ranks = spec.field("mesh").at(0).counts().ok_or(unknown)?;
+    let at = spec.field("mesh").at(1).counts().ok_or(unknown)?;
+    let placements = spec.field("placements").items();
+    let is_in_mesh = at.len() == ranks.len() && at.iter().zip(&ranks).all(|(at, ranks)| at < ranks);
+    if ranks.len() != placements.len() || !is_in_mesh {
         return Err(format!(
             "a DTensor has {} placements at {at:?} of a mesh of {ranks:?}",
             placements.len()
@@ -292,16 +255,15 @@ fn distributed(sizes: &Value, state: &Value) -> Result<Option<Value>, String> {
     }
     let (mut start, mut size) = (vec![0; whole.len()], whole.clone());
     for (placement, (ranks, at)) in placements.iter().zip(ranks.into_iter().zip(at)) {
-        let dim = placement
-            .field("dim")
-            .count()
-            .or(placement.argument(0).count());
+        let dim = placement.field("dim").count();
+        let dim = dim.or(placement.argument(0).count());
         match (placement.class(), dim.map(|dim| dim as usize)) {
             (Some("Replicate"), _) => {}
             (Some("Shard"), Some(dim)) if dim < whole.len() => {
                 let run = size[dim].div_ceil(ranks);
                 let before = run.saturating_mul(at).min(size[dim]);
-                (start[dim], size[dim]) = (start[dim] + before, run.min(size[dim] - before));
+                start[dim] += before;
+                size[dim] = run.min(size[dim] - before);
             }
             _ => {
                 return Err(format!(
@@ -310,13 +272,12 @@ fn distributed(sizes: &Value, state: &Value) -> Result<Option<Value>, String> {
             }
         }
     }
-    let whole: Shape = view::shape(&whole)?;
+    let whole = view::shape(&whole)?;
     let region = Region::new(&start, &size).map_err(|error| error.to_string())?;
-    if local.shape != *region.size() && !(region.is_empty() && local.pieces.is_empty()) {
-        return Err(format!(
-            "a DTensor should hold {region:?} here, but holds {:?}",
-            local.shape
-        ));
+    let held = local.shape;
+    if held != *region.size() && !(region.is_empty() && local.pieces.is_empty()) {
+        let problem = format!("a DTensor should hold {region:?} here, but holds {held:?}");
+        return Err(problem);
     }
     Ok(Some(local.placed(whole, &start).into()))
 }

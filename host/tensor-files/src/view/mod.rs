@@ -12,7 +12,7 @@ use shardwright_reshard_math::{MAX_DIMS, Region, Shape};
 
 use crate::Dtype;
 use piece::Axis;
-pub(crate) use piece::{CONSTANT, Piece, Sign, row_major};
+pub(crate) use piece::{CONSTANT, Piece, Sign, WHOLE_BYTE_ELEMENTS, flat_index, row_major};
 
 /// Tensors by name.
 pub type Views = BTreeMap<String, View>;
@@ -60,10 +60,9 @@ impl View {
 
     /// The same values, rounded from those that are stored.
     pub fn cast(&self, dtype: Dtype) -> Self {
-        Self {
-            dtype,
-            ..self.clone()
-        }
+        let mut cast = self.clone();
+        cast.dtype = dtype;
+        cast
     }
 
     fn with(&self, lengths: &[u64], pieces: impl IntoIterator<Item = Piece>) -> Self {
@@ -79,38 +78,28 @@ impl View {
         if *region.size() == self.shape {
             return self.clone();
         }
-        let pieces = self.pieces.iter().filter_map(|piece| {
-            let meets = |(dim, range): (usize, Range<u64>)| {
-                let start = piece.start()[dim];
-                range.start.max(start) < range.end.min(start + piece.size()[dim])
-            };
-            region.ranges().enumerate().all(meets).then(|| {
-                let (mut axes, mut skipped) = (piece.axes(), 0);
-                for (axis, range) in axes.iter_mut().zip(region.ranges()) {
-                    let first = axis.start.max(range.start);
-                    skipped += (first - axis.start) * axis.stride;
-                    axis.len = axis.end().min(range.end) - first;
-                    axis.start = first - range.start;
-                }
-                piece.with_axes(skipped, &axes)
-            })
+        let meeting = self.pieces.iter().filter(|piece| piece.meets(region));
+        let pieces = meeting.map(|piece| {
+            let mut axes = piece.axes();
+            let mut skipped = 0;
+            for (axis, range) in axes.iter_mut().zip(region.ranges()) {
+                let first = axis.start.max(range.start);
+                skipped += (first - axis.start) * axis.stride;
+                axis.len = axis.end().min(range.end) - first;
+                axis.start = first - range.start;
+            }
+            piece.with_axes(skipped, &axes)
         });
         self.with(region.size(), pieces)
     }
 
     /// A range of one dimension.
     pub fn slice(&self, dim: usize, range: Range<u64>) -> Result<Self, Mismatch> {
-        if self
-            .shape
-            .get(dim)
-            .is_none_or(|&len| range.start > range.end || range.end > len)
-        {
-            return Err(format!(
-                "{:?} has no {range:?} in dimension {dim}",
-                self.shape
-            ));
+        let shape = &self.shape;
+        if dim >= shape.len() || range.start > range.end || range.end > shape[dim] {
+            return Err(format!("{shape:?} has no {range:?} in dimension {dim}"));
         }
-        let (mut start, mut size) = (vec![0; self.shape.len()], self.shape.to_vec());
+        let (mut start, mut size) = (vec![0; shape.len()], shape.to_vec());
         (start[dim], size[dim]) = (range.start, range.end - range.start);
         Ok(self.crop(&Region::new(&start, &size).expect("a part of a valid shape")))
     }
@@ -134,16 +123,14 @@ impl View {
             let mut axes = piece.axes();
             let rows = *axes.first()?;
             let [from, to] = [rows.start, rows.end()].map(|row| (row + 1 - first) / 2);
-            axes[0] = Axis {
-                start: from,
-                len: to - from,
-                stride: 2 * rows.stride,
-            };
-            (from < to)
-                .then(|| piece.with_axes((2 * from + first - rows.start) * rows.stride, &axes))
+            axes[0] = Axis::new(from, to - from, 2 * rows.stride);
+            let skipped = 2 * from + first - rows.start;
+            (from < to).then(|| piece.with_axes(skipped * rows.stride, &axes))
         });
         let mut lengths = self.shape.to_vec();
-        lengths.iter_mut().take(1).for_each(|rows| *rows /= 2);
+        if let Some(rows) = lengths.first_mut() {
+            *rows /= 2;
+        }
         self.with(&lengths, pieces)
     }
 
@@ -151,9 +138,9 @@ impl View {
     pub fn placed(&self, whole: Shape, start: &[u64]) -> Self {
         let pieces = self.pieces.iter().map(|piece| {
             let mut axes = piece.axes();
-            axes.iter_mut()
-                .zip(start)
-                .for_each(|(axis, start)| axis.start += start);
+            for (axis, start) in axes.iter_mut().zip(start) {
+                axis.start += start;
+            }
             piece.with_axes(0, &axes)
         });
         self.with(&whole, pieces)
@@ -162,9 +149,8 @@ impl View {
     /// The same, as part `index` of `count` equal ones.
     pub fn as_part(&self, dim: usize, index: u64, count: u64) -> Result<Self, Mismatch> {
         let (mut start, mut whole) = (vec![0; self.shape.len()], self.shape.to_vec());
-        let len = whole
-            .get_mut(dim)
-            .ok_or_else(|| format!("{:?} has no dimension {dim}", self.shape))?;
+        let missing = || format!("{:?} has no dimension {dim}", self.shape);
+        let len = whole.get_mut(dim).ok_or_else(missing)?;
         *len = len.checked_mul(count).ok_or("it is too large")?;
         start[dim] = index * self.shape[dim];
         Ok(self.placed(shape(&whole)?, &start))
@@ -180,30 +166,24 @@ impl View {
     }
 
     fn unlike(&self, other: &Self) -> Mismatch {
-        format!(
-            "its parts do not match: {} {:?} and {} {:?}",
-            self.dtype, self.shape, other.dtype, other.shape
-        )
+        let [ours, theirs] = [self, other].map(|view| format!("{} {:?}", view.dtype, view.shape));
+        format!("its parts do not match: {ours} and {theirs}")
     }
 
     /// Joins tensors along their rows.
     pub fn concat(parts: &[Self]) -> Result<Self, Mismatch> {
-        let first = parts
-            .first()
-            .filter(|first| !first.shape.is_empty())
-            .ok_or("it has no rows")?;
-        let mut lengths = first.shape.to_vec();
-        lengths[0] = 0;
+        let first = parts.first().filter(|first| !first.shape.is_empty());
+        let first = first.ok_or("it has no rows")?;
+        let mut rows = 0u64;
         for part in parts {
             if part.dtype != first.dtype || part.shape.get(1..) != first.shape.get(1..) {
                 return Err(first.unlike(part));
             }
-            lengths[0] = lengths[0]
-                .checked_add(part.rows())
-                .ok_or("it is too large")?;
+            rows = rows.checked_add(part.rows()).ok_or("it is too large")?;
         }
-        let whole = shape(&lengths)?;
-        let (mut pieces, mut row) = (Vec::new(), 0);
+        let whole = shape(&[&[rows], &first.shape[1..]].concat())?;
+        let mut pieces = Vec::new();
+        let mut row = 0;
         for part in parts {
             pieces.append(&mut part.placed(whole, &[row]).pieces);
             row += part.rows();
@@ -213,18 +193,11 @@ impl View {
 
     /// Joins tensors along a new first dimension.
     pub fn stack(parts: &[Self]) -> Result<Self, Mismatch> {
+        let outer = [Axis::new(0, 1, 0)];
+        let raise = |piece: &Piece| piece.with_axes(0, &[&outer[..], &piece.axes()].concat());
         let raised = parts.iter().map(|part| {
             let whole = shape(&[&[1], &part.shape[..]].concat())?;
-            let outer = Axis {
-                start: 0,
-                len: 1,
-                stride: 0,
-            };
-            let pieces = part
-                .pieces
-                .iter()
-                .map(|piece| piece.with_axes(0, &[vec![outer], piece.axes()].concat()));
-            Ok(part.with(&whole, pieces))
+            Ok(part.with(&whole, part.pieces.iter().map(raise)))
         });
         Self::concat(&raised.collect::<Result<Vec<_>, Mismatch>>()?)
     }
@@ -233,19 +206,17 @@ impl View {
     pub fn unstack(&self) -> Result<Vec<Self>, Mismatch> {
         /// Far above the layers or experts of any model.
         const MAX_STACKED: u64 = 1 << 16;
+        let shape = &self.shape;
         if !(1..=MAX_STACKED).contains(&self.rows()) {
-            return Err(format!(
-                "{:?} is not a stack of 1 to {MAX_STACKED} tensors",
-                self.shape
-            ));
+            let problem = format!("{shape:?} is not a stack of 1 to {MAX_STACKED} tensors");
+            return Err(problem);
         }
-        let mut parts = vec![self.with(&self.shape[1..], []); self.rows() as usize];
+        let mut parts = vec![self.with(&shape[1..], []); self.rows() as usize];
         for piece in &self.pieces {
             let axes = piece.axes();
             for row in 0..axes[0].len {
-                let part = &mut parts[(axes[0].start + row) as usize];
-                part.pieces
-                    .push(piece.with_axes(row * axes[0].stride, &axes[1..]));
+                let inner = piece.with_axes(row * axes[0].stride, &axes[1..]);
+                parts[(axes[0].start + row) as usize].pieces.push(inner);
             }
         }
         Ok(parts)
@@ -253,11 +224,10 @@ impl View {
 
     /// With its dimensions in reverse order.
     pub fn transposed(&self) -> Self {
-        let pieces = self
-            .pieces
-            .iter()
-            .map(|piece| piece.with_axes(0, &Vec::from_iter(piece.axes().into_iter().rev())));
-        self.with(&Vec::from_iter(self.shape.iter().rev().copied()), pieces)
+        let turn =
+            |piece: &Piece| piece.with_axes(0, &Vec::from_iter(piece.axes().into_iter().rev()));
+        let lengths = Vec::from_iter(self.shape.iter().rev().copied());
+        self.with(&lengths, self.pieces.iter().map(turn))
     }
 
     /// Without its last rows, or with rows of zeros added.
@@ -278,24 +248,15 @@ impl View {
         if target.elements() != self.shape.elements() {
             return Err(format!("{:?} cannot be seen as {target:?}", self.shape));
         }
-        let (own, mut pieces) = (row_major(&self.shape), Vec::new());
+        let mut pieces = Vec::new();
         for piece in &self.pieces {
-            let inner = piece
-                .size()
-                .iter()
-                .position(|&len| len > 1)
-                .map_or(self.shape.len(), |dim| dim + 1);
-            if piece.size()[inner..] != self.shape[inner..]
-                || !(piece.is_contiguous() || piece.file == CONSTANT)
-            {
+            let outermost = piece.size().iter().position(|&len| len > 1);
+            let inner = outermost.map_or(self.shape.len(), |dim| dim + 1);
+            let is_one_run = piece.is_contiguous() || piece.file == CONSTANT;
+            if piece.size()[inner..] != self.shape[inner..] || !is_one_run {
                 return Err("it is not stored contiguously".into());
             }
-            let first: u64 = piece
-                .start()
-                .iter()
-                .zip(own)
-                .map(|(start, stride)| start * stride)
-                .sum();
+            let first = flat_index(&self.shape, piece.start());
             let run = first..first + piece.size().iter().product::<u64>();
             boxes_of_run(&target, run, |at, axes| {
                 pieces.push(piece.with_axes(at - first, axes))
@@ -310,11 +271,8 @@ impl View {
 fn boxes_of_run(lengths: &[u64], mut run: Range<u64>, mut found: impl FnMut(u64, &[Axis])) {
     let strides = row_major(lengths);
     while !run.is_empty() {
-        let mut axes = Vec::from_iter(lengths.iter().zip(strides).map(|(len, stride)| Axis {
-            start: run.start / stride % len,
-            len: 1,
-            stride,
-        }));
+        let axis = |(len, stride)| Axis::new(run.start / stride % len, 1, stride);
+        let mut axes = Vec::from_iter(lengths.iter().zip(strides).map(axis));
         // Grow from the last dimension outwards, for as long as the box has all of the inner ones.
         let mut elements = 1;
         for (axis, &len) in axes.iter_mut().zip(lengths).rev() {

@@ -4,10 +4,13 @@ use std::sync::Arc;
 
 use shardwright_reshard_math::{MAX_DIMS, Region};
 
-use crate::Dtype;
+use crate::{Dtype, TensorInfo};
 
 /// In place of a file's number: every element has the bits of the piece's `offset`.
 pub(crate) const CONSTANT: u32 = u32::MAX;
+
+/// This many elements of any type end on a byte.
+pub(crate) const WHOLE_BYTE_ELEMENTS: u64 = 4;
 
 /// PyTorch negates and conjugates lazily, and saves the flags in place of the result.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,6 +41,10 @@ pub(crate) struct Axis {
 }
 
 impl Axis {
+    pub fn new(start: u64, len: u64, stride: u64) -> Self {
+        Self { start, len, stride }
+    }
+
     pub fn end(self) -> u64 {
         self.start + self.len
     }
@@ -52,21 +59,29 @@ pub(crate) fn row_major(shape: &[u64]) -> [u64; MAX_DIMS] {
     strides
 }
 
+/// How many elements of a row-major array come before the one at `index`.
+pub(crate) fn flat_index(shape: &[u64], index: &[u64]) -> u64 {
+    let dims = shape.iter().zip(index);
+    dims.fold(0, |before, (len, index)| before * len + index)
+}
+
 impl Piece {
     pub fn new(file: u32, stored: Dtype, offset: u64, region: &Region, strides: &[u64]) -> Self {
-        let dims = [
-            region.start(),
-            region.size(),
-            &strides[..region.size().len()],
-        ];
+        let strides = &strides[..region.size().len()];
         Self {
             file,
             stored,
             sign: Sign::default(),
             skew: 0,
             offset,
-            dims: dims.concat().into(),
+            dims: [region.start(), region.size(), strides].concat().into(),
         }
+    }
+
+    /// The box `region` of a tensor, which starts with the first element of a row-major `array`.
+    pub(crate) fn of_array(file: u32, array: &TensorInfo, offset: u64, region: &Region) -> Self {
+        let strides = row_major(array.shape());
+        Self::new(file, array.dtype(), offset, region, &strides)
     }
 
     fn rank(&self) -> usize {
@@ -94,12 +109,14 @@ impl Piece {
         Region::new(self.start(), self.size()).expect("a piece lies within a valid shape")
     }
 
+    /// Whether it shares an element with `region`.
+    pub(crate) fn meets(&self, region: &Region) -> bool {
+        let mut dims = self.start().iter().zip(self.size()).zip(region.ranges());
+        dims.all(|((&start, &len), range)| range.start.max(start) < range.end.min(start + len))
+    }
+
     pub(crate) fn axes(&self) -> Vec<Axis> {
-        let axis = |dim| Axis {
-            start: self.start()[dim],
-            len: self.size()[dim],
-            stride: self.strides()[dim],
-        };
+        let axis = |dim| Axis::new(self.start()[dim], self.size()[dim], self.strides()[dim]);
         (0..self.rank()).map(axis).collect()
     }
 
@@ -108,8 +125,8 @@ impl Piece {
         if self.file != CONSTANT {
             let bits = u64::from(self.stored.size().bits());
             let elements = elements + u64::from(self.skew);
-            // Four elements of any type end on a byte.
-            self.skew = if bits < 8 { (elements % 4) as u8 } else { 0 };
+            let loose = elements % WHOLE_BYTE_ELEMENTS;
+            self.skew = if bits < 8 { loose as u8 } else { 0 };
             self.offset += (elements - u64::from(self.skew)) * bits / 8;
         }
         self
@@ -118,14 +135,10 @@ impl Piece {
     /// Another box of the same storage, which starts `elements` later.
     pub(crate) fn with_axes(&self, elements: u64, axes: &[Axis]) -> Self {
         let starts = axes.iter().map(|axis| axis.start);
-        let dims = starts
-            .chain(axes.iter().map(|axis| axis.len))
-            .chain(axes.iter().map(|axis| axis.stride));
-        Self {
-            dims: dims.collect(),
-            ..*self
-        }
-        .advanced(elements)
+        let lengths = axes.iter().map(|axis| axis.len);
+        let strides = axes.iter().map(|axis| axis.stride);
+        let dims = starts.chain(lengths).chain(strides).collect();
+        Self { dims, ..*self }.advanced(elements)
     }
 
     /// Whether its elements follow each other in the file, in row-major order.
