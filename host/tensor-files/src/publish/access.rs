@@ -13,6 +13,8 @@ const OTHERS: u32 = 0o007;
 const READ: u32 = 0o444;
 const SEARCH: u32 = 0o111;
 const SETGID: u32 = 0o2000;
+/// All of a mode but the type of file.
+const PERMISSIONS: u32 = 0o7777;
 
 /// For the hidden folders that hold unfinished work.
 pub(super) fn private() -> Permissions {
@@ -60,8 +62,8 @@ pub(super) fn imitate(folder: &Path, replaced: &fs::Metadata) -> io::Result<()> 
 
 /// File systems without modes give every file the same one, and refuse to be told it.
 fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
-    let mode = mode & 0o7777;
-    if path.metadata()?.mode() & 0o7777 == mode {
+    let mode = mode & PERMISSIONS;
+    if path.metadata()?.mode() & PERMISSIONS == mode {
         return Ok(());
     }
     fs::set_permissions(path, Permissions::from_mode(mode))
@@ -69,10 +71,7 @@ fn set_mode(path: &Path, mode: u32) -> io::Result<()> {
 
 /// Whether [`imitate`] can give a new folder all that decides who may use this one.
 pub(super) fn can_imitate(path: &Path, folder: &fs::Metadata) -> bool {
-    let mut groups = getgroups()
-        .unwrap_or_default()
-        .into_iter()
-        .chain([getegid()]);
+    let mut groups = getgroups().into_iter().flatten().chain([getegid()]);
     let is_member = groups.any(|group| group.as_raw() == folder.gid());
     let may_own = geteuid().is_root() || (geteuid().as_raw() == folder.uid() && is_member);
     // An access list is the folder's own, or would be inherited from its parent.

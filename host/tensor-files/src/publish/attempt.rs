@@ -65,7 +65,9 @@ impl Attempt {
 
     /// Removes every process's unfinished files, once the output is in place.
     pub fn clear_writers(&self) {
-        entries(&self.folder.join(WRITERS)).for_each(|writer| _ = remove_writer(&writer));
+        for writer in entries(&self.folder.join(WRITERS)) {
+            let _ = remove_writer(&writer);
+        }
     }
 
     /// Leaves an attempt that failed. The last process to do so removes it.

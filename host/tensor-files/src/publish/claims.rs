@@ -75,7 +75,9 @@ impl Claims {
                     return false;
                 }
             }
-            _ => _ = self.watched.insert(task, (content, Instant::now())),
+            _ => {
+                self.watched.insert(task, (content, Instant::now()));
+            }
         }
         true
     }
@@ -85,8 +87,8 @@ impl Claims {
     }
 
     pub fn mark_done(&self, task: usize) -> Result<()> {
-        let marker = self.folder.join(format!("{task}.done"));
-        File::create(marker).map(drop).at(&self.folder)
+        File::create(self.folder.join(format!("{task}.done"))).at(&self.folder)?;
+        Ok(())
     }
 
     /// Runs `work` while a thread keeps the claims alive. If it fails, they are released.
@@ -94,19 +96,24 @@ impl Claims {
         let (finished, waiting) = mpsc::channel::<()>();
         let result = std::thread::scope(|scope| {
             scope.spawn(move || {
+                let pause = self.patience / BEATS;
                 let mut beat = 0;
-                while waiting.recv_timeout(self.patience / BEATS) == Err(RecvTimeoutError::Timeout)
-                {
+                while waiting.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
                     beat += 1;
-                    tasks
-                        .iter()
-                        .for_each(|&task| touch(&self.claim(task), beat));
+                    for &task in tasks {
+                        touch(&self.claim(task), beat);
+                    }
                 }
             });
             let _finished = finished;
             work()
         });
-        result.inspect_err(|_| tasks.iter().for_each(|&task| self.release(task)))
+        if result.is_err() {
+            for &task in tasks {
+                self.release(task);
+            }
+        }
+        result
     }
 }
 

@@ -21,6 +21,10 @@ pub(super) const OUTPUT: &str = "output";
 pub(super) const REPLACED: &str = "replaced";
 /// Part of the name of every hidden folder that holds unfinished work.
 const MARK: &str = ".shardwright-";
+/// A hidden folder's name has this much of the destination's, and so stays within any limit.
+const MAX_NAME_CHARS: usize = 40;
+/// As much of a hash as goes into a name.
+const DIGEST_BYTES: usize = 10;
 
 /// Refuses to replace what a destination holds with files of these names, unless that loses nothing else.
 pub type MayReplace = fn(&Destination, &[&str]) -> Result<()>;
@@ -84,7 +88,7 @@ impl Destination {
             Err(_) => false,
         };
         if is_taken {
-            self.may_replace.ok_or_else(|| self.exists())?(self, names)?;
+            self.may_replace.ok_or_else(|| Error::exists(&self.given))?(self, names)?;
             check_writable(&self.path).at(&self.given)?;
         }
         let mut ancestors = self.workplace().ancestors();
@@ -95,10 +99,6 @@ impl Destination {
     /// As the user spelled it.
     pub fn given(&self) -> &Path {
         &self.given
-    }
-
-    fn exists(&self) -> Error {
-        Error::exists(&self.given)
     }
 
     /// The names in the folder, without those that a folder to be filled in place keeps.
@@ -133,7 +133,7 @@ impl Destination {
         // A mount point may have another name on each machine, and its contents are all its own.
         let name = self.path.file_name().filter(|_| !self.is_fixed);
         let name = name.unwrap_or_default().to_string_lossy();
-        let short: String = name.chars().take(40).collect();
+        let short: String = name.chars().take(MAX_NAME_CHARS).collect();
         let dot = if short.is_empty() { "" } else { "." };
         if short == name {
             format!("{dot}{short}{MARK}{kind}")
@@ -169,7 +169,7 @@ impl Destination {
                 Err(error) if is_not_empty(&error) && self.may_replace.is_some() => {
                     self.swap(&output, &replaced)
                 }
-                Err(error) if is_not_empty(&error) => return Err(self.exists()),
+                Err(error) if is_not_empty(&error) => return Err(Error::exists(&self.given)),
                 other => other,
             }
         };
@@ -231,7 +231,11 @@ impl Destination {
                 moves.push((output.join(top), self.path.join(top)));
             }
         }
-        rename_all(&moves).inspect_err(|_| _ = fs::remove_dir(replaced))
+        let moved = rename_all(&moves);
+        if moved.is_err() {
+            let _ = fs::remove_dir(replaced);
+        }
+        moved
     }
 }
 
@@ -248,20 +252,14 @@ fn rename_all(moves: &[(PathBuf, PathBuf)]) -> io::Result<()> {
 }
 
 pub(super) fn is_not_empty(error: &io::Error) -> bool {
-    matches!(
-        error.kind(),
-        ErrorKind::DirectoryNotEmpty | ErrorKind::AlreadyExists
-    )
+    [ErrorKind::DirectoryNotEmpty, ErrorKind::AlreadyExists].contains(&error.kind())
 }
 
 fn check_writable(folder: &Path) -> io::Result<()> {
     if !folder.metadata()?.is_dir() {
         return Err(ErrorKind::NotADirectory.into());
     }
-    Ok(rustix::fs::access(
-        folder,
-        Access::WRITE_OK | Access::EXEC_OK,
-    )?)
+    rustix::fs::access(folder, Access::WRITE_OK | Access::EXEC_OK).map_err(io::Error::from)
 }
 
 /// Whether `path` is a folder that has to stay: a mount point, one that this user may not rename or
@@ -308,8 +306,6 @@ fn resolve(path: &Path) -> io::Result<PathBuf> {
 
 pub(super) fn digest(text: &str) -> String {
     let hash = Sha256::digest(text);
-    hash[..10]
-        .iter()
-        .map(|byte| format!("{byte:02x}"))
-        .collect()
+    let hex = |byte| format!("{byte:02x}");
+    hash[..DIGEST_BYTES].iter().map(hex).collect()
 }

@@ -21,7 +21,9 @@ use super::{Contribution, Output, Progress, access, create_folders_of, staging};
 use crate::error::{At, Error, Result};
 use crate::{files, parallel};
 
+const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// This process's place among those that share one reshard on a common file system.
 ///
@@ -42,14 +44,13 @@ impl Processes {
     /// If `rank` is not below `count`.
     pub fn new(rank: u32, count: u32) -> Result<Self> {
         if rank >= count {
-            return Err(Error::options(format!(
-                "there is no rank {rank} among {count} processes"
-            )));
+            let problem = format!("there is no rank {rank} among {count} processes");
+            return Err(Error::options(problem));
         }
         Ok(Self {
             rank,
             count,
-            patience: Duration::from_secs(10),
+            patience: DEFAULT_PATIENCE,
         })
     }
 
@@ -69,32 +70,35 @@ impl Processes {
 
 /// Whether the destination is, or is just becoming, the work of this process's peers.
 pub(super) fn is_published_by_peers(output: &Output<'_>, processes: Processes) -> bool {
-    let share = Share::new(output, processes);
+    let share = Share::new(output, processes, &|_| {});
     let mut attempts = share.attempts().into_iter();
     attempts.any(|(_, folder)| folder.join(RECEIPT).exists() && !share.has_left(&folder))
 }
 
 pub(super) fn write(
-    output: &Output<'_>,
+    output: &Output,
     processes: Processes,
-    progress: Progress<'_>,
+    progress: Progress,
 ) -> Result<Contribution> {
-    let share = Share::new(output, processes);
+    let mut share = Share::new(output, processes, progress);
     staging::remove_abandoned(output.destination);
-    let mut done = Contribution::default();
     let mut joined = None;
-    let result = share.run(&mut joined, &mut done, progress);
     // The publisher clears away unfinished work, which makes a slow process fail at it.
-    let Some(published) = result.as_ref().ok().cloned().or_else(|| share.published()) else {
-        joined.into_iter().for_each(Attempt::abandon);
-        return result.map(|_| done);
-    };
-    drop(joined);
-    let _ = File::create(published.join(LEFT).join(processes.rank.to_string()));
-    if files::list(&published.join(LEFT)).is_ok_and(|left| left.len() >= processes.count as usize) {
+    let published = share
+        .run(&mut joined)
+        .or_else(|error| share.published().ok_or(error));
+    match joined {
+        Some(attempt) if published.is_err() => attempt.abandon(),
+        // Its own folder goes before the attempt that holds it.
+        other => drop(other),
+    }
+    let published = published?;
+    let left = published.join(LEFT);
+    let _ = File::create(left.join(processes.rank.to_string()));
+    if files::list(&left).is_ok_and(|left| left.len() >= processes.count as usize) {
         let _ = fs::remove_dir_all(published);
     }
-    Ok(done)
+    Ok(share.done)
 }
 
 /// One process's view of the work. Its tasks are the large files, then the comparing of copies in
@@ -105,10 +109,12 @@ struct Share<'a, 'files> {
     /// Starts the names of this work's attempts, after the destination's own prefix.
     kind: String,
     checks: usize,
+    progress: Progress<'a>,
+    done: Contribution,
 }
 
 impl<'a, 'files> Share<'a, 'files> {
-    fn new(output: &'a Output<'files>, processes: Processes) -> Self {
+    fn new(output: &'a Output<'files>, processes: Processes, progress: Progress<'a>) -> Self {
         let identity = format!(
             "{} {} {:?} {:?} {}",
             env!("CARGO_PKG_VERSION"),
@@ -122,6 +128,8 @@ impl<'a, 'files> Share<'a, 'files> {
             processes,
             kind: format!("{KIND}{}-", digest(&identity)),
             checks: output.source.tensors().len().min(processes.count as usize),
+            progress,
+            done: Contribution::default(),
         }
     }
 
@@ -167,12 +175,7 @@ impl<'a, 'files> Share<'a, 'files> {
     }
 
     /// Returns the attempt that was published.
-    fn run(
-        &self,
-        joined: &mut Option<Attempt>,
-        done: &mut Contribution,
-        progress: Progress<'_>,
-    ) -> Result<PathBuf> {
+    fn run(&mut self, joined: &mut Option<Attempt>) -> Result<PathBuf> {
         let mut lowest = 0;
         loop {
             if let Some(published) = self.published() {
@@ -188,8 +191,10 @@ impl<'a, 'files> Share<'a, 'files> {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 other => other.at(&folder)?,
             };
-            joined.take().into_iter().for_each(Attempt::abandon);
-            if self.work(joined.insert(next), done, progress)? {
+            if let Some(lost) = joined.take() {
+                lost.abandon();
+            }
+            if self.work(joined.insert(next))? {
                 return Ok(folder);
             }
         }
@@ -227,14 +232,9 @@ impl<'a, 'files> Share<'a, 'files> {
     }
 
     /// Returns whether the attempt was published; if not, its output was lost with its publisher.
-    fn work(
-        &self,
-        attempt: &mut Attempt,
-        done: &mut Contribution,
-        progress: Progress<'_>,
-    ) -> Result<bool> {
+    fn work(&mut self, attempt: &mut Attempt) -> Result<bool> {
         let publishing = self.output.large.len() + self.checks;
-        let mut pause = Duration::from_millis(1);
+        let mut pause = FIRST_PAUSE;
         let mut ready_since = None;
         while !self.is_published(&attempt.folder) {
             self.output.source.sources.check_not_stopped()?;
@@ -243,7 +243,7 @@ impl<'a, 'files> Share<'a, 'files> {
                 if !attempt.claims.is_held(publishing) {
                     return Ok(self.is_published(&attempt.folder));
                 }
-            } else if self.check_copies(attempt)? || self.write_files(attempt, done, progress)? {
+            } else if self.check_copies(attempt)? || self.write_files(attempt)? {
                 continue;
             } else if (0..publishing).all(|task| attempt.claims.is_done(task)) {
                 // Rank 0 goes first, since users look for the report in its output.
@@ -252,11 +252,10 @@ impl<'a, 'files> Share<'a, 'files> {
                 if may_go
                     && !attempt.claims.is_held(publishing)
                     && attempt.claims.take(publishing)?
+                    && self.publish(attempt, publishing)?
                 {
-                    done.published = self.publish(attempt, publishing)?;
-                    if done.published {
-                        return Ok(true);
-                    }
+                    self.done.published = true;
+                    return Ok(true);
                 }
             } else {
                 for task in 0..publishing {
@@ -288,12 +287,7 @@ impl<'a, 'files> Share<'a, 'files> {
     }
 
     /// Writes a run of files, if any is free.
-    fn write_files(
-        &self,
-        attempt: &mut Attempt,
-        done: &mut Contribution,
-        progress: Progress<'_>,
-    ) -> Result<bool> {
+    fn write_files(&mut self, attempt: &mut Attempt) -> Result<bool> {
         let large = &self.output.large;
         let fair_share = large.len() / self.processes.count as usize;
         let most = fair_share.clamp(1, parallel::threads());
@@ -310,27 +304,28 @@ impl<'a, 'files> Share<'a, 'files> {
         let Some(&first) = tasks.first() else {
             return Ok(false);
         };
-        let (own, finished) = (attempt.own.path(), attempt.folder.join(OUTPUT));
+        let drafts = attempt.own.path().join(DRAFTS);
+        let finished = attempt.folder.join(OUTPUT);
         attempt.claims.holding(&tasks, || {
             let numbers = first..first + tasks.len();
-            self.output
-                .write_large(numbers, &own.join(DRAFTS), progress)?;
+            self.output.write_large(numbers, &drafts, self.progress)?;
             tasks.iter().try_for_each(|&task| {
                 let name = &large[task].0;
                 create_folders_of(&finished, name)
-                    .and_then(|()| fs::rename(own.join(DRAFTS).join(name), finished.join(name)))
+                    .and_then(|()| fs::rename(drafts.join(name), finished.join(name)))
                     .or_else(|error| attempt.pass_over(error))
                     .at(&finished)?;
                 attempt.claims.mark_done(task)
             })
         })?;
-        done.files += tasks.len();
+        self.done.files += tasks.len();
         Ok(true)
     }
 
     /// Returns `false` if another process has taken the output.
     fn publish(&self, attempt: &mut Attempt, task: usize) -> Result<bool> {
-        let (destination, folder) = (self.output.destination, &attempt.folder);
+        let destination = self.output.destination;
+        let folder = &attempt.folder;
         let published = attempt.claims.holding(&[task], || {
             let taken = attempt.own.path().join(OUTPUT);
             match fs::rename(folder.join(OUTPUT), &taken) {
@@ -338,9 +333,8 @@ impl<'a, 'files> Share<'a, 'files> {
                 other => other.at(folder)?,
             }
             self.output.complete(&taken)?;
-            self.receipt(&taken)
-                .and_then(|receipt| fs::write(folder.join(RECEIPT), receipt))
-                .at(folder)?;
+            let receipt = self.receipt(&taken).at(folder)?;
+            fs::write(folder.join(RECEIPT), receipt).at(folder)?;
             destination.publish(&mut attempt.own, &self.output.names())?;
             Ok(true)
         })?;
