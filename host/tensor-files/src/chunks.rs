@@ -1,35 +1,25 @@
 //! Cutting an array into contiguous stretches that fit a core's cache.
 
-use shardwright_reshard_math::{MAX_DIMS, Region, Shape, Window};
+use shardwright_reshard_math::{MAX_DIMS, Region, Window};
 
 use crate::Dtype;
-use crate::view::{WHOLE_BYTE_ELEMENTS, flat_index};
+use crate::view::WHOLE_BYTE_ELEMENTS;
 
 pub(crate) const CHUNK_BYTES: u64 = 256 * 1024;
 
-/// A box that is also one range of the array's bytes.
-pub struct Chunk {
-    pub region: Region,
-    pub offset: u64,
-    pub bytes: usize,
-}
-
+/// Boxes that tile `whole`. Each is also one range of its row-major bytes.
 #[derive(Clone, Copy)]
 pub(crate) struct Chunks {
-    shape: Shape,
-    dtype: Dtype,
+    whole: Region,
     /// A chunk has one index of each dimension before this, `step` of it, and all of those after.
     dim: usize,
     step: u64,
 }
 
 impl Chunks {
-    /// The array's size in bytes must be whole and fit `u64`.
-    pub fn new(shape: Shape, dtype: Dtype) -> Self {
-        Self::of_at_most(CHUNK_BYTES, shape, dtype)
-    }
-
-    pub fn of_at_most(bytes: u64, shape: Shape, dtype: Dtype) -> Self {
+    /// Chunks of at most `bytes`. The size of `whole` in bytes must be whole and fit `u64`.
+    pub fn new(whole: Region, dtype: Dtype, bytes: u64) -> Self {
+        let shape = whole.size();
         let room = u128::from(bytes) * 8;
         let slice_bits = |dim: usize| {
             let elements: u64 = shape.iter().skip(dim + 1).product();
@@ -39,63 +29,44 @@ impl Chunks {
         let last = shape.len().saturating_sub(1);
         let dim = (0..last).find(|&dim| slice_bits(dim) <= room || !ends_on_byte(dim));
         let dim = dim.unwrap_or(last);
-        let unit = if ends_on_byte(dim) {
-            1
-        } else {
-            WHOLE_BYTE_ELEMENTS
-        };
-        let fitting = (room / slice_bits(dim).max(1)) as u64;
-        let step = (fitting / unit).max(1) * unit;
-        Self {
-            shape,
-            dtype,
-            dim,
-            step,
+        let mut step = ((room / slice_bits(dim).max(1)) as u64).max(1);
+        if !ends_on_byte(dim) {
+            step = (step / WHOLE_BYTE_ELEMENTS).max(1) * WHOLE_BYTE_ELEMENTS;
         }
+        Self { whole, dim, step }
     }
 
     fn per_line(&self) -> u64 {
-        let len = self.shape.get(self.dim);
+        let len = self.whole.size().get(self.dim);
         len.map_or(1, |len| len.div_ceil(self.step))
     }
 
     pub fn count(&self) -> u64 {
-        if self.shape.elements() == 0 {
+        if self.whole.is_empty() {
             return 0;
         }
-        self.shape[..self.dim].iter().product::<u64>() * self.per_line()
+        self.whole.size()[..self.dim].iter().product::<u64>() * self.per_line()
     }
 
-    pub fn get(&self, number: u64) -> Chunk {
-        let dims = self.shape.len();
-        let mut start = [0; MAX_DIMS];
-        let mut size = [1; MAX_DIMS];
-        size[self.dim..dims].copy_from_slice(&self.shape[self.dim..]);
-        start[self.dim] = number % self.per_line() * self.step;
-        size[self.dim] = self.step.min(size[self.dim] - start[self.dim]);
+    pub fn get(&self, number: u64) -> Region {
+        let shape = self.whole.size();
+        let dims = shape.len();
+        let (mut start, mut size) = ([0; MAX_DIMS], [1; MAX_DIMS]);
+        start[..dims].copy_from_slice(self.whole.start());
+        size[self.dim..dims].copy_from_slice(&shape[self.dim..]);
+        let before = number % self.per_line() * self.step;
+        start[self.dim] += before;
+        size[self.dim] = self.step.min(size[self.dim] - before);
         let mut line = number / self.per_line();
         for dim in (0..self.dim).rev() {
-            start[dim] = line % self.shape[dim];
-            line /= self.shape[dim];
+            start[dim] += line % shape[dim];
+            line /= shape[dim];
         }
-        let region = Region::new(&start[..dims], &size[..dims]).expect("a part of a valid shape");
-        Chunk {
-            region,
-            offset: bytes_of(self.dtype, flat_index(&self.shape, &start)),
-            bytes: bytes_of(self.dtype, region.size().elements()) as usize,
-        }
+        Region::new(&start[..dims], &size[..dims]).expect("a part of a valid region")
     }
 
-    /// The box of each chunk.
-    pub fn regions(self) -> impl Iterator<Item = Region> {
-        (0..self.count()).map(move |number| self.get(number).region)
-    }
-
-    /// The same, where the array is this box of a larger one.
-    pub fn regions_in(self, whole: &Region) -> impl Iterator<Item = Region> {
-        let own = Region::whole(self.shape);
-        self.regions()
-            .map(move |part| corresponding(&part, &own, whole))
+    pub fn iter(self) -> impl Iterator<Item = Region> {
+        (0..self.count()).map(move |number| self.get(number))
     }
 }
 

@@ -1,11 +1,10 @@
 #![doc = include_str!("../README.md")]
 #![forbid(unsafe_code)]
 
-mod buffers;
 mod chunks;
-mod context;
 pub mod dcp;
 pub mod diff;
+mod error;
 pub mod files;
 pub mod parallel;
 pub mod pickle;
@@ -16,6 +15,5 @@ pub mod torch;
 pub mod view;
 
 pub use safetensors::{RankShards, TensorFile, TensorFileWriter};
-use shardwright_tensor::error;
 pub use shardwright_tensor::{Dtype, Error, TensorInfo};
 pub use state_dict::{Catalog, StateDict};

@@ -5,12 +5,32 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
-use crate::buffers::Buffers;
 use crate::error::Result;
 
 /// More threads than this only queue at the disk, and each one costs its buffers.
 const MAX_THREADS: usize = 16;
 const UNPOISONED: &str = "no thread panics while it inserts";
+
+/// One thread's memory for data in flight.
+#[derive(Default)]
+pub struct Buffers {
+    pub(crate) first: Buffer,
+    pub(crate) second: Buffer,
+    pub(crate) scratch: Buffer,
+}
+
+#[derive(Default)]
+pub(crate) struct Buffer(Vec<u8>);
+
+impl Buffer {
+    /// That many bytes, holding whatever they held before.
+    pub fn sized(&mut self, len: usize) -> &mut [u8] {
+        if self.0.len() < len {
+            self.0.resize(len, 0);
+        }
+        &mut self.0[..len]
+    }
+}
 
 /// How many threads work at once.
 pub fn threads() -> usize {

@@ -4,8 +4,7 @@ use std::collections::BTreeMap;
 
 use shardwright_reshard_math::Region;
 
-use crate::context::Context;
-use crate::error::{Error, Result};
+use crate::error::{Context, Result};
 use crate::pickle::{Array, Value};
 use crate::publish::OutputFile;
 use crate::state_dict::Entry;
@@ -31,7 +30,6 @@ pub struct Native {
 #[derive(Debug)]
 pub(super) struct DataFile {
     pub summary: OutputFile,
-    pub name: String,
     pub items: Vec<Item>,
 }
 
@@ -56,7 +54,7 @@ impl Item {
 
 pub(super) fn kind_of(checkpoint: &StateDict, info: &TensorInfo) -> Result<TorchType> {
     let kind = TorchType::of(info.dtype(), checkpoint.state.complex.contains(info.name()));
-    kind.ok_or_else(|| Error::tensor(info.name(), format!("PyTorch has no type {}", info.dtype())))
+    kind.in_tensor(info.name())
 }
 
 pub(super) fn chunk_archive(
@@ -117,10 +115,9 @@ impl Native {
         let files = self.by_rank.entry(rank).or_default();
         let end = |file: &DataFile| file.items.last().map_or(0, |item| item.offset + item.len);
         if files.last().is_none_or(|file| end(file) >= FILE_BYTES) {
-            let name = format!("__{rank}_{}.distcp", files.len());
+            let name = format!("{}__{rank}_{}.distcp", self.folder, files.len());
             files.push(DataFile {
-                summary: OutputFile::named(format!("{}{name}", self.folder), Some(rank)),
-                name,
+                summary: OutputFile::named(name, Some(rank)),
                 items: Vec::new(),
             });
         }

@@ -8,8 +8,7 @@ use std::sync::Arc;
 use shardwright_reshard_math::{LayoutError, MAX_DIMS, Region, Shape, Window};
 
 use super::read_metadata::{Metadata, Place};
-use crate::context::{Context, invalid_tensor};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result, invalid_tensor};
 use crate::pickle::Value;
 use crate::state_dict::{Catalog, Entry, Extent};
 use crate::torch::file as torch_file;
@@ -22,15 +21,8 @@ const BATCH: usize = 1 << 15;
 /// The most chunks that one thread takes at a time.
 const RUN: usize = 256;
 
-struct Declared {
-    number: u32,
-    name: Arc<str>,
-    kind: TorchType,
-    shape: Shape,
-}
-
 struct Chunk {
-    /// Its place in [`Reader::tensors`].
+    /// Its number in the catalog.
     tensor: u32,
     file: u32,
     offsets_and_sizes: [u32; 2],
@@ -45,7 +37,8 @@ struct Reader<'a> {
     metadata: Metadata,
     /// The number and length of each data file opened so far.
     opened: HashMap<u32, (u32, u64)>,
-    tensors: Vec<Declared>,
+    /// The type of each tensor, by its number.
+    kinds: HashMap<u32, TorchType>,
     chunks: Vec<Chunk>,
 }
 
@@ -61,19 +54,18 @@ pub fn read(catalog: &mut Catalog, paths: &[PathBuf]) -> Result<()> {
             path,
             metadata,
             opened: HashMap::new(),
-            tensors: Vec::new(),
+            kinds: HashMap::new(),
             chunks: Vec::new(),
         };
         for (name, entry) in stored.pairs() {
-            let name = name
-                .text()
-                .ok_or("an entry's name is not text")
-                .in_file(path)?;
+            let name = name.text().ok_or("an entry's name is not text");
+            let name = name.in_file(path)?;
             match entry.class() {
                 Some("BytesStorageMetadata") => reader.entry(name)?,
                 _ => reader.tensor(name, entry)?,
             }
         }
+        // Freed first, since the pieces take memory of their own.
         drop(stored);
         reader.place_chunks()?;
     }
@@ -102,10 +94,9 @@ impl Reader<'_> {
         let unsound = |what| fault(format!("its {what} must be at most {MAX_DIMS} numbers"));
         let properties = entry.field("properties");
         // Older versions of PyTorch pickle the properties as a dict.
-        let type_name = properties.state().at(0).name();
-        let type_name = type_name
-            .or(properties.field("dtype").name())
-            .unwrap_or("unknown");
+        let older = properties.field("dtype").name();
+        let type_name = properties.state().at(0).name().or(older);
+        let type_name = type_name.unwrap_or("unknown");
         let kind = TorchType::named(type_name)
             .ok_or_else(|| fault(format!("safetensors has no type for {type_name:?}")))?;
         let size = entry.field("size").counts();
@@ -113,7 +104,8 @@ impl Reader<'_> {
         let shape = Shape::new(&kind.unpacked(&size, 2)).map_err(misfit)?;
         let name = Arc::from(name);
         let extent = Extent::Exactly(shape);
-        let number = self.catalog.declare(path, &name, kind.dtype, extent)?;
+        let tensor = self.catalog.declare(path, &name, kind.dtype, extent)?;
+        self.kinds.insert(tensor, kind);
         if kind.is_complex() {
             self.catalog.state.complex.insert(name.to_string());
         }
@@ -132,24 +124,18 @@ impl Reader<'_> {
             };
             let file = self.data_file(place, &name)?;
             self.chunks.push(Chunk {
-                tensor: self.tensors.len() as u32,
+                tensor,
                 file,
                 offsets_and_sizes: lists,
                 offset: place.offset,
                 len: place.len,
             });
         }
-        self.tensors.push(Declared {
-            number,
-            name,
-            kind,
-            shape,
-        });
         Ok(())
     }
 
     fn region(&self, kind: TorchType, lists: [u32; 2]) -> Result<Region, LayoutError> {
-        let [offsets, sizes] = lists.map(|number| &self.metadata.lists.values[number as usize]);
+        let [offsets, sizes] = lists.map(|number| &self.metadata.lists[number as usize]);
         Region::new(&kind.unpacked(offsets, 0), &kind.unpacked(sizes, 2))
     }
 
@@ -161,7 +147,7 @@ impl Reader<'_> {
         };
         let sources = &mut self.catalog.sources;
         if !self.opened.contains_key(&key) {
-            let relative = &self.metadata.texts.values[key as usize];
+            let relative = &self.metadata.texts[key as usize];
             let path = files::beside(self.path, relative, tensor)?;
             let (file, len) =
                 files::open_data(&path).map_err(|error| error.while_seeking(tensor))?;
@@ -200,8 +186,10 @@ impl Reader<'_> {
         let path = self.catalog.sources.path(chunks[0].file);
         let mut pieces = Vec::with_capacity(chunks.len());
         for chunk in chunks {
-            let tensor @ Declared { name, kind, .. } = &self.tensors[chunk.tensor as usize];
-            let region = self.region(*kind, chunk.offsets_and_sizes);
+            let info = self.catalog.info(chunk.tensor);
+            let name = info.name();
+            let kind = self.kinds[&chunk.tensor];
+            let region = self.region(kind, chunk.offsets_and_sizes);
             let region = region.in_tensor(name).in_file(path)?;
             let value = torch_file::load(&file, chunk.file, chunk.offset..chunk.offset + chunk.len);
             let value = value.map_err(|problem| format!("in its chunk {region:?}, {problem}"));
@@ -213,8 +201,8 @@ impl Reader<'_> {
                     format!("its chunk is not the {listed} that the metadata lists, but {value}");
                 return Err(invalid_tensor(path, name, problem));
             };
-            let placed = view.placed(tensor.shape, region.start()).pieces;
-            pieces.extend(placed.into_iter().map(|piece| (tensor.number, piece)));
+            let placed = view.placed(info.dims(), region.start()).pieces;
+            pieces.extend(placed.into_iter().map(|piece| (chunk.tensor, piece)));
         }
         Ok(pieces)
     }

@@ -2,15 +2,13 @@
 //!
 //! Each chunk takes three Python objects. They are folded into a few numbers as they are parsed.
 
-use std::borrow::Borrow;
-use std::collections::HashMap;
 use std::hash::Hash;
 use std::io::BufReader;
 use std::path::Path;
-use std::sync::Arc;
 
-use crate::context::Context;
-use crate::error::{Error, Result};
+use indexmap::IndexSet;
+
+use crate::error::{Context, Error, Result};
 use crate::files;
 use crate::pickle::{self, Value};
 
@@ -19,32 +17,13 @@ const BUFFER_BYTES: usize = 1 << 16;
 /// In place of the offsets of an entry that is not a tensor, and of the file of a compressed chunk.
 const NONE: u32 = u32::MAX;
 
-/// Gives each distinct value a number.
-pub struct Table<T: ?Sized> {
-    numbers: HashMap<Arc<T>, u32>,
-    pub values: Vec<Arc<T>>,
-}
-
-impl<T: ?Sized + Eq + Hash> Table<T>
+/// The number of a value in a table, which gains it if it is new.
+fn number<T: ?Sized + Eq + Hash>(table: &mut IndexSet<Box<T>>, value: &T) -> u32
 where
-    Arc<T>: Borrow<T> + for<'a> From<&'a T>,
+    Box<T>: for<'a> From<&'a T>,
 {
-    fn new() -> Self {
-        Self {
-            numbers: HashMap::new(),
-            values: Vec::new(),
-        }
-    }
-
-    fn number(&mut self, value: &T) -> u32 {
-        self.numbers.get(value).copied().unwrap_or_else(|| {
-            let shared = Arc::from(value);
-            let number = self.values.len() as u32;
-            self.values.push(shared.clone());
-            self.numbers.insert(shared, number);
-            number
-        })
-    }
+    let known = table.get_index_of(value);
+    known.unwrap_or_else(|| table.insert_full(value.into()).0) as u32
 }
 
 /// Where a chunk or an entry is stored.
@@ -56,15 +35,13 @@ pub(crate) struct Place {
     pub len: u64,
 }
 
-/// The numbers of a name and offsets, the number of a file, and an offset and length in it.
-type Located = ([u32; 2], u32, Option<(u64, u64)>);
-
+#[derive(Default)]
 pub(crate) struct Metadata {
-    pub texts: Table<str>,
+    pub texts: IndexSet<Box<str>>,
     /// Offsets and sizes.
-    pub lists: Table<[u64]>,
-    /// Sorted by name and offsets. A place is taken out when its chunk is listed.
-    places: Vec<Located>,
+    pub lists: IndexSet<Box<[u64]>>,
+    /// By the numbers of a name and offsets, sorted. A place is taken out when its chunk is listed.
+    places: Vec<([u32; 2], Option<Place>)>,
 }
 
 impl Metadata {
@@ -75,11 +52,7 @@ impl Metadata {
             let problem = format!("it has {len} bytes, and the limit is {MAX_BYTES}");
             return Err(Error::invalid(path, problem));
         }
-        let mut metadata = Self {
-            texts: Table::new(),
-            lists: Table::new(),
-            places: Vec::new(),
-        };
+        let mut metadata = Self::default();
         let mut stream = BufReader::with_capacity(BUFFER_BYTES, file);
         let root = pickle::parse(&mut stream, |object| Ok(metadata.fold(object))).in_file(path)?;
         if root.class() != Some("Metadata") {
@@ -91,7 +64,8 @@ impl Metadata {
         places.reserve_exact(located.len());
         for pair in located {
             if let (Value::Token(name, offsets, _), Value::Token(file, offset, len)) = *pair {
-                places.push(([name, offsets as u32], file, Some((offset, len))));
+                let file = Some(file).filter(|&file| (file as usize) < metadata.texts.len());
+                places.push(([name, offsets as u32], Some(Place { file, offset, len })));
             }
         }
         places.sort_unstable_by_key(|place| place.0);
@@ -100,8 +74,8 @@ impl Metadata {
     }
 
     fn fold(&mut self, object: &Value) -> Option<Value> {
-        let mut list = |field| Some(self.lists.number(&object.field(field).counts()?));
-        let mut text = |field| Some(self.texts.number(object.field(field).text()?));
+        let mut list = |field| Some(number(&mut self.lists, &object.field(field).counts()?));
+        let mut text = |field| Some(number(&mut self.texts, object.field(field).text()?));
         let count = |field| object.field(field).count();
         Some(match object.class()? {
             "ChunkStorageMetadata" => Value::Token(list("offsets")?, list("sizes")?.into(), 0),
@@ -120,8 +94,7 @@ impl Metadata {
 
     /// The numbers of a chunk's offsets and sizes in [`Metadata::lists`].
     pub fn chunk(&self, chunk: &Value) -> Option<[u32; 2]> {
-        let known =
-            |number: u64| (number < self.lists.values.len() as u64).then_some(number as u32);
+        let known = |number: u64| (number < self.lists.len() as u64).then_some(number as u32);
         match *chunk {
             Value::Token(offsets, sizes, _) => Some([known(offsets.into())?, known(sizes)?]),
             _ => None,
@@ -130,11 +103,9 @@ impl Metadata {
 
     /// The place of a chunk, or with no offsets, of an entry. Each is given once.
     pub fn take_place(&mut self, name: &str, offsets: Option<u32>) -> Option<Place> {
-        let key = [*self.texts.numbers.get(name)?, offsets.unwrap_or(NONE)];
+        let name = self.texts.get_index_of(name)? as u32;
+        let key = [name, offsets.unwrap_or(NONE)];
         let found = self.places.binary_search_by_key(&key, |place| place.0);
-        let (_, file, range) = &mut self.places[found.ok()?];
-        let (offset, len) = range.take()?;
-        let file = Some(*file).filter(|&file| (file as usize) < self.texts.values.len());
-        Some(Place { file, offset, len })
+        self.places[found.ok()?].1.take()
     }
 }

@@ -5,7 +5,7 @@ use super::write_metadata;
 use crate::error::Result;
 use crate::publish::{FileWriter, Output, Target};
 use crate::state_dict::{Buffers, Entry, StateDict};
-use crate::torch::archive::write_summed;
+use crate::torch::archive::{ArchiveWriter, write_summed};
 use crate::torch::state_file;
 
 impl Native {
@@ -45,13 +45,14 @@ impl FileWriter for Writer<'_> {
             let crc = write_summed(target, item.offset + archive.data(0).0, |sink| {
                 source.stream_region(tensor, &region, buffers, sink)
             })?;
-            archive.write_frames(target, item.offset, |_| crc)?;
+            archive.write_frames(target, item.offset, &[crc])?;
             return Ok(archive.data_bytes());
         }
         let name = &self.entries[item.number as usize];
         match source.state.entries[name] {
             Entry::Parsed(ref value) => {
-                entry_archive(source, name, value)?.write(source, target, item.offset, buffers)?;
+                let archive = entry_archive(source, name, value)?;
+                ArchiveWriter::new(source, archive).write(target, item.offset, buffers)?;
             }
             Entry::Stored { file, offset, len } => {
                 write_summed(target, item.offset, |sink| {

@@ -3,12 +3,11 @@
 //! It is written a chunk at a time, since it may list millions.
 
 use std::io::{self, BufWriter, Write};
-use std::sync::Arc;
 
-use super::plan::{DataFile, Item, Native, kind_of};
+use super::plan::{Item, Native, kind_of};
 use crate::StateDict;
 use crate::error::{At, Result};
-use crate::pickle::{Array, Pickler, Value};
+use crate::pickle::{Pickler, Value};
 use crate::publish::Target;
 use crate::torch::tensor::TorchType;
 
@@ -16,8 +15,8 @@ const MODULE: &str = "torch.distributed.checkpoint.metadata";
 const FILE_MODULE: &str = "torch.distributed.checkpoint.filesystem";
 const BUFFER_BYTES: usize = 1 << 16;
 
-/// An item, with the file that holds it.
-type Stored<'a> = (&'a DataFile, &'a Item);
+/// An item, with the name of the file that holds it.
+type Stored<'a> = (&'a str, &'a Item);
 
 pub(super) fn write(plan: &Native, checkpoint: &StateDict, target: &Target) -> Result<()> {
     let kinds = checkpoint.tensors().map(|info| kind_of(checkpoint, info));
@@ -43,17 +42,18 @@ fn object<const N: usize>(class: &str, fields: [(&str, Value); N]) -> Value {
 
 impl Metadata<'_> {
     fn pickle(&self, file: impl Write) -> io::Result<()> {
-        let files = self.plan.data_files();
-        let mut items =
-            Vec::from_iter(files.flat_map(|file| file.items.iter().map(move |item| (file, item))));
+        let mut items = Vec::new();
+        for file in self.plan.data_files() {
+            let name = &file.summary.name[self.plan.folder.len()..];
+            items.extend(file.items.iter().map(|item| (name, item)));
+        }
         let owner = |(_, item): &Stored<'_>| (item.place.is_none(), item.number);
         items.sort_by_key(owner);
         // The chunks of one tensor, or one entry.
         let groups = || items.chunk_by(|a, b| owner(a) == owner(b));
 
-        let no_tensors =
-            |_: &Arc<Array>| Err(io::Error::other("a key of the state dict is a tensor"));
-        let mut out = Pickler::new(file, no_tensors)?;
+        let no_tensors = "a key of the state dict is a tensor";
+        let mut out = Pickler::new(file, |_| Err(io::Error::other(no_tensors)))?;
         out.push(&Value::instance(MODULE, "Metadata", Value::None))?;
         out.push(&Value::dict([
             ("planner_data", Value::None),
@@ -146,9 +146,9 @@ impl Metadata<'_> {
     }
 }
 
-fn place(file: &DataFile, item: &Item) -> Value {
+fn place(file: &str, item: &Item) -> Value {
     let fields = Value::dict([
-        ("relative_path", file.name.as_str().into()),
+        ("relative_path", file.into()),
         ("offset", item.offset.into()),
         ("length", item.len.into()),
     ]);

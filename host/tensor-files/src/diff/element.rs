@@ -16,10 +16,8 @@ pub(super) fn bits(dtype: Dtype, bytes: &[u8], index: u64) -> u64 {
         _ => {}
     }
     let (start, end) = (index * width, (index + 1) * width);
-    let covering = &bytes[(start / 8) as usize..end.div_ceil(8) as usize];
-    let word = covering
-        .iter()
-        .rfold(0, |word, &byte| word << 8 | u64::from(byte));
+    let covering = bytes[(start / 8) as usize..end.div_ceil(8) as usize].iter();
+    let word = covering.rfold(0, |word, &byte| word << 8 | u64::from(byte));
     word >> (start % 8) & (u64::MAX >> (64 - width))
 }
 

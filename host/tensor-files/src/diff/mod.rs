@@ -4,9 +4,9 @@ mod element;
 mod values;
 
 use crate::error::Result;
-use crate::state_dict::{Buffers, Tensor};
 use crate::{StateDict, TensorInfo, parallel};
 pub use values::{Gap, Tolerance};
+use values::{are_comparable, compare};
 
 /// How to compare two checkpoints.
 #[derive(Clone, Debug, Default)]
@@ -46,12 +46,6 @@ pub struct EntryDifference {
     pub first: Option<String>,
     /// The value in the second.
     pub second: Option<String>,
-}
-
-/// What one tensor adds to a [`Comparison`].
-enum Finding {
-    Different(Difference, Option<Gap>),
-    Tolerated(TensorInfo, Gap),
 }
 
 /// How one tensor differs between two checkpoints.
@@ -113,18 +107,36 @@ impl StateDict {
     ) -> Result<Comparison> {
         self.verify_replicas()?;
         second.verify_replicas()?;
-        let findings = parallel::filter_map(&self.tensors, |ours, buffers| {
-            self.compare_tensor(ours, second, options, buffers, &progress)
+        let compared = parallel::filter_map(&self.tensors, |ours, buffers| {
+            let theirs = second.find(ours.info.name());
+            let Some(theirs) = theirs.filter(|theirs| are_comparable(&ours.info, &theirs.info))
+            else {
+                progress(ours.info.bytes());
+                return Ok(Some((ours.info.clone(), None)));
+            };
+            let sides = [(self, ours), (second, theirs)];
+            let unequal = compare(sides, options.tolerance, buffers, &progress)?;
+            Ok(unequal.map(|unequal| (ours.info.clone(), Some(unequal))))
         });
         self.sources.check_unchanged()?;
         second.sources.check_unchanged()?;
 
         let mut found = Comparison::default();
-        for finding in findings? {
-            match finding {
-                Finding::Different(difference, gap) => found.differences.push((difference, gap)),
-                Finding::Tolerated(tensor, gap) => found.tolerated.push((tensor, gap)),
-            }
+        for (ours, unequal) in compared? {
+            let (gap, values) = unequal.unzip();
+            let theirs = second.tensor(ours.name());
+            let is_one_type = theirs.is_some_and(|theirs| theirs.dtype() == ours.dtype());
+            let values_decide = is_one_type || options.tolerance.is_some();
+            let difference = match (theirs, gap, values.flatten()) {
+                (None, ..) => Difference::OnlyInFirst(ours),
+                (.., Some(values)) if values_decide => Difference::Values(ours, values),
+                (_, Some(gap), None) if values_decide => {
+                    found.tolerated.push((ours, gap));
+                    continue;
+                }
+                (Some(theirs), ..) => Difference::Description(ours, theirs.clone()),
+            };
+            found.differences.push((difference, gap));
         }
         for theirs in second.tensors() {
             if self.find(theirs.name()).is_none() {
@@ -141,35 +153,5 @@ impl StateDict {
         });
         found.tolerated.sort_by(|a, b| a.1.worst_first(b.1));
         Ok(found)
-    }
-
-    fn compare_tensor(
-        &self,
-        ours: &Tensor,
-        second: &Self,
-        options: &DiffOptions,
-        buffers: &mut Buffers,
-        progress: &impl Fn(u64),
-    ) -> Result<Option<Finding>> {
-        let info = ours.info.clone();
-        let Some(theirs) = second.find(info.name()) else {
-            progress(info.bytes());
-            let difference = Difference::OnlyInFirst(info);
-            return Ok(Some(Finding::Different(difference, None)));
-        };
-        let described = Difference::Description(info.clone(), theirs.info.clone());
-        if !values::are_comparable(&info, &theirs.info) {
-            progress(info.bytes());
-            return Ok(Some(Finding::Different(described, None)));
-        }
-        let sides = [(self, ours), (second, theirs)];
-        let found = values::compare(sides, options.tolerance, buffers, progress)?;
-        Ok(found.map(|(gap, values)| match values {
-            _ if options.tolerance.is_none() && info.dtype() != theirs.info.dtype() => {
-                Finding::Different(described, Some(gap))
-            }
-            Some(values) => Finding::Different(Difference::Values(info, values), Some(gap)),
-            None => Finding::Tolerated(info, gap),
-        }))
     }
 }

@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 
 use super::{ValueDifference, element};
-use crate::chunks::Chunks;
+use crate::chunks::{CHUNK_BYTES, Chunks};
 use crate::error::{Error, Result};
 use crate::state_dict::{Buffers, Tensor};
 use crate::{StateDict, TensorInfo};
@@ -86,7 +86,7 @@ pub(super) fn compare(
     let mut gap = (!is_one_type).then(Gap::default);
     let mut found = None;
     let mut before = 0;
-    for chunk in Chunks::new(ours.info.dims(), wider).regions() {
+    for chunk in Chunks::new(ours.region(), wider, CHUNK_BYTES).iter() {
         let elements = chunk.size().elements();
         let a = first.read_chunk(ours, &chunk, &mut buffers.first, &mut buffers.scratch)?;
         let b = second.read_chunk(theirs, &chunk, &mut buffers.second, &mut buffers.scratch)?;
@@ -102,9 +102,8 @@ pub(super) fn compare(
             if tolerance.is_some_and(|tolerance| tolerance.allows(apart, size)) {
                 continue;
             }
-            let ulps = is_one_type
-                .then(|| element::distance(wider, a, b))
-                .flatten();
+            let ulps = is_one_type.then(|| element::distance(wider, a, b));
+            let ulps = ulps.flatten();
             let found = found.get_or_insert_with(|| ValueDifference {
                 index: unravel(before + at, &ours.info.dims()),
                 first: element::decimal(dtypes[0], a),

@@ -35,10 +35,8 @@ pub fn parse(
         fetched: opcodes.fetched_slots()?,
         ..Machine::default()
     };
-    opcodes
-        .stream
-        .seek(SeekFrom::Start(start))
-        .map_err(failed)?;
+    let rewound = opcodes.stream.seek(SeekFrom::Start(start));
+    rewound.map_err(failed)?;
     loop {
         let (opcode, number) = opcodes.next()?;
         let damaged = || format!("the pickle is damaged (at opcode {opcode:#04x})");
@@ -122,13 +120,6 @@ struct Machine {
     lasting_weight: u64,
 }
 
-/// Values taken off the stack, with the depth and weight that they add to their container.
-struct Taken {
-    values: Vec<Value>,
-    depth: u32,
-    weight: u64,
-}
-
 impl Machine {
     fn push(&mut self, held: Held) {
         self.weight += held.weight;
@@ -144,31 +135,27 @@ impl Machine {
         Some(held)
     }
 
-    /// The top `count` values, or with `None`, those above the last mark.
-    fn take(&mut self, count: Option<usize>) -> Option<Taken> {
+    /// The top `count` values, or with `None`, those above the last mark, in order.
+    /// Also gives the depth and the weight that they add to their container.
+    fn take(&mut self, count: Option<usize>) -> Option<(Vec<Value>, u32, u64)> {
         let count = count.or_else(|| self.stack.len().checked_sub(self.marks.pop()?))?;
-        let mut taken = Taken {
-            values: vec![Value::None; count],
-            depth: 0,
-            weight: 0,
-        };
-        for value in taken.values.iter_mut().rev() {
+        let mut values = vec![Value::None; count];
+        let mut depth = 0;
+        let weight = self.weight;
+        for value in values.iter_mut().rev() {
             let held = self.pop()?;
-            taken.depth = taken.depth.max(held.depth + 1);
-            taken.weight += held.weight;
+            depth = depth.max(held.depth + 1);
             *value = held.value;
         }
-        Some(taken)
+        Some((values, depth, weight - self.weight))
     }
 
     fn make(&mut self, count: Option<usize>, node: impl FnOnce(Vec<Value>) -> Value) -> Option<()> {
-        let taken = self.take(count)?;
-        self.push(Held {
-            value: node(taken.values),
-            depth: taken.depth,
-            weight: taken.weight + NODE_WEIGHT,
-            slot: None,
-        });
+        let (values, depth, weight) = self.take(count)?;
+        let mut held = Held::leaf(node(values));
+        held.depth = depth;
+        held.weight = weight + NODE_WEIGHT;
+        self.push(held);
         Some(())
     }
 
@@ -185,7 +172,7 @@ impl Machine {
 
     /// Adds values to the container below them.
     fn fill(&mut self, count: Option<usize>, add: fn(&mut Node, Vec<Value>)) -> Option<()> {
-        let taken = self.take(count)?;
+        let (values, depth, weight) = self.take(count)?;
         let top = self.stack.last_mut()?;
         let node = match &mut top.value {
             Value::Node(node) => node,
@@ -200,10 +187,10 @@ impl Machine {
             self.lasting_weight += (copy.items.len() + 2 * copy.pairs.len()) as u64 * VALUE_WEIGHT;
             *node = Arc::new(copy);
         }
-        add(Arc::get_mut(node)?, taken.values);
-        top.depth = top.depth.max(taken.depth);
-        top.weight += taken.weight;
-        self.weight += taken.weight;
+        add(Arc::get_mut(node)?, values);
+        top.depth = top.depth.max(depth);
+        top.weight += weight;
+        self.weight += weight;
         Some(())
     }
 

@@ -26,7 +26,7 @@ use crate::state_dict::Buffers;
 use crate::{StateDict, files, parallel};
 
 /// One file of tensors in the output.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, serde::Serialize)]
 #[non_exhaustive]
 pub struct OutputFile {
     /// Its name in the output folder.
@@ -47,9 +47,7 @@ impl OutputFile {
         Self {
             name,
             rank,
-            tensors: 0,
-            bytes: 0,
-            transfers: 0,
+            ..Self::default()
         }
     }
 }

@@ -7,7 +7,6 @@
 //! What a killed attempt finished is as good as new, so the next launch goes on from there. If the
 //! publisher dies with the output in its hands, the others start an attempt with the next number.
 
-use std::fmt::Write;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -84,9 +83,8 @@ pub(super) fn write(
     staging::remove_abandoned(output.destination);
     let mut joined = None;
     // The publisher clears away unfinished work, which makes a slow process fail at it.
-    let published = share
-        .run(&mut joined)
-        .or_else(|error| share.published().ok_or(error));
+    let result = share.run(&mut joined);
+    let published = result.or_else(|error| share.published().ok_or(error));
     match joined {
         Some(attempt) if published.is_err() => attempt.abandon(),
         // Its own folder goes before the attempt that holds it.
@@ -156,7 +154,7 @@ impl<'a, 'files> Share<'a, 'files> {
         let mut listing = String::new();
         for name in self.output.names() {
             let file = folder.join(name).metadata()?;
-            let _ = write!(listing, "{} {:?} ", file.len(), file.modified()?);
+            listing += &format!("{} {:?} ", file.len(), file.modified()?);
         }
         Ok(digest(&listing))
     }

@@ -8,11 +8,11 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use serde::de::{self, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer as _, Serialize};
+use serde::ser::SerializeMap;
+use serde::{Deserialize, Deserializer as _, Serialize, Serializer as _};
 use shardwright_reshard_math::Shape;
 
-use crate::context::Context;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Context, Error, Result};
 use crate::{Dtype, TensorInfo, files};
 
 /// The format's own limit.
@@ -205,8 +205,9 @@ fn write_json(
     metadata: &Metadata,
     tensors: impl Iterator<Item = TensorInfo>,
 ) -> io::Result<()> {
-    write!(out, "{{\"{METADATA_KEY}\":")?;
-    serde_json::to_writer(&mut *out, metadata)?;
+    let mut json = serde_json::Serializer::new(out);
+    let mut map = json.serialize_map(None)?;
+    map.serialize_entry(METADATA_KEY, metadata)?;
     let mut start = 0u64;
     for tensor in tensors {
         if tensor.name() == METADATA_KEY {
@@ -216,18 +217,15 @@ fn write_json(
         // No file system goes past `i64`, and this leaves room to add the header's length.
         let end = start.saturating_add(tensor.bytes());
         i64::try_from(end).map_err(|_| io::ErrorKind::FileTooLarge)?;
-        out.write_all(b",")?;
-        serde_json::to_writer(&mut *out, tensor.name())?;
-        out.write_all(b":")?;
         let fields = Fields {
             dtype: tensor.dtype(),
             shape: tensor.dims(),
             data_offsets: [start, end],
         };
-        serde_json::to_writer(&mut *out, &fields)?;
+        map.serialize_entry(tensor.name(), &fields)?;
         start = end;
     }
-    out.write_all(b"}")
+    Ok(map.end()?)
 }
 
 /// What Transformers expects of a PyTorch file.

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use shardwright_reshard_math::{LayoutError, Region, Shape, Shard, Window};
 
 use super::header::{self, Entry, Metadata};
-use crate::context::unknown_version;
+use crate::error::unknown_version;
 use crate::view::{Piece, flat_index};
 
 pub(crate) const KEY: &str = "shardwright";

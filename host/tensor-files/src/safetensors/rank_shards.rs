@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use shardwright_reshard_math::{Layout, Shard};
 
 use super::manifest::{self, Degrees, Manifest};
-use crate::context::Context;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Context, Error, Result};
 use crate::{Dtype, TensorFileWriter, TensorInfo, files};
 
 /// One rank's part of a checkpoint, gathered by reference and then saved as one file.

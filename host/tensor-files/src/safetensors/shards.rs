@@ -7,8 +7,7 @@ use shardwright_reshard_math::{Region, Shape};
 
 use super::header::{Entry, Header};
 use super::manifest::{self, Degrees, Manifest, TorchEntry};
-use crate::context::{Context, invalid_tensor};
-use crate::error::{Error, Result, shown};
+use crate::error::{Context, Error, Result, invalid_tensor, shown};
 use crate::files;
 use crate::state_dict::{Catalog, Extent};
 use crate::view::Piece;
@@ -133,9 +132,8 @@ pub fn read(
         }
     }
     let format = series.first.map_or(Contents::Whole, |(_, format)| format);
-    let missing = series
-        .missing(format, expected_ranks)
-        .in_file(catalog.path())?;
+    let missing = series.missing(format, expected_ranks);
+    let missing = missing.in_file(catalog.path())?;
     catalog.missing = missing.or_else(|| missing_numbered_file(paths));
     if format == Contents::TorchShards {
         // A rank with nothing to save writes no file, so a gap counts only if something is lacking.
@@ -188,13 +186,13 @@ impl<'a> Series<'a> {
         {
             return Err(format!("it was saved by {found} ranks, not {expected}"));
         }
-        let absent = recorded
-            .or(expected)
-            .and_then(|ranks| self.first_absent(ranks));
-        Ok(match recorded {
-            Some(ranks) => absent.map(|rank| manifest::file_name(rank, ranks)),
-            None if format == Contents::TorchShards => absent.map(torch_file),
-            None => None,
+        let Some(ranks) = recorded.or(expected) else {
+            return Ok(None);
+        };
+        Ok(match (format, self.first_absent(ranks)) {
+            (Contents::RankFiles, Some(rank)) => Some(manifest::file_name(rank, ranks)),
+            (Contents::TorchShards, Some(rank)) => Some(torch_file(rank)),
+            _ => None,
         })
     }
 }
@@ -229,11 +227,8 @@ fn place_whole(catalog: &mut Catalog, file: u32, header: &Header) -> Result<()> 
 
 fn place_ours(catalog: &mut Catalog, file: u32, header: &Header, record: &Manifest) -> Result<()> {
     let path = &catalog.sources.path(file).to_owned();
-    if let Some(name) = record
-        .tensors
-        .keys()
-        .find(|name| header.find(name).is_none())
-    {
+    let mut recorded = record.tensors.keys();
+    if let Some(name) = recorded.find(|name| header.find(name).is_none()) {
         let problem = "it is in the file's layout record, but not in the file";
         return Err(invalid_tensor(path, name, problem));
     }

@@ -2,13 +2,14 @@
 
 use std::fs::File;
 
-use shardwright_reshard_math::{Shard, Window};
+use shardwright_reshard_math::{Region, Shard, Window};
 
 use super::header::{self, Metadata};
-use crate::chunks::{corresponding, narrowed};
+use crate::chunks::{bytes_of, corresponding, narrowed};
 use crate::error::Result;
 use crate::publish::{FileWriter, Target};
 use crate::state_dict::{Buffers, StateDict};
+use crate::view::flat_index;
 
 /// Fills a file whose header is written. Each chunk of each tensor is one job.
 pub struct ShardWriter<'a, F> {
@@ -32,37 +33,37 @@ impl<'a, F: Fn(usize) -> Shard<'a> + Sync> FileWriter for ShardWriter<'a, F> {
 
     fn run(&self, target: &Target, job: usize, buffers: &mut Buffers) -> Result<u64> {
         let slot = &self.slots[self.slots.partition_point(|slot| slot.first_job <= job) - 1];
-        let tensor = &self.source.tensors[slot.tensor];
+        let source = self.source;
+        let tensor = &source.tensors[slot.tensor];
         let shard = (self.shard_of)(slot.tensor);
-        let chunks = tensor.chunks(*shard.shape());
+        let chunks = tensor.chunks(Region::whole(*shard.shape()));
         let chunk = chunks.get((job - slot.first_job) as u64);
-        let at = slot.offset + chunk.offset;
-        let out = buffers.first.sized(chunk.bytes);
+        let bytes = |elements| bytes_of(tensor.info.dtype(), elements);
+        let at = slot.offset + bytes(flat_index(shard.shape(), chunk.start()));
+        let len = bytes(chunk.size().elements());
+        let out = buffers.first.sized(len as usize);
         if shard.padding() > 0 {
             out.fill(0);
         }
-        let whole = Window::whole(*chunk.region.size());
+        let whole = Window::whole(*chunk.size());
         for block in shard.blocks() {
-            let Ok(Some(shared)) = block.window.region().intersect(&chunk.region) else {
+            let Ok(Some(shared)) = block.window.region().intersect(&chunk) else {
                 continue;
             };
             let region = corresponding(&shared, block.window.region(), &block.region);
             // A file takes one write at a time. Threads that share one should read while they wait,
             // which a copy within the kernel would not let them do.
-            if shared == chunk.region
+            if shared == chunk
                 && self.has_own_thread
                 && let Some((file, offset)) = tensor.contiguous(&region)
-                && let file = self.source.sources.open(file)?
-                && copy_in_kernel(&file, offset, &target.file, at, chunk.bytes)
+                && copy_in_kernel(&*source.sources.open(file)?, offset, &target.file, at, len)
             {
-                return Ok(chunk.bytes as u64);
+                return Ok(len);
             }
-            let window = narrowed(&whole, &shared, &chunk.region);
-            self.source
-                .read(tensor, &region, &window, out, &mut buffers.scratch)?;
+            let window = narrowed(&whole, &shared, &chunk);
+            source.read(tensor, &region, &window, out, &mut buffers.scratch)?;
         }
-        target.write_at(out, at)?;
-        Ok(chunk.bytes as u64)
+        target.write_at(out, at).map(|()| len)
     }
 }
 
@@ -98,7 +99,8 @@ impl<'a, F: Fn(usize) -> Shard<'a>> ShardWriter<'a, F> {
                 first_job: jobs,
             });
             offset += array.bytes();
-            jobs += source.tensors[tensor].chunks(array.dims()).count() as usize;
+            let chunks = source.tensors[tensor].chunks(Region::whole(array.dims()));
+            jobs += chunks.count() as usize;
         }
         Ok(Self {
             source,
@@ -113,11 +115,12 @@ impl<'a, F: Fn(usize) -> Shard<'a>> ShardWriter<'a, F> {
 /// Saves one copy of the data. If it fails for any reason, the plain way is taken, and reports
 /// whatever is really wrong.
 #[cfg(target_os = "linux")]
-fn copy_in_kernel(source: &File, mut from: u64, target: &File, mut to: u64, len: usize) -> bool {
+fn copy_in_kernel(source: &File, mut from: u64, target: &File, mut to: u64, len: u64) -> bool {
+    let len = len as usize;
     rustix::fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), len) == Ok(len)
 }
 
 #[cfg(not(target_os = "linux"))]
-fn copy_in_kernel(_: &File, _: u64, _: &File, _: u64, _: usize) -> bool {
+fn copy_in_kernel(_: &File, _: u64, _: &File, _: u64, _: u64) -> bool {
     false
 }

@@ -11,8 +11,7 @@ use shardwright_atomic_file::Draft;
 
 use super::header::{self, Metadata};
 use crate::TensorInfo;
-use crate::context::Context;
-use crate::error::{At, Error, Result};
+use crate::error::{At, Context, Error, Result};
 
 /// Writes a safetensors file that appears whole or not at all. Dropping it leaves nothing.
 #[derive(Debug)]
@@ -47,14 +46,12 @@ impl TensorFileWriter {
         let mut start = header::write(path, draft.file(), metadata, tensors.iter().cloned())?;
         let mut unwritten = BTreeMap::new();
         for tensor in &tensors {
-            let room = start..start + tensor.bytes();
-            start = room.end;
-            if unwritten
-                .insert(tensor.shared_name().clone(), room)
-                .is_some()
-            {
+            let name = tensor.shared_name().clone();
+            let end = start + tensor.bytes();
+            if unwritten.insert(name, start..end).is_some() {
                 return Err(Error::tensor(tensor.name(), "given twice"));
             }
+            start = end;
         }
         Ok(Self {
             path: path.into(),

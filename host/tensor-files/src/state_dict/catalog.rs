@@ -9,8 +9,7 @@ use shardwright_reshard_math::{Region, Shape, Window};
 use super::coverage::Flaw;
 use super::entries::TrainerState;
 use super::{Sources, StateDict, Tensor};
-use crate::context::{Context, invalid_tensor};
-use crate::error::{Error, Result};
+use crate::error::{Context, Error, Result, invalid_tensor};
 use crate::view::{Piece, View};
 use crate::{Dtype, TensorInfo};
 
@@ -97,6 +96,11 @@ impl Catalog {
                 TensorInfo::with_shape(info.shared_name().clone(), dtype, larger).in_file(path)?;
         }
         Ok(number)
+    }
+
+    /// A declared tensor, by its number.
+    pub(crate) fn info(&self, tensor: u32) -> &TensorInfo {
+        &self.tensors[tensor as usize].info
     }
 
     /// Adds a piece of a declared tensor.

@@ -18,7 +18,7 @@ use std::sync::atomic::AtomicBool;
 use sha2::{Digest, Sha256};
 use shardwright_reshard_math::{Layout, Region, Shard, Window};
 
-pub use crate::buffers::Buffers;
+pub use crate::parallel::Buffers;
 pub use catalog::Catalog;
 pub(crate) use catalog::{Extent, MAX_TENSORS};
 pub use entries::{Entry, TrainerState};
@@ -26,8 +26,7 @@ pub use round::can_round;
 pub use sources::Sources;
 pub use tensor::Tensor;
 
-use crate::context::Context;
-use crate::error::{Error, Result, shown};
+use crate::error::{Context, Error, Result, shown};
 use crate::view::{CONSTANT, Views};
 use crate::{Dtype, TensorInfo, parallel};
 
@@ -142,11 +141,8 @@ impl StateDict {
         if shard.padding() > 0 {
             buffer.fill(0);
         }
-        let mut buffers = Buffers::default();
-        for block in shard.blocks() {
-            self.load_window(tensor, &block.region, &block.window, buffer, &mut buffers)?;
-        }
-        Ok(())
+        let blocks = shard.blocks().map(|block| (block.region, block.window));
+        self.load_blocks(tensor, blocks, buffer)
     }
 
     /// Reads any box of a tensor into `buffer`, row-major, in the tensor's own type.
@@ -158,22 +154,26 @@ impl StateDict {
         Window::new(tensor.info.dims(), *region).in_tensor(name)?;
         TensorInfo::new(name, tensor.info.dtype(), region.size())?.check_buffer(buffer)?;
         let window = Window::whole(*region.size());
-        self.load_window(tensor, region, &window, buffer, &mut Buffers::default())
+        self.load_blocks(tensor, [(*region, window)], buffer)
     }
 
-    fn load_window(
+    /// Reads each region of the tensor into its window of the array `out`.
+    fn load_blocks(
         &self,
         tensor: &Tensor,
-        region: &Region,
-        window: &Window,
+        blocks: impl IntoIterator<Item = (Region, Window)>,
         out: &mut [u8],
-        buffers: &mut Buffers,
     ) -> Result<()> {
-        self.compare_replicas(tensor, region, buffers)?;
-        self.read(tensor, region, window, out, &mut buffers.scratch)?;
-        let files = tensor.tiles_in(region).map(|(piece, _)| piece.file);
-        let mut files = files.filter(|&file| file != CONSTANT);
-        files.try_for_each(|file| self.sources.check_file_unchanged(file))
+        let mut buffers = Buffers::default();
+        for (region, window) in blocks {
+            self.compare_replicas(tensor, &region, &mut buffers)?;
+            self.read(tensor, &region, &window, out, &mut buffers.scratch)?;
+            let files = tensor.tiles_in(&region).map(|(piece, _)| piece.file);
+            for file in files.filter(|&file| file != CONSTANT) {
+                self.sources.check_file_unchanged(file)?;
+            }
+        }
+        Ok(())
     }
 
     /// Makes all reading of it, and of its views, fail with [`Error::Stopped`] once `stop` is set.

@@ -5,9 +5,9 @@ use shardwright_reshard_math::{Region, Window};
 use super::transfer::Transfer;
 use super::{StateDict, Tensor, round};
 use crate::Dtype;
-use crate::buffers::{Buffer, Buffers};
 use crate::chunks::{bytes_of, narrowed};
 use crate::error::{Error, Result};
+use crate::parallel::{Buffer, Buffers};
 use crate::view::View;
 
 impl StateDict {
@@ -49,7 +49,7 @@ impl StateDict {
         buffers: &mut Buffers,
         mut sink: impl FnMut(&[u8]) -> Result<()>,
     ) -> Result<()> {
-        for chunk in tensor.chunks(*region.size()).regions_in(region) {
+        for chunk in tensor.chunks(*region).iter() {
             sink(self.read_chunk(tensor, &chunk, &mut buffers.first, &mut buffers.scratch)?)?;
         }
         Ok(())
@@ -78,7 +78,7 @@ impl StateDict {
             return Ok(false);
         }
         let mut buffers = Buffers::default();
-        for chunk in ours.chunks(ours.info.dims()).regions() {
+        for chunk in ours.chunks(ours.region()).iter() {
             let a = self.read_chunk(&ours, &chunk, &mut buffers.first, &mut buffers.scratch)?;
             let b = other.read_chunk(&theirs, &chunk, &mut buffers.second, &mut buffers.scratch)?;
             if a != b {
@@ -99,11 +99,8 @@ impl StateDict {
     ) -> Result<()> {
         for (piece, shared) in tensor.tiles_in(region) {
             let window = narrowed(window, &shared, region);
-            Transfer::new(&tensor.info, piece, &shared, &window).run(
-                &self.sources,
-                out,
-                scratch,
-            )?;
+            let transfer = Transfer::new(&tensor.info, piece, &shared, &window);
+            transfer.run(&self.sources, out, scratch)?;
         }
         Ok(())
     }

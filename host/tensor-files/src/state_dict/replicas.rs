@@ -4,7 +4,7 @@ use shardwright_reshard_math::{Region, Window};
 
 use super::transfer::Transfer;
 use super::{Buffers, StateDict, Tensor};
-use crate::chunks::{Chunks, bytes_of};
+use crate::chunks::{CHUNK_BYTES, Chunks, bytes_of};
 use crate::error::{Error, Result};
 use crate::parallel;
 
@@ -25,23 +25,19 @@ impl StateDict {
         buffers: &mut Buffers,
     ) -> Result<()> {
         let info = &tensor.info;
-        let sources = &self.sources;
         let (tiles, copies) = tensor.pieces.split_at(tensor.tiles);
         for (copy, shared) in tensor.meeting(copies, region) {
             let first = &tiles[tiles.partition_point(|tile| tile.place() < copy.place())];
-            for chunk in Chunks::new(*shared.size(), info.dtype()).regions_in(&shared) {
+            for chunk in Chunks::new(shared, info.dtype(), CHUNK_BYTES).iter() {
                 let window = Window::whole(*chunk.size());
                 let len = bytes_of(info.dtype(), chunk.size().elements()) as usize;
                 let (a, b) = (buffers.first.sized(len), buffers.second.sized(len));
-                Transfer::new(info, first, &chunk, &window).run(
-                    sources,
-                    a,
-                    &mut buffers.scratch,
-                )?;
-                Transfer::new(info, copy, &chunk, &window).run(sources, b, &mut buffers.scratch)?;
+                let transfer = |piece| Transfer::new(info, piece, &chunk, &window);
+                transfer(first).run(&self.sources, a, &mut buffers.scratch)?;
+                transfer(copy).run(&self.sources, b, &mut buffers.scratch)?;
                 if a != b {
                     let name = info.name();
-                    let [first, copy] = [first, copy].map(|piece| sources.label(piece.file));
+                    let [first, copy] = [first, copy].map(|piece| self.sources.label(piece.file));
                     let problem =
                         format!("the copies of tensor {name:?} in {first} and {copy} disagree");
                     return Err(Error::invalid(&self.path, problem));

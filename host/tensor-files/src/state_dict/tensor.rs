@@ -1,6 +1,6 @@
 //! A named view whose pieces are sorted for reading.
 
-use shardwright_reshard_math::{Region, Shape, Window};
+use shardwright_reshard_math::{Region, Window};
 
 use super::coverage::{self, Flaw};
 use super::transfer::Transfer;
@@ -23,7 +23,7 @@ pub struct Tensor {
     pub(super) tiles: usize,
     /// The most rows in any piece, which bounds the search for those that meet a region.
     tallest: u64,
-    is_transposed: bool,
+    chunk_bytes: u64,
 }
 
 impl Tensor {
@@ -33,7 +33,7 @@ impl Tensor {
             pieces: Vec::new(),
             tiles: 0,
             tallest: 0,
-            is_transposed: false,
+            chunk_bytes: CHUNK_BYTES,
         }
     }
 
@@ -59,7 +59,7 @@ impl Tensor {
     }
 
     /// All of it.
-    pub(super) fn region(&self) -> Region {
+    pub(crate) fn region(&self) -> Region {
         Region::whole(self.info.dims())
     }
 
@@ -85,24 +85,17 @@ impl Tensor {
 
     /// The file and offset of `region`, if it is stored as one run of bytes.
     pub(crate) fn contiguous(&self, region: &Region) -> Option<(u32, u64)> {
-        let (piece, _) = self
-            .tiles_in(region)
-            .next()
-            .filter(|met| met.1 == *region)?;
+        let first = self.tiles_in(region).next();
+        let (piece, _) = first.filter(|(_, shared)| shared == region)?;
         let window = Window::whole(*region.size());
         let mut runs = Transfer::new(&self.info, piece, region, &window).runs()?;
         let run = runs.next().filter(|_| runs.next().is_none())?;
         Some((piece.file, piece.offset + run.source))
     }
 
-    /// How best to cut an array of this shape that is filled from this tensor.
-    pub(crate) fn chunks(&self, shape: Shape) -> Chunks {
-        let bytes = if self.is_transposed {
-            TRANSPOSED_CHUNK_BYTES
-        } else {
-            CHUNK_BYTES
-        };
-        Chunks::of_at_most(bytes, shape, self.info.dtype())
+    /// How best to cut a box that is filled from this tensor.
+    pub(crate) fn chunks(&self, whole: Region) -> Chunks {
+        Chunks::new(whole, self.info.dtype(), self.chunk_bytes)
     }
 
     /// Sorts the pieces, moves all but the first of each region to the end, and checks the rest.
@@ -117,7 +110,9 @@ impl Tensor {
         self.tiles = self.pieces.len();
         let heights = self.pieces.iter().filter_map(|piece| piece.size().first());
         self.tallest = *heights.max().unwrap_or(&1);
-        self.is_transposed = self.pieces.iter().any(Piece::is_transposed);
+        if self.pieces.iter().any(Piece::is_transposed) {
+            self.chunk_bytes = TRANSPOSED_CHUNK_BYTES;
+        }
         let regions = Vec::from_iter(self.pieces.iter().map(Piece::region));
         self.pieces.append(&mut copies);
         self.pieces.shrink_to_fit();

@@ -6,9 +6,9 @@ use shardwright_reshard_math::{CopyError, MAX_DIMS, Region, Run, Shape, Window};
 
 use super::walk::{self, Walk, Wheel};
 use super::{Sources, round};
-use crate::buffers::Buffer;
 use crate::chunks::{CHUNK_BYTES, Chunks};
 use crate::error::{Error, Result};
+use crate::parallel::Buffer;
 use crate::view::{CONSTANT, Piece, Sign, row_major};
 use crate::{Dtype, TensorInfo};
 
@@ -104,12 +104,12 @@ impl<'a> Transfer<'a> {
         let wheels = &mut self.wheels[..self.dims];
         wheels.sort_by_key(|wheel| (wheel.len > 1, Reverse(wheel.source)));
         let lengths = Vec::from_iter(wheels.iter().map(|wheel| wheel.len));
-        let lengths = Shape::new(&lengths).expect("a region's size");
+        let whole = Region::whole(Shape::new(&lengths).expect("a region's size"));
         let wider = std::cmp::max_by_key(stored, dtype, |&dtype| width(dtype));
         let third = CHUNK_BYTES as usize;
         let (span, rest) = scratch.sized(3 * third).split_at_mut(third);
         let (unrounded, rounded) = rest.split_at_mut(third);
-        for block in Chunks::new(lengths, wider).regions() {
+        for block in Chunks::new(whole, wider, CHUNK_BYTES).iter() {
             let packed = row_major(block.size());
             let (mut source, mut target) = (self.source, self.target);
             let (mut gather, mut scatter) = (Vec::new(), Vec::new());

@@ -48,8 +48,7 @@ pub struct Archive {
 
 /// The call that rebuilds a contiguous tensor from the storage with this key.
 fn rebuild(array: &Array, key: usize) -> io::Result<Value> {
-    let kind = TorchType::of(array.dtype, array.is_complex)
-        .ok_or_else(|| io::Error::other(format!("PyTorch has no type {}", array.dtype)))?;
+    let kind = TorchType::of(array.dtype, array.is_complex).map_err(io::Error::other)?;
     let sizes = kind.packed(&array.shape);
     let elements: u64 = sizes.iter().product();
     let (function, class, len) = if kind.storage.is_empty() {
@@ -96,10 +95,9 @@ impl Archive {
             let len = len.map_err(io::Error::other)?;
             contents.push((format!("archive/data/{key}"), len));
         }
-        let sizes = contents
-            .iter()
-            .flat_map(|&(_, len)| [len, MAX_OVERHEAD_BYTES]);
-        let total = sizes.fold(0, u64::saturating_add);
+        let sizes = contents.iter().map(|(_, len)| *len);
+        let overhead = contents.len() as u64 * MAX_OVERHEAD_BYTES;
+        let total = sizes.fold(overhead, u64::saturating_add);
         if total >= MAX_ARCHIVE_BYTES {
             return Err(io::Error::other("its tensors are too large for a file"));
         }
@@ -139,8 +137,9 @@ impl Archive {
     }
 
     pub(crate) fn len(&self) -> u64 {
-        let last = self.frames(|_| 0).pop().expect("the directory");
-        last.0 + last.1.len() as u64
+        let mut frames = self.frames(&vec![0; self.arrays.len()]);
+        let (at, bytes) = frames.pop().expect("the directory");
+        at + bytes.len() as u64
     }
 
     /// A size or an offset for a field of four bytes. In a large archive it is in the ZIP64 field.
@@ -210,14 +209,14 @@ impl Archive {
     }
 
     /// Everything but the tensors' data, as runs of bytes with their offsets.
-    fn frames(&self, crc_of_array: impl Fn(usize) -> u32) -> Vec<(u64, Vec<u8>)> {
+    fn frames(&self, crcs: &[u32]) -> Vec<(u64, Vec<u8>)> {
         let mut frames = vec![(0, Vec::new())];
         let mut directory = Vec::new();
         for (number, member) in self.members.iter().enumerate() {
             let small = self.small.get(number);
             let crc = match small {
                 Some(bytes) => crc32fast::hash(bytes),
-                None => crc_of_array(number - self.small.len()),
+                None => crcs[number - self.small.len()],
             };
             let (_, out) = frames.last_mut().expect("one was pushed");
             self.local_header(out, member, crc);
@@ -234,44 +233,10 @@ impl Archive {
         frames
     }
 
-    /// Completes the archive that starts at `base`, once its tensors are written.
-    pub fn write_frames(
-        &self,
-        target: &Target,
-        base: u64,
-        crc_of_array: impl Fn(usize) -> u32,
-    ) -> Result<()> {
-        let mut frames = self.frames(crc_of_array).into_iter();
+    /// Completes the archive that starts at `base`, once its tensors are written with these checksums.
+    pub(crate) fn write_frames(&self, target: &Target, base: u64, crcs: &[u32]) -> Result<()> {
+        let mut frames = self.frames(crcs).into_iter();
         frames.try_for_each(|(at, bytes)| target.write_at(&bytes, base + at))
-    }
-
-    /// Returns the tensor's checksum.
-    fn write_array(
-        &self,
-        source: &StateDict,
-        target: &Target,
-        base: u64,
-        array: usize,
-        buffers: &mut Buffers,
-    ) -> Result<u32> {
-        let name = target.path.to_string_lossy();
-        let mut parts = self.arrays[array].parts.iter();
-        write_summed(target, base + self.data(array).0, |sink| {
-            parts.try_for_each(|part| source.stream(&name, part.clone(), buffers, &mut *sink))
-        })
-    }
-
-    /// Writes all of it from one thread.
-    pub fn write(
-        &self,
-        source: &StateDict,
-        target: &Target,
-        base: u64,
-        buffers: &mut Buffers,
-    ) -> Result<()> {
-        let write = |array| self.write_array(source, target, base, array, buffers);
-        let crcs: Vec<_> = (0..self.arrays.len()).map(write).collect::<Result<_>>()?;
-        self.write_frames(target, base, |array| crcs[array])
     }
 }
 
@@ -309,10 +274,12 @@ pub(crate) fn write_summed(
     Ok(hasher.finalize())
 }
 
-/// A file that is one archive. Each tensor is a job, the largest first.
+/// Writes one archive. Each tensor is a job, the largest first.
 pub struct ArchiveWriter<'a> {
     source: &'a StateDict,
     archive: Archive,
+    /// Where it starts in the file.
+    base: u64,
     order: Vec<usize>,
     crcs: Vec<AtomicU32>,
 }
@@ -324,10 +291,20 @@ impl<'a> ArchiveWriter<'a> {
         order.sort_by_key(|&array| std::cmp::Reverse(archive.data(array).1));
         Self {
             source,
+            base: 0,
             crcs: order.iter().map(|_| AtomicU32::new(0)).collect(),
             order,
             archive,
         }
+    }
+
+    /// Writes all of it from one thread, as the part of a file that starts at `base`.
+    pub(crate) fn write(mut self, target: &Target, base: u64, buffers: &mut Buffers) -> Result<()> {
+        self.base = base;
+        for job in 0..self.jobs() {
+            self.run(target, job, buffers)?;
+        }
+        self.finish(target)
     }
 }
 
@@ -338,20 +315,24 @@ impl FileWriter for ArchiveWriter<'_> {
 
     fn run(&self, target: &Target, job: usize, buffers: &mut Buffers) -> Result<u64> {
         let array = self.order[job];
-        let archive = &self.archive;
-        let crc = archive.write_array(self.source, target, 0, array, buffers)?;
+        let (at, len) = self.archive.data(array);
+        let name = target.path.to_string_lossy();
+        let mut parts = self.archive.arrays[array].parts.iter().cloned();
+        let crc = write_summed(target, self.base + at, |sink| {
+            parts.try_for_each(|part| self.source.stream(&name, part, buffers, &mut *sink))
+        })?;
         self.crcs[array].store(crc, Ordering::Relaxed);
-        Ok(archive.data(array).1)
+        Ok(len)
     }
 
     fn finish(&self, target: &Target) -> Result<()> {
-        self.archive
-            .write_frames(target, 0, |array| self.crcs[array].load(Ordering::Relaxed))
+        let crcs = Vec::from_iter(self.crcs.iter().map(|crc| crc.load(Ordering::Relaxed)));
+        self.archive.write_frames(target, self.base, &crcs)
     }
 }
 
 /// Writes a small value as a whole file.
 pub fn write_value(source: &StateDict, target: &Target, value: &Value) -> Result<()> {
     let archive = Archive::new(value).at(&target.path)?;
-    archive.write(source, target, 0, &mut Buffers::default())
+    ArchiveWriter::new(source, archive).write(target, 0, &mut Buffers::default())
 }

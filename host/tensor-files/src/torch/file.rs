@@ -12,8 +12,7 @@ use std::path::Path;
 use zip::{CompressionMethod, ZipArchive};
 
 use super::tensor::{Storage, TorchType, fold, function_and_arguments};
-use crate::context::Context;
-use crate::error::Result;
+use crate::error::{Context, Result};
 use crate::files;
 use crate::pickle::{self, Value};
 use crate::state_dict::{Entry, Sources, StateDict};
@@ -100,10 +99,9 @@ fn load_either(mut stream: impl BufRead + Seek, whole: Storage) -> Result<Value,
 /// Members are taken raw, since PyTorch can be told to leave out their CRCs and never checks them.
 fn load_zip(stream: impl Read + Seek, whole: Storage) -> Result<Value, String> {
     let mut archive = ZipArchive::new(stream).map_err(damaged)?;
-    let first = archive.by_index_raw(0).map_err(damaged)?;
-    let first_name = String::from_utf8_lossy(first.name_raw());
-    let folder = first_name.split('/').next().unwrap_or_default().to_owned();
-    drop(first);
+    let first =
+        String::from_utf8_lossy(archive.by_index_raw(0).map_err(damaged)?.name_raw()).into_owned();
+    let folder = first.split('/').next().unwrap_or_default();
     let mut member = |name: &str, bytes: Option<&mut Vec<u8>>| {
         let Some(index) = archive.index_for_name(&format!("{folder}/{name}")) else {
             return Ok(None);

@@ -3,8 +3,7 @@
 use std::path::Path;
 
 use super::file as torch_file;
-use crate::context::invalid_tensor;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, invalid_tensor};
 use crate::pickle::{Form, Value};
 use crate::state_dict::{Catalog, Entry, MAX_TENSORS};
 
@@ -60,9 +59,8 @@ fn add_entry(catalog: &mut Catalog, path: &Path, keys: &[Value], value: &Value) 
         return Err(Error::invalid(path, problem));
     }
     let name = dotted(keys);
-    state
-        .nesting
-        .insert(name.clone(), Value::tuple(keys.to_vec()));
+    let keys = Value::tuple(keys.to_vec());
+    state.nesting.insert(name.clone(), keys);
     state.entries.insert(name, Entry::Parsed(value.clone()));
     Ok(())
 }

@@ -7,8 +7,7 @@ use std::path::Path;
 
 use super::file as torch_file;
 use crate::Dtype;
-use crate::context::unknown_version;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, unknown_version};
 use crate::pickle::Value;
 use crate::state_dict::{Catalog, Entry, TrainerState};
 use crate::view::{self, View};

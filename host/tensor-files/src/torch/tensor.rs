@@ -4,7 +4,7 @@ use shardwright_reshard_math::Region;
 
 use crate::Dtype;
 use crate::pickle::{Array, Value};
-use crate::view::{self, Sign, View, row_major};
+use crate::view::{self, View, row_major};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TorchType {
@@ -58,8 +58,9 @@ impl TorchType {
         Self::find(|kind| kind.storage == class && !class.is_empty())
     }
 
-    pub fn of(dtype: Dtype, is_complex: bool) -> Option<Self> {
-        Self::find(|kind| kind.dtype == dtype && kind.is_complex() == is_complex)
+    pub fn of(dtype: Dtype, is_complex: bool) -> Result<Self, String> {
+        let kind = Self::find(|kind| kind.dtype == dtype && kind.is_complex() == is_complex);
+        kind.ok_or_else(|| format!("PyTorch has no type {dtype}"))
     }
 
     pub fn is_complex(self) -> bool {
@@ -148,11 +149,8 @@ pub fn fold(
     let first = argument(1).count().ok_or(unsound)?;
     let sizes = argument(2).counts().ok_or(unsound)?;
     let strides = argument(3).counts().ok_or(unsound)?;
-    let sign = Sign {
-        negated: flags.get("neg").is_true(),
-        conjugated: flags.get("conj").is_true(),
-    };
-    let view = strided(kind, storage(key)?, first, &sizes, strides, sign)?;
+    let view = strided(kind, storage(key)?, first, &sizes, strides)?;
+    let view = signed(view, kind, flags)?;
     Ok(Some(Array::of(view, kind.is_complex()).into()))
 }
 
@@ -162,7 +160,6 @@ fn strided(
     first: u64,
     sizes: &[u64],
     mut strides: Vec<u64>,
-    sign: Sign,
 ) -> Result<View, String> {
     let shape = view::shape(&kind.unpacked(sizes, 2))?;
     if strides.len() != sizes.len() {
@@ -197,10 +194,24 @@ fn strided(
         strides = doubled.chain([1]).collect();
     }
     let offset = storage.offset + first * kind.width();
-    let mut view = View::stored(storage.file, offset, kind.dtype, shape, &strides);
-    view.pieces[0].sign = sign;
-    if kind.is_complex() && sign.conjugated {
-        let dim = sizes.len();
+    Ok(View::stored(
+        storage.file,
+        offset,
+        kind.dtype,
+        shape,
+        &strides,
+    ))
+}
+
+/// Applies the flags with which PyTorch negates and conjugates lazily.
+fn signed(mut view: View, kind: TorchType, flags: &Value) -> Result<View, String> {
+    let Some(piece) = view.pieces.first_mut() else {
+        return Ok(view);
+    };
+    piece.sign.negated = flags.get("neg").is_true();
+    piece.sign.conjugated = flags.get("conj").is_true();
+    if kind.is_complex() && piece.sign.conjugated {
+        let dim = view.shape.len() - 1;
         let mut imaginary = view.part(dim, 1, 2)?.as_part(dim, 1, 2)?;
         imaginary.pieces[0].sign.negated ^= true;
         view = view.part(dim, 0, 2)?.as_part(dim, 0, 2)?;
@@ -284,5 +295,5 @@ fn distributed(sizes: &Value, state: &Value) -> Result<Option<Value>, String> {
 
 /// PyTorch's name for a type, such as `bfloat16`, if it has one.
 pub fn type_name(dtype: Dtype) -> Option<&'static str> {
-    TorchType::of(dtype, false).map(|kind| kind.name)
+    TorchType::of(dtype, false).ok().map(|kind| kind.name)
 }

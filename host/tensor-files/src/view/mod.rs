@@ -73,6 +73,16 @@ impl View {
         }
     }
 
+    /// The same stored elements, with a change to the axes of every piece.
+    fn with_axes(&self, lengths: &[u64], change: impl Fn(&mut Vec<Axis>)) -> Self {
+        let pieces = self.pieces.iter().map(|piece| {
+            let mut axes = piece.axes();
+            change(&mut axes);
+            piece.with_axes(0, &axes)
+        });
+        self.with(lengths, pieces)
+    }
+
     /// A box that lies within the tensor.
     pub fn crop(&self, region: &Region) -> Self {
         if *region.size() == self.shape {
@@ -106,15 +116,14 @@ impl View {
 
     /// Part `index` of `count` equal ones.
     pub fn part(&self, dim: usize, index: u64, count: u64) -> Result<Self, Mismatch> {
-        match self.shape.get(dim) {
-            Some(len) if count > 0 && len.is_multiple_of(count) => {
-                self.slice(dim, index * (len / count)..(index + 1) * (len / count))
-            }
-            _ => Err(format!(
-                "{:?} cannot be cut into {count} equal parts in dimension {dim}",
-                self.shape
-            )),
+        let shape = &self.shape;
+        if dim >= shape.len() || count == 0 || !shape[dim].is_multiple_of(count) {
+            return Err(format!(
+                "{shape:?} cannot be cut into {count} equal parts in dimension {dim}"
+            ));
         }
+        let len = shape[dim] / count;
+        self.slice(dim, index * len..(index + 1) * len)
     }
 
     /// Every second row, from row `first`, of an even number of rows.
@@ -136,14 +145,11 @@ impl View {
 
     /// This tensor as the box at `start` of a larger one, whose rest is left as a hole.
     pub fn placed(&self, whole: Shape, start: &[u64]) -> Self {
-        let pieces = self.pieces.iter().map(|piece| {
-            let mut axes = piece.axes();
+        self.with_axes(&whole, |axes| {
             for (axis, start) in axes.iter_mut().zip(start) {
                 axis.start += start;
             }
-            piece.with_axes(0, &axes)
-        });
-        self.with(&whole, pieces)
+        })
     }
 
     /// The same, as part `index` of `count` equal ones.
@@ -193,11 +199,9 @@ impl View {
 
     /// Joins tensors along a new first dimension.
     pub fn stack(parts: &[Self]) -> Result<Self, Mismatch> {
-        let outer = [Axis::new(0, 1, 0)];
-        let raise = |piece: &Piece| piece.with_axes(0, &[&outer[..], &piece.axes()].concat());
         let raised = parts.iter().map(|part| {
             let whole = shape(&[&[1], &part.shape[..]].concat())?;
-            Ok(part.with(&whole, part.pieces.iter().map(raise)))
+            Ok(part.with_axes(&whole, |axes| axes.insert(0, Axis::new(0, 1, 0))))
         });
         Self::concat(&raised.collect::<Result<Vec<_>, Mismatch>>()?)
     }
@@ -224,10 +228,8 @@ impl View {
 
     /// With its dimensions in reverse order.
     pub fn transposed(&self) -> Self {
-        let turn =
-            |piece: &Piece| piece.with_axes(0, &Vec::from_iter(piece.axes().into_iter().rev()));
         let lengths = Vec::from_iter(self.shape.iter().rev().copied());
-        self.with(&lengths, self.pieces.iter().map(turn))
+        self.with_axes(&lengths, |axes| axes.reverse())
     }
 
     /// Without its last rows, or with rows of zeros added.

@@ -1,9 +1,9 @@
-//! Saying which file or tensor a problem lies in.
+//! The errors of `shardwright-tensor`, and saying which file or tensor a problem lies in.
 
 use std::fmt::Display;
 use std::path::Path;
 
-use crate::error::{Error, Result};
+pub(crate) use shardwright_tensor::error::{At, Error, Result, shown};
 
 pub(crate) trait Context<T> {
     /// The same result, with an [`Error::Invalid`] for its error.
