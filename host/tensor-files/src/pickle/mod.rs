@@ -87,6 +87,9 @@ pub enum Form {
     Instance,
     /// A reference to something outside the pickle, such as a tensor's storage.
     Persistent,
+    /// Text that is not valid UTF-8, such as array data from Python 2. It is written back as it came:
+    /// its items are whether it is Python 2's kind of string, and its bytes.
+    Undecoded,
 }
 
 /// A value that holds others.
@@ -384,6 +387,7 @@ impl fmt::Display for Value {
             Self::Node(node) => match (node.form, self.name().or(self.class())) {
                 (Form::Tuple, _) if is_flat(&node.items) => write!(f, "({})", joined(&node.items)),
                 (Form::List, _) if is_flat(&node.items) => write!(f, "[{}]", joined(&node.items)),
+                (Form::Undecoded, _) => write!(f, "text of {} that is not UTF-8", self.at(1)),
                 (Form::Global, Some(name)) => write!(f, "{}", name.escape_debug()),
                 (_, Some(name)) if is_flat(self.arguments()) => {
                     write!(f, "{}({})", name.escape_debug(), joined(self.arguments()))

@@ -121,7 +121,6 @@ pub(super) fn literal(opcode: u8, number: u64, payload: &[u8]) -> Option<Value> 
         0x8a | 0x8b /* LONG1, LONG4 */ if payload.len() > size_of::<i64>() => Value::LongInt(payload.into()),
         0x8a | 0x8b => Value::Int(signed(payload)),
         b'G' /* BINFLOAT */ => Value::Float(f64::from_bits(number.swap_bytes())),
-        0x8c | b'X' | 0x8d | b'U' | b'T' /* the kinds of text */ => String::from_utf8_lossy(payload).as_ref().into(),
         b'C' | b'B' | 0x8e | 0x96 /* the kinds of bytes */ => Value::Bytes(payload.into()),
         b'c' /* GLOBAL */ => global(payload, number as usize)?,
         _ => return None,

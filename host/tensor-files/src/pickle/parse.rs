@@ -15,6 +15,7 @@ use super::{Form, Node, Value};
 const MAX_DEPTH: u32 = 100;
 /// The bytes that a value would take if nothing in it were shared. This bounds every walk's time.
 const MAX_WEIGHT: u64 = 2 << 30;
+const SHOWN_KEY_BYTES: usize = 200;
 
 const VALUE_WEIGHT: u64 = size_of::<Value>() as u64;
 const NODE_WEIGHT: u64 = VALUE_WEIGHT + size_of::<Node>() as u64;
@@ -45,6 +46,10 @@ pub fn parse(
         }
         let stepped = machine.step(opcode, number, &opcodes.payload);
         stepped.ok_or_else(damaged)?;
+        if let Some(Value::Bytes(key)) = &machine.undecoded_key {
+            let key = key[..key.len().min(SHOWN_KEY_BYTES)].escape_ascii();
+            return Err(format!("the name or key \"{key}\" is not valid UTF-8"));
+        }
         if let Some(top) = machine.stack.last_mut() {
             if top.depth > MAX_DEPTH {
                 return Err(past_limit(MAX_DEPTH.into(), "nested values"));
@@ -118,6 +123,8 @@ struct Machine {
     weight: u64,
     /// Of the memo's slots, the marks, and the copies that cycles need.
     lasting_weight: u64,
+    /// The bytes of a key that is not UTF-8. Keys become names, so it is refused.
+    undecoded_key: Option<Value>,
 }
 
 impl Machine {
@@ -170,6 +177,16 @@ impl Machine {
         })
     }
 
+    fn push_text(&mut self, bytes: &[u8], is_python_2: bool) -> Option<()> {
+        if let Ok(text) = str::from_utf8(bytes) {
+            self.push(Held::leaf(text.into()));
+            return Some(());
+        }
+        self.push(Held::leaf(is_python_2.into()));
+        self.push(Held::leaf(Value::Bytes(bytes.into())));
+        self.make_container(Form::Undecoded, Some(2))
+    }
+
     /// Adds values to the container below them.
     fn fill(&mut self, count: Option<usize>, add: fn(&mut Node, Vec<Value>)) -> Option<()> {
         let (values, depth, weight) = self.take(count)?;
@@ -187,7 +204,11 @@ impl Machine {
             self.lasting_weight += (copy.items.len() + 2 * copy.pairs.len()) as u64 * VALUE_WEIGHT;
             *node = Arc::new(copy);
         }
+        let known = node.pairs.len();
         add(Arc::get_mut(node)?, values);
+        let mut keys = node.pairs[known..].iter().map(|(key, _)| key);
+        let undecoded = keys.find(|key| key.form() == Some(Form::Undecoded));
+        self.undecoded_key = undecoded.map(|key| key.at(1).clone());
         top.depth = top.depth.max(depth);
         top.weight += weight;
         self.weight += weight;
@@ -249,6 +270,8 @@ impl Machine {
             b'R' /* REDUCE */ => self.make_call(Form::Call)?,
             0x81 /* NEWOBJ */ => self.make_call(Form::Instance)?,
             b'Q' /* BINPERSID */ => self.make(Some(1), |mut id| Value::persistent(id.remove(0)))?,
+            0x8c | b'X' | 0x8d /* the kinds of str */ => self.push_text(payload, false)?,
+            b'U' | b'T' /* SHORT_BINSTRING, BINSTRING */ => self.push_text(payload, true)?,
             _ => self.push(Held::leaf(literal(opcode, number, payload)?)),
         }
         Some(())

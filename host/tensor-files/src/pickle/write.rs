@@ -57,10 +57,7 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
                 self.opcode(&[0x8a, len], digits)
             }
             Value::Float(number) => self.opcode(b"G", &number.to_be_bytes()),
-            Value::Text(text) => {
-                let len = (text.len() as u32).to_le_bytes();
-                self.shared([b"X", &len[..], text.as_bytes()].concat())
-            }
+            Value::Text(text) => self.text(b'X', text.as_bytes()),
             Value::Bytes(bytes) => {
                 let text: String = bytes.iter().map(|&byte| char::from(byte)).collect();
                 let arguments = [text.as_str().into(), "latin1".into()];
@@ -78,6 +75,10 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
     fn opcode(&mut self, opcode: &[u8], operand: &[u8]) -> io::Result<()> {
         self.out.write_all(opcode)?;
         self.out.write_all(operand)
+    }
+
+    fn text(&mut self, opcode: u8, bytes: &[u8]) -> io::Result<()> {
+        self.shared([&[opcode], &(bytes.len() as u32).to_le_bytes()[..], bytes].concat())
     }
 
     /// Writes these bytes the first time, and a reference to their value after that.
@@ -118,6 +119,12 @@ impl<W: Write, F: FnMut(&Arc<Array>) -> io::Result<Value>> Pickler<W, F> {
             Form::Set => {
                 let items = Value::list(node.items.clone());
                 return self.push(&Value::call("__builtin__", "set", [items]));
+            }
+            Form::Undecoded => {
+                let [is_python_2, Value::Bytes(bytes)] = &node.items[..] else {
+                    return Err(unwritable("damaged text"));
+                };
+                return self.text(if is_python_2.is_true() { b'T' } else { b'X' }, bytes);
             }
             Form::List => self.out.write_all(b"]")?,
             Form::Dict => self.out.write_all(b"}")?,

@@ -1,5 +1,6 @@
 //! A nested dict in a `torch.save` file, as tensors and entries under dotted names.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use super::file as torch_file;
@@ -52,6 +53,10 @@ pub fn refuse_unread_tensor(path: &Path, name: &str, value: &Value) -> Result<()
     Err(invalid_tensor(path, name, problem))
 }
 
+fn name_clash(path: &Path, name: &str) -> Error {
+    Error::invalid(path, format!("two of its values have the name {name:?}"))
+}
+
 fn add_entry(catalog: &mut Catalog, path: &Path, keys: &[Value], value: &Value) -> Result<()> {
     let state = &mut catalog.state;
     if state.entries.len() == MAX_TENSORS {
@@ -73,7 +78,11 @@ pub fn add_entries(
     value: &Value,
 ) -> Result<()> {
     let mut keys = Vec::from_iter(under.iter().map(|&key| key.into()));
+    let mut names = HashSet::new();
     leaves(value, &mut keys, &mut |keys, leaf| {
+        if let Some(name) = names.replace(dotted(keys)) {
+            return Err(name_clash(path, &name));
+        }
         add_entry(catalog, path, keys, leaf)
     })
 }
@@ -95,8 +104,7 @@ pub fn add_all(
             return Ok(());
         }
         if catalog.has(&name) || catalog.state.entries.contains_key(&name) {
-            let problem = format!("two of its values have the name {name:?}");
-            return Err(Error::invalid(path, problem));
+            return Err(name_clash(path, &name));
         }
         let Value::Tensor(array) = leaf else {
             return add_entry(catalog, path, keys, leaf);
