@@ -14,10 +14,19 @@ fn transposed(matrix: &Matrix) -> Matrix {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 64, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(7),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
-    fn a_view_reads_as_the_rearranged_matrix(rows in 1..8u8, columns in 1..8u8, steps in prop::collection::vec((0..3, any::<usize>()), 0..6)) {
+    fn a_view_reads_as_the_rearranged_matrix(
+        rows in 1..8u8,
+        columns in 1..8u8,
+        steps in prop::collection::vec((0..3, any::<usize>()), 0..6),
+    ) {
         let mut matrix: Matrix = (0..rows).map(|row| (0..columns).map(|column| row * 8 + column).collect()).collect();
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("m.safetensors");

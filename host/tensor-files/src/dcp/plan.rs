@@ -9,7 +9,6 @@ use crate::pickle::{Array, Value};
 use crate::publish::OutputFile;
 use crate::state_dict::Entry;
 use crate::torch::archive::Archive;
-use crate::torch::tensor::TorchType;
 use crate::{StateDict, TensorInfo};
 
 /// A rank's data is spread over files of about this size, so that threads and processes can share it.
@@ -52,11 +51,6 @@ impl Item {
     }
 }
 
-pub(super) fn kind_of(checkpoint: &StateDict, info: &TensorInfo) -> Result<TorchType> {
-    let kind = TorchType::of(info.dtype(), checkpoint.state.complex.contains(info.name()));
-    kind.in_tensor(info.name())
-}
-
 pub(super) fn chunk_archive(
     source: &StateDict,
     info: &TensorInfo,
@@ -66,7 +60,7 @@ pub(super) fn chunk_archive(
         dtype: info.dtype(),
         shape: *part.size(),
         parts: Vec::new(),
-        is_complex: kind_of(source, info)?.is_complex(),
+        is_complex: source.state.complex.contains(info.name()),
     };
     Archive::new(&array.into()).in_tensor(info.name())
 }

@@ -4,9 +4,9 @@
 
 use std::io::{self, BufWriter, Write};
 
-use super::plan::{Item, Native, kind_of};
+use super::plan::{Item, Native};
 use crate::StateDict;
-use crate::error::{At, Result};
+use crate::error::{At, Context, Result};
 use crate::pickle::{Pickler, Value};
 use crate::publish::Target;
 use crate::torch::tensor::TorchType;
@@ -19,7 +19,10 @@ const BUFFER_BYTES: usize = 1 << 16;
 type Stored<'a> = (&'a str, &'a Item);
 
 pub(super) fn write(plan: &Native, checkpoint: &StateDict, target: &Target) -> Result<()> {
-    let kinds = checkpoint.tensors().map(|info| kind_of(checkpoint, info));
+    let kinds = checkpoint.tensors().map(|info| {
+        let is_complex = checkpoint.state.complex.contains(info.name());
+        TorchType::of(info.dtype(), is_complex).in_tensor(info.name())
+    });
     let metadata = Metadata {
         plan,
         checkpoint,

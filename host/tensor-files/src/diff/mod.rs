@@ -5,7 +5,7 @@ mod values;
 
 use crate::error::Result;
 use crate::{StateDict, TensorInfo, parallel};
-pub use values::{Gap, Tolerance};
+pub use values::{Gap, Tolerance, ValueDifference};
 use values::{are_comparable, compare};
 
 /// How to compare two checkpoints.
@@ -70,28 +70,6 @@ impl Difference {
         | Self::Values(info, _)) = self;
         info.name()
     }
-}
-
-/// Where and how far the elements of a tensor differ.
-///
-/// A distance counts the representable values from one to the other (units in the last place), so
-/// for integers it is their difference, and from -0 to +0 it is 0. A NaN has none, and neither
-/// have values of two types. Under a tolerance, only the elements outside it count as differing.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
-#[non_exhaustive]
-pub struct ValueDifference {
-    /// The first differing element, in row-major order.
-    pub index: Vec<u64>,
-    /// Its value in the first checkpoint, in decimal.
-    pub first: String,
-    /// Its value in the second.
-    pub second: String,
-    /// The distance between those two.
-    pub ulps: Option<u64>,
-    /// The greatest distance in the tensor.
-    pub max_ulps: Option<u64>,
-    /// How many elements differ.
-    pub elements: u64,
 }
 
 impl StateDict {

@@ -2,7 +2,7 @@
 
 use std::cmp::Ordering;
 
-use super::{ValueDifference, element};
+use super::element;
 use crate::chunks::{CHUNK_BYTES, Chunks};
 use crate::error::{Error, Result};
 use crate::state_dict::{Buffers, Tensor};
@@ -61,6 +61,28 @@ impl Gap {
         let by_size = other.max_abs.total_cmp(&self.max_abs);
         by_size.then(other.max_rel.total_cmp(&self.max_rel))
     }
+}
+
+/// Where and how far the elements of a tensor differ.
+///
+/// A distance counts the representable values from one to the other (units in the last place), so
+/// for integers it is their difference, and from -0 to +0 it is 0. A NaN has none, and neither
+/// have values of two types. Under a tolerance, only the elements outside it count as differing.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct ValueDifference {
+    /// The first differing element, in row-major order.
+    pub index: Vec<u64>,
+    /// Its value in the first checkpoint, in decimal.
+    pub first: String,
+    /// Its value in the second.
+    pub second: String,
+    /// The distance between those two.
+    pub ulps: Option<u64>,
+    /// The greatest distance in the tensor.
+    pub max_ulps: Option<u64>,
+    /// How many elements differ.
+    pub elements: u64,
 }
 
 /// Types narrower than a byte are compared only with themselves, since their rows need not end

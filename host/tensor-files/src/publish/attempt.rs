@@ -111,12 +111,8 @@ fn withdraw_output(holder: &Path) -> io::Result<()> {
     }
 }
 
-/// Frees the space that killed launches took, before more is needed.
-pub(super) fn remove_idle_attempts(destination: &Destination) {
-    remove_attempts(destination, is_idle);
-}
-
-fn is_idle(attempt: &Path) -> bool {
+/// Whether a killed launch left it. Its space is freed before more is needed.
+pub(super) fn is_idle(attempt: &Path) -> bool {
     let age = |path: PathBuf| path.metadata().ok()?.modified().ok()?.elapsed().ok();
     let mut signs = entries(&attempt.join(TASKS)).chain([attempt.into()]);
     signs.all(|path| age(path).is_some_and(|age| age > IDLE))

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use super::attempt::{
-    Attempt, DRAFTS, KIND, LEFT, RECEIPT, TASKS, WRITERS, remove_attempts, remove_idle_attempts,
+    Attempt, DRAFTS, KIND, LEFT, RECEIPT, TASKS, WRITERS, is_idle, remove_attempts,
 };
 use super::destination::{OUTPUT, digest, is_not_empty};
 use super::{Contribution, Output, Progress, access, create_folders_of, staging};
@@ -209,7 +209,7 @@ impl<'a, 'files> Share<'a, 'files> {
         if let Err(error) = destination.check(&self.output.names()) {
             return latest().ok_or(error);
         }
-        remove_idle_attempts(destination);
+        remove_attempts(destination, is_idle);
         let workplace = destination.create_workplace()?;
         let prefix = destination.hidden_prefix(&self.kind);
         let folder = workplace.join(format!("{prefix}{lowest}"));

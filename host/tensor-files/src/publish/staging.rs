@@ -13,7 +13,7 @@ pub(super) fn write(output: &Output<'_>, progress: Progress<'_>) -> Result<Contr
     let destination = output.destination;
     output.source.verify_replicas()?;
     remove_abandoned(destination);
-    attempt::remove_idle_attempts(destination);
+    attempt::remove_attempts(destination, attempt::is_idle);
 
     let mut holder = tempfile::Builder::new()
         .prefix(&destination.hidden_prefix(KIND))

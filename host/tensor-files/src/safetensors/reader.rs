@@ -71,14 +71,12 @@ impl TensorFile {
             let problem = format!("{len} bytes from byte {offset} pass its end, at {bytes}");
             return Err(Error::tensor(name, problem));
         }
-        let mut read = |file: &File| {
-            let result = file.read_exact_at(buffer, entry.offset + offset);
-            self.version.check(&self.path, file)?;
-            result.at(&self.path)
+        let file = match &self.file {
+            Some(file) => file,
+            None => &files::open(&self.path)?.0,
         };
-        match &self.file {
-            Some(file) => read(file),
-            None => read(&files::open(&self.path)?.0),
-        }
+        let result = file.read_exact_at(buffer, entry.offset + offset);
+        self.version.check(&self.path, file)?;
+        result.at(&self.path)
     }
 }

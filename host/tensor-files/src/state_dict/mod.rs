@@ -179,7 +179,7 @@ impl StateDict {
     /// Makes all reading of it, and of its views, fail with [`Error::Stopped`] once `stop` is set.
     /// A reshard then ends soon, and leaves nothing behind. Only the first flag that is given counts.
     pub fn stop_when(&self, stop: Arc<AtomicBool>) {
-        self.sources.stop_when(stop);
+        self.sources.stop.get_or_init(|| stop);
     }
 
     /// Compares all copies of whatever is stored more than once.

@@ -24,7 +24,7 @@ struct Source {
 #[derive(Debug, Default)]
 pub struct Sources {
     files: Vec<Source>,
-    stop: OnceLock<Arc<AtomicBool>>,
+    pub(super) stop: OnceLock<Arc<AtomicBool>>,
 }
 
 impl Sources {
@@ -54,8 +54,8 @@ impl Sources {
     /// The file's name and rank, for messages.
     pub fn label(&self, file: u32) -> String {
         let Source { path, rank, .. } = &self.files[file as usize];
-        // Megatron's ranks have a folder each, and files of one name.
         let name_of = |path: &Path| files::name_of(path).escape_debug().to_string();
+        // Megatron's ranks have a folder each, and files of one name.
         let folder = name_of(files::parent(path));
         let is_ranks = folder.starts_with("mp_rank_");
         let name = if is_ranks { folder } else { name_of(path) };
@@ -63,10 +63,6 @@ impl Sources {
             Some(rank) => format!("{name} (rank {rank})"),
             None => name,
         }
-    }
-
-    pub(crate) fn stop_when(&self, stop: Arc<AtomicBool>) {
-        self.stop.get_or_init(|| stop);
     }
 
     pub(crate) fn check_not_stopped(&self) -> Result<()> {

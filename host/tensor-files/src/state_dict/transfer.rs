@@ -48,17 +48,13 @@ impl<'a> Transfer<'a> {
 
     /// The runs of bytes to copy, if the file has the tensor's own bytes, a row at a time.
     pub fn runs(&self) -> Option<Walk> {
-        let bits = self.piece.stored.size().bits().into();
-        let wheels = &self.wheels[..self.dims];
-        self.is_verbatim()
-            .then(|| Walk::new(bits, self.source, self.target, wheels))?
-    }
-
-    fn is_verbatim(&self) -> bool {
-        self.piece.file != CONSTANT
-            && self.piece.stored == self.tensor.dtype()
-            && self.piece.sign == Sign::default()
-            && !self.piece.is_transposed()
+        let piece = self.piece;
+        let is_unchanged = piece.stored == self.tensor.dtype() && piece.sign == Sign::default();
+        if piece.file == CONSTANT || piece.is_transposed() || !is_unchanged {
+            return None;
+        }
+        let bits = piece.stored.size().bits().into();
+        Walk::new(bits, self.source, self.target, &self.wheels[..self.dims])
     }
 
     pub fn run(mut self, sources: &Sources, out: &mut [u8], scratch: &mut Buffer) -> Result<()> {
