@@ -4,6 +4,7 @@
 mod chunks;
 pub mod dcp;
 pub mod diff;
+mod error;
 pub mod files;
 pub mod parallel;
 pub mod pickle;
@@ -14,6 +15,5 @@ pub mod torch;
 pub mod view;
 
 pub use safetensors::{RankShards, TensorFile, TensorFileWriter};
-use shardwright_tensor::error;
 pub use shardwright_tensor::{Dtype, Error, TensorInfo};
 pub use state_dict::{Catalog, StateDict};

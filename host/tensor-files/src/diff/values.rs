@@ -2,8 +2,8 @@
 
 use std::cmp::Ordering;
 
-use super::{ValueDifference, element};
-use crate::chunks::{Chunk, Chunks};
+use super::element;
+use crate::chunks::{CHUNK_BYTES, Chunks};
 use crate::error::{Error, Result};
 use crate::state_dict::{Buffers, Tensor};
 use crate::{StateDict, TensorInfo};
@@ -52,9 +52,8 @@ impl Gap {
     fn widen(&mut self, gap: f64, size: f64) {
         if gap > 0.0 {
             self.max_abs = self.max_abs.max(gap);
-            self.max_rel = self
-                .max_rel
-                .max(if gap.is_finite() { gap / size } else { gap });
+            let relative = if gap.is_finite() { gap / size } else { gap };
+            self.max_rel = self.max_rel.max(relative);
         }
     }
 
@@ -62,6 +61,28 @@ impl Gap {
         let by_size = other.max_abs.total_cmp(&self.max_abs);
         by_size.then(other.max_rel.total_cmp(&self.max_rel))
     }
+}
+
+/// Where and how far the elements of a tensor differ.
+///
+/// A distance counts the representable values from one to the other (units in the last place), so
+/// for integers it is their difference, and from -0 to +0 it is 0. A NaN has none, and neither
+/// have values of two types. Under a tolerance, only the elements outside it count as differing.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
+#[non_exhaustive]
+pub struct ValueDifference {
+    /// The first differing element, in row-major order.
+    pub index: Vec<u64>,
+    /// Its value in the first checkpoint, in decimal.
+    pub first: String,
+    /// Its value in the second.
+    pub second: String,
+    /// The distance between those two.
+    pub ulps: Option<u64>,
+    /// The greatest distance in the tensor.
+    pub max_ulps: Option<u64>,
+    /// How many elements differ.
+    pub elements: u64,
 }
 
 /// Types narrower than a byte are compared only with themselves, since their rows need not end
@@ -87,21 +108,12 @@ pub(super) fn compare(
     let mut gap = (!is_one_type).then(Gap::default);
     let mut found = None;
     let mut before = 0;
-    for chunk in Chunks::new(ours.info.dims(), wider).iter() {
-        let elements = chunk.region.size().elements();
-        let [our_chunk, their_chunk] = dtypes.map(|dtype| {
-            let bytes =
-                |elements| (u128::from(elements) * u128::from(dtype.size().bits()) / 8) as u64;
-            Chunk {
-                region: chunk.region,
-                offset: bytes(before),
-                bytes: bytes(elements) as usize,
-            }
-        });
-        let scratch = &mut buffers.scratch;
-        let a = first.read_chunk(ours, &our_chunk, &mut buffers.first, scratch)?;
-        let b = second.read_chunk(theirs, &their_chunk, &mut buffers.second, scratch)?;
-        for at in 0..if is_one_type && a == b { 0 } else { elements } {
+    for chunk in Chunks::new(ours.region(), wider, CHUNK_BYTES).iter() {
+        let elements = chunk.size().elements();
+        let a = first.read_chunk(ours, &chunk, &mut buffers.first, &mut buffers.scratch)?;
+        let b = second.read_chunk(theirs, &chunk, &mut buffers.second, &mut buffers.scratch)?;
+        let suspects = if is_one_type && a == b { 0 } else { elements };
+        for at in 0..suspects {
             let a = element::bits(dtypes[0], a, at);
             let b = element::bits(dtypes[1], b, at);
             if is_one_type && a == b {
@@ -112,9 +124,8 @@ pub(super) fn compare(
             if tolerance.is_some_and(|tolerance| tolerance.allows(apart, size)) {
                 continue;
             }
-            let ulps = is_one_type
-                .then(|| element::distance(wider, a, b))
-                .flatten();
+            let ulps = is_one_type.then(|| element::distance(wider, a, b));
+            let ulps = ulps.flatten();
             let found = found.get_or_insert_with(|| ValueDifference {
                 index: unravel(before + at, &ours.info.dims()),
                 first: element::decimal(dtypes[0], a),
@@ -127,7 +138,7 @@ pub(super) fn compare(
             found.elements += 1;
         }
         before += elements;
-        progress(our_chunk.bytes as u64);
+        progress(a.len() as u64);
     }
     Ok(gap.map(|gap| (gap, found)))
 }

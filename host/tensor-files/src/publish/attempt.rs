@@ -65,7 +65,9 @@ impl Attempt {
 
     /// Removes every process's unfinished files, once the output is in place.
     pub fn clear_writers(&self) {
-        entries(&self.folder.join(WRITERS)).for_each(|writer| _ = remove_writer(&writer));
+        for writer in entries(&self.folder.join(WRITERS)) {
+            let _ = remove_writer(&writer);
+        }
     }
 
     /// Leaves an attempt that failed. The last process to do so removes it.
@@ -109,12 +111,8 @@ fn withdraw_output(holder: &Path) -> io::Result<()> {
     }
 }
 
-/// Frees the space that killed launches took, before more is needed.
-pub(super) fn remove_idle_attempts(destination: &Destination) {
-    remove_attempts(destination, is_idle);
-}
-
-fn is_idle(attempt: &Path) -> bool {
+/// Whether a killed launch left it. Its space is freed before more is needed.
+pub(super) fn is_idle(attempt: &Path) -> bool {
     let age = |path: PathBuf| path.metadata().ok()?.modified().ok()?.elapsed().ok();
     let mut signs = entries(&attempt.join(TASKS)).chain([attempt.into()]);
     signs.all(|path| age(path).is_some_and(|age| age > IDLE))
