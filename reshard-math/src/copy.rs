@@ -1,7 +1,7 @@
 //! Boxes as contiguous byte runs.
 
 use crate::region::same_dim_count;
-use crate::{CopyError, LayoutError, MAX_DIMS, Region, Shape};
+use crate::{CopyError, Dims, LayoutError, MAX_DIMS, Region};
 
 /// The width of one element, which may be less than a byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -49,7 +49,7 @@ impl ElementSize {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Window {
-    pub(crate) shape: Shape,
+    pub(crate) shape: Dims,
     pub(crate) region: Region,
 }
 
@@ -58,7 +58,7 @@ impl Window {
     ///
     /// # Errors
     /// If it does not, or has another number of dimensions.
-    pub fn new(shape: Shape, region: Region) -> Result<Self, LayoutError> {
+    pub fn new(shape: Dims, region: Region) -> Result<Self, LayoutError> {
         same_dim_count(region.size().len(), shape.len())?;
         for (dim, (range, &len)) in region.ranges().zip(shape.iter()).enumerate() {
             if range.end > len {
@@ -73,7 +73,7 @@ impl Window {
     }
 
     /// All of an array.
-    pub fn whole(shape: Shape) -> Self {
+    pub fn whole(shape: Dims) -> Self {
         Self {
             shape,
             region: Region::whole(shape),
@@ -81,7 +81,7 @@ impl Window {
     }
 
     /// The shape of the array.
-    pub fn shape(&self) -> &Shape {
+    pub fn shape(&self) -> &Dims {
         &self.shape
     }
 

@@ -2,7 +2,7 @@
 
 use crate::list::List;
 use crate::mesh::Coords;
-use crate::{LayoutError, MAX_AXES, Mesh, Shape, Split};
+use crate::{Dims, LayoutError, MAX_AXES, Mesh, Split};
 
 /// Of all splits of a layout together. In DTensor they are at most the number of ranks.
 const MAX_STRIDED_GROUPS: u64 = 1 << 20;
@@ -14,7 +14,7 @@ const MAX_STRIDED_GROUPS: u64 = 1 << 20;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Layout {
-    pub(crate) shape: Shape,
+    pub(crate) shape: Dims,
     pub(crate) mesh: Mesh,
     pub(crate) splits: List<Split, MAX_AXES>,
 }
@@ -54,7 +54,7 @@ impl Layout {
         splits: impl Iterator<Item = Split> + Clone,
     ) -> Result<Self, LayoutError> {
         let mut layout = Self {
-            shape: Shape::new(shape)?,
+            shape: Dims::new(shape)?,
             mesh,
             splits: List::default(),
         };
@@ -88,11 +88,11 @@ impl Layout {
             let max = MAX_STRIDED_GROUPS as usize;
             return Err(LayoutError::too_many("strided groups", given, max));
         }
-        Shape::new(&padded).map(|_| layout)
+        Dims::new(&padded).map(|_| layout)
     }
 
     /// The shape of the whole tensor, without padding.
-    pub fn shape(&self) -> &Shape {
+    pub fn shape(&self) -> &Dims {
         &self.shape
     }
 

@@ -39,7 +39,7 @@ pub use layout::Layout;
 pub use mesh::{Mesh, Ranks};
 pub use notation::Placement;
 pub use plan::{Plan, SourceChoice};
-pub use region::{Region, Shape};
+pub use region::{Dims, Region};
 pub use shard::Shard;
 pub use split::{Part, Split};
 pub use totals::{Load, Totals};

@@ -6,10 +6,10 @@ use core::ops::{Deref, Range};
 use crate::list::List;
 use crate::{LayoutError, MAX_DIMS};
 
-pub(crate) type Dims = List<u64, MAX_DIMS>;
+pub(crate) type PerDim = List<u64, MAX_DIMS>;
 
-fn dims(values: &[u64]) -> Result<Dims, LayoutError> {
-    Dims::from_slice(values).ok_or(LayoutError::too_many("dimensions", values.len(), MAX_DIMS))
+fn dims(values: &[u64]) -> Result<PerDim, LayoutError> {
+    PerDim::from_slice(values).ok_or(LayoutError::too_many("dimensions", values.len(), MAX_DIMS))
 }
 
 pub(crate) fn same_dim_count(given: usize, expected: usize) -> Result<(), LayoutError> {
@@ -23,9 +23,9 @@ pub(crate) fn same_dim_count(given: usize, expected: usize) -> Result<(), Layout
 /// The length of each dimension of a tensor. It dereferences to `[u64]`; a scalar has none.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize), serde(transparent))]
-pub struct Shape(pub(crate) Dims);
+pub struct Dims(pub(crate) PerDim);
 
-impl Shape {
+impl Dims {
     /// Checks a list of lengths.
     ///
     /// # Errors
@@ -46,7 +46,7 @@ impl Shape {
     }
 }
 
-impl Deref for Shape {
+impl Deref for Dims {
     type Target = [u64];
 
     fn deref(&self) -> &[u64] {
@@ -54,7 +54,7 @@ impl Deref for Shape {
     }
 }
 
-impl fmt::Debug for Shape {
+impl fmt::Debug for Dims {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.0.fmt(f)
     }
@@ -64,15 +64,15 @@ impl fmt::Debug for Shape {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Region {
-    pub(crate) start: Dims,
-    pub(crate) size: Shape,
+    pub(crate) start: PerDim,
+    pub(crate) size: Dims,
 }
 
 impl Region {
     /// The box with its first element at `start` and `size` elements in each dimension.
     ///
     /// # Errors
-    /// If the lists differ in length, `size` is no valid [`Shape`], or an end overflows `u64`.
+    /// If the lists differ in length, `size` is no valid [`Dims`], or an end overflows `u64`.
     pub fn new(start: &[u64], size: &[u64]) -> Result<Self, LayoutError> {
         same_dim_count(start.len(), size.len())?;
         if start
@@ -84,12 +84,12 @@ impl Region {
         }
         Ok(Self {
             start: dims(start)?,
-            size: Shape::new(size)?,
+            size: Dims::new(size)?,
         })
     }
 
     /// Every element of a shape.
-    pub fn whole(size: Shape) -> Self {
+    pub fn whole(size: Dims) -> Self {
         let mut start = size.0;
         start.fill(0);
         Self { start, size }
@@ -101,7 +101,7 @@ impl Region {
     }
 
     /// The number of elements in each dimension.
-    pub fn size(&self) -> &Shape {
+    pub fn size(&self) -> &Dims {
         &self.size
     }
 

@@ -7,8 +7,8 @@ use serde::de::{Error, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::list::List;
-use crate::region::Dims;
-use crate::{Layout, MAX_AXES, Mesh, Region, Shape, Split, Window};
+use crate::region::PerDim;
+use crate::{Dims, Layout, MAX_AXES, Mesh, Region, Split, Window};
 
 impl<T: Serialize, const N: usize> Serialize for List<T, N> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
@@ -44,21 +44,21 @@ impl<'de, T: Deserialize<'de> + Copy + Default, const N: usize> Deserialize<'de>
 #[derive(Deserialize)]
 #[serde(rename = "Region", deny_unknown_fields)]
 struct RegionFields {
-    start: Dims,
-    size: Shape,
+    start: PerDim,
+    size: Dims,
 }
 
 #[derive(Deserialize)]
 #[serde(rename = "Window", deny_unknown_fields)]
 struct WindowFields {
-    shape: Shape,
+    shape: Dims,
     region: Region,
 }
 
 #[derive(Deserialize)]
 #[serde(rename = "Layout", deny_unknown_fields)]
 struct LayoutFields {
-    shape: Shape,
+    shape: Dims,
     mesh: Mesh,
     splits: List<Split, MAX_AXES>,
 }
@@ -75,7 +75,7 @@ macro_rules! checked {
     };
 }
 
-checked! { Shape, |lengths: Dims| Shape::new(&lengths) }
+checked! { Dims, |lengths: PerDim| Dims::new(&lengths) }
 checked! { Mesh, |sizes: List<u32, MAX_AXES>| Mesh::new(&sizes) }
 checked! { Region, |plain: RegionFields| Region::new(&plain.start, &plain.size) }
 checked! { Window, |plain: WindowFields| Window::new(plain.shape, plain.region) }

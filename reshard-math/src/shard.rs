@@ -4,15 +4,15 @@ use core::iter;
 use core::ops::Range;
 
 use crate::mesh::Coords;
-use crate::region::Dims;
-use crate::{Layout, LayoutError, MAX_AXES, Region, Shape, Window};
+use crate::region::PerDim;
+use crate::{Dims, Layout, LayoutError, MAX_AXES, Region, Window};
 
 /// The elements that one position of a [`Layout`] holds, as a row-major array of its own.
 #[derive(Clone, Copy, Debug)]
 pub struct Shard<'a> {
     pub(crate) layout: &'a Layout,
     pub(crate) coords: Coords,
-    shape: Shape,
+    shape: Dims,
 }
 
 /// The positions of one layout that hold a piece, and where they keep it.
@@ -23,9 +23,9 @@ pub(crate) struct Holders {
     /// How many consecutive coordinates hold it on each splitting axis; above 1 for copied heads.
     pub copies: Coords,
     /// The piece's start in their shards.
-    pub start: Dims,
+    pub start: PerDim,
     /// The shape of their shards.
-    pub shape: Shape,
+    pub shape: Dims,
 }
 
 impl Holders {
@@ -109,7 +109,7 @@ impl<'a> Shard<'a> {
     }
 
     /// The shape of the shard's own array, padding included.
-    pub fn shape(&self) -> &Shape {
+    pub fn shape(&self) -> &Dims {
         &self.shape
     }
 

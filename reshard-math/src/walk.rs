@@ -6,7 +6,7 @@
 use core::iter;
 use core::ops::Range;
 
-use crate::region::Dims;
+use crate::region::PerDim;
 use crate::shard::Holders;
 use crate::{Layout, Region, Shard, Window};
 
@@ -27,7 +27,7 @@ pub(crate) struct Walk<'a> {
     pub source: Holders,
     pub target: Holders,
     /// Where the current piece ends in the walked shard.
-    ends: Dims,
+    ends: PerDim,
     progress: Progress,
 }
 

@@ -81,29 +81,17 @@ pub struct GroupsReport {
 /// # Errors
 /// If a file cannot be read, the degrees do not divide the devices, or those do not fit the cluster.
 pub fn groups(request: &GroupsRequest, caller: &dyn Caller) -> Result<GroupsReport, Error> {
-    let table = request
-        .rank_table
-        .as_ref()
-        .map(RankTable::read)
-        .transpose()?;
+    let table = request.rank_table.as_ref().map(RankTable::read);
+    let table = table.transpose()?;
     table.as_ref().map(RankTable::check).transpose()?;
-    let cluster = request
-        .cluster
-        .as_ref()
-        .map(ClusterConfig::load)
-        .transpose()?;
-    let saved = request
-        .saved_layout
-        .as_ref()
-        .map(Input::layout)
-        .transpose()?;
+    let cluster = request.cluster.as_ref().map(ClusterConfig::load);
+    let saved = request.saved_layout.as_ref().map(Input::layout);
+    let (cluster, saved) = (cluster.transpose()?, saved.transpose()?);
     let cluster = cluster.or_else(|| Some(saved.as_ref()?.cluster().clone()));
     let listed = table.as_ref().map(RankTable::ranks);
     let devices = (request.devices.or(listed))
-        .or(saved.as_ref().map(|saved| saved.meshes().world()))
-        .or(cluster
-            .as_ref()
-            .and_then(|cluster| cluster.cluster().devices()))
+        .or_else(|| Some(saved.as_ref()?.meshes().world()))
+        .or_else(|| cluster.as_ref()?.cluster().devices())
         .ok_or(Error::Missing("--layout, --devices or --rank-table"))?;
     if let Some(listed) = listed {
         ensure!(
@@ -147,14 +135,9 @@ pub fn groups(request: &GroupsRequest, caller: &dyn Caller) -> Result<GroupsRepo
 impl GroupsRequest {
     fn meshes(&self, devices: u32, saved: Option<&SavedLayout>) -> Result<Meshes, Error> {
         if let Some(saved) = saved {
-            let has_keys = self.layout != LayoutKeys::default();
-            excludes(
-                ("--layout", true),
-                &[
-                    ("a layout's flags", has_keys),
-                    ("--axis-order", self.axis_order.is_some()),
-                ],
-            )?;
+            let flags = ("a layout's flags", self.layout != LayoutKeys::default());
+            let order = ("--axis-order", self.axis_order.is_some());
+            excludes(("--layout", true), &[flags, order])?;
             saved.check_ranks(devices)?;
             return Ok(*saved.meshes());
         }
@@ -168,16 +151,12 @@ impl GroupsRequest {
 
 impl GroupsReport {
     fn placed(&self) -> Result<Option<Links<'_>>, Error> {
-        Ok(
-            match (
-                &self.table,
-                self.cluster.as_ref().map(ClusterConfig::cluster),
-            ) {
-                (Some(table), cluster) => Some(Links::of_table(table, cluster)?),
-                (None, Some(cluster)) => Some(Links::in_order(self.meshes.world(), cluster)?),
-                (None, None) => None,
-            },
-        )
+        let cluster = self.cluster.as_ref().map(ClusterConfig::cluster);
+        Ok(match (&self.table, cluster) {
+            (Some(table), cluster) => Some(Links::of_table(table, cluster)?),
+            (None, Some(cluster)) => Some(Links::in_order(self.meshes.world(), cluster)?),
+            (None, None) => None,
+        })
     }
 
     /// Where the ranks are, if a cluster or a rank table says.
@@ -192,14 +171,11 @@ impl GroupsReport {
         let shown = |family: &Family<'static>| {
             let own = self.rank.and_then(|rank| family.group_of(rank));
             let others = if self.rank.is_some() { 0 } else { usize::MAX };
-            own.map(|(_, members)| members)
-                .into_iter()
-                .chain(family.groups().take(others))
+            let own = own.map(|(_, members)| members).into_iter();
+            own.chain(family.groups().take(others))
         };
-        self.plan
-            .families()
-            .skip(1)
-            .map(move |(name, family, _)| (name, shown(family)))
+        let families = self.plan.families().skip(1);
+        families.map(move |(name, family, _)| (name, shown(family)))
     }
 
     /// The communicators of the rank asked for, or else of rank 0, which is in a group of each usual kind.
@@ -215,11 +191,8 @@ struct PerGroup<'r, F>(&'r GroupsReport, F);
 impl<T: Serialize, F: Fn(Members<'static>) -> T> Serialize for PerGroup<'_, F> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self(report, value) = self;
-        serializer.collect_map(
-            report
-                .groups()
-                .map(|(name, groups)| (name, Streamed(groups.map(value)))),
-        )
+        let named = report.groups();
+        serializer.collect_map(named.map(|(name, all)| (name, Streamed(all.map(value)))))
     }
 }
 

@@ -56,21 +56,17 @@ fn from_keys(value: &Value, place: &str) -> Result<Profile, Error> {
         )));
     }
     file.only(&["version", "framework", "constants"])?;
-    let framework = file
-        .text("framework")?
-        .map_or(Ok(Framework::Generic), framework_named);
-    let mut profile = Profile::of(framework.map_err(|problem| file.error(problem))?);
+    let framework = file.text("framework")?.map(framework_named).transpose();
+    let framework = framework.map_err(|problem| file.error(problem))?;
+    let mut profile = Profile::of(framework.unwrap_or(Framework::Generic));
     let constants = file.required("constants", Fields::object)?;
-    constants.only(&Vec::from_iter(
-        Constant::ALL.iter().map(|constant| constant.name()),
-    ))?;
+    let names = Constant::ALL.iter().map(|constant| constant.name());
+    constants.only(&Vec::from_iter(names))?;
     for &constant in Constant::ALL {
-        let value = constants
-            .number(constant.name())?
-            .unwrap_or(profile.get(constant));
-        profile = profile
-            .with(constant, value)
-            .map_err(|error| constants.error(error))?;
+        if let Some(value) = constants.number(constant.name())? {
+            let changed = profile.with(constant, value);
+            profile = changed.map_err(|error| constants.error(error))?;
+        }
     }
     Ok(profile)
 }

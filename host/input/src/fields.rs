@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-use crate::{Error, check_decoded, parse_count, parse_size, unknown_name};
+use crate::{Error, check_decoded, parse_count, parse_flag, parse_number, unknown_name};
 
 /// An object whose errors name the file and the key. Every getter gives `None` for an absent or
 /// null key.
@@ -113,27 +113,12 @@ impl<'a> Fields<'a> {
         })
     }
 
-    /// A size as [`parse_size`] reads it.
-    ///
-    /// # Errors
-    /// If it is anything else.
-    pub fn size(&self, key: &str) -> Result<Option<u64>, Error> {
-        self.convert(key, "a size such as 4096 or \"64MiB\"", |value| {
-            parse_size(&spelling(value)?).ok()
-        })
-    }
-
     /// A finite number, quoted or not.
     ///
     /// # Errors
     /// If it is anything else.
     pub fn number(&self, key: &str) -> Result<Option<f64>, Error> {
-        self.convert(key, "a finite number", |value| {
-            spelling(value)?
-                .parse()
-                .ok()
-                .filter(|n: &f64| n.is_finite())
-        })
+        self.convert(key, "a finite number", |one| parse_number(&spelling(one)?))
     }
 
     /// `true` or `false`, also spelt as text in either case, as `yes` and `no`, or as 1 and 0.
@@ -141,13 +126,7 @@ impl<'a> Fields<'a> {
     /// # Errors
     /// If it is anything else.
     pub fn flag(&self, key: &str) -> Result<Option<bool>, Error> {
-        self.convert(key, "true or false", |value| {
-            match spelling(value)?.to_lowercase().as_str() {
-                "true" | "yes" | "1" | "1.0" => Some(true),
-                "false" | "no" | "0" | "0.0" => Some(false),
-                _ => None,
-            }
-        })
+        self.convert(key, "true or false", |value| parse_flag(&spelling(value)?))
     }
 
     /// A string.
@@ -227,7 +206,8 @@ fn spelling(value: &Value) -> Option<String> {
     }
 }
 
-fn brief(value: &Value) -> String {
+/// The start of a value, for a message.
+pub fn brief(value: &Value) -> String {
     let text = value.to_string();
     match text.char_indices().nth(40) {
         Some((end, _)) => format!("{}...", &text[..end]),

@@ -10,9 +10,9 @@ mod text;
 mod toml;
 
 pub use error::Error;
-pub use fields::Fields;
+pub use fields::{Fields, brief};
 pub use names::{did_you_mean, unknown_name};
-pub use size::{SizeError, parse_count, parse_size};
+pub use size::{SizeError, parse_count, parse_flag, parse_number, parse_size};
 pub use text::{CONFIG_LIMIT, check_decoded, decode, parse_json, read_json, read_text};
 #[cfg(feature = "toml")]
 pub use toml::{parse_toml, read_toml};

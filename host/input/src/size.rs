@@ -1,4 +1,4 @@
-//! Sizes and counts with suffixes.
+//! Sizes, counts, numbers and switches as people spell them.
 
 use std::fmt;
 
@@ -40,32 +40,24 @@ pub fn parse_size(text: &str) -> Result<u64, SizeError> {
     let scale: u64 = match &text.as_bytes()[number.len()..] {
         b"" | b"b" => 1,
         [prefix, rest @ ..] => {
-            let power = b"kmgt"
-                .iter()
-                .position(|known| known == prefix)
-                .ok_or(SizeError::Malformed)?;
+            let power = b"kmgt".iter().position(|known| known == prefix);
             let base: u64 = match rest {
                 b"" | b"i" | b"ib" => 1024,
                 b"b" => 1000,
                 _ => return Err(SizeError::Malformed),
             };
-            base.pow(power as u32 + 1)
+            base.pow(power.ok_or(SizeError::Malformed)? as u32 + 1)
         }
     };
     let number = number.trim_end();
+    let too_large = SizeError::TooLarge(u64::MAX);
     if let Ok(whole) = number.parse::<u64>() {
-        return whole
-            .checked_mul(scale)
-            .ok_or(SizeError::TooLarge(u64::MAX));
+        return whole.checked_mul(scale).ok_or(too_large);
     }
-    let size = number
-        .parse::<f64>()
-        .ok()
-        .filter(|value| *value >= 0.0)
-        .ok_or(SizeError::Malformed)?
-        * scale as f64;
+    let number = number.parse::<f64>().ok().filter(|value| *value >= 0.0);
+    let size = number.ok_or(SizeError::Malformed)? * scale as f64;
     if size >= u64::MAX as f64 {
-        Err(SizeError::TooLarge(u64::MAX))
+        Err(too_large)
     } else if (size - size.round()).abs() > size * 2.0 * f64::EPSILON {
         Err(SizeError::Fractional)
     } else {
@@ -82,5 +74,19 @@ pub fn parse_count(text: &str) -> Result<u32, SizeError> {
         Ok(Ok(count)) => Ok(count),
         Ok(Err(_)) | Err(SizeError::TooLarge(_)) => Err(SizeError::TooLarge(u32::MAX.into())),
         Err(error) => Err(error),
+    }
+}
+
+/// Reads a finite number.
+pub fn parse_number(text: &str) -> Option<f64> {
+    text.parse().ok().filter(|number: &f64| number.is_finite())
+}
+
+/// Reads `true` or `false` in either case, `yes` or `no`, or 1 or 0.
+pub fn parse_flag(text: &str) -> Option<bool> {
+    match text.to_lowercase().as_str() {
+        "true" | "yes" | "1" | "1.0" => Some(true),
+        "false" | "no" | "0" | "0.0" => Some(false),
+        _ => None,
     }
 }

@@ -163,16 +163,23 @@ impl Comparer<'_> {
         {
             self.compare(name, [Some(a), Some(b)])?;
         }
-        let mut pairs = BTreeMap::<String, [Option<&Value>; 2]>::new();
+        let mut keyed = BTreeMap::<String, [Vec<&(Value, Value)>; 2]>::new();
         for (side, dict) in [a, b].into_iter().enumerate() {
-            for (key, value) in dict.pairs() {
+            for pair @ (key, _) in dict.pairs() {
                 let key = key.text().map_or_else(|| key.to_string(), str::to_owned);
-                pairs.entry(key).or_default()[side] = Some(value);
+                keyed.entry(key).or_default()[side].push(pair);
             }
         }
-        for (key, values) in pairs {
-            if !(self.is_megatrons_top && LAYOUT_ARGUMENTS.contains(&key.as_str())) {
-                self.compare(&format!("{name}.{key}"), values)?;
+        keyed.retain(|key, _| !(self.is_megatrons_top && LAYOUT_ARGUMENTS.contains(&key.as_str())));
+        // Several keys may print alike, as 1 and "1" do, so the keys themselves are compared too.
+        for (key, [ours, theirs]) in keyed {
+            let name = format!("{name}.{key}");
+            for index in 0..ours.len().max(theirs.len()) {
+                let pairs = [ours.get(index), theirs.get(index)];
+                if let [Some((a, _)), Some((b, _))] = pairs {
+                    self.compare(&name, [Some(a), Some(b)])?;
+                }
+                self.compare(&name, pairs.map(|pair| pair.map(|pair| &pair.1)))?;
             }
         }
         if !are_dicts {

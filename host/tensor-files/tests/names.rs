@@ -72,3 +72,14 @@ fn two_entries_cannot_share_a_dotted_name() {
     let message = r#"extra.pt: two of its values have the name "a.b""#;
     assert_eq!(error.to_string(), message);
 }
+
+#[test]
+fn an_ordered_dict_of_python_2_has_its_entries() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut catalog = Catalog::new(&folder.path().join("in.pt"));
+    // OrderedDict([["w", 7], ["b", 8]]), as its __reduce__ spelt it there.
+    let pickled = b"ccollections\nOrderedDict\n](](U\x01wK\x07e](U\x01bK\x08ee\x85R";
+    let value = open(&mut catalog, &text(b'T', b"m"), pickled).unwrap();
+    let entries = value.get("m").named().map(|(key, one)| (key, one.int()));
+    assert_eq!(Vec::from_iter(entries), [("w", Some(7)), ("b", Some(8))]);
+}

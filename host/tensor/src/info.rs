@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use shardwright_reshard_math::{CopyError, Shape, Shard};
+use shardwright_reshard_math::{CopyError, Dims, Shard};
 
 use crate::Dtype;
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 pub struct TensorInfo {
     name: Arc<str>,
     dtype: Dtype,
-    shape: Shape,
+    shape: Dims,
     bytes: u64,
 }
 
@@ -22,7 +22,7 @@ impl TensorInfo {
     /// # Errors
     /// If it has more than 8 dimensions, or its size overflows or is not a whole number of bytes.
     pub fn new(name: &str, dtype: Dtype, shape: &[u64]) -> Result<Self> {
-        let shape = Shape::new(shape).map_err(|error| Error::tensor(name, error))?;
+        let shape = Dims::new(shape).map_err(|error| Error::tensor(name, error))?;
         Self::with_shape(name.into(), dtype, shape)
     }
 
@@ -30,7 +30,7 @@ impl TensorInfo {
     ///
     /// # Errors
     /// If its size overflows or is not a whole number of bytes.
-    pub fn with_shape(name: Arc<str>, dtype: Dtype, shape: Shape) -> Result<Self> {
+    pub fn with_shape(name: Arc<str>, dtype: Dtype, shape: Dims) -> Result<Self> {
         match dtype.size().bytes_for(shape.elements()) {
             Ok(bytes) => Ok(Self {
                 name,
@@ -86,7 +86,7 @@ impl TensorInfo {
     }
 
     /// The shape, as regions and layouts take it.
-    pub fn dims(&self) -> Shape {
+    pub fn dims(&self) -> Dims {
         self.shape
     }
 

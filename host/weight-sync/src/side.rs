@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use shardwright_placement::math::{LayoutError, Mesh, Ranks, Region, Shape, Shard, Window};
+use shardwright_placement::math::{Dims, LayoutError, Mesh, Ranks, Region, Shard, Window};
 use shardwright_placement::{PlacedTensor, Placements, TensorInfo};
 
 use crate::Naming;
@@ -141,7 +141,7 @@ impl Arrays<'_> {
         let within = with_dims(window, origin.len())?;
         let region = within.region();
         let start = Vec::from_iter(origin.iter().zip(region.start()).map(|(a, b)| a + b));
-        let shape = Shape::new(self.infos[*array].shape())?;
+        let shape = Dims::new(self.infos[*array].shape())?;
         Ok((
             *array,
             Window::new(shape, Region::new(&start, region.size())?)?,
@@ -157,7 +157,7 @@ pub(crate) fn with_dims(window: &Window, dims: usize) -> std::result::Result<Win
     };
     let region = window.region();
     Window::new(
-        Shape::new(&padded(window.shape(), 1))?,
+        Dims::new(&padded(window.shape(), 1))?,
         Region::new(&padded(region.start(), 0), &padded(region.size(), 1))?,
     )
 }

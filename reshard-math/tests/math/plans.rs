@@ -142,10 +142,10 @@ fn runs_know_how_many_are_left() {
 
 #[test]
 fn skipping_runs_lands_where_stepping_does() {
-    use shardwright_reshard_math::{ElementSize, Region, Runs, Shape, Window};
+    use shardwright_reshard_math::{Dims, ElementSize, Region, Runs, Window};
     let window = |shape: [u64; 4], start: [u64; 4]| {
         let region = Region::new(&start, &[3, 1, 4, 2]).unwrap();
-        Window::new(Shape::new(&shape).unwrap(), region).unwrap()
+        Window::new(Dims::new(&shape).unwrap(), region).unwrap()
     };
     let (source, target) = (
         window([4, 2, 5, 3], [1, 1, 0, 1]),

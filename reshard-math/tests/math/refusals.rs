@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use shardwright_reshard_math::{
-    ElementSize, Layout, Mesh, Part, Plan, Ranks, Region, Runs, Shape, SourceChoice, Split, Window,
+    Dims, ElementSize, Layout, Mesh, Part, Plan, Ranks, Region, Runs, SourceChoice, Split, Window,
 };
 
 #[track_caller]
@@ -81,7 +81,7 @@ fn ranks_and_plans() {
 
 #[test]
 fn copies() {
-    let (byte, shape) = (ElementSize::from_bytes(1), Shape::new(&[4]).unwrap());
+    let (byte, shape) = (ElementSize::from_bytes(1), Dims::new(&[4]).unwrap());
     let (all, half) = (
         Window::whole(shape),
         Window::new(shape, Region::new(&[2], &[2]).unwrap()).unwrap(),

@@ -1,7 +1,7 @@
 //! The serialised form is fixed, and reading validates.
 
 use serde_json::{from_str, to_string};
-use shardwright_reshard_math::{Layout, Mesh, Part, Region, Shape, Split, Window};
+use shardwright_reshard_math::{Dims, Layout, Mesh, Part, Region, Split, Window};
 
 #[test]
 fn a_stored_layout_round_trips() {
@@ -28,7 +28,7 @@ fn a_stored_layout_round_trips() {
 #[test]
 fn invalid_values_are_refused() {
     assert!(from_str::<Mesh>("[2,0]").is_err());
-    assert!(from_str::<Shape>("[1,1,1,1,1,1,1,1,1]").is_err());
+    assert!(from_str::<Dims>("[1,1,1,1,1,1,1,1,1]").is_err());
     assert!(from_str::<Region>(r#"{"start":[0],"size":[]}"#).is_err());
     assert!(from_str::<Window>(r#"{"shape":[1],"region":{"start":[1],"size":[1]}}"#).is_err());
     assert!(

@@ -8,7 +8,9 @@ use serde::de::{DeserializeOwned, Deserializer, IntoDeserializer, Visitor};
 use serde_json::Value;
 
 use crate::Error;
-use crate::input::{check_decoded, parse_count, parse_size, unknown_name};
+use crate::input::{
+    brief, check_decoded, parse_count, parse_flag, parse_number, parse_size, unknown_name,
+};
 
 /// A field whose serde name starts with this is a struct whose keys stand beside its siblings. Serde's
 /// own `flatten` would buffer the values, and so read them strictly and lose their paths.
@@ -131,10 +133,7 @@ impl<'a> Lenient<'a> {
     }
 
     fn is_not(self, expected: &'static str) -> KeyProblem {
-        let mut found = self.value.to_string();
-        if let Some((end, _)) = found.char_indices().nth(40) {
-            found.replace_range(end.., "...");
-        }
+        let found = brief(self.value);
         KeyProblem::Value { found, expected }
     }
 
@@ -186,14 +185,7 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
     }
 
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, KeyProblem> {
-        visitor.visit_bool(self.parse(
-            "true or false",
-            |text| match text.to_lowercase().as_str() {
-                "true" | "yes" | "1" | "1.0" => Some(true),
-                "false" | "no" | "0" | "0.0" => Some(false),
-                _ => None,
-            },
-        )?)
+        visitor.visit_bool(self.parse("true or false", parse_flag)?)
     }
 
     fn deserialize_u8<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, KeyProblem> {
@@ -220,8 +212,7 @@ impl<'de> Deserializer<'de> for Lenient<'_> {
     }
 
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, KeyProblem> {
-        let finite = |text: &str| text.parse().ok().filter(|number: &f64| number.is_finite());
-        visitor.visit_f64(self.parse("a finite number", finite)?)
+        visitor.visit_f64(self.parse("a finite number", parse_number)?)
     }
 
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, KeyProblem> {

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value as Json, json};
 use shardwright_families::{AnyConfig, ModelConfig, Routing};
-use shardwright_reshard_math::Shape;
+use shardwright_reshard_math::Dims;
 
 use super::arguments::{is_on, number};
 use crate::error::{Error, Result};
@@ -116,7 +116,7 @@ struct Trained<'a> {
 
 impl Trained<'_> {
     /// The shape of `part` in the first layer that has it.
-    fn shape(&self, part: &str) -> Option<Shape> {
+    fn shape(&self, part: &str) -> Option<Dims> {
         let is_part = |name| names::numbered(name, LAYERS).is_some_and(|found| found.1 == part);
         let (_, view) = self.whole.iter().find(|(name, _)| is_part(name))?;
         Some(view.shape)

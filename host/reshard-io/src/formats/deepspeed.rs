@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use shardwright_reshard_math::Shape;
+use shardwright_reshard_math::Dims;
 
 use crate::error::{Error, Result};
 use crate::format::Found;
@@ -31,7 +31,7 @@ const NOT_ENTRIES: [&str; 11] = [
     "universal_checkpoint_info",
 ];
 
-type Parameters = Vec<(String, Shape)>;
+type Parameters = Vec<(String, Dims)>;
 
 struct Zero {
     /// Those that are trained, for each of the optimizer's groups.
@@ -155,7 +155,7 @@ impl<'a> Files<'a> {
                 fragments.push(saved.get("frozen_param_fragments").clone());
             }
         }
-        let whole = |(name, shape): (String, Shape)| {
+        let whole = |(name, shape): (String, Dims)| {
             let view = join(fragments.iter().map(|rank| rank.get(&name)))
                 .and_then(|flat| front(&flat, 0, &shape))
                 .map_err(|problem| Error::invalid(self.folder, Error::tensor(&name, problem)))?;
@@ -200,7 +200,7 @@ fn join<'a>(tensors: impl IntoIterator<Item = &'a Value>) -> Result<View, String
 }
 
 /// The parameter that starts at an element of a vector.
-fn front(flat: &View, at: u64, shape: &Shape) -> Result<View, String> {
+fn front(flat: &View, at: u64, shape: &Dims) -> Result<View, String> {
     flat.slice(0, at..at.saturating_add(shape.elements()))?
         .reshaped(shape)
 }

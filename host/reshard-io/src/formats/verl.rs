@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 use std::path::Path;
 
-use shardwright_reshard_math::Shape;
+use shardwright_reshard_math::Dims;
 
 use crate::error::{Error, Result};
 use crate::format::Found;
@@ -75,7 +75,7 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
 
 /// PyTorch numbers the parameters in the order of the model's state dict, which also has buffers
 /// and the second name of a tied weight.
-fn parameter_names(order: &[(String, Shape)], groups: &[Value]) -> Result<Vec<String>, String> {
+fn parameter_names(order: &[(String, Dims)], groups: &[Value]) -> Result<Vec<String>, String> {
     let all = |key| groups.iter().flat_map(move |group| group.get(key).items());
     let given = Vec::from_iter(all("param_names").filter_map(Value::text).map(String::from));
     let count = all("params").count();
@@ -97,7 +97,7 @@ fn parameter_names(order: &[(String, Shape)], groups: &[Value]) -> Result<Vec<St
     (names.len() == count).then_some(names).ok_or_else(misfit)
 }
 
-fn unpack(order: &[(String, Shape)], ranks: &[Value]) -> Result<Optimizer, String> {
+fn unpack(order: &[(String, Dims)], ranks: &[Value]) -> Result<Optimizer, String> {
     let groups = ranks[0].get("param_groups").items();
     let names = parameter_names(order, groups)?;
     let name_of = |index: &Value| {

@@ -3,7 +3,7 @@
 //! A buffer has one model chunk's parameters of one type, last first, in buckets. Within a bucket
 //! each starts at a multiple of 64 elements. The legacy form joins the buckets without their padding.
 
-use shardwright_reshard_math::Shape;
+use shardwright_reshard_math::Dims;
 
 use super::names::{EMBEDDING, HEAD, is_buffer};
 use super::{Args, Slot};
@@ -17,7 +17,7 @@ const ALIGNMENT: u64 = 64;
 pub(crate) struct Parameter {
     pub slot: Slot,
     pub dtype: Dtype,
-    pub shape: Shape,
+    pub shape: Dims,
 }
 
 impl Parameter {

@@ -449,3 +449,29 @@ fn a_selection_picks_tensors_and_rounds_only_weights() {
         &["no tensor matches \"decoder.*\""],
     );
 }
+
+#[test]
+fn dict_keys_that_print_alike_hide_no_difference() {
+    use shardwright_tensor_files::pickle::Value;
+    use shardwright_tensor_files::publish::Target;
+
+    let folder = tempfile::tempdir().unwrap();
+    let model = Checkpoint::open(crate::support::fixture("hf-tiny-llama")).unwrap();
+    let [first, second] = [1, 2].map(|hidden| {
+        let keys = [
+            (Value::Int(1), Value::Int(hidden)),
+            ("1".into(), Value::Int(0)),
+        ];
+        // An object is one entry, whatever it holds.
+        let object = Value::instance("argparse", "Namespace", Value::dict(keys));
+        let path = folder.path().join(format!("{hidden}.pt"));
+        let file = std::fs::File::create(&path).unwrap();
+        let target = Target { file, path };
+        let saved = Value::dict([("args", object)]);
+        shardwright_tensor_files::torch::archive::write_value(&model, &target, &saved).unwrap();
+        Checkpoint::open(&target.path).unwrap()
+    });
+    let found = first.diff(&second, |_| {}).unwrap();
+    assert_eq!(found.entries.len(), 1, "{found:?}");
+    assert_eq!(found.entries[0].name, "args.1");
+}

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardwright_reshard_math::{LayoutError, MAX_DIMS, Region, Shape, Window};
+use shardwright_reshard_math::{Dims, LayoutError, MAX_DIMS, Region, Window};
 
 use super::read_metadata::{Metadata, Place};
 use crate::error::{Context, Error, Result, invalid_tensor};
@@ -101,7 +101,7 @@ impl Reader<'_> {
             .ok_or_else(|| fault(format!("safetensors has no type for {type_name:?}")))?;
         let size = entry.field("size").counts();
         let size = size.ok_or_else(|| unsound("size"))?;
-        let shape = Shape::new(&kind.unpacked(&size, 2)).map_err(misfit)?;
+        let shape = Dims::new(&kind.unpacked(&size, 2)).map_err(misfit)?;
         let name = Arc::from(name);
         let extent = Extent::Exactly(shape);
         let tensor = self.catalog.declare(path, &name, kind.dtype, extent)?;

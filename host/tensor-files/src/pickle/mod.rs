@@ -10,7 +10,7 @@ mod write;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use shardwright_reshard_math::{MAX_DIMS, Shape};
+use shardwright_reshard_math::{Dims, MAX_DIMS};
 
 use crate::Dtype;
 use crate::view::View;
@@ -49,7 +49,7 @@ pub struct Array {
     /// Its element type.
     pub dtype: Dtype,
     /// Its shape.
-    pub shape: Shape,
+    pub shape: Dims,
     /// The views that hold its elements.
     pub parts: Vec<View>,
     /// Whether PyTorch sees the last dimension's pairs of f64 as complex128.

@@ -171,10 +171,21 @@ impl Machine {
     }
 
     fn make_call(&mut self, form: Form) -> Option<()> {
+        let mut listed = Vec::new();
         self.make(Some(2), |values| {
-            let [callee, arguments] = values.try_into().expect("two were taken");
-            Node::new(form, callee, arguments).into()
-        })
+            let [callee, mut arguments] = values.try_into().expect("two were taken");
+            // Python 2 gives an OrderedDict its pairs as an argument, where Python 3 sets them afterwards.
+            if callee.name() == Some("OrderedDict") && arguments.at(0).is_sequence() {
+                let pair = |pair: &Value| (pair.at(0).clone(), pair.at(1).clone());
+                listed.extend(arguments.at(0).items().iter().map(pair));
+                arguments = Value::tuple([]);
+            }
+            let mut node = Node::new(form, callee, arguments);
+            node.pairs.clone_from(&listed);
+            node.into()
+        })?;
+        self.undecoded_key = undecoded_key(&listed);
+        Some(())
     }
 
     fn push_text(&mut self, bytes: &[u8], is_python_2: bool) -> Option<()> {
@@ -206,9 +217,7 @@ impl Machine {
         }
         let known = node.pairs.len();
         add(Arc::get_mut(node)?, values);
-        let mut keys = node.pairs[known..].iter().map(|(key, _)| key);
-        let undecoded = keys.find(|key| key.form() == Some(Form::Undecoded));
-        self.undecoded_key = undecoded.map(|key| key.at(1).clone());
+        self.undecoded_key = undecoded_key(&node.pairs[known..]);
         top.depth = top.depth.max(depth);
         top.weight += weight;
         self.weight += weight;
@@ -276,4 +285,11 @@ impl Machine {
         }
         Some(())
     }
+}
+
+/// The bytes of the first key that is text, but not UTF-8.
+fn undecoded_key(pairs: &[(Value, Value)]) -> Option<Value> {
+    let mut keys = pairs.iter().map(|(key, _)| key);
+    let undecoded = keys.find(|key| key.form() == Some(Form::Undecoded));
+    undecoded.map(|key| key.at(1).clone())
 }

@@ -10,7 +10,7 @@ use std::path::Path;
 use serde::de::{self, MapAccess, Visitor};
 use serde::ser::SerializeMap;
 use serde::{Deserialize, Deserializer as _, Serialize, Serializer as _};
-use shardwright_reshard_math::Shape;
+use shardwright_reshard_math::Dims;
 
 use crate::error::{At, Context, Error, Result};
 use crate::{Dtype, TensorInfo, files};
@@ -45,7 +45,7 @@ pub struct Header {
 #[derive(Serialize, Deserialize)]
 struct Fields {
     dtype: Dtype,
-    shape: Shape,
+    shape: Dims,
     data_offsets: [u64; 2],
 }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
 
 use serde::{Deserialize, Serialize};
-use shardwright_reshard_math::{LayoutError, Region, Shape, Shard, Window};
+use shardwright_reshard_math::{Dims, LayoutError, Region, Shard, Window};
 
 use super::header::{self, Entry, Metadata};
 use crate::error::unknown_version;
@@ -37,7 +37,7 @@ pub struct Manifest<'a> {
 #[serde(deny_unknown_fields)]
 pub(crate) struct ShardEntry {
     /// Of the whole tensor, without padding.
-    pub shape: Shape,
+    pub shape: Dims,
     pub blocks: Vec<BlockEntry>,
     /// For PyTorch's record, if the shard is one unpadded box.
     #[serde(skip)]
@@ -72,7 +72,7 @@ impl BlockEntry {
 pub(crate) struct TorchEntry<'a> {
     pub saved_offsets: Cow<'a, [u64]>,
     #[serde(skip_serializing)]
-    pub global_shape: Option<Shape>,
+    pub global_shape: Option<Dims>,
 }
 
 /// Names sort in rank order.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use shardwright_reshard_math::{Region, Shape};
+use shardwright_reshard_math::{Dims, Region};
 
 use super::header::{Entry, Header};
 use super::manifest::{self, Degrees, Manifest, TorchEntry};
@@ -260,7 +260,7 @@ fn place_torch(catalog: &mut Catalog, file: u32, header: &Header, json: &str) ->
         let fault = |error| invalid_tensor(path, info.name(), error);
         let region = Region::new(&entry.saved_offsets, info.shape()).map_err(fault)?;
         let ends = Vec::from_iter(region.ranges().map(|range| range.end));
-        let at_least = Extent::AtLeast(Shape::new(&ends).map_err(fault)?);
+        let at_least = Extent::AtLeast(Dims::new(&ends).map_err(fault)?);
         let extent = entry.global_shape.map_or(at_least, Extent::Exactly);
         let tensor = catalog.declare(path, info.shared_name(), info.dtype(), extent)?;
         catalog.place(tensor, Piece::of_array(file, info, *offset, &region))?;

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use shardwright_reshard_math::{Region, Shape, Window};
+use shardwright_reshard_math::{Dims, Region, Window};
 
 use super::coverage::Flaw;
 use super::entries::TrainerState;
@@ -19,8 +19,8 @@ pub(crate) const MAX_TENSORS: usize = 4_000_000;
 /// What a file says about the shape of the whole tensor.
 #[derive(Clone, Copy)]
 pub(crate) enum Extent {
-    Exactly(Shape),
-    AtLeast(Shape),
+    Exactly(Dims),
+    AtLeast(Dims),
 }
 
 /// The pieces that readers have found so far.
@@ -91,7 +91,7 @@ impl Catalog {
         }
         if known != shape {
             let larger = Vec::from_iter(known.iter().zip(shape.iter()).map(|(a, b)| *a.max(b)));
-            let larger = Shape::new(&larger).in_tensor(name).in_file(path)?;
+            let larger = Dims::new(&larger).in_tensor(name).in_file(path)?;
             *info =
                 TensorInfo::with_shape(info.shared_name().clone(), dtype, larger).in_file(path)?;
         }

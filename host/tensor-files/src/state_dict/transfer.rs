@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use shardwright_reshard_math::{CopyError, MAX_DIMS, Region, Run, Shape, Window};
+use shardwright_reshard_math::{CopyError, Dims, MAX_DIMS, Region, Run, Window};
 
 use super::walk::{self, Walk, Wheel};
 use super::{Sources, round};
@@ -100,7 +100,7 @@ impl<'a> Transfer<'a> {
         let wheels = &mut self.wheels[..self.dims];
         wheels.sort_by_key(|wheel| (wheel.len > 1, Reverse(wheel.source)));
         let lengths = Vec::from_iter(wheels.iter().map(|wheel| wheel.len));
-        let whole = Region::whole(Shape::new(&lengths).expect("a region's size"));
+        let whole = Region::whole(Dims::new(&lengths).expect("a region's size"));
         let wider = std::cmp::max_by_key(stored, dtype, |&dtype| width(dtype));
         let third = CHUNK_BYTES as usize;
         let (span, rest) = scratch.sized(3 * third).split_at_mut(third);

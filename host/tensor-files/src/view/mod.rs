@@ -8,7 +8,7 @@ mod piece;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use shardwright_reshard_math::{MAX_DIMS, Region, Shape};
+use shardwright_reshard_math::{Dims, MAX_DIMS, Region};
 
 use crate::Dtype;
 use piece::Axis;
@@ -26,19 +26,19 @@ pub struct View {
     /// The type that it is read as.
     pub dtype: Dtype,
     /// Its shape.
-    pub shape: Shape,
+    pub shape: Dims,
     /// The boxes that make it up.
     pub pieces: Vec<Piece>,
 }
 
 /// The shape with these lengths.
-pub fn shape(lengths: &[u64]) -> Result<Shape, Mismatch> {
-    Shape::new(lengths).map_err(|error| error.to_string())
+pub fn shape(lengths: &[u64]) -> Result<Dims, Mismatch> {
+    Dims::new(lengths).map_err(|error| error.to_string())
 }
 
 impl View {
     /// An array in a file.
-    pub fn stored(file: u32, offset: u64, dtype: Dtype, shape: Shape, strides: &[u64]) -> Self {
+    pub fn stored(file: u32, offset: u64, dtype: Dtype, shape: Dims, strides: &[u64]) -> Self {
         let piece = Piece::new(file, dtype, offset, &Region::whole(shape), strides);
         let pieces = Vec::from_iter((shape.elements() > 0).then_some(piece));
         Self {
@@ -49,7 +49,7 @@ impl View {
     }
 
     /// A tensor whose elements all have these bits.
-    pub fn constant(dtype: Dtype, shape: Shape, bits: u64) -> Self {
+    pub fn constant(dtype: Dtype, shape: Dims, bits: u64) -> Self {
         Self::stored(CONSTANT, bits, dtype, shape, &[0; MAX_DIMS])
     }
 
@@ -68,7 +68,7 @@ impl View {
     fn with(&self, lengths: &[u64], pieces: impl IntoIterator<Item = Piece>) -> Self {
         Self {
             dtype: self.dtype,
-            shape: Shape::new(lengths).expect("no more elements than a valid shape"),
+            shape: Dims::new(lengths).expect("no more elements than a valid shape"),
             pieces: Vec::from_iter(pieces),
         }
     }
@@ -144,7 +144,7 @@ impl View {
     }
 
     /// This tensor as the box at `start` of a larger one, whose rest is left as a hole.
-    pub fn placed(&self, whole: Shape, start: &[u64]) -> Self {
+    pub fn placed(&self, whole: Dims, start: &[u64]) -> Self {
         self.with_axes(&whole, |axes| {
             for (axis, start) in axes.iter_mut().zip(start) {
                 axis.start += start;

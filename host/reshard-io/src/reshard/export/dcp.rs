@@ -1,22 +1,33 @@
-//! A native distributed checkpoint, as FSDP2 jobs load it.
+//! A native distributed checkpoint, as FSDP2 jobs and Megatron load it.
 
 use std::collections::BTreeMap;
 
 use shardwright_reshard_math::Region;
 
-use super::super::options::place;
-use super::super::plan::Form;
+use super::job::add_tracker;
 use super::options::{ExportOptions, OptimizerForm};
 use crate::conventions::state_dict::Keys;
 use crate::dcp::Native;
 use crate::error::{Error, Result};
+use crate::megatron::{BACKEND_FILE, COMMON_FILE};
+use crate::pickle::Value;
 use crate::publish::Output;
+use crate::reshard::options::place;
+use crate::reshard::plan::Form;
+use crate::torch::archive;
 use crate::{Checkpoint, OutputFile, ReshardOptions};
+
+const MEGATRON_BACKEND: &str = concat!(
+    r#"{"sharded_backend": "torch_dist", "sharded_backend_version": 1, "#,
+    r#""common_backend": "torch", "common_backend_version": 1}"#,
+);
 
 #[derive(Debug)]
 pub(super) struct Dcp {
-    stored: Checkpoint,
-    native: Native,
+    pub stored: Checkpoint,
+    pub native: Native,
+    /// For `torch_dist`: the iteration's folder, and the top dict that lies in it.
+    pub megatron: Option<(String, Value)>,
 }
 
 impl Form for Dcp {
@@ -30,6 +41,12 @@ impl Form for Dcp {
 
     fn add_to<'a>(&'a self, output: &mut Output<'a>) {
         self.native.add_to(&self.stored, output);
+        if let Some((folder, common)) = &self.megatron {
+            let write = |target: &_| archive::write_value(&self.stored, target, common);
+            output.add_small(&format!("{folder}/{COMMON_FILE}"), write);
+            output.add_text(&format!("{folder}/{BACKEND_FILE}"), MEGATRON_BACKEND);
+            add_tracker(folder, output);
+        }
     }
 }
 
@@ -67,5 +84,9 @@ pub(super) fn plan(
         Ok(chunks.map(|(region, rank)| (rank, region)).collect())
     };
     let native = Native::new(&stored, "", true, chunks)?;
-    Ok(Dcp { stored, native })
+    Ok(Dcp {
+        stored,
+        native,
+        megatron: None,
+    })
 }

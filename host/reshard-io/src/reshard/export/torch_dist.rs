@@ -4,54 +4,17 @@ use std::collections::BTreeMap;
 
 use shardwright_reshard_math::Region;
 
-use super::job::{MegatronJob, add_tracker};
+use super::dcp::Dcp;
+use super::job::MegatronJob;
+use crate::Checkpoint;
 use crate::dcp::Native;
 use crate::error::{Error, Result};
 use crate::megatron::names::{self, EXPERTS, LAYERS, numbered};
-use crate::megatron::{self, BACKEND_FILE, COMMON_FILE, Cut};
+use crate::megatron::{self, Cut};
 use crate::optimizer::STATE_PREFIX;
 use crate::pickle::Value;
-use crate::publish::Output;
-use crate::reshard::plan::Form;
 use crate::state_dict::Entry;
-use crate::torch::archive;
 use crate::view::{View, Views};
-use crate::{Checkpoint, OutputFile};
-
-const BACKEND: &str = concat!(
-    r#"{"sharded_backend": "torch_dist", "sharded_backend_version": 1, "#,
-    r#""common_backend": "torch", "common_backend_version": 1}"#,
-);
-
-#[derive(Debug)]
-pub(super) struct TorchDist {
-    stored: Checkpoint,
-    native: Native,
-    /// The top dict.
-    common: Value,
-    folder: String,
-}
-
-impl Form for TorchDist {
-    fn checkpoint(&self) -> &Checkpoint {
-        &self.stored
-    }
-
-    fn files(&self) -> Vec<OutputFile> {
-        self.native.files()
-    }
-
-    fn add_to<'a>(&'a self, output: &mut Output<'a>) {
-        self.native.add_to(&self.stored, output);
-        let [common, backend] =
-            [COMMON_FILE, BACKEND_FILE].map(|name| format!("{}/{name}", self.folder));
-        output.add_small(&common, |target| {
-            archive::write_value(&self.stored, target, &self.common)
-        });
-        output.add_text(&backend, BACKEND);
-        add_tracker(&self.folder, output);
-    }
-}
 
 /// A stored tensor.
 #[derive(Default)]
@@ -177,7 +140,7 @@ impl Stack {
     }
 }
 
-pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<TorchDist> {
+pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<Dcp> {
     let stacks = stacks(job)?;
     let (mut views, mut stack_of) = (Views::new(), BTreeMap::new());
     let mut prefixed = vec![(String::new(), &job.weights)];
@@ -228,10 +191,10 @@ pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<TorchDist> 
     let chunks =
         |tensor: usize| stack_of[stored.stored()[tensor].info.name()].chunks(job, &stage_of);
     let native = Native::new(&stored, &format!("{}/", job.folder), false, chunks)?;
-    Ok(TorchDist {
+    let megatron = Some((job.folder.clone(), common));
+    Ok(Dcp {
         stored,
         native,
-        common,
-        folder: job.folder.clone(),
+        megatron,
     })
 }
