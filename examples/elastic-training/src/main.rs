@@ -124,7 +124,7 @@ fn compare(folder: &Path, method: &str, steps: u64) -> Result<Comparison> {
         .count();
     let state = unbroken.state()?;
     let tensors = state.tensors().count();
-    let other_tensors = state.diff(&elastic.state()?, |_| {})?.len();
+    let other_tensors = state.diff(&elastic.state()?, |_| {})?.differences.len();
     println!(
         "{method}: loss {:.4} to {:.4}, {} steps clipped; {other_losses} of {total} losses and {other_tensors} of \
          {tensors} tensors differ",
