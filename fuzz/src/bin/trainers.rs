@@ -86,7 +86,7 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
         &ExportOptions::new(draw.one_of(&TRAINERS)),
         &layout,
     ));
-    shown(plan.filter(|plan| plan.bytes() < 1 << 24)?.write(|_| {}))
+    shown(plan.filter(|plan| plan.bytes() < 1 << 24)?.write(|_| {})).map(drop)
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
