@@ -159,6 +159,7 @@ impl ModelConfig {
         architecture.fp8_block = fp8_block(top)?;
         reader.keep(PREDICTION_LAYERS, 0)?;
         reader.warn_of_unread_experts();
+        reader.warnings.extend(family.caveat.map(String::from));
         let is_multimodal = is_nested || top.get("vision_config").is_some();
         let mut config = Self {
             model: Model::new(architecture).map_err(|error| fields.error(error))?,
@@ -237,6 +238,11 @@ impl ModelConfig {
     /// What had to be assumed. Show these to the user.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// Those of the warnings that bear on its tensors, and not on estimates alone.
+    pub fn warnings_on_tensors(&self) -> &[String] {
+        &self.warnings[..self.warnings.len() - usize::from(self.family.caveat.is_some())]
     }
 
     /// The job that `plan` assumes on so many devices. Set the fields that differ.

@@ -23,6 +23,8 @@ pub(crate) struct Family {
     /// Whether transformers saves it under a live model's names, unless a multimodal model holds it.
     pub saves_live_names: bool,
     pub megatron: Option<MegatronModel>,
+    /// What the planner's estimates miss of it.
+    pub caveat: Option<&'static str>,
 }
 
 pub(crate) const LM_HEAD: Module = vocabulary("lm_head", &[VOCAB, HIDDEN])
@@ -45,6 +47,7 @@ pub(crate) const fn family(
         has_extras: false,
         saves_live_names: false,
         megatron: None,
+        caveat: None,
     }
 }
 
@@ -73,6 +76,7 @@ impl Family {
         sized_by(step: Step): sizes = step;
         read_by(steps: &'static [Step]): steps = steps;
         head(head: Module): head = head;
+        caveat(text: &'static str): caveat = Some(text);
         with_extras(): has_extras = true;
         saving_live_names(): saves_live_names = true;
         in_megatron(class: &'static str, mindspeed: &'static str, routing: Routing):

@@ -116,6 +116,15 @@ def test_a_training_checkpoint_is_loaded_under_the_names_of_the_model(tmp_path):
     assert_same_bits(model.state_dict(), original.to(torch.bfloat16).state_dict())
 
 
+@pytest.mark.parametrize(("family", "sizes"), [("gpt_neox", {}), ("granitemoe", {"num_local_experts": 3})])
+def test_a_family_that_is_saved_under_other_names_is_loaded(tmp_path, family, sizes):
+    original, model = build(0, family, **sizes), build(1, family, **sizes)
+    original.save_pretrained(tmp_path)
+    assert original.state_dict().keys() != shardwright.open(tmp_path).tensors.keys()
+    assert sw.load_checkpoint(model, tmp_path) == ([], [])
+    assert_same_bits(model.state_dict(), original.state_dict())
+
+
 def test_a_multimodal_model_is_loaded_from_the_names_that_it_saves(tmp_path):
     tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = AutoConfig.for_model("llava", text_config=dict(SIZES), vision_config=tower | {"image_size": 32})

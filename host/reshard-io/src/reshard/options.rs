@@ -161,7 +161,9 @@ pub(super) fn place(
     if let Some(etp) = options.etp.filter(|&etp| etp != options.tp.unwrap_or(1)) {
         placements.require_experts("etp", etp)?;
     }
-    let warnings = model.known.map(|known| known.warnings().to_vec());
+    let warnings = model
+        .known
+        .map(|known| known.warnings_on_tensors().to_vec());
     Ok((placements, warnings.unwrap_or_default()))
 }
 
