@@ -116,7 +116,7 @@ def test_a_training_checkpoint_is_loaded_under_the_names_of_the_model(tmp_path):
     assert_same_bits(model.state_dict(), original.to(torch.bfloat16).state_dict())
 
 
-@pytest.mark.parametrize(("family", "sizes"), [("gpt_neox", {}), ("granitemoe", {"num_local_experts": 3})])
+@pytest.mark.parametrize(("family", "sizes"), [("phimoe", {"num_local_experts": 3}), ("granitemoe", {})])
 def test_a_family_that_is_saved_under_other_names_is_loaded(tmp_path, family, sizes):
     original, model = build(0, family, **sizes), build(1, family, **sizes)
     original.save_pretrained(tmp_path)
