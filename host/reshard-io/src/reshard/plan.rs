@@ -24,6 +24,11 @@ pub(super) trait Form: Debug + Send + Sync + RefUnwindSafe {
         &[]
     }
 
+    /// The flags that a trainer's job must have to load it.
+    fn job_flags(&self) -> &[String] {
+        &[]
+    }
+
     /// Where each tensor goes, if placements alone decide that.
     fn table(&self) -> Option<&Table> {
         None
@@ -96,9 +101,14 @@ impl<'a> Reshard<'a> {
             .fold(0, |total, file| total.saturating_add(file.bytes))
     }
 
-    /// Warnings for the user besides the source's own, such as flags that the job must be given.
+    /// Warnings for the user besides the source's own.
     pub fn notes(&self) -> &[String] {
         &self.notes
+    }
+
+    /// The flags that a job of Megatron or MindSpeed-LLM must have to load it, each with its values.
+    pub fn job_flags(&self) -> &[String] {
+        self.form.job_flags()
     }
 
     /// For safetensors files: each tensor, with the shape of its largest shard and a few words on how it is dealt out.
