@@ -1,6 +1,6 @@
 #![doc = include_str!("../README.md")]
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -53,11 +53,8 @@ impl Draft {
                 (file, Some(name))
             }
         };
-        if let Ok(replaced) = path.metadata()
-            && replaced.is_file()
-            && replaced.permissions() != file.metadata()?.permissions()
-        {
-            file.set_permissions(replaced.permissions())?;
+        if let Some(replaced) = path.metadata().ok().filter(Metadata::is_file) {
+            imitate(&file, &replaced)?;
         }
         Ok(Self {
             path: path.into(),
@@ -94,6 +91,27 @@ impl Draft {
         sync_folder(folder_of(&self.path));
         Ok(())
     }
+}
+
+/// Gives a draft the owner, group and mode of the file that it will replace, as far as this user may.
+fn imitate(draft: &File, replaced: &Metadata) -> io::Result<()> {
+    #[cfg_attr(not(unix), allow(unused_mut))]
+    let mut permissions = replaced.permissions();
+    #[cfg(unix)]
+    {
+        use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
+        const GROUP: u32 = 0o070;
+        let _ = fchown(draft, None, Some(replaced.gid()));
+        let _ = fchown(draft, Some(replaced.uid()), None);
+        // Another group gets only what everyone had.
+        if draft.metadata()?.gid() != replaced.gid() {
+            permissions.set_mode(replaced.mode() & (!GROUP | replaced.mode() << 3));
+        }
+    }
+    if permissions == draft.metadata()?.permissions() {
+        return Ok(());
+    }
+    draft.set_permissions(permissions)
 }
 
 /// The folder that holds `path`, which is `.` for a bare name.

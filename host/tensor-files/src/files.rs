@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::fs::{self, File};
+use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 
@@ -86,8 +87,32 @@ pub fn start(path: &Path, file: &File, len: u64) -> Result<Vec<u8>> {
     Ok(start)
 }
 
+/// Writes a file in order from some offset on, whatever else is written to it.
+pub(crate) struct Appender<'a, F> {
+    file: &'a F,
+    pub offset: u64,
+}
+
+impl<'a, F> Appender<'a, F> {
+    pub fn new(file: &'a F, offset: u64) -> Self {
+        Self { file, offset }
+    }
+}
+
+impl<F: FileExt> Write for Appender<'_, F> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let written = self.file.write_at(bytes, self.offset)?;
+        self.offset += written as u64;
+        Ok(written)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 /// The last part of a path, or nothing.
-pub(crate) fn name_of(path: &Path) -> Cow<'_, str> {
+pub fn name_of(path: &Path) -> Cow<'_, str> {
     path.file_name().unwrap_or_default().to_string_lossy()
 }
 

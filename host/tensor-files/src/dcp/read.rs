@@ -191,7 +191,8 @@ impl Reader<'_> {
             let kind = self.kinds[&chunk.tensor];
             let region = self.region(kind, chunk.offsets_and_sizes);
             let region = region.in_tensor(name).in_file(path)?;
-            let value = torch_file::load(&file, chunk.file, chunk.offset..chunk.offset + chunk.len);
+            let bytes = chunk.offset..chunk.offset + chunk.len;
+            let value = torch_file::load(&self.catalog.sources, &file, chunk.file, bytes);
             let value = value.map_err(|problem| format!("in its chunk {region:?}, {problem}"));
             let value = value.in_tensor(name).in_file(path)?;
             let is_listed = |view: &&View| view.dtype == kind.dtype && view.shape == *region.size();

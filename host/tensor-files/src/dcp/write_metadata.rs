@@ -7,6 +7,7 @@ use std::io::{self, BufWriter, Write};
 use super::plan::{Item, Native};
 use crate::StateDict;
 use crate::error::{At, Context, Result};
+use crate::files;
 use crate::pickle::{Pickler, Value};
 use crate::publish::Target;
 use crate::torch::tensor::TorchType;
@@ -28,7 +29,7 @@ pub(super) fn write(plan: &Native, checkpoint: &StateDict, target: &Target) -> R
         checkpoint,
         kinds: kinds.collect::<Result<_>>()?,
     };
-    let file = BufWriter::with_capacity(BUFFER_BYTES, &target.file);
+    let file = BufWriter::with_capacity(BUFFER_BYTES, files::Appender::new(target, 0));
     metadata.pickle(file).at(&target.path)
 }
 

@@ -24,10 +24,10 @@ pub struct Comparison {
     pub differences: Vec<(Difference, Option<Gap>)>,
     /// The tensors that differ in bits or type but are within the tolerance, the worst first.
     pub tolerated: Vec<(TensorInfo, Gap)>,
-    /// What differs among the values that are not tensors. No tolerance applies to them.
+    /// What differs among entries, settings and other files. No tolerance applies to them.
     pub entries: Vec<EntryDifference>,
-    /// What only one checkpoint can hold, and so was not compared.
-    pub notes: Vec<String>,
+    /// The config, tokenizer and card of one checkpoint, if the other is tensors alone.
+    pub not_compared: Vec<String>,
 }
 
 impl Comparison {
@@ -37,10 +37,25 @@ impl Comparison {
     }
 }
 
-/// A value that is not a tensor, such as a learning rate, and that differs between two checkpoints.
+/// What an [`EntryDifference`] is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum EntryKind {
+    /// A value that a trainer saved, such as a learning rate.
+    Entry,
+    /// A key of a config.
+    Setting,
+    /// A file beside the tensors.
+    File,
+}
+
+/// Something that is not a tensor, and that differs between two checkpoints.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EntryDifference {
-    /// The entry's name, and the keys and indexes that lead to the value within it.
+    /// What it is.
+    pub kind: EntryKind,
+    /// Its name, and the keys and indexes that lead to the value within it.
     pub name: String,
     /// The value in the first checkpoint, much as Python prints it, if that has one.
     pub first: Option<String>,
@@ -96,8 +111,8 @@ impl StateDict {
             let unequal = compare(sides, options.tolerance, buffers, &progress)?;
             Ok(unequal.map(|unequal| (ours.info.clone(), Some(unequal))))
         });
-        self.sources.check_unchanged()?;
-        second.sources.check_unchanged()?;
+        self.sources.check_all_that_was_read()?;
+        second.sources.check_all_that_was_read()?;
 
         let mut found = Comparison::default();
         for (ours, unequal) in compared? {

@@ -16,39 +16,73 @@ const SETGID: u32 = 0o2000;
 /// All of a mode but the type of file.
 const PERMISSIONS: u32 = 0o7777;
 
-/// For the hidden folders that hold unfinished work.
-pub(super) fn private() -> Permissions {
-    Permissions::from_mode(OWNER)
+/// Which users besides the owner may read something.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Readers {
+    Everyone,
+    Group(u32),
+    Nobody,
 }
 
-/// The permission bits of the owner, and of those classes of users that can read all of `paths`.
-pub(super) fn readers<'a>(paths: impl IntoIterator<Item = &'a Path>) -> u32 {
-    let mut allowed = OWNER | GROUP | OTHERS;
-    for found in paths.into_iter().filter_map(|path| path.metadata().ok()) {
-        let needed = if found.is_dir() { SEARCH } else { READ };
-        for class in [GROUP, OTHERS] {
-            if found.mode() & class & needed == 0 {
-                allowed &= !class;
+impl Readers {
+    /// Those among them who can also read all of `paths`.
+    pub fn of<'a>(self, paths: impl IntoIterator<Item = &'a Path>) -> Self {
+        let found = paths.into_iter().filter_map(|path| path.metadata().ok());
+        found.fold(self, |readers, found| {
+            let needed = if found.is_dir() { SEARCH } else { READ };
+            let may = |class: u32| found.mode() & class & needed != 0;
+            match readers {
+                _ if !may(GROUP) => Self::Nobody,
+                _ if may(OTHERS) => readers,
+                Self::Everyone => Self::Group(found.gid()),
+                Self::Group(group) if group == found.gid() => readers,
+                _ => Self::Nobody,
             }
-        }
+        })
     }
-    allowed
 }
 
-/// Takes from a new file or folder the bits that are not `allowed`. If `home` hands its group down
-/// to what is made in it, this gets that group too.
-pub(super) fn restrict(path: &Path, allowed: u32, home: Option<&fs::Metadata>) -> io::Result<()> {
+/// Closes a new file or folder to all but `readers`. If `home` hands its group down to what is made in it,
+/// this gets that group too.
+pub(super) fn restrict(
+    path: &Path,
+    readers: Readers,
+    home: Option<&fs::Metadata>,
+) -> io::Result<()> {
     let own = path.metadata()?;
-    let mut mode = own.mode() & (allowed | SETGID);
-    if let Some(home) = home.filter(|home| home.mode() & SETGID != 0) {
-        if own.gid() != home.gid() {
-            chown(path, None, Some(home.gid()))?;
+    let handed_down = home
+        .filter(|home| home.mode() & SETGID != 0)
+        .map(MetadataExt::gid);
+    let give = |group| {
+        if own.gid() == group {
+            Ok(())
+        } else {
+            chown(path, None, Some(group))
         }
-        if own.is_dir() {
-            mode |= SETGID;
+    };
+    handed_down.map(give).transpose()?;
+    let allowed = match readers {
+        Readers::Everyone => OWNER | GROUP | OTHERS,
+        // The group's bits would otherwise open it to another group.
+        Readers::Group(group)
+            if handed_down.map_or_else(|| give(group).is_ok(), |given| given == group) =>
+        {
+            OWNER | GROUP
         }
-    }
-    set_mode(path, mode)
+        _ => OWNER,
+    };
+    let hands_down = handed_down.is_some() && own.is_dir();
+    set_mode(
+        path,
+        own.mode() & (allowed | SETGID) | if hands_down { SETGID } else { 0 },
+    )
+}
+
+/// Lets those who can read a copy run it, if its original is a program.
+pub(super) fn keep_runnable(copy: &Path, original: &Path) -> io::Result<()> {
+    let mode = copy.metadata()?.mode();
+    let runners = original.metadata()?.mode() & SEARCH & (mode & READ) >> 2;
+    set_mode(copy, mode | runners)
 }
 
 /// Gives `folder` the owner, group and mode of the one that it will replace.

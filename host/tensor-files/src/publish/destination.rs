@@ -1,24 +1,23 @@
-//! Where an output goes: whether it may, and how a finished folder gets there.
+//! Where an output goes, and whether it may.
 
-use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, ErrorKind};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::Access;
 use sha2::{Digest, Sha256};
-use tempfile::TempDir;
 
-use super::access;
+use super::access::{self, Readers};
+use super::holder::{self, Holder};
+use super::{disk, pool};
 use crate::error::{At, Error, Result, shown};
 use crate::{StateDict, files};
 
-/// In a holder: the folder that becomes the destination.
-pub(super) const OUTPUT: &str = "output";
-/// In a holder: what was at the destination, while the two change places.
-pub(super) const REPLACED: &str = "replaced";
+/// The kinds of hidden folder: a lone process's holder, and the pool of several.
+const PARTIAL: &str = "partial-";
+pub(super) const POOL: &str = "shared-";
 /// Part of the name of every hidden folder that holds unfinished work.
 const MARK: &str = ".shardwright-";
 /// A hidden folder's name has this much of the destination's, and so stays within any limit.
@@ -26,8 +25,9 @@ const MAX_NAME_CHARS: usize = 40;
 /// As much of a hash as goes into a name.
 const DIGEST_BYTES: usize = 10;
 
-/// Refuses to replace what a destination holds with files of these names, unless that loses nothing else.
-pub type MayReplace = fn(&Destination, &[&str]) -> Result<()>;
+/// Refuses to replace what a destination holds with files of these names, unless that loses nothing but a
+/// checkpoint. Returns the files that must stay.
+pub type MayReplace = fn(&Destination, &[&Path]) -> Result<Vec<PathBuf>>;
 
 /// The folder that an output becomes.
 #[derive(Debug)]
@@ -37,38 +37,46 @@ pub struct Destination {
     /// Absolute and without links.
     path: PathBuf,
     /// `None` if nothing may be replaced.
-    may_replace: Option<MayReplace>,
+    pub(super) may_replace: Option<MayReplace>,
     /// The folder exists and cannot be renamed over, so the output is built inside it.
-    is_fixed: bool,
-    /// The permission bits of those who can read the source.
-    readers: u32,
+    pub(super) is_fixed: bool,
+    /// Those who can read the source.
+    pub(super) readers: Readers,
 }
 
 impl Destination {
-    /// Refuses a destination that overlaps the source, or holds `other_input`.
-    pub fn new(
-        source: &StateDict,
-        other_input: Option<&Path>,
+    /// Refuses a destination that overlaps the source, or holds one of the `other_inputs`.
+    pub fn new<'a>(
+        source: &'a StateDict,
+        other_inputs: impl IntoIterator<Item = &'a Path>,
         given: &Path,
         may_replace: Option<MayReplace>,
     ) -> Result<Self> {
         let path = resolve(given).at(given)?;
         let real = |path: &Path| fs::canonicalize(path).at(path);
-        let mut overlaps = path.starts_with(real(source.path())?);
-        let inputs = source.sources.paths().chain([source.path()]);
-        for input in inputs.chain(other_input) {
-            overlaps |=
-                real(input)?.starts_with(&path) || real(files::parent(input))?.starts_with(&path);
-        }
-        if overlaps {
+        let holds = |input: &Path| {
+            let is_inside = |place| real(place).is_ok_and(|place| place.starts_with(&path));
+            is_inside(input) || is_inside(files::parent(input))
+        };
+        let mut own = source.sources.paths().chain([source.path()]);
+        if path.starts_with(real(source.path())?) || own.any(holds) {
             let (given, source) = (shown(given), shown(source.path()));
             return Err(Error::options(format!(
                 "the destination {given} overlaps the source {source}, which is never changed"
             )));
         }
-        let data = source.sources.paths();
+        if let Some(input) = other_inputs.into_iter().find(|input| holds(input)) {
+            let (given, input) = (shown(given), shown(input));
+            return Err(Error::options(format!(
+                "the destination {given} holds the input {input}, which is never changed"
+            )));
+        }
+        let data = source
+            .sources
+            .paths()
+            .flat_map(|file| [file, files::parent(file)]);
         Ok(Self {
-            readers: access::readers(data.flat_map(|file| [file, files::parent(file)])),
+            readers: Readers::Everyone.of(data.chain([source.path()])),
             given: given.into(),
             is_fixed: is_fixed(&path),
             path,
@@ -81,19 +89,22 @@ impl Destination {
         &self.path
     }
 
-    /// Refuses to write the files `names` here if the place is taken or cannot be written.
-    pub(super) fn check(&self, names: &[&str]) -> Result<()> {
-        let is_taken = match fs::symlink_metadata(&self.path) {
+    /// Refuses to write the files `names` here if the place is taken or cannot be written. Returns the files
+    /// that must stay.
+    pub(super) fn check(&self, names: &[&Path]) -> Result<Vec<PathBuf>> {
+        let is_taken = match disk::look(|| fs::symlink_metadata(&self.path)) {
             Ok(found) => !found.is_dir() || !self.contents().at(&self.given)?.is_empty(),
             Err(_) => false,
         };
+        let mut kept = Vec::new();
         if is_taken {
-            self.may_replace.ok_or_else(|| Error::exists(&self.given))?(self, names)?;
+            kept = self.may_replace.ok_or_else(|| Error::exists(&self.given))?(self, names)?;
             check_writable(&self.path).at(&self.given)?;
         }
         let mut ancestors = self.workplace().ancestors();
         let nearest = ancestors.find(|folder| folder.symlink_metadata().is_ok());
-        nearest.map_or(Ok(()), |folder| check_writable(folder).at(folder))
+        nearest.map_or(Ok(()), |folder| check_writable(folder).at(folder))?;
+        Ok(kept)
     }
 
     /// As the user spelled it.
@@ -115,7 +126,7 @@ impl Destination {
     }
 
     /// The folder that holds unfinished work, on the destination's own file system.
-    fn workplace(&self) -> &Path {
+    pub(super) fn workplace(&self) -> &Path {
         if self.is_fixed {
             &self.path
         } else {
@@ -123,13 +134,37 @@ impl Destination {
         }
     }
 
-    pub(super) fn create_workplace(&self) -> Result<&Path> {
-        let folder = self.workplace();
-        fs::create_dir_all(folder).at(folder).map(|()| folder)
+    /// Makes the workplace, and frees the space that killed runs took there, except in the pool `own`.
+    pub(super) fn prepare(&self, own: Option<&Path>) -> Result<()> {
+        fs::create_dir_all(self.workplace()).at(self.workplace())?;
+        for folder in self.hidden_folders(PARTIAL) {
+            holder::remove_if_abandoned(&folder);
+        }
+        for folder in self.hidden_folders(POOL) {
+            if own != Some(&folder) && pool::is_idle(&folder) {
+                pool::remove(&folder, is_at_work);
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes what killed launches left, once there is an output for which nobody will go on from there.
+    pub(super) fn remove_other_pools(&self) {
+        for folder in self.hidden_folders(POOL) {
+            pool::remove(&folder, is_at_work);
+        }
+    }
+
+    pub(super) fn new_holder(&self) -> Result<Holder> {
+        Holder::new(self.workplace(), &self.hidden_prefix(PARTIAL)).at(&self.path)
+    }
+
+    pub(super) fn hidden_folder(&self, name: &str) -> PathBuf {
+        self.workplace().join(self.hidden_prefix(name))
     }
 
     /// How the names of this destination's hidden folders of one kind start.
-    pub(super) fn hidden_prefix(&self, kind: &str) -> String {
+    fn hidden_prefix(&self, kind: &str) -> String {
         // A mount point may have another name on each machine, and its contents are all its own.
         let name = self.path.file_name().filter(|_| !self.is_fixed);
         let name = name.unwrap_or_default().to_string_lossy();
@@ -142,117 +177,16 @@ impl Destination {
         }
     }
 
-    pub(super) fn hidden_folders(&self, kind: &str) -> Vec<PathBuf> {
+    fn hidden_folders(&self, kind: &str) -> Vec<PathBuf> {
         let prefix = self.hidden_prefix(kind);
-        let names = files::list(self.workplace()).unwrap_or_default();
-        let hidden = names.iter().filter(|name| name.starts_with(&prefix));
-        hidden.map(|name| self.workplace().join(name)).collect()
-    }
-
-    /// Puts the holder's output, which has the files `names`, in place. What it replaces is left
-    /// in the holder.
-    pub(super) fn publish(&self, holder: &mut TempDir, names: &[&str]) -> Result<()> {
-        // Files move in one by one, so two runs must take turns or they would mix theirs.
-        let turn = self.is_fixed.then(|| File::open(&self.path));
-        let turn = turn.transpose().at(&self.given)?;
-        let _ = turn.as_ref().map(File::lock);
-        // The folder may have gained files while the output was being written.
-        self.check(names)?;
-        let output = holder.path().join(OUTPUT);
-        let replaced = holder.path().join(REPLACED);
-        self.set_access(&output, names).at(&self.given)?;
-        let moved = if self.is_fixed {
-            self.fill(&output, &replaced, names)
-        } else {
-            // A rename replaces an empty folder and nothing else.
-            match fs::rename(&output, &self.path) {
-                Err(error) if is_not_empty(&error) && self.may_replace.is_some() => {
-                    self.swap(&output, &replaced)
-                }
-                Err(error) if is_not_empty(&error) => return Err(Error::exists(&self.given)),
-                other => other,
-            }
-        };
-        if let Err(error) = &moved
-            && replaced.exists()
-        {
-            holder.disable_cleanup(true);
-            let problem = format!("{error}; what it held is now in {}", shown(&replaced));
-            return Err(Error::invalid(&self.given, problem));
-        }
-        files::sync_folder(self.workplace());
-        moved.at(&self.given)
-    }
-
-    /// A folder that is there keeps its owner, group and mode. All that is new is closed to those
-    /// who cannot read the source, or the files that it replaces.
-    fn set_access(&self, output: &Path, names: &[&str]) -> io::Result<()> {
-        let before = self.path.metadata().ok();
-        let old = before.iter().flat_map(|_| self.contents()).flatten();
-        let old = Vec::from_iter(old.map(|name| self.path.join(name)));
-        let allowed = self.readers & access::readers(old.iter().map(PathBuf::as_path));
-        let entries = names.iter().flat_map(|name| Path::new(name).ancestors());
-        for entry in HashSet::<&Path>::from_iter(entries) {
-            access::restrict(&output.join(entry), allowed, before.as_ref())?;
-        }
-        match before {
-            Some(before) if !self.is_fixed => access::imitate(output, &before),
-            _ => Ok(()),
-        }
-    }
-
-    fn swap(&self, output: &Path, replaced: &Path) -> io::Result<()> {
-        #[cfg(any(target_os = "linux", target_os = "macos"))]
-        {
-            use rustix::fs::{CWD, RenameFlags, renameat_with};
-            if renameat_with(CWD, output, CWD, &self.path, RenameFlags::EXCHANGE).is_ok() {
-                return Ok(());
-            }
-        }
-        // Some file systems, such as NFS, cannot exchange two names at once.
-        rename_all(&[
-            (self.path.clone(), replaced.into()),
-            (output.into(), self.path.clone()),
-        ])
-    }
-
-    /// Moves the old entries out and the new ones in, in the order of `names`.
-    fn fill(&self, output: &Path, replaced: &Path, names: &[&str]) -> io::Result<()> {
-        let mut moves = Vec::new();
-        for name in self.contents()? {
-            moves.push((self.path.join(&name), replaced.join(&name)));
-        }
-        if !moves.is_empty() {
-            fs::create_dir(replaced)?;
-        }
-        let mut seen = HashSet::new();
-        for top in names.iter().filter_map(|name| name.split('/').next()) {
-            if seen.insert(top) {
-                moves.push((output.join(top), self.path.join(top)));
-            }
-        }
-        let moved = rename_all(&moves);
-        if moved.is_err() {
-            let _ = fs::remove_dir(replaced);
-        }
-        moved
+        let mut folders = disk::entries(self.workplace());
+        folders.retain(|path| files::name_of(path).starts_with(&prefix) && !path.is_symlink());
+        folders
     }
 }
 
-/// Makes every move, or tries to undo those that it made.
-fn rename_all(moves: &[(PathBuf, PathBuf)]) -> io::Result<()> {
-    for (done, (from, to)) in moves.iter().enumerate() {
-        if let Err(error) = fs::rename(from, to) {
-            let mut made = moves[..done].iter().rev();
-            let _ = made.try_for_each(|(from, to)| fs::rename(to, from));
-            return Err(error);
-        }
-    }
-    Ok(())
-}
-
-pub(super) fn is_not_empty(error: &io::Error) -> bool {
-    [ErrorKind::DirectoryNotEmpty, ErrorKind::AlreadyExists].contains(&error.kind())
+fn is_at_work(holder: &Path) -> bool {
+    disk::is_locked(holder) == Some(true)
 }
 
 fn check_writable(folder: &Path) -> io::Result<()> {

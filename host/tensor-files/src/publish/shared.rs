@@ -1,27 +1,24 @@
 //! Several processes filling one output, with nothing in common but the file system.
 //!
-//! No process is indispensable. Each takes whatever tasks are free, writes a file in a folder of
-//! its own and renames it into the output, so a task that is done twice does no harm. An attempt
-//! is a hidden folder, named for a digest of the source and the settings.
-//!
-//! What a killed attempt finished is as good as new, so the next launch goes on from there. If the
-//! publisher dies with the output in its hands, the others start an attempt with the next number.
+//! No process is indispensable. Each takes whatever tasks are free, and gives the files that it finishes to the
+//! [pool](super::pool). One then moves them into its own holder, and publishes that as a lone process does.
+//! Nothing stays behind to say so: the others know the result by its files.
 
-use std::fs::{self, File};
-use std::io::{self, ErrorKind};
+use std::collections::HashMap;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use super::attempt::{
-    Attempt, DRAFTS, KIND, LEFT, RECEIPT, TASKS, WRITERS, is_idle, remove_attempts,
-};
-use super::destination::{OUTPUT, digest, is_not_empty};
-use super::{Contribution, Output, Progress, access, create_folders_of, staging};
+use super::destination::{POOL, digest};
+use super::holder::Holder;
+use super::pool::{self, IDLE, Pool};
+use super::{Contribution, Output, Progress, create_folders_of, disk};
 use crate::error::{At, Error, Result};
-use crate::{files, parallel};
+use crate::parallel;
 
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const MAX_CHECKS: usize = 256;
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// This process's place among those that share one reshard on a common file system.
@@ -67,217 +64,188 @@ impl Processes {
     }
 }
 
-/// Whether the destination is, or is just becoming, the work of this process's peers.
-pub(super) fn is_published_by_peers(output: &Output<'_>, processes: Processes) -> bool {
-    let share = Share::new(output, processes, &|_| {});
-    let mut attempts = share.attempts().into_iter();
-    attempts.any(|(_, folder)| folder.join(RECEIPT).exists() && !share.has_left(&folder))
+/// Whether the destination looks as if this process's peers had just written it.
+pub(super) fn may_be_published(output: &Output<'_>) -> bool {
+    let folder = output.destination.path();
+    let is_new = |name: &&Path| {
+        let written = stamp(&folder.join(name)).map(|stamp| stamp.modified);
+        written.is_some_and(|time| time.elapsed().unwrap_or_default() < IDLE)
+    };
+    let names = output.names();
+    let is_whole = names.iter().all(|name| folder.join(name).exists());
+    (is_whole && names.iter().any(is_new)) || pool_of(output).exists()
+}
+
+fn pool_of(output: &Output<'_>) -> PathBuf {
+    let identity = format!(
+        "{} {:?} {:?} {}",
+        env!("CARGO_PKG_VERSION"),
+        (output.settings, output.names()),
+        output.source.fingerprint(),
+        output.source.sources.versions(),
+    );
+    let destination = output.destination;
+    destination.hidden_folder(&format!("{POOL}{}", digest(&identity)))
 }
 
 pub(super) fn write(
-    output: &Output,
+    output: &Output<'_>,
     processes: Processes,
-    progress: Progress,
+    progress: Progress<'_>,
 ) -> Result<Contribution> {
-    let mut share = Share::new(output, processes, progress);
-    staging::remove_abandoned(output.destination);
-    let mut joined = None;
-    // The publisher clears away unfinished work, which makes a slow process fail at it.
-    let result = share.run(&mut joined);
-    let published = result.or_else(|error| share.published().ok_or(error));
-    match joined {
-        Some(attempt) if published.is_err() => attempt.abandon(),
-        // Its own folder goes before the attempt that holds it.
-        other => drop(other),
+    let (destination, folder) = (output.destination, pool_of(output));
+    destination.prepare(Some(&folder))?;
+    let (pool, holder) = Pool::join(&folder, processes.rank, processes.patience).at(&folder)?;
+    let mut share = Share {
+        output,
+        processes,
+        progress,
+        pool,
+        holder,
+        // A fixed number, so that what a killed launch did holds for one with other processes.
+        checks: output.source.tensors().len().min(MAX_CHECKS),
+        seen: HashMap::new(),
+        done: Contribution::default(),
+    };
+    // A peer that publishes after this check also removes this process's holder, which ends its work.
+    let checked = destination.check(&output.names());
+    share.done.came_late = checked.is_err();
+    let result = match checked.and_then(|_| share.work()) {
+        Err(error) if !matches!(error, Error::Stopped) => {
+            share.await_result().then_some(()).ok_or(error)
+        }
+        other => other,
+    };
+    let done = share.done;
+    drop(share);
+    // After a failure, the last process clears up. A peer that still has a holder may also be about to publish.
+    pool::remove(&folder, |_| !done.published);
+    if done.published {
+        destination.remove_other_pools();
     }
-    let published = published?;
-    let left = published.join(LEFT);
-    let _ = File::create(left.join(processes.rank.to_string()));
-    if files::list(&left).is_ok_and(|left| left.len() >= processes.count as usize) {
-        let _ = fs::remove_dir_all(published);
-    }
-    Ok(share.done)
+    result.map(|()| done)
 }
 
-/// One process's view of the work. Its tasks are the large files, then the comparing of copies in
-/// each part of the source, and last the publishing.
+/// What a rename keeps of a file, and no other file has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Stamp {
+    inode: u64,
+    len: u64,
+    modified: SystemTime,
+}
+
+fn stamp(path: &Path) -> Option<Stamp> {
+    let found = path.metadata().ok()?;
+    Some(Stamp {
+        inode: found.ino(),
+        len: found.len(),
+        modified: found.modified().ok()?,
+    })
+}
+
+/// One process's view of the work. Its tasks are the large files, then the checks of each part of the
+/// source, and last the publishing.
 struct Share<'a, 'files> {
     output: &'a Output<'files>,
     processes: Processes,
-    /// Starts the names of this work's attempts, after the destination's own prefix.
-    kind: String,
-    checks: usize,
     progress: Progress<'a>,
+    pool: Pool,
+    holder: Holder,
+    checks: usize,
+    /// Some of the files that were in the pool, by their tasks.
+    seen: HashMap<usize, Stamp>,
     done: Contribution,
 }
 
-impl<'a, 'files> Share<'a, 'files> {
-    fn new(output: &'a Output<'files>, processes: Processes, progress: Progress<'a>) -> Self {
-        let identity = format!(
-            "{} {} {:?} {:?} {}",
-            env!("CARGO_PKG_VERSION"),
-            processes.count,
-            (output.settings, output.names()),
-            output.source.fingerprint(),
-            output.source.sources.versions(),
-        );
-        Self {
-            output,
-            processes,
-            kind: format!("{KIND}{}-", digest(&identity)),
-            checks: output.source.tensors().len().min(processes.count as usize),
-            progress,
-            done: Contribution::default(),
+impl Share<'_, '_> {
+    /// Ends once the output is in place, or with an error, which may be that a peer has published and cleared up.
+    fn work(&mut self) -> Result<()> {
+        let (output, started) = (self.output, Instant::now());
+        let publishing = output.large.len() + self.checks;
+        let mut pause = FIRST_PAUSE;
+        let mut ready_since = None;
+        output.source.leave_checksums_to_checks();
+        loop {
+            output.source.sources.check_not_stopped()?;
+            self.pool.refresh();
+            if !self.holder.output().exists() {
+                let problem = "another run has written it meanwhile";
+                return Err(Error::invalid(output.destination.given(), problem));
+            }
+            self.note_a_file();
+            if self.check_source()? || self.write_files()? {
+                continue;
+            }
+            let waiting = Vec::from_iter((0..publishing).filter(|&task| !self.pool.is_done(task)));
+            if waiting.is_empty()
+                && self.may_publish(started, *ready_since.get_or_insert_with(Instant::now))
+            {
+                if self.take(publishing)? {
+                    return self.publish(publishing);
+                }
+                self.pool.watch(publishing);
+            }
+            waiting.into_iter().for_each(|task| self.pool.watch(task));
+            std::thread::sleep(pause.min(self.processes.patience));
+            pause = LONGEST_PAUSE.min(pause + pause / 4);
         }
     }
 
-    /// With their numbers, in order.
-    fn attempts(&self) -> Vec<(u64, PathBuf)> {
-        let numbered = |folder: PathBuf| {
-            let number = folder.to_str()?.rsplit('-').next()?.parse().ok()?;
-            Some((number, folder))
-        };
-        let folders = self.output.destination.hidden_folders(&self.kind);
-        let mut attempts: Vec<_> = folders.into_iter().filter_map(numbered).collect();
-        attempts.sort_unstable();
-        attempts
+    /// The publisher reports the result. So a very short job waits a moment for processes that are still starting,
+    /// and rank 0 goes first, since users look for the report in its output.
+    fn may_publish(&self, started: Instant, ready: Instant) -> bool {
+        let (
+            Processes {
+                rank,
+                count,
+                patience,
+            },
+            ranks,
+        ) = (self.processes, self.pool.ranks());
+        let are_all_here = ranks.len() >= count as usize || started.elapsed() >= patience / 10;
+        are_all_here && (rank == 0 || !ranks.contains(&0) || ready.elapsed() >= patience / 4)
     }
 
-    /// If so, the attempt belongs to an earlier launch.
-    fn has_left(&self, attempt: &Path) -> bool {
-        let marker = attempt.join(LEFT).join(self.processes.rank.to_string());
-        marker.exists()
+    fn take(&mut self, task: usize) -> Result<bool> {
+        self.pool.take(task).at(self.output.destination.given())
     }
 
-    /// The sizes and times of the output's files in `folder`, which a rename keeps.
-    fn receipt(&self, folder: &Path) -> io::Result<String> {
-        let mut listing = String::new();
-        for name in self.output.names() {
-            let file = folder.join(name).metadata()?;
-            listing += &format!("{} {:?} ", file.len(), file.modified()?);
+    /// Remembers a finished file, by which to know the result.
+    fn note_a_file(&mut self) {
+        if self.seen.is_empty() {
+            let mut done = (0..self.output.large.len()).filter(|&task| self.pool.is_done(task));
+            let found = done.find_map(|task| Some((task, stamp(&self.pool.file(task))?)));
+            self.seen.extend(found);
         }
-        Ok(digest(&listing))
     }
 
-    fn is_published(&self, attempt: &Path) -> bool {
-        fs::read_to_string(attempt.join(RECEIPT)).is_ok_and(|receipt| {
-            let found = self.receipt(self.output.destination.path());
-            found.is_ok_and(|found| found == receipt)
+    /// Whether the destination has all its files, and among them one from this pool.
+    fn is_published(&self) -> bool {
+        let (folder, names) = (self.output.destination.path(), self.output.names());
+        let is_there =
+            |(&task, &seen): (&usize, &Stamp)| stamp(&folder.join(names[task])) == Some(seen);
+        disk::look(|| {
+            self.seen.iter().any(is_there) && names.iter().all(|name| folder.join(name).exists())
         })
     }
 
-    /// The attempt of this launch whose output is at the destination.
-    fn published(&self) -> Option<PathBuf> {
-        let mut folders = self.attempts().into_iter().map(|(_, folder)| folder);
-        folders.find(|folder| !self.has_left(folder) && self.is_published(folder))
+    /// After an error: whether the output is in place all the same. A process that came too late to see a file
+    /// compares the destination with what it would have written.
+    fn await_result(&self) -> bool {
+        self.output.destination.await_turn(self.processes.patience);
+        self.is_published()
+            || (may_be_published(self.output) && disk::look(|| self.output.is_in_place()))
     }
 
-    /// Returns the attempt that was published.
-    fn run(&mut self, joined: &mut Option<Attempt>) -> Result<PathBuf> {
-        let mut lowest = 0;
-        loop {
-            if let Some(published) = self.published() {
-                return Ok(published);
-            }
-            let (number, folder) = self.latest_attempt(lowest)?;
-            lowest = number + 1;
-            if self.has_left(&folder) {
-                continue;
-            }
-            let next = match Attempt::join(&folder, self.processes.rank, self.processes.patience) {
-                // Its last process has just given it up.
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                other => other.at(&folder)?,
-            };
-            if let Some(lost) = joined.take() {
-                lost.abandon();
-            }
-            if self.work(joined.insert(next))? {
-                return Ok(folder);
-            }
-        }
-    }
-
-    /// The latest attempt, or a new one if its number is below `lowest`.
-    fn latest_attempt(&self, lowest: u64) -> Result<(u64, PathBuf)> {
-        let latest = || self.attempts().pop().filter(|found| found.0 >= lowest);
-        if let Some(found) = latest() {
-            return Ok(found);
-        }
-        let destination = self.output.destination;
-        self.output.source.sources.check_unchanged()?;
-        if let Err(error) = destination.check(&self.output.names()) {
-            return latest().ok_or(error);
-        }
-        remove_attempts(destination, is_idle);
-        let workplace = destination.create_workplace()?;
-        let prefix = destination.hidden_prefix(&self.kind);
-        let folder = workplace.join(format!("{prefix}{lowest}"));
-        // The attempt appears with all its parts, by a rename that only one process wins.
-        let create = || {
-            let mut draft = tempfile::Builder::new();
-            let draft = draft.prefix(&prefix).suffix(".new");
-            let draft = draft.permissions(access::private()).tempdir_in(workplace)?;
-            for part in [TASKS, WRITERS, OUTPUT, LEFT] {
-                fs::create_dir(draft.path().join(part))?;
-            }
-            fs::rename(draft.path(), &folder)
-        };
-        match create() {
-            Err(error) if !is_not_empty(&error) => Err(error).at(destination.given()),
-            _ => Ok((lowest, folder)),
-        }
-    }
-
-    /// Returns whether the attempt was published; if not, its output was lost with its publisher.
-    fn work(&mut self, attempt: &mut Attempt) -> Result<bool> {
-        let publishing = self.output.large.len() + self.checks;
-        let mut pause = FIRST_PAUSE;
-        let mut ready_since = None;
-        while !self.is_published(&attempt.folder) {
-            self.output.source.sources.check_not_stopped()?;
-            attempt.claims.refresh()?;
-            if !attempt.folder.join(OUTPUT).exists() {
-                if !attempt.claims.is_held(publishing) {
-                    return Ok(self.is_published(&attempt.folder));
-                }
-            } else if self.check_copies(attempt)? || self.write_files(attempt)? {
-                continue;
-            } else if (0..publishing).all(|task| attempt.claims.is_done(task)) {
-                // Rank 0 goes first, since users look for the report in its output.
-                let waited = ready_since.get_or_insert_with(Instant::now).elapsed();
-                let may_go = self.processes.rank == 0 || waited > self.processes.patience / 4;
-                if may_go
-                    && !attempt.claims.is_held(publishing)
-                    && attempt.claims.take(publishing)?
-                    && self.publish(attempt, publishing)?
-                {
-                    self.done.published = true;
-                    return Ok(true);
-                }
-            } else {
-                for task in 0..publishing {
-                    if !attempt.claims.is_done(task) {
-                        // This frees the tasks of dead processes.
-                        attempt.claims.is_held(task);
-                    }
-                }
-            }
-            std::thread::sleep(pause);
-            pause = LONGEST_PAUSE.min(pause + pause / 4);
-        }
-        Ok(true)
-    }
-
-    /// Compares the copies in one part of the source, if any is free.
-    fn check_copies(&self, attempt: &mut Attempt) -> Result<bool> {
+    /// Checks one part of the source, if any is free.
+    fn check_source(&mut self) -> Result<bool> {
         for part in self.processes.in_turn(self.checks) {
             let task = self.output.large.len() + part;
-            if attempt.claims.take(task)? {
-                attempt.claims.holding(&[task], || {
-                    self.output.source.verify_replicas_in(part, self.checks)?;
-                    attempt.claims.mark_done(task)
-                })?;
+            if self.take(task)? {
+                let source = self.output.source;
+                self.pool
+                    .holding(&[task], || source.verify_part(part, self.checks))?;
+                self.pool.mark_done(task);
                 return Ok(true);
             }
         }
@@ -285,62 +253,55 @@ impl<'a, 'files> Share<'a, 'files> {
     }
 
     /// Writes a run of files, if any is free.
-    fn write_files(&mut self, attempt: &mut Attempt) -> Result<bool> {
-        let large = &self.output.large;
-        let fair_share = large.len() / self.processes.count as usize;
+    fn write_files(&mut self) -> Result<bool> {
+        let output = self.output;
+        let fair_share = output.large.len() / self.processes.count as usize;
         let most = fair_share.clamp(1, parallel::threads());
         let mut tasks = Vec::new();
-        for task in self.processes.in_turn(large.len()) {
-            let follows = tasks.last().is_none_or(|last| task == last + 1);
-            if tasks.len() == most || !follows {
-                break;
-            }
-            if attempt.claims.take(task)? {
+        for task in self.processes.in_turn(output.large.len()) {
+            if tasks.len() < most && self.take(task)? {
                 tasks.push(task);
             }
         }
-        let Some(&first) = tasks.first() else {
+        if tasks.is_empty() {
             return Ok(false);
-        };
-        let drafts = attempt.own.path().join(DRAFTS);
-        let finished = attempt.folder.join(OUTPUT);
-        attempt.claims.holding(&tasks, || {
-            let numbers = first..first + tasks.len();
-            self.output.write_large(numbers, &drafts, self.progress)?;
-            tasks.iter().try_for_each(|&task| {
-                let name = &large[task].0;
-                create_folders_of(&finished, name)
-                    .and_then(|()| fs::rename(drafts.join(name), finished.join(name)))
-                    .or_else(|error| attempt.pass_over(error))
-                    .at(&finished)?;
-                attempt.claims.mark_done(task)
-            })
+        }
+        let own = self.holder.output();
+        self.pool.holding(&tasks, || {
+            output.write_large(&tasks, &own, self.progress)?;
+            // Others will trust these files, whatever becomes of this process.
+            output.source.sources.check_all_that_was_read()
         })?;
+        for &task in &tasks {
+            let file = own.join(&output.large[task].0);
+            self.seen.extend(stamp(&file).map(|stamp| (task, stamp)));
+            disk::rename(&file, &self.pool.file(task)).at(output.destination.given())?;
+            self.pool.mark_done(task);
+        }
         self.done.files += tasks.len();
         Ok(true)
     }
 
-    /// Returns `false` if another process has taken the output.
-    fn publish(&self, attempt: &mut Attempt, task: usize) -> Result<bool> {
-        let destination = self.output.destination;
-        let folder = &attempt.folder;
-        let published = attempt.claims.holding(&[task], || {
-            let taken = attempt.own.path().join(OUTPUT);
-            match fs::rename(folder.join(OUTPUT), &taken) {
-                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(false),
-                other => other.at(folder)?,
-            }
-            self.output.complete(&taken)?;
-            let receipt = self.receipt(&taken).at(folder)?;
-            fs::write(folder.join(RECEIPT), receipt).at(folder)?;
-            destination.publish(&mut attempt.own, &self.output.names())?;
-            Ok(true)
-        })?;
-        attempt.claims.release(task);
-        if published {
-            attempt.clear_writers();
-            remove_attempts(destination, |other| other != folder);
+    fn publish(&mut self, task: usize) -> Result<()> {
+        // A publisher may have died before it cleared up.
+        if self.is_published() {
+            return Ok(());
         }
-        Ok(published)
+        let (output, own) = (self.output, self.holder.output());
+        let written = self.pool.holding(&[task], || {
+            let mut lost = Vec::new();
+            for (task, (name, _)) in output.large.iter().enumerate() {
+                create_folders_of(&own, name).at(output.destination.given())?;
+                if disk::rename(&self.pool.file(task), &own.join(name)).is_err() {
+                    lost.push(task);
+                }
+            }
+            output
+                .finish(&lost, &self.holder, self.progress)
+                .map(|()| lost.len())
+        })?;
+        self.done.files += written;
+        self.done.published = true;
+        Ok(())
     }
 }

@@ -163,6 +163,15 @@ fn read_length(path: &Path, file: &File, file_len: u64) -> Result<u64> {
         Some(_) if start.starts_with(files::ZIP_MAGIC) => {
             "this is a ZIP archive, such as `torch.save` writes, and not a safetensors file".into()
         }
+        Some(_) if start.starts_with(b"GGUF") => {
+            "this is a GGUF file, which is not read; convert the model that it was made from".into()
+        }
+        Some(_) if start.starts_with(b"\x89HDF") => {
+            "this is an HDF5 file, which is not read".into()
+        }
+        Some(_) if start.starts_with(b"\x93NUMPY") => {
+            "this is a NumPy file, which is not read".into()
+        }
         Some(len) => format!(
             "not a safetensors file: its header would take {len} bytes, and the limit is {MAX_HEADER_BYTES}"
         ),
@@ -179,14 +188,14 @@ pub(crate) fn alignment_order(dtype: Dtype) -> impl Ord {
 /// the offset of that data.
 pub fn write(
     path: &Path,
-    file: &File,
+    file: &impl FileExt,
     metadata: &Metadata,
     tensors: impl Iterator<Item = TensorInfo>,
 ) -> Result<u64> {
-    let mut out = BufWriter::new(file);
-    out.write_all(&[0; LENGTH_BYTES as usize]).at(path)?;
+    let mut out = BufWriter::new(files::Appender::new(file, LENGTH_BYTES));
     write_json(&mut out, metadata, tensors).at(path)?;
-    let end = out.stream_position().at(path)?;
+    out.flush().at(path)?;
+    let end = out.get_ref().offset;
     let data_start = end.next_multiple_of(ALIGNMENT);
     let len = data_start - LENGTH_BYTES;
     if len > MAX_HEADER_BYTES {

@@ -38,7 +38,8 @@ pub fn is_named_as_shard(name: &str) -> bool {
     name.starts_with("rank-") || name.starts_with("shard-")
 }
 
-fn format_of(header: &Header) -> Contents {
+/// What a file says that it holds.
+pub fn format_of(header: &Header) -> Contents {
     if header.metadata.contains_key(manifest::KEY) {
         Contents::RankFiles
     } else if header.metadata.contains_key(manifest::TORCH_KEY) {

@@ -1,7 +1,5 @@
 //! Writing safetensors files, one cache-sized chunk at a time.
 
-use std::fs::File;
-
 use shardwright_reshard_math::{Region, Shard, Window};
 
 use super::header::{self, Metadata};
@@ -56,7 +54,8 @@ impl<'a, F: Fn(usize) -> Shard<'a> + Sync> FileWriter for ShardWriter<'a, F> {
             if shared == chunk
                 && self.has_own_thread
                 && let Some((file, offset)) = tensor.contiguous(&region)
-                && copy_in_kernel(&*source.sources.open(file)?, offset, &target.file, at, len)
+                && !source.sources.has_checksums(file)
+                && target.copy_in_kernel(&*source.sources.open(file)?, offset, at, len)
             {
                 return Ok(len);
             }
@@ -88,7 +87,7 @@ impl<'a, F: Fn(usize) -> Shard<'a>> ShardWriter<'a, F> {
             array.expect("a part of a tensor that exists")
         };
         let arrays = tensors.iter().map(array);
-        let mut offset = header::write(&target.path, &target.file, metadata, arrays)?;
+        let mut offset = header::write(&target.path, target, metadata, arrays)?;
         let mut slots = Vec::with_capacity(tensors.len());
         let mut jobs = 0;
         for tensor in tensors {
@@ -110,17 +109,4 @@ impl<'a, F: Fn(usize) -> Shard<'a>> ShardWriter<'a, F> {
             jobs,
         })
     }
-}
-
-/// Saves one copy of the data. If it fails for any reason, the plain way is taken, and reports
-/// whatever is really wrong.
-#[cfg(target_os = "linux")]
-fn copy_in_kernel(source: &File, mut from: u64, target: &File, mut to: u64, len: u64) -> bool {
-    let len = len as usize;
-    rustix::fs::copy_file_range(source, Some(&mut from), target, Some(&mut to), len) == Ok(len)
-}
-
-#[cfg(not(target_os = "linux"))]
-fn copy_in_kernel(_: &File, _: u64, _: &File, _: u64, _: u64) -> bool {
-    false
 }

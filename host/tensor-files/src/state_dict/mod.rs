@@ -1,6 +1,7 @@
 //! Whole tensors and other values by name, whatever their container and sharding.
 
 mod catalog;
+mod checksums;
 mod coverage;
 mod entries;
 mod read;
@@ -26,6 +27,7 @@ pub use round::can_round;
 pub use sources::Sources;
 pub use tensor::Tensor;
 
+use crate::chunks::bytes_of;
 use crate::error::{Context, Error, Result, shown};
 use crate::view::{CONSTANT, Views};
 use crate::{Dtype, TensorInfo, parallel};
@@ -168,9 +170,18 @@ impl StateDict {
         for (region, window) in blocks {
             self.compare_replicas(tensor, &region, &mut buffers)?;
             self.read(tensor, &region, &window, out, &mut buffers.scratch)?;
-            let files = tensor.tiles_in(&region).map(|(piece, _)| piece.file);
-            for file in files.filter(|&file| file != CONSTANT) {
-                self.sources.check_file_unchanged(file)?;
+            for (piece, shared) in tensor
+                .tiles_in(&region)
+                .filter(|(piece, _)| piece.file != CONSTANT)
+            {
+                self.sources.check_file_unchanged(piece.file)?;
+                // A rank that loads its own shard does not read a larger record just to check it.
+                let bytes = bytes_of(piece.stored, shared.size().elements());
+                let record = self.sources.checksums(piece.file).unverified(piece.offset);
+                if record.is_some_and(|record| bytes >= record.end - record.start) {
+                    self.sources
+                        .verify_record(piece.file, piece.offset, &mut buffers.first)?;
+                }
             }
         }
         Ok(())
@@ -187,7 +198,10 @@ impl StateDict {
     /// # Errors
     /// If two copies disagree, or a read fails.
     pub fn verify_replicas(&self) -> Result<()> {
-        self.verify_replicas_in(0, 1)
+        parallel::drain(&[self.tensors.len()], |_, index, buffers| {
+            let tensor = &self.tensors[index];
+            self.compare_replicas(tensor, &tensor.region(), buffers)
+        })
     }
 
     /// The SHA-256 of each tensor's row-major little-endian bytes, in the order of
@@ -206,7 +220,7 @@ impl StateDict {
             })?;
             Ok(Some(hasher.finalize().into()))
         });
-        self.sources.check_unchanged().and(hashes)
+        self.sources.check_all_that_was_read().and(hashes)
     }
 
     pub(crate) fn find(&self, name: &str) -> Option<&Tensor> {

@@ -1,4 +1,4 @@
-//! Checking that copies of one box agree.
+//! Checking that copies of one box agree, and that its records are sound.
 
 use shardwright_reshard_math::{Region, Window};
 
@@ -7,14 +7,32 @@ use super::{Buffers, StateDict, Tensor};
 use crate::chunks::{CHUNK_BYTES, Chunks, bytes_of};
 use crate::error::{Error, Result};
 use crate::parallel;
+use crate::view::{CONSTANT, Piece};
+
+fn stored(tensor: &Tensor) -> impl Iterator<Item = &Piece> {
+    tensor.pieces.iter().filter(|piece| piece.file != CONSTANT)
+}
 
 impl StateDict {
-    /// As [`StateDict::verify_replicas`], for one of `parts` shares of the tensors.
-    pub(crate) fn verify_replicas_in(&self, part: usize, parts: usize) -> Result<()> {
+    /// Compares the copies and verifies the checksums in one of `parts` shares of the tensors.
+    pub(crate) fn verify_part(&self, part: usize, parts: usize) -> Result<()> {
         let share = Vec::from_iter(self.tensors.iter().skip(part).step_by(parts));
         parallel::drain(&[share.len()], |_, index, buffers| {
-            self.compare_replicas(share[index], &share[index].region(), buffers)
+            let tensor = share[index];
+            self.compare_replicas(tensor, &tensor.region(), buffers)?;
+            stored(tensor).try_for_each(|piece| {
+                self.sources
+                    .verify_record(piece.file, piece.offset, &mut buffers.first)
+            })
         })
+    }
+
+    /// Leaves the tensors' checksums to [`verify_part`](Self::verify_part), so that processes which each read a
+    /// slice of a record do not each read the rest too.
+    pub(crate) fn leave_checksums_to_checks(&self) {
+        for piece in self.tensors.iter().flat_map(stored) {
+            self.sources.checksums(piece.file).delegate(piece.offset);
+        }
     }
 
     /// Compares each further copy of anything in `region` with the first.

@@ -84,3 +84,35 @@ pub(super) fn round(stored: Dtype, from: &[u8], dtype: Dtype, to: &mut [u8]) {
         _ => from_f32(from, to, dtype, |bytes| bf16::from_le_bytes(bytes).to_f32()),
     }
 }
+
+/// The first finite value that [`round`] made infinite.
+pub(super) fn overflow(stored: Dtype, from: &[u8], dtype: Dtype, to: &[u8]) -> Option<f64> {
+    // Without an early exit, this is a few vector instructions.
+    fn has<const WIDTH: usize>(bytes: &[u8], is_infinite: impl Fn([u8; WIDTH]) -> bool) -> bool {
+        let elements = bytes.as_chunks().0.iter();
+        elements.fold(false, |any, element| any | is_infinite(*element))
+    }
+    let has_infinity = match dtype {
+        Dtype::F16 => has(to, |bytes| f16::from_le_bytes(bytes).is_infinite()),
+        Dtype::Bf16 => has(to, |bytes| bf16::from_le_bytes(bytes).is_infinite()),
+        Dtype::F32 => has(to, |bytes| f32::from_le_bytes(bytes).is_infinite()),
+        _ => false,
+    };
+    if !has_infinity {
+        return None;
+    }
+    let mut pairs = std::iter::zip(values(stored, from), values(dtype, to));
+    pairs.find_map(|(before, after)| (before.is_finite() && after.is_infinite()).then_some(before))
+}
+
+fn values(dtype: Dtype, bytes: &[u8]) -> impl Iterator<Item = f64> {
+    let elements = bytes.chunks_exact(dtype.size().bits() as usize / 8);
+    elements.map(move |element| {
+        let mut wide = [0; size_of::<f64>()];
+        match dtype {
+            Dtype::F64 => wide.copy_from_slice(element),
+            _ => round(dtype, element, Dtype::F64, &mut wide),
+        }
+        f64::from_le_bytes(wide)
+    })
+}

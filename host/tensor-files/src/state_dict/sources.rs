@@ -1,13 +1,17 @@
 //! The data files of a checkpoint, which may outnumber the descriptors that a process can hold.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use super::checksums::{Checksums, Stretch};
+use crate::chunks::CHUNK_BYTES;
 use crate::error::{At, Error, Result};
 use crate::files::{self, Version};
+use crate::parallel::{self, Buffer};
 
 /// Two open checkpoints stay within the 256 descriptors that macOS allows by default.
 const KEPT_OPEN: usize = 96;
@@ -18,6 +22,7 @@ struct Source {
     rank: Option<u32>,
     version: Version,
     kept: Option<Arc<File>>,
+    checksums: Checksums,
 }
 
 /// The open files, by number.
@@ -37,6 +42,7 @@ impl Sources {
             rank,
             version,
             kept,
+            checksums: Checksums::default(),
         });
         Ok(self.files.len() as u32 - 1)
     }
@@ -94,7 +100,7 @@ impl Sources {
         source.version.check(&source.path, &*self.open(file)?)
     }
 
-    /// The same for every file. Call it after the last read.
+    /// The same for every file.
     pub fn check_unchanged(&self) -> Result<()> {
         (0..self.files.len() as u32).try_for_each(|file| self.check_file_unchanged(file))
     }
@@ -110,7 +116,70 @@ impl Sources {
     /// A function that fills a buffer from an offset in the file.
     pub fn reader(&self, file: u32) -> Result<impl Fn(&mut [u8], u64) -> Result<()>> {
         let opened = self.open(file)?;
-        let path = self.path(file);
-        Ok(move |buffer: &mut [u8], offset| opened.read_exact_at(buffer, offset).at(path))
+        let checksums = Some(self.checksums(file)).filter(|checksums| !checksums.is_empty());
+        Ok(move |buffer: &mut [u8], offset| {
+            opened.read_exact_at(buffer, offset).at(self.path(file))?;
+            let summed = checksums.map_or(Ok(()), |checksums| checksums.saw(buffer, offset));
+            summed.map_err(|bytes| self.damaged(file, bytes))
+        })
+    }
+
+    pub(super) fn checksums(&self, file: u32) -> &Checksums {
+        &self.files[file as usize].checksums
+    }
+
+    /// Records the CRC that some bytes of a file must have.
+    pub(crate) fn expect_checksum(&self, file: u32, bytes: Range<u64>, crc: u32) {
+        self.checksums(file).add(bytes, crc);
+    }
+
+    /// Whether a file's bytes must pass through this process, to be summed.
+    pub(crate) fn has_checksums(&self, file: u32) -> bool {
+        !self.checksums(file).is_empty()
+    }
+
+    fn damaged(&self, file: u32, bytes: Range<u64>) -> Error {
+        let problem =
+            format!("it is damaged: the record in bytes {bytes:?} does not match its checksum");
+        Error::invalid(self.path(file), problem)
+    }
+
+    /// Checks the record that holds this offset, if it has a checksum. It reads only what has not been summed.
+    pub(super) fn verify_record(&self, file: u32, offset: u64, buffer: &mut Buffer) -> Result<()> {
+        let checksums = self.checksums(file);
+        let Some(record) = checksums.unverified(offset) else {
+            return Ok(());
+        };
+        let opened = self.open(file)?;
+        let mut whole = Stretch::of(&[], record.start);
+        let end = Stretch::of(&[], record.end);
+        for next in checksums.take_summed(record.start).iter().chain([&end]) {
+            while whole.bytes.end < next.bytes.start {
+                self.check_not_stopped()?;
+                let at = whole.bytes.end;
+                let bytes = buffer.sized(CHUNK_BYTES.min(next.bytes.start - at) as usize);
+                opened.read_exact_at(bytes, at).at(self.path(file))?;
+                whole.extend(&Stretch::of(bytes, at));
+            }
+            whole.extend(next);
+        }
+        checksums
+            .settle(&whole)
+            .map_err(|bytes| self.damaged(file, bytes))
+    }
+
+    /// Refuses files that have changed, and records that were read from and do not match their checksums.
+    /// Call it after the last read.
+    pub fn check_all_that_was_read(&self) -> Result<()> {
+        let of_file = |file| {
+            let starts = self.checksums(file).read_in_part();
+            starts.into_iter().map(move |start| (file, start))
+        };
+        let records = Vec::from_iter((0..self.files.len() as u32).flat_map(of_file));
+        let verified = parallel::drain(&[records.len()], |_, index, buffers| {
+            let (file, start) = records[index];
+            self.verify_record(file, start, &mut buffers.first)
+        });
+        self.check_unchanged().and(verified)
     }
 }

@@ -120,8 +120,15 @@ impl<'a> Transfer<'a> {
             read_runs(&read, runs.expect("whole bytes"), elements, span)?;
             round::apply_sign(stored, self.piece.sign, elements);
             if stored != dtype {
+                let rounded = &mut rounded[..block.size().elements() as usize * width(dtype)];
                 round::round(stored, elements, dtype, rounded);
-                elements = &mut *rounded;
+                if let Some(value) = round::overflow(stored, elements, dtype, rounded) {
+                    let problem = format!(
+                        "it holds {value:e}, which would be infinite as {dtype}; choose a wider type"
+                    );
+                    return Err(Error::tensor(self.tensor.name(), problem));
+                }
+                elements = rounded;
             }
             let out = &mut out[target as usize * width(dtype)..];
             walk::scatter(width(dtype), elements, out, &mut scatter);

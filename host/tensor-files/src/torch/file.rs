@@ -42,7 +42,7 @@ pub fn is_one(path: &Path) -> Result<bool> {
 pub fn open(sources: &mut Sources, path: &Path, rank: Option<u32>) -> Result<Value> {
     let (file, len) = files::open_data(path)?;
     let number = sources.add(path, file, rank)?;
-    load(&*sources.open(number)?, number, 0..len).in_file(path)
+    load(sources, &*sources.open(number)?, number, 0..len).in_file(path)
 }
 
 impl StateDict {
@@ -52,7 +52,12 @@ impl StateDict {
             None => Ok(None),
             Some(Entry::Parsed(value)) => Ok(Some(value.clone())),
             Some(&Entry::Stored { file, offset, len }) => {
-                let value = load(&*self.sources.open(file)?, file, offset..offset + len);
+                let value = load(
+                    &self.sources,
+                    &*self.sources.open(file)?,
+                    file,
+                    offset..offset + len,
+                );
                 let value = value.map_err(|problem| format!("entry {name:?}: {problem}"));
                 value.map(Some).in_file(self.sources.path(file))
             }
@@ -60,8 +65,13 @@ impl StateDict {
     }
 }
 
-/// Reads what `torch.save` wrote to a range of the source with this number.
-pub fn load(file: &File, number: u32, range: Range<u64>) -> Result<Value, String> {
+/// Reads what `torch.save` wrote to a range of the source with this number, which is open as `file`.
+pub fn load(
+    sources: &Sources,
+    file: &File,
+    number: u32,
+    range: Range<u64>,
+) -> Result<Value, String> {
     let whole = Storage {
         file: number,
         offset: range.start,
@@ -71,14 +81,18 @@ pub fn load(file: &File, number: u32, range: Range<u64>) -> Result<Value, String
         let mut bytes = vec![0; whole.len as usize];
         file.read_exact_at(&mut bytes, range.start)
             .map_err(damaged)?;
-        return load_either(Cursor::new(bytes), whole);
+        return load_either(sources, Cursor::new(bytes), whole);
     }
     let section = Section {
         file,
         whole,
         position: 0,
     };
-    load_either(BufReader::with_capacity(BUFFER_BYTES, section), whole)
+    load_either(
+        sources,
+        BufReader::with_capacity(BUFFER_BYTES, section),
+        whole,
+    )
 }
 
 fn damaged(error: impl Display) -> String {
@@ -89,15 +103,19 @@ fn lacks_storage(key: &str) -> String {
     damaged(format!("it lacks storage {key:?}"))
 }
 
-fn load_either(mut stream: impl BufRead + Seek, whole: Storage) -> Result<Value, String> {
+fn load_either(
+    sources: &Sources,
+    mut stream: impl BufRead + Seek,
+    whole: Storage,
+) -> Result<Value, String> {
     if is_old(stream.fill_buf().map_err(damaged)?) {
         return load_old(stream, whole);
     }
-    load_zip(stream, whole)
+    load_zip(sources, stream, whole)
 }
 
-/// Members are taken raw, since PyTorch can be told to leave out their CRCs and never checks them.
-fn load_zip(stream: impl Read + Seek, whole: Storage) -> Result<Value, String> {
+/// Members are taken raw, and a tensor's CRC is checked when its data is read.
+fn load_zip(sources: &Sources, stream: impl Read + Seek, whole: Storage) -> Result<Value, String> {
     let mut archive = ZipArchive::new(stream).map_err(damaged)?;
     let first =
         String::from_utf8_lossy(archive.by_index_raw(0).map_err(damaged)?.name_raw()).into_owned();
@@ -112,6 +130,9 @@ fn load_zip(stream: impl Read + Seek, whole: Storage) -> Result<Value, String> {
             _ => return Err(damaged("the data is compressed")),
         };
         let len = member.size().min(whole.len - start);
+        let storage = whole.part(start, len);
+        // PyTorch can be told to leave out the CRCs, and then writes zeros.
+        let crc = Some(member.crc32()).filter(|&crc| crc != 0);
         if let Some(bytes) = bytes {
             if len > MAX_PICKLE_BYTES {
                 return Err(format!(
@@ -119,8 +140,13 @@ fn load_zip(stream: impl Read + Seek, whole: Storage) -> Result<Value, String> {
                 ));
             }
             member.read_to_end(bytes).map_err(damaged)?;
+            if crc.is_some_and(|crc| crc != crc32fast::hash(bytes)) {
+                return Err(damaged(format!("its {name} does not match its checksum")));
+            }
+        } else if let Some(crc) = crc.filter(|_| len > 0) {
+            sources.expect_checksum(whole.file, storage.offset..storage.offset + len, crc);
         }
-        Ok(Some(whole.part(start, len)))
+        Ok(Some(storage))
     };
     let mut order = Vec::new();
     if member("byteorder", Some(&mut order))?.is_some() && order != b"little" {

@@ -56,17 +56,25 @@ fn stored_entry(archive: &Value) -> Option<Entry> {
     })
 }
 
+/// Reads a `torch.save` dict whose `version` must be this one, if the file is there.
+pub fn open_versioned(catalog: &mut Catalog, path: &Path, known: u64) -> Result<Option<Value>> {
+    if !path.exists() {
+        return Ok(None);
+    }
+    let saved = torch_file::open(&mut catalog.sources, path, None)?;
+    let version = saved.get("version");
+    if version.count() != Some(known) {
+        return Err(Error::invalid(path, unknown_version(version, known)));
+    }
+    Ok(Some(saved))
+}
+
 /// Adds the entries of the file in `folder`, if there is one.
 pub fn read(catalog: &mut Catalog, folder: &Path) -> Result<()> {
     let path = folder.join(NAME);
-    if !path.exists() {
+    let Some(saved) = open_versioned(catalog, &path, VERSION)? else {
         return Ok(());
-    }
-    let saved = torch_file::open(&mut catalog.sources, &path, None)?;
-    let version = saved.get("version");
-    if version.count() != Some(VERSION) {
-        return Err(Error::invalid(&path, unknown_version(version, VERSION)));
-    }
+    };
     let state = &mut catalog.state;
     for (name, value) in saved.get("values").named() {
         let entry = Entry::Parsed(value.clone());
