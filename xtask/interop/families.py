@@ -49,7 +49,10 @@ def describe(stated: Config, model: Any, scratch: Path) -> dict[str, Any]:
         counted = shardwright("estimate", scratch, "--cluster=h200", "--devices=1")["parameters"]
         require(counted == parameters, f"{counted} parameters, and transformers builds {parameters}, for {text}")
     saved = revert_weight_conversion(model, live)
-    return {"config": stated, "parameters": parameters, "saved_list": digest(saved), "live_list": digest(live)}
+    order = " ".join(name for name, _ in model.named_parameters() if name in live)
+    lists = {"saved_list": digest(saved), "live_list": digest(live)}
+    lists["parameter_order"] = hashlib.sha256(order.encode()).hexdigest()[:16]
+    return {"config": stated, "parameters": parameters} | lists
 
 
 def require_same(found: Tensors, wanted: Tensors, what: str) -> None:

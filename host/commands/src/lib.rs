@@ -37,6 +37,6 @@ pub use planning::estimate::{EstimateReport, EstimateRequest, estimate};
 pub use planning::figures::Figures;
 pub use planning::plan::{PlanReport, PlanRequest, plan};
 pub use planning::runs::RunReport;
-pub use planning::setup::{JobOptions, Leaves, ProfileOptions, Setup};
+pub use planning::setup::{JobOptions, Leaves, ProfileOptions, Setup, write_output};
 pub use report::Streamed;
 pub use request::{Input, from_keywords, path_keyword};

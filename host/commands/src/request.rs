@@ -1,6 +1,8 @@
 //! What all requests share: keywords, files to read, and rules between options.
 
 use std::ffi::OsString;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
@@ -136,9 +138,23 @@ pub(crate) fn needs((option, is_given): Given, (needed, is_too): Given) -> Resul
 }
 
 /// Refuses an output that is one of the files that it is made from.
-pub(crate) fn check_not_input(output: &Path, inputs: &[PathBuf]) -> Result<(), Error> {
-    let is_output = |input: &PathBuf| matches!((input.canonicalize(), output.canonicalize()), (Ok(a), Ok(b)) if a == b);
-    if inputs.iter().any(is_output) {
+pub(crate) fn check_not_input(
+    output: &Path,
+    inputs: impl IntoIterator<Item: AsRef<Path>>,
+) -> Result<(), Error> {
+    // A pipe or a terminal may well be both.
+    let identity = |path: &Path| {
+        path.metadata()
+            .ok()
+            .filter(Metadata::is_file)
+            .map(|file| (file.dev(), file.ino()))
+    };
+    let own = identity(output);
+    if own.is_some()
+        && inputs
+            .into_iter()
+            .any(|input| identity(input.as_ref()) == own)
+    {
         Err(Error::OutputIsInput(output.to_owned()))
     } else {
         Ok(())

@@ -1,6 +1,6 @@
 //! Tables of training runs.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 use serde_json::Value;
@@ -28,6 +28,8 @@ pub struct RunRow {
     pub run: Result<Run, Error>,
     /// What had to be assumed.
     pub warnings: Vec<String>,
+    /// The config and the cluster file that it names.
+    pub files: Vec<PathBuf>,
 }
 
 /// Reads a table of runs. A `model` or `cluster` that is a path is looked for from the table's
@@ -60,8 +62,23 @@ fn rows(text: &str, place: &str, folder: Option<&Path>) -> Result<Vec<RunRow>, E
             given.clone()
         };
         let mut warnings = Vec::new();
+        let named = |key| Some(folder?.join(value.as_ref().ok()?[key].as_str()?));
+        let files = [
+            named("model").map(|path| ModelConfig::file(&path)),
+            named("cluster"),
+        ];
+        let files = files
+            .into_iter()
+            .flatten()
+            .filter(|path| path.is_file())
+            .collect();
         let run = value.and_then(|value| run(&value, &place, folder, &mut warnings));
-        RunRow { id, run, warnings }
+        RunRow {
+            id,
+            run,
+            warnings,
+            files,
+        }
     };
     let rows: Vec<_> = (1..)
         .zip(records(text, place, "cluster")?)

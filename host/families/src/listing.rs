@@ -22,6 +22,7 @@ struct Entry<'a> {
     placed: &'a Placed,
     /// The saved name, with its layer's number.
     name: String,
+    layer: u32,
     copies: u64,
     shape: Vec<u64>,
     is_used: bool,
@@ -57,11 +58,15 @@ impl ModelConfig {
                     entries.push(Entry {
                         placed,
                         name: format!("{name}{ending}"),
+                        layer,
                         copies,
                         shape,
                         is_used,
                     });
                 };
+                if !(placed.is_head && model.tied_embeddings) {
+                    add(if module.is_bare { "" } else { ".weight" }, shape.clone());
+                }
                 if (module.bias)(&at) {
                     // A bias is as long as the outputs, which a matrix stored `[in, out]` has last.
                     let outputs = match (module.cut.kind, module.cut.dim) {
@@ -69,9 +74,6 @@ impl ModelConfig {
                         (_, dim) => dim.unwrap_or(0),
                     };
                     add(".bias", vec![shape[outputs]]);
-                }
-                if !(placed.is_head && model.tied_embeddings) {
-                    add(if module.is_bare { "" } else { ".weight" }, shape);
                 }
             }
         }
@@ -174,5 +176,29 @@ impl ModelConfig {
             live.insert(whole.name, shape);
         }
         Ok(live)
+    }
+
+    /// The language model's parameters with their shapes, in the order in which a live model lists them. An
+    /// optimizer's state has only that order to tell them apart.
+    ///
+    /// # Errors
+    /// As [`ModelConfig::saved_tensors`].
+    pub fn live_parameters(&self) -> Result<Vec<(String, Vec<u64>)>, Error> {
+        let (leaves, names) = (self.leaves(), self.live_names());
+        let mut entries = self.entries(&leaves);
+        entries.retain(|entry| !entry.placed.leaf.module().is_buffer);
+        // The entries have one module for all layers before the next, and a model one layer before the next.
+        for run in
+            entries.chunk_by_mut(|a, b| a.placed.leaf.is_in_layer() && b.placed.leaf.is_in_layer())
+        {
+            run.sort_by_key(|entry| entry.layer);
+        }
+        let mut shapes = self.live_tensors()?;
+        let wholes = entries
+            .iter()
+            .filter_map(|entry| names.whole_of(&numbered(&entry.name, &["0"])).ok()?);
+        Ok(wholes
+            .filter_map(|whole| shapes.remove_entry(&whole.name))
+            .collect())
     }
 }

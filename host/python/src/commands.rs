@@ -1,6 +1,7 @@
 //! The commands, with Python's keywords read straight into their requests.
 
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex};
@@ -72,8 +73,9 @@ pub fn interruptible<T: Send + 'static>(
     }
 }
 
-/// A report as JSON, and the layout that it stands for, if any, as the text of its file.
-type Answer = (Vec<u8>, Option<String>);
+/// A report as JSON, and the layout that it stands for, if any, as the text of its file with the files that
+/// it was made from.
+type Answer = (Vec<u8>, Option<(String, Vec<PathBuf>)>);
 
 fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Error> {
     let mut saved = None;
@@ -81,7 +83,10 @@ fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Err
         "plan" => {
             let report = request::<PlanWithPage>(keywords)?.run(caller)?;
             if let Some(best) = report.found.layouts.first() {
-                saved = Some(report.setup.saved(&best.layout)?);
+                saved = Some((
+                    report.setup.saved(&best.layout)?,
+                    report.setup.inputs.clone(),
+                ));
             }
             serde_json::to_vec(&report)
         }
@@ -89,7 +94,7 @@ fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Err
             let report = commands::estimate(&request(keywords)?, caller)?;
             report.check()?;
             if let EstimateReport::Layout(setup, estimate) = &report {
-                saved = Some(setup.saved(&estimate.layout)?);
+                saved = Some((setup.saved(&estimate.layout)?, setup.inputs.clone()));
             }
             serde_json::to_vec(&report)
         }
@@ -99,7 +104,12 @@ fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Err
         _ => return Err(Error::Invalid(format!("there is no command {name:?}"))),
     };
     let report = report.map_err(|error| Error::Invalid(error.to_string()))?;
-    Ok((report, saved.map(|saved| saved.to_json())))
+    // The current folder may change before it is saved.
+    let absolute = |inputs: Vec<PathBuf>| inputs.iter().flat_map(std::path::absolute).collect();
+    Ok((
+        report,
+        saved.map(|(saved, inputs)| (saved.to_json(), absolute(inputs))),
+    ))
 }
 
 /// Runs a command on its keywords, which are JSON. Returns its answer and its remarks.
@@ -124,6 +134,12 @@ pub fn run_request(
     // A search that Ctrl-C left running must not write its files later.
     stop.inspect(|stop| stop.store(true, Ordering::Relaxed));
     result
+}
+
+/// Writes a file whole, unless it is one of the `inputs`.
+#[pyfunction]
+pub fn write_output(path: PathBuf, text: &str, inputs: Vec<PathBuf>) -> PyResult<()> {
+    commands::write_output(&path, text, &inputs).map_err(exception)
 }
 
 /// The whole command line. `again` is the command that starts this program once more.

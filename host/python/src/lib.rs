@@ -20,6 +20,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(commands::main, module)?)?;
     module.add_function(wrap_pyfunction!(commands::run_request, module)?)?;
+    module.add_function(wrap_pyfunction!(commands::write_output, module)?)?;
     module.add_function(wrap_pyfunction!(boxes::box_moves, module)?)?;
     module.add_function(wrap_pyfunction!(boxes::dtensor_blocks, module)?)?;
     module.add_function(wrap_pyfunction!(boxes::intersect, module)?)?;

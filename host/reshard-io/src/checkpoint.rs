@@ -4,6 +4,7 @@ use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
 use crate::error::Result;
+use crate::folder::Folder;
 use crate::megatron::COMMON_ENTRY;
 use crate::optimizer::PackedOptimizer;
 use crate::pickle::Value;
@@ -21,6 +22,7 @@ pub struct Checkpoint {
     pub(crate) format: Format,
     /// The folder of its tokenizer and the like.
     pub(crate) home: PathBuf,
+    pub(crate) folder: Folder,
     pub(crate) config: Option<PathBuf>,
     /// A config that was given as text, or that a conversion made or changed, which stands in for the file's.
     pub(crate) config_text: Option<String>,
@@ -28,6 +30,11 @@ pub struct Checkpoint {
     pub(crate) is_converted: bool,
     /// For the formats whose optimizer state is not among their tensors.
     pub(crate) optimizer: Option<PackedOptimizer>,
+    /// What a `Trainer` saved in `optimizer.pt`, or why that cannot be read. It is a file like any other, until
+    /// another trainer needs the state.
+    pub(crate) trainers_optimizer: Option<Result<Value, String>>,
+    /// Whether nothing vouches for shapes that were inferred from shards.
+    pub(crate) may_lack_shards: bool,
     pub(crate) notes: Vec<String>,
 }
 
@@ -46,10 +53,13 @@ impl Checkpoint {
             dict: self.dict.derived(views)?,
             format: self.format,
             home: self.home.clone(),
+            folder: self.folder.clone(),
             config: self.config.clone(),
             config_text: self.config_text.clone(),
             is_converted: self.is_converted,
             optimizer: None,
+            trainers_optimizer: self.trainers_optimizer.clone(),
+            may_lack_shards: self.may_lack_shards,
             notes: self.notes.clone(),
         })
     }

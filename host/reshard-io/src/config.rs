@@ -1,5 +1,6 @@
 //! A checkpoint's `config.json`.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use serde_json::Value as Json;
@@ -22,9 +23,24 @@ pub(crate) fn text_of(json: &Json) -> String {
     format!("{json:#}\n")
 }
 
+/// transformers 5 and 4 call the weights' type this.
+pub(crate) const TYPE_KEYS: [&str; 2] = ["dtype", "torch_dtype"];
+
+/// Changes the type wherever a config, or that of one of its parts, states it.
+fn set_type(config: &mut Json, kind: &str) {
+    for (key, value) in config.as_object_mut().into_iter().flatten() {
+        if TYPE_KEYS.contains(&key.as_str()) {
+            *value = kind.into();
+        } else if key.ends_with("_config") && !key.contains("quant") && !key.contains("compression")
+        {
+            set_type(value, kind);
+        }
+    }
+}
+
 impl Checkpoint {
     /// Its config, with the name by which messages call it.
-    fn config_json(&self) -> Result<Option<(Json, String)>> {
+    pub(crate) fn config_json(&self) -> Result<Option<(Json, String)>> {
         Ok(match (&self.config_text, &self.config) {
             (Some(text), _) => Some((input::parse_json(text, CONFIG_NAME)?, CONFIG_NAME.into())),
             (None, Some(path)) => Some((input::read_json(path, CONFIG_LIMIT)?, shown(path))),
@@ -39,48 +55,49 @@ impl Checkpoint {
 
     /// transformers loads a model in the type that its config names.
     pub(crate) fn set_config_dtype(&mut self, dtype: Dtype) -> Result<()> {
-        let (Some((Json::Object(mut json), _)), Some(kind)) =
-            (self.config_json()?, type_name(dtype))
-        else {
-            return Ok(());
-        };
-        // transformers 4 calls it torch_dtype.
-        let has_old_key = json.contains_key("torch_dtype");
-        if has_old_key {
-            json.insert("torch_dtype".into(), kind.into());
+        if let (Some((mut json, _)), Some(kind)) = (self.config_json()?, type_name(dtype)) {
+            let top = json.as_object_mut();
+            if let Some(top) = top.filter(|top| !TYPE_KEYS.iter().any(|key| top.contains_key(*key)))
+            {
+                top.insert(TYPE_KEYS[0].into(), kind.into());
+            }
+            set_type(&mut json, kind);
+            self.config_text = Some(text_of(&json));
         }
-        if !has_old_key || json.contains_key("dtype") {
-            json.insert("dtype".into(), kind.into());
-        }
-        self.config_text = Some(text_of(&Json::Object(json)));
         Ok(())
     }
 
-    /// Refuses shapes that were inferred from shards and are smaller than the config says.
-    pub(crate) fn check_inferred_shapes(&self) -> Result<()> {
+    /// Refuses shapes that were inferred from shards and are smaller than the config says. Returns whether it
+    /// vouches for them, which it does if all its model's tensors are there.
+    pub(crate) fn check_inferred_shapes(&self) -> Result<bool> {
         // Joining needs no config, so one that cannot be read only means that there is no check.
         let Ok(Some(AnyConfig {
             known: Some(config),
             ..
         })) = self.read_config()
         else {
-            return Ok(());
+            return Ok(false);
         };
         let mut listed = config.saved_tensors()?;
-        listed.extend(config.live_tensors()?);
+        let mut live = config.live_tensors()?;
+        let fewest = listed.len().min(live.len());
+        listed.append(&mut live);
         // The language model of a multimodal one may have been trained alone.
         let alone = listed.iter().filter_map(|(name, shape)| {
             Some((name.strip_prefix("language_model.")?.into(), shape.clone()))
         });
         listed.extend(Vec::from_iter(alone));
+        let mut checked = HashSet::new();
         for tensor in self.tensors().filter(|tensor| !is_tower(tensor.name())) {
             let (name, found) = (tensor.name(), tensor.shape());
             // A state dict may have the model under keys of its own.
             let mut endings =
                 std::iter::successors(Some(name), |name| Some(name.split_once('.')?.1));
-            let Some(expected) = endings.find_map(|ending| listed.get(ending)) else {
+            let Some((own, expected)) = endings.find_map(|ending| listed.get_key_value(ending))
+            else {
                 continue;
             };
+            checked.insert(own);
             // A quantised weight may pack several inputs into one element.
             let is_quantised = self.tensor(&format!("{name}_scale")).is_some();
             let dims = if is_quantised { 1 } else { found.len() };
@@ -94,6 +111,6 @@ impl Checkpoint {
                 return Err(Error::incomplete(self.path(), problem));
             }
         }
-        Ok(())
+        Ok(checked.len() >= fewest)
     }
 }

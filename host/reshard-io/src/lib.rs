@@ -5,6 +5,7 @@ mod checkpoint;
 mod config;
 mod conventions;
 mod diff;
+mod folder;
 mod format;
 mod formats;
 mod megatron;
@@ -22,7 +23,8 @@ pub use shardwright_placement::{
 };
 use shardwright_tensor::error;
 pub use shardwright_tensor_files::diff::{
-    Comparison, DiffOptions, Difference, EntryDifference, Gap, Tolerance, ValueDifference,
+    Comparison, DiffOptions, Difference, EntryDifference, EntryKind, Gap, Tolerance,
+    ValueDifference,
 };
 pub use shardwright_tensor_files::publish::{Contribution, OutputFile, Processes};
 use shardwright_tensor_files::{

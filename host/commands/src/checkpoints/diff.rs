@@ -5,7 +5,9 @@ use std::path::PathBuf;
 use serde::ser::{Serialize, SerializeMap, Serializer};
 use serde_json::{Value, json};
 use shardwright_config_io::options;
-use shardwright_reshard_io::{Comparison, DiffOptions, Difference, TensorInfo, Tolerance};
+use shardwright_reshard_io::{
+    Comparison, DiffOptions, Difference, Selection, TensorInfo, Tolerance,
+};
 
 use super::source::{SeenAs, SourceOptions, pass_on};
 use crate::request::needs;
@@ -35,6 +37,9 @@ options! {
         /// With --as: the model's config.json, or its folder [default: each one's own, or else the other's]
         #[arg(long, value_name = "MODEL")]
         pub config: Option<Input>,
+        /// Leave out the tensors, entries, settings and files that match; may be repeated
+        #[arg(long, value_name = "GLOB")]
+        pub skip: Vec<String>,
     }
 }
 
@@ -72,6 +77,12 @@ pub fn diff(request: &DiffRequest, caller: &dyn Caller) -> Result<DiffReport, Er
     };
     let mut first = source.open(&request.first, caller)?;
     let mut second = source.open(&request.second, caller)?;
+    if !request.skip.is_empty() {
+        let mut selection = Selection::default();
+        selection.skip.clone_from(&request.skip);
+        first = first.selected(&selection)?;
+        second = second.selected(&selection)?;
+    }
     if let Some(names) = request.seen_as {
         first.share_config(&second);
         second.share_config(&first);
@@ -79,7 +90,13 @@ pub fn diff(request: &DiffRequest, caller: &dyn Caller) -> Result<DiffReport, Er
         second = names.view(&second, caller)?;
     }
     let found = first.diff_with(&second, &options, caller.progress(first.bytes()))?;
-    pass_on(&request.first, &found.notes, caller);
+    if let Some(name) = found.not_compared.first() {
+        let count = found.not_compared.len();
+        let note = format!(
+            "one of them is tensors alone, so {count} files of the other, such as {name:?}, were not compared"
+        );
+        pass_on(&request.first, &[note], caller);
+    }
     Ok(DiffReport {
         found,
         has_tolerance: options.tolerance.is_some(),
@@ -94,7 +111,7 @@ impl Serialize for DiffReport {
         let tensors = found.differences.iter();
         let tensors = tensors.map(|(difference, gap)| joined(as_json(difference), json!(gap)));
         let entries = found.entries.iter().map(
-            |entry| json!({"tensor": entry.name, "kind": "entry", "first": entry.first, "second": entry.second}),
+            |entry| json!({"tensor": entry.name, "kind": entry.kind, "first": entry.first, "second": entry.second}),
         );
         let tolerated = found.tolerated.iter();
         let tolerated =
@@ -109,6 +126,9 @@ impl Serialize for DiffReport {
         map.serialize_entry("differences", &Streamed(tensors.chain(entries)))?;
         if self.has_tolerance {
             map.serialize_entry("tolerated", &Streamed(tolerated))?;
+        }
+        if !found.not_compared.is_empty() {
+            map.serialize_entry("not_compared", &found.not_compared)?;
         }
         map.end()
     }

@@ -14,7 +14,7 @@ use super::layout::ShardOptions;
 use super::source::{SourceOptions, converted, pass_on};
 use super::target::{Target, TargetOptions};
 use crate::request::excludes;
-use crate::{Caller, Error, path_keyword};
+use crate::{Caller, Error, Input, path_keyword};
 
 options! {
     /// What [`reshard`] is asked.
@@ -62,6 +62,8 @@ pub struct ReshardReport {
     pub output_bytes: u64,
     /// Each of those files.
     pub outputs: Vec<OutputFile>,
+    /// The source's other files that come along.
+    pub carried: Vec<String>,
     /// What was inferred or passed over, and what the job must be given.
     pub notes: Vec<String>,
     /// For a dry run: how many boxes would be copied.
@@ -106,7 +108,15 @@ pub fn reshard(request: &ReshardRequest, caller: &dyn Caller) -> Result<ReshardR
     let mut options = shards.read_for_trainer(target.to.is_some())?;
     options.max_file_bytes = request.max_file_size.unwrap_or(options.max_file_bytes);
     options.replace = request.force;
-    if !request.alone {
+    options.inputs.clone_from(&shards.rules);
+    options.inputs.extend(
+        shards
+            .layout
+            .as_ref()
+            .and_then(Input::path)
+            .map(Path::to_owned),
+    );
+    if !request.alone && !request.dry_run {
         options.processes = launched_processes(dst, caller)?;
     }
     let export = target.export(shards.vocab_multiple)?;
@@ -133,7 +143,11 @@ pub fn reshard(request: &ReshardRequest, caller: &dyn Caller) -> Result<ReshardR
         report.transfers = Some(plan.files().iter().map(|file| file.transfers).sum());
         report.cuts = cut_kinds(&plan);
     } else {
-        report.is_published_by_another = !plan.write(caller.progress(plan.bytes()))?.published;
+        let part = plan.write(caller.progress(plan.bytes()))?;
+        report.is_published_by_another = !part.published && !part.came_late;
+        if part.came_late {
+            pass_on(dst, &["it already holds this very output".into()], caller);
+        }
     }
     Ok(report)
 }
@@ -161,6 +175,10 @@ fn report(source: &Checkpoint, plan: &Reshard<'_>) -> ReshardReport {
         files: plan.files().len(),
         output_bytes: plan.bytes(),
         outputs: plan.files().into(),
+        carried: plan
+            .carried()
+            .map(|name| name.to_string_lossy().into())
+            .collect(),
         notes: [source.notes(), plan.notes()].concat(),
         transfers: None,
         cuts: BTreeMap::new(),

@@ -12,9 +12,9 @@ use shardwright_det_pipeline::{Access, DType, Form, Job, Partition, Shape};
 use super::listing::{self, MOST_ITEMS, Whole};
 use super::options::running_totals;
 use super::trace;
-use crate::request::excludes;
+use crate::request::{check_not_input, excludes};
 use crate::{
-    CollectiveKind, Error, GroupOptions, Listed, PlacedGroup, ReduceOptions, ScheduleReport,
+    CollectiveKind, Error, GroupOptions, Input, Listed, PlacedGroup, ReduceOptions, ScheduleReport,
     ShapeOptions, Steps, path_keyword,
 };
 
@@ -116,6 +116,15 @@ options! {
 /// unsound schedule is a report.
 pub fn schedule(request: &ScheduleRequest) -> Result<ScheduleReport, Error> {
     request.check()?;
+    if let Some(trace) = &request.trace {
+        let layout = request.saved.layout.as_ref().and_then(Input::path);
+        check_not_input(
+            trace,
+            [layout, request.cluster.as_deref(), request.load.as_deref()]
+                .into_iter()
+                .flatten(),
+        )?;
+    }
     let cluster = request
         .cluster
         .as_ref()

@@ -79,8 +79,15 @@ pub fn calibrate(
         .runs
         .as_ref()
         .ok_or(Error::Missing("a table of runs"))?;
-    let rows = runs::read(path, caller)?.into_iter();
-    let mut runs = rows.map(|row| row.run).collect::<Result<Vec<_>, _>>()?;
+    let rows = runs::read(path, caller)?;
+    if let Some(output) = &request.output {
+        let named = rows.iter().flat_map(|row| &row.files);
+        check_not_input(output, named.chain([path]).chain(&request.start.profile))?;
+    }
+    let mut runs = rows
+        .into_iter()
+        .map(|row| row.run)
+        .collect::<Result<Vec<_>, _>>()?;
     let shared = runs
         .iter()
         .map(framework_of)
@@ -115,7 +122,6 @@ pub fn calibrate(
 
     let fitted = start.calibrate(&runs, &request.hold);
     if let Some(output) = &request.output {
-        check_not_input(output, std::slice::from_ref(path))?;
         caller.check_not_stopped()?;
         write_profile(output, &fitted)?;
     }

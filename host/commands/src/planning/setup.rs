@@ -81,7 +81,7 @@ pub struct Setup {
     /// The cluster as it was named.
     pub cluster: ClusterConfig,
     /// The files that it was read from, which no output may replace.
-    pub(crate) inputs: Vec<PathBuf>,
+    pub inputs: Vec<PathBuf>,
 }
 
 impl Setup {
@@ -112,11 +112,18 @@ impl Setup {
     /// # Errors
     /// If it is one of the job's own files, the caller has stopped the command, or the writing fails.
     pub fn write(&self, path: &Path, text: &str, caller: &dyn Caller) -> Result<(), Error> {
-        check_not_input(path, &self.inputs)?;
         caller.check_not_stopped()?;
-        write_whole(path, |file| file.write_all(text.as_bytes()))
-            .map_err(Error::on_file("write", path))
+        write_output(path, text, &self.inputs)
     }
+}
+
+/// Writes a file whole or not at all.
+///
+/// # Errors
+/// If it is one of the `inputs` that it was made from, or the writing fails.
+pub fn write_output(path: &Path, text: &str, inputs: &[PathBuf]) -> Result<(), Error> {
+    check_not_input(path, inputs)?;
+    write_whole(path, |file| file.write_all(text.as_bytes())).map_err(Error::on_file("write", path))
 }
 
 impl JobOptions {
@@ -205,14 +212,7 @@ impl JobOptions {
     }
 
     fn inputs(&self, model: Option<&Input>, profile: &ProfileOptions) -> Vec<PathBuf> {
-        let config_of = |model: &Path| {
-            if model.is_dir() {
-                model.join("config.json")
-            } else {
-                model.to_owned()
-            }
-        };
-        let config = model.and_then(Input::path).map(config_of);
+        let config = model.and_then(Input::path).map(ModelConfig::file);
         let inputs = [config, self.cluster.clone(), profile.profile.clone()];
         inputs.into_iter().flatten().collect()
     }

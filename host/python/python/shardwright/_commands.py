@@ -70,6 +70,8 @@ def keywords(flags: Mapping[str, Any]) -> str:
         elif key in _UNSPLIT and isinstance(value, str | os.PathLike):
             value = [value]
         keys[_KEYS.get(key, key)] = _json_value(value)
+        if key == "only" and not keys[key]:
+            raise ValueError("only is empty, which leaves no tensor; pass None to take all")
     return json.dumps(keys)
 
 
@@ -79,8 +81,8 @@ def _run(kind: type[_Result], command: str, flags: Mapping[str, Any]) -> _Result
         warnings.warn(remark, ShardwrightWarning, stacklevel=3)
     values = json.loads(report)
     result = kind({"runs": values} if isinstance(values, list) else values)
-    if isinstance(result, Savable):
-        result._saved = saved
+    if isinstance(result, Savable) and saved:
+        result._saved, result._inputs = saved
     return result
 
 

@@ -1,11 +1,14 @@
 from collections.abc import Sequence
 from datetime import timedelta
+from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias, final
 
 __all__ = [
     "__version__",
     "main",
     "run_request",
+    "write_output",
     "box_moves",
     "dtensor_blocks",
     "intersect",
@@ -31,7 +34,8 @@ _Blocks: TypeAlias = tuple[list[int], list[tuple[_Box, list[int]]]]
 _Axes: TypeAlias = list[tuple[str, int]]
 
 def main(arguments: Sequence[str], again: Sequence[str]) -> int: ...
-def run_request(name: str, keywords: str) -> tuple[tuple[bytes, str | None], list[str]]: ...
+def run_request(name: str, keywords: str) -> tuple[tuple[bytes, tuple[str, list[Path]] | None], list[str]]: ...
+def write_output(path: str | PathLike[str], text: str, inputs: Sequence[Path]) -> None: ...
 def box_moves(
     name: str, sources: Sequence[tuple[int, _Box]], targets: Sequence[tuple[int, _Box]], rank: int
 ) -> list[tuple[int, int, _Box]]: ...

@@ -10,6 +10,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+from shardwright import _native
+
 _SHOWN_ROWS = 20
 
 
@@ -105,6 +107,7 @@ class Savable(Result):
     """A result with a layout that other calls take as `layout=`."""
 
     _saved: str | None = None
+    _inputs: Sequence[Path] = ()
 
     def _layout_file(self) -> str:
         if self._saved is None:
@@ -113,7 +116,7 @@ class Savable(Result):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the layout with its job, as `--output` does."""
-        Path(path).write_text(self._layout_file(), "utf-8")
+        _native.write_output(path, self._layout_file(), self._inputs)
 
 
 class Estimate(Savable):

@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use shardwright_families::{AnyConfig, ModelConfig, embedding_names};
 
 use super::mapping::Mapping;
+use super::quantised;
 use super::selection::Filter;
 use crate::error::{Error, Result};
 use crate::view::{View, Views};
@@ -162,10 +163,17 @@ pub(super) fn check(
         let is_transposed = |own: &View| {
             transposable.contains_key(name) && *own.shape == [shape[0], shape[2], shape[1]]
         };
+        if let Some(lacking) = is_quantised
+            .then(|| quantised::missing(saved, name))
+            .flatten()
+        {
+            faults.push(format!("missing: {lacking:?}"));
+            continue;
+        }
         match saved.get(name) {
             Some(own) if *own.shape == **shape || is_transposed(own) => {}
             // Packed weights have other names and shapes.
-            None if is_quantised && has_module(saved, name) => {}
+            None if is_quantised => {}
             Some(own) if is_quantised && own.dtype.name().starts_with(['I', 'U']) => {}
             None => faults.push(format!("missing: {name:?} {shape:?}")),
             Some(own) => faults.push(format!(

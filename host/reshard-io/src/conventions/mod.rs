@@ -10,6 +10,7 @@ mod made_config;
 mod mapping;
 pub(crate) mod megatron;
 pub(crate) mod nested;
+mod quantised;
 mod selection;
 pub(crate) mod state_dict;
 mod torch_dist;
@@ -115,6 +116,10 @@ impl Checkpoint {
             weights = hugging_face::live(self, weights, config)?;
         }
         filter.apply(self, Some(config), &mut weights, &mut training.notes)?;
-        training.checkpoint(weights)
+        let mut model = training.checkpoint(weights)?;
+        model.leave_out(&filter);
+        model.folder.without_optimizer = true;
+        model.folder.without_progress = true;
+        Ok(model)
     }
 }

@@ -31,7 +31,7 @@ pub(crate) fn is_optimizer_state(name: &str) -> bool {
 }
 
 /// Whether a tensor beside the model's is one of those in which trainers count and draw.
-fn is_trainers_own(name: &str) -> bool {
+pub(super) fn is_trainers_own(name: &str) -> bool {
     let first = name.split('.').next().unwrap_or_default();
     [
         "train_state",

@@ -3,8 +3,9 @@
 use glob::Pattern;
 use shardwright_families::AnyConfig;
 
-use super::nested;
+use super::{nested, quantised};
 use crate::error::{Error, Result};
+use crate::folder::is_named;
 use crate::optimizer::STATE_PREFIX;
 use crate::state_dict::can_round;
 use crate::view::Views;
@@ -19,10 +20,11 @@ use crate::{Checkpoint, Dtype, megatron};
 pub struct Selection {
     /// If there are any, a tensor must match one of these patterns.
     pub only: Vec<String>,
-    /// A tensor that matches one of these is left out.
+    /// A tensor, entry, setting or file that matches one of these is left out. A file that describes the model,
+    /// such as its tokenizer, must be named in full.
     pub skip: Vec<String>,
     /// Weights of 16 bits or more are rounded once, from their stored values, to this
-    /// floating-point type. Optimizer state, the scales of quantised weights, and what transformers holds
+    /// floating-point type. A value that would overflow is an error. A trainer's state, the parts of quantised weights, and what transformers holds
     /// in f32 whatever the model's type keep theirs.
     pub dtype: Option<Dtype>,
 }
@@ -92,7 +94,18 @@ impl Filter {
         for pattern in self.skip.iter().filter(finds_none) {
             let packed = source.optimizer.as_ref().map(|_| STATE_PREFIX);
             let mut names = source.names().chain(source.entries()).chain(packed);
-            if !names.any(|name| pattern.matches(name)) {
+            let is_setting = ["args.", "config."]
+                .iter()
+                .any(|start| pattern.as_str().starts_with(start));
+            let names_file = || {
+                Ok::<_, Error>(
+                    source
+                        .all_items()?
+                        .keys()
+                        .any(|name| is_named(name, pattern)),
+                )
+            };
+            if !is_setting && !names.any(|name| pattern.matches(name)) && !names_file()? {
                 notes.push(no_match(pattern) + ", so it skips nothing");
             }
         }
@@ -104,12 +117,15 @@ impl Filter {
             return Ok(());
         };
         let kept = kept_types(config);
-        for (name, view) in views {
-            let leaf = name.rsplit('.').next().unwrap_or_default();
-            let keeps_type = leaf.contains("scale")
+        let keeps_type = |name: &String| {
+            quantised::is_part_of_weight(views, name)
                 || nested::is_optimizer_state(name)
+                || nested::is_trainers_own(name)
                 || kept.iter().any(|pattern| pattern.matches(name))
-                || source.state.complex.contains(name);
+                || source.state.complex.contains(name)
+        };
+        let keep_types = Vec::from_iter(views.keys().map(keeps_type));
+        for (view, keeps_type) in views.values_mut().zip(keep_types) {
             if can_round(view.dtype) && !keeps_type {
                 view.dtype = dtype;
             }
@@ -124,6 +140,7 @@ fn kept_types(config: Option<&AnyConfig>) -> Vec<Pattern> {
     let mut endings = vec![
         "e_score_correction_bias".into(),
         "router.expert_bias".into(),
+        "*inv_freq".into(),
     ];
     endings.extend(
         known
@@ -135,6 +152,13 @@ fn kept_types(config: Option<&AnyConfig>) -> Vec<Pattern> {
 }
 
 impl Checkpoint {
+    /// Leaves out the files that a filter does.
+    pub(crate) fn leave_out(&mut self, filter: &Filter) {
+        self.folder.skip.extend(filter.skip.iter().cloned());
+        self.folder.without_optimizer |= !filter.keeps_optimizer();
+        self.folder.without_progress |= !filter.only.is_empty();
+    }
+
     /// Some of the tensors and entries, under the same names, and perhaps rounded.
     ///
     /// # Errors
@@ -147,6 +171,7 @@ impl Checkpoint {
         let config = filter.dtype.and_then(|_| self.read_config().ok()?);
         filter.apply(self, config.as_ref(), &mut views, &mut notes)?;
         let mut selected = self.with_views(views)?;
+        selected.leave_out(&filter);
         selected.notes.append(&mut notes);
         selected.dict.state = self.state.clone();
         let entries = &mut selected.dict.state.entries;

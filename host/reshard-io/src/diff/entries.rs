@@ -1,66 +1,14 @@
-//! Comparing two checkpoints: their tensors, their optimizers' state and their other entries.
+//! Comparing the values that are not tensors.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::conventions::state_dict::Keys;
 use crate::error::Result;
 use crate::megatron::{COMMON_ENTRY, LAYOUT_ARGUMENTS, RNG_ENTRIES};
-use crate::optimizer::STATE_PREFIX;
 use crate::pickle::Value;
 use crate::state_dict::Entry;
 use crate::torch::state_file;
 use crate::view::View;
-use crate::{Checkpoint, Comparison, DiffOptions, EntryDifference, Format};
-
-impl Checkpoint {
-    /// What differs from `second`, bit for bit. Threads call `progress` with the bytes of this checkpoint
-    /// done since their last call.
-    ///
-    /// If both have an optimizer's state or other entries, those are compared too; if only one has, a note says so.
-    ///
-    /// # Errors
-    /// If copies within either checkpoint disagree, either changes meanwhile, or a read fails.
-    pub fn diff(&self, second: &Self, progress: impl Fn(u64) + Sync) -> Result<Comparison> {
-        self.diff_with(second, &DiffOptions::default(), progress)
-    }
-
-    /// The same, perhaps within a tolerance.
-    ///
-    /// # Errors
-    /// As [`Checkpoint::diff`].
-    pub fn diff_with(
-        &self,
-        second: &Self,
-        options: &DiffOptions,
-        progress: impl Fn(u64) + Sync,
-    ) -> Result<Comparison> {
-        let has_optimizer = |side: &Self| {
-            side.optimizer.is_some() || side.names().any(|name| name.starts_with(STATE_PREFIX))
-        };
-        let is_packed = self.optimizer.is_some() || second.optimizer.is_some();
-        if is_packed && has_optimizer(self) && has_optimizer(second) {
-            let [first, second] = [self, second].map(|side| side.unpacked(Keys::default()));
-            return first?.diff_with(&second?, options, progress);
-        }
-        let mut found = self.compare_tensors(second, options, progress)?;
-        if is_packed {
-            let note = "only one of them has an optimizer's state, so that was not compared";
-            found.notes.push(note.into());
-        }
-        let sides = [self, second];
-        if sides.iter().all(|side| side.entries().len() > 0)
-            || sides.iter().all(|side| side.format == Format::TorchNative)
-        {
-            found.entries = compare_entries(self, second)?;
-        } else if let Some(name) = self.entries().chain(second.entries()).next() {
-            found.notes.push(format!(
-                "only one of them has entries that are not tensors, such as {name:?}, so those \
-                were not compared"
-            ));
-        }
-        Ok(found)
-    }
-}
+use crate::{Checkpoint, EntryDifference, EntryKind};
 
 /// Within one entry, more than these say nothing new.
 const MAX_PER_ENTRY: usize = 32;
@@ -79,7 +27,7 @@ fn unread(side: &Checkpoint, name: &str) -> Option<View> {
     }
 }
 
-fn compare_entries(first: &Checkpoint, second: &Checkpoint) -> Result<Vec<EntryDifference>> {
+pub(super) fn compare(first: &Checkpoint, second: &Checkpoint) -> Result<Vec<EntryDifference>> {
     let mut differences = Vec::new();
     for name in BTreeSet::from_iter(first.entries().chain(second.entries())) {
         if let [Some(ours), Some(theirs)] = [first, second].map(|side| unread(side, name))
@@ -129,6 +77,7 @@ impl Comparer<'_> {
         if !is_same {
             let [first, second] = values.map(|value| value.map(Value::to_string));
             self.found.push(EntryDifference {
+                kind: EntryKind::Entry,
                 name: name.into(),
                 first,
                 second,

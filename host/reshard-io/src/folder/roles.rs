@@ -1,173 +1,143 @@
-//! The files that travel with the weights: configs, tokenizers, model code and licences.
+//! What a file beside a checkpoint's tensors is, by its name.
 
-use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
-use crate::error::Result;
-use crate::publish::Output;
-use crate::{Checkpoint, files, formats};
-use shardwright_families::CONFIG_NAME;
+use glob::Pattern;
 
-/// The same weights in other formats, and their indexes.
-const WEIGHT_ENDINGS: [&str; 13] = [
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".onnx_data",
-    ".ot",
-    ".tflite",
-    ".gguf",
-    ".npz",
-    ".index.json",
-];
-/// Beside a lone file, only names that start like this are taken to belong to it.
-const MODEL_FILES: [&str; 9] = [
-    "config.json",
-    "adapter_config.json",
-    "generation_config",
-    "tokenizer",
-    "vocab",
-    "merges",
-    "special_tokens_map",
-    "added_tokens",
-    "chat_template",
-];
-/// What transformers, peft and the quantisers save beside a model, and what its repository holds.
-/// `*` stands for any text.
-const USUAL_FILES: [&str; 35] = [
-    "config.json",
-    "adapter_config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_model_description*.json",
-    "configuration.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "spiece.model",
-    "tekken.json",
-    "tiktoken.model",
-    "*.tiktoken",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
-    "README.md",
-    "LICENSE",
-    "LICENSE.txt",
-    "LICENSE.md",
-    "NOTICE",
-    "USE_POLICY.md",
-    ".gitattributes",
-    ".DS_Store",
-];
-
-/// Whether a file of this name belongs to the model in its folder, whichever that is.
-pub(super) fn is_usual(name: &str) -> bool {
-    USUAL_FILES.iter().any(|usual| match usual.split_once('*') {
-        Some((start, end)) => name.starts_with(start) && name.ends_with(end),
-        None => name == *usual,
-    })
+/// What a file or folder is to the checkpoint.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// It holds or lists the tensors, so a conversion writes its own.
+    Storage,
+    /// `config.json`.
+    Config,
+    /// Other settings that are saved with the weights.
+    Settings,
+    /// What turns text, pictures or sound into the model's inputs.
+    Tokenizer,
+    /// Code that its loaders run or read.
+    Code,
+    /// Its card and its licence.
+    Card,
+    /// A trainer's optimizer, in files of its own.
+    Optimizer,
+    /// The rest of what a trainer resumes from.
+    Progress,
+    /// Nobody knows, so it is carried whole.
+    Other,
+    /// The same weights for another runtime, or an earlier save that the model's loaders pass over.
+    OtherForm,
+    /// Another step of the same run.
+    OtherStep,
+    /// Logs, and what editors, file systems and download tools keep for themselves.
+    Clutter,
+    /// It can neither be carried nor passed over, for this reason.
+    Refused(&'static str),
 }
 
-#[derive(Debug, Default)]
-pub(super) struct Companions {
-    /// Each one's name in the output, and its path.
-    files: Vec<(String, PathBuf)>,
-    /// A config that is written, and not copied.
-    config_text: Option<String>,
-    /// What would have come along, but cannot.
-    pub notes: Vec<String>,
+/// Where a trainer's own files go in another trainer's checkpoint, so that neither takes them for its own.
+pub(crate) const TRAINER_FOLDER: &str = "trainer-state";
+
+/// These mean nothing at any depth.
+const CLUTTER: &str = ".git .git[a-z]* .hg .svn .cache .huggingface .locks .no_exist .msc .mdl .mv ._* .DS_Store \
+    .ipynb_checkpoints .idea .vscode .nfs* .*.swp .*shardwright-* Thumbs.db __MACOSX __pycache__ lost+found \
+    events.out.tfevents.*";
+
+/// The first that matches a name in the checkpoint's own folders decides.
+const ROLES: [(Role, &str); 10] = [
+    (
+        Role::Clutter,
+        "runs logs tb tensorboard tb_logs wandb mlruns swanlog",
+    ),
+    (Role::Config, "config.json"),
+    // The list of chunks is what counts, so data files that it does not name are empty or stale.
+    (
+        Role::Storage,
+        "*.distcp __*.metadata latest_checkpointed_iteration.txt fsdp_config.json",
+    ),
+    (
+        Role::Settings,
+        "generation_config.json adapter_config.json hf_quant_config.json quantize_config.json quant_config.json \
+        quant_model_description*.json",
+    ),
+    (
+        Role::Tokenizer,
+        "tokenizer.json tokenizer_config.json tokenizer.model* spiece.model sentencepiece*.model tekken.json \
+        tiktoken.model *.tiktoken vocab.json vocab.txt merges.txt special_tokens_map.json added_tokens.json \
+        chat_template.jinja chat_template.json additional_chat_templates *processor_config.json",
+    ),
+    (
+        Role::Code,
+        "configuration.json configuration_*.py modeling_*.py tokenization_*.py *processing_*.py modules.json \
+        sentence_bert_config.json config_sentence_transformers.json [0-9]_[A-Z]*",
+    ),
+    (
+        Role::Card,
+        "README* LICEN[CS]E* NOTICE* USE_POLICY* .eval_results",
+    ),
+    (
+        Role::Optimizer,
+        "optimizer.pt optimizer.bin optimizer_[0-9]* rank*-of-*-optimizer.pt zero_to_fp32.py latest",
+    ),
+    (
+        Role::Progress,
+        "trainer_state.json training_args.bin scheduler*.pt scheduler*.bin scaler.pt rng_state*.pth \
+        random_states_*.pkl sampler*.bin dl_state_dict*.bin custom_checkpoint_*.pkl pytorch_model_fsdp* data.pt \
+        critic train_state.pt latest_train_state.pt train_dataloader_*.pt trainer-state",
+    ),
+    (
+        Role::OtherForm,
+        "model.safetensors model-*-of-*.safetensors model.safetensors.index.json pytorch_model.bin \
+        pytorch_model-*-of-*.bin pytorch_model.bin.index.json adapter_model.bin tf_model*.h5* flax_model*.msgpack* \
+        rust_model.ot model*.onnx* *.gguf consolidated*.safetensors* consolidated*.pth original onnx openvino coreml \
+        metal sharded",
+    ),
+];
+
+fn patterns(list: &str) -> Vec<Pattern> {
+    let pattern = |text| Pattern::new(text).expect("the lists are sound");
+    list.split_whitespace().map(pattern).collect()
 }
 
-impl Companions {
-    pub fn of(source: &Checkpoint) -> Result<Self> {
-        let is_trainers = source.format().is_pickled();
-        // A trainer's folder also has its logs and its own state, which a converted model must not take.
-        let takes_all = source.home == source.path() && !(is_trainers && source.is_converted);
-        let is_models = |name: &str| {
-            MODEL_FILES.iter().any(|start| name.starts_with(start))
-                || (is_usual(name) && (source.is_converted || source.path().is_dir()))
-        };
-        let mut found = Self {
-            config_text: source.config_text.clone(),
-            ..Self::default()
-        };
-        found.add_from(source, &source.home, |name| {
-            (takes_all || is_models(name)) && !(is_trainers && formats::is_trainer_file(name))
-        })?;
-        // A config that was given usually lies beside the tokenizer that the trainer did not save.
-        let is_elsewhere = |config: &&Path| files::parent(config) != source.home;
-        if let Some(config) = source
-            .config()
-            .filter(is_elsewhere)
-            .filter(|_| source.is_converted)
-        {
-            let is_text = |name: &str| {
-                !name.starts_with("README")
-                    && !name.starts_with("adapter_")
-                    && !name.contains("quant")
-            };
-            found.add_from(source, files::parent(config), |name| {
-                config.ends_with(CONFIG_NAME) && is_usual(name) && is_text(name)
-            })?;
+fn matches(patterns: &[Pattern], name: &str) -> bool {
+    patterns.iter().any(|pattern| pattern.matches(name))
+}
+
+impl Role {
+    /// That of a name in one of the checkpoint's own folders.
+    pub fn of(name: &str) -> Self {
+        static LISTS: LazyLock<[(Role, Vec<Pattern>); ROLES.len()]> =
+            LazyLock::new(|| ROLES.map(|(role, list)| (role, patterns(list))));
+        match LISTS.iter().find(|(_, list)| matches(list, name)) {
+            _ if is_clutter(name) => Self::Clutter,
+            Some((role, _)) => *role,
+            None if name.starts_with('.') => Self::Refused("is hidden, and may be private"),
+            None => Self::Other,
         }
-        let config = source.config().filter(|_| found.config_text.is_none());
-        let config = config.map(|path| (CONFIG_NAME.into(), path.into()));
-        found.files.extend(config);
-        Ok(found)
     }
 
-    fn add_from(
-        &mut self,
-        source: &Checkpoint,
-        folder: &Path,
-        wanted: impl Fn(&str) -> bool,
-    ) -> Result<()> {
-        for name in files::list(folder)? {
-            let is_weights = files::is_checkpoint_file(&name)
-                || WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
-            let path = folder.join(&name);
-            if !wanted(&name)
-                || name.starts_with('.')
-                || self.files.iter().any(|(taken, _)| *taken == name)
-            {
-                continue;
-            }
-            if path.is_symlink() && !path.exists() {
-                self.notes.push(format!(
-                    "{name:?} is a link to a file that is not there, and is left out"
-                ));
-            } else if !is_weights
-                && name != CONFIG_NAME
-                && path.is_file()
-                && source.sources.paths().all(|data| data != path)
-            {
-                self.files.push((name, path));
-            }
-        }
-        Ok(())
+    /// Whether it says what the model is, and holds none of its state.
+    pub fn describes(self) -> bool {
+        matches!(
+            self,
+            Self::Config | Self::Settings | Self::Tokenizer | Self::Code | Self::Card
+        )
     }
 
-    pub fn add_to<'a>(&'a self, output: &mut Output<'a>) {
-        for (name, original) in &self.files {
-            output.add_copy(name, original);
-        }
-        if let Some(text) = &self.config_text {
-            output.add_text(CONFIG_NAME, text);
-        }
+    pub fn is_trainers(self) -> bool {
+        matches!(self, Self::Optimizer | Self::Progress)
     }
+
+    /// Whether an output loses nothing without it.
+    pub fn is_dispensable(self) -> bool {
+        matches!(
+            self,
+            Self::Storage | Self::OtherForm | Self::OtherStep | Self::Clutter
+        )
+    }
+}
+
+pub(crate) fn is_clutter(name: &str) -> bool {
+    static LIST: LazyLock<Vec<Pattern>> = LazyLock::new(|| patterns(CLUTTER));
+    matches(&LIST, name)
 }

@@ -18,6 +18,8 @@ pub(crate) const NAME: &str = "model.safetensors.index.json";
 pub(crate) const SINGLE_FILE: &str = "model.safetensors";
 /// peft loads an adapter from this one file, beside its [`ADAPTER_CONFIG`].
 pub(crate) const ADAPTER_FILE: &str = "adapter_model.safetensors";
+/// With the one that it loaded before safetensors.
+pub(crate) const ADAPTER_FILES: [&str; 2] = [ADAPTER_FILE, "adapter_model.bin"];
 pub(crate) const ADAPTER_CONFIG: &str = "adapter_config.json";
 const MAX_BYTES: u64 = 512 << 20;
 
@@ -44,11 +46,6 @@ pub(super) fn tensors_by_file(path: &Path) -> Result<BTreeMap<String, Vec<String
     Ok(by_file)
 }
 
-/// Whether a tensor is among the sorted ones of a file.
-pub(super) fn is_listed(names: &[String], name: &str) -> bool {
-    names.binary_search_by_key(&name, String::as_str).is_ok()
-}
-
 pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
     // transformers looks for the single file first, and `save_pretrained` leaves the other form
     // behind when a model is saved again.
@@ -65,7 +62,7 @@ pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
     }
 
     let by_file = by_file?;
-    let mut known: HashSet<String> = by_file.values().flatten().cloned().collect();
+    let mut known = HashSet::new();
     for (relative, names) in &by_file {
         let path = files::beside(index_path, relative, &names[0])?;
         let (header, file) = open(&path).map_err(|error| error.while_seeking(&names[0]))?;
@@ -81,25 +78,10 @@ pub(super) fn read(catalog: &mut Catalog, index_path: &Path) -> Result<Format> {
             return Err(Error::invalid(&path, problem));
         }
         let file = catalog.sources.add(&path, file, None)?;
-        let (mut unlisted, mut elsewhere) = (Vec::new(), Vec::new());
+        // transformers loads all that a listed file holds. A tensor that two hold is compared like any copy.
         for Entry { info, offset } in &header.entries {
-            if !is_listed(names, info.name()) {
-                if !known.insert(info.name().into()) {
-                    elsewhere.push(info.name());
-                    continue;
-                }
-                unlisted.push(info.name());
-            }
+            known.insert(info.name().into());
             catalog.place_whole(file, info, *offset)?;
-        }
-        for (strays, fate) in [
-            (unlisted, "were read all the same"),
-            (elsewhere, "were taken from another file"),
-        ] {
-            catalog.notes.extend(strays.first().map(|stray| {
-                let count = strays.len();
-                format!("the index leaves out {count} of the tensors in {relative:?}, such as {stray:?}; they {fate}")
-            }));
         }
     }
     if is_by_folder {
@@ -123,21 +105,25 @@ pub(super) fn read_single(
     Ok(format.into())
 }
 
+/// Whether a file says that it holds one rank's shards, whatever its name.
+pub(super) fn is_one_ranks(path: &Path) -> bool {
+    open(path).is_ok_and(|(header, _)| shards::format_of(&header) != shards::Contents::Whole)
+}
+
 fn open(path: &Path) -> Result<(Header, File)> {
     let (file, len) = files::open(path)?;
     Ok((Header::read(path, &file, len)?, file))
 }
 
 /// Adds the files that hold only a prediction layer or a tower which the model's `known` tensors
-/// lack. Any other may be the same weights under other names, or another model, and gets a note.
+/// lack. Any other may be the same weights under other names, or another model, and stays a file of its own.
 fn read_side_files(catalog: &mut Catalog, folder: &Path, mut known: HashSet<String>) -> Result<()> {
-    const SHOWN: usize = 10;
     let read: HashSet<PathBuf> = catalog.sources.paths().map(Path::to_owned).collect();
-    let mut passed_over = Vec::new();
     for name in files::list(folder)? {
         let path = folder.join(&name);
-        if !files::is_tensor_file(&name) || shards::is_named_as_shard(&name) || read.contains(&path)
-        {
+        let is_own =
+            shards::is_named_as_shard(&name) || name == ADAPTER_FILE || read.contains(&path);
+        if !files::is_tensor_file(&name) || is_own {
             continue;
         }
         let is_named_so = name.split(['-', '_', '.']).any(|word| word == "mtp");
@@ -146,30 +132,19 @@ fn read_side_files(catalog: &mut Catalog, folder: &Path, mut known: HashSet<Stri
             !known.contains(tensor)
                 && (is_named_so || is_tower(tensor) || is_in_prediction_module(tensor))
         };
-        match open(&path) {
-            Ok((header, file))
-                if header.entries.iter().all(belongs) && !shards::holds_parts(&header) =>
-            {
-                let file = catalog.sources.add(&path, file, None)?;
-                for Entry { info, offset } in &header.entries {
-                    catalog.place_whole(file, info, *offset)?;
-                    known.insert(info.name().into());
-                }
-                catalog.notes.push(format!(
-                    "the tensors of {name:?} were read as part of the model"
-                ));
+        if let Ok((header, file)) = open(&path)
+            && header.entries.iter().all(belongs)
+            && !shards::holds_parts(&header)
+        {
+            let file = catalog.sources.add(&path, file, None)?;
+            for Entry { info, offset } in &header.entries {
+                catalog.place_whole(file, info, *offset)?;
+                known.insert(info.name().into());
             }
-            _ => passed_over.push(format!("{name:?}")),
+            catalog.notes.push(format!(
+                "the tensors of {name:?} were read as part of the model"
+            ));
         }
-    }
-    if !passed_over.is_empty() {
-        let more = passed_over.len().saturating_sub(SHOWN);
-        passed_over.truncate(SHOWN);
-        passed_over.extend((more > 0).then(|| format!("and {more} more")));
-        catalog.notes.push(format!(
-            "other safetensors files were passed over, as they are no part of this model: {}",
-            passed_over.join(", ")
-        ));
     }
     Ok(())
 }

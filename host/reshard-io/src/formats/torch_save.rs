@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::index;
 use crate::error::{Error, Result};
+use crate::folder::Role;
 use crate::torch::{file as torch_file, nested};
 use crate::{Catalog, Format, files};
 
@@ -22,16 +23,11 @@ pub(super) fn read_index(catalog: &mut Catalog, index_path: &Path) -> Result<For
         let path = files::beside(index_path, &relative, &names[0])?;
         let value = torch_file::open(&mut catalog.sources, &path, None)
             .map_err(|error| error.while_seeking(&names[0]))?;
-        let is_listed = |name: &str| index::is_listed(&names, name);
-        nested::add_all(catalog, &path, &value, is_listed)?;
+        // transformers loads all that a listed file holds.
+        nested::add_all(catalog, &path, &value, |_| true)?;
         if let Some(name) = names.iter().find(|name| !catalog.has(name)) {
             let problem = format!("it lacks tensor {name:?}, which the index puts here");
             return Err(Error::invalid(&path, problem));
-        }
-        if let Some((stray, _)) = value.named().find(|(name, _)| !is_listed(name)) {
-            catalog.notes.push(format!(
-                "the index leaves out some of the tensors in {relative:?}, such as {stray:?}"
-            ));
         }
     }
     Ok(Format::TorchSave)
@@ -63,6 +59,9 @@ pub(super) fn read_only_file(
     let endings = [".bin", ".pt", ".pth", ".ckpt"];
     let mut saved = Vec::from_iter(names.iter().filter(|name| !name.starts_with('.')));
     saved.retain(|name| endings.iter().any(|ending| name.ends_with(ending)));
+    if saved.iter().any(|name| !Role::of(name).is_trainers()) {
+        saved.retain(|name| !Role::of(name).is_trainers());
+    }
     match saved[..] {
         [] => Ok(None),
         [first, ..] if saved.iter().any(|name| name.contains("-of-")) => {

@@ -50,7 +50,7 @@ pub(crate) fn is_trainer_file(name: &str) -> bool {
     own.contains(&name) || name.starts_with("random_states_")
 }
 
-fn step_of(name: &str) -> Option<u64> {
+pub(super) fn step_of(name: &str) -> Option<u64> {
     STEP_PREFIXES
         .iter()
         .find_map(|prefix| name.strip_prefix(prefix)?.parse().ok())

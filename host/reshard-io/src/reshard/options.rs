@@ -1,5 +1,7 @@
 //! What to write.
 
+use std::path::PathBuf;
+
 use shardwright_comm_groups::Parallelism;
 
 use crate::error::{Error, Result};
@@ -29,8 +31,8 @@ pub struct ReshardOptions {
     pub vocab_multiple: u64,
     /// The most data in one file of a whole checkpoint, unless one tensor has more; 50 GB by default.
     pub max_file_bytes: u64,
-    /// Whether to replace a checkpoint that is already at the destination. A folder that holds
-    /// anything but one checkpoint and its companions is never replaced.
+    /// Whether to replace a checkpoint that is already at the destination. Its model's card, code and
+    /// tokenizer stay, unless the output has its own. A folder that holds anything else is never replaced.
     pub replace: bool,
     /// Tensor parallelism inside a routed expert; `tp` by default.
     pub etp: Option<u32>,
@@ -42,6 +44,8 @@ pub struct ReshardOptions {
     pub sharding: Option<Sharding>,
     /// The processes that share the work, if this is one of several.
     pub processes: Option<Processes>,
+    /// The files that these options were read from, which the output must not replace.
+    pub inputs: Vec<PathBuf>,
 }
 
 impl Default for ReshardOptions {
@@ -60,6 +64,7 @@ impl Default for ReshardOptions {
             stage_layers: None,
             sharding: None,
             processes: None,
+            inputs: Vec::new(),
         }
     }
 }
@@ -70,6 +75,7 @@ impl ReshardOptions {
         let common = Self {
             processes: None,
             replace: false,
+            inputs: Vec::new(),
             ..self.clone()
         };
         format!("{common:?}")

@@ -2,13 +2,14 @@
 
 use std::fmt::Debug;
 use std::panic::RefUnwindSafe;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use shardwright_placement::Table;
 
-use super::companions::Companions;
+use super::companions::{Companions, refuse_clashes};
 use super::{ReshardOptions, replaceable};
-use crate::error::Result;
+use crate::error::{Error, Result};
+use crate::formats::INFERRED;
 use crate::publish::{Destination, MayReplace, Output};
 use crate::{Checkpoint, Contribution, OutputFile, Processes, TensorInfo};
 
@@ -22,6 +23,11 @@ pub(super) trait Form: Debug + Send + Sync + RefUnwindSafe {
     /// Warnings besides those of its checkpoint.
     fn notes(&self) -> &[String] {
         &[]
+    }
+
+    /// Whether it is for a trainer, and not for transformers.
+    fn is_for_trainer(&self) -> bool {
+        true
     }
 
     /// The flags that a trainer's job must have to load it.
@@ -62,11 +68,19 @@ impl<'a> Reshard<'a> {
         settings: impl Debug,
         form: impl FnOnce() -> Result<Box<dyn Form + 'a>>,
     ) -> Result<Self> {
-        let may_replace = options.replace.then_some(replaceable::check as MayReplace);
-        let destination = Destination::new(source, source.config(), destination, may_replace)?;
+        if source.may_lack_shards {
+            let problem = format!("{INFERRED}; give --source-ranks, or the model's --config");
+            return Err(Error::invalid(source.path(), problem));
+        }
         let form = form()?;
         let written = form.checkpoint();
-        let companions = Companions::of(written)?;
+        let companions = Companions::of(written, form.is_for_trainer())?;
+        let may_replace = options.replace.then_some(replaceable::check as MayReplace);
+        let carried = companions.files().map(|(_, path)| path);
+        let inputs = carried
+            .chain(source.config())
+            .chain(options.inputs.iter().map(PathBuf::as_path));
+        let destination = Destination::new(source, inputs, destination, may_replace)?;
         let file = written.config().and_then(|path| std::fs::read(path).ok());
         let config = (file, &written.config_text);
         let added = &written.notes[source.notes.len()..];
@@ -79,7 +93,10 @@ impl<'a> Reshard<'a> {
             files: form.files(),
             form,
         };
-        plan.output().check(plan.processes)?;
+        let output = plan.output();
+        refuse_clashes(source, &output.names())?;
+        output.check(plan.processes)?;
+        drop(output);
         Ok(plan)
     }
 
@@ -94,7 +111,12 @@ impl<'a> Reshard<'a> {
         &self.files
     }
 
-    /// The bytes of data in all of them.
+    /// The names of the source's other files that it will copy.
+    pub fn carried(&self) -> impl Iterator<Item = &Path> {
+        self.companions.files().map(|(name, _)| name)
+    }
+
+    /// The bytes of data in the files of tensors.
     pub fn bytes(&self) -> u64 {
         self.files
             .iter()
@@ -122,7 +144,7 @@ impl<'a> Reshard<'a> {
         })
     }
 
-    /// Writes the output, with the source's config and tokenizer files. It appears whole or not at
+    /// Writes the output, with the source's other files. It appears whole or not at
     /// all. Threads call `progress` with the bytes written since their last call.
     ///
     /// Returns this process's part in it, which is all unless [several](ReshardOptions::processes) share the work.

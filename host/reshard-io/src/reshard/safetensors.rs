@@ -1,7 +1,6 @@
 //! Safetensors files: whole tensors as transformers loads them, or a file for each rank.
 
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::ops::Range;
 use std::path::Path;
 
@@ -13,12 +12,14 @@ use super::plan::Form;
 use super::{Reshard, ReshardOptions};
 use crate::conventions::{Names, nested};
 use crate::error::{At, Error, Result};
-use crate::formats::index;
+use crate::formats::{index, optimizer_file};
+use crate::pickle::Value;
 use crate::publish::{FileWriter, Output, Target};
 use crate::safetensors::header::{self, MAX_HEADER_BYTES};
 use crate::safetensors::manifest::{self, Manifest, torch_region};
 use crate::safetensors::stream::ShardWriter;
-use crate::torch::{archive, state_file};
+use crate::torch::archive::{self, Archive, ArchiveWriter};
+use crate::torch::state_file;
 use crate::{Checkpoint, OutputFile, parallel};
 
 impl<'a> Reshard<'a> {
@@ -45,6 +46,8 @@ struct Safetensors<'a> {
     table: Table,
     notes: Vec<String>,
     files: Vec<File>,
+    /// What the file of a packed optimizer will hold.
+    optimizer: Option<Value>,
 }
 
 #[derive(Clone, Debug)]
@@ -75,7 +78,9 @@ impl<'a> Safetensors<'a> {
             let of_run = |(number, run)| file(index::file_name(number, files), None, run);
             runs.into_iter().enumerate().map(of_run).collect()
         };
+        let optimizer = source.optimizer.as_ref().map(|packed| packed.unpack());
         let mut form = Self {
+            optimizer: optimizer.transpose()?.map(optimizer_file::encode),
             source,
             table,
             notes,
@@ -151,7 +156,7 @@ impl<'a> Safetensors<'a> {
             listed.extend(names.map(|name| (name, &*file.summary.name)));
         }
         let index = index::encode(self.source.bytes(), &listed);
-        (&target.file).write_all(&index).at(&target.path)
+        target.write_at(&index, 0)
     }
 }
 
@@ -168,6 +173,10 @@ impl Form for Safetensors<'_> {
         &self.notes
     }
 
+    fn is_for_trainer(&self) -> bool {
+        false
+    }
+
     fn table(&self) -> Option<&Table> {
         Some(&self.table)
     }
@@ -176,6 +185,14 @@ impl Form for Safetensors<'_> {
         if self.source.entries().len() > 0 {
             output.add_small(state_file::NAME, |target| {
                 archive::write_value(self.source, target, &state_file::encode(&self.source.state))
+            });
+        }
+        if let Some(optimizer) = &self.optimizer {
+            output.add_large(optimizer_file::NAME, |target| {
+                Ok(ArchiveWriter::new(
+                    self.source,
+                    Archive::new(optimizer).at(&target.path)?,
+                ))
             });
         }
         let mut shards = self.table.shards();
@@ -200,10 +217,6 @@ fn caveats(source: &Checkpoint) -> Vec<String> {
     if models.iter().any(is_trainers) {
         notes.push("its tensors keep a trainer's names, which transformers would take for a model with random \
             weights; --to hf converts them".into());
-    }
-    if source.optimizer.is_some() {
-        notes.push("its optimizer's state is left out; it comes along with --to megatron, megatron-legacy, mindspeed \
-            or dcp".into());
     }
     notes
 }

@@ -126,9 +126,10 @@ fn diff_finds_the_first_element_in_any_chunk() {
         let with_next = |value: u32| [value.to_le_bytes(), (old + 1).to_le_bytes()].concat();
         replace(&tensor_files(&second)[0], &with_next(old), &with_next(new));
     }
+    let second = split(&second, "fsdp 7");
     let differences = Checkpoint::open(&first)
         .unwrap()
-        .diff(&Checkpoint::open(split(&second, "fsdp 7")).unwrap(), |_| {})
+        .diff(&Checkpoint::open(&second).unwrap(), |_| {})
         .unwrap();
     let [
         (Difference::OnlyInFirst(_), _),

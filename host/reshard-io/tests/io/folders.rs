@@ -48,7 +48,7 @@ fn the_single_file_wins_over_an_index_as_in_transformers() {
     let index = || Some(json!({"old": SHARD}));
     assert_reads(folder(index(), &[single]), &["new"], &[INDEX]);
     let both = folder(index(), &[single, (SHARD, &["old"])]);
-    assert_reads(&both, &["new"], &[INDEX, SHARD]);
+    assert_reads(&both, &["new"], &[INDEX]);
     assert_reads(both.path().join(INDEX), &["old"], &[]);
     let listed = Some(json!({"new": single.0, "old": SHARD}));
     assert_reads(
@@ -59,13 +59,9 @@ fn the_single_file_wins_over_an_index_as_in_transformers() {
 }
 
 #[test]
-fn weights_that_the_index_leaves_out_are_read_or_named() {
+fn weights_that_the_index_leaves_out_are_read() {
     let index = || Some(json!({"a": SHARD}));
-    assert_reads(
-        folder(index(), &[(SHARD, &["a", "b"])]),
-        &["a", "b"],
-        &["\"b\""],
-    );
+    assert_reads(folder(index(), &[(SHARD, &["a", "b"])]), &["a", "b"], &[]);
     for (index, main) in [(index(), SHARD), (None, "model.safetensors")] {
         let files: [(&str, &[&str]); 4] = [
             (main, &["a"]),
@@ -73,7 +69,7 @@ fn weights_that_the_index_leaves_out_are_read_or_named() {
             ("model-mtp.safetensors", &["layers.9.w"]),
             ("consolidated.safetensors", &["a_by_another_name"]),
         ];
-        let noted = ["model-mtp.safetensors", "consolidated.safetensors"];
+        let noted = ["model-mtp.safetensors", "extra.safetensors"];
         assert_reads(
             folder(index, &files),
             &["a", "layers.9.w", "mtp.fc.weight"],

@@ -1,5 +1,6 @@
 //! Tests of the public API.
 
+mod accounting;
 mod attachments;
 mod awkward_splits;
 mod comparing;

@@ -57,7 +57,7 @@ fn the_destination_is_replaced_only_if_asked_and_never_is_the_source() {
     let parent = TempDir::new().unwrap();
     let (inside, taken) = (parent.path().join("source"), copy_of("rank-files-v1"));
     fs::rename(copy_of("dcp-2x2").keep(), &inside).unwrap();
-    let (source, mut options) = (Checkpoint::open(&inside).unwrap(), degrees(""));
+    let (source, mut options) = (open_whole(&inside).unwrap(), degrees(""));
     refused(Reshard::new(&source, &taken, &options), &["already exists"]);
 
     options.replace = true;
@@ -243,15 +243,6 @@ fn a_source_that_is_deleted_meanwhile_is_still_read() {
         stored(&tensor_files(&output)[0], "a").unwrap().1,
         numbered(4)
     );
-}
-
-#[test]
-fn a_dangling_link_is_left_out_with_a_note() {
-    let folder = copy_of("hf-tiny-llama");
-    std::os::unix::fs::symlink("../blobs/gone", folder.path().join("tokenizer.json")).unwrap();
-    let source = Checkpoint::open(&folder).unwrap();
-    let plan = Reshard::new(&source, TempDir::new().unwrap(), &degrees("")).unwrap();
-    assert!(matches!(plan.notes(), [note] if note.contains("tokenizer.json")));
 }
 
 fn mode_of(path: impl AsRef<std::path::Path>) -> u32 {

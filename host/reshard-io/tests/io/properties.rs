@@ -116,8 +116,9 @@ proptest! {
             let byte = place.get_mut(&mut bytes);
             *byte = byte.wrapping_add_signed(step);
             fs::write(&path, bytes)?;
-            match Checkpoint::open(&folder) {
-                Ok(checkpoint) => prop_assert_eq!(checkpoint.sha256(|_| {})?.len(), checkpoint.tensors().len()),
+            let hashed = |found: Checkpoint| Ok((found.sha256(|_| {})?.len(), found.tensors().len()));
+            match Checkpoint::open(&folder).and_then(hashed) {
+                Ok((hashes, tensors)) => prop_assert_eq!(hashes, tensors),
                 Err(error) => prop_assert!(error.to_string().contains(folder.path().to_str().unwrap()), "{}", error),
             }
         }

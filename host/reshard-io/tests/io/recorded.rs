@@ -24,6 +24,8 @@ pub struct Recorded {
     /// Digests of the language model's names and shapes.
     pub saved_list: String,
     pub live_list: String,
+    /// A digest of its parameters' names, in a live model's order.
+    pub parameter_order: String,
     /// The rest is only there for the tiny models.
     pub live: Shapes,
     pub tied: BTreeMap<String, String>,

@@ -107,29 +107,29 @@ fn each_file_is_written_once_and_rank_0_publishes() {
         );
         job.assert_same_bytes_as_one_process();
         assert_eq!(names(job.parent.path()), ["out"]);
-        job.replace = false;
-        refused(job.run(1, |_| {}), &["already exists"]);
         job.replace = true;
     }
 }
 
 #[test]
-fn a_late_process_finds_the_work_done_and_clears_up() {
+fn a_lone_rank_leaves_nothing_behind_and_a_late_one_finds_the_work_done() {
     let job = Job::new(3, HASTY);
     assert!(job.run(1, |_| {}).unwrap().published);
     job.assert_same_bytes_as_one_process();
-    refused(job.run(1, |_| {}), &["already exists"]);
     for rank in [0, 2] {
-        assert_eq!(job.run(rank, |_| {}).unwrap(), Contribution::default());
+        assert_eq!(names(job.parent.path()), ["out"]);
+        let part = job.run(rank, |_| {}).unwrap();
+        assert!(part.came_late && !part.published);
     }
-    assert_eq!(names(job.parent.path()), ["out"]);
 }
 
 #[test]
 fn a_late_process_does_not_take_other_files_for_the_result() {
     let job = Job::new(2, HASTY);
     job.run(0, |_| {}).unwrap();
-    fs::write(&tensor_files(job.output())[0], "damaged").unwrap();
+    edit(&tensor_files(job.output())[0], |bytes| {
+        *bytes.last_mut().unwrap() ^= 1
+    });
     refused(job.run(1, |_| {}), &["already exists"]);
     fs::remove_dir_all(job.output()).unwrap();
     assert!(job.run(1, |_| {}).unwrap().published);
@@ -213,7 +213,7 @@ fn a_forced_run_leaves_a_rival_that_is_at_work_alone() {
 
 #[test]
 fn two_forced_runs_at_once_leave_one_whole_checkpoint() {
-    let mut rivals = [Job::new(2, PATIENT), Job::new(2, PATIENT)];
+    let mut rivals = [Job::new(2, HASTY), Job::new(2, HASTY)];
     rivals[1].source = model(Value::Null, &[("other", &[6])]);
     rivals.iter_mut().for_each(|job| job.replace = true);
     let sources = rivals

@@ -9,7 +9,7 @@ use shardwright_reshard_io::{
 };
 use tempfile::TempDir;
 
-use crate::support::{degrees, edit, names, refused, replace, reshard};
+use crate::support::{degrees, drop_checksums, edit, names, refused, replace, reshard};
 
 pub fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR"))
@@ -370,7 +370,10 @@ fn an_optimizer_that_is_not_listed_is_still_compared() {
         &copy
             .path()
             .join("iter_0000002/mp_rank_01_001/distrib_optim.pt"),
-        |bytes| bytes[8000] ^= 1,
+        |bytes| {
+            bytes[8000] ^= 1;
+            drop_checksums(bytes);
+        },
     );
     let found = compare(
         &open("megatron-legacy-dense"),
@@ -466,7 +469,7 @@ fn dict_keys_that_print_alike_hide_no_difference() {
         let object = Value::instance("argparse", "Namespace", Value::dict(keys));
         let path = folder.path().join(format!("{hidden}.pt"));
         let file = std::fs::File::create(&path).unwrap();
-        let target = Target { file, path };
+        let target = Target::new(file, path);
         let saved = Value::dict([("args", object)]);
         shardwright_tensor_files::torch::archive::write_value(&model, &target, &saved).unwrap();
         Checkpoint::open(&target.path).unwrap()

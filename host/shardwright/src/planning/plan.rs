@@ -31,7 +31,9 @@ impl PlanWithPage {
                 path.display()
             )));
         }
-        let report = shardwright_commands::plan(&self.plan, caller)?;
+        let mut report = shardwright_commands::plan(&self.plan, caller)?;
+        // The page must not replace the layout, under whatever name.
+        report.setup.inputs.extend(self.plan.output.clone());
         match (&self.html, report.found.layouts.first()) {
             (Some(path), Some(best)) => {
                 report

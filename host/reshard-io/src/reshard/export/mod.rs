@@ -12,6 +12,7 @@ mod torch_dist;
 use std::path::Path;
 
 use super::plan::Reshard;
+use crate::conventions::Filter;
 use crate::error::Result;
 use crate::{Checkpoint, ReshardOptions};
 use job::MegatronJob;
@@ -49,6 +50,10 @@ impl Export {
         options: &ExportOptions,
         layout: &ReshardOptions,
     ) -> Result<Reshard<'static>> {
+        let mut source = source.clone();
+        source.leave_out(&Filter::new(&options.selection)?);
+        source.folder.without_optimizer |= options.optimizer == OptimizerForm::None;
+        let source = &source.with_trainers_optimizer()?;
         let job = || MegatronJob::new(source, options, layout);
         Reshard::of(source, destination.as_ref(), layout, options, || {
             Ok(match options.trainer {
