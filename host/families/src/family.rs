@@ -22,6 +22,8 @@ pub(crate) struct Family {
     pub has_extras: bool,
     /// Whether transformers saves it under a live model's names, unless a multimodal model holds it.
     pub saves_live_names: bool,
+    /// Whether its modules stand in the order of a live model's, which is how an optimizer numbers them.
+    pub is_in_live_order: bool,
     pub megatron: Option<MegatronModel>,
     /// What the planner's estimates miss of it.
     pub caveat: Option<&'static str>,
@@ -46,6 +48,7 @@ pub(crate) const fn family(
         head: LM_HEAD,
         has_extras: false,
         saves_live_names: false,
+        is_in_live_order: true,
         megatron: None,
         caveat: None,
     }
@@ -78,6 +81,7 @@ impl Family {
         head(head: Module): head = head;
         caveat(text: &'static str): caveat = Some(text);
         with_extras(): has_extras = true;
+        in_other_order(): is_in_live_order = false;
         saving_live_names(): saves_live_names = true;
         in_megatron(class: &'static str, mindspeed: &'static str, routing: Routing):
             megatron = Some(MegatronModel { class, mindspeed, routing });

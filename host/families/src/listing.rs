@@ -17,6 +17,9 @@ pub const MAX_TENSORS: usize = 4_000_000;
 /// Tensors' shapes, by name.
 pub type Shapes = BTreeMap<String, Vec<u64>>;
 
+/// Names and shapes, in order.
+type Parameters = Vec<(String, Vec<u64>)>;
+
 /// A tensor, or one for each expert or other numbered copy.
 struct Entry<'a> {
     placed: &'a Placed,
@@ -179,11 +182,14 @@ impl ModelConfig {
     }
 
     /// The language model's parameters with their shapes, in the order in which a live model lists them. An
-    /// optimizer's state has only that order to tell them apart.
+    /// optimizer's state has only that order to tell them apart. It is `None` if the family's record lacks it.
     ///
     /// # Errors
     /// As [`ModelConfig::saved_tensors`].
-    pub fn live_parameters(&self) -> Result<Vec<(String, Vec<u64>)>, Error> {
+    pub fn live_parameters(&self) -> Result<Option<Parameters>, Error> {
+        if !self.family.is_in_live_order {
+            return Ok(None);
+        }
         let (leaves, names) = (self.leaves(), self.live_names());
         let mut entries = self.entries(&leaves);
         entries.retain(|entry| !entry.placed.leaf.module().is_buffer);
@@ -197,8 +203,10 @@ impl ModelConfig {
         let wholes = entries
             .iter()
             .filter_map(|entry| names.whole_of(&numbered(&entry.name, &["0"])).ok()?);
-        Ok(wholes
-            .filter_map(|whole| shapes.remove_entry(&whole.name))
-            .collect())
+        Ok(Some(
+            wholes
+                .filter_map(|whole| shapes.remove_entry(&whole.name))
+                .collect(),
+        ))
     }
 }

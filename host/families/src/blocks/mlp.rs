@@ -51,12 +51,11 @@ pub const ROUTER_BIAS: Module = copied("gate.e_score_correction_bias", &[EXPERTS
     .buffer()
     .megatron("router.expert_bias");
 pub const ROUTED: Module = experts(&[EXPERT_GATE, EXPERT_GATE.named("up_proj"), EXPERT_DOWN]);
-pub const MIXTURE: Module = sparse("mlp", &[ROUTER, ROUTED]);
 pub const MIXTRAL_MIXTURE: Module =
     sparse("block_sparse_moe", &[ROUTER, experts(NUMBERED)]).live("mlp");
 #[rustfmt::skip]
 pub const DEEPSEEK_MIXTURE: Module = sparse("mlp", &[
-    ROUTER.keeps_type(), ROUTER_BIAS.keeps_type(), ROUTED, shared("shared_experts", GATED),
+    ROUTED, ROUTER.keeps_type(), ROUTER_BIAS.keeps_type(), shared("shared_experts", GATED),
 ]);
 
 /// Experts that are stacked in files too, as `[experts, out, in]`.

@@ -3,7 +3,7 @@
 use super::prelude::*;
 
 #[rustfmt::skip]
-const COHERE: Family = family("cohere", &[one_norm, qk_norm], &decoder(&[INPUT_NORM, PER_HEAD_ATTENTION, DENSE_MLP]))
+const COHERE: Family = family("cohere", &[one_norm, qk_norm], &decoder(&[PER_HEAD_ATTENTION, DENSE_MLP, INPUT_NORM]))
     .layers(40).hidden(8192).heads(64).vocab(256_000).mlp(22_528).tied();
 
 #[rustfmt::skip]

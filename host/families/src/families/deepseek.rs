@@ -10,7 +10,7 @@ const V3: Family = family("deepseek_v3", STEPS, MODULES)
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("deepseek_v2", STEPS, &decoder(&[NORMS, latent::ATTENTION, DENSE_MLP, V2_MIXTURE]))
+    family("deepseek_v2", STEPS, &decoder(&[latent::ATTENTION, DENSE_MLP, V2_MIXTURE, NORMS]))
         .vocab(102_400).mlp(11_008).head_dim(128).experts(64, 6).expert_width(1407).shared_experts(2)
         .in_megatron("DeepseekV2", "deepseek2", Routing::SoftmaxOfAll),
     V3.in_megatron("DeepseekV3", "deepseek3", Routing::Sigmoid),
@@ -20,17 +20,17 @@ pub static FAMILIES: &[Family] = &[
 
 pub const STEPS: &[Step] = &[biases, latent::sizes, routed::with_shared];
 pub const MODULES: &[Module] = &decoder(&[
-    NORMS,
     latent::ATTENTION,
     latent::INDEXER,
     DENSE_MLP,
     mlp::DEEPSEEK_MIXTURE,
+    NORMS,
 ]);
 const V2_MIXTURE: Module = mlp::sparse(
     "mlp",
     &[
-        ROUTER.keeps_type(),
         ROUTED,
+        ROUTER.keeps_type(),
         mlp::shared("shared_experts", GATED),
     ],
 );

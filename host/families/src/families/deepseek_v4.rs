@@ -7,6 +7,7 @@ use super::prelude::*;
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     family("deepseek_v4", &[compression, mixture], MODULES).head(LM_HEAD.named("head").live("lm_head")).with_extras()
+        .in_other_order()
         .layers(43).heads(64).vocab(129_280).kv_heads(1).head_dim(512).experts(256, 6)
         .mlp(2048).mlp_keys(&["moe_intermediate_size", "intermediate_size"]),
 ];

@@ -7,7 +7,7 @@ use super::prelude::*;
 pub static FAMILIES: &[Family] = &[
     family("ernie4_5", &[ernie], llama::MODULES)
         .layers(18).hidden(1024).heads(16).vocab(103_424).mlp(3072).kv_heads(2).head_dim(128).tied(),
-    family("ernie4_5_moe", &[ernie, routed::sizes, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, MIXTURE]))
+    family("ernie4_5_moe", &[ernie, routed::sizes, mixture], &decoder(&[ATTENTION, DENSE_MLP, MIXTURE, NORMS]))
         .with_extras().layers(28).hidden(2560).heads(20).vocab(103_424).mlp(12_288).kv_heads(4).tied()
         .experts(64, 6).expert_width(1536),
 ];

@@ -17,21 +17,23 @@ const PARALLEL_ATTN: &str = "parallel_attn";
 const HAS_NORMS_SIDE_BY_SIDE: Test = |at| at.is(PARALLEL_ATTN) && at.model.norms_per_layer == 2;
 
 const WORDS: Module = EMBEDDING.named("word_embeddings");
-const BLOCKS: Module = inline(&[gpt::NEOX_ATTENTION.named("self_attention"), gpt::NEOX_MLP]);
-const BLOOM_LAYER: &[Module] = &[NORMS, BLOCKS];
+const ATTENTION: Module = gpt::NEOX_ATTENTION.named("self_attention");
+const BLOOM_LAYER: &[Module] = &[INPUT_NORM, ATTENTION, MLP_NORM, gpt::NEOX_MLP];
 
 #[rustfmt::skip]
 const FALCON_LAYER: &[Module] = &[
-    INPUT_NORM.when(|at| !HAS_NORMS_SIDE_BY_SIDE(at)),
+    ATTENTION,
+    gpt::NEOX_MLP,
     MLP_NORM.when(|at| !at.is(PARALLEL_ATTN)),
+    INPUT_NORM.when(|at| !HAS_NORMS_SIDE_BY_SIDE(at)),
     inline(&[norm("ln_attn"), norm("ln_mlp")]).when(HAS_NORMS_SIDE_BY_SIDE),
-    BLOCKS,
 ];
 
 #[rustfmt::skip]
 const MPT_LAYER: &[Module] = &[
-    norm("norm_1"), norm("norm_2"),
+    norm("norm_1"),
     group("attn", &[attention::fused("Wqkv"), OUTPUT.named("out_proj")]),
+    norm("norm_2"),
     mlp::dense("ffn", &[UP, DOWN]),
 ];
 

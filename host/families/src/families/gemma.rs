@@ -28,7 +28,7 @@ pub const FOUR_NORMS: Module = inline(&[
     norm("post_feedforward_layernorm"),
 ]);
 
-const MODULES: &[Module] = &decoder(&[FOUR_NORMS, ATTENTION, DENSE_MLP]);
+const MODULES: &[Module] = &decoder(&[ATTENTION, DENSE_MLP, FOUR_NORMS]);
 
 pub fn gemma(config: &mut Reader) -> Done {
     config.model.gelu_gate = true;

@@ -8,6 +8,7 @@ use super::{gemma, gemma4};
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     family("gemma3n_text", &[read::attention_bias, shared_qk_norm, gemma3n], MODULES).sized_by(sizes).with_extras()
+        .in_other_order()
         .layers(35).hidden(2048).heads(8).vocab(262_400).mlp(16_384).kv_heads(2).head_dim(256).tied().window(512),
 ];
 

@@ -8,7 +8,8 @@ use crate::reader::{MAX_LAYERS, how_many};
 
 #[rustfmt::skip]
 const TEXT: Family = family("gemma4_text", &[gemma::gemma, layers_differ, per_layer_inputs, mixture], MODULES)
-    .with_extras().layers(30).hidden(2304).heads(8).vocab(262_144).mlp(9216).kv_heads(4).head_dim(256).tied();
+    .with_extras().in_other_order()
+    .layers(30).hidden(2304).heads(8).vocab(262_144).mlp(9216).kv_heads(4).head_dim(256).tied();
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[

@@ -16,7 +16,7 @@ const MOE: Family = family("glm4_moe", &[qkv_bias, qk_norm, routed::with_shared]
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("glm", &[qkv_bias], &decoder(&[NORMS, ATTENTION, FUSED_MLP]))
+    family("glm", &[qkv_bias], &decoder(&[ATTENTION, FUSED_MLP, NORMS]))
         .layers(40).vocab(151_552).mlp(13_696).kv_heads(2).head_dim(128).biased(),
     GLM4V.relative("glm4").head_dim(128),
     GLM4V,
@@ -37,8 +37,8 @@ pub static WRAPPERS: &[Wrapper] = &[
 
 const POST_NORMS: Module = inline(&[norm("post_self_attn_layernorm"), norm("post_mlp_layernorm")]);
 const FUSED_MLP: Module = mlp::dense("mlp", mlp::FUSED);
-const GLM4_MODULES: &[Module] = &decoder(&[NORMS, POST_NORMS, ATTENTION, FUSED_MLP]);
-const MOE_MODULES: &[Module] = &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::DEEPSEEK_MIXTURE]);
+const GLM4_MODULES: &[Module] = &decoder(&[ATTENTION, FUSED_MLP, NORMS, POST_NORMS]);
+const MOE_MODULES: &[Module] = &decoder(&[ATTENTION, DENSE_MLP, mlp::DEEPSEEK_MIXTURE, NORMS]);
 
 fn qk_norm(config: &mut Reader) -> Done {
     if config.flag("use_qk_norm", false)? {

@@ -13,6 +13,7 @@ pub static FAMILIES: &[Family] = &[
         .latent(Latent { q_rank: Some(2048), value_dim: 256, ..DEEPSEEK_LATENT })
         .experts(256, 8).expert_width(2048).dense_layers(3),
     family("glm5_next_text", &[biases, latent::sizes, glm5_next, routed::with_shared], NEXT_MODULES).with_extras()
+        .in_other_order()
         .layers(45).heads(64).vocab(154_880).mlp(12_288).head_dim(256)
         .latent(Latent { rope_dim: 0, value_dim: 256, ..DEEPSEEK_LATENT })
         .experts(288, 8).expert_width(2048).dense_layers(3),

@@ -14,7 +14,7 @@ pub static FAMILIES: &[Family] = &[
     family("gpt_neox", &[neox], NEOX_MODULES)
         .under("gpt_neox", "gpt_neox").head(LM_HEAD.named("embed_out").live("lm_head"))
         .layers(44).hidden(6144).heads(64).vocab(50_432).mlp(24_576),
-    family("starcoder2", &[starcoder2], &decoder(&[NORMS, ATTENTION, PLAIN_MLP]))
+    family("starcoder2", &[starcoder2], &decoder(&[ATTENTION, PLAIN_MLP, NORMS]))
         .layers(30).hidden(3072).heads(24).vocab(49_152).mlp(12_288).kv_heads(2).tied(),
 ];
 
@@ -26,12 +26,13 @@ const PLAIN_MLP: Module = mlp::dense("mlp", &[UP.named("c_fc"), DOWN.named("c_pr
 /// Its matrices are stored `[in, out]`.
 #[rustfmt::skip]
 const GPT2_LAYER: &[Module] = &[
-    norm("ln_1"), norm("ln_2"),
+    norm("ln_1"),
     group("attn", &[
         attention::fused("c_attn").shaped(&[HIDDEN, QKV]).dim(1).heads(&[Heads::Query; 3]),
         OUTPUT.named("c_proj").shaped(&[QUERIES, HIDDEN]).dim(0),
         MASKS,
     ]),
+    norm("ln_2"),
     mlp::dense("mlp", &[
         UP.named("c_fc").shaped(&[HIDDEN, WIDTH]).dim(1),
         DOWN.named("c_proj").shaped(&[WIDTH, HIDDEN]).dim(0),
@@ -40,15 +41,16 @@ const GPT2_LAYER: &[Module] = &[
 
 #[rustfmt::skip]
 const BIGCODE_LAYER: &[Module] = &[
-    norm("ln_1"), norm("ln_2"),
+    norm("ln_1"),
     group("attn", &[attention::fused("c_attn").grouped(), OUTPUT.named("c_proj"), MASKS]),
+    norm("ln_2"),
     PLAIN_MLP,
 ];
 
 #[rustfmt::skip]
 const GPTJ_LAYER: &[Module] = &[
     norm("ln_1"),
-    group("attn", &[QUERY, QUERY.named("k_proj"), QUERY.named("v_proj"), OUTPUT.named("out_proj"), MASKS]),
+    group("attn", &[QUERY.named("k_proj"), QUERY.named("v_proj"), QUERY, OUTPUT.named("out_proj"), MASKS]),
     mlp::dense("mlp", &[UP.named("fc_in"), DOWN.named("fc_out")]),
 ];
 

@@ -9,7 +9,7 @@ pub static FAMILIES: &[Family] = &[
 ];
 
 const SINKS: Module = column("self_attn.sinks", &[HEADS]).bare();
-const MODULES: &[Module] = &decoder(&[NORMS, ATTENTION, SINKS, MIXTURE]);
+const MODULES: &[Module] = &decoder(&[SINKS, ATTENTION, MIXTURE, NORMS]);
 
 #[rustfmt::skip]
 const MIXTURE: Module = mlp::sparse("mlp", &[

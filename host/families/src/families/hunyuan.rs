@@ -13,10 +13,10 @@ pub static FAMILIES: &[Family] = &[
 
 #[rustfmt::skip]
 const MODULES: &[Module] = &decoder(&[
-    NORMS,
     group("self_attn", &[attention::PROJECTIONS, QUERY_NORM.named("query_layernorm"), KEY_NORM.named("key_layernorm")]),
     DENSE_MLP,
     mlp::sparse("mlp", &[ROUTER.named("gate.wg").keeps_type(), ROUTED, mlp::shared("shared_mlp", GATED)]),
+    NORMS,
 ]);
 
 fn mixture(config: &mut Reader) -> Done {

@@ -21,9 +21,9 @@ pub static FAMILIES: &[Family] = &[
     LLAMA.relative("smollm3").layers(36).hidden(2048).heads(16).vocab(128_256).kv_heads(4).tied(),
     family("seed_oss", &[biases, output_bias], MODULES)
         .layers(64).heads(80).vocab(155_136).mlp(27_648).kv_heads(8).head_dim(128).biased(),
-    family("mixtral", &[windowed, routed::everywhere], &decoder(&[NORMS, ATTENTION, mlp::MIXTRAL_MIXTURE]))
+    family("mixtral", &[windowed, routed::everywhere], &decoder(&[ATTENTION, mlp::MIXTRAL_MIXTURE, NORMS]))
         .mlp(14_336).kv_heads(8).experts(8, 2).in_megatron("Mixtral", "mixtral", Routing::SoftmaxOfChosen),
-    family("granitemoe", &[biases, routed::everywhere], &decoder(&[NORMS, ATTENTION, GRANITE_MIXTURE]))
+    family("granitemoe", &[biases, routed::everywhere], &decoder(&[ATTENTION, NORMS, GRANITE_MIXTURE]))
         .mlp(11_008).experts(8, 2),
     family("llama4_text", &[biases, routed::sizes, llama4], LLAMA4_MODULES)
         .layers(48).hidden(5120).heads(40).vocab(202_048).mlp(8192).kv_heads(8).head_dim(128).experts(16, 1),
@@ -35,7 +35,7 @@ pub static WRAPPERS: &[Wrapper] = &[Wrapper {
     ..wrapper("llama4", "llama4_text", Tying::Inner)
 }];
 
-pub const MODULES: &[Module] = &decoder(&[NORMS, ATTENTION, DENSE_MLP]);
+pub const MODULES: &[Module] = &decoder(&[ATTENTION, DENSE_MLP, NORMS]);
 
 #[rustfmt::skip]
 const GRANITE_MIXTURE: Module = mlp::sparse("block_sparse_moe", &[
@@ -46,10 +46,11 @@ const GRANITE_MIXTURE: Module = mlp::sparse("block_sparse_moe", &[
 
 #[rustfmt::skip]
 const LLAMA4_MODULES: &[Module] = &decoder(&[
-    NORMS, ATTENTION, mlp::dense("feed_forward", GATED),
+    ATTENTION, mlp::dense("feed_forward", GATED),
     mlp::sparse("feed_forward", &[
-        ROUTER.named("router"), mlp::TRANSPOSED_GATE_UP, mlp::TRANSPOSED_DOWN, mlp::shared("shared_expert", GATED),
+        mlp::TRANSPOSED_GATE_UP, mlp::TRANSPOSED_DOWN, ROUTER.named("router"), mlp::shared("shared_expert", GATED),
     ]),
+    NORMS,
 ]);
 
 fn output_bias(config: &mut Reader) -> Done {

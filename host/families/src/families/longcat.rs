@@ -5,7 +5,8 @@ use super::prelude::*;
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     family("longcat_flash", &[read::attention_bias, four_norms, latent::sizes, mixture], MODULES).sized_by(sizes)
-        .with_extras().caveat(UNDERPRICED).layers(28).hidden(6144).heads(64).vocab(131_072).head_dim(128)
+        .with_extras().in_other_order().caveat(UNDERPRICED)
+        .layers(28).hidden(6144).heads(64).vocab(131_072).head_dim(128)
         .mlp(12_288).mlp_keys(&["ffn_hidden_size", "intermediate_size"]).experts(512, 12).expert_width(2048),
 ];
 

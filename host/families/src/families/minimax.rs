@@ -7,14 +7,14 @@ use super::prelude::*;
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     family("minimax", &[windowed, lightning, routed::everywhere], MODULES).mlp(14_336).kv_heads(8).experts(8, 2),
-    family("minimax_m2", &[per_head_qk_norm, routed::everywhere], &decoder(&[NORMS, ATTENTION, M2_MIXTURE]))
+    family("minimax_m2", &[per_head_qk_norm, routed::everywhere], &decoder(&[ATTENTION, M2_MIXTURE, NORMS]))
         .layers(62).hidden(3072).heads(48).vocab(200_064).mlp(1536).kv_heads(8).head_dim(128).experts(256, 8),
 ];
 
 const MODULES: &[Module] = &decoder(&[
-    NORMS,
     ATTENTION.when(SOFTMAX),
     LIGHTNING,
+    NORMS,
     mlp::MIXTRAL_MIXTURE,
 ]);
 
@@ -23,10 +23,10 @@ const BLOCK: Size = |at| at.fact(BLOCK_SIZE);
 
 #[rustfmt::skip]
 const LIGHTNING: Module = group("self_attn", &[
-    column("qkv_proj", &[|at| 3 * QUERIES(at), HIDDEN]).heads(&[Heads::Query; 3]).grouped(),
-    column("output_gate", &[QUERIES, HIDDEN]).heads(&[Heads::Query]),
     head_norm("norm", &[QUERIES]).heads(&[Heads::Query]),
+    column("qkv_proj", &[|at| 3 * QUERIES(at), HIDDEN]).heads(&[Heads::Query; 3]).grouped(),
     OUTPUT.named("out_proj"),
+    column("output_gate", &[QUERIES, HIDDEN]).heads(&[Heads::Query]),
     column("slope_rate", &[HEADS, ONE, ONE]).dim(0).buffer(),
     column("query_decay", &[HEADS, BLOCK, ONE]).dim(0).buffer(),
     column("key_decay", &[HEADS, BLOCK, ONE]).dim(0).buffer(),

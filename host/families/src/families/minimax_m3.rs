@@ -11,6 +11,7 @@ use crate::reader::how_many;
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     family("minimax_m3_vl_text", &[shared_qk_norm, indexers, mixture], MODULES).saving_live_names().with_extras()
+        .in_other_order()
         .layers(60).hidden(6144).heads(64).vocab(200_064).kv_heads(4).head_dim(128)
         .mlp(12_288).mlp_keys(&["dense_intermediate_size"]).experts(128, 4).expert_width(3072),
 ];

@@ -39,24 +39,24 @@ const MODULES: &[Module] = &[
 #[rustfmt::skip]
 const MAMBA: Module = group("mixer", &[
     // It gives z, x, B, C and the step size.
-    column("in_proj", &[|at| LINEAR_VALUES(at) + LINEAR_QKV(at) + LINEAR_HEADS(at), HIDDEN])
-        .heads(&[Heads::LinearValue, Heads::LinearValue, Heads::LinearKey, Heads::LinearKey, Heads::LinearStep]),
-    column("conv1d", &[LINEAR_QKV, ONE, |at| CONVOLUTION(at).saturating_sub(at.fact(HAS_CONVOLUTION_BIAS))]).dim(0)
-        .heads(&[Heads::LinearValue, Heads::LinearKey, Heads::LinearKey]).bias(|at| at.is(HAS_CONVOLUTION_BIAS)),
+    column("dt_bias", &[LINEAR_HEADS]).bare().heads(BY_HEAD),
     column("A_log", &[LINEAR_HEADS]).bare().heads(BY_HEAD),
     column("D", &[LINEAR_HEADS]).bare().heads(BY_HEAD),
-    column("dt_bias", &[LINEAR_HEADS]).bare().heads(BY_HEAD),
+    column("conv1d", &[LINEAR_QKV, ONE, |at| CONVOLUTION(at).saturating_sub(at.fact(HAS_CONVOLUTION_BIAS))]).dim(0)
+        .heads(&[Heads::LinearValue, Heads::LinearKey, Heads::LinearKey]).bias(|at| at.is(HAS_CONVOLUTION_BIAS)),
+    column("in_proj", &[|at| LINEAR_VALUES(at) + LINEAR_QKV(at) + LINEAR_HEADS(at), HIDDEN])
+        .heads(&[Heads::LinearValue, Heads::LinearValue, Heads::LinearKey, Heads::LinearKey, Heads::LinearStep]),
     head_norm("norm", &[LINEAR_VALUES]).heads(BY_HEAD),
     row("out_proj", &[HIDDEN, LINEAR_VALUES]).heads(BY_HEAD),
 ]).when(LINEAR);
 
 #[rustfmt::skip]
 const MIXTURE: Module = mlp::sparse("mixer", &[
+    experts(&[UP.shaped(&[WIDTH, EXPERT_INPUT]), DOWN.shaped(&[EXPERT_INPUT, WIDTH])]),
     ROUTER.keeps_type(), ROUTER_BIAS.keeps_type(),
+    mlp::shared("shared_experts", &[UP, DOWN]),
     copied("fc1_latent_proj", &[LATENT, HIDDEN]),
     copied("fc2_latent_proj", &[HIDDEN, LATENT]),
-    experts(&[UP.shaped(&[WIDTH, EXPERT_INPUT]), DOWN.shaped(&[EXPERT_INPUT, WIDTH])]),
-    mlp::shared("shared_experts", &[UP, DOWN]),
 ]);
 
 /// The layers, as the letters of its pattern: Mamba, attention (`*`), MLP (`-`) and experts.

@@ -8,7 +8,7 @@ pub static FAMILIES: &[Family] = &[
     family("olmo2", &[biases, per_head_qk_norm], POST_NORM_MODULES).vocab(50_304).mlp(11_008),
     family("olmo3", &[biases, per_head_qk_norm, mostly_windowed], POST_NORM_MODULES)
         .vocab(50_304).mlp(11_008).window(4096),
-    family("olmoe", &[biases, per_head_qk_norm, routed::everywhere], &decoder(&[NORMS, ATTENTION, mlp::MIXTURE]))
+    family("olmoe", &[biases, per_head_qk_norm, routed::everywhere], &decoder(&[ATTENTION, MIXTURE, NORMS]))
         .layers(16).hidden(2048).heads(16).vocab(50_304).mlp(2048).experts(64, 8),
     family("exaone4", &[shared_qk_norm, mostly_windowed], POST_NORM_MODULES)
         .vocab(102_400).mlp(16_384).kv_heads(32).window(4096),
@@ -16,10 +16,11 @@ pub static FAMILIES: &[Family] = &[
 
 const POST_NORM_MODULES: &[Module] = &decoder(&[
     ATTENTION,
-    MLP_NORM,
     DENSE_MLP,
+    MLP_NORM,
     norm("post_feedforward_layernorm"),
 ]);
+const MIXTURE: Module = mlp::sparse("mlp", &[mlp::ROUTER, mlp::ROUTED]);
 
 /// Its norms have no weights.
 fn olmo(config: &mut Reader) -> Done {

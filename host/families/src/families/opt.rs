@@ -7,7 +7,7 @@ use crate::reader::POSITIONS;
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     family("opt", &[opt], MODULES).under("model.decoder", "model.decoder").head(LM_HEAD.shaped(&[VOCAB, TOKEN]))
-        .layers(12).hidden(768).heads(12).vocab(50_272).mlp(3072).tied(),
+        .in_other_order().layers(12).hidden(768).heads(12).vocab(50_272).mlp(3072).tied(),
 ];
 
 /// The embedding may be narrower than the layers, and is then projected.

@@ -19,14 +19,14 @@ pub static FAMILIES: &[Family] = &[
     QWEN2_VL.relative("qwen2_5_vl_text"),
     QWEN3.in_megatron("Qwen3", "qwen3", Routing::Dense),
     QWEN3.relative("qwen3_vl_text"),
-    family("qwen2_moe", &[qwen2, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, GATED_MIXTURE]))
+    family("qwen2_moe", &[qwen2, mixture], &decoder(&[ATTENTION, DENSE_MLP, GATED_MIXTURE, NORMS]))
         .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).window(4096)
         .experts(60, 4).expert_width(1408).shared_width(5632)
         .in_megatron("Qwen2Moe", "qwen2-moe", Routing::SoftmaxOfAll),
-    family("qwen3_moe", &[qwen3, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::MIXTURE]))
+    family("qwen3_moe", &[qwen3, mixture], &decoder(&[ATTENTION, DENSE_MLP, MIXTURE, NORMS]))
         .layers(24).hidden(2048).vocab(151_936).mlp(6144).kv_heads(4).window(4096).experts(128, 8).expert_width(768)
         .in_megatron("Qwen3Moe", "qwen3-moe", Routing::SoftmaxOfAll),
-    family("qwen3_vl_moe_text", &[qwen3, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, VL_MIXTURE]))
+    family("qwen3_vl_moe_text", &[qwen3, mixture], &decoder(&[ATTENTION, DENSE_MLP, VL_MIXTURE, NORMS]))
         .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(16).tied().window(4096)
         .experts(60, 4).expert_width(1408),
 ];
@@ -45,6 +45,8 @@ pub static WRAPPERS: &[Wrapper] = &[
     wrapper("qwen3_vl_moe", "qwen3_vl_moe_text", Tying::Outer(false)),
 ];
 
+const MIXTURE: Module = mlp::sparse("mlp", &[ROUTED, ROUTER]);
+
 /// One shared expert, behind a gate.
 #[rustfmt::skip]
 pub const GATED_MIXTURE: Module = mlp::sparse("mlp", &[
@@ -55,7 +57,7 @@ pub const GATED_MIXTURE: Module = mlp::sparse("mlp", &[
 /// These were published as `[experts, in, out]`, and transformers loads either form.
 #[rustfmt::skip]
 const VL_MIXTURE: Module = mlp::sparse("mlp", &[
-    ROUTER, mlp::STACKED_GATE_UP.may_be_transposed(), mlp::STACKED_DOWN.may_be_transposed(),
+    mlp::STACKED_GATE_UP.may_be_transposed(), mlp::STACKED_DOWN.may_be_transposed(), ROUTER,
 ]);
 
 fn window(config: &mut Reader) -> Done {

@@ -7,12 +7,12 @@ use super::qwen;
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    family("qwen3_next", MOE_STEPS, &decoder(&[NORMS, MIXERS, GROUPED_INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
+    family("qwen3_next", MOE_STEPS, &decoder(&[MIXERS, GROUPED_INPUTS, OUTPUTS, DENSE_MLP, MIXTURE, NORMS]))
         .layers(48).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(2).head_dim(256).window(4096)
         .experts(512, 10).expert_width(512).shared_width(512),
-    family("qwen3_5_text", &[qwen::qwen3, delta_rule], &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP]))
+    family("qwen3_5_text", &[qwen::qwen3, delta_rule], &decoder(&[MIXERS, OUTPUTS, INPUTS, DENSE_MLP, NORMS]))
         .heads(16).vocab(248_320).mlp(12_288).kv_heads(4).head_dim(256).window(4096),
-    family("qwen3_5_moe_text", MOE_STEPS, &decoder(&[NORMS, MIXERS, INPUTS, DENSE_MLP, qwen::GATED_MIXTURE]))
+    family("qwen3_5_moe_text", MOE_STEPS, &decoder(&[MIXERS, OUTPUTS, INPUTS, DENSE_MLP, MIXTURE, NORMS]))
         .layers(40).hidden(2048).heads(16).vocab(248_320).kv_heads(2).head_dim(256).window(4096)
         .experts(256, 8).expert_width(512).shared_width(512),
 ];
@@ -33,13 +33,19 @@ const BY_EACH: &[Heads] = &[Heads::LinearKey, Heads::LinearKey, Heads::LinearVal
 const MIXERS: Module = inline(&[
     ATTENTION.when(SOFTMAX),
     group("linear_attn", &[
-        column("conv1d", &[LINEAR_QKV, ONE, CONVOLUTION]).dim(0).heads(BY_EACH),
-        column("A_log", &[LINEAR_HEADS]).bare().heads(BY_VALUE),
         column("dt_bias", &[LINEAR_HEADS]).bare().heads(BY_VALUE),
-        copied("norm", &[LINEAR_HEAD]),
-        row("out_proj", &[HIDDEN, LINEAR_VALUES]).heads(BY_VALUE),
+        column("A_log", &[LINEAR_HEADS]).bare().heads(BY_VALUE),
+        column("conv1d", &[LINEAR_QKV, ONE, CONVOLUTION]).dim(0).heads(BY_EACH),
     ]).when(LINEAR),
 ]);
+
+#[rustfmt::skip]
+const OUTPUTS: Module = group("linear_attn", &[
+    copied("norm", &[LINEAR_HEAD]),
+    row("out_proj", &[HIDDEN, LINEAR_VALUES]).heads(BY_VALUE),
+]).when(LINEAR);
+
+const MIXTURE: Module = qwen::GATED_MIXTURE;
 
 /// Qwen3-Next fuses its projections, and groups their rows by key head.
 #[rustfmt::skip]
@@ -52,8 +58,8 @@ const GROUPED_INPUTS: Module = group("linear_attn", &[
 const INPUTS: Module = group("linear_attn", &[
     column("in_proj_qkv", &[LINEAR_QKV, HIDDEN]).heads(BY_EACH),
     column("in_proj_z", &[LINEAR_VALUES, HIDDEN]).heads(BY_VALUE),
-    column("in_proj_a", &[LINEAR_HEADS, HIDDEN]).heads(BY_VALUE),
     column("in_proj_b", &[LINEAR_HEADS, HIDDEN]).heads(BY_VALUE),
+    column("in_proj_a", &[LINEAR_HEADS, HIDDEN]).heads(BY_VALUE),
 ]).when(LINEAR);
 
 fn delta_rule(config: &mut Reader) -> Done {

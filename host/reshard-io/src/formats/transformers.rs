@@ -38,9 +38,12 @@ impl Checkpoint {
                 "it lies in files such as {last:?}; name the subfolder that has them, if there is one"
             )),
         };
-        let config = self.read_config()?.filter(|config| !config.is_multimodal());
+        let config = self.read_config()?;
         let known = config.and_then(|config| config.known);
-        let order = known.map(|known| known.live_parameters()).transpose()?;
+        let order = known
+            .map(|known| known.live_parameters())
+            .transpose()?
+            .flatten();
         let optimizer = saved.and_then(|saved| unpack(&saved, order.as_deref()));
         let optimizer = optimizer.map_err(|problem| unmatched(self.path(), problem))?;
         self.optimizer = Some(PackedOptimizer(Arc::new(move || Ok(optimizer.clone()))));

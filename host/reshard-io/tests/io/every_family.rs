@@ -243,3 +243,18 @@ fn every_family_is_cut_by_tp_pp_and_ep() {
         }
     }
 }
+
+#[test]
+fn parameters_are_listed_in_a_live_models_order() {
+    let (mut checked, mut wrong) = (0, Vec::new());
+    for entry in record() {
+        let Some(parameters) = entry.model().live_parameters().unwrap() else {
+            continue;
+        };
+        let names = Vec::from_iter(parameters.into_iter().map(|(name, _)| name)).join(" ");
+        wrong.extend((digest(&names) != entry.parameter_order).then(|| entry.config.to_string()));
+        checked += 1;
+    }
+    assert_eq!(wrong, [""; 0]);
+    assert!(checked > 300, "{checked}");
+}
