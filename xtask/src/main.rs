@@ -58,6 +58,12 @@ fn main() -> anyhow::Result<()> {
                 "cargo test --release -p {package} --test pipeline -- --ignored --nocapture"
             )
             .run()?;
+            let package = "shardwright-tensor-files";
+            cmd!(
+                shell,
+                "cargo test --release -p {package} --lib -- --ignored --nocapture"
+            )
+            .run()?;
         }
         Task::Fuzz { seconds, targets } => fuzz::run(&shell, &workspace, &targets, seconds)?,
     }

@@ -268,7 +268,8 @@ fn try_order(
     progress.taken
 }
 
-fn explore(processes: [Process; 2]) {
+/// Tries every `stride`th switch back, from a place that moves with the first switch.
+fn explore(processes: [Process; 2], stride: usize) {
     let folder = tempfile::tempdir().unwrap();
     let source = Catalog::new(folder.path()).finish().unwrap();
     let mut orders = 0;
@@ -284,28 +285,36 @@ fn explore(processes: [Process; 2]) {
                 let taken = try_order(processes, placing, Order { steps, second_dies }, &source);
                 orders += 1;
                 steps = match steps {
-                    [first, second] if second < taken[1] => [first, second + 1],
-                    [first, _] if first < taken[0] => [first + 1, 0],
+                    [first, second] if second < taken[1] => [first, second + stride],
+                    [first, _] if first < taken[0] => [first + 1, (first + 1) % stride],
                     _ => break,
                 };
             }
         }
     }
     println!("{orders} orders");
-    assert!(orders > 500);
+    assert!(orders * stride > 3000);
 }
 
+const PEERS: [Process; 2] = [("new", Some(0)), ("new", Some(1))];
+const RIVALS: [Process; 2] = [("ours", None), ("theirs", None)];
+const RIVAL_LAUNCHES: [Process; 2] = [("ours", Some(0)), ("theirs", Some(0))];
+
 #[test]
-fn peers_publish_one_whole_output_in_any_order() {
-    explore([("new", Some(0)), ("new", Some(1))]);
+fn peers_publish_one_whole_output() {
+    explore(PEERS, 11);
 }
 
 #[test]
 fn rival_runs_never_mix_or_empty_the_destination() {
-    explore([("ours", None), ("theirs", None)]);
+    explore(RIVALS, 3);
+    explore(RIVAL_LAUNCHES, 11);
 }
 
 #[test]
-fn neither_do_rival_launches() {
-    explore([("ours", Some(0)), ("theirs", Some(0))]);
+#[ignore = "a minute; `cargo xtask sweep` runs it"]
+fn that_holds_in_every_order() {
+    for processes in [PEERS, RIVALS, RIVAL_LAUNCHES] {
+        explore(processes, 1);
+    }
 }
