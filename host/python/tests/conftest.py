@@ -9,4 +9,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 import pytest  # noqa: E402
 
-pytest.register_assert_rewrite("harness", "models")
+pytest.register_assert_rewrite("harness", "models", "trainers")
+
+# TRL reports each trainer that is built, unless it is told not to.
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

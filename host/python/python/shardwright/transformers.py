@@ -7,16 +7,23 @@ Trainer(model=model, args=args, train_dataset=dataset, leaves=24).train()
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from transformers.training_args import OptimizerNames
 
-from shardwright.torch import Leaves, all_reduce, clip_grad_norm_, seed_leaf
-from shardwright.torch._steps import Steps
+from shardwright._trainer import grpo, overrides, precision, resume
+from shardwright._trainer.alone import alone
+from shardwright._trainer.passes import Passes
+from shardwright._trainer.steps import Step, Steps
+from shardwright.torch import Leaves, all_reduce, clip_grad_norm_
+from shardwright.torch._patching import replacing
 
 __all__ = ["LeavesMixin", "Trainer"]
 
@@ -30,27 +37,72 @@ class LeavesMixin(_Base):
     """Makes a subclass of `transformers.Trainer` keep its bits: `class Mine(LeavesMixin, SFTTrainer)`.
 
     Each step is `leaves` micro-batches of `per_device_train_batch_size`, under DDP or FSDP2 on any number of ranks.
-    The data order, the collator's randomness and dropout follow the step and the leaf. The fused AdamW, which is
-    `Trainer`'s default, gives way to the ordinary one.
+    It trains as the same class does in a single process whose `gradient_accumulation_steps` is `leaves`, with its own
+    `training_step`, loss, loader and sampler. The collator's randomness and dropout follow the step and the leaf.
+    The fused AdamW, which is `Trainer`'s default, gives way to the ordinary one.
 
     Args:
-        leaves: By default `gradient_accumulation_steps` times the number of ranks, which is `Trainer`'s own batch.
+        leaves: By default those of the checkpoint that it resumes from, or else `gradient_accumulation_steps` times
+            the number of ranks, which is `Trainer`'s own batch.
     """
 
     args: Any
 
     def __init__(self, *arguments: Any, leaves: int | None = None, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords)
-        _refuse_unsupported(self)
-        self.leaf_count = self.args.gradient_accumulation_steps * self.args.world_size if leaves is None else leaves
-        if self.leaf_count < 1:
+        if leaves is not None and leaves < 1:
             raise ValueError(f"a step needs at least one leaf, not {leaves}")
+        super().__init__(*arguments, **keywords)
+        overrides.refuse_unsupported(self)
+        self._given_leaves = leaves
+        self.leaf_count: int = leaves or self.args.gradient_accumulation_steps * self.args.world_size
+        self._is_grpo = grpo.is_grpo(self)
+        if self._is_grpo:
+            grpo.refuse_unsupported(self)
         self.args = copy.copy(self.args)
-        self.args.gradient_accumulation_steps = 1
         if self.args.optim == OptimizerNames.ADAMW_TORCH_FUSED:
             self.args.optim = OptimizerNames.ADAMW_TORCH
+        self._generation_sizes = grpo.sizes(self) if self._is_grpo else {}
         self._leaves: Leaves | None = None
         self._loss_to_log: tuple[float, float] | None = None
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        precision.drop_policy(self)
+
+    def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
+        """TRL would fill the ranks' last batches with other samples, which changes their padding."""
+        meet = dist.barrier if dist.is_initialized() else lambda: None
+        with alone(), replacing(self.accelerator, "wait_for_everyone", meet):
+            return super()._precompute_ref_logps(*arguments, **keywords)
+
+    def _inner_training_loop(self, *arguments: Any, resume_from_checkpoint: str | None = None, **keywords: Any) -> Any:
+        """Hooks in around the methods that a subclass may have, on whichever side of this class it stands."""
+        self._saved = resume.read(self, resume_from_checkpoint)
+        self.leaf_count = self._given_leaves or self._saved.get("leaves") or self.leaf_count
+        if self._is_grpo:
+            self._generation_sizes = grpo.sizes(self)
+            if resume_from_checkpoint is not None:
+                grpo.load(self, Path(resume_from_checkpoint))
+        self._leaves = None
+        precision.match_ddp(self)
+        hooks = {
+            "get_train_dataloader": self._steps_of_loader,
+            "get_batch_samples": self._next_step,
+            "training_step": self._run_step,
+        }
+        with contextlib.ExitStack() as stack:
+            for name, hook in hooks.items():
+                stack.enter_context(replacing(self, name, partial(hook, getattr(self, name))))
+            stack.enter_context(replacing(self.accelerator, "clip_grad_norm_", self._clip))
+            return super()._inner_training_loop(*arguments, resume_from_checkpoint=resume_from_checkpoint, **keywords)
+
+    @contextlib.contextmanager
+    def _accumulating(self) -> Iterator[None]:
+        """The arguments are those of a single process that runs every leaf."""
+        with contextlib.ExitStack() as stack:
+            for name, value in ({"gradient_accumulation_steps": self.leaf_count} | self._generation_sizes).items():
+                stack.enter_context(replacing(self.args, name, value))
+            yield
 
     def _leaves_of(self, count: int, op: str = "mean") -> Leaves:
         """The model is wrapped only after the data loader is made, so this waits until the first batch is asked for."""
@@ -58,59 +110,90 @@ class LeavesMixin(_Base):
             self._leaves = Leaves(self.model_wrapped, self.leaf_count)
         return self._leaves._with(count, op)
 
-    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
-        """`Leaves` broadcasts and reduces the parameters that FSDP2 does not shard, such as adapters."""
+    # The data
+
+    @property
+    def _needs_every_leaf(self) -> bool:
+        return self._is_grpo or bool(overrides.own(self, "get_batch_samples", "_get_num_items_in_batch"))
+
+    def _steps_of_loader(self, make: Callable[[], Any]) -> Steps:
+        def order(count: int) -> Iterable[int]:
+            return range(count) if self._needs_every_leaf else dict.fromkeys(self._leaves_of(count).order)
+
+        self._steps = Steps.of(self, make, order)
+        return self._steps
 
     def get_total_train_batch_size(self, args: Any) -> int:
         return int(self._train_batch_size * self.leaf_count)
 
-    def get_train_dataloader(self) -> Any:
-        self._leaves = None
-        return Steps.of(self)
+    def _step_sizes(self) -> dict[str, Any]:
+        """What decides which samples a step has."""
+        sizes = {"leaves": self.leaf_count, "per_device_train_batch_size": self._train_batch_size}
+        if isinstance(self._steps, Sized):
+            sizes["steps_per_epoch"] = len(self._steps) // self.args.gradient_accumulation_steps
+        return sizes | {"data_seed": self._steps.seed} | self._generation_sizes
+
+    def _init_training_state(self, *arguments: Any, **keywords: Any) -> tuple[int, int]:
+        resume.require_same(self._saved, self._step_sizes())
+        epoch, batches = super()._init_training_state(*arguments, **keywords)
+        if self.state.global_step and not isinstance(self._steps, Sized) and not self.args.ignore_data_skip:
+            epoch, steps = self._steps.locate(self.state.global_step)
+            resume.require_same(self._saved, {"epoch_and_step": [epoch, steps]})
+            batches = steps * self.args.gradient_accumulation_steps
+        return epoch, batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        resumed = copy.copy(dataloader)
-        resumed.skipped = num_batches
-        return resumed
+        dataloader.skipped = num_batches // self.args.gradient_accumulation_steps
+        return dataloader
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[list[Any], Any]:
-        step = next(epoch_iterator, None)
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self.state.stateful_callbacks[resume.KEY] = self._step_sizes() | {"epoch_and_step": list(self._steps.place)}
+        if self._is_grpo and self.args.should_save and not self.args.save_only_model:
+            grpo.save(self, Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}"))
+        super()._save_checkpoint(model, trial)
+
+    def _next_step(self, own: Any, steps: Iterator[Step], _: int, device: Any) -> tuple[list[Any], Any]:
+        """`Trainer` counts `gradient_accumulation_steps` batches a step, so empty ones come before the whole step."""
+        step = next(steps, None)
         if step is None:
             return [], None
-        with _own_tokens_only(self.args):
-            items = self._get_num_items_in_batch(step.batches[: max(1, step.kept)], device)
-        if items is not None:
-            items = torch.as_tensor(items, device=device).round().long() * (step.kept > 0)
+        kept = self._leaves_of(step.count)._kept
+        with alone(), self._accumulating():
+            if self._needs_every_leaf:
+                batches, items = own(iter(step.batches.values()), step.count, device)
+                step = Step(len(batches), dict(enumerate(batches)))
+                kept = self._leaves_of(step.count)._kept
+            else:
+                items = self._get_num_items_in_batch(list(step.batches.values())[: max(1, len(kept))], device)
+        if items is not None and not self._needs_every_leaf:
+            items = torch.as_tensor(items, device=device).round().long() * bool(kept)
             all_reduce(items)
-        return [step], items
+        names = [getattr(self.model, "main_input_name", "input_ids"), "attention_mask"]
+        step.count_inputs(names, kept)
+        empty = {name: tensor[:0] for name, tensor in step.items()}
+        return [*[empty] * (self.args.gradient_accumulation_steps - 1), step], items
 
-    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        model.train()
-        if callable(getattr(self.optimizer, "train", None)):
-            self.optimizer.train()
-        is_scaled = self.loss_is_scaled_for_ga
-        if is_scaled is None:
-            is_scaled = self.model_accepts_loss_kwargs and num_items_in_batch is not None
-            is_scaled = is_scaled or self.compute_loss_func is not None
-        leaves = self._leaves_of(inputs.count, "sum" if is_scaled else "mean")
-        scaler = self.accelerator.scaler
-        for leaf, batch in zip(leaves, inputs.batches, strict=True):
-            with seed_leaf(self.state.global_step, leaf, self.args.seed), _own_tokens_only(self.args):
-                with self.compute_loss_context_manager():
-                    # `compute_loss` may take the labels out, so it gets the copy that this makes.
-                    loss = self.compute_loss(model, self._prepare_inputs(batch), num_items_in_batch=num_items_in_batch)
-                leaves.backward(loss if scaler is None else scaler.scale(loss))
-        return (leaves.loss if scaler is None else leaves.loss / scaler.get_scale()).to(self.args.device)
+    # The step
 
-    def _clip_grad_norm(self, model: nn.Module) -> Tensor:
+    def _run_step(self, own: Any, model: nn.Module, step: Any, items: Any = None) -> Tensor:
+        if not isinstance(step, Step):
+            return torch.zeros((), device=self.args.device)
+        if not self._is_grpo:
+            return Passes(self, step, items).run(own, model)
+        grpo.prepare(self, step)
+        with grpo.training(self):
+            return Passes(self, step, items).run(own, model)
+
+    def _sync_replicated_trainable_parameters(self, model: nn.Module) -> None:
+        """`Leaves` broadcasts and reduces the parameters that FSDP2 does not shard, such as adapters."""
+
+    def _has_mixed_mesh_grads(self, model: nn.Module) -> bool:
+        """Our clipping takes shards and whole tensors alike."""
+        return False
+
+    def _clip(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Tensor:
         self.accelerator.unscale_gradients()
-        return clip_grad_norm_(model, self.args.max_grad_norm)
-
-    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
-        if grad_norm is None:
-            self.accelerator.unscale_gradients()
-            return clip_grad_norm_(model, float("inf"))
-        return grad_norm
+        return clip_grad_norm_(list(parameters), max_norm, norm_type)
 
     def _maybe_log_save_evaluate(self, tr_loss: Tensor, *arguments: Any, **keywords: Any) -> None:
         # Every rank has the whole loss. Trainer would average those equal numbers, which rounds on 3 ranks.
@@ -128,30 +211,3 @@ class LeavesMixin(_Base):
 
 class Trainer(LeavesMixin, transformers.Trainer):
     """`transformers.Trainer` with `LeavesMixin`."""
-
-
-@contextlib.contextmanager
-def _own_tokens_only(args: Any) -> Iterator[None]:
-    """Stops `Trainer` from gathering token counts, and from multiplying the loss by the number of ranks."""
-    before, args.average_tokens_across_devices = args.average_tokens_across_devices, False
-    try:
-        yield
-    finally:
-        args.average_tokens_across_devices = before
-
-
-def _refuse_unsupported(trainer: Any) -> None:
-    args = trainer.args
-    unsupported = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
-        "DataParallel (start one process for each device, as torchrun does)": args.n_gpu > 1,
-        "tensor, context or sequence parallelism": trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size()
-        > 1,
-        "auto_find_batch_size, which changes the leaves": args.auto_find_batch_size,
-        "batch_rebalance, which deals samples by the number of ranks": args.train_sampling_strategy
-        == "batch_rebalance",
-        "LOMO, which steps within the backward pass": args.optim in (OptimizerNames.LOMO, OptimizerNames.ADALOMO),
-    }
-    for what, is_used in unsupported.items():
-        if is_used:
-            raise ValueError(f"the bits cannot be kept with {what}")

@@ -83,7 +83,7 @@ const ROLES: [(Role, &str); 10] = [
         Role::Progress,
         "trainer_state.json training_args.bin scheduler*.pt scheduler*.bin scaler.pt rng_state*.pth \
         random_states_*.pkl sampler*.bin dl_state_dict*.bin custom_checkpoint_*.pkl pytorch_model_fsdp* data.pt \
-        critic train_state.pt latest_train_state.pt train_dataloader_*.pt trainer-state",
+        critic train_state.pt latest_train_state.pt train_dataloader_*.pt shardwright-generated.pt trainer-state",
     ),
     (
         Role::OtherForm,

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from shardwright.torch._hazards import warn
 from shardwright.torch._kernels import NAMES
+from shardwright.torch._patching import replacing
 from shardwright.torch._rounds import Bundle, Rounds, Slot
 from shardwright.torch._wrappers import sharded_parameters
 
@@ -160,10 +161,10 @@ class ShardedGradients:
             stock(*arguments)
 
         for unit in self._units:
-            cleanup.enter_context(_replacing(unit, "post_forward", partial(after_forward, unit.post_forward)))
-            cleanup.enter_context(_replacing(unit, "post_backward", partial(after_backward, unit.post_backward)))
-            cleanup.enter_context(_replacing(unit, "reduce_grads", True))
-            cleanup.enter_context(_replacing(unit, "reduce_scatter_unused_params", False))
+            cleanup.enter_context(replacing(unit, "post_forward", partial(after_forward, unit.post_forward)))
+            cleanup.enter_context(replacing(unit, "post_backward", partial(after_backward, unit.post_backward)))
+            cleanup.enter_context(replacing(unit, "reduce_grads", True))
+            cleanup.enter_context(replacing(unit, "reduce_scatter_unused_params", False))
 
     def _with_gradients(self) -> Iterator[tuple[int, Any]]:
         """A parameter's gathered form, which gets the gradient, exists from its first forward pass on."""
@@ -211,14 +212,3 @@ class ShardedGradients:
 
 def _slot(parameter: Any) -> Slot:
     return Slot(tuple(parameter._orig_size), parameter.fsdp_placement.dim)
-
-
-@contextlib.contextmanager
-def _replacing(owner: Any, name: str, value: Any) -> Iterator[None]:
-    own = {name: vars(owner)[name]} if name in vars(owner) else {}
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name)
-        vars(owner).update(own)

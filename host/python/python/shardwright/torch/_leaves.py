@@ -68,6 +68,7 @@ class Leaves:
         self._accumulate = accumulate
         self._wrappers = Wrappers(model, group)
         self._deal = Deal(count, self._wrappers.replicas)
+        self._is_even = False
         self._pool = Pool()
         self._step: _Step | None = None
         self._loss: Tensor | None = None
@@ -112,7 +113,8 @@ class Leaves:
 
     def __len__(self) -> int:
         """The number of passes that this rank makes in a step, which is at least one."""
-        return max(1, -(-len(self._deal.own) // self._wrappers.shards.size))
+        leaves = max(self._deal.counts) if self._is_even else len(self._deal.own)
+        return max(1, -(-leaves // self._wrappers.shards.size))
 
     @property
     def is_dropped(self) -> bool:
@@ -161,10 +163,14 @@ class Leaves:
             self._loss = step.finish()
 
     def _with(self, count: int, op: str) -> "Leaves":
-        """The same model and ranks for a step of another size, without meeting again."""
+        """The same model and ranks for a step of another size, without meeting again.
+
+        All ranks then make as many passes, since a trainer's loss may call collectives.
+        """
         other = copy.copy(self)
         other._deal = Deal(count, self._wrappers.replicas)
         other._op = op
+        other._is_even = True
         return other
 
 
@@ -203,7 +209,7 @@ class _Step:
 
     def begin_pass(self) -> None:
         shards = self.rounds.shards.size
-        self.rounds.senders = min(shards, len(self.rounds.deal.own) - self.passes * shards)
+        self.rounds.senders = max(0, min(shards, len(self.rounds.deal.own) - self.passes * shards))
         self.passes += 1
         self.awaits_backward = True
 
