@@ -3,7 +3,9 @@
 import hashlib
 import json
 import os
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -39,3 +41,28 @@ def require_hashes(folder: Path, tensors: Tensors) -> None:
     require(found.keys() == tensors.keys(), f"the names in {folder.name}")
     for name, tensor in tensors.items():
         require(found[name]["sha256"] == sha256(tensor), f"{name} in {folder.name}")
+
+
+def refusal(*arguments: object) -> str:
+    """Runs a command that must be refused, and returns what it says."""
+    done = subprocess.run([os.environ["SHARDWRIGHT"], *map(str, arguments)], capture_output=True, text=True)
+    require(done.returncode == 2, f"{arguments} is refused")
+    return done.stderr
+
+
+def require_among(folder: Path, tensors: Tensors, start: str) -> None:
+    """The tensors whose names have this start are these, apart from the counts of steps."""
+    found = shardwright("inspect", folder, "--sha256")["tensors"]
+    hashes = {name: one["sha256"] for name, one in found.items() if name.startswith(start) and name[-5:] != ".step"}
+    require(hashes == {name: sha256(tensor) for name, tensor in tensors.items()}, f"{start}* in {folder}")
+
+
+def keep_sample(checkpoint: Path, name: str, **lists: Tensors) -> None:
+    """With `--samples`, adds a checkpoint to the tests' samples unless it is there, with the hashes of `lists`."""
+    sample = Path("host/reshard-io/tests/trainers", name)
+    if "--samples" not in sys.argv or sample.exists():
+        return
+    shutil.copytree(checkpoint, sample / "checkpoint", ignore=shutil.ignore_patterns("*.py"))
+    for stem, tensors in lists.items():
+        lines = [f"{sha256(tensors[key])[:16]} {list(tensors[key].shape)} {key}\n" for key in sorted(tensors)]
+        (sample / f"{stem}.txt").write_text("".join(lines))

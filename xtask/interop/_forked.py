@@ -22,6 +22,8 @@ def on_ranks(count: int, work: Callable[..., Any], *arguments: Any) -> Any:
 
         def rank_main(rank: int) -> None:
             os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(count), LOCAL_SIZE=str(count))
+            # This makes the thread pool anew, which several of autograd's threads would otherwise race to do.
+            torch.set_num_threads(1)
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
             patience = datetime.timedelta(minutes=5)
             dist.init_process_group("gloo", f"file://{folder}/store", patience, count, rank)

@@ -1,26 +1,50 @@
-"""ZeRO checkpoints give the f32 weights of DeepSpeed's own script, and the moments of its optimizer."""
+"""DeepSpeed's checkpoints give the f32 weights and the moments of its live engine, also with AutoTP or experts.
+
+With words as arguments, only the cases whose names have one of them are run.
+"""
 
 import importlib
+import logging
 import os
+import sys
 import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
-from _checkpoints import Tensors, require, require_hashes, sha256, shardwright
+import torch.distributed as dist
+import transformers
+from _checkpoints import Tensors, keep_sample, refusal, require, require_among, require_hashes, shardwright
 from _forked import on_ranks
 
+logging.disable(logging.WARNING)
 os.environ["DS_ACCELERATOR"] = "cpu"
 vars(torch.jit).setdefault("script", lambda function: function)
 deepspeed = importlib.import_module("deepspeed")
 script = importlib.import_module("deepspeed.utils.zero_to_fp32")
 # Its shared-memory reduction would have to be compiled.
 vars(importlib.import_module("deepspeed.comm.torch"))["build_shm_op"] = lambda: None
+moe = importlib.import_module("deepspeed.moe.layer")
+moe_utils = importlib.import_module("deepspeed.moe.utils")
+
+STATES = ["exp_avg", "exp_avg_sq"]
+EXPERTS = "deepspeed_experts."
 
 
-def train(stage: int, folder: Path) -> Tensors:
+@dataclass
+class Run:
+    model: Callable[[], Any]
+    ranks: int
+    stage: int
+    config: dict[str, Any] = field(default_factory=dict)
+    zero: dict[str, Any] = field(default_factory=dict)
+    is_sample: bool = False
+
+
+def awkward() -> Any:
     """A model with a tied weight, a frozen one and a buffer, in sizes that no number of ranks divides."""
-    torch.manual_seed(0)
     layers: list[Any] = [
         torch.nn.Embedding(13, 7),
         torch.nn.Linear(7, 11),
@@ -31,36 +55,150 @@ def train(stage: int, folder: Path) -> Tensors:
     layers[1].weight.requires_grad = False
     model = torch.nn.Sequential(*layers)
     model.register_buffer("scale", torch.randn(5))
-    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-    groups = [{"params": [parameter for parameter in trained.values() if parameter.ndim == dims]} for dims in (2, 1)]
-    config = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": True}}
-    config["zero_optimization"] = {"stage": stage, "reduce_bucket_size": 10_000}
-    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config)
-    for _ in range(2):
-        engine.backward(engine(torch.randint(13, (4,))).float().square().mean())
+    return model
+
+
+class Routed(torch.nn.Module):
+    """Layers with these numbers of experts, each on that many expert-parallel ranks."""
+
+    def __init__(self, *layers: tuple[int, int]) -> None:
+        super().__init__()
+        self.embed = torch.nn.Embedding(13, 5)
+        expert = torch.nn.Linear(5, 5)
+        self.blocks = torch.nn.ModuleList(moe.MoE(5, expert, count, ep, capacity_factor=2.0, min_capacity=0) for count, ep in layers)
+        torch.manual_seed(dist.get_rank())
+        for parameter in self.blocks.parameters():
+            torch.nn.init.normal_(parameter)
+
+    def forward(self, tokens: torch.Tensor) -> Any:
+        hidden = self.embed(tokens)
+        for block in self.blocks:
+            hidden = hidden + block(hidden)[0]
+        return hidden
+
+
+def decoder(family: str, **changes: Any) -> Callable[[], Any]:
+    sizes = {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1, "vocab_size": 14, "pad_token_id": 0}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
+    config = transformers.AutoConfig.for_model(family, **sizes | heads | changes)
+    return lambda: transformers.AutoModelForCausalLM.from_config(config)
+
+
+TP_2 = {"tensor_parallel": {"autotp_size": 2}}
+UNEVEN = {"hidden_size": 12, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 13}
+RUNS = {
+    "zero1-frozen": Run(awkward, 2, 1, is_sample=True),
+    "zero2": Run(awkward, 3, 2),
+    "zero3": Run(awkward, 3, 3),
+    "zero3-subgroups": Run(awkward, 2, 3, zero={"sub_group_size": 20}, is_sample=True),
+    "no-zero": Run(awkward, 2, 0),
+    "autotp": Run(decoder("llama"), 4, 1, TP_2, is_sample=True),
+    "autotp-fused": Run(decoder("phi3"), 2, 1, {"tensor_parallel": {"autotp_size": 2, "preset_model": "phi3"}}, is_sample=True),
+    "autotp-biases": Run(decoder("llama", attention_bias=True, mlp_bias=True), 2, 2, TP_2),
+    "autotp-tied": Run(decoder("qwen2", tie_word_embeddings=True), 2, 1, TP_2),
+    "autotp-uneven": Run(decoder("llama", **UNEVEN), 2, 1, TP_2),
+    "autotp-zero3": Run(decoder("llama"), 4, 3, TP_2),
+    "autotp-no-zero": Run(decoder("llama", tie_word_embeddings=True), 2, 0, TP_2),
+    "experts": Run(lambda: Routed((4, 2)), 4, 2, is_sample=True),
+    "experts-data-first": Run(lambda: Routed((4, 2)), 4, 1, {"use_data_before_expert_parallelism": True}),
+    "experts-pyramid": Run(lambda: Routed((2, 2), (8, 4), (2, 1)), 4, 2),
+}
+
+
+def joined(model: Any, own: Tensors) -> Tensors:
+    """What all ranks hold, with each expert under its number in the whole model."""
+    named = {}
+    for name, tensor in own.items():
+        if EXPERTS in name:
+            start, rest = name.split(EXPERTS)
+            local, rest = rest.split(".", 1)
+            layer = model.get_submodule(start.split(".deepspeed_moe")[0])
+            owner = deepspeed.utils.groups._get_expert_parallel_rank(layer.expert_group_name)
+            name = f"{start}{EXPERTS}{owner * layer.num_local_experts + int(local)}.{rest}"
+        named[name] = tensor
+    ranks: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(ranks, named)
+    return {name: tensor for rank in ranks for name, tensor in rank.items()}
+
+
+def gathered(model: Any, own: Tensors) -> Tensors:
+    """Has each of AutoTP's layers gather these tensors as if they were its parameters."""
+    whole = dict(own)
+    for path, layer in model.named_modules():
+        names = [name for name in (f"{path}.weight", f"{path}.bias") if name in own]
+        if hasattr(layer, "gather_params") and names:
+            stand_ins = [torch.nn.Parameter(own[name].clone()) for name in names]
+            layer.gather_params(stand_ins)
+            whole |= {name: parameter.data for name, parameter in zip(names, stand_ins, strict=True)}
+    return whole
+
+
+def train(run: Run, folder: Path) -> tuple[Tensors, Tensors]:
+    """The whole weights and moments of the live engine, after two steps."""
+    torch.manual_seed(0)
+    model = run.model()
+    config = {"train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": True}} | run.config
+    config["zero_optimization"] = {"stage": run.stage, "reduce_bucket_size": 10_000} | run.zero
+
+    def adam(parameters: Any) -> Any:
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        groups = [{"params": [one for one in trained if one.ndim == dims], "name": str(dims)} for dims in (2, 1)]
+        groups[1]["weight_decay"] = 0.0
+        if isinstance(model, Routed):
+            groups = moe_utils.split_params_into_different_moe_groups_for_optimizer(groups)
+        return torch.optim.AdamW([group for group in groups if group["params"]], lr=1e-2)
+
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adam, config=config)
+    tp = run.config.get("tensor_parallel", {}).get("autotp_size", 1)
+    for step in range(2):
+        torch.manual_seed(100 * step + dist.get_rank() // tp)
+        output = engine(torch.randint(13, (4, 3)))
+        engine.backward(getattr(output, "logits", output).float().square().mean())
         engine.step()
-    engine.save_checkpoint(folder)
-    if stage < 3:
+    engine.save_checkpoint(folder, client_state={"epoch": 3, "position": dist.get_rank() // tp})
+    trained = {name: one for name, one in model.named_parameters() if one.requires_grad and run.stage}
+    if run.stage in (1, 2):
         # It links parameters to their moments before PyTorch's Adam has made them.
         engine.optimizer._relink_hp_params_optimizer_state()
-    return {
-        f"optimizer.state.{name}.{state}": deepspeed.utils.safe_get_full_optimizer_state(parameter, state)
-        for name, parameter in trained.items()
-        for state in ["exp_avg", "exp_avg_sq"]
-    }
+    with deepspeed.zero.GatheredParameters(list(model.parameters()), enabled=run.stage == 3):
+        weights = {name: parameter.data.clone() for name, parameter in model.named_parameters()}
+    weights |= {name: deepspeed.utils.safe_get_full_fp32_param(parameter) for name, parameter in trained.items()}
+    weights = joined(model, gathered(model, weights))
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if name not in weights:
+            weights[name] = weights.get(first_names.get(tensor, ""), tensor.float() if run.stage else tensor)
+    moments = {}
+    for state in STATES:
+        own = {name: deepspeed.utils.safe_get_full_optimizer_state(one, state) for name, one in trained.items()}
+        whole = joined(model, gathered(model, own))
+        moments |= {f"optimizer.state.{name}.{state}": tensor for name, tensor in whole.items()}
+    return weights, moments
+
+
+def check(name: str, run: Run, root: Path) -> None:
+    saved = root / "saved"
+    weights, moments = on_ranks(run.ranks, train, run, saved)
+    require_hashes(saved, weights)
+    if run.model is awkward and run.stage:
+        theirs = script.get_fp32_state_dict_from_zero_checkpoint(saved)
+        require(all(torch.equal(weights[key], tensor) for key, tensor in theirs.items()), "DeepSpeed's own script")
+    if run.stage:
+        shardwright("reshard", saved, root / "native", "--to=dcp")
+        require_among(root / "native", moments, "optimizer.state.")
+    else:
+        require("without ZeRO" in refusal("reshard", saved, root / "native", "--to=dcp"), "the cause is named")
+    if run.is_sample:
+        keep_sample(saved, f"deepspeed-{name}", stored=weights, moments=moments)
 
 
 def main() -> None:
-    cases = [(1, 2), (2, 3), (3, 3)]
-    for stage, ranks in cases:
+    words = [word for word in sys.argv[1:] if word != "--samples"] or [""]
+    chosen = {name: run for name, run in RUNS.items() if any(word in name for word in words)}
+    for name, run in chosen.items():
         with tempfile.TemporaryDirectory() as folder:
-            saved, native = Path(folder, "saved"), Path(folder, "native")
-            moments = on_ranks(ranks, train, stage, saved)
-            require_hashes(saved, script.get_fp32_state_dict_from_zero_checkpoint(saved))
-            shardwright("reshard", saved, native, "--to=dcp")
-            found = shardwright("inspect", native, "--sha256")["tensors"]
-            require(all(found[name]["sha256"] == sha256(tensor) for name, tensor in moments.items()), "the moments")
-    print(f"DeepSpeed {deepspeed.__version__}: weights and moments of {len(cases)} stages of ZeRO are identical")
+            check(name, run, Path(folder))
+    print(f"DeepSpeed {deepspeed.__version__}: the weights and moments of {len(chosen)} runs are identical")
 
 
 if __name__ == "__main__":

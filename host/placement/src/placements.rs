@@ -46,7 +46,13 @@ impl Placements {
         let mut tensors = Vec::from_iter(tensors);
         sort_by_name(&mut tensors, TensorInfo::name)?;
         let model = config.map(AnyConfig::from).unwrap_or_default();
-        let table = Table::new(&Vec::from_iter(&tensors), &model, sharding, rules)?;
+        // Only a config can tell that the model has no experts.
+        let place = if config.is_some() {
+            Table::new
+        } else {
+            Table::of_any_part
+        };
+        let table = place(&Vec::from_iter(&tensors), &model, sharding, rules)?;
         Ok(Self { tensors, table })
     }
 

@@ -37,6 +37,7 @@ pub struct Table {
     /// Tensors that are cut alike share one.
     layouts: Vec<Layout>,
     rows: Vec<Row>,
+    model_has_experts: bool,
 }
 
 /// Fills a table, one tensor at a time.
@@ -53,6 +54,7 @@ impl Builder {
                 degrees: Degrees::new(),
                 layouts: Vec::new(),
                 rows: Vec::new(),
+                model_has_experts: false,
             },
             numbers: HashMap::new(),
         }
@@ -76,6 +78,20 @@ impl Table {
     /// # Errors
     /// As [`Placements::of_tensors`](crate::Placements::of_tensors).
     pub fn new(
+        tensors: &[&TensorInfo],
+        model: &AnyConfig,
+        sharding: &Sharding,
+        rules: &Rules,
+    ) -> Result<Self> {
+        let table = Self::of_any_part(tensors, model, sharding, rules)?;
+        match sharding.meshes.degrees().ep {
+            1 => Ok(table),
+            ep => table.require_experts("ep", ep).map(|()| table),
+        }
+    }
+
+    /// The same for tensors that may be any part of their model, and so need not include its experts.
+    pub(crate) fn of_any_part(
         tensors: &[&TensorInfo],
         model: &AnyConfig,
         sharding: &Sharding,
@@ -110,20 +126,20 @@ impl Table {
         uncovered.refuse(model)?;
         let mut table = builder.table;
         table.degrees = degrees(sharding, &placer.stages);
-        match sharding.meshes.degrees().ep {
-            1 => Ok(table),
-            ep => table.require_experts("ep", ep).map(|()| table),
-        }
+        table.model_has_experts = model
+            .architecture()
+            .is_some_and(|model| model.experts.is_some());
+        Ok(table)
     }
 
-    /// Refuses a degree that only experts can use, if there are none.
+    /// Refuses a degree that only experts can use, if neither its tensors nor their config has any.
     ///
     /// # Errors
     /// With the name and the value of that degree.
     pub fn require_experts(&self, degree: &str, value: u32) -> Result<()> {
         let is_expert =
             |row: &Row| matches!(row.ranks, Ranks::Planned(holders) if holders.part != Part::Dense);
-        if self.rows.iter().any(is_expert) {
+        if self.model_has_experts || self.rows.iter().any(is_expert) {
             return Ok(());
         }
         Err(Error::options(format!(

@@ -1,5 +1,6 @@
 //! A state dict, with what its folder and its trainer add to it.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
 use std::path::{Path, PathBuf};
 
@@ -24,6 +25,8 @@ pub struct Checkpoint {
     pub(crate) config: Option<PathBuf>,
     /// A config that was given as text, or that a conversion made or changed, which stands in for the file's.
     pub(crate) config_text: Option<String>,
+    /// The text of each other file that a conversion made, by name.
+    pub(crate) made_files: BTreeMap<String, String>,
     /// Whether its names are those of another convention than its files'.
     pub(crate) is_converted: bool,
     /// For the formats whose optimizer state is not among their tensors.
@@ -48,6 +51,7 @@ impl Checkpoint {
             home: self.home.clone(),
             config: self.config.clone(),
             config_text: self.config_text.clone(),
+            made_files: self.made_files.clone(),
             is_converted: self.is_converted,
             optimizer: None,
             notes: self.notes.clone(),

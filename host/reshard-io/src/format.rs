@@ -29,9 +29,9 @@ pub enum Format {
     /// MindSpeed-LLM's variant of that.
     #[serde(rename = "mindspeed")]
     MindSpeed,
-    /// verl's `torch.save` file of DTensors for each FSDP rank.
+    /// verl's `torch.save` file of sharded tensors for each FSDP rank.
     Verl,
-    /// The flat partitions of DeepSpeed ZeRO.
+    /// DeepSpeed's files: ZeRO's flat partitions, with AutoTP's shards or with experts.
     Deepspeed,
 }
 

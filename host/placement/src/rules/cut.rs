@@ -44,6 +44,7 @@ pub(super) struct Section {
 }
 
 /// What a cut comes to for one tensor. Each number is the dimension that is cut.
+#[derive(Clone)]
 pub(super) enum Slicing {
     Whole,
     Padded(usize),
@@ -67,14 +68,12 @@ impl Cutter<'_> {
             (Role::Number, _) => {
                 return Err(format!("it should be one number, but has shape {shape:?}").into());
             }
-            (Role::Packed, _) => {
-                return Err(Refusal::Other(
-                    "packed integer formats cannot be split".into(),
-                ));
-            }
             (_, None) => return Err(Refusal::NoSplit),
+            (Role::Packed, Some(rule)) => self.packed(tensor, rule)?,
             (Role::Parameter | Role::PerOutput, Some(rule)) => {
-                self.parameter(tensor, ruling, rule)?
+                let cut = self.parameter(tensor, ruling, rule)?;
+                self.check_blocks(tensor, &cut)?;
+                cut
             }
             (Role::Adapter(side), Some(rule)) => self.adapter(tensor, side, rule)?,
             (Role::Scales(name), Some(rule)) => {
@@ -170,7 +169,12 @@ impl Cutter<'_> {
         }
     }
 
-    fn along(&self, tensor: &TensorInfo, dim: usize, rule: &Rule) -> Result<Slicing, Problem> {
+    pub(super) fn along(
+        &self,
+        tensor: &TensorInfo,
+        dim: usize,
+        rule: &Rule,
+    ) -> Result<Slicing, Problem> {
         if rule.cut.kind == CutKind::Vocabulary {
             return Ok(Slicing::Padded(dim));
         }

@@ -5,6 +5,7 @@ mod cut;
 mod file;
 mod heads;
 mod name;
+mod packed;
 mod ruling;
 mod scales;
 

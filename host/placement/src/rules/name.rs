@@ -80,7 +80,7 @@ pub(crate) enum Role<'a> {
     Number,
     /// The quantisation scales of the tensor with this name.
     Scales(&'a str),
-    /// Part of a packed integer format that cannot be cut.
+    /// One of the tensors that AWQ or GPTQ makes of a layer's weight.
     Packed,
     /// A vector that is cut as the layer's bias would be.
     PerOutput,
@@ -149,6 +149,7 @@ impl<'a> Name<'a> {
                 let weight = &text[..owner.len() + ".weight".len()];
                 Some((before_last, Role::Scales(weight)))
             }
+            (None, "scales") => Some((before_last, Role::Packed)),
             (None, "weight_shape") => Some((before_last, Role::Copied)),
             (None, _) if NOTES.contains(&last) => Some((before_last, Role::Number)),
             (None, _) if PER_OUTPUT.contains(&last) => Some((before_last, Role::PerOutput)),

@@ -60,6 +60,28 @@ impl Cutter<'_> {
         Ok(Slicing::Sections(dim, in_units))
     }
 
+    /// An fp8 weight that is placed without its scales, as from a config, must not be cut inside their blocks either.
+    pub(super) fn check_blocks(&self, weight: &TensorInfo, cut: &Slicing) -> Result<(), Problem> {
+        let is_fp8 = matches!(
+            weight.dtype(),
+            Dtype::F8E4M3 | Dtype::F8E4M3Fnuz | Dtype::F8E5M2 | Dtype::F8E5M2Fnuz
+        );
+        let (true, Some(block), Slicing::Sections(..), [stack @ .., rows, columns]) =
+            (is_fp8, self.model.fp8_block, cut, weight.shape())
+        else {
+            return Ok(());
+        };
+        let is_there = |ending: &&str| self.tensor(&format!("{}{ending}", weight.name())).is_some();
+        if ["_scale_inv", "_scale"].iter().any(is_there) {
+            return Ok(());
+        }
+        let [height, width] = block.map(|side| u64::from(side.max(1)));
+        let grid = [stack, &[rows.div_ceil(height), columns.div_ceil(width)]].concat();
+        let scales =
+            TensorInfo::new(weight.name(), Dtype::F32, &grid).map_err(|error| error.to_string())?;
+        self.scales(&scales, weight.shape(), cut.clone()).map(drop)
+    }
+
     /// The length in `dim` of the config's blocks, if there is one scale for each.
     fn block_side(&self, scales: &[u64], weight: &[u64], dim: usize) -> Option<u64> {
         let [rows, columns] = self.model.fp8_block?;

@@ -3,12 +3,14 @@
 //! Every convention maps to Hugging Face's names, and Megatron's also from them. Optimizer state
 //! has the shapes of its parameters, so it goes through the same mapping.
 
+pub(crate) mod adapter;
 mod arguments;
 mod flat_state;
 mod hugging_face;
 mod made_config;
 mod mapping;
 pub(crate) mod megatron;
+mod named_state;
 pub(crate) mod nested;
 mod selection;
 pub(crate) mod state_dict;
@@ -88,7 +90,8 @@ impl Checkpoint {
     }
 
     /// The same for some tensors. Patterns match Hugging Face's names, and those of
-    /// [`Selection::skip`] also this checkpoint's own.
+    /// [`Selection::skip`] also this checkpoint's own. If they keep only a LoRA adapter, that gets
+    /// the names and the config that peft saves.
     ///
     /// # Errors
     /// As [`Checkpoint::as_hf`] and [`Checkpoint::selected`].
@@ -107,6 +110,9 @@ impl Checkpoint {
 
     fn as_transformers(&self, selection: &Selection, is_live: bool) -> Result<Self> {
         let filter = Filter::new(selection)?;
+        if !is_live && let Some(adapter) = self.as_adapter(&filter)? {
+            return Ok(adapter);
+        }
         let mut training = Training::of(self, &filter, false)?;
         training.convert_to_hf()?;
         let config = training.config.as_ref().expect("checked just now");

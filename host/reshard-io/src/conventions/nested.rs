@@ -1,13 +1,11 @@
-//! Finding the model and the optimizer among the dotted names of a nested state dict.
+//! Finding the model among the dotted names of a nested state dict.
 
 use std::collections::BTreeSet;
 
 use shardwright_families::{embedding_names, is_tower};
 
-use super::{Names, torchtitan};
+use super::{Names, adapter, torchtitan};
 use crate::error::{Error, Result};
-use crate::optimizer::{Optimizer, STEP};
-use crate::pickle::Value;
 use crate::view::Views;
 use crate::{Checkpoint, megatron};
 
@@ -18,7 +16,8 @@ const WRAPPERS: [&str; 3] = [
     "_fsdp_wrapped_module.",
 ];
 
-fn unwrapped(name: &str) -> String {
+/// A name without those.
+pub(crate) fn unwrapped(name: &str) -> String {
     let present = WRAPPERS.iter().filter(|wrapper| name.contains(*wrapper));
     present.fold(name.into(), |name, wrapper| name.replace(wrapper, ""))
 }
@@ -70,7 +69,7 @@ pub(crate) fn models<'a>(names: impl Iterator<Item = &'a str>) -> BTreeSet<(Stri
     // A prediction layer or a tower may have an embedding of its own.
     names
         .filter(|name| !name.contains("layers.") && !is_optimizer_state(name) && !is_tower(name))
-        .map(unwrapped)
+        .map(|name| adapter::base_name(&unwrapped(name)))
         .filter_map(model)
         .collect()
 }
@@ -98,45 +97,17 @@ pub(super) fn take_model(source: &Checkpoint, views: &mut Views) -> Result<(Name
     let mut model = Views::new();
     for (name, view) in std::mem::take(views) {
         let is_weight = |own: &&str| !is_optimizer_state(&name) && !is_trainers_own(own);
-        match unwrapped(&name).strip_prefix(&prefix).filter(is_weight) {
-            Some(own) => model.insert(own.into(), view),
-            None => views.insert(name, view),
+        let path = adapter::base_name(&unwrapped(&name));
+        let Some(own) = path.strip_prefix(&prefix).filter(is_weight) else {
+            views.insert(name, view);
+            continue;
         };
+        if model.insert(own.into(), view).is_some() {
+            let problem =
+                format!("it has {own:?} twice, once as {name:?}; leave one out with --skip");
+            return Err(Error::invalid(source.path(), problem));
+        }
     }
+    adapter::refuse_unmerged(source, &model)?;
     Ok((names, model))
-}
-
-/// Takes the state that PyTorch's `get_optimizer_state_dict` names `state.PARAMETER.exp_avg`.
-pub(super) fn take_optimizer(
-    source: &Checkpoint,
-    rest: &mut Views,
-    weights: &Views,
-) -> Result<Option<Optimizer>> {
-    let mut optimizer = Optimizer::default();
-    rest.retain(|name, view| {
-        let name = unwrapped(name);
-        let (_, rest) = name.split_once("state.").unwrap_or_default();
-        let (parameter, state) = rest.rsplit_once('.').unwrap_or_default();
-        if !weights.contains_key(parameter) {
-            return true;
-        }
-        if state == STEP {
-            optimizer.step = view.clone().into();
-        } else {
-            let views = optimizer.states.entry(state.into()).or_default();
-            views.insert(parameter.into(), view.clone());
-        }
-        false
-    });
-    let mut group = Value::empty_dict();
-    let kept = ["lr", "initial_lr", "max_lr", "betas", "eps", "weight_decay"];
-    for name in source.entries() {
-        let key = name.rsplit('.').next().unwrap_or_default();
-        let is_open = group.get(key).number().is_none_or(|known| known == 0.0);
-        if name.contains("param_groups.") && kept.contains(&key) && is_open {
-            group.set(key, source.entry(name)?.unwrap_or_default());
-        }
-    }
-    optimizer.groups.push(group);
-    Ok(Some(optimizer).filter(|optimizer| !optimizer.states.is_empty()))
 }

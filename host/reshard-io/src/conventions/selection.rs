@@ -91,7 +91,12 @@ impl Filter {
         }
         for pattern in self.skip.iter().filter(finds_none) {
             let packed = source.optimizer.as_ref().map(|_| STATE_PREFIX);
-            let mut names = source.names().chain(source.entries()).chain(packed);
+            let lost = source.state.lost.keys().map(String::as_str);
+            let mut names = source
+                .names()
+                .chain(source.entries())
+                .chain(packed)
+                .chain(lost);
             if !names.any(|name| pattern.matches(name)) {
                 notes.push(no_match(pattern) + ", so it skips nothing");
             }
@@ -151,6 +156,11 @@ impl Checkpoint {
         selected.dict.state = self.state.clone();
         let entries = &mut selected.dict.state.entries;
         entries.retain(|name, _| filter.keeps(name) || name == megatron::COMMON_ENTRY);
+        selected
+            .dict
+            .state
+            .lost
+            .retain(|name, _| filter.keeps(name));
         selected.optimizer = self.optimizer.clone().filter(|_| filter.keeps_optimizer());
         if let Some(dtype) = filter.dtype {
             selected.set_config_dtype(dtype)?;

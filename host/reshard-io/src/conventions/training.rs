@@ -4,8 +4,8 @@ use shardwright_families::AnyConfig;
 use shardwright_reshard_math::Region;
 
 use super::{
-    Filter, Names, arguments, hugging_face, made_config, megatron, nested, refuse, torch_dist,
-    torchtitan,
+    Filter, Names, arguments, hugging_face, made_config, megatron, named_state, nested, refuse,
+    torch_dist, torchtitan,
 };
 use crate::Checkpoint;
 use crate::error::{Error, Result};
@@ -48,9 +48,12 @@ impl<'a> Training<'a> {
                 torch_dist::take_optimizer(source, &common, &mut rest, &weights)
                     .map_err(|problem| unmatched(source.path(), problem))?
             }
-            (None, _) => nested::take_optimizer(source, &mut rest, &weights)?,
+            (None, _) => named_state::take_optimizer(source, &mut rest, &weights)?,
         };
         if let Some(optimizer) = &mut optimizer {
+            if names != Names::Megatron {
+                named_state::require_one_adam(source, optimizer)?;
+            }
             optimizer.states.remove(STEP);
         }
         let mut notes = Vec::new();
@@ -150,11 +153,6 @@ impl<'a> Training<'a> {
                 self.config = Some(made);
                 self.has_made_config = true;
             }
-        }
-        if self.weights.keys().any(|name| name.contains(".lora_")) {
-            let problem =
-                "it holds a LoRA adapter, and not a whole model; merge it with peft first";
-            return Err(Error::invalid(source.path(), problem));
         }
         let lack = || Error::no_config("which Hugging Face's names need");
         let config = self.config.take().ok_or_else(lack)?;

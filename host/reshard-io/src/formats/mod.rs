@@ -98,6 +98,7 @@ fn open(path: &Path, ranks: Option<u32>) -> Result<Checkpoint> {
         home: trainer_folder::home(&folders).unwrap_or_else(|| folders.swap_remove(0)),
         config: None,
         config_text: None,
+        made_files: Default::default(),
         is_converted: false,
         optimizer,
     })

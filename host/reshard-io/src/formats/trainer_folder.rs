@@ -1,15 +1,15 @@
 //! Finding the checkpoint in the folder that a trainer was told to save to.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use shardwright_input::{self as input, CONFIG_LIMIT};
 
 use super::{deepspeed, megatron_legacy, torch_dist, verl};
-use crate::Catalog;
 use crate::error::{Error, Result};
 use crate::format::Found;
 use crate::torch::{file as torch_file, nested, state_file};
-use crate::{Format, files, megatron};
+use crate::{Catalog, Checkpoint, Format, files, megatron};
 use shardwright_families::CONFIG_NAME;
 
 /// DeepSpeed's name for its newest subfolder.
@@ -18,11 +18,14 @@ const LATEST: &str = "latest";
 const TRACKERS: [&str; 2] = [megatron::TRACKER, LATEST];
 const ACCELERATE_MODEL: &str = "pytorch_model_fsdp_0";
 const ACCELERATE_OPTIMIZER: &str = "optimizer_0";
-const ACCELERATE_STATES: [&str; 4] = [
+const GENERATORS: &str = "random_states_";
+const ACCELERATE_STATES: [&str; 6] = [
     "scheduler",
     "scaler",
-    "random_states_",
+    GENERATORS,
     "custom_checkpoint_",
+    "sampler",
+    "dl_state_dict",
 ];
 /// Subfolders that are named for their step, by Megatron, verl, DeepSpeed, torchtitan, transformers and accelerate.
 const STEP_PREFIXES: [&str; 6] = [
@@ -72,8 +75,26 @@ pub(super) fn read(
         verl::read(catalog, folder, names).map(Some)
     } else if has(&|name| name == ACCELERATE_MODEL) {
         Ok(Some(accelerate(catalog, folder, names)?.into()))
+    } else if verl::megatron::is_one(folder) {
+        Ok(Some(verl::megatron::read(catalog, folder)?.into()))
     } else {
         Ok(None)
+    }
+}
+
+impl Checkpoint {
+    /// Refuses to write a run's state of which a file is missing, as it would pass for all of it.
+    pub(crate) fn refuse_lost_state(&self) -> Result<()> {
+        const SHOWN: usize = 8;
+        let Some(file) = self.state.lost.values().next() else {
+            return Ok(());
+        };
+        let names = self.state.lost.keys().take(SHOWN);
+        let flags = String::from_iter(names.map(|name| format!(" --skip {name}")));
+        let problem = format!(
+            "{file} is missing, with a part of the run's state; to go on without it, add{flags}"
+        );
+        Err(Error::incomplete(self.path(), problem))
     }
 }
 
@@ -99,7 +120,41 @@ fn accelerate(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Result<
             nested::add_entries(catalog, &path, &[stem], &value)?;
         }
     }
+    find_lost_states(catalog, &parts[0], names)?;
     Ok(Format::TorchNative)
+}
+
+/// A scheduler leaves its mark in the optimizer, and each rank that saved some of the `model` has its generators.
+fn find_lost_states(catalog: &mut Catalog, model: &Path, names: &[String]) -> Result<()> {
+    let stems: HashSet<_> = names
+        .iter()
+        .filter_map(|name| name.split('.').next())
+        .collect();
+    let state = &mut catalog.state;
+    if state
+        .entries
+        .keys()
+        .any(|name| name.ends_with(".initial_lr"))
+        && !stems.contains("scheduler")
+    {
+        state
+            .lost
+            .insert("scheduler".into(), "the scheduler's file".into());
+    }
+    let has_generators = stems.iter().any(|stem| stem.starts_with(GENERATORS));
+    if !has_generators || !model.is_dir() {
+        return Ok(());
+    }
+    for file in files::list(model)? {
+        let rank = file
+            .strip_prefix("__")
+            .and_then(|rest| rest.strip_suffix("_0.distcp"));
+        let stem = rank.map(|rank| format!("{GENERATORS}{rank}"));
+        if let Some(stem) = stem.filter(|stem| !stems.contains(stem.as_str())) {
+            state.lost.insert(stem.clone(), format!("{stem}.pkl"));
+        }
+    }
+    Ok(())
 }
 
 /// The subfolder that the trainer would resume from.
@@ -151,7 +206,10 @@ pub(super) fn home(folders: &[PathBuf]) -> Option<PathBuf> {
     let first = folders[0].canonicalize().ok();
     let above = first.as_deref().and_then(Path::parent);
     let root = above.filter(|above| TRACKERS.iter().any(|name| above.join(name).is_file()));
-    let with_verls = |folder: &PathBuf| [folder.clone(), folder.join("huggingface")];
+    let with_verls = |folder: &PathBuf| {
+        let inner = ["huggingface", verl::megatron::HF_MODEL].map(|inner| folder.join(inner));
+        [folder.clone()].into_iter().chain(inner)
+    };
     let candidates = folders.iter().rev().flat_map(with_verls);
     let mut candidates = candidates.chain(root.map(Path::to_owned));
     candidates.find(|folder| folder.join(CONFIG_NAME).is_file())

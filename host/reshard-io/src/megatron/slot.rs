@@ -108,6 +108,7 @@ impl Slot {
             shape,
             parts,
             is_complex: false,
+            sharing: Default::default(),
         })
     }
 

@@ -89,6 +89,7 @@ pub(super) struct Companions {
     files: Vec<(String, PathBuf)>,
     /// A config that is written, and not copied.
     config_text: Option<String>,
+    made_files: Vec<(String, String)>,
     /// What would have come along, but cannot.
     pub notes: Vec<String>,
 }
@@ -104,6 +105,7 @@ impl Companions {
         };
         let mut found = Self {
             config_text: source.config_text.clone(),
+            made_files: Vec::from_iter(source.made_files.clone()),
             ..Self::default()
         };
         found.add_from(source, &source.home, |name| {
@@ -128,6 +130,9 @@ impl Companions {
         let config = source.config().filter(|_| found.config_text.is_none());
         let config = config.map(|path| (CONFIG_NAME.into(), path.into()));
         found.files.extend(config);
+        // A converted adapter has its config among the made files, and a base model must not have one.
+        let is_stale = |name: &str| source.is_converted && name == formats::index::ADAPTER_CONFIG;
+        found.files.retain(|(name, _)| !is_stale(name));
         Ok(found)
     }
 
@@ -165,6 +170,9 @@ impl Companions {
     pub fn add_to<'a>(&'a self, output: &mut Output<'a>) {
         for (name, original) in &self.files {
             output.add_copy(name, original);
+        }
+        for (name, text) in &self.made_files {
+            output.add_text(name, text);
         }
         if let Some(text) = &self.config_text {
             output.add_text(CONFIG_NAME, text);

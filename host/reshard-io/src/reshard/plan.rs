@@ -66,6 +66,7 @@ impl<'a> Reshard<'a> {
         let destination = Destination::new(source, source.config(), destination, may_replace)?;
         let form = form()?;
         let written = form.checkpoint();
+        written.refuse_lost_state()?;
         let companions = Companions::of(written)?;
         let file = written.config().and_then(|path| std::fs::read(path).ok());
         let config = (file, &written.config_text);

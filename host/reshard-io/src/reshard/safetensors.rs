@@ -216,7 +216,8 @@ fn is_adapter(source: &Checkpoint) -> bool {
             .names()
             .any(|name| is_pefts(name) || name.contains(".lora_"))
     };
-    source.home.join(index::ADAPTER_CONFIG).is_file() && has_its_names()
+    source.made_files.contains_key(index::ADAPTER_CONFIG)
+        || (source.home.join(index::ADAPTER_CONFIG).is_file() && has_its_names())
 }
 
 /// Consecutive tensors for each file of a whole checkpoint, within the limits on data and header.

@@ -61,6 +61,7 @@ pub(super) fn chunk_archive(
         shape: *part.size(),
         parts: Vec::new(),
         is_complex: source.state.complex.contains(info.name()),
+        sharing: Default::default(),
     };
     Archive::new(&array.into()).in_tensor(info.name())
 }

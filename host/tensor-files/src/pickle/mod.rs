@@ -3,6 +3,8 @@
 //! A call is recorded as its callee, arguments and state. Nothing is ever looked up or run, and a
 //! value of an unknown class is written back as it was read.
 
+mod array;
+mod compare;
 mod opcodes;
 mod parse;
 mod write;
@@ -10,10 +12,10 @@ mod write;
 use std::fmt;
 use std::sync::{Arc, OnceLock};
 
-use shardwright_reshard_math::{Dims, MAX_DIMS};
+use shardwright_reshard_math::MAX_DIMS;
 
-use crate::Dtype;
 use crate::view::View;
+pub use array::{Array, Sharing};
 pub(crate) use parse::parse;
 pub(crate) use write::Pickler;
 
@@ -41,31 +43,6 @@ pub enum Value {
     Tensor(Arc<Array>),
     /// What a reader kept of an object that it has taken into its own tables.
     Token(u32, u64, u64),
-}
-
-/// A tensor inside a pickle: the row-major elements of its parts, one after another.
-#[derive(Clone, Debug)]
-pub struct Array {
-    /// Its element type.
-    pub dtype: Dtype,
-    /// Its shape.
-    pub shape: Dims,
-    /// The views that hold its elements.
-    pub parts: Vec<View>,
-    /// Whether PyTorch sees the last dimension's pairs of f64 as complex128.
-    pub is_complex: bool,
-}
-
-impl Array {
-    /// One whose only part is `view`.
-    pub(crate) fn of(view: View, is_complex: bool) -> Self {
-        Self {
-            dtype: view.dtype,
-            shape: view.shape,
-            parts: vec![view],
-            is_complex,
-        }
-    }
 }
 
 /// What a [`Node`] is.

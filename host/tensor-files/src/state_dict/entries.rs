@@ -29,4 +29,6 @@ pub struct TrainerState {
     pub nesting: BTreeMap<String, Value>,
     /// Tensors that are complex128 to PyTorch, and have a last dimension of two f64 here.
     pub complex: BTreeSet<String>,
+    /// Entries that the run had and whose files are missing: a name that stands for them, and the file.
+    pub lost: BTreeMap<String, String>,
 }

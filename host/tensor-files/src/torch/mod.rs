@@ -3,6 +3,7 @@
 pub mod archive;
 pub mod file;
 pub mod nested;
+mod sharded;
 pub mod state_file;
 pub(crate) mod tensor;
 

@@ -1,6 +1,5 @@
 //! A nested dict in a `torch.save` file, as tensors and entries under dotted names.
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use super::file as torch_file;
@@ -49,7 +48,8 @@ pub fn refuse_unread_tensor(path: &Path, name: &str, value: &Value) -> Result<()
         Some(class) if class.starts_with("_rebuild") || class == "ShardedTensor" => class,
         _ => return Ok(()),
     };
-    let problem = format!("it is not a plain tensor or a DTensor, but made by {kind:?}");
+    let problem =
+        format!("it is not a plain tensor, a DTensor or a ShardedTensor, but made by {kind:?}");
     Err(invalid_tensor(path, name, problem))
 }
 
@@ -58,6 +58,7 @@ fn name_clash(path: &Path, name: &str) -> Error {
 }
 
 fn add_entry(catalog: &mut Catalog, path: &Path, keys: &[Value], value: &Value) -> Result<()> {
+    refuse_unread_tensor(path, &dotted(keys), value)?;
     let state = &mut catalog.state;
     if state.entries.len() == MAX_TENSORS {
         let problem = format!("a checkpoint may have at most {MAX_TENSORS} entries");
@@ -77,13 +78,33 @@ pub fn add_entries(
     under: &[&str],
     value: &Value,
 ) -> Result<()> {
+    add_entries_of_rank(catalog, path, 0, under, value)
+}
+
+/// The same for what every rank saves. Rank 0 comes first; what another has otherwise is kept under `rank_N`.
+pub fn add_entries_of_rank(
+    catalog: &mut Catalog,
+    path: &Path,
+    rank: u32,
+    under: &[&str],
+    value: &Value,
+) -> Result<()> {
     let mut keys = Vec::from_iter(under.iter().map(|&key| key.into()));
-    let mut names = HashSet::new();
     leaves(value, &mut keys, &mut |keys, leaf| {
-        if let Some(name) = names.replace(dotted(keys)) {
+        let mut keys = keys.to_vec();
+        if rank > 0 {
+            if let Some(Entry::Parsed(first)) = catalog.state.entries.get(&dotted(&keys))
+                && first.is_same(leaf, &catalog.sources)?
+            {
+                return Ok(());
+            }
+            keys.insert(0, format!("rank_{rank}").as_str().into());
+        }
+        let name = dotted(&keys);
+        if catalog.has(&name) || catalog.state.entries.contains_key(&name) {
             return Err(name_clash(path, &name));
         }
-        add_entry(catalog, path, keys, leaf)
+        add_entry(catalog, path, &keys, leaf)
     })
 }
 

@@ -1,7 +1,6 @@
 //! The calls by which PyTorch pickles a tensor, read as views of its storage.
 
-use shardwright_reshard_math::Region;
-
+use super::sharded;
 use crate::Dtype;
 use crate::pickle::{Array, Value};
 use crate::view::{self, View, row_major};
@@ -130,11 +129,11 @@ pub fn fold(
     let argument = |index: usize| arguments.get(index).unwrap_or(&Value::None);
     let id = argument(0);
     let (kind, flags) = match function.unwrap_or_default() {
-        "DeviceMesh" => return Ok(mesh_position(call)),
+        "DeviceMesh" => return Ok(sharded::mesh_position(call)),
         "_rebuild_parameter"
         | "_rebuild_parameter_with_state"
         | "_rebuild_device_tensor_from_cpu_tensor" => return Ok(id.view().map(|_| id.clone())),
-        "_rebuild_wrapper_subclass" => return distributed(argument(2), call.argument(3)),
+        "_rebuild_wrapper_subclass" => return sharded::fold(arguments, call.argument(3)),
         "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_npu_tensor" => {
             let class = id.argument(1).name();
             (class.and_then(TorchType::of_storage), argument(6))
@@ -218,79 +217,6 @@ fn signed(mut view: View, kind: TorchType, flags: &Value) -> Result<View, String
         view.merge(imaginary)?;
     }
     Ok(view)
-}
-
-/// A `DeviceMesh` as its shape and this rank's coordinates. PyTorch has stored the shape in three ways.
-fn mesh_position(mesh: &Value) -> Option<Value> {
-    let product = |sizes: &Value| match sizes.count() {
-        Some(size) => Some(size),
-        None => sizes.counts()?.into_iter().try_fold(1u64, u64::checked_mul),
-    };
-    let layout = mesh.field("_layout");
-    let (axes, sizes) = (layout.field("axes"), layout.field("shape"));
-    let shape: Option<Vec<u64>> = if let Some(ranks) = mesh.field("mesh").view() {
-        Some(ranks.shape.to_vec())
-    } else if axes.is_sequence() {
-        let sizes = axes.items().iter().map(|axis| axis.field("shape"));
-        sizes.map(product).collect()
-    } else if sizes.is_sequence() {
-        sizes.items().iter().map(product).collect()
-    } else {
-        Some(vec![sizes.count()?])
-    };
-    let at = mesh.field("_coordinate_on_dim").counts()?;
-    Some(Value::tuple([&shape?[..], &at].map(Value::of_counts)))
-}
-
-/// A DTensor as a view of the whole tensor, with holes where other ranks hold it.
-fn distributed(sizes: &Value, state: &Value) -> Result<Option<Value>, String> {
-    let attribute = |name| {
-        let found = [state, state.at(0), state.at(1)].map(|dict| dict.get(name));
-        found.into_iter().find(|value| !value.is_none())
-    };
-    let local = attribute("_local_tensor").and_then(Value::view);
-    let (Some(local), Some(spec)) = (local, attribute("_spec")) else {
-        return Ok(None);
-    };
-    let unknown = "a DTensor's mesh is stored in a way that this version does not know";
-    let whole = sizes.counts().ok_or(unknown)?;
-    let ranks = spec.field("mesh").at(0).counts().ok_or(unknown)?;
-    let at = spec.field("mesh").at(1).counts().ok_or(unknown)?;
-    let placements = spec.field("placements").items();
-    let is_in_mesh = at.len() == ranks.len() && at.iter().zip(&ranks).all(|(at, ranks)| at < ranks);
-    if ranks.len() != placements.len() || !is_in_mesh {
-        return Err(format!(
-            "a DTensor has {} placements at {at:?} of a mesh of {ranks:?}",
-            placements.len()
-        ));
-    }
-    let (mut start, mut size) = (vec![0; whole.len()], whole.clone());
-    for (placement, (ranks, at)) in placements.iter().zip(ranks.into_iter().zip(at)) {
-        let dim = placement.field("dim").count();
-        let dim = dim.or(placement.argument(0).count());
-        match (placement.class(), dim.map(|dim| dim as usize)) {
-            (Some("Replicate"), _) => {}
-            (Some("Shard"), Some(dim)) if dim < whole.len() => {
-                let run = size[dim].div_ceil(ranks);
-                let before = run.saturating_mul(at).min(size[dim]);
-                start[dim] += before;
-                size[dim] = run.min(size[dim] - before);
-            }
-            _ => {
-                return Err(format!(
-                    "a DTensor has the placement {placement}, and only Shard and Replicate are supported"
-                ));
-            }
-        }
-    }
-    let whole = view::shape(&whole)?;
-    let region = Region::new(&start, &size).map_err(|error| error.to_string())?;
-    let held = local.shape;
-    if held != *region.size() && !(region.is_empty() && local.pieces.is_empty()) {
-        let problem = format!("a DTensor should hold {region:?} here, but holds {held:?}");
-        return Err(problem);
-    }
-    Ok(Some(local.placed(whole, &start).into()))
 }
 
 /// PyTorch's name for a type, such as `bfloat16`, if it has one.

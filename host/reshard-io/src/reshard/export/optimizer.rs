@@ -173,6 +173,7 @@ impl MegatronJob {
                         shape: view::shape(&[len])?,
                         parts,
                         is_complex: false,
+                        sharing: Default::default(),
                     };
                     vectors.set(self.state_name(optimizer, state).unwrap_or(state), vector);
                 }

@@ -1,0 +1,150 @@
+//! What verl's Megatron engine saves: the model, the optimizer and the generators as a `torch_dist` checkpoint each.
+//! By default the model is in Hugging Face's files instead.
+
+use std::path::Path;
+
+use super::{read_json, read_settings};
+use crate::error::{Error, Result};
+use crate::formats::{read_folder, torch_dist};
+use crate::megatron::COMMON_ENTRY;
+use crate::pickle::Value;
+use crate::state_dict::Entry;
+use crate::torch::file as torch_file;
+use crate::{Catalog, Format, files};
+
+pub(in crate::formats) const HF_MODEL: &str = "model/huggingface";
+const HF_ADAPTER: &str = "model/huggingface/adapter";
+const MODEL: &str = "model/dist_ckpt";
+/// Earlier releases put all three parts here.
+const JOINT: &str = "dist_ckpt";
+/// The parts besides the model, each with the name under which the manifest lists it and the run holds it.
+const STATE: [(&str, &str); 2] = [
+    ("optimizer/dist_ckpt", "optimizer"),
+    ("extra/dist_ckpt", "rng_state"),
+];
+const MANIFEST: &str = "ckpt_contents.json";
+
+/// The settings of the model's `TransformerConfig` that Megatron's own trainer has as arguments of the same name, and
+/// that say how the optimizer's flat buffers are laid out or what the model computes.
+const ARGUMENTS: [&str; 20] = [
+    "tensor_model_parallel_size",
+    "pipeline_model_parallel_size",
+    "virtual_pipeline_model_parallel_size",
+    "expert_model_parallel_size",
+    "expert_tensor_parallel_size",
+    "moe_grouped_gemm",
+    "transformer_impl",
+    "num_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_query_groups",
+    "kv_channels",
+    "multi_latent_attention",
+    "normalization",
+    "rotary_interleaved",
+    "layernorm_zero_centered_gamma",
+    "apply_residual_connection_post_layernorm",
+    "moe_router_topk",
+    "moe_router_pre_softmax",
+    "moe_router_score_function",
+];
+
+pub(in crate::formats) fn is_one(folder: &Path) -> bool {
+    [MODEL, HF_MODEL, JOINT]
+        .iter()
+        .any(|part| folder.join(part).is_dir())
+}
+
+pub(in crate::formats) fn read(catalog: &mut Catalog, folder: &Path) -> Result<Format> {
+    let manifest = folder.join(MANIFEST);
+    let manifest = manifest.exists().then(|| read_json(catalog, &manifest));
+    let contents = &manifest.transpose()?.unwrap_or_default()["contents"];
+    if folder.join(HF_ADAPTER).is_dir() || !contents["peft_adapters"].is_null() {
+        let problem = format!(
+            "it holds an adapter of verl's Megatron engine, and not a whole model; peft's form of it is in {HF_ADAPTER}"
+        );
+        return Err(Error::invalid(folder, problem));
+    }
+    // verl makes the folders of the parts that it does not save, too.
+    let is_saved = |part: &str| {
+        let path = folder.join(part);
+        Ok::<_, Error>(path.is_dir() && !files::list(&path)?.is_empty())
+    };
+    let mut parts = Vec::new();
+    let mut format = Format::TorchNative;
+    if is_saved(MODEL)? {
+        parts.push(MODEL);
+    } else if is_saved(JOINT)? {
+        parts.push(JOINT);
+    } else {
+        let model = folder.join(HF_MODEL);
+        let names = model.is_dir().then(|| files::list(&model)).transpose()?;
+        let found = read_folder(catalog, &model, &names.unwrap_or_default(), None)?;
+        let lack = || {
+            Error::incomplete(
+                folder,
+                format!("neither {MODEL} nor {HF_MODEL} has weights"),
+            )
+        };
+        format = found.ok_or_else(lack)?;
+    }
+    for (part, name) in STATE {
+        if is_saved(part)? {
+            parts.push(part);
+        } else if contents[name]["path"] == part {
+            catalog.state.lost.insert(name.into(), part.into());
+        }
+    }
+
+    let mut common = Value::empty_dict();
+    for part in &parts {
+        let part = folder.join(part);
+        let metadata = part.join(".metadata");
+        if !metadata.exists() {
+            let problem = "it has no .metadata, which is hidden and is written last";
+            return Err(Error::incomplete(&part, problem));
+        }
+        format = torch_dist::read(catalog, &[metadata])?;
+        take_common(catalog, &part, &mut common)?;
+    }
+    let settings = read_settings(catalog, folder, "transformer_config")?;
+    let arguments = ARGUMENTS
+        .iter()
+        .map(|&name| (name, settings.get(name).clone()));
+    let arguments = Value::dict(arguments.filter(|(_, value)| !value.is_none()));
+    if settings.is_dict() && common.get("args").is_none() {
+        common.set("args", Value::instance("argparse", "Namespace", arguments));
+    }
+    if !parts.is_empty() {
+        let entry = Entry::Parsed(Value::list([common]));
+        catalog.state.entries.insert(COMMON_ENTRY.into(), entry);
+    }
+    Ok(format)
+}
+
+/// Moves the top dict of the part that was just read into `common`, which Megatron's trainer has as one.
+fn take_common(catalog: &mut Catalog, part: &Path, common: &mut Value) -> Result<()> {
+    let Some(Entry::Stored { file, offset, len }) = catalog.state.entries.remove(COMMON_ENTRY)
+    else {
+        return Ok(());
+    };
+    let path = catalog.sources.path(file);
+    let (opened, _) = files::open(path)?;
+    let value = torch_file::load(&opened, file, offset..offset + len);
+    let value = value.map_err(|problem| Error::invalid(path, problem))?;
+    let own = if value.is_dict() { &value } else { value.at(0) };
+    for (key, value) in own.pairs() {
+        let known = key.text().map(|name| (name, common.get(name)));
+        match known {
+            Some((name, known)) if known.is_none() => common.set(name, value.clone()),
+            Some((_, known)) if known.is_same(value, &catalog.sources)? => {}
+            _ => {
+                return Err(Error::invalid(
+                    part,
+                    format!("its {key} is not that of the other parts"),
+                ));
+            }
+        }
+    }
+    Ok(())
+}
