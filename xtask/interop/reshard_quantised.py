@@ -2,19 +2,21 @@
 
 import importlib
 import json
+import sys
 import tempfile
 import warnings
 from pathlib import Path
 from typing import Any
 
 import torch
-from _checkpoints import Tensors, ranks, refusal, require, require_hashes, shardwright
+from _checkpoints import Tensors, keep_sample, ranks, refusal, require, require_hashes, shardwright
 from _unpacked import unpack
 from safetensors.torch import save_file
 
 warnings.simplefilter("ignore")
 unpack("autoawq==0.2.9", "awq", "awq.modules", "awq.modules.linear")
-unpack("auto-round==0.16.1")
+unpack("auto-round==0.16.1", "auto_round", "auto_round.utils")
+vars(sys.modules["auto_round.utils"])["get_packing_device"] = torch.device
 awq = importlib.import_module("awq.modules.linear.gemm")
 gptq = importlib.import_module("auto_round_extension.torch.qlinear_torch_zp")
 
@@ -59,6 +61,10 @@ def matrix(scheme: dict[str, Any], tensors: Tensors) -> Any:
     if scheme["quant_method"] == "awq":
         return awq.dequantize_gemm(tensors["qweight"], tensors["qzeros"], tensors["scales"], bits, scheme["group_size"])
     inputs = len(tensors["g_idx"])
+    if scheme["desc_act"] and outputs > inputs:
+        # With a g_idx, its code takes the outputs to be no more than the inputs.
+        halves = [{name: one.chunk(2, 1)[half] for name, one in tensors.items() if one.ndim == 2} for half in (0, 1)]
+        return torch.cat([matrix(scheme, tensors | half) for half in halves], 1)
     layer = gptq.QuantLinear(bits, inputs // groups, inputs, outputs, bias=False, g_idx=scheme["desc_act"])
     # As in vLLM, g_idx is only used if the inputs are reordered.
     layer.load_state_dict({name: tensor for name, tensor in tensors.items() if name != "g_idx" or scheme["desc_act"]})
@@ -80,6 +86,8 @@ def check(name: str, scheme: dict[str, Any], root: Path) -> None:
                 wanted = matrix(scheme, parts).chunk(pieces, int(number >= 2))[rank * pieces // tp]
                 found = matrix(scheme, {part: held[f"{layer}.{part}"] for part in parts})
                 require(torch.equal(found, wanted), f"{layer} of {name} on rank {rank} of {tp}")
+    if name in ("awq", "gptq-reordered"):
+        keep_sample(root / "whole", name, last_of_4=ranks(root / "tp-4")[3])
     if name == "awq":
         mlp = ["--only=*.mlp.*", "--tp=8"]
         require("groups of 32" in refusal("reshard", root / "whole", root / "inside", *mlp), "a group is not cut")

@@ -6,6 +6,7 @@ With words as arguments, only the cases whose names have one of them are run.
 import importlib
 import logging
 import os
+import shutil
 import sys
 import tempfile
 from collections.abc import Callable
@@ -18,6 +19,7 @@ import torch.distributed as dist
 import transformers
 from _checkpoints import Tensors, keep_sample, refusal, require, require_among, require_hashes, shardwright
 from _forked import on_ranks
+from safetensors.torch import load_file
 
 logging.disable(logging.WARNING)
 os.environ["DS_ACCELERATOR"] = "cpu"
@@ -31,6 +33,7 @@ moe_utils = importlib.import_module("deepspeed.moe.utils")
 
 STATES = ["exp_avg", "exp_avg_sq"]
 EXPERTS = "deepspeed_experts."
+STACKS = ("experts.w1", "experts.w2", "experts.w3")
 
 
 @dataclass
@@ -65,7 +68,9 @@ class Routed(torch.nn.Module):
         super().__init__()
         self.embed = torch.nn.Embedding(13, 5)
         expert = torch.nn.Linear(5, 5)
-        self.blocks = torch.nn.ModuleList(moe.MoE(5, expert, count, ep, capacity_factor=2.0, min_capacity=0) for count, ep in layers)
+        self.blocks = torch.nn.ModuleList(
+            moe.MoE(5, expert, count, ep, capacity_factor=2.0, min_capacity=0) for count, ep in layers
+        )
         torch.manual_seed(dist.get_rank())
         for parameter in self.blocks.parameters():
             torch.nn.init.normal_(parameter)
@@ -85,6 +90,17 @@ def decoder(family: str, **changes: Any) -> Callable[[], Any]:
 
 
 TP_2 = {"tensor_parallel": {"autotp_size": 2}}
+FUSED_SPECS = [
+    {"patterns": [r".*gate_up_proj\.weight$"], "partition_type": "column", "shape": [2, -1], "partition_dim": 0},
+    {"patterns": [r".*down_proj\.weight$"], "partition_type": "row"},
+]
+FUSED = {
+    "tensor_parallel": {"autotp_size": 2, "partition_config": {"use_default_specs": False, "layer_specs": FUSED_SPECS}}
+}
+AUTO_EP = {"expert_parallel": {"enabled": True, "autoep_size": 2, "use_grouped_mm": False}}
+ROUTED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 6, "shared_expert_intermediate_size": 4}
+LATENT = {"q_lora_rank": 4, "kv_lora_rank": 4, "qk_nope_head_dim": 2, "qk_rope_head_dim": 2, "v_head_dim": 2}
+DEEPSEEK = {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 0, "num_key_value_heads": 4}
 UNEVEN = {"hidden_size": 12, "num_attention_heads": 6, "num_key_value_heads": 3, "intermediate_size": 13}
 RUNS = {
     "zero1-frozen": Run(awkward, 2, 1, is_sample=True),
@@ -93,7 +109,7 @@ RUNS = {
     "zero3-subgroups": Run(awkward, 2, 3, zero={"sub_group_size": 20}, is_sample=True),
     "no-zero": Run(awkward, 2, 0),
     "autotp": Run(decoder("llama"), 4, 1, TP_2, is_sample=True),
-    "autotp-fused": Run(decoder("phi3"), 2, 1, {"tensor_parallel": {"autotp_size": 2, "preset_model": "phi3"}}, is_sample=True),
+    "autotp-fused": Run(decoder("phi3"), 2, 1, FUSED, is_sample=True),
     "autotp-biases": Run(decoder("llama", attention_bias=True, mlp_bias=True), 2, 2, TP_2),
     "autotp-tied": Run(decoder("qwen2", tie_word_embeddings=True), 2, 1, TP_2),
     "autotp-uneven": Run(decoder("llama", **UNEVEN), 2, 1, TP_2),
@@ -102,6 +118,9 @@ RUNS = {
     "experts": Run(lambda: Routed((4, 2)), 4, 2, is_sample=True),
     "experts-data-first": Run(lambda: Routed((4, 2)), 4, 1, {"use_data_before_expert_parallelism": True}),
     "experts-pyramid": Run(lambda: Routed((2, 2), (8, 4), (2, 1)), 4, 2),
+    "autoep": Run(decoder("mixtral", num_local_experts=4), 4, 2, AUTO_EP),
+    "autoep-shared": Run(decoder("qwen2_moe", **ROUTED), 2, 1, AUTO_EP),
+    "autoep-bias": Run(decoder("deepseek_v3", **ROUTED, **LATENT, **DEEPSEEK), 2, 1, AUTO_EP),
 }
 
 
@@ -115,6 +134,11 @@ def joined(model: Any, own: Tensors) -> Tensors:
             layer = model.get_submodule(start.split(".deepspeed_moe")[0])
             owner = deepspeed.utils.groups._get_expert_parallel_rank(layer.expert_group_name)
             name = f"{start}{EXPERTS}{owner * layer.num_local_experts + int(local)}.{rest}"
+        elif name.endswith(STACKS):
+            group = deepspeed.utils.groups._get_expert_parallel_group("ep_size_2")
+            stacks = [torch.empty_like(tensor) for _ in range(2)]
+            dist.all_gather(stacks, tensor, group)
+            tensor = torch.cat(stacks)
         named[name] = tensor
     ranks: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(ranks, named)
@@ -133,7 +157,7 @@ def gathered(model: Any, own: Tensors) -> Tensors:
     return whole
 
 
-def train(run: Run, folder: Path) -> tuple[Tensors, Tensors]:
+def train(run: Run, folder: Path, rate: float = 1e-2) -> tuple[Tensors, Tensors]:
     """The whole weights and moments of the live engine, after two steps."""
     torch.manual_seed(0)
     model = run.model()
@@ -142,11 +166,13 @@ def train(run: Run, folder: Path) -> tuple[Tensors, Tensors]:
 
     def adam(parameters: Any) -> Any:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        groups = [{"params": [one for one in trained if one.ndim == dims], "name": str(dims)} for dims in (2, 1)]
+        groups = [
+            {"params": [one for one in trained if min(one.ndim, 2) == dims], "name": str(dims)} for dims in (2, 1)
+        ]
         groups[1]["weight_decay"] = 0.0
-        if isinstance(model, Routed):
+        if any(map(moe_utils.is_moe_param, trained)):
             groups = moe_utils.split_params_into_different_moe_groups_for_optimizer(groups)
-        return torch.optim.AdamW([group for group in groups if group["params"]], lr=1e-2)
+        return torch.optim.AdamW([group for group in groups if group["params"]], lr=rate)
 
     engine, *_ = deepspeed.initialize(model=model, optimizer=adam, config=config)
     tp = run.config.get("tensor_parallel", {}).get("autotp_size", 1)
@@ -189,10 +215,26 @@ def check(name: str, run: Run, root: Path) -> None:
     else:
         require("without ZeRO" in refusal("reshard", saved, root / "native", "--to=dcp"), "the cause is named")
     if run.is_sample:
-        keep_sample(saved, f"deepspeed-{name}", stored=weights, moments=moments)
+        keep_sample(saved, f"deepspeed-{name}", weights=weights, moments=moments)
+    if name.startswith("auto"):
+        gives_back_its_model(name, run, root)
+
+
+def gives_back_its_model(name: str, run: Run, root: Path) -> None:
+    """At a rate of 0, `--to hf` must give the files of the model that DeepSpeed cut."""
+    torch.manual_seed(0)
+    run.model().bfloat16().float().save_pretrained(root / "initial")
+    on_ranks(run.ranks, train, run, root / "still", 0.0)
+    shardwright("reshard", root / "still", root / "hf", "--to=hf", "--dtype=f32", "--config", root / "initial")
+    initial = load_file(root / "initial/model.safetensors")
+    require_hashes(root / "hf", initial)
+    if name == "autoep":
+        shutil.copy(root / "initial/config.json", root / "still")
+        keep_sample(root / "still", "deepspeed-autoep-untrained", model=initial)
 
 
 def main() -> None:
+    transformers.logging.disable_progress_bar()
     words = [word for word in sys.argv[1:] if word != "--samples"] or [""]
     chosen = {name: run for name, run in RUNS.items() if any(word in name for word in words)}
     for name, run in chosen.items():

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from _checkpoints import Tensors, require, require_hashes, shardwright
+from _checkpoints import Tensors, keep_sample, refusal, require, require_hashes, shardwright
 from _forked import on_ranks
 from safetensors.torch import load_file
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -90,6 +90,27 @@ def loads_as_live_model(family: str, root: Path) -> None:
     state = other.state_dict()
     dcp.load(state, checkpoint_id=root / "live", no_dist=True)
     require(all(torch.equal(state[name], tensor) for name, tensor in saved.state_dict().items()), f"a live {family}")
+
+
+def refuses_other_adams(root: Path) -> None:
+    """Megatron takes over only an optimizer that it would go on with in the same way."""
+    root.mkdir()
+    causes = {"rates": "whose lr is", "steps": "has taken", "maximize": "maximize = True", "coupled": "decoupled"}
+    for name, cause in causes.items():
+        model = torch.nn.ModuleDict({"embed_tokens": torch.nn.Embedding(2, 2), "norm": torch.nn.RMSNorm(2)})
+        groups = [{"params": [model.norm.weight], "weight_decay": 0.0}, {"params": [model.embed_tokens.weight]}]
+        groups[0] |= {"lr": 0.5} if name == "rates" else {}
+        kind = torch.optim.Adam if name == "coupled" else torch.optim.AdamW
+        optimizer = kind(groups, weight_decay=0.1, maximize=name == "maximize")
+        for step in range(2):
+            for parameter in list(model.parameters())[: 1 if step and name == "steps" else 2]:
+                parameter.grad = torch.ones_like(parameter)
+            optimizer.step()
+            optimizer.zero_grad()
+        weights, state = get_state_dict(torch.nn.ModuleDict({"model": model}), optimizer)
+        torch.save({"model": weights, "optimizer": state}, root / f"{name}.pt")
+        require(cause in refusal("reshard", root / f"{name}.pt", root / "out", "--to=megatron"), name)
+    keep_sample(root, "torch-other-adams")
 
 
 def rounds_as_torch_does(root: Path) -> None:
@@ -230,6 +251,7 @@ def main() -> None:
         for family in ["mixtral", "qwen3_moe"]:
             resumed += resumes(family, root / family)
             loads_as_live_model(family, root / family)
+        refuses_other_adams(root / "adams")
         rounds_as_torch_does(root)
         reads_mindspeed_variants(root)
         writes_past_four_gigabytes(root)

@@ -159,7 +159,7 @@ def check(name: str, run: Run, root: Path) -> None:
     weights, moments = on_ranks(torch.Size(run.mesh).numel(), train, copy.deepcopy(model), run, root / "actor")
     model.load_state_dict(weights)
     stored = {key: tensor for key, tensor in weights.items() if "lora_" in key or not run.is_lora_only}
-    lists = {"stored": stored, "moments": moments}
+    lists = {"weights": stored, "moments": moments}
     require_hashes(root / "actor", stored)
     shardwright("reshard", root / "actor", root / "native", "--to=dcp")
     require_among(root / "native", moments, "optimizer.state.")
@@ -168,9 +168,9 @@ def check(name: str, run: Run, root: Path) -> None:
         lists["base"] = load_file(root / "initial/model.safetensors")
     else:
         model.save_pretrained(root / "trained")
-        lists["hf"] = load_file(root / "trained/model.safetensors")
+        lists["model"] = load_file(root / "trained/model.safetensors")
         shardwright("reshard", root / "actor", root / "hf", "--to=hf")
-        require_hashes(root / "hf", lists["hf"])
+        require_hashes(root / "hf", lists["model"])
     if run.is_sample:
         keep_sample(root / "actor", f"verl-{name}", **lists)
 

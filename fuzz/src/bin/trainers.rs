@@ -6,13 +6,21 @@ use std::path::{Path, PathBuf};
 
 use shardwright_fuzz::{Draw, shown};
 use shardwright_reshard_io::{
-    Checkpoint, Export, ExportOptions, OpenOptions, ReshardOptions, Trainer,
+    Checkpoint, Export, ExportOptions, OpenOptions, ReshardOptions, Selection, Trainer,
 };
 
-const SAMPLES: [&str; 12] = [
+const SAMPLES: [&str; 26] = [
+    "awq",
     "dcp-accelerate",
+    "deepspeed-autoep-untrained",
+    "deepspeed-autotp",
+    "deepspeed-autotp-fused",
+    "deepspeed-experts",
+    "deepspeed-zero1-frozen",
     "deepspeed-zero2",
     "deepspeed-zero3",
+    "deepspeed-zero3-subgroups",
+    "gptq-reordered",
     "megatron-0.12",
     "megatron-dist-flat-optimizer",
     "megatron-dist-moe",
@@ -21,7 +29,13 @@ const SAMPLES: [&str; 12] = [
     "mindspeed-mla",
     "torch-bin",
     "torchtitan-llama3",
+    "verl-fsdp1",
+    "verl-fsdp1-lora",
+    "verl-fsdp1-no-mesh",
     "verl-fsdp2",
+    "verl-fsdp2-buffers",
+    "verl-fsdp2-over-tp",
+    "verl-megatron",
 ];
 const TRAINERS: [Trainer; 4] = [
     Trainer::Megatron,
@@ -58,7 +72,13 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
     // The same edits to every file keep the ranks alike, and so get further.
     let victim = draw.maybe(|draw| draw.below(files.len() as u32) as usize);
     let edits = draw.list(64, Draw::any);
+    let lost = draw.maybe(|draw| draw.below(4 * files.len() as u32) as usize);
+    // Without its shards, verl's Megatron folder is read from Hugging Face's files.
+    let has_shards: bool = draw.any();
     for (index, file) in files.iter().enumerate() {
+        if lost == Some(index) || (!has_shards && file.parent()?.ends_with("model/dist_ckpt")) {
+            continue;
+        }
         let mut bytes = fs::read(file).unwrap();
         if victim.map_or(
             file.extension().is_some_and(|ending| ending == "pt"),
@@ -71,15 +91,21 @@ fn check(draw: &mut Draw<'_>) -> Option<()> {
         fs::write(copy, bytes).unwrap();
     }
     let mut options = OpenOptions::default();
-    options.config = draw.maybe(|_| sample.join("config.json"));
+    options.config = draw
+        .maybe(|_| sample.join("config.json"))
+        .filter(|config| config.exists());
     let source = shown(Checkpoint::open_with(
         folder.path().join("checkpoint"),
         &options,
     ))
     .filter(|source| source.bytes() < 1 << 24)?;
     shown(source.as_hf().and_then(|model| model.sha256(|_| {})));
+    let mut adapter = Selection::default();
+    adapter.only.push("*lora_*".into());
+    shown(source.as_hf_with(&adapter));
     let mut layout = ReshardOptions::default();
     [layout.tp, layout.pp, layout.ep] = [(); 3].map(|()| draw.maybe(|draw| draw.below(5)));
+    shown(source.placements(&layout));
     let plan = shown(Export::new(
         &source,
         folder.path().join("target"),

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
-use shardwright_comm_groups::{Meshes, Parallelism, Rank};
+use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism, Rank};
 use shardwright_cost_model::Precision;
 use shardwright_det_pipeline::DType;
 use shardwright_placement::math::Layout;
-use shardwright_placement::{Dtype, Error, ModelConfig, Placements, Sharding};
+use shardwright_placement::{Dtype, Error, ModelConfig, Placements, Rules, Sharding, TensorInfo};
 
 fn parsed(json: &Value) -> ModelConfig {
     ModelConfig::parse(&json.to_string(), "config.json").unwrap()
@@ -173,4 +173,54 @@ fn element_types_convert_by_name_and_width() {
     );
     let weights = [Precision::Fp16, Precision::Fp8].map(Dtype::from);
     assert_eq!(weights, [Dtype::F16, Dtype::Bf16]);
+}
+
+#[test]
+fn fp8_weights_are_not_cut_inside_a_block_even_without_their_scales() {
+    let mut config = glm();
+    config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": [4, 4]});
+    let at = |dtype, etp| {
+        let degrees = Parallelism {
+            etp: Some(etp),
+            ..Parallelism::default()
+        };
+        let meshes = Meshes::new(etp, degrees, AxisOrder::default()).unwrap();
+        Placements::new(&parsed(&config), dtype, &Sharding::new(meshes))
+    };
+    at(Dtype::F8E4M3, 2).unwrap();
+    refused(
+        at(Dtype::F8E4M3, 4),
+        &["etp 4 gives each rank 2 of 8", "fp8 blocks of 4"],
+    );
+    // A trainer's copy has no blocks.
+    at(Dtype::Bf16, 4).unwrap();
+}
+
+#[test]
+fn some_of_a_models_tensors_need_not_include_its_experts() {
+    let degrees = Parallelism {
+        ep: 2,
+        ..Parallelism::default()
+    };
+    let sharding = Sharding::new(Meshes::new(2, degrees, AxisOrder::default()).unwrap());
+    let place = |config: Option<&ModelConfig>| {
+        let norm = TensorInfo::new("model.norm.weight", Dtype::F32, &[16]).unwrap();
+        Placements::of_tensors([norm], config, &sharding, &Rules::default())
+    };
+    for config in [Some(&parsed(&glm())), None] {
+        assert_eq!(
+            place(config)
+                .unwrap()
+                .tensor("model.norm.weight")
+                .unwrap()
+                .ranks(),
+            [0, 1]
+        );
+    }
+    let mut dense = glm();
+    dense["model_type"] = "llama".into();
+    refused(
+        place(Some(&parsed(&dense))),
+        &["no tensor belongs to an expert"],
+    );
 }

@@ -5,6 +5,8 @@
 
 pub(crate) mod adapter;
 mod arguments;
+mod auto_ep;
+mod bridged;
 mod flat_state;
 mod hugging_face;
 mod made_config;

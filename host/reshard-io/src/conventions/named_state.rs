@@ -98,7 +98,9 @@ pub(super) fn take_optimizer(
         }
         let is_skipped = parameter_and_state(&own, |name| stored.contains(name)).is_some();
         if !is_skipped && is_optimizer_state(&name) && value.view().is_some() {
-            return Err(format!("tensor {name:?} names no parameter"));
+            return Err(format!(
+                "tensor {name:?} names no parameter; --skip leaves it out"
+            ));
         }
         Ok(is_skipped)
     };

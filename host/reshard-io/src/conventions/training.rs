@@ -164,7 +164,9 @@ impl<'a> Training<'a> {
         for views in self.all_views() {
             let own = std::mem::take(views);
             *views = match names {
-                Names::HuggingFace => hugging_face::saved(own, &config, &mut faults),
+                Names::HuggingFace => {
+                    hugging_face::saved(super::auto_ep::to_live(own), &config, &mut faults)
+                }
                 Names::Torchtitan => torchtitan::to_hf(own, &config, &mut faults)?,
                 Names::Megatron => megatron::to_hf(own, &config, &mut faults)?,
             };

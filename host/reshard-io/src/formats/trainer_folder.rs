@@ -76,7 +76,7 @@ pub(super) fn read(
     } else if has(&|name| name == ACCELERATE_MODEL) {
         Ok(Some(accelerate(catalog, folder, names)?.into()))
     } else if verl::megatron::is_one(folder) {
-        Ok(Some(verl::megatron::read(catalog, folder)?.into()))
+        verl::megatron::read(catalog, folder).map(Some)
     } else {
         Ok(None)
     }
@@ -90,7 +90,9 @@ impl Checkpoint {
             return Ok(());
         };
         let names = self.state.lost.keys().take(SHOWN);
-        let flags = String::from_iter(names.map(|name| format!(" --skip {name}")));
+        let mut flags = String::from_iter(names.map(|name| format!(" --skip {name}")));
+        let unlisted = self.state.lost.len().saturating_sub(SHOWN);
+        flags.extend((unlisted > 0).then(|| format!(" and {unlisted} more like them")));
         let problem = format!(
             "{file} is missing, with a part of the run's state; to go on without it, add{flags}"
         );

@@ -58,7 +58,6 @@ fn name_clash(path: &Path, name: &str) -> Error {
 }
 
 fn add_entry(catalog: &mut Catalog, path: &Path, keys: &[Value], value: &Value) -> Result<()> {
-    refuse_unread_tensor(path, &dotted(keys), value)?;
     let state = &mut catalog.state;
     if state.entries.len() == MAX_TENSORS {
         let problem = format!("a checkpoint may have at most {MAX_TENSORS} entries");

@@ -55,7 +55,9 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         .map(|part| std::mem::take(&mut part.weights));
     let mut weights = cuts.join(shards.collect()).map_err(invalid)?;
     // A tied parameter appears under each of its names.
-    for (name, source) in ties(&model) {
+    let mut tied = Vec::from_iter(ties(&model));
+    tied.sort_unstable();
+    for (name, source) in tied {
         let lack = || {
             invalid(format!(
                 "it ties {name:?} to {source:?}, which it does not hold"
@@ -98,28 +100,41 @@ fn tensor_parallel_degree(model: &Value) -> u64 {
     degree.or(model.get("mp_world_size").count()).unwrap_or(1)
 }
 
-/// Each second name of a parameter, with its first. Only the first rank lists them, and only under ZeRO; otherwise
-/// they show by lying in one place.
+/// Each second name of a parameter, with its first. The first rank lists them under ZeRO, though not all; the others
+/// show by lying in one place.
 fn ties(model: &Value) -> HashMap<&str, &str> {
-    let listed = model.get("shared_params");
-    let module = model.get("module");
-    if !listed.is_none() {
-        // `exclude_frozen_parameters` leaves the list as it is.
-        let saved: HashSet<_> = module.named().map(|(name, _)| name).collect();
-        let listed = listed.named().filter(|(name, _)| saved.contains(name));
-        return listed
-            .filter_map(|(name, source)| Some((name, source.text()?)))
-            .collect();
-    }
+    let listed = model.get("shared_params").named();
+    let listed: HashMap<_, _> = listed
+        .filter_map(|(name, source)| Some((name, source.text()?)))
+        .collect();
     let mut first_names = HashMap::new();
-    let tie = |(name, value): (_, &Value)| {
-        let piece = value.view()?.pieces.first()?;
-        let first = *first_names
-            .entry((piece.offset, piece.dims.clone()))
-            .or_insert(name);
-        (first != name).then_some((name, first))
-    };
-    module.named().filter_map(tie).collect()
+    let mut ties = HashMap::new();
+    for (name, value) in model.get("module").named() {
+        if let Some(&source) = listed.get(name) {
+            ties.insert(name, source);
+        } else if let Some(piece) = value.view().and_then(|view| view.pieces.first()) {
+            let first = *first_names
+                .entry((piece.offset, piece.dims.clone()))
+                .or_insert(name);
+            ties.extend((first != name).then_some((name, first)));
+        }
+    }
+    // AutoEP also has its router under the name of the gate that it replaced, and saves a copy for each.
+    let layers = model.get("ds_autoep_layers").items().iter();
+    let layers: HashSet<_> = layers
+        .filter_map(|layer| layer.get("module_path").text())
+        .collect();
+    let names: HashSet<_> = model.get("module").named().map(|(name, _)| name).collect();
+    for &name in &names {
+        if let Some((layer, rest)) = name
+            .split_once(".gate.")
+            .filter(|(layer, _)| layers.contains(layer))
+            && let Some(&source) = names.get(format!("{layer}.router.{rest}").as_str())
+        {
+            ties.insert(name, source);
+        }
+    }
+    ties
 }
 
 fn joined_optimizer(parts: &[Part], cuts: &Cuts) -> Result<Optimizer, String> {

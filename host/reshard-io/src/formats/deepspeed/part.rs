@@ -32,7 +32,7 @@ const NOT_ENTRIES: [&str; 13] = [
     "ds_autoep_layers",
 ];
 /// What the entries from the optimizer's files lie under, such as the loss scale.
-const ZERO_ENTRIES: &str = "zero";
+const ZERO_ENTRIES: &str = "optimizer";
 
 /// What one model-parallel rank saved.
 pub(super) struct Part {
@@ -101,6 +101,9 @@ impl Reader<'_> {
         let module = model.get("module").pairs().iter().chain(&experts.saved);
         let others = add_untrained(&mut weights, module, first, zero.as_ref());
         let others = others.map_err(|problem| self.invalid(problem))?;
+        for (name, value) in others.named() {
+            nested::refuse_unread_tensor(path, name, value)?;
+        }
         self.add_entries(path, 0, &[], &others)?;
         Ok(Part {
             model,

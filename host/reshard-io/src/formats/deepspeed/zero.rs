@@ -1,10 +1,10 @@
 //! ZeRO's partitions: each data-parallel rank has a slice of flat f32 vectors, and a model file lists what is in them.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use shardwright_reshard_math::Dims;
 
-use super::experts::Experts;
+use super::experts::{Experts, Stack};
 use crate::optimizer::{Optimizer, STEP, name_members};
 use crate::pickle::Value;
 use crate::rows::concat;
@@ -35,6 +35,8 @@ pub(super) struct Vector {
     /// Its place among a rank's vectors.
     pub number: usize,
     pub parameters: Parameters,
+    /// Those that are some of the experts of a stack.
+    pub stacks: HashMap<String, Stack>,
     pub ranks: Vec<usize>,
 }
 
@@ -107,6 +109,7 @@ impl Zero {
             let vector = Vector {
                 number,
                 parameters: parameters(shapes)?,
+                stacks: HashMap::new(),
                 ranks: Vec::from_iter(0..ranks.len()),
             };
             let sharers = counts.at(number).count().unwrap_or(ranks.len() as u64);
@@ -153,7 +156,21 @@ impl Zero {
                 .at(vector.number);
             let mut at = 0u64;
             for (index, (name, shape)) in vector.parameters.iter().enumerate() {
-                add(&mut found, name, front(&flat, at, shape))?;
+                let own = front(&flat, at, shape);
+                match vector.stacks.get(name) {
+                    Some(stack) => {
+                        let known = found.remove(name);
+                        let whole = own
+                            .and_then(|own| stack.placed(&own))
+                            .and_then(|mut whole| {
+                                known
+                                    .map_or(Ok(()), |known| whole.merge(known))
+                                    .map(|()| whole)
+                            });
+                        add(&mut found, name, whole)?;
+                    }
+                    None => add(&mut found, name, own)?,
+                }
                 let padding = paddings.at(index).count().unwrap_or(0);
                 at = (at + shape.elements()).saturating_add(padding);
             }
@@ -233,7 +250,9 @@ impl Zero {
                     .partition_point(|vector| vector.number < number)
             };
             let own = &self.vectors[place(numbers.start)..place(numbers.end)];
+            let mut listed = HashSet::new();
             let members = own.iter().flat_map(|vector| &vector.parameters);
+            let members = members.filter(|(name, _)| listed.insert(name));
             let mut group = group.clone();
             name_members(&mut group, members.map(|(name, _)| name));
             optimizer.groups.push(group);

@@ -3,8 +3,9 @@
 
 use std::path::Path;
 
-use super::{read_json, read_settings};
+use super::read_json;
 use crate::error::{Error, Result};
+use crate::format::Found;
 use crate::formats::{read_folder, torch_dist};
 use crate::megatron::COMMON_ENTRY;
 use crate::pickle::Value;
@@ -17,16 +18,13 @@ const HF_ADAPTER: &str = "model/huggingface/adapter";
 const MODEL: &str = "model/dist_ckpt";
 /// Earlier releases put all three parts here.
 const JOINT: &str = "dist_ckpt";
-/// The parts besides the model, each with the name under which the manifest lists it and the run holds it.
-const STATE: [(&str, &str); 2] = [
-    ("optimizer/dist_ckpt", "optimizer"),
-    ("extra/dist_ckpt", "rng_state"),
-];
+const OPTIMIZER: &str = "optimizer/dist_ckpt";
+const GENERATORS: &str = "extra/dist_ckpt";
 const MANIFEST: &str = "ckpt_contents.json";
 
 /// The settings of the model's `TransformerConfig` that Megatron's own trainer has as arguments of the same name, and
 /// that say how the optimizer's flat buffers are laid out or what the model computes.
-const ARGUMENTS: [&str; 20] = [
+const ARGUMENTS: [&str; 32] = [
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
     "virtual_pipeline_model_parallel_size",
@@ -41,12 +39,24 @@ const ARGUMENTS: [&str; 20] = [
     "kv_channels",
     "multi_latent_attention",
     "normalization",
-    "rotary_interleaved",
+    "layernorm_epsilon",
     "layernorm_zero_centered_gamma",
     "apply_residual_connection_post_layernorm",
+    "rotary_base",
+    "rotary_interleaved",
+    "no_rope_freq",
+    "window_size",
+    "window_attn_skip_freq",
+    "softmax_scale",
+    "softmax_type",
+    "qk_l2_norm",
+    "activation_func_clamp_value",
     "moe_router_topk",
     "moe_router_pre_softmax",
     "moe_router_score_function",
+    "moe_router_topk_scaling_factor",
+    "moe_router_num_groups",
+    "moe_router_group_topk",
 ];
 
 pub(in crate::formats) fn is_one(folder: &Path) -> bool {
@@ -55,11 +65,10 @@ pub(in crate::formats) fn is_one(folder: &Path) -> bool {
         .any(|part| folder.join(part).is_dir())
 }
 
-pub(in crate::formats) fn read(catalog: &mut Catalog, folder: &Path) -> Result<Format> {
-    let manifest = folder.join(MANIFEST);
-    let manifest = manifest.exists().then(|| read_json(catalog, &manifest));
-    let contents = &manifest.transpose()?.unwrap_or_default()["contents"];
-    if folder.join(HF_ADAPTER).is_dir() || !contents["peft_adapters"].is_null() {
+pub(in crate::formats) fn read(catalog: &mut Catalog, folder: &Path) -> Result<Found> {
+    let manifest = read_json(catalog, &folder.join(MANIFEST))?;
+    let contents = manifest.get("contents");
+    if folder.join(HF_ADAPTER).is_dir() || !contents.get("peft_adapters").is_none() {
         let problem = format!(
             "it holds an adapter of verl's Megatron engine, and not a whole model; peft's form of it is in {HF_ADAPTER}"
         );
@@ -88,12 +97,17 @@ pub(in crate::formats) fn read(catalog: &mut Catalog, folder: &Path) -> Result<F
         };
         format = found.ok_or_else(lack)?;
     }
-    for (part, name) in STATE {
-        if is_saved(part)? {
-            parts.push(part);
-        } else if contents[name]["path"] == part {
-            catalog.state.lost.insert(name.into(), part.into());
-        }
+    for part in [OPTIMIZER, GENERATORS] {
+        parts.extend(is_saved(part)?.then_some(part));
+    }
+    let is_lost = |name: &str, part: &str| {
+        contents.get(name).get("path").text() == Some(part) && !parts.contains(&part)
+    };
+    if is_lost("rng_state", GENERATORS) {
+        catalog
+            .state
+            .lost
+            .insert("rng_state".into(), GENERATORS.into());
     }
 
     let mut common = Value::empty_dict();
@@ -107,19 +121,33 @@ pub(in crate::formats) fn read(catalog: &mut Catalog, folder: &Path) -> Result<F
         format = torch_dist::read(catalog, &[metadata])?;
         take_common(catalog, &part, &mut common)?;
     }
-    let settings = read_settings(catalog, folder, "transformer_config")?;
-    let arguments = ARGUMENTS
-        .iter()
-        .map(|&name| (name, settings.get(name).clone()));
-    let arguments = Value::dict(arguments.filter(|(_, value)| !value.is_none()));
+    let settings = read_json(catalog, &folder.join("transformer_config.json"))?;
     if settings.is_dict() && common.get("args").is_none() {
+        let same = ARGUMENTS
+            .iter()
+            .map(|&name| (name, settings.get(name).clone()));
+        let all = same.chain([("num_experts", settings.get("num_moe_experts").clone())]);
+        let arguments = Value::dict(all.filter(|(_, value)| !value.is_none()));
         common.set("args", Value::instance("argparse", "Namespace", arguments));
+        common.set("transformer_config", settings);
+    }
+    if let Some(step) = manifest.get("global_step").count() {
+        common.set("iteration", step);
     }
     if !parts.is_empty() {
         let entry = Entry::Parsed(Value::list([common]));
         catalog.state.entries.insert(COMMON_ENTRY.into(), entry);
     }
-    Ok(format)
+    if !is_lost("optimizer", OPTIMIZER) {
+        return Ok(format.into());
+    }
+    let folder = folder.to_owned();
+    Ok(format.with_packed(move || {
+        Err(Error::incomplete(
+            &folder,
+            format!("{OPTIMIZER} is missing"),
+        ))
+    }))
 }
 
 /// Moves the top dict of the part that was just read into `common`, which Megatron's trainer has as one.

@@ -64,7 +64,11 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
             model = tensors;
         }
     }
-    read_settings(catalog, folder, LORA_ENTRY)?;
+    let path = folder.join(format!("{LORA_ENTRY}.json"));
+    let lora = read_json(catalog, &path)?;
+    if !lora.is_none() {
+        nested::add_entries(catalog, &path, &[LORA_ENTRY], &lora)?;
+    }
 
     let groups = optimizers.first().map(Rank::groups).unwrap_or_default();
     // A scheduler leaves its mark in the optimizer.
@@ -123,6 +127,7 @@ fn read_model(catalog: &mut Catalog, path: &Path, rank: u32) -> Result<Vec<Model
     let mut others = Vec::new();
     for (key, value) in saved.pairs() {
         let Some((name, view)) = key.text().zip(value.view()) else {
+            nested::refuse_unread_tensor(path, key.text().unwrap_or_default(), value)?;
             others.push((key.clone(), value.clone()));
             continue;
         };
@@ -156,21 +161,14 @@ fn read_extra(catalog: &mut Catalog, path: &Path, rank: u32) -> Result<()> {
     nested::add_entries_of_rank(catalog, path, rank, &[], &value)
 }
 
-/// Keeps the settings in `NAME.json`, if that is there, as entries under `NAME`.
-fn read_settings(catalog: &mut Catalog, folder: &Path, name: &str) -> Result<Value> {
-    let path = folder.join(format!("{name}.json"));
+/// What a JSON file holds, or `None` if it is not there.
+fn read_json(catalog: &mut Catalog, path: &Path) -> Result<Value> {
     if !path.exists() {
         return Ok(Value::None);
     }
-    let settings = pickled(&read_json(catalog, &path)?);
-    nested::add_entries(catalog, &path, &[name], &settings)?;
-    Ok(settings)
-}
-
-fn read_json(catalog: &mut Catalog, path: &Path) -> Result<Json> {
     let (file, _) = files::open(path)?;
     catalog.sources.add(path, file, None)?;
-    Ok(input::read_json(path, CONFIG_LIMIT)?)
+    Ok(pickled(&input::read_json(path, CONFIG_LIMIT)?))
 }
 
 fn pickled(json: &Json) -> Value {

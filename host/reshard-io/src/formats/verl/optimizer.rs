@@ -165,12 +165,23 @@ fn joined_states(ranks: &[Rank], count: usize) -> Result<States<'_>, String> {
 }
 
 fn join(name: &str, parts: &[(&Rank, &Value)]) -> Result<State, String> {
-    let view_of = |value: &Value| match (value.view(), value.number()) {
-        (Some(view), _) => Ok(view.clone()),
-        (None, Some(steps)) if name == STEP => Ok(step_tensor(steps)),
-        _ => Err(format!("it is {value}")),
-    };
     let (rank, value) = parts[0];
+    // Some optimizers count their steps in a plain number.
+    if let Some(steps) = value.number().filter(|_| name == STEP) {
+        return match parts
+            .iter()
+            .find(|(_, other)| other.number() != Some(steps))
+        {
+            Some((_, other)) => Err(format!("it is {value} on one rank and {other} on another")),
+            None => Ok(State::Scalar(step_tensor(steps))),
+        };
+    }
+    let view_of = |value: &Value| {
+        value
+            .view()
+            .cloned()
+            .ok_or_else(|| format!("it is {value}"))
+    };
     let mut whole = view_of(value)?;
     let is_scalar = whole.shape.is_empty() || name == STEP;
     let is_flat = value.sharing() == Sharing::Plain && whole.shape.len() == 1 && !is_scalar;

@@ -223,3 +223,82 @@ impl<'a> Search<'a> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Dtype;
+    use crate::pickle::Sharing;
+    use crate::view::{self, View};
+
+    fn parameter(name: &str, elements: u64) -> ModelTensor {
+        ModelTensor {
+            name: name.into(),
+            view: View::constant(Dtype::F32, view::shape(&[elements]).unwrap(), 0),
+            sharing: Sharing::Plain,
+        }
+    }
+
+    fn units(model: &[ModelTensor], lengths: &[Option<u64>], shares: u64) -> Result<Units, String> {
+        find(&[Vec::from_iter(model)], lengths, shares).map(|(_, units)| units)
+    }
+
+    #[test]
+    fn lengths_that_fit_two_wrappings_or_none_are_refused() {
+        let model = [parameter("embed.weight", 6), parameter("head.weight", 6)];
+        assert_eq!(units(&model, &[Some(12)], 2).unwrap(), [[0, 1]]);
+        assert!(
+            units(&model, &[Some(6); 2], 2)
+                .unwrap_err()
+                .contains("more than one way")
+        );
+        assert!(
+            units(&model, &[Some(14)], 2)
+                .unwrap_err()
+                .contains("fit no wrapping")
+        );
+    }
+
+    #[test]
+    fn a_large_model_with_a_tower_that_was_never_updated_is_told() {
+        let mut model = vec![parameter("visual.patch.proj.weight", 1 << 20)];
+        for block in 0..32 {
+            for part in [
+                "norm1",
+                "norm2",
+                "attn.qkv",
+                "attn.proj",
+                "mlp.gate",
+                "mlp.up",
+                "mlp.down",
+            ] {
+                model.push(parameter(
+                    &format!("visual.blocks.{block}.{part}.weight"),
+                    1 << 21,
+                ));
+            }
+        }
+        model.push(parameter("model.embed_tokens.weight", 1 << 29));
+        let first_layer = model.len();
+        for layer in 0..94 {
+            model.push(parameter(
+                &format!("model.layers.{layer}.norm.weight"),
+                4100,
+            ));
+            for expert in 0..128 {
+                for part in ["gate", "up", "down"] {
+                    model.push(parameter(
+                        &format!("model.layers.{layer}.mlp.experts.{expert}.{part}.weight"),
+                        1 << 22,
+                    ));
+                }
+            }
+        }
+        let mut lengths = vec![Some((1 << 20) + (1 << 29))];
+        lengths.extend([None; 32]);
+        lengths.extend([Some((384 << 22) + 5120); 94]);
+        let found = units(&model, &lengths, 1024).unwrap();
+        assert_eq!(found[0], [0, first_layer - 1]);
+        assert_eq!(found[33], Vec::from_iter(first_layer..first_layer + 385));
+    }
+}

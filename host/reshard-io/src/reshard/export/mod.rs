@@ -49,6 +49,10 @@ impl Export {
         options: &ExportOptions,
         layout: &ReshardOptions,
     ) -> Result<Reshard<'static>> {
+        let has_optimizer = options.optimizer != OptimizerForm::None;
+        let renamed = has_optimizer.then(|| source.with_optimizers_names(&options.selection));
+        let renamed = renamed.transpose()?.flatten();
+        let source = renamed.as_ref().unwrap_or(source);
         let job = || MegatronJob::new(source, options, layout);
         Reshard::of(source, destination.as_ref(), layout, options, || {
             Ok(match options.trainer {
