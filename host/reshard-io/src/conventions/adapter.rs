@@ -195,7 +195,10 @@ impl Checkpoint {
                     .iter()
                     .find_map(|ending| name.strip_suffix(ending))?;
                 let [first, second] = endings.map(|ending| saved.get(&format!("{module}{ending}")));
-                let has_rank = matches!((&first?.shape[..], &second?.shape[..]), ([a, _], [_, b]) if [*a, *b] == [rank; 2]);
+                let (&[rows, _], &[_, columns]) = (&first?.shape[..], &second?.shape[..]) else {
+                    return None;
+                };
+                let has_rank = rows == rank && columns == rank;
                 // An adapter on a stack of experts wraps the parameter, which its name does not give.
                 let is_on_module =
                     !module.ends_with(".experts") && !module.ends_with(".base_layer");
