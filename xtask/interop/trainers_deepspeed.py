@@ -166,7 +166,7 @@ def train(run: Run, folder: Path, rate: float = 1e-2) -> tuple[Tensors, Tensors]
 
     def adam(parameters: Any) -> Any:
         trained = [parameter for parameter in parameters if parameter.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [one for one in trained if min(one.ndim, 2) == dims], "name": str(dims)} for dims in (2, 1)
         ]
         groups[1]["weight_decay"] = 0.0
@@ -194,7 +194,7 @@ def train(run: Run, folder: Path, rate: float = 1e-2) -> tuple[Tensors, Tensors]
     for name, tensor in model.state_dict(keep_vars=True).items():
         if name not in weights:
             weights[name] = weights.get(first_names.get(tensor, ""), tensor.float() if run.stage else tensor)
-    moments = {}
+    moments: Tensors = {}
     for state in STATES:
         own = {name: deepspeed.utils.safe_get_full_optimizer_state(one, state) for name, one in trained.items()}
         whole = joined(model, gathered(model, own))

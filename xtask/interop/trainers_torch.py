@@ -98,7 +98,10 @@ def refuses_other_adams(root: Path) -> None:
     causes = {"rates": "whose lr is", "steps": "has taken", "maximize": "maximize = True", "coupled": "decoupled"}
     for name, cause in causes.items():
         model = torch.nn.ModuleDict({"embed_tokens": torch.nn.Embedding(2, 2), "norm": torch.nn.RMSNorm(2)})
-        groups = [{"params": [model.norm.weight], "weight_decay": 0.0}, {"params": [model.embed_tokens.weight]}]
+        groups: list[dict[str, Any]] = [
+            {"params": [model.norm.weight], "weight_decay": 0.0},
+            {"params": [model.embed_tokens.weight]},
+        ]
         groups[0] |= {"lr": 0.5} if name == "rates" else {}
         kind = torch.optim.Adam if name == "coupled" else torch.optim.AdamW
         optimizer = kind(groups, weight_decay=0.1, maximize=name == "maximize")

@@ -116,7 +116,7 @@ def train(model: Any, run: Run, folder: Path) -> tuple[Tensors, Tensors]:
         schedule.step()
     contents = {"save_contents": ["model", "optimizer", "extra"], "save_lora_only": run.is_lora_only}
     manager.FSDPCheckpointManager(model, optimizer, schedule, checkpoint_config=contents).save_checkpoint(str(folder))
-    moments = {}
+    moments: Tensors = {}
     for kind in ["exp_avg", "exp_avg_sq"]:
         if run.strategy == "fsdp":
             # On a CPU, FSDP would gather both moments into one buffer, so it is shown one at a time.
