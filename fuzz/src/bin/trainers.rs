@@ -62,6 +62,13 @@ fn damage(bytes: &mut [u8], draw: &mut Draw<'_>) {
         let number = numbers.get(draw.below(numbers.len() as u32 + 1) as usize);
         bytes[*number.filter(|_| draw.below(4) > 0).unwrap_or(&anywhere)] = draw.any();
     }
+    // Checksums of zero are not checked, so the edits get past them.
+    const CRC: usize = 16;
+    for at in 0..bytes.len().saturating_sub(CRC + 4) {
+        if bytes[at..].starts_with(b"PK\x01\x02") {
+            bytes[at + CRC..][..4].fill(0);
+        }
+    }
 }
 
 fn check(draw: &mut Draw<'_>) -> Option<()> {

@@ -17,11 +17,15 @@ pub const MAX_TENSORS: usize = 4_000_000;
 /// Tensors' shapes, by name.
 pub type Shapes = BTreeMap<String, Vec<u64>>;
 
+/// Names and shapes, in order.
+type Parameters = Vec<(String, Vec<u64>)>;
+
 /// A tensor, or one for each expert or other numbered copy.
 struct Entry<'a> {
     placed: &'a Placed,
     /// The saved name, with its layer's number.
     name: String,
+    layer: u32,
     copies: u64,
     shape: Vec<u64>,
     is_used: bool,
@@ -57,11 +61,15 @@ impl ModelConfig {
                     entries.push(Entry {
                         placed,
                         name: format!("{name}{ending}"),
+                        layer,
                         copies,
                         shape,
                         is_used,
                     });
                 };
+                if !(placed.is_head && model.tied_embeddings) {
+                    add(if module.is_bare { "" } else { ".weight" }, shape.clone());
+                }
                 if (module.bias)(&at) {
                     // A bias is as long as the outputs, which a matrix stored `[in, out]` has last.
                     let outputs = match (module.cut.kind, module.cut.dim) {
@@ -69,9 +77,6 @@ impl ModelConfig {
                         (_, dim) => dim.unwrap_or(0),
                     };
                     add(".bias", vec![shape[outputs]]);
-                }
-                if !(placed.is_head && model.tied_embeddings) {
-                    add(if module.is_bare { "" } else { ".weight" }, shape);
                 }
             }
         }
@@ -174,5 +179,34 @@ impl ModelConfig {
             live.insert(whole.name, shape);
         }
         Ok(live)
+    }
+
+    /// The language model's parameters with their shapes, in the order in which a live model lists them. An
+    /// optimizer's state has only that order to tell them apart. It is `None` if the family's record lacks it.
+    ///
+    /// # Errors
+    /// As [`ModelConfig::saved_tensors`].
+    pub fn live_parameters(&self) -> Result<Option<Parameters>, Error> {
+        if !self.family.is_in_live_order {
+            return Ok(None);
+        }
+        let (leaves, names) = (self.leaves(), self.live_names());
+        let mut entries = self.entries(&leaves);
+        entries.retain(|entry| !entry.placed.leaf.module().is_buffer);
+        // The entries have one module for all layers before the next, and a model one layer before the next.
+        for run in
+            entries.chunk_by_mut(|a, b| a.placed.leaf.is_in_layer() && b.placed.leaf.is_in_layer())
+        {
+            run.sort_by_key(|entry| entry.layer);
+        }
+        let mut shapes = self.live_tensors()?;
+        let wholes = entries
+            .iter()
+            .filter_map(|entry| names.whole_of(&numbered(&entry.name, &["0"])).ok()?);
+        Ok(Some(
+            wholes
+                .filter_map(|whole| shapes.remove_entry(&whole.name))
+                .collect(),
+        ))
     }
 }

@@ -124,6 +124,9 @@ impl Checkpoint {
         };
         let mut adapter = self.with_views(saved)?;
         adapter.is_converted = true;
+        adapter.leave_out(filter);
+        adapter.folder.without_optimizer = true;
+        adapter.folder.without_progress = true;
         adapter.notes.append(&mut notes);
         adapter.made_files.insert(ADAPTER_CONFIG.into(), config);
         Ok(Some(adapter))

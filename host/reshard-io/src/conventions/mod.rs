@@ -14,6 +14,7 @@ mod mapping;
 pub(crate) mod megatron;
 mod named_state;
 pub(crate) mod nested;
+mod quantised;
 mod selection;
 pub(crate) mod state_dict;
 mod torch_dist;
@@ -123,6 +124,10 @@ impl Checkpoint {
             weights = hugging_face::live(self, weights, config)?;
         }
         filter.apply(self, Some(config), &mut weights, &mut training.notes)?;
-        training.checkpoint(weights)
+        let mut model = training.checkpoint(weights)?;
+        model.leave_out(&filter);
+        model.folder.without_optimizer = true;
+        model.folder.without_progress = true;
+        Ok(model)
     }
 }

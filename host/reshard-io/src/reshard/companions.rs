@@ -1,181 +1,169 @@
-//! The files that travel with the weights: configs, tokenizers, model code and licences.
+//! What becomes of the files beside the tensors: each is carried, known to be dispensable, or left out at the
+//! user's word.
 
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use crate::error::Result;
-use crate::publish::Output;
-use crate::{Checkpoint, files, formats};
 use shardwright_families::CONFIG_NAME;
 
-/// The same weights in other formats, and their indexes.
-const WEIGHT_ENDINGS: [&str; 13] = [
-    ".bin",
-    ".pt",
-    ".pth",
-    ".ckpt",
-    ".h5",
-    ".msgpack",
-    ".onnx",
-    ".onnx_data",
-    ".ot",
-    ".tflite",
-    ".gguf",
-    ".npz",
-    ".index.json",
-];
-/// Beside a lone file, only names that start like this are taken to belong to it.
-const MODEL_FILES: [&str; 9] = [
-    "config.json",
-    "adapter_config.json",
-    "generation_config",
-    "tokenizer",
-    "vocab",
-    "merges",
-    "special_tokens_map",
-    "added_tokens",
-    "chat_template",
-];
-/// What transformers, peft and the quantisers save beside a model, and what its repository holds.
-/// `*` stands for any text.
-const USUAL_FILES: [&str; 35] = [
-    "config.json",
-    "adapter_config.json",
-    "generation_config.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "video_preprocessor_config.json",
-    "hf_quant_config.json",
-    "quantize_config.json",
-    "quant_model_description*.json",
-    "configuration.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "tokenizer.model",
-    "spiece.model",
-    "tekken.json",
-    "tiktoken.model",
-    "*.tiktoken",
-    "vocab.json",
-    "vocab.txt",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "configuration_*.py",
-    "modeling_*.py",
-    "tokenization_*.py",
-    "README.md",
-    "LICENSE",
-    "LICENSE.txt",
-    "LICENSE.md",
-    "NOTICE",
-    "USE_POLICY.md",
-    ".gitattributes",
-    ".DS_Store",
-];
-
-/// Whether a file of this name belongs to the model in its folder, whichever that is.
-pub(super) fn is_usual(name: &str) -> bool {
-    USUAL_FILES.iter().any(|usual| match usual.split_once('*') {
-        Some((start, end)) => name.starts_with(start) && name.ends_with(end),
-        None => name == *usual,
-    })
-}
+use crate::Checkpoint;
+use crate::error::{Error, Result, shown};
+use crate::folder::{Items, Role, TRAINER_FOLDER};
+use crate::formats::index::{ADAPTER_CONFIG, ADAPTER_FILES};
+use crate::publish::Output;
 
 #[derive(Debug, Default)]
 pub(super) struct Companions {
-    /// Each one's name in the output, and its path.
-    files: Vec<(String, PathBuf)>,
-    /// A config that is written, and not copied.
-    config_text: Option<String>,
-    made_files: Vec<(String, String)>,
-    /// What would have come along, but cannot.
+    /// Each one's path, by its name in the output.
+    files: BTreeMap<PathBuf, PathBuf>,
+    /// Those that are written, and not copied.
+    texts: BTreeMap<String, String>,
+    /// What is left out because the output has no use for it.
     pub notes: Vec<String>,
 }
 
+/// The first few of some names.
+pub(super) fn listed(names: impl IntoIterator<Item = String>) -> String {
+    const SHOWN: usize = 5;
+    let mut names = Vec::from_iter(names);
+    let more = names.len().saturating_sub(SHOWN);
+    names.truncate(SHOWN);
+    names.extend((more > 0).then(|| format!("and {more} more")));
+    names.join(", ")
+}
+
 impl Companions {
-    pub fn of(source: &Checkpoint) -> Result<Self> {
-        let is_trainers = source.format().is_pickled();
-        // A trainer's folder also has its logs and its own state, which a converted model must not take.
-        let takes_all = source.home == source.path() && !(is_trainers && source.is_converted);
-        let is_models = |name: &str| {
-            MODEL_FILES.iter().any(|start| name.starts_with(start))
-                || (is_usual(name) && (source.is_converted || source.path().is_dir()))
-        };
-        let mut found = Self {
-            config_text: source.config_text.clone(),
-            made_files: Vec::from_iter(source.made_files.clone()),
-            ..Self::default()
-        };
-        found.add_from(source, &source.home, |name| {
-            (takes_all || is_models(name)) && !(is_trainers && formats::is_trainer_file(name))
-        })?;
-        // A config that was given usually lies beside the tokenizer that the trainer did not save.
-        let is_elsewhere = |config: &&Path| files::parent(config) != source.home;
-        if let Some(config) = source
-            .config()
-            .filter(is_elsewhere)
-            .filter(|_| source.is_converted)
-        {
-            let is_text = |name: &str| {
-                !name.starts_with("README")
-                    && !name.starts_with("adapter_")
-                    && !name.contains("quant")
-            };
-            found.add_from(source, files::parent(config), |name| {
-                config.ends_with(CONFIG_NAME) && is_usual(name) && is_text(name)
-            })?;
+    /// Those of the checkpoint that is written, perhaps `for_trainer`.
+    pub fn of(written: &Checkpoint, for_trainer: bool) -> Result<Self> {
+        let mut items = written.items()?;
+        if written.is_converted {
+            let has_tokenizer = items.values().any(|item| item.role == Role::Tokenizer);
+            // The files of two tokenizers must not be mixed.
+            for (name, item) in written.items_beside_config()? {
+                if !(has_tokenizer && item.role == Role::Tokenizer) {
+                    items.entry(name).or_insert(item);
+                }
+            }
         }
-        let config = source.config().filter(|_| found.config_text.is_none());
-        let config = config.map(|path| (CONFIG_NAME.into(), path.into()));
-        found.files.extend(config);
-        // A converted adapter has its config among the made files, and a base model must not have one.
-        let is_stale = |name: &str| source.is_converted && name == formats::index::ADAPTER_CONFIG;
-        found.files.retain(|(name, _)| !is_stale(name));
+        refuse_doubts(written, &items)?;
+        settle_adapter(written, &mut items, for_trainer)?;
+        let mut found = Self::default();
+        for (role, kind) in [
+            (Role::OtherForm, "other forms of the same weights"),
+            (Role::OtherStep, "other steps of the run"),
+        ] {
+            let names = items.iter().filter(|(_, item)| item.role == role);
+            let names = listed(names.map(|(name, _)| shown(name)));
+            found
+                .notes
+                .extend((!names.is_empty()).then(|| format!("{kind} stay behind: {names}")));
+        }
+        for (name, item) in items {
+            let moves_aside =
+                for_trainer && item.role.is_trainers() && !name.starts_with(TRAINER_FOLDER);
+            let folder = Path::new(if moves_aside { TRAINER_FOLDER } else { "" });
+            if !item.role.is_dispensable() && item.role != Role::Config {
+                found.files.insert(folder.join(name), item.path);
+            }
+        }
+        found.files.extend(
+            written
+                .config()
+                .map(|path| (CONFIG_NAME.into(), path.into())),
+        );
+        found.texts.extend(
+            written
+                .config_text
+                .clone()
+                .map(|text| (CONFIG_NAME.into(), text)),
+        );
+        found.texts.extend(written.made_files.clone());
+        found
+            .files
+            .retain(|name, _| !found.texts.keys().any(|made| name == Path::new(made)));
         Ok(found)
     }
 
-    fn add_from(
-        &mut self,
-        source: &Checkpoint,
-        folder: &Path,
-        wanted: impl Fn(&str) -> bool,
-    ) -> Result<()> {
-        for name in files::list(folder)? {
-            let is_weights = files::is_checkpoint_file(&name)
-                || WEIGHT_ENDINGS.iter().any(|ending| name.ends_with(ending));
-            let path = folder.join(&name);
-            if !wanted(&name)
-                || name.starts_with('.')
-                || self.files.iter().any(|(taken, _)| *taken == name)
-            {
-                continue;
-            }
-            if path.is_symlink() && !path.exists() {
-                self.notes.push(format!(
-                    "{name:?} is a link to a file that is not there, and is left out"
-                ));
-            } else if !is_weights
-                && name != CONFIG_NAME
-                && path.is_file()
-                && source.sources.paths().all(|data| data != path)
-            {
-                self.files.push((name, path));
-            }
-        }
-        Ok(())
+    /// Each one's name in the output, and its path.
+    pub fn files(&self) -> impl Iterator<Item = (&Path, &Path)> {
+        self.files
+            .iter()
+            .map(|(name, path)| (name.as_path(), path.as_path()))
     }
 
     pub fn add_to<'a>(&'a self, output: &mut Output<'a>) {
-        for (name, original) in &self.files {
+        for (name, original) in self.files() {
             output.add_copy(name, original);
         }
-        for (name, text) in &self.made_files {
+        for (name, text) in &self.texts {
             output.add_text(name, text);
         }
-        if let Some(text) = &self.config_text {
-            output.add_text(CONFIG_NAME, text);
+    }
+}
+
+fn skip_flag(name: &Path) -> String {
+    format!(
+        "--skip '{}'",
+        glob::Pattern::escape(&shown(name)).replace('\'', r"'\''")
+    )
+}
+
+fn refuse_doubts(source: &Checkpoint, items: &Items) -> Result<()> {
+    let doubts = items.iter().filter_map(|(name, item)| match item.role {
+        Role::Refused(reason) => Some(format!(
+            "{} {reason} ({} leaves it out)",
+            shown(name),
+            skip_flag(name)
+        )),
+        _ => None,
+    });
+    match listed(doubts) {
+        doubts if doubts.is_empty() => Ok(()),
+        doubts => Err(Error::invalid(
+            source.path(),
+            format!("not all of it can be carried over: {doubts}"),
+        )),
+    }
+}
+
+/// transformers loads a model with the adapter that lies beside it, and no trainer does.
+fn settle_adapter(source: &Checkpoint, items: &mut Items, for_trainer: bool) -> Result<()> {
+    let adapter_in = |items: &Items| {
+        ADAPTER_FILES
+            .into_iter()
+            .find(|name| items.contains_key(Path::new(name)))
+    };
+    match adapter_in(items) {
+        Some(name) if for_trainer => {
+            let flag = skip_flag(Path::new(name));
+            let problem = format!(
+                "the job would load its model without the adapter in {name}; merge that with peft first, or leave \
+                it out with {flag}"
+            );
+            return Err(Error::invalid(source.path(), problem));
+        }
+        // Without its weights, the config would make the output fail to load.
+        None if source.is_converted || adapter_in(&source.all_items()?).is_some() => {
+            _ = items.remove(Path::new(ADAPTER_CONFIG))
+        }
+        _ => {}
+    }
+    Ok(())
+}
+
+/// Refuses a carried file that has the name of one that is written, or of its folder.
+pub(super) fn refuse_clashes(source: &Checkpoint, names: &[&Path]) -> Result<()> {
+    let folders = names.iter().flat_map(|name| name.ancestors().skip(1));
+    let mut taken: HashSet<&Path> = folders.collect();
+    match names.iter().find(|name| !taken.insert(name)) {
+        None => Ok(()),
+        Some(name) => {
+            let problem = format!(
+                "the output needs the name of its {} ({} leaves that out)",
+                shown(name),
+                skip_flag(name)
+            );
+            Err(Error::invalid(source.path(), problem))
         }
     }
 }

@@ -158,7 +158,7 @@ fn take_common(catalog: &mut Catalog, part: &Path, common: &mut Value) -> Result
     };
     let path = catalog.sources.path(file);
     let (opened, _) = files::open(path)?;
-    let value = torch_file::load(&opened, file, offset..offset + len);
+    let value = torch_file::load(&catalog.sources, &opened, file, offset..offset + len);
     let value = value.map_err(|problem| Error::invalid(path, problem))?;
     let own = if value.is_dict() { &value } else { value.at(0) };
     for (key, value) in own.pairs() {
