@@ -13,6 +13,8 @@ use crate::state_dict::can_round;
 use crate::view::Views;
 
 const GROUPS: &str = "param_groups.";
+/// More keys than any job puts around its model or its optimizer. It keeps the time linear in a name's length.
+const MAX_NESTING: usize = 16;
 /// The settings that Megatron's Adam has too.
 const SHARED_SETTINGS: [&str; 6] = ["lr", "initial_lr", "max_lr", "min_lr", "betas", "eps"];
 /// The keys of a group that say who is in it, or how the same update is computed.
@@ -40,6 +42,7 @@ fn parameter_and_state(name: &str, is_parameter: impl Fn(&str) -> bool) -> Optio
     let (owner, state) = name.rsplit_once('.')?;
     let mut rests = owner
         .match_indices("state.")
+        .take(MAX_NESTING)
         .map(|(at, word)| &owner[at + word.len()..]);
     Some((rests.find(|rest| is_parameter(rest))?, state))
 }
@@ -58,8 +61,10 @@ pub(super) fn take_optimizer(
             .filter(|name| !is_optimizer_state(name))
             .map(unwrapped),
     );
-    let endings =
-        |name| std::iter::successors(Some(name), |name: &&str| Some(name.split_once('.')?.1));
+    let endings = |name| {
+        std::iter::successors(Some(name), |name: &&str| Some(name.split_once('.')?.1))
+            .take(MAX_NESTING)
+    };
     let stored: HashSet<_> = model.iter().map(String::as_str).flat_map(endings).collect();
 
     let mut optimizer = Optimizer::default();
