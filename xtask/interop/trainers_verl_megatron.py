@@ -95,7 +95,7 @@ def check(name: str, run: tuple[str, int, str, bool], root: Path) -> None:
     shutil.copy(root / "hf/model.safetensors", root / "bridged/global_step_2/actor/model/huggingface")
 
     def tensors(source: str, target: str) -> Any:
-        degrees = ["--ep=2"] if experts and target == "megatron" else []
+        degrees = ["--vocab-multiple=128", f"--ep={2 if experts else 1}"] if target == "megatron" else []
         output = root / f"{source}-{target}"
         shardwright(
             "reshard", root / source, output, f"--to={target}", *degrees, *([] if source == "bridged" else [given])
