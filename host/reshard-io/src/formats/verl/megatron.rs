@@ -24,13 +24,14 @@ const MANIFEST: &str = "ckpt_contents.json";
 
 /// The settings of the model's `TransformerConfig` that Megatron's own trainer has as arguments of the same name, and
 /// that say how the optimizer's flat buffers are laid out or what the model computes.
-const ARGUMENTS: [&str; 32] = [
+const ARGUMENTS: [&str; 33] = [
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
     "virtual_pipeline_model_parallel_size",
     "expert_model_parallel_size",
     "expert_tensor_parallel_size",
     "moe_grouped_gemm",
+    "moe_use_legacy_grouped_gemm",
     "transformer_impl",
     "num_layers",
     "hidden_size",
