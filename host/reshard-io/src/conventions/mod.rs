@@ -3,12 +3,16 @@
 //! Every convention maps to Hugging Face's names, and Megatron's also from them. Optimizer state
 //! has the shapes of its parameters, so it goes through the same mapping.
 
+pub(crate) mod adapter;
 mod arguments;
+mod auto_ep;
+mod bridged;
 mod flat_state;
 mod hugging_face;
 mod made_config;
 mod mapping;
 pub(crate) mod megatron;
+mod named_state;
 pub(crate) mod nested;
 mod quantised;
 mod selection;
@@ -89,7 +93,8 @@ impl Checkpoint {
     }
 
     /// The same for some tensors. Patterns match Hugging Face's names, and those of
-    /// [`Selection::skip`] also this checkpoint's own.
+    /// [`Selection::skip`] also this checkpoint's own. If they keep only a LoRA adapter, that gets
+    /// the names and the config that peft saves.
     ///
     /// # Errors
     /// As [`Checkpoint::as_hf`] and [`Checkpoint::selected`].
@@ -108,6 +113,9 @@ impl Checkpoint {
 
     fn as_transformers(&self, selection: &Selection, is_live: bool) -> Result<Self> {
         let filter = Filter::new(selection)?;
+        if !is_live && let Some(adapter) = self.as_adapter(&filter)? {
+            return Ok(adapter);
+        }
         let mut training = Training::of(self, &filter, false)?;
         training.convert_to_hf()?;
         let config = training.config.as_ref().expect("checked just now");

@@ -189,8 +189,11 @@ impl<'a> Lister<'a> {
             .descent
             .last()
             .is_some_and(|last| last == folder);
-        let is_beside_metadata =
-            || format == Format::TorchNative && folder.join(".metadata").exists();
+        // verl's Megatron engine has such folders whatever the form of its model.
+        let is_verls_part = folder.ends_with("dist_ckpt") && self.read.contains(folder);
+        let is_beside_metadata = || {
+            (format == Format::TorchNative || is_verls_part) && folder.join(".metadata").exists()
+        };
         match Role::of(name) {
             // A `Trainer` has its optimizer in DeepSpeed's form beside the whole model.
             Role::Optimizer if is_whole => Role::Optimizer,
@@ -203,7 +206,7 @@ impl<'a> Lister<'a> {
             _ if self.read.contains(path) => Role::Storage,
             Role::Clutter => Role::Clutter,
             _ if formats::is_step(name) && path.is_dir() => Role::OtherStep,
-            _ if is_whole && formats::is_index_of(name, self.checkpoint) => Role::Storage,
+            _ if formats::is_index_of(name, self.checkpoint) => Role::Storage,
             _ if [".metadata", megatron::COMMON_FILE, megatron::BACKEND_FILE].contains(&name)
                 && is_beside_metadata() =>
             {

@@ -140,6 +140,7 @@ fn open(path: &Path, ranks: Option<u32>) -> Result<Checkpoint> {
         may_lack_shards: false,
         config: None,
         config_text: None,
+        made_files: Default::default(),
         is_converted: false,
         optimizer,
     })

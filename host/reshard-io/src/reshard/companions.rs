@@ -77,6 +77,7 @@ impl Companions {
                 .clone()
                 .map(|text| (CONFIG_NAME.into(), text)),
         );
+        found.texts.extend(written.made_files.clone());
         found
             .files
             .retain(|name, _| !found.texts.keys().any(|made| name == Path::new(made)));
@@ -142,7 +143,7 @@ fn settle_adapter(source: &Checkpoint, items: &mut Items, for_trainer: bool) -> 
             return Err(Error::invalid(source.path(), problem));
         }
         // Without its weights, the config would make the output fail to load.
-        None if adapter_in(&source.all_items()?).is_some() => {
+        None if source.is_converted || adapter_in(&source.all_items()?).is_some() => {
             _ = items.remove(Path::new(ADAPTER_CONFIG))
         }
         _ => {}

@@ -74,6 +74,7 @@ impl<'a> Reshard<'a> {
         }
         let form = form()?;
         let written = form.checkpoint();
+        written.refuse_lost_state()?;
         let companions = Companions::of(written, form.is_for_trainer())?;
         let may_replace = options.replace.then_some(replaceable::check as MayReplace);
         let carried = companions.files().map(|(_, path)| path);
