@@ -44,7 +44,7 @@ pub use estimate::{Estimate, MemoryUse, StepTime};
 pub use framework::Framework;
 pub use job::{Determinism, Job, JobError, Lora, LoraTarget, LoraTargets, Precision};
 #[cfg(feature = "alloc")]
-pub use launch::{Launch, Obstacle, Trainer};
+pub use launch::{JobOptimizer, Launch, Obstacle, Trainer, TrainerJob};
 pub use layout::features::{
     ContextExchange, Dispatcher, ExpertOverlap, GraphCapture, Module, Modules, Offload,
     OffloadModule, OffloadModules, PipelineSchedule, Zero,

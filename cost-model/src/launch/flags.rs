@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use crate::estimate::split::Split;
-use crate::{Layout, Precision, Zero};
+use crate::{Layout, Zero};
 
 /// A flag with its values, one word each.
 pub type Flag = Vec<String>;
@@ -29,17 +29,6 @@ pub fn one_queue(split: &Split) -> Option<Variable> {
     ((tp > 1 || cp > 1) && zero <= Zero::Optimizer).then_some(("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
 }
 
-pub fn parallel_sizes(split: &Split, flags: &mut Vec<Flag>) {
-    add!(flags => "--tensor-model-parallel-size", split.layout.tp);
-    add!(flags => "--pipeline-model-parallel-size", split.layout.pp);
-}
-
-pub fn expert_sizes(split: &Split, dispatcher: &str, flags: &mut Vec<Flag>) {
-    let (ep, etp) = (split.layout.ep, split.layout.etp());
-    add!(flags => "--expert-model-parallel-size", ep, "--expert-tensor-parallel-size", etp);
-    add!(flags => "--moe-token-dispatcher-type", dispatcher);
-}
-
 pub fn expert_capacity(split: &Split, flags: &mut Vec<Flag>) {
     if let Some(factor) = split.job().expert_capacity {
         add!(flags => "--moe-expert-capacity-factor", factor);
@@ -55,7 +44,6 @@ pub fn sharding_strategy(zero: Zero) -> &'static str {
 
 pub fn batch(split: &Split, flags: &mut Vec<Flag>) {
     let job = split.job();
-    let is_fp16 = job.precision == Precision::Fp16;
     add!(flags => "--micro-batch-size", split.layout.micro_batch, "--global-batch-size", job.global_batch);
-    add!(flags => "--seq-length", job.seq_len, if is_fp16 { "--fp16" } else { "--bf16" });
+    add!(flags => "--seq-length", job.seq_len);
 }

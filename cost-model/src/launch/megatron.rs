@@ -4,11 +4,12 @@ use alloc::format;
 use alloc::string::String;
 use alloc::vec::Vec;
 
+use super::TrainerJob;
 use super::flags::{self as shared, Flag, Variable, one_queue};
 use crate::estimate::split::Split;
 use crate::{
-    ContextExchange, Dispatcher, ExpertOverlap, GraphCapture, Layout, Module, OffloadModule,
-    Planner, Precision, Zero,
+    ContextExchange, Dispatcher, ExpertOverlap, GraphCapture, Module, OffloadModule, Planner,
+    Precision, Zero,
 };
 
 /// Whether the device is a Blackwell or later, which no earlier one comes near in speed.
@@ -17,14 +18,14 @@ fn is_blackwell(planner: &Planner) -> bool {
 }
 
 /// Whether the device is older than Ampere: slower than any since, bar those with fp8.
-fn is_before_ampere(planner: &Planner) -> bool {
+pub fn is_before_ampere(planner: &Planner) -> bool {
     let device = planner.cluster().device();
     device.peak_fp8().is_none() && device.peak().tflops() < 140.0
 }
 
 /// Such as `Et*2|(t*3|)*6t*2L`: the embedding, each chunk's layers, any prediction layers,
 /// and the loss.
-fn pipeline_layout(sizes: &[u32], predicted: u32) -> String {
+pub fn pipeline_layout(sizes: &[u32], predicted: u32) -> String {
     let layers = |count: u32| match count {
         0 => String::new(),
         _ => format!("t*{count}"),
@@ -41,15 +42,15 @@ fn pipeline_layout(sizes: &[u32], predicted: u32) -> String {
     format!("E{first}|{}{last}{predicted}L", runs.collect::<String>())
 }
 
-pub fn flags(split: &Split) -> Vec<Flag> {
+pub fn flags(split: &Split, trainer_job: &TrainerJob) -> Vec<Flag> {
     let mut flags = Vec::new();
-    degrees(split, &mut flags);
-    experts(split, &mut flags);
-    sharding(split, &mut flags);
+    degrees(split, trainer_job, &mut flags);
+    experts(split, trainer_job, &mut flags);
+    sharding(split, trainer_job, &mut flags);
     recomputation(split, &mut flags);
     offloading(split, &mut flags);
     graphs(split, &mut flags);
-    job(split, &mut flags);
+    job(split, trainer_job, &mut flags);
     flags
 }
 
@@ -62,16 +63,13 @@ pub fn environment(split: &Split) -> Vec<Variable> {
     queue.into_iter().chain(by_module).collect()
 }
 
-fn degrees(split: &Split, flags: &mut Vec<Flag>) {
+fn degrees(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     let layout = &split.layout;
     let job = split.job();
     let ulysses = split.ulysses;
-    let Layout { cp, vpp, .. } = *layout;
-    shared::parallel_sizes(split, flags);
-    let sizes: Vec<u32> = split.dealing().sizes().collect();
-    let even = sizes.iter().all(|&size| size == sizes[0]);
-    add!(flags if even && vpp > 1 => "--num-virtual-stages-per-pipeline-rank", vpp);
-    add!(flags if !even => "--pipeline-model-parallel-layout", pipeline_layout(&sizes, job.mtp_layers));
+    let cp = layout.cp;
+    trainer_job.add_degrees(flags);
+    trainer_job.add_stages(flags);
     add!(flags if split.splits_tokens() => "--sequence-parallel");
     add!(flags if split.splits_tokens() && layout.tp_overlap && job.overlap => "--tp-comm-overlap");
     let exchange = match layout.cp_exchange {
@@ -83,7 +81,7 @@ fn degrees(split: &Split, flags: &mut Vec<Flag>) {
     add!(flags if 1 < ulysses && ulysses < cp => "--hierarchical-context-parallel-sizes", ulysses, cp / ulysses);
 }
 
-fn experts(split: &Split, flags: &mut Vec<Flag>) {
+fn experts(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     if !split.has_experts() {
         return;
     }
@@ -93,11 +91,11 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
         Dispatcher::AllToAll => "alltoall",
         Dispatcher::Fused => "flex",
     };
-    shared::expert_sizes(split, dispatcher, flags);
+    trainer_job.add_expert_degrees(flags);
+    add!(flags => "--moe-token-dispatcher-type", dispatcher);
     // DeepEP, the default, is made for servers of eight.
     add!(flags if dispatcher == "flex" && split.planner.has_racks() => "--moe-flex-dispatcher-backend", "hybridep");
-    let is_old = is_before_ampere(split.planner);
-    add!(flags => if is_old { "--no-moe-grouped-gemm" } else { "--moe-grouped-gemm" });
+    trainer_job.add_grouping(flags);
     add!(flags if layout.expert_overlap == ExpertOverlap::WithinLayer => "--moe-shared-expert-overlap");
     add!(flags if split.overlaps_micro_batches() => "--overlap-moe-expert-parallel-comm");
     shared::expert_capacity(split, flags);
@@ -107,7 +105,7 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
     add!(flags if job.forced_balance == Some(true) => "--moe-router-force-load-balancing");
 }
 
-fn sharding(split: &Split, flags: &mut Vec<Flag>) {
+fn sharding(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     let (layout, job) = (&split.layout, split.job());
     let zero = layout.zero;
     let copies = split.dense.count / split.dense.shards;
@@ -116,18 +114,15 @@ fn sharding(split: &Split, flags: &mut Vec<Flag>) {
     add!(flags if zero > Zero::Optimizer => "--use-megatron-fsdp", "--data-parallel-sharding-strategy", strategy);
     add!(flags if zero > Zero::Optimizer => "--ckpt-format", "fsdp_dtensor");
     add!(flags if copies > 1 => "--num-distributed-optimizer-instances", copies);
-    let overlaps = job.overlap && split.dense.count > 1;
-    add!(flags if overlaps => "--overlap-grad-reduce");
-    add!(flags if overlaps && zero > Zero::Off => "--overlap-param-gather");
+    trainer_job.add_overlap(flags);
+    add!(flags if trainer_job.overlaps_gradients && zero > Zero::Off => "--overlap-param-gather");
 
-    let two_bytes = job.gradient_bytes == Some(2);
-    let is_lean = layout.reuse_fp32_param || job.bf16_moments || (job.fp8_weights && two_bytes);
+    let is_lean = split.has_lean_optimizer();
     add!(flags if is_lean || layout.offload.optimizer() => "--use-precision-aware-optimizer");
     add!(flags if job.bf16_moments => "--exp-avg-dtype", "bf16", "--exp-avg-sq-dtype", "bf16");
-    let is_fp16 = job.precision == Precision::Fp16;
-    add!(flags if two_bytes && !is_fp16 => "--grad-reduce-in-bf16");
-    add!(flags if two_bytes && !is_fp16 && is_lean => "--main-grads-dtype", "bf16");
-    add!(flags if job.gradient_bytes == Some(4) && is_fp16 => "--accumulate-allreduce-grads-in-fp32");
+    trainer_job.add_gradient_type(flags);
+    let has_bf16_gradients = !trainer_job.f32_gradients && job.precision != Precision::Fp16;
+    add!(flags if has_bf16_gradients && is_lean => "--main-grads-dtype", "bf16");
 }
 
 fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
@@ -191,13 +186,14 @@ fn graphs(split: &Split, flags: &mut Vec<Flag>) {
     }
 }
 
-fn job(split: &Split, flags: &mut Vec<Flag>) {
+fn job(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     let job = split.job();
     shared::batch(split, flags);
+    trainer_job.add_precision(flags);
     // The default recipe, with delayed scaling, cannot recompute norms or the activation function.
     add!(flags if split.is_fp8() => "--fp8-format", "hybrid", "--fp8-recipe", "tensorwise");
     add!(flags if job.fp8_weights => "--fp8-param-gather");
-    add!(flags if job.mtp_layers > 0 => "--mtp-num-layers", job.mtp_layers);
+    trainer_job.add_prediction_layers(flags);
     add!(flags if job.packed => "--reset-position-ids", "--reset-attention-mask");
     add!(flags if !job.flash_attention => "--attention-backend", "unfused");
 }

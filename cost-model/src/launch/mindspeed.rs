@@ -1,35 +1,31 @@
 //! MindSpeed-LLM's flags for a layout.
 
-use alloc::string::{String, ToString};
 use alloc::vec::Vec;
 
+use super::TrainerJob;
 use super::flags::{self as shared, Flag};
 use crate::estimate::split::Split;
 use crate::{
-    ContextExchange, Dispatcher, ExpertOverlap, Layout, LoraTarget, Module, OffloadModule,
-    Precision, Zero,
+    ContextExchange, Dispatcher, ExpertOverlap, Layout, LoraTarget, Module, OffloadModule, Zero,
 };
 
-fn with_commas(numbers: impl Iterator<Item = u32>) -> String {
-    Vec::from_iter(numbers.map(|number| number.to_string())).join(",")
-}
-
-pub fn flags(split: &Split) -> Vec<Flag> {
+pub fn flags(split: &Split, trainer_job: &TrainerJob) -> Vec<Flag> {
     let mut flags = Vec::new();
-    degrees(split, &mut flags);
-    stages(split, &mut flags);
-    experts(split, &mut flags);
-    sharding(split, &mut flags);
+    degrees(split, trainer_job, &mut flags);
+    trainer_job.add_stages(&mut flags);
+    experts(split, trainer_job, &mut flags);
+    sharding(split, trainer_job, &mut flags);
     recomputation(split, &mut flags);
-    job(split, &mut flags);
-    kernels(split, &mut flags);
+    trainer_job.add_split_projections(&mut flags);
+    job(split, trainer_job, &mut flags);
+    kernels(split, trainer_job, &mut flags);
     flags
 }
 
-fn degrees(split: &Split, flags: &mut Vec<Flag>) {
+fn degrees(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     let (layout, job) = (&split.layout, split.job());
     let Layout { tp, cp, .. } = *layout;
-    shared::parallel_sizes(split, flags);
+    trainer_job.add_degrees(flags);
     add!(flags if split.splits_tokens() => "--sequence-parallel");
     // CoC works on every machine and beside grouped experts, but not with LoRA.
     let overlap = job.lora.map_or("--use-ascend-coc", |_| "--use-ascend-mc2");
@@ -44,27 +40,7 @@ fn degrees(split: &Split, flags: &mut Vec<Flag>) {
     add!(flags if cp > split.ulysses && job.overlap => "--use-cp-send-recv-overlap");
 }
 
-/// Its chunks are all alike, unless they are listed. So a short one is filled with layers that do
-/// nothing, which count in `--num-layers`.
-fn stages(split: &Split, flags: &mut Vec<Flag>) {
-    let (dealing, longest) = (split.dealing(), split.padded_chunk());
-    if dealing.sizes().any(|size| size != longest) {
-        if split.lists_stage_sizes() {
-            add!(flags => "--num-layer-list", with_commas(dealing.sizes()));
-        } else {
-            let chunks = (0..).zip(dealing.sizes());
-            let empty =
-                chunks.flat_map(|(chunk, size)| chunk * longest + size..(chunk + 1) * longest);
-            let layers = longest * split.layout.pp * split.layout.vpp;
-            add!(flags => "--num-layers", layers, "--noop-layers", with_commas(empty));
-        }
-    }
-    let is_folded = split.layout.is_folded();
-    add!(flags if is_folded => "--schedules-method", "dualpipev");
-    add!(flags if !is_folded && split.layout.vpp > 1 => "--num-layers-per-virtual-pipeline-stage", longest);
-}
-
-fn experts(split: &Split, flags: &mut Vec<Flag>) {
+fn experts(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     if !split.has_experts() {
         return;
     }
@@ -75,30 +51,29 @@ fn experts(split: &Split, flags: &mut Vec<Flag>) {
         _ if job.lora.is_some() => ("alltoall_seq", "--moe-alltoall-overlap-comm"),
         _ => ("alltoall", "--moe-alltoall-overlap-comm"),
     };
-    shared::expert_sizes(split, dispatcher, flags);
-    add!(flags => "--moe-grouped-gemm", "--moe-permutation-async-comm");
+    trainer_job.add_expert_degrees(flags);
+    add!(flags => "--moe-token-dispatcher-type", dispatcher);
+    trainer_job.add_grouping(flags);
+    add!(flags => "--moe-permutation-async-comm");
     add!(flags if layout.expert_overlap == ExpertOverlap::WithinLayer => overlap);
     add!(flags if split.overlaps_micro_batches() => "--moe-fb-overlap");
     shared::expert_capacity(split, flags);
     add!(flags if job.forced_balance == Some(true) => "--fix-router");
 }
 
-fn sharding(split: &Split, flags: &mut Vec<Flag>) {
+fn sharding(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     let (layout, job) = (&split.layout, split.job());
     add!(flags if layout.zero > Zero::Off => "--use-distributed-optimizer");
     if layout.zero > Zero::Optimizer {
         add!(flags => "--use-custom-fsdp", "--no-gradient-accumulation-fusion");
         add!(flags => "--data-parallel-sharding-strategy", shared::sharding_strategy(layout.zero));
     }
-    let overlaps = split.overlaps_gradients() && split.dense.count > 1;
-    add!(flags if overlaps => "--overlap-grad-reduce");
-    add!(flags if overlaps && layout.zero > Zero::Off => "--overlap-param-gather");
+    trainer_job.add_overlap(flags);
+    add!(flags if trainer_job.overlaps_gradients && layout.zero > Zero::Off => "--overlap-param-gather");
     add!(flags if layout.reuse_fp32_param => "--reuse-fp32-param");
     add!(flags if layout.offload.optimizer() => "--swap-optimizer");
     add!(flags if job.bf16_moments => "--o2-optimizer");
-    let is_fp16 = job.precision == Precision::Fp16;
-    add!(flags if job.gradient_bytes == Some(2) && !is_fp16 => "--grad-reduce-in-bf16");
-    add!(flags if job.gradient_bytes == Some(4) && is_fp16 => "--accumulate-allreduce-grads-in-fp32");
+    trainer_job.add_gradient_type(flags);
 }
 
 fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
@@ -147,15 +122,16 @@ fn recomputation(split: &Split, flags: &mut Vec<Flag>) {
     }
     add!(flags if is_counted && layout.vpp > 1 => "--enable-recompute-layers-per-pp-rank");
     add!(flags if model.latent.is_some() && modules.contains(Module::MlaUp)
-        => "--recompute-mla-up-proj", "--mla-up-proj-tp-overlap", "--mla-mm-split");
+        => "--recompute-mla-up-proj", "--mla-up-proj-tp-overlap");
 }
 
-fn job(split: &Split, flags: &mut Vec<Flag>) {
+fn job(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     let job = split.job();
     shared::batch(split, flags);
+    trainer_job.add_precision(flags);
     add!(flags if split.is_fp8() => "--fp8-format", "e4m3");
     add!(flags if job.fp8_weights => "--fp8-param-gather");
-    add!(flags if job.mtp_layers > 0 => "--mtp-num-layers", job.mtp_layers);
+    trainer_job.add_prediction_layers(flags);
     add!(flags if job.packed => "--reset-attention-mask");
     if let Some(lora) = job.lora {
         let names = lora.targets.iter().map(|target| match target {
@@ -170,10 +146,11 @@ fn job(split: &Split, flags: &mut Vec<Flag>) {
 }
 
 /// What most of Huawei's scripts pass, and so what the measured runs had.
-fn kernels(split: &Split, flags: &mut Vec<Flag>) {
+fn kernels(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     let model = split.model();
-    add!(flags => "--use-mcore-models", "--transformer-impl", "local");
-    add!(flags => "--ckpt-format", "torch", "--no-masked-softmax-fusion");
+    add!(flags => "--use-mcore-models");
+    trainer_job.add_form(flags);
+    add!(flags => "--no-masked-softmax-fusion");
     add!(flags if split.job().flash_attention => "--use-flash-attn");
     add!(flags if !model.biases.norm && !model.layer_norm => "--use-fused-rmsnorm");
     add!(flags if model.gated && !model.gelu_gate => "--use-fused-swiglu");

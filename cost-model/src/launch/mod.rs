@@ -11,9 +11,12 @@ use crate::{
 
 #[macro_use]
 mod flags;
+mod job;
 mod megatron;
 mod mindspeed;
 mod torchtitan;
+
+pub use job::{JobOptimizer, TrainerJob};
 
 named_enum! {
     /// A trainer whose command line can be written.
@@ -134,10 +137,15 @@ impl Launch {
 
     /// The flags as continued lines for a POSIX shell.
     pub fn shell_lines(&self) -> Vec<String> {
+        Self::continued_lines(&self.flags)
+    }
+
+    /// The same for any flags of these trainers.
+    pub fn continued_lines(flags: &[Vec<String>]) -> Vec<String> {
         let mut lines: Vec<String> = Vec::new();
-        for flag in &self.flags {
-            // Only a pipeline's layout needs quotes, and it holds none itself.
-            let quoted = |word: &String| match word.contains(['|', '*']) {
+        for flag in flags {
+            // Only a pipeline's layout and a list of layers need quotes, and they hold none themselves.
+            let quoted = |word: &String| match word.contains(['|', '*', '[']) {
                 true => alloc::format!("'{word}'"),
                 false => word.clone(),
             };
@@ -182,19 +190,20 @@ impl Planner {
     /// ```
     pub fn launch(&self, trainer: Trainer, layout: &Layout, space: &Space) -> Launch {
         let planner = self.with_profile(&self.profile().with_framework(trainer.framework()));
-        let asked_for = self.try_layout(trainer, &planner, space, layout);
+        let asked_for = self.try_layout(trainer, &planner, space.headroom.gib(), layout);
         let is_hopeless = trainer.lacks_for_job(self.job()).is_some();
         let substitute = || self.substitute(trainer, &planner, space, layout);
         let estimate = asked_for.ok().or_else(|| (!is_hopeless).then(substitute)?);
         let split = estimate.and_then(|estimate| Split::new(&planner, &estimate.layout).ok());
         let (flags, environment) = match (&split, trainer) {
             (None, _) => Default::default(),
-            (Some(split), Trainer::Megatron) => {
-                (megatron::flags(split), megatron::environment(split))
-            }
+            (Some(split), Trainer::Megatron) => (
+                megatron::flags(split, &TrainerJob::planned(trainer, split)),
+                megatron::environment(split),
+            ),
             (Some(split), Trainer::Torchtitan) => (torchtitan::flags(split), Vec::new()),
             (Some(split), Trainer::MindSpeed) => (
-                mindspeed::flags(split),
+                mindspeed::flags(split, &TrainerJob::planned(trainer, split)),
                 Vec::from_iter(flags::one_queue(split)),
             ),
         };
@@ -208,12 +217,28 @@ impl Planner {
         }
     }
 
+    /// The job that [`launch`](Self::launch)'s flags for `layout` start under Megatron or MindSpeed-LLM, and the
+    /// obstacle to it, if that trainer would be given a substitute.
+    ///
+    /// # Errors
+    /// If the layout does not suit the model or the devices.
+    pub fn trainer_job(
+        &self,
+        trainer: Trainer,
+        layout: &Layout,
+    ) -> Result<(TrainerJob, Option<Obstacle>), Rejection> {
+        let theirs = self.with_profile(&self.profile().with_framework(trainer.framework()));
+        let obstacle = self.try_layout(trainer, &theirs, 0.0, layout).err();
+        let split = Split::new(&theirs, layout).or_else(|_| Split::new(self, layout))?;
+        Ok((TrainerJob::planned(trainer, &split), obstacle))
+    }
+
     /// `theirs` is this job under the trainer's rules and habits.
     fn try_layout(
         &self,
         trainer: Trainer,
         theirs: &Self,
-        space: &Space,
+        headroom_gib: f64,
         layout: &Layout,
     ) -> Result<Estimate, Obstacle> {
         let split = Split::new(theirs, layout).map_err(Obstacle::Rejected)?;
@@ -228,7 +253,7 @@ impl Planner {
             .map_err(Obstacle::Rejected)?;
         estimate.time = priced.time;
         estimate.mfu = priced.mfu;
-        let fits = estimate.fits() && estimate.headroom_gib() >= space.headroom.gib();
+        let fits = estimate.fits() && estimate.headroom_gib() >= headroom_gib;
         fits.then_some(estimate).ok_or(Obstacle::Memory)
     }
 
@@ -245,7 +270,10 @@ impl Planner {
         space: &Space,
         layout: &Layout,
     ) -> Option<Estimate> {
-        let suits = |layout: &Layout| self.try_layout(trainer, theirs, space, layout).ok();
+        let suits = |layout: &Layout| {
+            self.try_layout(trainer, theirs, space.headroom.gib(), layout)
+                .ok()
+        };
         let sharded = Layout {
             zero: space.zero.unwrap_or(Zero::Weights),
             stage_layers: space.stage_layers,
