@@ -1,6 +1,7 @@
 //! Whole tensors and other values by name, whatever their container and sharding.
 
 mod catalog;
+mod computed;
 mod coverage;
 mod entries;
 mod read;
@@ -21,13 +22,14 @@ use shardwright_reshard_math::{Layout, Region, Shard, Window};
 pub use crate::parallel::Buffers;
 pub use catalog::Catalog;
 pub(crate) use catalog::{Extent, MAX_TENSORS};
+pub use computed::ElementRule;
 pub use entries::{Entry, TrainerState};
 pub use round::can_round;
 pub use sources::Sources;
 pub use tensor::Tensor;
 
 use crate::error::{Context, Error, Result, shown};
-use crate::view::{CONSTANT, Views};
+use crate::view::Views;
 use crate::{Dtype, TensorInfo, parallel};
 
 /// Open files in which every element of every tensor is accounted for. Opening reads headers only, and
@@ -169,7 +171,7 @@ impl StateDict {
             self.compare_replicas(tensor, &region, &mut buffers)?;
             self.read(tensor, &region, &window, out, &mut buffers.scratch)?;
             let files = tensor.tiles_in(&region).map(|(piece, _)| piece.file);
-            for file in files.filter(|&file| file != CONSTANT) {
+            for file in files.filter(|&file| computed::is_file(file)) {
                 self.sources.check_file_unchanged(file)?;
             }
         }

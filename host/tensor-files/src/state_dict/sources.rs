@@ -24,6 +24,7 @@ struct Source {
 #[derive(Debug, Default)]
 pub struct Sources {
     files: Vec<Source>,
+    pub(super) computed: super::computed::ComputedArrays,
     pub(super) stop: OnceLock<Arc<AtomicBool>>,
 }
 

@@ -2,6 +2,7 @@
 
 use shardwright_reshard_math::{Region, Window};
 
+use super::computed::is_file;
 use super::coverage::{self, Flaw};
 use super::transfer::Transfer;
 use crate::TensorInfo;
@@ -21,7 +22,9 @@ pub struct Tensor {
     /// First the pieces that tile the tensor, sorted by region, then further copies of them.
     pub(super) pieces: Vec<Piece>,
     pub(super) tiles: usize,
-    /// The most rows in any piece, which bounds the search for those that meet a region.
+    /// The leading dimensions in which every piece has one index, as in a stack of layers and experts.
+    stacked: u8,
+    /// The longest side of any piece in the next one, which bounds the search for those that meet a region.
     tallest: u64,
     chunk_bytes: u64,
 }
@@ -32,6 +35,7 @@ impl Tensor {
             info,
             pieces: Vec::new(),
             tiles: 0,
+            stacked: 0,
             tallest: 0,
             chunk_bytes: CHUNK_BYTES,
         }
@@ -74,19 +78,35 @@ impl Tensor {
         pieces: &'a [Piece],
         region: &Region,
     ) -> impl Iterator<Item = (&'a Piece, Region)> {
-        let rows = region.ranges().next().unwrap_or(0..1);
-        let top = |piece: &Piece| piece.start().first().copied().unwrap_or(0);
-        let is_above = |piece: &Piece| top(piece).saturating_add(self.tallest) <= rows.start;
-        let end = pieces.partition_point(|piece| top(piece) < rows.end);
-        let near = pieces[pieces.partition_point(is_above)..end].iter();
-        near.filter(|piece| piece.meets(region))
+        let mut near = pieces;
+        for (dim, range) in region
+            .ranges()
+            .enumerate()
+            .take(usize::from(self.stacked) + 1)
+        {
+            let longest = if dim < self.stacked.into() {
+                1
+            } else {
+                self.tallest
+            };
+            let is_before =
+                |piece: &Piece| piece.start()[dim].saturating_add(longest) <= range.start;
+            near = &near[..near.partition_point(|piece| piece.start()[dim] < range.end)];
+            near = &near[near.partition_point(is_before)..];
+            // The pieces of several indexes are not sorted by the next dimension.
+            if range.end - range.start != 1 {
+                break;
+            }
+        }
+        near.iter()
+            .filter(|piece| piece.meets(region))
             .filter_map(|piece| Some((piece, piece.region().intersect(region).ok()??)))
     }
 
     /// The file and offset of `region`, if it is stored as one run of bytes.
     pub(crate) fn contiguous(&self, region: &Region) -> Option<(u32, u64)> {
         let first = self.tiles_in(region).next();
-        let (piece, _) = first.filter(|(_, shared)| shared == region)?;
+        let (piece, _) = first.filter(|(piece, shared)| shared == region && is_file(piece.file))?;
         let window = Window::whole(*region.size());
         let mut runs = Transfer::new(&self.info, piece, region, &window).runs()?;
         let run = runs.next().filter(|_| runs.next().is_none())?;
@@ -108,7 +128,13 @@ impl Tensor {
             is_copy
         });
         self.tiles = self.pieces.len();
-        let heights = self.pieces.iter().filter_map(|piece| piece.size().first());
+        let ones = |piece: &Piece| piece.size().iter().take_while(|&&len| len == 1).count();
+        let stacked = self.pieces.iter().map(ones).min().unwrap_or(0);
+        self.stacked = stacked as u8;
+        let heights = self
+            .pieces
+            .iter()
+            .filter_map(|piece| piece.size().get(stacked));
         self.tallest = *heights.max().unwrap_or(&1);
         if self.pieces.iter().any(Piece::is_transposed) {
             self.chunk_bytes = TRANSPOSED_CHUNK_BYTES;

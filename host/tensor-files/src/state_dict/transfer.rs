@@ -67,7 +67,25 @@ impl<'a> Transfer<'a> {
             self.fill(out);
             return Ok(());
         }
-        let reader = sources.reader(piece.file)?;
+        if let Some(computed) = sources.computed.find(piece.file) {
+            return self.copy(
+                |buffer, offset| computed.read(sources, buffer, offset),
+                runs,
+                out,
+                scratch,
+            );
+        }
+        self.copy(sources.reader(piece.file)?, runs, out, scratch)
+    }
+
+    fn copy(
+        mut self,
+        reader: impl Fn(&mut [u8], u64) -> Result<()>,
+        runs: Option<Walk>,
+        out: &mut [u8],
+        scratch: &mut Buffer,
+    ) -> Result<()> {
+        let piece = self.piece;
         let read = |buffer: &mut [u8], offset| reader(buffer, piece.offset + offset);
         let Some(runs) = runs else {
             return self.rearrange(read, out, scratch);

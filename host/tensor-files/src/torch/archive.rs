@@ -80,9 +80,14 @@ impl Archive {
     /// Lays out the archive of a value.
     pub fn new(value: &Value) -> io::Result<Self> {
         let mut arrays = Vec::new();
+        let mut keys = std::collections::HashMap::new();
         let mut pickler = Pickler::new(Vec::new(), |array: &Arc<Array>| {
-            arrays.push(array.clone());
-            rebuild(array, arrays.len() - 1)
+            // A tensor that stands in two places is stored once.
+            let key = *keys.entry(Arc::as_ptr(array)).or_insert(arrays.len());
+            if key == arrays.len() {
+                arrays.push(array.clone());
+            }
+            rebuild(array, key)
         })?;
         pickler.push(value)?;
         let small = [pickler.finish()?, b"little".into(), b"3\n".into()];

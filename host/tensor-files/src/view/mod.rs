@@ -270,7 +270,11 @@ impl View {
 
 /// Calls `found` with each of the few boxes that make up a run of a row-major array's elements,
 /// and the number of the box's first element.
-fn boxes_of_run(lengths: &[u64], mut run: Range<u64>, mut found: impl FnMut(u64, &[Axis])) {
+pub(crate) fn boxes_of_run(
+    lengths: &[u64],
+    mut run: Range<u64>,
+    mut found: impl FnMut(u64, &[Axis]),
+) {
     let strides = row_major(lengths);
     while !run.is_empty() {
         let axis = |(len, stride)| Axis::new(run.start / stride % len, 1, stride);
