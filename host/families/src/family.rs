@@ -2,6 +2,7 @@
 
 use shardwright_cost_model::Latent;
 
+use crate::arithmetic::Windows;
 use crate::module::{Module, group, vocabulary};
 use crate::reader::{Defaults, Step};
 use crate::sizes::{HIDDEN, VOCAB};
@@ -95,6 +96,9 @@ impl Family {
         never_tied(): defaults.may_tie = false;
         biased(): defaults.has_attention_bias = true;
         window(tokens: u32): defaults.window = Some(tokens);
+        windows(windows: Windows): defaults.windows = windows;
+        epsilon(epsilon: f64): defaults.epsilon = epsilon;
+        rotary_base(base: f64): defaults.rotary_base = base;
         latent(latent: Latent): defaults.latent = latent;
         expert_width(width: u32): defaults.expert_width = Some(width);
         shared_width(width: u32): defaults.shared_width = width;
@@ -124,6 +128,8 @@ pub enum Routing {
     SoftmaxOfChosen,
     /// A softmax over all experts, or over the chosen ones if the config has `norm_topk_prob`.
     SoftmaxOfAll,
+    /// A softmax over all experts, of which the choice may be limited to the best groups.
+    SoftmaxInGroups,
     /// A sigmoid, with a bias that steers the choice.
     Sigmoid,
 }

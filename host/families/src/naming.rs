@@ -205,6 +205,30 @@ impl ModelConfig {
         Some(links.into_iter().collect())
     }
 
+    /// The tensors that a prediction layer has besides those of any layer: their names there in Megatron, and in saved
+    /// files, which follow DeepSeek V3 and number prediction layer `number` on from the decoder's last.
+    pub fn prediction_names(&self, number: u32) -> [(&'static str, String); 4] {
+        [
+            ("enorm.weight", "enorm.weight"),
+            ("hnorm.weight", "hnorm.weight"),
+            ("eh_proj.weight", "eh_proj.weight"),
+            ("final_layernorm.weight", "shared_head.norm.weight"),
+        ]
+        .map(|(megatron, saved)| (megatron, self.in_prediction_layer(number, saved)))
+    }
+
+    /// The names under which saved files repeat the embedding and the output layer in a prediction layer.
+    pub fn prediction_copies(&self, number: u32) -> [String; 2] {
+        ["embed_tokens.weight", "shared_head.head.weight"]
+            .map(|saved| self.in_prediction_layer(number, saved))
+    }
+
+    /// The saved name of `part` of that layer.
+    pub fn in_prediction_layer(&self, number: u32, part: &str) -> String {
+        let layer = self.model.architecture().layers.saturating_add(number);
+        format!("{}.layers.{layer}.{part}", self.body().saved)
+    }
+
     /// Whether a saved tensor is one that the config allows and does not describe: of a tower, a prediction
     /// layer or a head of the model's own.
     pub fn is_beside_the_decoder(&self, name: &str) -> bool {

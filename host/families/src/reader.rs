@@ -3,6 +3,7 @@
 use shardwright_cost_model::{Architecture, Experts, Latent, Window};
 use shardwright_input::{Error, Fields};
 
+use crate::arithmetic::Windows;
 use crate::sizes::Facts;
 
 // Each list has the usual spelling first.
@@ -54,6 +55,10 @@ pub struct Defaults {
     pub may_tie: bool,
     pub has_attention_bias: bool,
     pub window: Option<u32>,
+    /// This and the next two are recorded only for the families that have Megatron's names.
+    pub windows: Windows,
+    pub epsilon: f64,
+    pub rotary_base: f64,
     pub latent: Latent,
     pub experts: u32,
     pub top_k: u32,
@@ -85,6 +90,9 @@ impl Defaults {
         may_tie: true,
         has_attention_bias: false,
         window: None,
+        windows: Windows::Never,
+        epsilon: 1e-6,
+        rotary_base: 10_000.0,
         latent: DEEPSEEK_LATENT,
         experts: 0,
         top_k: 0,

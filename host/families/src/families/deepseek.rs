@@ -12,7 +12,7 @@ const V3: Family = family("deepseek_v3", STEPS, MODULES)
 pub static FAMILIES: &[Family] = &[
     family("deepseek_v2", STEPS, &decoder(&[NORMS, latent::ATTENTION, DENSE_MLP, V2_MIXTURE]))
         .vocab(102_400).mlp(11_008).head_dim(128).experts(64, 6).expert_width(1407).shared_experts(2)
-        .in_megatron("DeepseekV2", "deepseek2", Routing::SoftmaxOfAll),
+        .in_megatron("DeepseekV2", "deepseek2", Routing::SoftmaxInGroups),
     V3.in_megatron("DeepseekV3", "deepseek3", Routing::Sigmoid),
     V3.relative("deepseek_v32").read_by(&[biases, latent::sizes, routed::with_shared, indexers]),
     V3.relative("kimi_k2").in_megatron("DeepseekV3", "deepseek3", Routing::Sigmoid),

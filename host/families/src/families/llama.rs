@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use shardwright_cost_model::Window;
 
 use super::prelude::*;
+use crate::arithmetic::Windows;
 
 pub const LLAMA: Family = family("llama", &[biases], MODULES).mlp(11_008);
 const MISTRAL: Family = family("mistral", &[windowed], MODULES)
@@ -14,7 +15,7 @@ const MISTRAL: Family = family("mistral", &[windowed], MODULES)
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
     LLAMA.in_megatron("Llama", "llama2", Routing::Dense),
-    MISTRAL.window(4096).in_megatron("Mistral", "llama2", Routing::Dense),
+    MISTRAL.window(4096).windows(Windows::Everywhere).in_megatron("Mistral", "llama2", Routing::Dense),
     MISTRAL.relative("ministral").window(4096),
     MISTRAL.relative("ministral3").layers(34).vocab(131_072).head_dim(128),
     LLAMA.relative("granite"),
@@ -22,7 +23,8 @@ pub static FAMILIES: &[Family] = &[
     family("seed_oss", &[biases, output_bias], MODULES)
         .layers(64).heads(80).vocab(155_136).mlp(27_648).kv_heads(8).head_dim(128).biased(),
     family("mixtral", &[windowed, routed::everywhere], &decoder(&[NORMS, ATTENTION, mlp::MIXTRAL_MIXTURE]))
-        .mlp(14_336).kv_heads(8).experts(8, 2).in_megatron("Mixtral", "mixtral", Routing::SoftmaxOfChosen),
+        .mlp(14_336).kv_heads(8).experts(8, 2).windows(Windows::Everywhere).epsilon(1e-5).rotary_base(1e6)
+        .in_megatron("Mixtral", "mixtral", Routing::SoftmaxOfChosen),
     family("granitemoe", &[biases, routed::everywhere], &decoder(&[NORMS, ATTENTION, GRANITE_MIXTURE]))
         .mlp(11_008).experts(8, 2),
     family("llama4_text", &[biases, routed::sizes, llama4], LLAMA4_MODULES)

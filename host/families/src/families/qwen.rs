@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::llama;
 use super::prelude::*;
+use crate::arithmetic::Windows;
 
 #[rustfmt::skip]
 const QWEN2: Family = family("qwen2", &[qwen2], llama::MODULES).vocab(151_936).mlp(22_016).window(4096);
@@ -14,18 +15,18 @@ const QWEN3: Family = QWEN2.relative("qwen3").read_by(&[qwen3]).head_dim(128);
 
 #[rustfmt::skip]
 pub static FAMILIES: &[Family] = &[
-    QWEN2.in_megatron("Qwen2", "llama2", Routing::Dense),
+    QWEN2.windows(Windows::InLateLayers).in_megatron("Qwen2", "llama2", Routing::Dense),
     QWEN2_VL,
     QWEN2_VL.relative("qwen2_5_vl_text"),
-    QWEN3.in_megatron("Qwen3", "qwen3", Routing::Dense),
+    QWEN3.windows(Windows::InLateLayers).in_megatron("Qwen3", "qwen3", Routing::Dense),
     QWEN3.relative("qwen3_vl_text"),
     family("qwen2_moe", &[qwen2, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, GATED_MIXTURE]))
         .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).window(4096)
         .experts(60, 4).expert_width(1408).shared_width(5632)
-        .in_megatron("Qwen2Moe", "qwen2-moe", Routing::SoftmaxOfAll),
+        .windows(Windows::InEarlyEvenLayers).in_megatron("Qwen2Moe", "qwen2-moe", Routing::SoftmaxOfAll),
     family("qwen3_moe", &[qwen3, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, mlp::MIXTURE]))
         .layers(24).hidden(2048).vocab(151_936).mlp(6144).kv_heads(4).window(4096).experts(128, 8).expert_width(768)
-        .in_megatron("Qwen3Moe", "qwen3-moe", Routing::SoftmaxOfAll),
+        .windows(Windows::EverywhereIfUsed).in_megatron("Qwen3Moe", "qwen3-moe", Routing::SoftmaxOfAll),
     family("qwen3_vl_moe_text", &[qwen3, mixture], &decoder(&[NORMS, ATTENTION, DENSE_MLP, VL_MIXTURE]))
         .layers(24).hidden(2048).heads(16).vocab(151_936).mlp(5632).kv_heads(16).tied().window(4096)
         .experts(60, 4).expert_width(1408),
