@@ -44,6 +44,8 @@ pub(crate) struct Optimizer {
     pub scaler: Value,
     /// Whether it comes from Megatron's distributed optimizer.
     pub is_distributed: bool,
+    /// Whether that kept only the low halves of the f32 weights, which are whole here.
+    pub had_low_halves: bool,
     /// Whether it was cut out of flat buffers that do not name their parameters.
     pub is_from_unnamed_buffers: bool,
     /// The modules of a Megatron layer in the order of their parameters, if the files showed it.

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use shardwright_config_io::options;
+use shardwright_config_io::{SavedLayout, options};
 #[cfg(feature = "clap")]
 use shardwright_config_io::{input::parse_count, keys::flags::Switch};
 use shardwright_reshard_io::{ReshardOptions, Sharding};
@@ -47,7 +47,7 @@ options! {
         #[arg(long, value_name = "FILE")]
         pub rules: Vec<PathBuf>,
         /// Pad the vocabulary to a multiple of this and of --tp [default: 64]; for Megatron, of
-        /// this times --tp [default: 128]
+        /// this times --tp [default: the source job's, or else 128]
         #[arg(long, value_name = "N")]
         pub vocab_multiple: Option<u64>,
     }
@@ -59,7 +59,7 @@ impl ShardOptions {
     /// # Errors
     /// If the options contradict each other, or a file cannot be read.
     pub fn read(&self) -> Result<ReshardOptions, Error> {
-        self.read_for_trainer(false)
+        Ok(self.read_for_trainer(false)?.0)
     }
 
     pub(super) fn degrees(&self) -> [Given; 7] {
@@ -74,8 +74,11 @@ impl ShardOptions {
         ]
     }
 
-    /// A trainer pads the vocabulary even without tensor parallelism.
-    pub(super) fn read_for_trainer(&self, is_for_trainer: bool) -> Result<ReshardOptions, Error> {
+    /// A trainer pads the vocabulary even without tensor parallelism. The saved layout comes along, if there is one.
+    pub(super) fn read_for_trainer(
+        &self,
+        is_for_trainer: bool,
+    ) -> Result<(ReshardOptions, Option<SavedLayout>), Error> {
         let layout = ("--layout", self.layout.is_some());
         let drops_replicas = self.replicas == Some(false);
         excludes(layout, &self.degrees())?;
@@ -99,8 +102,9 @@ impl ShardOptions {
             (1..=MAX_VOCAB_MULTIPLE).contains(&options.vocab_multiple),
             "--vocab-multiple must be from 1 to {MAX_VOCAB_MULTIPLE}"
         );
-        if let Some(layout) = &self.layout {
-            let mut sharding = Sharding::saved(&layout.layout()?);
+        let saved = self.layout.as_ref().map(Input::layout).transpose()?;
+        if let Some(saved) = &saved {
+            let mut sharding = Sharding::saved(saved);
             if drops_replicas {
                 sharding = sharding.without_replicas()?;
             }
@@ -110,6 +114,6 @@ impl ShardOptions {
         for path in &self.rules {
             options.rules.add_file(path)?;
         }
-        Ok(options)
+        Ok((options, saved))
     }
 }

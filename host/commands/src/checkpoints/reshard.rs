@@ -62,8 +62,10 @@ pub struct ReshardReport {
     pub output_bytes: u64,
     /// Each of those files.
     pub outputs: Vec<OutputFile>,
-    /// What was inferred or passed over, and what the job must be given.
+    /// What was inferred or passed over.
     pub notes: Vec<String>,
+    /// For Megatron and MindSpeed-LLM: the flags that the job must have to load it, each with its values.
+    pub job_flags: Vec<String>,
     /// For a dry run: how many boxes would be copied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transfers: Option<u64>,
@@ -103,13 +105,13 @@ pub fn reshard(request: &ReshardRequest, caller: &dyn Caller) -> Result<ReshardR
     let limits_files = ("--max-file-size", request.max_file_size.is_some());
     excludes(limits_files, &shards.degrees())?;
     excludes(limits_files, &[("--layout", shards.layout.is_some())])?;
-    let mut options = shards.read_for_trainer(target.to.is_some())?;
+    let (mut options, saved) = shards.read_for_trainer(target.to.is_some())?;
     options.max_file_bytes = request.max_file_size.unwrap_or(options.max_file_bytes);
     options.replace = request.force;
     if !request.alone {
         options.processes = launched_processes(dst, caller)?;
     }
-    let export = target.export(shards.vocab_multiple)?;
+    let export = target.export(shards.vocab_multiple, saved.as_ref())?;
     ensure!(
         export.is_none() || request.max_file_size.is_none(),
         "--max-file-size goes with safetensors files"
@@ -162,6 +164,7 @@ fn report(source: &Checkpoint, plan: &Reshard<'_>) -> ReshardReport {
         output_bytes: plan.bytes(),
         outputs: plan.files().into(),
         notes: [source.notes(), plan.notes()].concat(),
+        job_flags: plan.job_flags().into(),
         transfers: None,
         cuts: BTreeMap::new(),
         is_published_by_another: false,

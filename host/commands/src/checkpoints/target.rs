@@ -3,7 +3,7 @@
 use serde::Deserialize;
 #[cfg(feature = "clap")]
 use shardwright_config_io::input::parse_count;
-use shardwright_config_io::options;
+use shardwright_config_io::{SavedLayout, options};
 use shardwright_reshard_io::{Dtype, ExportOptions, OptimizerForm, Selection, Trainer};
 
 use crate::Error;
@@ -67,7 +67,9 @@ pub enum TransformerImpl {
 pub enum OptimizerKind {
     /// For a Megatron job with --use-distributed-optimizer
     Distributed,
-    /// For one without
+    /// For one that also has --use-precision-aware-optimizer, in bf16
+    PrecisionAware,
+    /// For one with neither
     Plain,
     /// Leave it out
     None,
@@ -86,10 +88,10 @@ options! {
         /// Take only the tensors that match; * stands for any text; may be repeated
         #[arg(long, value_name = "GLOB")]
         pub only: Vec<String>,
-        /// Leave out the tensors that match; may be repeated
+        /// Leave out the tensors, entries or settings (args.NAME, config.KEY) that match; may be repeated
         #[arg(long, value_name = "GLOB")]
         pub skip: Vec<String>,
-        /// What becomes of the optimizer's state [default: kept, for the kind that saved it]
+        /// What becomes of the optimizer's state [default: kept, for the planned job's kind or the one that saved it]
         #[arg(long, value_name = "KIND")]
         pub optimizer: Option<OptimizerKind>,
         /// Whose names the norms get [default: the source job's, or else transformer_engine; local for MindSpeed]
@@ -105,6 +107,9 @@ options! {
         /// With --to mindspeed: the empty slots among the layers
         #[arg(long, value_name = "A,B,...", value_delimiter = ',', value_parser = parse_count)]
         pub noop_layers: Vec<u32>,
+        /// With --to mindspeed: part each up projection of latent attention in two [default: as the source's job]
+        #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+        pub mla_mm_split: Option<bool>,
         /// With --to dcp: put the model under this dotted key, such as app.model
         #[arg(long, value_name = "KEY")]
         pub model_key: Option<String>,
@@ -154,6 +159,7 @@ impl TargetOptions {
         )?;
         needs(("--numbered-layers", self.numbered_layers), megatron)?;
         needs(("--noop-layers", !self.noop_layers.is_empty()), mindspeed)?;
+        needs(("--mla-mm-split", self.mla_mm_split.is_some()), mindspeed)?;
         needs(("--model-key", self.model_key.is_some()), dcp)?;
         needs(("--optimizer-key", self.optimizer_key.is_some()), dcp)
     }
@@ -162,6 +168,7 @@ impl TargetOptions {
     pub(super) fn export(
         &self,
         vocab_multiple: Option<u64>,
+        saved: Option<&SavedLayout>,
     ) -> Result<Option<ExportOptions>, Error> {
         self.check()?;
         let mut options = ExportOptions::new(match self.to {
@@ -171,10 +178,12 @@ impl TargetOptions {
             Some(Target::MindSpeed) => Trainer::MindSpeed,
             Some(Target::Dcp) => Trainer::Dcp,
         });
+        options.planned = saved.map(|saved| (*saved.planner(), *saved.layout()));
         options.selection = self.selection();
         options.optimizer = match self.optimizer {
             None => OptimizerForm::Same,
             Some(OptimizerKind::Distributed) => OptimizerForm::Distributed,
+            Some(OptimizerKind::PrecisionAware) => OptimizerForm::PrecisionAware,
             Some(OptimizerKind::Plain) => OptimizerForm::Plain,
             Some(OptimizerKind::None) => OptimizerForm::None,
         };
@@ -185,6 +194,7 @@ impl TargetOptions {
         options.vocab_multiple = vocab_multiple;
         options.numbered_layers = self.numbered_layers;
         options.noop_layers.clone_from(&self.noop_layers);
+        options.mla_mm_split = self.mla_mm_split;
         options.model_key.clone_from(&self.model_key);
         options.optimizer_key.clone_from(&self.optimizer_key);
         Ok(Some(options))

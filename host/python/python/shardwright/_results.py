@@ -219,6 +219,8 @@ class Resharded(Result):
     outputs: list[Result]
     """Each file's `name`, `rank`, `tensors` and `bytes`."""
     notes: list[str]
+    job_flags: list[str]
+    """For Megatron and MindSpeed-LLM, the flags that the job must have to load it, each with its values."""
 
     def _table(self) -> Table:
         rows = [(file.name, file.tensors, size(file.bytes)) for file in self.outputs]

@@ -181,7 +181,7 @@ impl Run<'_> {
         for (buffer, buckets) in buffers.iter().zip(stored) {
             let places = flat::fit(buffer, &lengths(buckets)).ok_or_else(misfit)?;
             let buckets = Vec::from_iter(buckets.values());
-            for (parameter, (bucket, start)) in buffer.iter().zip(places) {
+            for (parameter, (bucket, start)) in buffer.parameters.iter().zip(places) {
                 let elements = start..start + parameter.shape.elements();
                 for (state, vector) in buckets[bucket] {
                     optimizer.add_local(state, parameter, &vector.slice(0, elements.clone())?)?;

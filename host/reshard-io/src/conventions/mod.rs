@@ -3,14 +3,13 @@
 //! Every convention maps to Hugging Face's names, and Megatron's also from them. Optimizer state
 //! has the shapes of its parameters, so it goes through the same mapping.
 
-mod arguments;
 mod flat_state;
 mod hugging_face;
-mod made_config;
 mod mapping;
 pub(crate) mod megatron;
 pub(crate) mod nested;
 mod selection;
+pub(crate) mod settings;
 pub(crate) mod state_dict;
 mod torch_dist;
 mod torchtitan;

@@ -58,12 +58,35 @@ impl Nested {
                 self.add_tensor(under, &["state", &parameter, &state], view);
             }
         }
-        for (number, group) in (0u64..).zip(&optimizer.groups) {
+        for (number, mut group) in (0u64..).zip(optimizer.groups) {
+            complete_for_pytorch(&mut group);
             for (key, value) in group.named() {
                 let name = self.name(under, &["param_groups".into(), number.into(), key.into()]);
                 let entry = Entry::Parsed(value.clone());
                 self.state.entries.insert(name, entry);
             }
+        }
+    }
+}
+
+/// Gives a group of a fused Adam the keys that PyTorch's has besides, all of which a strict load asks for.
+fn complete_for_pytorch(group: &mut Value) {
+    let has = |group: &Value, key| group.named().any(|(own, _)| own == key);
+    if !has(group, "betas") || has(group, "maximize") {
+        return;
+    }
+    for (key, usual) in [
+        ("amsgrad", false.into()),
+        ("maximize", false.into()),
+        ("foreach", Value::None),
+        ("capturable", false.into()),
+        ("differentiable", false.into()),
+        ("fused", Value::None),
+        // The fused optimizers decay weights as AdamW does.
+        ("decoupled_weight_decay", true.into()),
+    ] {
+        if !has(group, key) {
+            group.set(key, usual);
         }
     }
 }
@@ -159,7 +182,6 @@ impl Training<'_> {
         for views in self.all_views() {
             *views = hugging_face::live(source, std::mem::take(views), &config)?;
         }
-        self.config = Some(config);
         let mut optimizer = self.optimizer.take();
         let mut progress = Value::None;
         if let Some(optimizer) = &mut optimizer {
@@ -177,9 +199,17 @@ impl Training<'_> {
                 let has_matrices = is_decayed(group);
                 let parameters = optimizer.states.values().take(1).flatten();
                 let members = parameters.filter(|(_, view)| (view.shape.len() > 1) == has_matrices);
-                name_members(group, members.map(|(name, _)| name));
+                // A live model has no prediction layers.
+                let is_live = |name: &&String| {
+                    !config
+                        .known
+                        .iter()
+                        .any(|known| known.is_beside_the_decoder(name))
+                };
+                name_members(group, members.map(|(name, _)| name).filter(is_live));
             }
         }
+        self.config = Some(config);
         let weights = std::mem::take(&mut self.weights);
         let empty = self.checkpoint(Views::new())?;
         let mut live = empty.nest(weights, optimizer, keys)?;

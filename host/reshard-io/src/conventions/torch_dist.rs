@@ -2,9 +2,9 @@
 
 use super::flat_state::{self, Flat};
 use crate::Checkpoint;
-use crate::megatron::Args;
-use crate::megatron::names::{self, EXPERTS, LAYERS, in_layer, numbered};
+use crate::megatron::names::{self, EXPERTS, LAYERS, Layer, numbered};
 use crate::megatron::optimizer::{chained, state_name};
+use crate::megatron::{Args, OPTIMIZER_PREFIX};
 use crate::optimizer::{Optimizer, STATE_PREFIX};
 use crate::pickle::Value;
 use crate::view::{View, Views};
@@ -17,21 +17,26 @@ pub(super) fn whole(stored: Views) -> Result<Views, String> {
             Ok(members) => Ok((0..).zip(members)),
             Err(problem) => Err(format!("tensor {name:?}: {problem}")),
         };
-        let (part, layers) = match (numbered(&name, LAYERS), name.strip_prefix(LAYERS)) {
+        let (part, layers) = match (Layer::of(&name), name.strip_prefix(LAYERS)) {
             (Some((layer, part)), _) => (part, vec![(layer, view)]),
-            (None, Some(part)) => (part, unstack(&view)?.collect()),
+            (None, Some(part)) => (
+                part,
+                unstack(&view)?
+                    .map(|(layer, view)| (Layer::Decoder(layer), view))
+                    .collect(),
+            ),
             (None, None) => {
-                whole.insert(name, view);
+                whole.insert(names::outside_layers(&name), view);
                 continue;
             }
         };
         for (layer, view) in layers {
             let Some(rest) = part.strip_prefix("mlp.experts.experts.") else {
-                whole.insert(in_layer(layer, &names::unfused(part)), view);
+                whole.insert(layer.name(&names::unfused(part)), view);
                 continue;
             };
             for (expert, view) in unstack(&view)? {
-                whole.insert(in_layer(layer, &format!("{EXPERTS}{expert}.{rest}")), view);
+                whole.insert(layer.name(&format!("{EXPERTS}{expert}.{rest}")), view);
             }
         }
     }
@@ -55,10 +60,10 @@ pub(super) fn take_optimizer(
     for (name, view) in std::mem::take(rest) {
         let (number, own) = unchained(&name);
         let bucket = || {
-            let (rank, rest) = numbered(own, "optimizer.distributed.dp_group_idx_")?;
+            let (rank, rest) = numbered(own, OPTIMIZER_PREFIX)?;
             let (buffer, rest) = numbered(rest, "gbuf_idx_")?;
-            let (types, rest) = rest.split_once(").")?;
-            Some((rank, buffer, types, numbered(rest, "bucket_idx_")?))
+            let (types, rest) = rest.split_once(".bucket_idx_")?;
+            Some((rank, buffer, types, numbered(rest, "")?))
         };
         let named = own.strip_prefix(STATE_PREFIX);
         if let Some((state, parameter)) = named.and_then(|rest| rest.split_once('.')) {

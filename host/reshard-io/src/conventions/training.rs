@@ -1,20 +1,24 @@
 //! A checkpoint's model and optimizer, on their way from one convention to another.
 
-use shardwright_families::AnyConfig;
-use shardwright_reshard_math::Region;
+mod leftovers;
+mod optimizer;
+mod progress;
 
-use super::{
-    Filter, Names, arguments, hugging_face, made_config, megatron, nested, refuse, torch_dist,
-    torchtitan,
-};
+use shardwright_families::AnyConfig;
+
+use super::megatron::prediction;
+use super::settings::{Settings, Unaccounted};
+use super::{Filter, Names, hugging_face, megatron, nested, refuse, torch_dist, torchtitan};
 use crate::Checkpoint;
 use crate::error::{Error, Result};
-use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS};
-use crate::megatron::{Args, COMMON_ENTRY};
-use crate::optimizer::{MASTER, Optimizer, STATE_PREFIX, STEP, unmatched, with_states};
+use crate::megatron::Args;
+use crate::megatron::names::{self, EMBEDDING, HEAD, LAYERS, Layer, PREDICTIONS};
+use crate::optimizer::{Optimizer, STATE_PREFIX, STEP, unmatched, with_states};
 use crate::pickle::Value;
-use crate::state_dict::Tensor;
-use crate::view::{View, Views};
+use crate::view::Views;
+
+/// The name by which the rows of a vocabulary past the config's are skipped.
+const PADDING_ROWS: &str = "config.padding_rows";
 
 /// A checkpoint taken apart into its model, its optimizer and Megatron's top dict.
 pub(crate) struct Training<'a> {
@@ -28,7 +32,7 @@ pub(crate) struct Training<'a> {
     /// Whether the source is Megatron's with a dimension for the layers.
     pub stacks_layers: bool,
     pub config: Option<AnyConfig>,
-    /// Whether that was made from the trainer's arguments.
+    /// Whether that was made from the trainer's arguments, or changed.
     has_made_config: bool,
     pub notes: Vec<String>,
 }
@@ -38,11 +42,11 @@ impl<'a> Training<'a> {
         let mut rest = source.views();
         rest.retain(|name, _| !filter.skips(name));
         let (names, mut weights) = nested::take_model(source, &mut rest)?;
-        let listed = source.entry(COMMON_ENTRY)?.unwrap_or_default();
-        let common = listed.at(0).clone();
         let fault = |problem: String| Error::invalid(source.path(), problem);
+        let with_optimizer = with_optimizer && !filter.skips(STATE_PREFIX);
+        let common = progress::common_of(source, with_optimizer)?;
         let mut optimizer = match (&source.optimizer, names) {
-            _ if !with_optimizer || filter.skips(STATE_PREFIX) => None,
+            _ if !with_optimizer => None,
             (Some(packed), _) => Some(packed.unpack()?),
             (None, Names::Megatron) => {
                 torch_dist::take_optimizer(source, &common, &mut rest, &weights)
@@ -53,14 +57,8 @@ impl<'a> Training<'a> {
         if let Some(optimizer) = &mut optimizer {
             optimizer.states.remove(STEP);
         }
-        let mut notes = Vec::new();
-        rest.retain(|name, _| with_optimizer || !nested::is_optimizer_state(name));
-        if let Some(name) = rest.keys().next() {
-            notes.push(format!(
-                "{} tensors, such as {name:?}, are not the model's and are left out",
-                rest.len()
-            ));
-        }
+        leftovers::check_tensors(source, filter, &rest, with_optimizer)?;
+        leftovers::check_entries(source, filter, with_optimizer)?;
         weights.retain(|name, _| {
             !name.ends_with("rotary_emb.inv_freq") && !name.ends_with("local_tokens_per_expert")
         });
@@ -80,14 +78,14 @@ impl<'a> Training<'a> {
             stacks_layers,
             config: source.read_config()?,
             has_made_config: false,
-            notes,
+            notes: Vec::new(),
         };
         if names == Names::Megatron {
-            if let Some(optimizer) = &training.optimizer {
-                check_optimizer(source, optimizer, &training.weights)
+            let args = training.args();
+            if let Some(own) = &mut training.optimizer {
+                optimizer::finish(source, &args, own, &training.weights)
                     .map_err(Error::of_optimizer)?;
             }
-            let args = training.args();
             for whole in training.all_views() {
                 megatron::from_mindspeed_latent(whole, &args).map_err(fault)?;
             }
@@ -125,13 +123,23 @@ impl<'a> Training<'a> {
         Ok(())
     }
 
-    /// Megatron's prediction layers and towers number their layers and experts in ways of their own.
+    /// Megatron's towers number their layers and experts in ways of their own.
     fn refuse_other_modules(&self) -> Result<()> {
-        let known = [LAYERS, "decoder.final_", "embedding.", "output_layer."];
-        let is_other = |name: &&String| !known.iter().any(|start| name.starts_with(start));
+        let known = ["decoder.final_", "embedding.", "output_layer."];
+        let is_beside_prediction = |name: &str| {
+            let modules = names::BESIDE_PREDICTION.map(names::module_of);
+            names::numbered(name, PREDICTIONS)
+                .is_some_and(|(_, part)| modules.contains(&names::module_of(part)))
+        };
+        let is_other = |name: &&String| {
+            Layer::of(name).is_none()
+                && !is_beside_prediction(name)
+                && !known.iter().any(|start| name.starts_with(start))
+        };
         let others = self.weights.keys().filter(is_other);
         let others = Vec::from_iter(others.map(|name| format!("{name:?}")));
-        let heading = "only the embedding, the decoder and the output layer can be converted; skip these tensors";
+        let heading = "only the embedding, the decoder, its prediction layers and the output layer can be converted; \
+            --skip leaves out these tensors";
         refuse(self.source, heading, &others)
     }
 
@@ -141,12 +149,20 @@ impl<'a> Training<'a> {
         let mut faults = Vec::new();
         if names == Names::Megatron {
             self.refuse_other_modules()?;
-            let heading = "Hugging Face's models have nothing for these of the trainer's settings";
-            refuse(source, heading, &arguments::unmapped(&args))?;
+            let mut settings = Settings::new(source, self.filter, &self.weights);
+            settings.account_for(&args, self.config.as_ref())?;
             if let Some(config) = &self.config {
-                arguments::compare(&args, config, &mut faults, &mut self.notes);
+                settings.compare(&args, config)?;
+                if let Some(changed) = settings.without_skipped_keys(config)? {
+                    self.config = Some(changed);
+                    self.has_made_config = true;
+                }
             } else {
-                let made = made_config::config_from(&args, &self.weights, &mut self.notes)?;
+                let made = settings.make_config(&args)?;
+                self.notes.push(format!(
+                    "its config was made from the trainer's arguments, as a {} model; it has no tokenizer",
+                    made.model_type
+                ));
                 self.config = Some(made);
                 self.has_made_config = true;
             }
@@ -163,6 +179,9 @@ impl<'a> Training<'a> {
                 "the config has no model_type; is it a Hugging Face config.json?",
             ));
         }
+        if names == Names::Torchtitan {
+            torchtitan::compare(source, self.filter, &self.weights, &config)?;
+        }
         for views in self.all_views() {
             let own = std::mem::take(views);
             *views = match names {
@@ -175,6 +194,13 @@ impl<'a> Training<'a> {
             hugging_face::drop_tied_head(source, &mut self.weights, &embedding, &head)?;
             self.remove(&head);
         }
+        self.trim_vocabulary(&config)?;
+        if let Some(known) = config.known.as_ref().filter(|_| names == Names::Megatron) {
+            for (copy, original) in prediction::copies(&self.weights, known) {
+                let view = self.weights.get(&original).cloned();
+                self.weights.extend(view.map(|view| (copy, view)));
+            }
+        }
         let notes = &mut self.notes;
         hugging_face::check(source, &self.weights, &config, self.filter, faults, notes)?;
         self.names = Names::HuggingFace;
@@ -182,38 +208,120 @@ impl<'a> Training<'a> {
         Ok(())
     }
 
-    /// To Megatron's names. A model that has them is left alone, whatever its settings.
-    pub fn convert_to_megatron(&mut self, for_mindspeed: bool) -> Result<Args> {
-        let mut args = self.args();
-        let own = self.names == Names::Megatron;
-        // MindSpeed-LLM's converter leaves out most of Megatron's arguments, and a bare save all of them.
-        let is_sparse = args.count("num_query_groups").is_none() || for_mindspeed;
-        let described = match &self.config {
-            Some(config) if own && is_sparse => arguments::args_from(config, for_mindspeed).ok(),
-            _ => None,
+    /// Only Megatron's arguments say which rows are padding. In any other state, they may be words that were added.
+    fn trim_vocabulary(&mut self, config: &AnyConfig) -> Result<()> {
+        let Some(known) = config
+            .known
+            .as_ref()
+            .filter(|known| known.has_known_names())
+        else {
+            return Ok(());
         };
-        for (key, value) in described.iter().flat_map(|described| described.0.named()) {
-            if args.get(key).is_none() {
-                args.set(key, value.clone());
+        let words = u64::from(known.model().architecture().vocab);
+        let head_bias = known
+            .head_name()
+            .map(|head| head.replace(".weight", ".bias"));
+        let mut padded = Vec::from_iter(
+            [Some(known.embedding_name()), known.head_name(), head_bias]
+                .into_iter()
+                .flatten(),
+        );
+        padded.retain(|name| {
+            self.filter.keeps(name)
+                && self
+                    .weights
+                    .get(name)
+                    .is_some_and(|view| view.rows() > words)
+        });
+        let mut left = Unaccounted::new(self.filter);
+        for name in &padded {
+            let rows = self.weights[name].rows();
+            left.add(
+                PADDING_ROWS,
+                format!("{name:?} has {rows} rows, and the config says {words}"),
+            );
+        }
+        let remedy = "if they are words, give a config that counts them; if they are padding to be dropped, ";
+        left.refuse(
+            self.source,
+            "its vocabulary is longer than the config's",
+            remedy,
+        )?;
+        for views in self.all_views() {
+            for name in &padded {
+                if let Some(view) = views.get_mut(name) {
+                    *view = view
+                        .with_rows(words)
+                        .map_err(|problem| Error::tensor(name, problem))?;
+                }
             }
         }
-        if own {
+        Ok(())
+    }
+
+    /// To Megatron's names, with the arguments that describe the model to that trainer or to MindSpeed-LLM.
+    pub fn convert_to_megatron(&mut self, for_mindspeed: bool) -> Result<Args> {
+        if self.names == Names::Megatron {
             self.refuse_other_modules()?;
-        } else {
-            self.convert_to_hf()?;
-            let config = self.config.take().expect("checked just now");
-            let filter = self.filter;
-            let mut faults = Vec::new();
-            args = arguments::args_from(&config, for_mindspeed)?;
-            for views in self.all_views() {
-                views.retain(|name, _| !filter.skips(name));
-                *views = megatron::from_hf(std::mem::take(views), &config, &mut faults)?;
+            return self.own_args(for_mindspeed);
+        }
+        self.convert_to_hf()?;
+        let config = self.config.take().expect("checked just now");
+        megatron::require(&config)?;
+        if config.is_quantised() {
+            return Err(Error::options(
+                "Megatron's forms hold unquantised weights, and this config has a quantization_config",
+            ));
+        }
+        let (source, filter) = (self.source, self.filter);
+        for views in self.all_views() {
+            views.retain(|name, _| !filter.skips(name));
+        }
+        for (copy, original) in prediction::copies(&self.weights, megatron::require(&config)?.0) {
+            if let (Some(ours), Some(theirs)) =
+                (self.weights.get(&copy), self.weights.get(&original))
+                && !source.same_bits(&copy, ours, source, theirs)?
+            {
+                let problem = format!(
+                    "Megatron has {original:?} in its place, which differs; --skip {copy} goes on"
+                );
+                return Err(Error::tensor(&copy, problem));
             }
-            let heading =
-                "Megatron's model does not fit these tensors; skip those that it need not have";
-            refuse(self.source, heading, &faults)?;
-            self.names = Names::Megatron;
-            self.config = Some(config);
+            self.remove(&copy);
+        }
+        let mut faults = Vec::new();
+        for views in self.all_views() {
+            *views = megatron::from_hf(std::mem::take(views), &config, &mut faults)?;
+        }
+        let mut args = Args(Value::empty_dict());
+        Settings::new(source, filter, &self.weights).describe(&config, for_mindspeed, &mut args)?;
+        let heading = "Megatron's model does not fit these tensors; --skip leaves out those that it need not have";
+        refuse(source, heading, &faults)?;
+        prediction::check(source, &self.weights)?;
+        self.names = Names::Megatron;
+        self.config = Some(config);
+        Ok(args)
+    }
+
+    /// A run that stays with its trainer keeps its arguments, whatever they are. The other trainer needs them in its
+    /// own words, and a config completes those that MindSpeed-LLM's converter or a bare save left.
+    fn own_args(&self, for_mindspeed: bool) -> Result<Args> {
+        let mut args = self.args();
+        let stays = args.is_complete() && args.is_mindspeed() == for_mindspeed;
+        let mut settings = Settings::new(self.source, self.filter, &self.weights);
+        match self
+            .config
+            .as_ref()
+            .filter(|config| megatron::require(config).is_ok())
+        {
+            Some(config) if stays => settings.compare(&args, config)?,
+            Some(config) => {
+                settings.account_for(&args, Some(config))?;
+                settings.compare(&args, config)?;
+                settings.describe(config, for_mindspeed, &mut args)?;
+            }
+            None if args.is_complete() && !stays => settings.translate(for_mindspeed, &mut args)?,
+            None => {}
         }
         Ok(args)
     }
@@ -231,56 +339,4 @@ impl<'a> Training<'a> {
         }
         Ok(checkpoint)
     }
-}
-
-/// Fails if a state has holes, as when a rank's file is lost.
-///
-/// Flat buffers name nothing, so a wrong guess at their order would go unnoticed. But they hold the
-/// f32 weights too, which must be the model's own.
-fn check_optimizer(source: &Checkpoint, optimizer: &Optimizer, weights: &Views) -> Result<()> {
-    for (state, views) in &optimizer.states {
-        for (name, view) in views {
-            if let Err(error) = Tensor::whole(name, view.clone()) {
-                let problem = format!("its optimizer lacks some of {state}: {error}");
-                return Err(Error::incomplete(source.path(), problem));
-            }
-        }
-    }
-    let masters = optimizer.states.get(MASTER);
-    for (name, master) in masters
-        .filter(|_| optimizer.is_from_unnamed_buffers)
-        .into_iter()
-        .flatten()
-    {
-        let is_alike = |weight: &&View| weight.shape == master.shape && weight.shape.elements() > 0;
-        if let Some(weight) = weights.get(name).filter(is_alike)
-            && !has_the_ends_of(source, name, weight, master)?
-        {
-            let problem = format!(
-                "its optimizer's flat buffers do not hold tensor {name:?} where Megatron's usual order has it"
-            );
-            return Err(Error::invalid(source.path(), problem));
-        }
-    }
-    Ok(())
-}
-
-/// Whether the first and the last few elements of `weight` are those of `master`, rounded.
-fn has_the_ends_of(source: &Checkpoint, name: &str, weight: &View, master: &View) -> Result<bool> {
-    const SAMPLE: u64 = 16;
-    let mut size = vec![1; weight.shape.len()];
-    if let Some((size, &len)) = size.last_mut().zip(weight.shape.last()) {
-        *size = SAMPLE.min(len);
-    }
-    let last = Vec::from_iter(weight.shape.iter().zip(&size).map(|(len, size)| len - size));
-    // bf16 keeps 8 bits, and f16 nothing below 2^-24.
-    let differ = |(ours, theirs): (f64, f64)| (ours - theirs).abs() > theirs.abs() / 128.0 + 1e-7;
-    for start in [vec![0; size.len()], last] {
-        let corner = Region::new(&start, &size).expect("a part of the tensor");
-        let numbers = |view: &View| source.numbers(name, &view.crop(&corner));
-        if std::iter::zip(numbers(weight)?, numbers(master)?).any(differ) {
-            return Ok(false);
-        }
-    }
-    Ok(true)
 }

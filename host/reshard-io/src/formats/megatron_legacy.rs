@@ -84,13 +84,16 @@ pub(super) fn read(catalog: &mut Catalog, folder: &Path, names: &[String]) -> Re
         });
     }
     if let strays @ 1.. = folders.len().saturating_sub(files.len()) {
-        catalog.notes.push(format!(
-            "{strays} of its mp_rank folders are not of the degrees in its args, and were passed over"
-        ));
+        let problem = format!(
+            "{strays} of its mp_rank folders are not of the degrees in its args; remove the stale ones"
+        );
+        return Err(Error::invalid(folder, problem));
     }
     let common = Entry::Parsed(Value::list([common_part(&first)]));
     let entries = &mut catalog.state.entries;
     entries.insert(megatron::COMMON_ENTRY.into(), common);
+
+    super::torch_dist::read_progress(catalog, folder)?;
 
     let layers = number_layers(&files, &args);
     let held = layers.len();
@@ -184,7 +187,11 @@ fn join(
         let is_kept = |(name, _): &(&str, _)| !name.ends_with("_extra_state");
         for (name, value) in tensors.named().filter(is_kept) {
             nested::refuse_unread_tensor(&path, name, value)?;
-            let Some(view) = value.view() else { continue };
+            let Some(view) = value.view() else {
+                let entry = (!value.is_none()).then(|| (name.into(), Entry::Parsed(value.clone())));
+                catalog.state.entries.extend(entry);
+                continue;
+            };
             let local = numbered(name, LAYERS);
             let layer = local.map_or(0, |(local, _)| layers[&(state.stage, chunk, local)]);
             let slot = position.slot(name, layer);

@@ -53,11 +53,12 @@ pub(super) fn unpack(ranks: &[RankState], args: &Args) -> Result<Optimizer, Stri
 fn from_flat(
     optimizer: &mut Optimizer,
     saved: &Value,
-    buffers: &[Vec<&Parameter>],
+    buffers: &[flat::Buffer<'_>],
     buckets: Buckets,
 ) -> Result<(), String> {
     let numbered = saved.pairs().iter().filter(|(key, _)| key.int().is_some());
-    let stored = Vec::from_iter(numbered.flat_map(|(_, by_type)| by_type.pairs()));
+    // A buffer has one type, which may be there in both of Megatron's spellings.
+    let stored = Vec::from_iter(numbered.filter_map(|(_, by_type)| by_type.pairs().first()));
     if !saved.get("buckets_coalesced").is_true() || stored.len() != buffers.len() {
         return Err(format!(
             "{OPTIMIZER_FILE} does not have the {} joined buffers that its model needs",
@@ -67,7 +68,7 @@ fn from_flat(
     optimizer.is_distributed = true;
     optimizer.is_from_unnamed_buffers = true;
     for ((_, vectors), buffer) in stored.into_iter().zip(buffers) {
-        let (starts, len) = buckets.joined(buffer);
+        let (starts, len) = buckets.pack(buffer).joined();
         for (state, value) in vectors.named() {
             let Some(vector) = value.view() else { continue };
             if vector.shape[..] != [len] {
@@ -76,7 +77,7 @@ fn from_flat(
                     vector.shape
                 ));
             }
-            for (parameter, &start) in buffer.iter().zip(&starts) {
+            for (parameter, &start) in buffer.parameters.iter().zip(&starts) {
                 let own = vector.slice(0, start..start + parameter.shape.elements())?;
                 optimizer.add_local(state, parameter, &own)?;
             }

@@ -7,6 +7,7 @@
 
 pub(crate) mod flat;
 mod grid;
+pub(crate) mod halves;
 pub(crate) mod names;
 pub(crate) mod optimizer;
 mod slot;
@@ -15,7 +16,10 @@ pub(crate) use grid::{Grid, Holder};
 pub(crate) use names::Dialect;
 pub(crate) use slot::{Cut, Position, Slot};
 
+use shardwright_reshard_math::Region;
+
 use crate::pickle::Value;
+use crate::view::View;
 
 pub(crate) const TRACKER: &str = "latest_checkpointed_iteration.txt";
 pub(crate) const RELEASE: &str = "release";
@@ -23,12 +27,20 @@ pub(crate) const RANK_FILE: &str = "model_optim_rng.pt";
 pub(crate) const OPTIMIZER_FILE: &str = "distrib_optim.pt";
 pub(crate) const BACKEND_FILE: &str = "metadata.json";
 pub(crate) const COMMON_FILE: &str = "common.pt";
+/// From 0.21 on, what a run has consumed is counted in this file, and no longer among the arguments.
+pub(crate) const PROGRESS_FILE: &str = "train_state.pt";
+pub(crate) const PROGRESS_ENTRIES: &str = "train_state";
 /// A list of one dict, with the arguments and the run's progress. Every form is read into this entry.
 pub(crate) const COMMON_ENTRY: &str = "common_state/shard_0_1";
+/// What the names of flat buffers in `torch_dist` start with, before their model-parallel rank.
+pub(crate) const OPTIMIZER_PREFIX: &str = "optimizer.distributed.dp_group_idx_";
 pub(crate) const RNG_ENTRIES: &str = "rng_state/shard_";
 
 /// The arguments that say how a checkpoint is laid out or where it lies, and nothing about the run.
-pub(crate) const LAYOUT_ARGUMENTS: [&str; 23] = [
+pub(crate) const LAYOUT_ARGUMENTS: [&str; 26] = [
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+    "reuse_fp32_param",
     "tensor_model_parallel_size",
     "pipeline_model_parallel_size",
     "transformer_pipeline_model_parallel_size",
@@ -78,6 +90,18 @@ pub(crate) fn rng_entry(stage: u32, tp: u32, grid: &Grid) -> String {
     format!("{RNG_ENTRIES}{stage}.{tp}_{}.{}", grid.pp, grid.tp)
 }
 
+/// The first and the last few elements of a tensor that has any.
+pub(crate) fn corners(view: &View) -> [Region; 2] {
+    const SAMPLE: u64 = 16;
+    let mut size = vec![1; view.shape.len()];
+    if let Some((size, &len)) = size.last_mut().zip(view.shape.last()) {
+        *size = SAMPLE.min(len);
+    }
+    let last = Vec::from_iter(view.shape.iter().zip(&size).map(|(len, size)| len - size));
+    [vec![0; size.len()], last]
+        .map(|start| Region::new(&start, &size).expect("a part of the tensor"))
+}
+
 /// The attributes of the trainer's `argparse.Namespace`.
 #[derive(Clone, Debug)]
 pub(crate) struct Args(pub Value);
@@ -97,6 +121,28 @@ impl Args {
 
     pub fn get(&self, name: &str) -> &Value {
         self.0.get(name)
+    }
+
+    /// Whether it is there, if only as None.
+    pub fn has(&self, name: &str) -> bool {
+        self.0.named().any(|(own, _)| own == name)
+    }
+
+    /// Whether they describe the whole model, so that what they do not switch on is off. Every release of the trainers
+    /// has this argument, and neither MindSpeed-LLM's converter nor a bare save does.
+    pub fn is_complete(&self) -> bool {
+        self.has("rotary_seq_len_interpolation_factor")
+    }
+
+    /// Whether a config's keys were copied among them, as MindSpeed-LLM's converter does.
+    pub fn holds_config(&self) -> bool {
+        self.has("num_hidden_layers")
+    }
+
+    /// The part of a key of latent attention that is not rotated. A config means the whole key by the same name.
+    pub fn latent_key_width(&self) -> Option<u32> {
+        self.count("qk_head_dim")
+            .filter(|_| !self.holds_config() && self.is_set("multi_latent_attention"))
     }
 
     /// `None` also for 0, which Megatron uses for "not given".
@@ -122,6 +168,13 @@ impl Args {
         let groups = self.count("num_query_groups").filter(|_| is_grouped);
         let heads = self.count("num_attention_heads");
         groups.or(self.count("num_key_value_heads")).or(heads)
+    }
+
+    /// The size of the vocabulary. Until it got an argument for its last token, the null tokenizer added one.
+    pub fn words(&self) -> Option<u32> {
+        let is_null = self.get("tokenizer_type").text() == Some("NullTokenizer");
+        let adds_one = is_null && !self.has("null_tokenizer_eod_id");
+        self.count("vocab_size")?.checked_add(adds_one.into())
     }
 
     pub fn is_tied(&self) -> bool {

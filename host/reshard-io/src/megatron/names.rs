@@ -3,12 +3,54 @@
 use std::collections::BTreeSet;
 
 use super::Args;
-use crate::view::Views;
+use crate::view::{View, Views};
 
 pub(crate) const EMBEDDING: &str = "embedding.word_embeddings.weight";
 pub(crate) const HEAD: &str = "output_layer.weight";
 pub(crate) const LAYERS: &str = "decoder.layers.";
 pub(crate) const EXPERTS: &str = "mlp.experts.";
+pub(crate) const PREDICTIONS: &str = "mtp.layers.";
+/// What a prediction layer calls its ordinary layer in `torch_dist`, and in rank files before Megatron-Core 0.17.
+const INNER_LAYER: &str = "transformer_layer.";
+const NEWER_INNER_LAYER: &str = "mtp_model_layer.";
+/// Where MindSpeed-LLM keeps the last norm of each prediction layer.
+const PREDICTION_NORMS: &str = "mtp.final_layernorms.";
+/// The rest of a prediction layer's tensors. The ordinary layer is registered before the last.
+pub(crate) const BESIDE_PREDICTION: [&str; 4] = [
+    "enorm.weight",
+    "hnorm.weight",
+    "eh_proj.weight",
+    "final_layernorm.weight",
+];
+
+/// A layer of attention and an MLP or experts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Layer {
+    Decoder(u32),
+    /// The one inside a prediction layer.
+    Prediction(u32),
+}
+
+impl Layer {
+    /// The layer that a tensor is in, and the rest of its name.
+    pub fn of(name: &str) -> Option<(Self, &str)> {
+        if let Some((number, part)) = numbered(name, LAYERS) {
+            return Some((Self::Decoder(number), part));
+        }
+        let (number, rest) = numbered(name, PREDICTIONS)?;
+        let part = rest
+            .strip_prefix(INNER_LAYER)
+            .or(rest.strip_prefix(NEWER_INNER_LAYER))?;
+        Some((Self::Prediction(number), part))
+    }
+
+    pub fn name(self, part: &str) -> String {
+        match self {
+            Self::Decoder(number) => format!("{LAYERS}{number}.{part}"),
+            Self::Prediction(number) => format!("{PREDICTIONS}{number}.{INNER_LAYER}{part}"),
+        }
+    }
+}
 
 /// What decides the names and the cuts.
 #[derive(Clone, Copy, Debug)]
@@ -20,6 +62,8 @@ pub(crate) struct Dialect {
     pub is_latent: bool,
     /// Whether a rank's experts are stored for one grouped product.
     pub grouped_gemm: bool,
+    /// Whether rank files name a prediction layer's parts as before Megatron-Core 0.17.
+    pub has_older_predictions: bool,
 }
 
 impl Dialect {
@@ -33,6 +77,9 @@ impl Dialect {
             is_latent: args.is_set("multi_latent_attention")
                 || args.is_set("multi_head_latent_attention"),
             grouped_gemm: args.is_set("moe_grouped_gemm"),
+            // The second argument came with the newer name.
+            has_older_predictions: args.has("mtp_loss_scaling_factor")
+                && !args.has("mtp_use_repeated_layer"),
         }
     }
 
@@ -55,12 +102,16 @@ impl Dialect {
         part.into()
     }
 
-    /// The value of `--transformer-impl`.
-    pub fn layers(&self) -> &'static str {
-        if self.transformer_engine {
-            "transformer_engine"
-        } else {
-            "local"
+    /// How rank files spell a tensor of a prediction layer.
+    pub fn in_rank_file(&self, name: String) -> String {
+        match numbered(&name, PREDICTIONS) {
+            Some((number, "final_layernorm.weight")) if self.is_mindspeed => {
+                format!("{PREDICTION_NORMS}{number}.weight")
+            }
+            Some(_) if !self.is_mindspeed && !self.has_older_predictions => {
+                name.replacen(INNER_LAYER, NEWER_INNER_LAYER, 1)
+            }
+            _ => name,
         }
     }
 }
@@ -92,8 +143,26 @@ pub(crate) fn numbered<'a>(name: &'a str, prefix: &str) -> Option<(u32, &'a str)
     Some((number.parse().ok()?, rest))
 }
 
-pub(crate) fn in_layer(layer: u32, part: &str) -> String {
-    format!("{LAYERS}{layer}.{part}")
+pub(crate) fn beside_prediction(number: u32, part: &str) -> String {
+    format!("{PREDICTIONS}{number}.{part}")
+}
+
+/// The whole model's name for a tensor that is in no [`Layer`].
+pub(crate) fn outside_layers(name: &str) -> String {
+    match numbered(name, PREDICTION_NORMS) {
+        Some((number, leaf)) => beside_prediction(number, &format!("final_layernorm.{leaf}")),
+        None => name.into(),
+    }
+}
+
+/// The tensors whose names have this start, by the rest of their names.
+pub(crate) fn parts_of<'a>(
+    whole: &'a Views,
+    start: &str,
+) -> impl Iterator<Item = (&'a str, &'a View)> + use<'a> {
+    let start = start.to_owned();
+    let from_there = whole.range(start.clone()..);
+    from_there.map_while(move |(name, view)| Some((name.strip_prefix(&start)?, view)))
 }
 
 /// Whether the optimizer leaves a tensor alone.
@@ -139,9 +208,15 @@ pub(crate) fn order_in_module(name: &str) -> usize {
     order.iter().take_while(|known| **known != leaf).count()
 }
 
-/// Each tensor of a layer, as that layer's number and the rest of its name.
-pub(crate) fn in_layers(whole: &Views) -> impl Iterator<Item = (u32, &str)> {
-    whole.keys().filter_map(|name| numbered(name, LAYERS))
+/// Each tensor of a layer, as that layer and the rest of its name.
+pub(crate) fn in_layers(whole: &Views) -> impl Iterator<Item = (Layer, &str)> {
+    whole.keys().filter_map(|name| Layer::of(name))
+}
+
+pub(crate) fn is_latent(whole: &Views) -> bool {
+    in_layers(whole).any(|(_, part)| {
+        part == "self_attention.kv_layernorm.weight" || part.contains("kv_down_proj")
+    })
 }
 
 /// How many things there are, if these are their numbers.
@@ -150,21 +225,48 @@ fn count(numbers: impl Iterator<Item = u32>) -> u32 {
 }
 
 pub(crate) fn count_layers(whole: &Views) -> u32 {
-    count(in_layers(whole).map(|(layer, _)| layer))
+    count(
+        whole
+            .keys()
+            .filter_map(|name| Some(numbered(name, LAYERS)?.0)),
+    )
 }
 
+pub(crate) fn count_predictions(whole: &Views) -> u32 {
+    count(parts_of(whole, PREDICTIONS).filter_map(|(rest, _)| Some(numbered(rest, "")?.0)))
+}
+
+/// Those of the decoder.
 pub(crate) fn layers_with_experts(whole: &Views) -> BTreeSet<u32> {
-    let experts = in_layers(whole).filter(|(_, part)| numbered(part, EXPERTS).is_some());
-    experts.map(|(layer, _)| layer).collect()
+    let parts = whole.keys().filter_map(|name| numbered(name, LAYERS));
+    parts
+        .filter(|(_, part)| part.starts_with(EXPERTS))
+        .map(|(layer, _)| layer)
+        .collect()
+}
+
+pub(crate) fn has_experts(whole: &Views, layer: Layer) -> bool {
+    parts_of(whole, &layer.name(EXPERTS)).next().is_some()
 }
 
 pub(crate) fn count_experts(whole: &Views) -> u32 {
     count(in_layers(whole).filter_map(|(_, part)| Some(numbered(part, EXPERTS)?.0)))
 }
 
-/// The linear module whose weight this is. Each has an `_extra_state` in Megatron's state dicts.
-pub(crate) fn extra_state_of(name: &str) -> Option<&str> {
-    let (module, leaf) = name.rsplit_once('.')?;
-    let is_linear = module.rsplit('.').next()?.starts_with("linear_");
-    (is_linear && ["weight", "weight0"].contains(&leaf)).then_some(module)
+/// The modules with an `_extra_state` that go with a weight. Every linear module has one, and so have Transformer
+/// Engine's norms and its attention.
+pub(crate) fn extra_states_of(name: &str, transformer_engine: bool) -> Vec<String> {
+    let Some((module, "weight" | "weight0")) = name.rsplit_once('.') else {
+        return Vec::new();
+    };
+    let (outer, own) = module.rsplit_once('.').unwrap_or(("", module));
+    let is_linear = own.starts_with("linear_") || own == "eh_proj";
+    let has_one = is_linear || (transformer_engine && own.ends_with("norm"));
+    let attention =
+        (transformer_engine && own == "linear_proj").then(|| format!("{outer}.core_attention"));
+    has_one
+        .then(|| module.to_owned())
+        .into_iter()
+        .chain(attention)
+        .collect()
 }

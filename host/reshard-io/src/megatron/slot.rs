@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::names::{self, EXPERTS, LAYERS, in_layer, numbered};
+use super::names::{self, EXPERTS, Layer, numbered};
 use super::{Dialect, Grid, Holder};
 use crate::pickle::Array;
 use crate::rows::concat;
@@ -23,7 +23,7 @@ impl Cut {
     pub fn of(name: &str, dialect: &Dialect) -> Option<Self> {
         let mut words = name.rsplit('.');
         let (leaf, module) = (words.next()?, words.next()?);
-        let is_norm = module.ends_with("layernorm") || module.ends_with("_norm");
+        let is_norm = module.ends_with("norm");
         Some(match (module, leaf) {
             _ if is_norm || leaf.starts_with("layer_norm_") => Self::Copy,
             ("router" | "position_embeddings", _)
@@ -38,6 +38,7 @@ impl Cut {
             (
                 "word_embeddings"
                 | "output_layer"
+                | "eh_proj"
                 | "linear_qkv"
                 | "linear_fc1"
                 | "linear_q_proj"
@@ -178,16 +179,19 @@ impl Position {
     }
 
     /// The slot with a key of the rank's state dict. `layer` is the number in the whole model of the
-    /// layer that the key is in. A tensor that is not known is taken for a copy.
+    /// decoder's layer that the key is in. A tensor that is not known is taken for a copy.
     pub fn slot(&self, name: &str, layer: u32) -> Result<Slot, String> {
-        let (mut packed, mut wholes) = (None, vec![name.to_owned()]);
-        let part = numbered(name, LAYERS).map(|(_, part)| part);
+        let (mut packed, mut wholes) = (None, vec![names::outside_layers(name)]);
+        let (own_layer, part) = Layer::of(name).unzip();
+        let layer = match own_layer {
+            Some(prediction @ Layer::Prediction(_)) => prediction,
+            _ => Layer::Decoder(layer),
+        };
         let in_experts = part.and_then(|part| part.strip_prefix(EXPERTS));
         if let Some(rest) = in_experts {
             let own = self.own_experts()?;
             let count = own.len();
-            let whole =
-                |expert: u32, rest: &str| in_layer(layer, &format!("{EXPERTS}{expert}.{rest}"));
+            let whole = |expert: u32, rest: &str| layer.name(&format!("{EXPERTS}{expert}.{rest}"));
             let stem = rest.trim_end_matches(|letter: char| letter.is_ascii_digit());
             let suffixed = rest[stem.len()..].parse().ok().map(|local| (local, stem));
             wholes = match numbered(rest, "local_experts.").or(suffixed) {
@@ -206,7 +210,7 @@ impl Position {
                 }
             };
         } else if let Some(part) = part {
-            wholes = vec![in_layer(layer, &names::unfused(part))];
+            wholes = vec![layer.name(&names::unfused(part))];
         }
         let is_expert = in_experts.is_some();
         let (index, count) = if is_expert {
@@ -226,17 +230,15 @@ impl Position {
     }
 
     /// The slots of one layer, in the order in which the trainer registers them. `modules` is that
-    /// order, and `local` the layer's number on its stage.
+    /// order, and `local` what the layer is on its stage.
     fn layer(
         &self,
         whole: &Views,
-        layer: u32,
-        local: u32,
+        layer: Layer,
+        local: Layer,
         modules: &[&str],
     ) -> Result<Vec<Slot>, String> {
-        let prefix = in_layer(layer, "");
-        let all = whole.range(prefix.clone()..);
-        let all = all.map_while(|(name, _)| name.strip_prefix(&prefix));
+        let all = names::parts_of(whole, &layer.name("")).map(|(part, _)| part);
         let (routed, dense): (Vec<_>, Vec<_>) = all.partition(|part| part.starts_with(EXPERTS));
         let spelled = |part| self.dialect.spelled(part, !routed.is_empty(), false);
         let mut parts = Vec::from_iter(dense.into_iter().map(spelled));
@@ -248,7 +250,8 @@ impl Position {
             let own = names::module_of(part);
             modules.iter().take_while(|&&other| other != own).count()
         });
-        let slot = |part: &String| self.slot(&in_layer(local, part), layer);
+        let (Layer::Decoder(number) | Layer::Prediction(number)) = layer;
+        let slot = |part: &String| self.slot(&self.dialect.in_rank_file(local.name(part)), number);
         parts.iter().map(slot).collect()
     }
 
@@ -285,21 +288,51 @@ impl Position {
         layers: impl Iterator<Item = (u32, u32)>,
         modules: &[&str],
     ) -> Result<Vec<Slot>, String> {
-        let mut outside = Vec::from_iter(whole.keys().filter(|name| !name.starts_with(LAYERS)));
-        outside.sort_by_key(|name| (names::module_of(name), names::order_in_module(name)));
-        outside.sort_by_key(|name| *name != names::EMBEDDING);
-        let (mut slots, mut last) = (Vec::new(), Vec::new());
-        for name in outside {
-            match name.starts_with("embedding.") {
-                true if chunk == 0 => slots.push(self.slot(name, 0)?),
-                false if chunk == chunks - 1 => last.push(self.slot(name, 0)?),
-                _ => {}
-            }
+        let predictions = names::count_predictions(whole);
+        let is_last = chunk == chunks - 1;
+        let outside = |start: &str| {
+            let mut found = Vec::from_iter(
+                names::parts_of(whole, start).map(|(rest, _)| format!("{start}{rest}")),
+            );
+            found.sort_by_key(|name| {
+                (
+                    name != names::EMBEDDING,
+                    names::module_of(name).to_owned(),
+                    names::order_in_module(name),
+                )
+            });
+            found
+                .into_iter()
+                .map(|name| self.slot(&self.dialect.in_rank_file(name), 0))
+        };
+        let mut slots = Vec::new();
+        // Prediction layers embed tokens too, so their stage has a copy.
+        if chunk == 0 || (is_last && predictions > 0) {
+            slots.extend(outside("embedding."));
         }
         for (local, layer) in layers {
-            slots.extend(self.layer(whole, layer, local, modules)?);
+            let own = self.layer(whole, Layer::Decoder(layer), Layer::Decoder(local), modules)?;
+            slots.extend(own.into_iter().map(Ok));
         }
-        slots.extend(last);
-        Ok(slots)
+        if is_last {
+            slots.extend(outside("decoder.final_"));
+            for number in 0..predictions {
+                let beside = |module: &str| outside(&names::beside_prediction(number, module));
+                let layer = Layer::Prediction(number);
+                slots.extend(
+                    ["enorm.", "hnorm.", "eh_proj."]
+                        .into_iter()
+                        .flat_map(beside),
+                );
+                slots.extend(
+                    self.layer(whole, layer, layer, modules)?
+                        .into_iter()
+                        .map(Ok),
+                );
+                slots.extend(beside("final_layernorm."));
+            }
+            slots.extend(outside("output_layer."));
+        }
+        slots.into_iter().collect()
     }
 }

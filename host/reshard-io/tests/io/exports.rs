@@ -1,5 +1,11 @@
 //! Writing for trainers. The real ones load these forms in `cargo xtask interop`.
 
+mod arguments;
+mod jobs;
+mod predictions;
+mod runs;
+mod settings;
+
 use std::fs::{self, File};
 use std::io;
 use std::path::Path;
@@ -10,7 +16,7 @@ use serde_json::json;
 use shardwright_config_io::ModelConfig;
 use shardwright_reshard_io::{
     Checkpoint, Comparison, Dtype, Error, ExpertStorage, Export, ExportOptions, OptimizerForm,
-    Processes, Trainer, model_tensors,
+    Processes, Selection, Trainer, model_tensors,
 };
 use tempfile::TempDir;
 
@@ -64,6 +70,53 @@ fn model_of_distinct_elements(config: &serde_json::Value) -> TempDir {
     writer.finish().unwrap();
     fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
     folder
+}
+
+/// A tiny config that any of the mapped families takes.
+fn tiny(family: &str, changes: serde_json::Value) -> serde_json::Value {
+    let mut config = support::config(
+        family,
+        json!({
+            "num_hidden_layers": 4, "head_dim": 2, "vocab_size": 12, "max_position_embeddings": 64,
+        }),
+    );
+    let mut parts = Vec::new();
+    if family.contains("moe") || family.starts_with("deepseek") || family == "mixtral" {
+        parts.push(json!({"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 4}));
+    }
+    if family.starts_with("deepseek") {
+        parts.push(json!({
+            "num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 8, "kv_lora_rank": 4, "n_group": 1,
+            "topk_group": 1, "qk_nope_head_dim": 2, "qk_rope_head_dim": 4, "v_head_dim": 3,
+        }));
+    }
+    for part in parts.into_iter().chain([changes]) {
+        config
+            .as_object_mut()
+            .unwrap()
+            .extend(part.as_object().unwrap().clone());
+    }
+    config
+}
+
+fn skipping(patterns: &[&str]) -> Selection {
+    let mut selection = Selection::default();
+    selection.skip = patterns.iter().map(|&pattern| pattern.into()).collect();
+    selection
+}
+
+/// The tensors of one rank's file, by their keys there.
+fn rank_file(folder: &Path, rank: &str) -> Checkpoint {
+    let iteration = names(folder)
+        .into_iter()
+        .find(|name| folder.join(name).is_dir());
+    Checkpoint::open(
+        folder
+            .join(iteration.unwrap())
+            .join(rank)
+            .join("model_optim_rng.pt"),
+    )
+    .unwrap()
 }
 
 /// Every file below a folder, with its bytes.
@@ -142,76 +195,6 @@ fn flat_partitions_and_numbered_states_get_their_parameters_names() {
 }
 
 #[test]
-fn megatrons_flat_buffers_become_what_it_saves_itself_as_reshardable() {
-    let (written, _folder) = export(
-        &open("megatron-dist-flat-optimizer"),
-        Trainer::Megatron,
-        "tp 2",
-    )
-    .unwrap();
-    assert_eq!(
-        listing(&written),
-        expected("megatron-dist-reshardable-optimizer", "stored.txt")
-    );
-    assert!(
-        written
-            .entries()
-            .filter(|name| name.contains("_extra_state"))
-            .eq(open("megatron-dist-flat-optimizer")
-                .entries()
-                .filter(|name| name.contains("_extra_state")))
-    );
-}
-
-#[test]
-fn a_run_that_goes_to_other_degrees_and_back_has_the_files_that_megatron_wrote() {
-    for (name, own, other) in [
-        ("megatron-legacy-dense", "tp 2 pp 2", "tp 4"),
-        ("megatron-legacy-moe", "ep 2", "tp 2 pp 2"),
-    ] {
-        for trainer in [Trainer::Megatron, Trainer::MegatronLegacy] {
-            let (away, _first) = export(&open(name), trainer, other).unwrap();
-            let (_, back) = export(&away, Trainer::MegatronLegacy, own).unwrap();
-            let original = sample(name).join("checkpoint");
-            for (file, _) in contents(&original)
-                .iter()
-                .filter(|(file, _)| file.ends_with(".pt"))
-            {
-                let tensors = |folder: &Path| {
-                    let all = listing(&Checkpoint::open(folder.join(file)).unwrap());
-                    String::from_iter(
-                        all.split_inclusive('\n')
-                            .filter(|line| !line.contains("rng_state")),
-                    )
-                };
-                assert_eq!(
-                    tensors(back.path()),
-                    tensors(&original),
-                    "{name}/{file} through {trainer:?}"
-                );
-            }
-        }
-    }
-}
-
-#[test]
-fn a_run_comes_back_from_fsdp_with_its_moments() {
-    let source = open("megatron-dist-reshardable-optimizer");
-    let (away, _first) = export(&source, Trainer::Dcp, "fsdp 2").unwrap();
-    let (back, folder) = export(&away, Trainer::Megatron, "tp 2").unwrap();
-    // The vocabulary's padding is not the model's, and stays behind.
-    let inner = |checkpoint| {
-        String::from_iter(
-            listing(checkpoint)
-                .split_inclusive('\n')
-                .filter(|line| line.contains("decoder")),
-        )
-    };
-    assert_eq!(inner(&back), inner(&source));
-    assert!(folder.path().join("iter_0000002").exists());
-}
-
-#[test]
 fn mindspeed_gets_the_files_of_its_own_converter() {
     for (name, words) in [
         ("mindspeed-dense", "tp 2 pp 2"),
@@ -238,44 +221,6 @@ fn mindspeed_gets_the_files_of_its_own_converter() {
 }
 
 #[test]
-fn under_dualpipev_mindspeeds_first_stage_has_both_ends() {
-    let source = model_of_distinct_elements(&support::config(
-        "llama",
-        json!({"num_hidden_layers": 4, "head_dim": 2}),
-    ));
-    let mut sharding = degrees("pp 2 vpp 2").to_sharding().unwrap();
-    sharding.folded = true;
-    let mut layout = degrees("");
-    layout.sharding = Some(sharding);
-    let folder = TempDir::new().unwrap();
-    let checkpoint = Checkpoint::open(&source).unwrap();
-    let write = |trainer| {
-        Export::new(&checkpoint, &folder, &ExportOptions::new(trainer), &layout)?.write(|_| {})
-    };
-    refused(write(Trainer::MegatronLegacy), &["DualPipeV"]);
-    write(Trainer::MindSpeed).unwrap();
-    let first = Checkpoint::open(
-        folder
-            .path()
-            .join("iter_0000001/mp_rank_00_000/model_optim_rng.pt"),
-    )
-    .unwrap();
-    for name in [
-        "model0.embedding.word_embeddings.weight",
-        "model1.output_layer.weight",
-    ] {
-        assert!(
-            first.tensors().any(|tensor| tensor.name() == name),
-            "{name}"
-        );
-    }
-    assert_eq!(
-        listing(&Checkpoint::open(&folder).unwrap().as_hf().unwrap()),
-        listing(&checkpoint)
-    );
-}
-
-#[test]
 fn archives_pass_a_zip_reader_that_checks_their_crcs() {
     let (_, folder) = export(
         &open("megatron-legacy-moe"),
@@ -298,66 +243,6 @@ fn archives_pass_a_zip_reader_that_checks_their_crcs() {
         assert_eq!(member.data_start().unwrap() % 64, 0);
         io::copy(&mut member, &mut io::sink()).unwrap();
     }
-}
-
-#[test]
-fn flat_buffers_in_another_order_are_refused_but_the_weights_convert() {
-    let copy = writable_copy("megatron-legacy-dense");
-    let file = |rank: &str| {
-        copy.path()
-            .join(format!("iter_0000002/mp_rank_{rank}_000/distrib_optim.pt"))
-    };
-    let other = fs::read(file("01")).unwrap();
-    edit(&file("00"), |bytes| *bytes = other);
-    let source = Checkpoint::open(&copy).unwrap();
-    refused(
-        export(&source, Trainer::Megatron, ""),
-        &["flat buffers do not hold tensor"],
-    );
-    fs::remove_file(file("00")).unwrap();
-    let source = Checkpoint::open(&copy).unwrap();
-    refused(export(&source, Trainer::Megatron, ""), &["its optimizer"]);
-
-    let mut options = ExportOptions::new(Trainer::Megatron);
-    options.optimizer = OptimizerForm::None;
-    let (written, _folder) = export_with(&source, &options, "tp 2").unwrap();
-    assert_eq!(
-        written.tensor("output_layer.weight").unwrap().shape(),
-        [256, 16]
-    );
-    assert_eq!(written.tensors().len(), 9);
-}
-
-#[test]
-fn a_model_gets_the_names_of_a_default_megatron_job() {
-    let write = |source: &Checkpoint, options: &ExportOptions| {
-        let folder = TempDir::new().unwrap();
-        let plan = Export::new(source, &folder, options, &degrees(""))?;
-        plan.write(|_| {})?;
-        let files = contents(folder.path());
-        let file = files.iter().find(|file| file.0.ends_with(".pt")).unwrap();
-        let stored = Checkpoint::open(folder.path().join(&file.0))?;
-        Ok::<_, Error>((listing(&stored), plan.notes().join("\n")))
-    };
-    let mut options = ExportOptions::new(Trainer::MegatronLegacy);
-    // MindSpeed-LLM's job has local layers, which says nothing of Megatron's.
-    for name in ["live-qwen3_moe", "mindspeed-moe"] {
-        let (names, notes) = write(&open(name), &options).unwrap();
-        assert!(names.contains("layers.0.self_attention.linear_qkv.layer_norm_weight"));
-        assert!(names.contains("mlp.experts.linear_fc1.weight1"), "{names}");
-        assert!(!names.contains("input_layernorm") && !names.contains("local_experts"));
-        assert!(notes.contains("--transformer-impl transformer_engine --moe-grouped-gemm"));
-    }
-    let (names, notes) = write(&open("megatron-legacy-moe"), &options).unwrap();
-    assert!(names.contains("input_layernorm") && names.contains("local_experts.1."));
-    assert!(notes.contains("--transformer-impl local --no-moe-grouped-gemm"));
-
-    options.transformer_engine = Some(true);
-    let (names, _) = write(&open("megatron-legacy-moe"), &options).unwrap();
-    assert!(names.contains("mlp.experts.linear_fc1.weight1"));
-    options.transformer_engine = Some(false);
-    options.grouped_gemm = Some(true);
-    refused(write(&open("live-qwen3_moe"), &options), &["0.17"]);
 }
 
 #[test]

@@ -135,9 +135,22 @@ fn a_file_from_before_zip_has_the_same_tensors() {
 
 #[test]
 fn megatrons_arguments_stand_in_for_a_config() {
+    for name in [
+        "megatron-0.12",
+        "megatron-0.16",
+        "mindspeed-dense",
+        "mindspeed-moe",
+        "mindspeed-mla",
+    ] {
+        let without_config = Checkpoint::open(sample(name).join("checkpoint")).unwrap();
+        refused(
+            without_config.as_hf(),
+            &["no config.json", "the rotary scaling"],
+        );
+    }
     for name in samples_with("hf.txt")
         .iter()
-        .filter(|name| name.starts_with("megatron") || name.starts_with("mindspeed"))
+        .filter(|name| name.starts_with("megatron-dist") || name.starts_with("megatron-legacy"))
     {
         let (model, output) = (
             Checkpoint::open(sample(name).join("checkpoint"))

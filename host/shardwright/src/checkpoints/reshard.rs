@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 
 use shardwright_commands::{ReshardReport, ReshardRequest};
+use shardwright_cost_model::Launch;
 
 use super::words::{counted, size};
 use crate::output::{Answer, Output, printable};
@@ -33,9 +34,26 @@ pub fn show(
             printable(&request.dst.to_string_lossy()),
             counted(report.files, "file"),
             size(report.output_bytes),
-        )
+        )?;
+        show_flags(&report.job_flags, out)
     })?;
     Ok(Answer::Yes)
+}
+
+fn show_flags(flags: &[String], out: &mut Output) -> io::Result<()> {
+    if flags.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "\nThe job that loads it must have these flags:")?;
+    let words = Vec::from_iter(
+        flags
+            .iter()
+            .map(|flag| flag.split(' ').map(String::from).collect()),
+    );
+    for line in Launch::continued_lines(&words) {
+        writeln!(out, "  {}", printable(&line))?;
+    }
+    Ok(())
 }
 
 fn show_plan(report: &ReshardReport, out: &mut Output) -> io::Result<()> {

@@ -28,6 +28,7 @@ pub(super) struct Dcp {
     pub native: Native,
     /// For `torch_dist`: the iteration's folder, and the top dict that lies in it.
     pub megatron: Option<(String, Value)>,
+    pub job_flags: Vec<String>,
 }
 
 impl Form for Dcp {
@@ -37,6 +38,10 @@ impl Form for Dcp {
 
     fn files(&self) -> Vec<OutputFile> {
         self.native.files()
+    }
+
+    fn job_flags(&self) -> &[String] {
+        &self.job_flags
     }
 
     fn add_to<'a>(&'a self, output: &mut Output<'a>) {
@@ -88,5 +93,6 @@ pub(super) fn plan(
         stored,
         native,
         megatron: None,
+        job_flags: Vec::new(),
     })
 }

@@ -1,5 +1,6 @@
 //! Fitting a model to a job's degrees.
 
+use shardwright_cost_model::TrainerJob;
 use shardwright_families::AnyConfig;
 
 use super::{ExportOptions, Trainer};
@@ -62,33 +63,24 @@ pub(super) fn check_degrees(
     }
 }
 
-/// Padding rows are trained like any other, so those that the source has are kept where they fit.
+/// Padding rows are trained like any other, so those that the source has are kept where they fit. If the vocabulary's
+/// size is not known, every row counts as a word.
 pub(super) fn pad_vocabulary(
     training: &mut Training<'_>,
     args: &Args,
     multiple: u64,
     tp: u32,
-    notes: &mut Vec<String>,
 ) -> Result<u64> {
     let missing = || Error::tensor(EMBEDDING, "it is missing");
     let stored = training.weights.get(EMBEDDING).ok_or_else(missing)?.rows();
     let model = training.config.as_ref().and_then(AnyConfig::architecture);
-    let words = args.count("vocab_size").max(model.map(|model| model.vocab));
+    let words = args.words().max(model.map(|model| model.vocab));
     let words = words.map(u64::from).filter(|&words| words <= stored);
-    if words.is_none() {
-        notes.push(format!("the vocabulary's size is not known, so all {stored} rows count as words; give the model's \
-            config if the job pads to fewer"));
-    }
     let padded = |step| words.unwrap_or(stored).checked_next_multiple_of(step);
     let Some(rows) = multiple.checked_mul(tp.into()).and_then(padded) else {
         let problem = format!("the vocabulary cannot be padded to a multiple of {multiple}");
         return Err(Error::options(problem));
     };
-    let before = args.count("make_vocab_size_divisible_by").map(u64::from);
-    if let Some(before) = before.filter(|&before| before != multiple && rows != stored) {
-        notes.push(format!("the vocabulary has {rows} rows, for --make-vocab-size-divisible-by {multiple}; the run \
-            had {before}"));
-    }
     for whole in training.all_views() {
         for name in [EMBEDDING, HEAD] {
             if let Some(view) = whole.get_mut(name) {
@@ -103,19 +95,44 @@ pub(super) fn pad_vocabulary(
 /// How layers are dealt to the `pp × vpp` chunks.
 #[derive(Debug)]
 pub(super) struct Dealt {
-    /// The slots of each chunk, empty ones included.
-    pub sizes: Vec<u32>,
     /// The numbers of each chunk's layers there, and in the model.
     pub chunks: Vec<Vec<(u32, u32)>>,
     /// The stage of each chunk.
     pub stages: Vec<u32>,
 }
 
+impl Dealt {
+    pub fn of(job: &TrainerJob) -> Self {
+        let (mut slot, mut layer) = (0, 0);
+        let mut chunks = Vec::new();
+        for &slots in &job.chunk_slots {
+            let filled =
+                (0..slots).filter(|local| job.empty_slots.binary_search(&(slot + local)).is_err());
+            let own = Vec::from_iter(filled.zip(layer..));
+            slot += slots;
+            layer += own.len() as u32;
+            chunks.push(own);
+        }
+        let stage_of = |chunk: u32| match chunk % job.pp {
+            place if job.is_folded && chunk / job.pp % 2 == 1 => job.pp - 1 - place,
+            place => place,
+        };
+        let stages = (0..chunks.len() as u32).map(stage_of).collect();
+        Self { chunks, stages }
+    }
+
+    pub fn chunks_of(&self, stage: u32) -> impl Iterator<Item = usize> {
+        (0..self.chunks.len()).filter(move |&chunk| self.stages[chunk] == stage)
+    }
+}
+
+/// Deals the layers of a job that was not planned.
 pub(super) fn deal_layers(
+    job: &mut TrainerJob,
     layers: u32,
     sharding: &crate::Sharding,
     options: &ExportOptions,
-) -> Result<Dealt> {
+) -> Result<()> {
     let empty = &options.noop_layers;
     if layers > MAX_LAYERS {
         return Err(Error::options(format!(
@@ -135,18 +152,18 @@ pub(super) fn deal_layers(
             "DualPipeV has two chunks a stage, and Megatron's legacy form cannot hold its order",
         ));
     }
-    let stages = sharding.stages(slots)?;
-    let mut numbers = 0..;
-    let chunks = stages.chunks().map(|own| {
-        let filled = own.clone().filter(|slot| !empty.contains(slot));
-        let locals = filled.map(|slot| slot - own.start);
-        locals.zip(&mut numbers).collect()
-    });
-    let sizes = Vec::from_iter(stages.sizes());
-    let stage_of = |chunk| stages.stage_of_chunk(chunk as u32);
-    Ok(Dealt {
-        chunks: chunks.collect(),
-        stages: (0..sizes.len()).map(stage_of).collect(),
-        sizes,
-    })
+    let sizes = Vec::from_iter(sharding.stages(slots)?.sizes());
+    job.deal(&sizes);
+    // Filling up the short chunks moves the slots that follow them.
+    let (mut given, mut moved) = (0, 0);
+    for (size, slots) in sizes.into_iter().zip(job.chunk_slots.clone()) {
+        let own = empty
+            .iter()
+            .filter(|slot| (given..given + size).contains(*slot));
+        job.empty_slots.extend(own.map(|slot| slot - given + moved));
+        given += size;
+        moved += slots;
+    }
+    job.empty_slots.sort_unstable();
+    Ok(())
 }

@@ -3,9 +3,8 @@
 use super::job::{MegatronJob, add_tracker};
 use crate::error::{Error, Result};
 use crate::megatron::flat::Parameter;
-use crate::megatron::names::{self, EMBEDDING, HEAD, MODULES};
-use crate::megatron::{Holder, OPTIMIZER_FILE, Position, RANK_FILE};
-use crate::optimizer::with_states;
+use crate::megatron::names::{self, HEAD, MODULES};
+use crate::megatron::{Holder, OPTIMIZER_FILE, RANK_FILE};
 use crate::parallel;
 use crate::pickle::Value;
 use crate::publish::Output;
@@ -33,12 +32,7 @@ impl Legacy {
     pub fn new(mut job: MegatronJob) -> Result<Self> {
         let holders = job.grid.holders().map_err(Error::options)?;
         let grid = job.grid;
-        // The last stage has its own copy of a tied embedding.
-        for whole in with_states(&mut job.weights, &mut job.optimizer) {
-            if grid.pp > 1 && !whole.contains_key(HEAD) {
-                whole.insert(HEAD.into(), whole[EMBEDDING].clone());
-            }
-        }
+        job.copy_tied_head();
         let is_distributed = job.optimizer.iter().any(|one| one.is_distributed);
         let mut files = Vec::new();
         for stage in 0..grid.pp {
@@ -89,7 +83,7 @@ impl Legacy {
         let mut saved = job.common.clone();
         let mut parameters = Vec::new();
         let chunks = job.dealt.chunks.len();
-        for chunk in (0..chunks).filter(|&chunk| job.dealt.stages[chunk] == file.stage) {
+        for chunk in job.dealt.chunks_of(file.stage) {
             let key = if chunks == job.grid.pp as usize {
                 "model".into()
             } else {
@@ -117,28 +111,22 @@ impl Legacy {
     /// A rank's state dict of one chunk, and the parameters in it.
     fn chunk(&self, holder: Holder, chunk: usize) -> Result<(Value, Vec<Parameter>), String> {
         let job = &self.job;
-        let position = Position {
-            grid: job.grid,
-            holder,
-            dialect: job.dialect,
-            experts: job.experts,
-        };
         let modules = Vec::from_iter(self.modules.iter().map(String::as_str));
+        let parameters = job.parameters(holder, chunk, &modules)?;
         let chunks = job.dealt.chunks.len();
-        let layers = job.dealt.chunks[chunk].iter().copied();
         let extra_state = |module: &str| {
             let name = format!("{module}._extra_state");
             (!job.dialect.is_mindspeed).then(|| (name.as_str().into(), Value::None))
         };
-        let (mut tensors, mut parameters) = (Vec::new(), Vec::new());
-        for slot in position.chunk(&job.weights, chunk, chunks, layers, &modules)? {
-            let array = slot.take(&job.weights)?;
-            let (dtype, shape) = (array.dtype, array.shape);
-            tensors.push((Value::from(slot.name.as_str()), Value::from(array)));
-            let head = (slot.name == HEAD).then_some("output_layer");
-            let module = names::extra_state_of(&slot.name).or(head);
-            tensors.extend(module.and_then(extra_state));
-            parameters.push(Parameter { slot, dtype, shape });
+        let mut tensors = Vec::new();
+        for Parameter { slot, .. } in &parameters {
+            tensors.push((
+                Value::from(slot.name.as_str()),
+                Value::from(slot.take(&job.weights)?),
+            ));
+            let mut modules = names::extra_states_of(&slot.name, job.dialect.transformer_engine);
+            modules.extend((slot.name == HEAD).then(|| "output_layer".into()));
+            tensors.extend(modules.iter().filter_map(|module| extra_state(module)));
         }
         if chunk == chunks - 1 && !job.weights.contains_key(HEAD) {
             tensors.extend(extra_state("output_layer"));
@@ -154,6 +142,10 @@ impl Form for Legacy {
 
     fn files(&self) -> Vec<OutputFile> {
         self.files.iter().map(|file| file.1.clone()).collect()
+    }
+
+    fn job_flags(&self) -> &[String] {
+        &self.job.flags
     }
 
     fn add_to<'a>(&'a self, output: &mut Output<'a>) {
@@ -174,6 +166,11 @@ fn module_order(job: &MegatronJob) -> Result<Vec<String>> {
     let Some(optimizer) = &job.optimizer else {
         return Ok(usual);
     };
+    if job.dialect.is_mindspeed && job.setup.prediction_layers > 0 {
+        return Err(Error::options(
+            "where MindSpeed-LLM's optimizer keeps the state of prediction layers is not known",
+        ));
+    }
     let is_own = job.dialect.is_mindspeed && job.dialect.is_latent;
     let modules = if is_own {
         optimizer.modules.clone()

@@ -1,5 +1,6 @@
 //! Writing a checkpoint in a form that a trainer loads.
 
+mod buckets;
 mod dcp;
 mod degrees;
 mod job;
@@ -7,6 +8,7 @@ mod legacy;
 mod optimizer;
 mod options;
 mod run;
+mod setup;
 mod torch_dist;
 
 use std::path::Path;
@@ -53,7 +55,7 @@ impl Export {
         Reshard::of(source, destination.as_ref(), layout, options, || {
             Ok(match options.trainer {
                 Trainer::Dcp => Box::new(dcp::plan(source, options, layout)?),
-                Trainer::Megatron => Box::new(torch_dist::plan(source, &job()?)?),
+                Trainer::Megatron => Box::new(torch_dist::plan(source, job()?)?),
                 Trainer::MegatronLegacy | Trainer::MindSpeed => Box::new(Legacy::new(job()?)?),
             })
         })

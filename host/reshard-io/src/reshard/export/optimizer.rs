@@ -1,14 +1,15 @@
 //! The state dicts that Megatron's optimizers load.
 
+use shardwright_cost_model::JobOptimizer;
+
 use super::job::MegatronJob;
-use crate::Dtype;
-use crate::megatron::flat::{self, Buckets, Parameter, is_decayed};
-use crate::megatron::names::EMBEDDING;
+use crate::megatron::flat::{Parameter, is_decayed};
 use crate::megatron::optimizer::is_for_experts;
 use crate::optimizer::{MASTER, Optimizer, STEP, step_tensor};
-use crate::pickle::{Array, Value};
-use crate::torch::type_name;
-use crate::view::{self, View};
+use crate::pickle::Value;
+
+/// Only the fused Adams have this key in their groups, and they need it.
+const BIAS_CORRECTION: &str = "bias_correction";
 
 impl MegatronJob {
     /// Experts have an optimizer of their own if they lie otherwise than the dense layers.
@@ -17,7 +18,26 @@ impl MegatronJob {
     }
 
     fn is_mixed_precision(&self) -> bool {
-        self.weights[EMBEDDING].dtype != Dtype::F32
+        self.setup.precision.is_some()
+    }
+
+    /// Whether each parameter has a step of its own, as in PyTorch's Adam. A fused one would take it for a moment.
+    fn counts_steps_by_parameter(&self, optimizer: &Optimizer) -> bool {
+        let was_fused = optimizer
+            .groups
+            .iter()
+            .any(|group| group.get("maximize").is_none());
+        !(optimizer.is_distributed
+            || self.dialect.transformer_engine
+            || (was_fused && self.is_own_release))
+    }
+
+    /// The form of the distributed optimizer's state in `torch_dist`.
+    pub fn sharding_type(&self) -> &'static str {
+        match self.setup.optimizer {
+            JobOptimizer::LowHalves => "dp_reshardable",
+            _ => "fully_reshardable",
+        }
     }
 
     /// The name that a state has in the files, or `None` for f32 weights that are the model's own.
@@ -30,7 +50,7 @@ impl MegatronJob {
     }
 
     /// The groups of the optimizer with this number, without their members.
-    fn groups(&self, optimizer: &Optimizer, number: usize) -> Vec<Value> {
+    pub fn groups(&self, optimizer: &Optimizer, number: usize) -> Vec<Value> {
         let all = optimizer.groups.iter().cloned();
         let (routed, dense): (Vec<_>, Vec<_>) = all.partition(is_for_experts);
         let mut groups = if number == 1 { routed } else { dense.clone() };
@@ -40,11 +60,11 @@ impl MegatronJob {
             group.set("is_expert_parallel", true);
             groups.push(group);
         }
-        // Fused optimizers count their steps in the groups, and so does the distributed one's file.
-        let counts_steps = optimizer.is_distributed || self.dialect.transformer_engine;
+        // Megatron takes a fused Adam whenever one is installed, whatever its layers. That counts steps in the groups.
         for group in &mut groups {
-            if counts_steps && group.get(STEP).is_none() {
-                group.set(STEP, self.steps as u64);
+            group.set(STEP, self.steps as u64);
+            if group.get(BIAS_CORRECTION).is_none() {
+                group.set(BIAS_CORRECTION, true);
             }
         }
         groups
@@ -65,13 +85,17 @@ impl MegatronJob {
         let one = |number| {
             let mut inner =
                 Value::dict([("param_groups", Value::list(self.groups(optimizer, number)))]);
-            if !optimizer.is_distributed && !self.dialect.transformer_engine {
+            if self.counts_steps_by_parameter(optimizer) {
                 let step = step_tensor(self.steps).into();
                 inner.set("state", Value::dict([("common_step", step)]));
             }
-            let mut saved = self.wrapped(optimizer, inner);
+            let mut saved = match self.setup.optimizer {
+                // Each rank has its groups in an entry.
+                JobOptimizer::LowHalves => Value::empty_dict(),
+                _ => self.wrapped(optimizer, inner),
+            };
             if optimizer.is_distributed {
-                saved.set("param_state_sharding_type", "fully_reshardable");
+                saved.set("param_state_sharding_type", self.sharding_type());
             }
             saved
         };
@@ -82,7 +106,7 @@ impl MegatronJob {
         }
     }
 
-    fn chain(
+    pub fn chain(
         &self,
         one: impl Fn(usize, &dyn Fn(&Parameter) -> bool) -> Result<Value, String>,
     ) -> Result<Value, String> {
@@ -111,7 +135,9 @@ impl MegatronJob {
                 let problem = "the optimizer has groups besides Megatron's usual ones";
                 return Err(format!("{problem}, whose members are not known"));
             }
-            let step = (!self.dialect.transformer_engine).then(|| step_tensor(self.steps));
+            let step = self
+                .counts_steps_by_parameter(optimizer)
+                .then(|| step_tensor(self.steps));
             let (mut states, mut masters) = (Vec::new(), Vec::new());
             for group in &mut groups {
                 let first = states.len() as u64;
@@ -138,51 +164,6 @@ impl MegatronJob {
                 saved.set("fp32_from_fp16_params", Value::list(masters));
             }
             Ok(saved)
-        })
-    }
-
-    /// The distributed optimizer's own file. `is_first` says, for each optimizer, whether the rank
-    /// is the first of those that share its buffers.
-    pub fn flat_buffers(
-        &self,
-        optimizer: &Optimizer,
-        chunks: &[Vec<Parameter>],
-        stage: u32,
-        is_first: [bool; 2],
-    ) -> Result<Value, String> {
-        let buckets = Buckets::of(&self.args, stage, self.grid.pp);
-        let global =
-            |dtype| type_name(dtype).map_or(Value::None, |name| Value::global("torch", name));
-        self.chain(|number, wanted| {
-            if !is_first[number] {
-                return Ok(Value::None);
-            }
-            let mut saved = vec![(Value::from("buckets_coalesced"), true.into())];
-            for (index, buffer) in (0u64..).zip(flat::buffers(chunks, wanted)) {
-                let ((starts, len), dtype) = (buckets.joined(&buffer), buffer[0].dtype);
-                let mut vectors = Value::dict([("numel_unpadded", len.into())]);
-                for (state, views) in &optimizer.states {
-                    let (mut parts, mut end) = (Vec::new(), 0);
-                    for (parameter, &start) in buffer.iter().zip(&starts) {
-                        parts.push(View::constant(Dtype::F32, view::shape(&[start - end])?, 0));
-                        parts.append(&mut parameter.slot.take(views)?.parts);
-                        end = start + parameter.shape.elements();
-                    }
-                    let vector = Array {
-                        dtype: Dtype::F32,
-                        shape: view::shape(&[len])?,
-                        parts,
-                        is_complex: false,
-                    };
-                    vectors.set(self.state_name(optimizer, state).unwrap_or(state), vector);
-                }
-                let sums_in_f32 = self.args.is_set("accumulate_allreduce_grads_in_fp32")
-                    || (dtype == Dtype::Bf16 && !self.args.is_set("grad_reduce_in_bf16"));
-                let gradients = if sums_in_f32 { Dtype::F32 } else { dtype };
-                let types = Value::tuple([dtype, gradients].map(global));
-                saved.push((index.into(), Value::dict([(types, vectors)])));
-            }
-            Ok(Value::dict(saved))
         })
     }
 }

@@ -10,7 +10,8 @@ use crate::state_dict::can_round;
 use crate::view::{View, Views};
 use crate::{Checkpoint, Dtype};
 
-/// Gives another trainer's optimizer the groups and the schedule that Megatron looks for.
+/// Gives another trainer's optimizer the groups and the schedule that Megatron looks for. Returns the flags that the
+/// job needs to take them.
 pub(super) fn adopt(
     source: &Checkpoint,
     optimizer: &mut Optimizer,
@@ -18,7 +19,7 @@ pub(super) fn adopt(
     common: &mut Value,
     args: &mut Args,
     notes: &mut Vec<String>,
-) -> Result<()> {
+) -> Result<Vec<String>> {
     if let Some(mut kept) = source.entry(MEGATRON_ENTRY)?.filter(Value::is_dict) {
         optimizer.groups = kept.get("param_groups").items().into();
         optimizer.scaler = kept.get("grad_scaler").clone();
@@ -30,20 +31,34 @@ pub(super) fn adopt(
         let taken = ["param_groups", "grad_scaler", "use_distributed_optimizer"];
         megatron::remove_all(&mut kept, &taken);
         *common = kept;
-        return Ok(());
+        return Ok(Vec::new());
     }
     let first = optimizer.groups.first().cloned();
     let first = first.unwrap_or_else(Value::empty_dict);
     let number = |key| first.get(key).number();
     let peak = ["max_lr", "initial_lr", "lr"].into_iter().find_map(number);
-    let peak = peak.unwrap_or(0.0);
+    let moments = optimizer.states.keys().filter(|state| *state != MASTER);
+    let is_adam = moments.eq(["exp_avg", "exp_avg_sq"])
+        && first.get("betas").is_sequence()
+        && number("eps").is_some();
+    let Some(peak) = peak.filter(|_| is_adam && !optimizer.step.is_none()) else {
+        let problem = format!(
+            "Megatron's Adam needs exp_avg and exp_avg_sq alone, with their step, lr, betas and eps; its optimizer has \
+             the states {:?} and the settings {:?}",
+            Vec::from_iter(optimizer.states.keys()),
+            Vec::from_iter(first.named().map(|(key, _)| key)),
+        );
+        return Err(Error::invalid(source.path(), problem).of_optimizer());
+    };
+    let decays = optimizer
+        .groups
+        .iter()
+        .filter_map(|group| group.get("weight_decay").number());
+    let weight_decay = decays.fold(0.0, f64::max);
     let group = |decay: f64| {
         let mut group = first.clone();
         megatron::remove_all(&mut group, &["params", "param_names", "initial_lr"]);
-        group.set(
-            "weight_decay",
-            decay * number("weight_decay").unwrap_or(0.0),
-        );
+        group.set("weight_decay", decay * weight_decay);
         group.set("wd_mult", decay);
         group.set("lr_mult", 1.0);
         group.set("max_lr", peak);
@@ -65,11 +80,17 @@ pub(super) fn adopt(
     ];
     common.set("opt_param_scheduler", Value::dict(schedule));
     common.set("iteration", steps as u64);
-    notes.push(format!(
-        "the optimizer's moments and step come along, but not its schedule or its place in the data; resume with --lr \
-         {peak} --min-lr 0 --override-opt-param-scheduler"
-    ));
-    Ok(())
+    notes.push(
+        "the optimizer's moments and step come along; the schedule, the generators and the place in the data are the \
+         new job's"
+            .into(),
+    );
+    Ok(vec![
+        format!("--lr {peak}"),
+        "--min-lr 0".into(),
+        format!("--weight-decay {weight_decay}"),
+        "--override-opt-param-scheduler".into(),
+    ])
 }
 
 /// Megatron needs every state of every parameter in f32, and the f32 weights too.

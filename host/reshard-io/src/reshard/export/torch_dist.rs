@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use shardwright_cost_model::JobOptimizer;
 use shardwright_reshard_math::Region;
 
 use super::dcp::Dcp;
@@ -9,28 +10,30 @@ use super::job::MegatronJob;
 use crate::Checkpoint;
 use crate::dcp::Native;
 use crate::error::{Error, Result};
-use crate::megatron::names::{self, EXPERTS, LAYERS, numbered};
+use crate::megatron::names::{self, EXPERTS, LAYERS, Layer, numbered};
 use crate::megatron::{self, Cut};
 use crate::optimizer::STATE_PREFIX;
 use crate::pickle::Value;
 use crate::state_dict::Entry;
 use crate::view::{View, Views};
 
+/// A rank reads all of each chunk that it needs a part of, so a flat buffer is cut into chunks of at most this length.
+const FLAT_CHUNK_ELEMENTS: u64 = 1 << 24;
+
 /// A stored tensor.
 #[derive(Default)]
 struct Stack {
-    /// Whole tensors by their layer and expert, in row-major order.
+    /// Whole tensors by their layer in the decoder and their expert, in row-major order.
     members: BTreeMap<(Option<u32>, Option<u32>), String>,
     /// The dimensions that come before a member's own.
     outer: Vec<u64>,
 }
 
 fn stacks(job: &MegatronJob) -> Result<BTreeMap<String, Stack>> {
-    let routed = names::layers_with_experts(&job.weights);
     let layers = names::count_layers(&job.weights);
     let mut stacks = BTreeMap::<_, Stack>::new();
     for name in job.weights.keys() {
-        let Some((layer, part)) = numbered(name, LAYERS) else {
+        let Some((layer, part)) = Layer::of(name) else {
             let alone = stacks.entry(name.clone()).or_default();
             alone.members.insert((None, None), name.clone());
             continue;
@@ -38,17 +41,20 @@ fn stacks(job: &MegatronJob) -> Result<BTreeMap<String, Stack>> {
         let (expert, rest) = numbered(part, EXPERTS).unzip();
         let part = match rest {
             Some(rest) => format!("{EXPERTS}experts.{rest}"),
-            None => job.dialect.spelled(part, routed.contains(&layer), true),
+            None => job
+                .dialect
+                .spelled(part, names::has_experts(&job.weights, layer), true),
         };
-        let (key, mut outer) = if job.numbers_layers {
-            (names::in_layer(layer, &part), Vec::new())
+        let number = numbered(name, LAYERS).map(|(number, _)| number);
+        let (key, mut outer) = if job.numbers_layers || number.is_none() {
+            (layer.name(&part), Vec::new())
         } else {
             (format!("{LAYERS}{part}"), vec![layers.into()])
         };
         outer.extend(expert.map(|_| u64::from(job.experts)));
         let stack = stacks.entry(key).or_default();
         stack.outer = outer;
-        stack.members.insert((Some(layer), expert), name.clone());
+        stack.members.insert((number, expert), name.clone());
     }
     for (key, stack) in &stacks {
         if stack.members.len() as u64 != stack.outer.iter().product::<u64>() {
@@ -123,30 +129,34 @@ impl Stack {
         Ok(chunks)
     }
 
-    /// Megatron asks for an entry for every linear module, though the local ones keep nothing in it.
-    fn extra_states(&self, key: &str, job: &MegatronJob) -> Vec<String> {
-        let is_norm = key.ends_with("layernorm.weight") && job.dialect.transformer_engine;
-        let norm = key.strip_suffix(".weight").filter(|_| is_norm);
-        let Some(module) = names::extra_state_of(key).or(norm) else {
-            return Vec::new();
-        };
+    /// Megatron stops at an entry that it misses, even an empty one, and passes over those that it does not want. Which
+    /// it wants depends on its release and on what is installed, so all are written.
+    fn extra_states(&self, key: &str) -> Vec<String> {
         let dotted = |numbers: &[u64], scalar: &str| match numbers {
             [] => scalar.into(),
             _ => Vec::from_iter(numbers.iter().map(u64::to_string)).join("."),
         };
         let all = dotted(&self.outer, "1");
-        let name = |at: Vec<u64>| format!("{module}._extra_state/shard_{}_{all}", dotted(&at, "0"));
-        self.indexes().map(name).collect()
+        let of_module = |module: String| {
+            let all = &all;
+            self.indexes()
+                .map(move |at| format!("{module}._extra_state/shard_{}_{all}", dotted(&at, "0")))
+        };
+        names::extra_states_of(key, true)
+            .into_iter()
+            .flat_map(of_module)
+            .collect()
     }
 }
 
-pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<Dcp> {
-    let stacks = stacks(job)?;
+pub(super) fn plan(source: &Checkpoint, mut job: MegatronJob) -> Result<Dcp> {
+    let stacks = stacks(&job)?;
     let (mut views, mut stack_of) = (Views::new(), BTreeMap::new());
+    let is_flat = job.setup.optimizer == JobOptimizer::LowHalves;
     let mut prefixed = vec![(String::new(), &job.weights)];
     let mut common = job.common.clone();
     if let Some(optimizer) = &job.optimizer {
-        for (state, views) in &optimizer.states {
+        for (state, views) in optimizer.states.iter().filter(|_| !is_flat) {
             let state = job.state_name(optimizer, state);
             prefixed.extend(state.map(|state| (format!("{STATE_PREFIX}{state}."), views)));
         }
@@ -156,7 +166,7 @@ pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<Dcp> {
             ("chained_optim_avoid_prefix", true.into()),
         ]);
         if optimizer.is_distributed {
-            content.set("distrib_optim_sharding_type", "fully_reshardable");
+            content.set("distrib_optim_sharding_type", job.sharding_type());
         }
         common.set("content_metadata", content);
     }
@@ -167,34 +177,70 @@ pub(super) fn plan(source: &Checkpoint, job: &MegatronJob) -> Result<Dcp> {
             stack_of.insert(name, stack);
         }
     }
+    job.copy_tied_head();
+    let flat = job
+        .optimizer
+        .as_ref()
+        .filter(|_| is_flat)
+        .map(|optimizer| job.bucketed(optimizer));
+    let flat = flat.transpose()?.unwrap_or_default();
+    views.extend(flat.vectors);
+
     let mut stored = job.checkpoint.with_views(views)?;
     let entries = &mut stored.dict.state.entries;
     let listed = |value| Entry::Parsed(Value::list([value]));
+    let empty = listed(Value::None);
     for (key, stack) in &stacks {
-        let empty = stack.extra_states(key, job).into_iter();
-        entries.extend(empty.map(|name| (name, listed(Value::None))));
+        entries.extend(
+            stack
+                .extra_states(key)
+                .into_iter()
+                .map(|name| (name, empty.clone())),
+        );
     }
     for (name, entry) in &source.state.entries {
-        if job.dialect.transformer_engine && name.contains("._extra_state/") {
+        if job.dialect.transformer_engine
+            && name.contains("._extra_state/")
+            && entries.contains_key(name)
+        {
             entries.insert(name.clone(), entry.clone());
         }
     }
+    entries.extend(
+        flat.entries
+            .into_iter()
+            .map(|(name, value)| (name, listed(value))),
+    );
     for (rank, state) in (0..).zip(&job.rng) {
         let name = megatron::rng_entry(rank / job.grid.tp, rank % job.grid.tp, &job.grid);
         entries.insert(name, listed(state.clone()));
     }
     let mut stage_of = BTreeMap::new();
-    for (chunk, layers) in (0..).zip(&job.dealt.chunks) {
-        let stage = chunk % job.grid.pp;
+    for (layers, &stage) in job.dealt.chunks.iter().zip(&job.dealt.stages) {
         stage_of.extend(layers.iter().map(|&(_, layer)| (layer, stage)));
     }
-    let chunks =
-        |tensor: usize| stack_of[stored.stored()[tensor].info.name()].chunks(job, &stage_of);
+    let chunks = |tensor: usize| {
+        let info = &stored.stored()[tensor].info;
+        match flat.ranks.get(info.name()) {
+            Some(&rank) => Ok(flat_chunks(rank, info.shape()[0])),
+            None => stack_of[info.name()].chunks(&job, &stage_of),
+        }
+    };
     let native = Native::new(&stored, &format!("{}/", job.folder), false, chunks)?;
-    let megatron = Some((job.folder.clone(), common));
     Ok(Dcp {
         stored,
         native,
-        megatron,
+        megatron: Some((job.folder, common)),
+        job_flags: job.flags,
     })
+}
+
+fn flat_chunks(rank: u32, len: u64) -> Vec<(u32, Region)> {
+    let chunk = |start: u64| {
+        Region::new(&[start], &[FLAT_CHUNK_ELEMENTS.min(len - start)]).expect("a part of a vector")
+    };
+    (0..len)
+        .step_by(FLAT_CHUNK_ELEMENTS as usize)
+        .map(|start| (rank, chunk(start)))
+        .collect()
 }
