@@ -1,13 +1,13 @@
 """Megatron's own argument parser, model, optimizer and checkpoint code, on a CPU.
 
 Megatron is unpacked rather than installed, as its requirements assume a GPU. Only its calls to CUDA are replaced.
+With WITH_TRANSFORMER_ENGINE in the environment it finds that library, and its jobs can load but not compute.
 """
 
 import contextlib
 import importlib
 import logging
 import os
-import queue
 import subprocess
 import sys
 import types
@@ -19,31 +19,32 @@ from typing import Any
 
 os.environ.update(TORCHDYNAMO_DISABLE="1", CUDA_DEVICE_MAX_CONNECTIONS="1")
 
+import _transformer_engine
 import torch
 import torch._dynamo  # It refuses to be imported once torch.cuda has been changed.
 import torch.distributed as dist
 import typing_extensions
 
-VERSION = "0.19.2"
+VERSION = "0.21.0"
+HAS_ENGINE = "WITH_TRANSFORMER_ENGINE" in os.environ
 SEQUENCE, MICRO_BATCH, GLOBAL_BATCH = 8, 2, 8
+# What a CPU needs, and what every run has. Nothing here describes the model or the checkpoint.
 COMMON_FLAGS = f"""
-    --transformer-impl local --distributed-backend gloo --use-cpu-initialization --normalization RMSNorm --swiglu
-    --disable-bias-linear --position-embedding-type rope --no-rope-fusion --no-masked-softmax-fusion
+    --distributed-backend gloo --use-cpu-initialization --no-rope-fusion --no-masked-softmax-fusion
     --no-bias-swiglu-fusion --no-bias-dropout-fusion --no-persist-layer-norm --no-gradient-accumulation-fusion
-    --attention-dropout 0 --hidden-dropout 0 --seq-length {SEQUENCE} --max-position-embeddings 64
-    --micro-batch-size {MICRO_BATCH} --global-batch-size {GLOBAL_BATCH} --tokenizer-type NullTokenizer --lr 1e-2
-    --train-iters 10 --lr-decay-style cosine --clip-grad 0 --save-interval 100 --eval-iters 0 --eval-interval 100
-    --init-method-std 0.2 --no-one-logger --rerun-mode disabled --no-check-for-nan-in-loss-and-grad
-    --moe-token-dispatcher-type alltoall --moe-router-load-balancing-type none
+    --seq-length {SEQUENCE} --micro-batch-size {MICRO_BATCH} --global-batch-size {GLOBAL_BATCH}
+    --tokenizer-type NullTokenizer --lr 1e-2 --train-iters 10 --lr-decay-style cosine --clip-grad 0 --save-interval 100
+    --eval-iters 0 --eval-interval 100 --init-method-std 0.2 --no-one-logger --rerun-mode disabled --mock-data
+    --no-check-for-nan-in-loss-and-grad --moe-token-dispatcher-type alltoall --moe-router-load-balancing-type none
 """
 
 
-def unpack() -> None:
-    folder = Path("target", f"megatron-core-{VERSION}").resolve()
+def unpack(package: str, version: str) -> None:
+    folder = Path("target", f"{package}-{version}").resolve()
     if not folder.exists():
         options = ["--no-deps", "--python-version", "3.12", "--ignore-requires-python", "--only-binary", ":all:"]
         install = [sys.executable, "-m", "pip", "install", "-q", "--target", str(folder), *options]
-        subprocess.run([*install, f"megatron-core=={VERSION}"], check=True)
+        subprocess.run([*install, f"{package}=={version}"], check=True)
     sys.path.insert(0, str(folder))
 
 
@@ -55,6 +56,16 @@ class Idle:
 
     def __getattr__(self, _: str) -> Any:
         return lambda *_, **__: self
+
+
+class TorchWithoutDevices:
+    """PyTorch, for the modules that name a device of CUDA's by its number."""
+
+    def device(self, *_: Any) -> torch.device:
+        return torch.device("cpu")
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(torch, name)
 
 
 def on_cpu(make: Any) -> Any:
@@ -109,15 +120,21 @@ def replace_cuda() -> None:
 
 warnings.simplefilter("ignore")
 logging.disable(logging.WARNING)
-unpack()
+unpack("megatron-core", VERSION)
+if HAS_ENGINE:
+    unpack("transformer-engine", _transformer_engine.VERSION)
+    _transformer_engine.start()
 replace_cuda()
 core, training = (importlib.import_module(f"megatron.{name}") for name in ["core", "training"])
-specs = importlib.import_module("megatron.core.models.gpt.gpt_layer_specs")
-for module in ["training", "initialize", "checkpointing", "arguments"]:
+for module in ["training", "initialize", "checkpointing", "arguments", "argument_utils", "global_vars"]:
     importlib.import_module(f"megatron.training.{module}")
-# Otherwise each save starts a manager process, which imports everything again.
-vars(core.dist_checkpointing.strategies.filesystem_async)["_results_queue"] = queue.Queue()
 vars(core.tensor_parallel.random)["_set_cuda_rng_state"] = lambda *_, **__: None
+for module in ["models.common.embeddings.rotary_pos_embedding", "pipeline_parallel.schedules"]:
+    vars(importlib.import_module(f"megatron.core.{module}"))["torch"] = TorchWithoutDevices()
+if not HAS_ENGINE:
+    # Prediction layers and latent attention compare with classes that exist only with Transformer Engine.
+    vars(core.transformer.multi_token_prediction)["is_inference_column_parallel_linear"] = lambda _: False
+    vars(core.transformer.multi_latent_attention)["QuantizedTensor"] = Idle
 # The local attention does not take the widths that latent attention passes, and does not need them.
 attention = importlib.import_module("megatron.core.transformer.dot_product_attention").DotProductAttention
 start_attention = attention.__init__
@@ -150,27 +167,8 @@ def mend_adam() -> None:
     kind._set_main_param_and_optimizer_states = set_states
 
 
-mend_adam()
-
-
-def build(
-    pre_process: bool = True, post_process: bool = True, vp_stage: Any = None, config: Any = None, **_: Any
-) -> Any:
-    args = training.get_args()
-    config = config or training.arguments.core_transformer_config_from_args(args)
-    return core.models.gpt.GPTModel(
-        config,
-        specs.get_gpt_decoder_block_spec(config, False, normalization="RMSNorm", vp_stage=vp_stage),
-        args.padded_vocab_size,
-        args.max_position_embeddings,
-        pre_process=pre_process,
-        post_process=post_process,
-        parallel_output=False,
-        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
-        position_embedding_type="rope",
-        rotary_base=args.rotary_base,
-        vp_stage=vp_stage,
-    )
+if not HAS_ENGINE:
+    mend_adam()
 
 
 def batch(step: int, words: int) -> torch.Tensor:
@@ -183,31 +181,47 @@ class Outcome:
     """Of the whole batch, at each step."""
     logits: torch.Tensor | None
     """Of the last rows of batch 0, after the steps."""
+    consumed: int
+    """The samples that the run had consumed when it was loaded."""
 
 
-def job(flags: str, steps: int = 0, save_after: int = 0) -> Outcome:
-    """One rank's part in a job that loads what `--load` names, trains, and saves to `--save`."""
+def start(flags: str) -> tuple[Any, Any, Any]:
+    """Builds the job's model, optimizer and schedule as Megatron does, and loads what `--load` names."""
     sys.argv = ["megatron", *COMMON_FLAGS.split(), *flags.split()]
     args, ranks = training.arguments.parse_and_validate_args(), core.parallel_state
+    run = training.argument_utils.pretrain_cfg_container_from_args(args)
+    training.global_vars.set_run_config(run)
     ranks.initialize_model_parallel(
         args.tensor_model_parallel_size,
         args.pipeline_model_parallel_size,
         args.virtual_pipeline_model_parallel_size,
+        context_parallel_size=args.context_parallel_size,
         expert_model_parallel_size=args.expert_model_parallel_size,
         expert_tensor_parallel_size=args.expert_tensor_parallel_size,
     )
-    training.initialize.initialize_megatron(allow_no_cuda=True, skip_mpu_initialization=True)
+    training.initialize.initialize_megatron(allow_no_cuda=True, skip_mpu_initialization=True, training=True)
     torch.manual_seed(ranks.get_pipeline_model_parallel_rank())
     core.tensor_parallel.model_parallel_cuda_manual_seed(1)
+    groups = core.process_groups_config.ProcessGroupCollection.use_mpu_process_groups()
     kind = core.enums.ModelType.encoder_or_decoder
-    chunks, optimizer, schedule = training.training.setup_model_and_optimizer(kind, build)
+    chunks, optimizer, schedule = training.training.setup_model_and_optimizer(
+        kind, cfg_container=run, pg_collection=groups
+    )
+    return chunks, optimizer, schedule
+
+
+def job(flags: str, steps: int = 0, save_after: int = 0) -> Outcome:
+    """One rank's part in a job that loads what `--load` names, trains, and saves to `--save`."""
+    chunks, optimizer, schedule = start(flags)
+    args, state, ranks = training.get_args(), training.global_vars.get_train_state(), core.parallel_state
+    first = state.iteration + 1
     config = core.utils.get_model_config(chunks[0])
     config.finalize_model_grads_func, config.timers = core.distributed.finalize_model_grads, None
     if not schedule.num_steps:
-        schedule.step(args.iteration * GLOBAL_BATCH)
+        schedule.step(state.iteration * GLOBAL_BATCH)
     positions = torch.arange(SEQUENCE).expand(MICRO_BATCH, SEQUENCE)
     future = torch.ones(1, 1, SEQUENCE, SEQUENCE, dtype=torch.bool).triu(1)
-    outcome = Outcome([], None)
+    outcome = Outcome([], None, state.consumed_train_samples)
 
     def forward(micro_batches: Any, model: Any) -> Any:
         tokens = next(micro_batches)
@@ -218,7 +232,7 @@ def job(flags: str, steps: int = 0, save_after: int = 0) -> Outcome:
             value = torch.nn.functional.cross_entropy(guesses, tokens[:, 1:].flatten())
             return value, {"loss": value.item()}
 
-        return model(tokens, positions, future), loss
+        return model(tokens, positions, future, runtime_gather_output=True), loss
 
     def run(step: int, forward_only: bool) -> float:
         own = batch(step, args.vocab_size).chunk(args.data_parallel_size)[ranks.get_data_parallel_rank()]
@@ -236,14 +250,15 @@ def job(flags: str, steps: int = 0, save_after: int = 0) -> Outcome:
         dist.all_reduce(total, group=ranks.get_data_parallel_group())
         return total.item() * MICRO_BATCH / GLOBAL_BATCH
 
-    for step in range(args.iteration + 1, args.iteration + steps + 1):
+    for step in range(first, first + steps):
         for chunk in chunks:
             chunk.zero_grad_buffer()
         optimizer.zero_grad()
         outcome.losses.append(run(step, forward_only=False))
         optimizer.step()
         schedule.step(GLOBAL_BATCH)
-        args.consumed_train_samples += GLOBAL_BATCH
+        state.iteration = step
+        state.consumed_train_samples += GLOBAL_BATCH
         if step == save_after:
             training.checkpointing.save_checkpoint(step, chunks, optimizer, schedule, 0)
     for chunk in chunks:
