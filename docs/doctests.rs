@@ -26,6 +26,7 @@ pages! {
     figures: "figures.md",
     groups: "groups.md",
     layouts: "layouts.md",
+    megatron: "megatron.md",
     planning: "planning.md",
     python: "python.md",
     pytorch: "pytorch.md",
