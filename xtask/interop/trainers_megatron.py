@@ -22,7 +22,7 @@ from _megatron_models import FAMILIES, SIZE_FLAGS, SIZES, convert, degrees_of, r
 
 TOLERANCE = 1e-5
 FORMS = {"megatron": "--ckpt-format torch_dist", "megatron-legacy": "--ckpt-format torch"}
-LOCAL = "--transformer-impl local --no-moe-grouped-gemm"
+LOCAL = "--transformer-impl local"
 DEGREE_FLAGS = {
     "tp": "--tensor-model-parallel-size",
     "pp": "--pipeline-model-parallel-size",
@@ -81,7 +81,7 @@ def run(family: str, form: str, words: str, flags: str, steps: int = 0, save_aft
 
 
 def logits_of(folder: Path, tokens: list[list[int]]) -> Any:
-    load = transformers.AutoModelForCausalLM.from_pretrained
+    load: Any = transformers.AutoModelForCausalLM.from_pretrained
     model, found = load(folder, output_loading_info=True, experts_implementation="eager")
     # transformers has no prediction layers.
     past_the_last = f"model.layers.{SIZES['num_hidden_layers']}."
@@ -166,6 +166,7 @@ def main() -> None:
             with tempfile.TemporaryDirectory() as root:
                 gaps[name] = case(Path(root))
             print(f"{name}: {gaps[name]:.1e}", flush=True)
+    UNCHANGED.shutdown()
     require(all(gap <= TOLERANCE for gap in gaps.values()), f"every gap is within {TOLERANCE}")
     print(
         f"Megatron {megatron.VERSION}: logits and resumed losses of {len(gaps)} cases within {max(gaps.values()):.1e}"

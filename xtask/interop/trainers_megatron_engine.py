@@ -160,6 +160,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as root:
             case(Path(root))
         print(name, flush=True)
+    UNCHANGED.shutdown()
     print(f"Megatron {megatron.VERSION} with Transformer Engine: {len(chosen)} cases load whole")
 
 

@@ -177,6 +177,11 @@ impl Args {
         self.count("vocab_size")?.checked_add(adds_one.into())
     }
 
+    /// Whether its release can group the experts of local layers. Megatron dropped that in 0.17, with this argument.
+    pub fn groups_local_experts(&self) -> bool {
+        self.is_mindspeed() || self.has("moe_use_legacy_grouped_gemm")
+    }
+
     pub fn is_tied(&self) -> bool {
         self.flag("untie_embeddings_and_output_weights") == Some(false)
     }

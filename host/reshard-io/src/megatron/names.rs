@@ -70,13 +70,15 @@ impl Dialect {
     pub fn of(args: &Args) -> Self {
         let other_gates = ["quick_geglu", "geglu", "gated_linear_unit"];
         let has_other_gate = other_gates.iter().any(|flag| args.is_set(flag));
+        let transformer_engine = args.get("transformer_impl").text() == Some("transformer_engine");
         Self {
             is_mindspeed: args.is_mindspeed(),
-            transformer_engine: args.get("transformer_impl").text() == Some("transformer_engine"),
+            transformer_engine,
             is_gated: args.flag("swiglu").unwrap_or(true) || has_other_gate,
             is_latent: args.is_set("multi_latent_attention")
                 || args.is_set("multi_head_latent_attention"),
-            grouped_gemm: args.is_set("moe_grouped_gemm"),
+            grouped_gemm: args.is_set("moe_grouped_gemm")
+                && (transformer_engine || args.groups_local_experts()),
             // The second argument came with the newer name.
             has_older_predictions: args.has("mtp_loss_scaling_factor")
                 && !args.has("mtp_use_repeated_layer"),

@@ -1,5 +1,7 @@
 //! `reshard`, `inspect` and `diff`, run as a user runs them.
 
+mod jobs;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output};

@@ -118,12 +118,13 @@ impl MegatronJob {
         check_degrees(&grid, &args, &dialect, experts, &training.weights)?;
         let rows = pad_vocabulary(&mut training, &args, setup.vocab_multiple, grid.tp)?;
         setup::record_layout(&mut args, &setup);
-        setup::record_model(&mut args, &training, rows);
+        setup::record_model(&mut args, &training, rows, is_mindspeed);
         let was_numbered = was_megatron
             && source.format() == crate::Format::TorchNative
             && !training.stacks_layers;
         let numbers_layers = number_layers(
             &training.weights,
+            &setup,
             &mut args,
             options.numbered_layers || was_numbered,
         );
@@ -283,19 +284,23 @@ fn check_options(options: &ExportOptions, layout: &ReshardOptions) -> Result<()>
 }
 
 /// Whether `torch_dist` numbers the layers, as a job does whose layers may differ. The arguments then say so too.
-fn number_layers(weights: &Views, args: &mut Args, is_wanted: bool) -> bool {
+fn number_layers(weights: &Views, job: &TrainerJob, args: &mut Args, is_wanted: bool) -> bool {
     let (routed, layers) = (
         names::layers_with_experts(weights),
         names::count_layers(weights),
     );
     let pattern = args.get("moe_layer_freq");
-    if pattern.is_sequence() || pattern.count() > Some(1) {
-        return true;
-    }
-    let is_numbered = is_wanted || (1..layers as usize).contains(&routed.len());
-    if is_numbered && !args.is_mindspeed() {
-        let has_experts = |layer| u32::from(routed.contains(&layer)).into();
-        args.set("moe_layer_freq", Value::list((0..layers).map(has_experts)));
+    let is_listed = pattern.is_sequence() || pattern.count() > Some(1);
+    let is_numbered = is_wanted || is_listed || (1..layers as usize).contains(&routed.len());
+    // MindSpeed-LLM may count its leading dense layers instead.
+    if is_listed || (is_numbered && !job.is_mindspeed) {
+        let layer_of =
+            |slot: u32| slot - job.empty_slots.partition_point(|&empty| empty < slot) as u32;
+        let has_experts = |slot| u32::from(routed.contains(&layer_of(slot))).into();
+        args.set(
+            "moe_layer_freq",
+            Value::list((0..job.slots()).map(has_experts)),
+        );
     }
     is_numbered
 }

@@ -89,7 +89,11 @@ pub(super) fn adopt(
         format!("--lr {peak}"),
         "--min-lr 0".into(),
         format!("--weight-decay {weight_decay}"),
-        "--override-opt-param-scheduler".into(),
+        // The release of Megatron that MindSpeed-LLM builds on has another spelling.
+        format!(
+            "--override-opt{}param-scheduler",
+            if args.is_mindspeed() { '_' } else { '-' }
+        ),
     ])
 }
 

@@ -43,7 +43,10 @@ pub(super) fn choose(
         }
         job.transformer_engine = transformer_engine;
     }
-    let can_group = job.is_mindspeed || job.transformer_engine;
+    let before = training.args();
+    let is_older_job =
+        options.planned.is_none() && !before.is_mindspeed() && before.groups_local_experts();
+    let can_group = job.is_mindspeed || job.transformer_engine || is_older_job;
     if let Some(grouped) = &mut job.grouped_experts {
         if options.grouped_gemm == Some(true) && !can_group {
             return Err(Error::options(
@@ -305,11 +308,24 @@ pub(super) fn record_optimizer(args: &mut Args, job: &TrainerJob, is_planned: bo
 }
 
 /// Sets those that say what the checkpoint holds.
-pub(super) fn record_model(Args(args): &mut Args, training: &Training<'_>, rows: u64) {
+pub(super) fn record_model(
+    Args(args): &mut Args,
+    training: &Training<'_>,
+    rows: u64,
+    is_mindspeed: bool,
+) {
     let weights = &training.weights;
     let experts = Some(names::count_experts(weights)).filter(|&experts| experts > 0);
     args.set("num_experts", experts.map_or(Value::None, Value::from));
     args.set("multi_latent_attention", names::is_latent(weights));
+    if names::in_layers(weights).any(|(_, part)| part == "mlp.shared_experts.gate_weight") {
+        let name = if is_mindspeed {
+            "shared_expert_gate"
+        } else {
+            "moe_shared_expert_gate"
+        };
+        args.set(name, true);
+    }
     args.set("padded_vocab_size", rows);
     args.set(
         "untie_embeddings_and_output_weights",

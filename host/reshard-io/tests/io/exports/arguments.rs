@@ -7,7 +7,7 @@ use super::settings::{exported, run_of};
 use super::*;
 
 /// The same model after a job with other arguments has saved it.
-fn trained_with(config: &serde_json::Value, changes: &[(&str, Value)]) -> TempDir {
+pub(super) fn trained_with(config: &serde_json::Value, changes: &[(&str, Value)]) -> TempDir {
     let (run, _) = run_of(config, Trainer::Megatron, &[]).unwrap();
     let source = Checkpoint::open(&run).unwrap();
     let mut common = source

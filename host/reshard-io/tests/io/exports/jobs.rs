@@ -315,3 +315,56 @@ fn under_dualpipev_mindspeeds_first_stage_has_both_ends() {
         listing(&checkpoint)
     );
 }
+
+#[test]
+fn a_list_of_layers_counts_the_empty_slots() {
+    let config = tiny(
+        "qwen2_moe",
+        json!({"num_hidden_layers": 3, "mlp_only_layers": [1], "shared_expert_intermediate_size": 4}),
+    );
+    let model = model_of_distinct_elements(&config);
+    let mut options = ExportOptions::new(Trainer::MindSpeed);
+    options.noop_layers = vec![0];
+    let source = Checkpoint::open(&model).unwrap();
+    assert!(flags_for(&source, &options, "").contains("--moe-layer-freq [1,1,0,1]"));
+    let (_, folder) = export_with(&source, &options, "").unwrap();
+    fs::remove_file(folder.path().join("config.json")).unwrap();
+    let flags = flags_for(
+        &Checkpoint::open(&folder).unwrap(),
+        &ExportOptions::new(Trainer::Megatron),
+        "",
+    );
+    assert!(
+        flags.contains("--moe-layer-freq [1,0,1]") && flags.contains("--moe-shared-expert-gate"),
+        "{flags}"
+    );
+}
+
+#[test]
+fn local_experts_are_grouped_only_for_a_release_that_had_them_so() {
+    let config = tiny("qwen3_moe", json!({}));
+    let mut args = vec![
+        ("transformer_impl", "local".into()),
+        ("moe_grouped_gemm", true.into()),
+    ];
+    for key in [
+        "experts.local_experts.0.linear_fc1.weight",
+        "experts.weight1",
+    ] {
+        let run = super::arguments::trained_with(&config, &args);
+        let (_, folder) = export(
+            &Checkpoint::open(&run).unwrap(),
+            Trainer::MegatronLegacy,
+            "",
+        )
+        .unwrap();
+        let name = format!("model.decoder.layers.0.mlp.{key}");
+        assert!(
+            rank_file(folder.path(), "mp_rank_00")
+                .tensor(&name)
+                .is_some(),
+            "{name}"
+        );
+        args.push(("moe_use_legacy_grouped_gemm", false.into()));
+    }
+}
