@@ -60,6 +60,19 @@ def loads(family: str, words: str, form: str, root: Path) -> None:
     shardwright("diff", root / "model", root / "back")
 
 
+def misses_keys(option: str, root: Path) -> None:
+    """The control: files for another job, which Megatron by itself would load with a printed remark."""
+    UNCHANGED.submit(save_model, "qwen2_moe", root / "model").result()
+    flags = convert(root / "model", root / "right", "megatron-legacy", "")
+    convert(root / "model", root / "wrong", "megatron-legacy", "", option)
+    try:
+        on_ranks(1, load_and_save, f"{flags} --load {root / 'wrong'} --save {root / 'saved'}")
+    except torch.multiprocessing.ProcessRaisedException as error:
+        require("Missing key(s)" in str(error), f"the job misses keys: {error}")
+    else:
+        require(False, f"a default job refuses what was written with {option}")
+
+
 def take_step(optimizer: Any) -> list[tuple[Any, Any]]:
     """Runs Adam's own code up to its kernel, and returns each of its parameters with its state."""
     found = []
@@ -146,6 +159,8 @@ def cases() -> Iterator[tuple[str, Callable[[Path], None]]]:
             yield f"{family} loads as {form} in a default job", partial(loads, family, "", form)
         for family, words in LOADS:
             yield f"{family} loads as {form} on {words}", partial(loads, family, words, form)
+    for option in ["--transformer-impl=local", "--moe-grouped-gemm=false"]:
+        yield f"a default job misses keys after {option}", partial(misses_keys, option)
     for case in PLANS:
         yield "{} [{}] resumes as planned on {} with {}".format(*case), partial(resumes_as_planned, *case)
     yield "low halves resume in their own job", resumes_in_its_own_job
