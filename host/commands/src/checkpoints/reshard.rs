@@ -64,8 +64,10 @@ pub struct ReshardReport {
     pub outputs: Vec<OutputFile>,
     /// The source's other files that come along.
     pub carried: Vec<String>,
-    /// What was inferred or passed over, and what the job must be given.
+    /// What was inferred or passed over.
     pub notes: Vec<String>,
+    /// For Megatron and MindSpeed-LLM: the flags that the job must have to load it, each with its values.
+    pub job_flags: Vec<String>,
     /// For a dry run: how many boxes would be copied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub transfers: Option<u64>,
@@ -105,7 +107,7 @@ pub fn reshard(request: &ReshardRequest, caller: &dyn Caller) -> Result<ReshardR
     let limits_files = ("--max-file-size", request.max_file_size.is_some());
     excludes(limits_files, &shards.degrees())?;
     excludes(limits_files, &[("--layout", shards.layout.is_some())])?;
-    let mut options = shards.read_for_trainer(target.to.is_some())?;
+    let (mut options, saved) = shards.read_for_trainer(target.to.is_some())?;
     options.max_file_bytes = request.max_file_size.unwrap_or(options.max_file_bytes);
     options.replace = request.force;
     options.inputs.clone_from(&shards.rules);
@@ -119,7 +121,7 @@ pub fn reshard(request: &ReshardRequest, caller: &dyn Caller) -> Result<ReshardR
     if !request.alone && !request.dry_run {
         options.processes = launched_processes(dst, caller)?;
     }
-    let export = target.export(shards.vocab_multiple)?;
+    let export = target.export(shards.vocab_multiple, saved.as_ref())?;
     ensure!(
         export.is_none() || request.max_file_size.is_none(),
         "--max-file-size goes with safetensors files"
@@ -180,6 +182,7 @@ fn report(source: &Checkpoint, plan: &Reshard<'_>) -> ReshardReport {
             .map(|name| name.to_string_lossy().into())
             .collect(),
         notes: [source.notes(), plan.notes()].concat(),
+        job_flags: plan.job_flags().into(),
         transfers: None,
         cuts: BTreeMap::new(),
         is_published_by_another: false,

@@ -4,18 +4,17 @@
 //! has the shapes of its parameters, so it goes through the same mapping.
 
 pub(crate) mod adapter;
-mod arguments;
 mod auto_ep;
 mod bridged;
 mod flat_state;
 mod hugging_face;
-mod made_config;
 mod mapping;
 pub(crate) mod megatron;
 mod named_state;
 pub(crate) mod nested;
 mod quantised;
 mod selection;
+pub(crate) mod settings;
 pub(crate) mod state_dict;
 mod torch_dist;
 mod torchtitan;

@@ -22,10 +22,16 @@ pub(crate) fn unwrapped(name: &str) -> String {
     present.fold(name.into(), |name, wrapper| name.replace(wrapper, ""))
 }
 
+/// The keys that an optimizer is saved under. A module may well be called `optimal_transport`.
+pub(super) const OPTIMIZER_KEYS: [&str; 5] =
+    ["optim", "optims", "optim_*", "optimizer*", "optimiser*"];
+
 pub(crate) fn is_optimizer_state(name: &str) -> bool {
     name.split('.').any(|word| {
-        word.starts_with("optim")
-            || ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"].contains(&word)
+        OPTIMIZER_KEYS.iter().any(|key| {
+            key.strip_suffix('*')
+                .map_or(word == *key, |start| word.starts_with(start))
+        }) || ["exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer"].contains(&word)
     })
 }
 

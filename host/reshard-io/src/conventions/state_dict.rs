@@ -1,11 +1,13 @@
 //! A checkpoint as the nested dict that PyTorch's `get_state_dict` gives a live job.
 
+use glob::Pattern;
+
 use super::{Filter, Names, Selection, Training, hugging_face, nested};
 use crate::error::Result;
 use crate::megatron::flat::is_decayed;
 use crate::megatron::optimizer::is_for_experts;
 use crate::megatron::remove_all;
-use crate::optimizer::{Optimizer, STEP, name_members, step_tensor};
+use crate::optimizer::{Optimizer, PackedOptimizer, STEP, name_members, step_tensor};
 use crate::pickle::Value;
 use crate::state_dict::{Entry, TrainerState};
 use crate::view::{View, Views};
@@ -58,12 +60,35 @@ impl Nested {
                 self.add_tensor(under, &["state", &parameter, &state], view);
             }
         }
-        for (number, group) in (0u64..).zip(&optimizer.groups) {
+        for (number, mut group) in (0u64..).zip(optimizer.groups) {
+            complete_for_pytorch(&mut group);
             for (key, value) in group.named() {
                 let name = self.name(under, &["param_groups".into(), number.into(), key.into()]);
                 let entry = Entry::Parsed(value.clone());
                 self.state.entries.insert(name, entry);
             }
+        }
+    }
+}
+
+/// Gives a group of a fused Adam the keys that PyTorch's has besides, all of which a strict load asks for.
+fn complete_for_pytorch(group: &mut Value) {
+    let has = |group: &Value, key| group.named().any(|(own, _)| own == key);
+    if !has(group, "betas") || has(group, "maximize") {
+        return;
+    }
+    for (key, usual) in [
+        ("amsgrad", false.into()),
+        ("maximize", false.into()),
+        ("foreach", Value::None),
+        ("capturable", false.into()),
+        ("differentiable", false.into()),
+        ("fused", Value::None),
+        // The fused optimizers decay weights as AdamW does.
+        ("decoupled_weight_decay", true.into()),
+    ] {
+        if !has(group, key) {
+            group.set(key, usual);
         }
     }
 }
@@ -124,30 +149,41 @@ impl Checkpoint {
             && self.state.entries.is_empty()
             && self.names().all(is_weight);
         let nested = if is_megatron || is_saved_model {
-            let mut training = Training::of(self, &filter, with_optimizer)?;
+            let mut training = Training::of(self, &filter, with_optimizer && is_megatron)?;
             training.convert_to_hf()?;
-            training.into_live_model(keys)?
+            // The optimizer beside a saved model has a live one's names already.
+            let beside = self
+                .optimizer
+                .as_ref()
+                .filter(|_| !is_megatron && with_optimizer && filter.keeps_optimizer());
+            training.into_live_model(beside.map(PackedOptimizer::unpack).transpose()?, keys)?
         } else if with_optimizer && filter.keeps_optimizer() {
             self.unpacked(keys)?
         } else {
             self.nest(self.views(), None, keys)?
         };
         let mut selection = selection.clone();
-        if !with_optimizer && nested.names().any(nested::is_optimizer_state) {
+        for key in nested::OPTIMIZER_KEYS.iter().filter(|_| !with_optimizer) {
             // A pattern that matches nothing would get a note.
-            if nested.names().any(|name| name.starts_with("optim")) {
-                selection.skip.push("optim*".into());
-            }
-            if nested.names().any(|name| name.contains(".optim")) {
-                selection.skip.push("*.optim*".into());
-            }
+            let is_used = |text: &String| {
+                let pattern = Pattern::new(text).expect("a sound pattern");
+                nested
+                    .names()
+                    .chain(nested.entries())
+                    .any(|name| pattern.matches(name))
+            };
+            selection.skip.extend(
+                [format!("{key}.*"), format!("*.{key}.*")]
+                    .into_iter()
+                    .filter(is_used),
+            );
         }
         nested.selected(&selection)
     }
 }
 
 impl Training<'_> {
-    fn into_live_model(mut self, keys: Keys<'_>) -> Result<Checkpoint> {
+    fn into_live_model(mut self, beside: Option<Optimizer>, keys: Keys<'_>) -> Result<Checkpoint> {
         let config = self.config.take().expect("converting found one");
         // A live model has a tied weight under both its names.
         if let Some((embedding, head)) = hugging_face::tied_pair(&self.weights, &config)
@@ -159,7 +195,6 @@ impl Training<'_> {
         for views in self.all_views() {
             *views = hugging_face::live(source, std::mem::take(views), &config)?;
         }
-        self.config = Some(config);
         let mut optimizer = self.optimizer.take();
         let mut progress = Value::None;
         if let Some(optimizer) = &mut optimizer {
@@ -177,12 +212,20 @@ impl Training<'_> {
                 let has_matrices = is_decayed(group);
                 let parameters = optimizer.states.values().take(1).flatten();
                 let members = parameters.filter(|(_, view)| (view.shape.len() > 1) == has_matrices);
-                name_members(group, members.map(|(name, _)| name));
+                // A live model has no prediction layers.
+                let is_live = |name: &&String| {
+                    !config
+                        .known
+                        .iter()
+                        .any(|known| known.is_beside_the_decoder(name))
+                };
+                name_members(group, members.map(|(name, _)| name).filter(is_live));
             }
         }
+        self.config = Some(config);
         let weights = std::mem::take(&mut self.weights);
         let empty = self.checkpoint(Views::new())?;
-        let mut live = empty.nest(weights, optimizer, keys)?;
+        let mut live = empty.nest(weights, optimizer.or(beside), keys)?;
         if progress.is_dict() {
             let entries = &mut live.dict.state.entries;
             entries.insert(MEGATRON_ENTRY.into(), Entry::Parsed(progress));

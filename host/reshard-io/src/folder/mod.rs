@@ -212,7 +212,7 @@ impl<'a> Lister<'a> {
             {
                 Role::Storage
             }
-            Role::Optimizer if ["latest", "zero_to_fp32.py"].contains(&name) => Role::Storage,
+            Role::Optimizer if name == "latest" || name.starts_with("zero_to_") => Role::Storage,
             _ if format == Format::Deepspeed && name.ends_with("_model_states.pt") => Role::Storage,
             _ if name == ".metadata"
                 || (files::is_tensor_file(name) && shards::is_named_as_shard(name)) =>

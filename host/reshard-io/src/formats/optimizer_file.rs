@@ -21,6 +21,7 @@ pub(crate) fn encode(optimizer: Optimizer) -> Value {
         step,
         scaler,
         is_distributed,
+        had_low_halves,
         is_from_unnamed_buffers,
         modules,
     } = optimizer;
@@ -37,6 +38,7 @@ pub(crate) fn encode(optimizer: Optimizer) -> Value {
         ("step", step),
         ("scaler", scaler),
         ("is_distributed", is_distributed.into()),
+        ("had_low_halves", had_low_halves.into()),
         ("is_from_unnamed_buffers", is_from_unnamed_buffers.into()),
         (
             "modules",
@@ -52,6 +54,7 @@ fn decode(saved: &Value) -> Result<Optimizer, String> {
         groups: saved.get("groups").items().into(),
         step: saved.get("step").clone(),
         scaler: saved.get("scaler").clone(),
+        had_low_halves: saved.get("had_low_halves").is_true(),
         is_distributed: saved.get("is_distributed").is_true(),
         is_from_unnamed_buffers: saved.get("is_from_unnamed_buffers").is_true(),
         modules: modules.map(String::from).collect(),

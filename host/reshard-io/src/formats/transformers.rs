@@ -147,9 +147,8 @@ fn unpack(saved: &Value, order: Option<&[(String, Vec<u64>)]>) -> Result<Optimiz
                     .ok_or_else(|| format!("{state} of {name:?} is {value}"))?;
                 if state == STEP {
                     optimizer.step = value.clone();
-                } else {
-                    optimizer.add(state, name.clone(), view.clone())?;
                 }
+                optimizer.add(state, name.clone(), view.clone())?;
             }
         }
         let mut group = group.clone();

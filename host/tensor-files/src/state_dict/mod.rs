@@ -2,6 +2,7 @@
 
 mod catalog;
 mod checksums;
+mod computed;
 mod coverage;
 mod entries;
 mod read;
@@ -22,6 +23,7 @@ use shardwright_reshard_math::{Layout, Region, Shard, Window};
 pub use crate::parallel::Buffers;
 pub use catalog::Catalog;
 pub(crate) use catalog::{Extent, MAX_TENSORS};
+pub use computed::ElementRule;
 pub use entries::{Entry, TrainerState};
 pub use round::can_round;
 pub use sources::Sources;
@@ -29,7 +31,7 @@ pub use tensor::Tensor;
 
 use crate::chunks::bytes_of;
 use crate::error::{Context, Error, Result, shown};
-use crate::view::{CONSTANT, Views};
+use crate::view::Views;
 use crate::{Dtype, TensorInfo, parallel};
 
 /// Open files in which every element of every tensor is accounted for. Opening reads headers only, and
@@ -172,7 +174,7 @@ impl StateDict {
             self.read(tensor, &region, &window, out, &mut buffers.scratch)?;
             for (piece, shared) in tensor
                 .tiles_in(&region)
-                .filter(|(piece, _)| piece.file != CONSTANT)
+                .filter(|(piece, _)| computed::is_file(piece.file))
             {
                 self.sources.check_file_unchanged(piece.file)?;
                 // A rank that loads its own shard does not read a larger record just to check it.

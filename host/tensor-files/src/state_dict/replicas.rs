@@ -7,10 +7,13 @@ use super::{Buffers, StateDict, Tensor};
 use crate::chunks::{CHUNK_BYTES, Chunks, bytes_of};
 use crate::error::{Error, Result};
 use crate::parallel;
-use crate::view::{CONSTANT, Piece};
+use crate::view::Piece;
 
 fn stored(tensor: &Tensor) -> impl Iterator<Item = &Piece> {
-    tensor.pieces.iter().filter(|piece| piece.file != CONSTANT)
+    tensor
+        .pieces
+        .iter()
+        .filter(|piece| super::computed::is_file(piece.file))
 }
 
 impl StateDict {
