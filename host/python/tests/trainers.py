@@ -86,5 +86,6 @@ def shard_on_the_cpu():
                 fsdp_plugin.set_mixed_precision(state.mixed_precision)
             state.distributed_type = accelerate.DistributedType.FSDP
             state.fsdp_plugin = fsdp_plugin
+            accelerate.PartialState._shared_state["distributed_type"] = state.distributed_type
 
     accelerate.state.AcceleratorState.__init__ = as_on_a_device

@@ -146,6 +146,14 @@ class LeavesMixin(_Base):
         dataloader.skipped = num_batches // self.args.gradient_accumulation_steps
         return dataloader
 
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> None:
+        with resume.renaming(self, resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, *arguments, **keywords)
+
+    def _load_best_model(self) -> None:
+        with resume.renaming(self, self.state.best_model_checkpoint):
+            super()._load_best_model()
+
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
         self.state.stateful_callbacks[resume.KEY] = self._step_sizes() | {"epoch_and_step": list(self._steps.place)}
         if self._is_grpo and self.args.should_save and not self.args.save_only_model:

@@ -34,17 +34,18 @@ def alone(*, as_first: bool = False) -> Iterator[None]:
     Args:
         as_first: Whether every rank also takes itself for the first, as it must where it slices by its index.
     """
-    changes: dict[str, Any] = {"num_processes": 1} | ({"process_index": 0} if as_first else {})
-    states = [(PartialState._shared_state, changes | {"distributed_type": DistributedType.NO})]
-    states.append((AcceleratorState._shared_state, changes))
-    before = [{name: state[name] for name in new if name in state} for state, new in states]
+    states = [PartialState._shared_state, AcceleratorState._shared_state]
+    names = ("num_processes", "process_index", "distributed_type")
+    before = [{name: state[name] for name in names} for state in states]
     try:
-        for (state, new), old in zip(states, before, strict=True):
-            state.update({name: new[name] for name in old})
+        for state in states:
+            state.update({"num_processes": 1} | ({"process_index": 0} if as_first else {}))
+        # Gathers look at this one, and code that asks whether the model is sharded at the other.
+        PartialState._shared_state["distributed_type"] = DistributedType.NO
         yield
     finally:
-        for (state, _), old in zip(states, before, strict=True):
-            state.update(old)
+        for state, values in zip(states, before, strict=True):
+            state.update(values)
 
 
 class FromOtherRanks(Tensor):

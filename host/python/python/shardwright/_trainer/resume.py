@@ -1,10 +1,14 @@
 """What a checkpoint records of the steps, so that a run goes on with the same ones on any ranks."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
 
 from transformers.trainer import TRAINER_STATE_NAME
+
+from shardwright.torch import load_checkpoint
+from shardwright.torch._patching import replacing
 
 KEY = "shardwright.Leaves"
 """Its place among the `stateful_callbacks` of `trainer_state.json`."""
@@ -35,3 +39,19 @@ def require_same(saved: dict[str, Any], now: dict[str, Any]) -> None:
                 f"the checkpoint has {name} = {saved[name]}, and this run {value}, so it would repeat or skip samples. "
                 "Resume with the checkpoint's, or set ignore_data_skip=True to start the data afresh"
             )
+
+
+def renaming(trainer: Any, checkpoint: str) -> contextlib.AbstractContextManager[None]:
+    """Around `Trainer`'s loading of a model.
+
+    It saves many families' experts under other names than the live ones, and then loads by name, which only warns.
+    """
+    warn = trainer._issue_warnings_after_load
+
+    def after_load(found: Any) -> None:
+        if found.missing_keys and found.unexpected_keys:
+            load_checkpoint(trainer.model, checkpoint)
+        else:
+            warn(found)
+
+    return replacing(trainer, "_issue_warnings_after_load", after_load)

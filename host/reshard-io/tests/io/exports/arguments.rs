@@ -20,10 +20,7 @@ pub(super) fn trained_with(config: &serde_json::Value, changes: &[(&str, Value)]
     }
     common.set("args", Value::instance("argparse", "Namespace", args));
     let path = run.path().join("release/common.pt");
-    let target = Target {
-        file: File::create(&path).unwrap(),
-        path,
-    };
+    let target = Target::new(File::create(&path).unwrap(), path);
     shardwright_tensor_files::torch::archive::write_value(&source, &target, &common).unwrap();
     run
 }
