@@ -45,12 +45,17 @@ def plain(has_experts, dropout):
 
 
 def translating(has_experts, dropout):
-    if has_experts:
-        return plain(has_experts, dropout)
+    """accelerate cannot shard embeddings that an encoder and a decoder share."""
     torch.manual_seed(0)
-    sizes = {"vocab_size": 54, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 1, "num_heads": 2}
-    config = transformers.T5Config(**sizes, dropout_rate=dropout, decoder_start_token_id=0)
-    return plain(has_experts, dropout) | {"model": transformers.T5ForConditionalGeneration(config)}
+    sizes = {"vocab_size": 54, "d_model": 16, "d_kv": 4, "d_ff": 24, "num_layers": 2, "num_heads": 2}
+    sizes |= {"dropout_rate": dropout, "decoder_start_token_id": 0, "tie_word_embeddings": False}
+    sizes |= {"num_experts": 4, "num_decoder_layers": 2, "router_jitter_noise": 0.0} if has_experts else {}
+    config = transformers.AutoConfig.for_model("switch_transformers" if has_experts else "t5", **sizes)
+    model = transformers.AutoModelForSeq2SeqLM.from_config(config)
+    for module in (model.encoder.embed_tokens, model.decoder.embed_tokens, model.lm_head):
+        module.weight = torch.nn.Parameter(module.weight.detach().clone())
+    model.shared.requires_grad_(False)
+    return plain(has_experts, dropout) | {"model": model}
 
 
 def supervised(*kind):
@@ -165,7 +170,7 @@ def test_it_trains_as_the_stock_trainer_does(name, has_experts, tmp_path):
 def test_other_trainers_of_trl_are_refused(tmp_path):
     def work():
         with pytest.raises(ValueError, match="RLOOTrainer"):
-            args = arguments(tmp_path, trl.RLOOConfig, **GENERATION)
+            args = arguments(tmp_path, trl.RLOOConfig, beta=0.0, **GENERATION)
             type("Mine", (LeavesMixin, RLOOTrainer), {})(args=args, **generating(False, 0.0))
         with pytest.raises(ValueError, match="adaptive_entropy"):
             build("GRPO", tmp_path, use_adaptive_entropy=True)

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
-import torch.distributed as dist
 import transformers
 from torch import Tensor, nn
 from transformers.training_args import OptimizerNames
@@ -71,8 +70,7 @@ class LeavesMixin(_Base):
 
     def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
         """TRL would fill the ranks' last batches with other samples, which changes their padding."""
-        meet = dist.barrier if dist.is_initialized() else lambda: None
-        with alone(), replacing(self.accelerator, "wait_for_everyone", meet):
+        with alone(as_first=True):
             return super()._precompute_ref_logps(*arguments, **keywords)
 
     def _inner_training_loop(self, *arguments: Any, resume_from_checkpoint: str | None = None, **keywords: Any) -> Any:
@@ -85,6 +83,9 @@ class LeavesMixin(_Base):
                 grpo.load(self, Path(resume_from_checkpoint))
         self._leaves = None
         precision.match_ddp(self)
+        # TRL switches a reference model's dropout off only if it shards it.
+        if isinstance(getattr(self, "ref_model", None), nn.Module):
+            self.ref_model.eval()
         hooks = {
             "get_train_dataloader": self._steps_of_loader,
             "get_batch_samples": self._next_step,

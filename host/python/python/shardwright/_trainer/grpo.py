@@ -149,4 +149,5 @@ def save(trainer: Any, checkpoint: Path) -> None:
 
 def load(trainer: Any, checkpoint: Path) -> None:
     if (checkpoint / _FILE).is_file() and not trainer.args.ignore_data_skip:
-        trainer._step, trainer._buffered_inputs = torch.load(checkpoint / _FILE, trainer.args.device)
+        saved = torch.load(checkpoint / _FILE, "cpu", weights_only=True)
+        trainer._step, trainer._buffered_inputs = send_to_device(saved, trainer.args.device)
