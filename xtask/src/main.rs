@@ -31,7 +31,7 @@ enum Task {
     Bench { names: Vec<String> },
     /// Run the checks against other software in xtask/interop, or those named
     Interop { names: Vec<String> },
-    /// Verify the schedules of all shapes up to 12 x 16, and of 64 x 8
+    /// Verify the schedules of all shapes up to 12 x 16, and of 64 x 8, and try every order of publishing
     Sweep,
     /// Run the fuzz targets, or those named
     Fuzz {

@@ -9,7 +9,7 @@ use shardwright_reshard_io::{
     Checkpoint, Export, ExportOptions, OpenOptions, ReshardOptions, Selection, Trainer,
 };
 
-const SAMPLES: [&str; 26] = [
+const SAMPLES: [&str; 30] = [
     "awq",
     "dcp-accelerate",
     "deepspeed-autoep-untrained",
@@ -26,9 +26,13 @@ const SAMPLES: [&str; 26] = [
     "megatron-dist-moe",
     "megatron-legacy-dense",
     "megatron-legacy-moe",
+    "megatron-low-halves-flat",
+    "megatron-low-halves-reshardable",
+    "megatron-prediction",
     "mindspeed-mla",
     "torch-bin",
     "torchtitan-llama3",
+    "transformers-trainer",
     "verl-fsdp1",
     "verl-fsdp1-lora",
     "verl-fsdp1-no-mesh",

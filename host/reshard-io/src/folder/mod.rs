@@ -182,6 +182,7 @@ impl<'a> Lister<'a> {
         const RIVAL: Role = Role::Refused("belongs to a second checkpoint in the folder");
         let (format, name) = (self.checkpoint.format, &*files::name_of(path));
         let is_whole = matches!(format, Format::Safetensors | Format::TorchSave);
+        let is_models = is_whole || format == Format::RankFiles;
         let folder = files::parent(path);
         let is_beside_tensors = self
             .checkpoint
@@ -196,8 +197,8 @@ impl<'a> Lister<'a> {
         };
         match Role::of(name) {
             // A `Trainer` has its optimizer in DeepSpeed's form beside the whole model.
-            Role::Optimizer if is_whole => Role::Optimizer,
-            _ if is_whole
+            Role::Optimizer if is_models => Role::Optimizer,
+            _ if is_models
                 && name.starts_with("global_step")
                 && folder.join(formats::TRAINER_STATE).exists() =>
             {

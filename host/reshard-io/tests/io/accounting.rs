@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use serde_json::json;
 use shardwright_reshard_io::{
@@ -14,6 +14,7 @@ use shardwright_reshard_io::{
 use tempfile::TempDir;
 
 use crate::support::*;
+use crate::trainers::{expected, listing, sample};
 
 /// Adds files whose text is their name.
 fn add(folder: impl AsRef<Path>, names: &[&str]) {
@@ -65,10 +66,6 @@ fn differences(first: impl AsRef<Path>, second: impl AsRef<Path>) -> Vec<(EntryK
             .into_iter()
             .map(|entry| (entry.kind, entry.name)),
     )
-}
-
-fn trainers(name: &str) -> PathBuf {
-    fixture("../trainers").join(name)
 }
 
 /// A file of zeros.
@@ -231,7 +228,7 @@ fn a_trainers_files_move_with_it_and_stay_out_of_a_published_model() {
         "global_step3/x.pt",
     ];
     let folder = llama_with(&state);
-    let output = split(&folder, "fsdp 2");
+    let output = split(split(&folder, "fsdp 2"), "");
     assert!(state.iter().all(|name| output.path().join(name).exists()));
     assert_eq!(differences(to_hf(&folder), fixture("hf-tiny-llama")), []);
     assert_eq!(
@@ -245,9 +242,32 @@ fn a_trainers_files_move_with_it_and_stay_out_of_a_published_model() {
 }
 
 #[test]
+fn a_trainers_numbered_moments_get_their_parameters_names() {
+    let name = "transformers-trainer";
+    let cut = split(sample(name).join("checkpoint"), "tp 2");
+    let output = exported(&cut, Trainer::Dcp).unwrap();
+    let found = listing(&Checkpoint::open(&output).unwrap());
+    let moments = found
+        .split_inclusive('\n')
+        .filter(|line| line.contains(" optimizer.state."));
+    assert_eq!(String::from_iter(moments), expected(name, "moments.txt"));
+    assert_eq!(names(&output.path().join("trainer-state")).len(), 3);
+}
+
+#[test]
+fn a_module_is_not_taken_for_an_optimizer_by_its_name() {
+    let names = ["encoder.optimal_transport.weight", "step_embedding.weight"];
+    let folder = model(
+        json!({"model_type": "new"}),
+        &names.map(|name| (name, &[2u64][..])),
+    );
+    assert_eq!(differences(&folder, to_hf(&folder)), []);
+}
+
+#[test]
 fn a_packed_optimizer_survives_safetensors() {
     for name in ["verl-fsdp2", "deepspeed-zero3", "megatron-legacy-dense"] {
-        let folder = trainers(name).join("checkpoint");
+        let folder = sample(name).join("checkpoint");
         let through = split(&folder, "fsdp 3");
         let [direct, indirect] =
             [&folder, through.path()].map(|source| exported(source, Trainer::Dcp).unwrap());

@@ -106,14 +106,10 @@ pub fn reshard(source: impl AsRef<Path>, options: &ReshardOptions) -> Result<Tem
 #[track_caller]
 pub fn split(source: impl AsRef<Path>, words: &str) -> TempDir {
     let output = reshard(&source, &degrees(words)).unwrap();
-    assert_eq!(
-        Checkpoint::open(&source)
-            .unwrap()
-            .diff(&Checkpoint::open(&output).unwrap(), |_| {})
-            .unwrap()
-            .differences,
-        []
-    );
+    let [before, after] =
+        [source.as_ref(), output.path()].map(|path| Checkpoint::open(path).unwrap());
+    let found = before.diff(&after, |_| {}).unwrap();
+    assert!(found.is_empty(), "{found:?}");
     output
 }
 
