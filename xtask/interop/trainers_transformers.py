@@ -59,7 +59,9 @@ def loads_as_live_job(family: str, root: Path) -> None:
     dcp.load(loaded, checkpoint_id=root / "dcp", no_dist=True)
     require_equal(other.model.state_dict(), trained.model.state_dict(), f"the weights of {family}")
     require_equal(moments(other.model, other.optimizer), wanted, f"the moments of {family}")
-    members = [group["params"] for group in get_state_dict(trained.model, trained.optimizer.optimizer)[1]["param_groups"]]
+    members = [
+        group["params"] for group in get_state_dict(trained.model, trained.optimizer.optimizer)[1]["param_groups"]
+    ]
     groups: Any = loaded["optimizer"]["param_groups"]
     require([group["params"] for group in groups] == members, f"the groups of {family}")
     if family == "qwen2":

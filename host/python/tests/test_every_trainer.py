@@ -140,6 +140,17 @@ def test_the_bits_do_not_depend_on_the_ranks(name, wrapper, ranks, bf16, has_exp
     assert_bits_are_kept(name, tmp_path, wrapper, ranks, bf16=bf16, has_experts=has_experts)
 
 
+@pytest.mark.parametrize(("before", "after"), [({}, FSDP), (FSDP, {})], ids=["to FSDP2", "to DDP"])
+def test_a_run_resumes_under_the_other_wrapper(before, after, tmp_path):
+    options = {"has_experts": True, "weight_decay": 0.1}
+    saving = {"save_strategy": "steps", "save_steps": 2}
+    whole = launched(2, lambda: outcome(build("Trainer", tmp_path, **options | before | saving)))
+    resumed = launched(
+        3, lambda: outcome(build("Trainer", tmp_path, **options | after), str(tmp_path / "checkpoint-2"))
+    )
+    assert_same_bits(resumed_part(resumed[0]), resumed_part(whole[0]))
+
+
 def test_completions_that_serve_several_steps_survive_a_resume(tmp_path):
     assert_bits_are_kept("GRPO", tmp_path, "ddp", (3, 2), num_iterations=2)
 

@@ -3,9 +3,8 @@
 import json
 
 import pytest
-import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler
 
 from harness import assert_same_bits
 from models import IS_EARLY_FSDP, causal_lm
@@ -101,7 +100,7 @@ class ScalesItself:
 
 class Filters:
     def get_train_dataloader(self):
-        return DataLoader([one for one in SAMPLES if len(one["input_ids"]) > 3], 3, collate_fn=self.data_collator)
+        return DataLoader([one for one in SAMPLES if len(one["input_ids"]) > 3], 3, True, collate_fn=self.data_collator)
 
 
 class ListsBatches:
@@ -116,7 +115,7 @@ class HasEpochs:
 
 class DrawsMore:
     def _get_train_sampler(self, dataset=None):
-        return RandomSampler(dataset, replacement=True, num_samples=60)
+        return WeightedRandomSampler(range(1, 24), 28)
 
 
 class CountsHalf:

@@ -56,7 +56,7 @@ fn other_text_that_is_not_utf8_is_written_back_as_it_came() {
 
         let path = folder.path().join("out.pt");
         let file = File::create(&path).unwrap();
-        let target = Target { file, path };
+        let target = Target::new(file, path);
         archive::write_value(&catalog.finish().unwrap(), &target, &value).unwrap();
         let written = fs::read(&target.path).unwrap();
         assert!(written.windows(pickled.len()).any(|part| part == pickled));

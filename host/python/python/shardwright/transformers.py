@@ -21,7 +21,7 @@ from shardwright._trainer import grpo, overrides, precision, resume
 from shardwright._trainer.alone import alone
 from shardwright._trainer.passes import Passes
 from shardwright._trainer.steps import Step, Steps
-from shardwright.torch import Leaves, all_reduce, clip_grad_norm_
+from shardwright.torch import Leaves, all_reduce, clip_grad_norm_, load_checkpoint
 from shardwright.torch._patching import replacing
 
 __all__ = ["LeavesMixin", "Trainer"]
@@ -86,7 +86,7 @@ class LeavesMixin(_Base):
         # TRL switches a reference model's dropout off only if it shards it.
         if isinstance(getattr(self, "ref_model", None), nn.Module):
             self.ref_model.eval()
-        hooks = {
+        hooks: dict[str, Callable[..., Any]] = {
             "get_train_dataloader": self._steps_of_loader,
             "get_batch_samples": self._next_step,
             "training_step": self._run_step,
@@ -148,8 +148,17 @@ class LeavesMixin(_Base):
         return dataloader
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, *arguments: Any, **keywords: Any) -> None:
+        if resume.is_of_other_wrapper(self, resume_from_checkpoint):
+            load_checkpoint(self.model, resume_from_checkpoint)
+            return
         with resume.renaming(self, resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, *arguments, **keywords)
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is not None and resume.is_of_other_wrapper(self, checkpoint):
+            resume.load_optimizer(self, Path(checkpoint))
+        else:
+            super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_best_model(self) -> None:
         with resume.renaming(self, self.state.best_model_checkpoint):

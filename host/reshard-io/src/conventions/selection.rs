@@ -24,8 +24,8 @@ pub struct Selection {
     /// such as its tokenizer, must be named in full.
     pub skip: Vec<String>,
     /// Weights of 16 bits or more are rounded once, from their stored values, to this
-    /// floating-point type. A value that would overflow is an error. A trainer's state, the parts of quantised weights, and what transformers holds
-    /// in f32 whatever the model's type keep theirs.
+    /// floating-point type. A value that would overflow is an error. A trainer's state, the parts of quantised
+    /// weights, and what transformers holds in f32 whatever the model's type keep theirs.
     pub dtype: Option<Dtype>,
 }
 

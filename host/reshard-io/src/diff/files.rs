@@ -107,7 +107,8 @@ fn is_bare(side: &Checkpoint, items: &Items) -> bool {
         Format::Safetensors | Format::RankFiles | Format::TorchSave
     );
     let has_config = side.home.join(CONFIG_NAME).exists();
-    !(is_models_folder && has_config) && !items.values().any(|item| item.role.describes())
+    let is_described = items.values().any(|item| item.role.describes());
+    !(is_described || is_models_folder && has_config)
 }
 
 fn file_difference(name: String, [first, second]: [Option<String>; 2]) -> EntryDifference {

@@ -20,7 +20,7 @@ impl Native {
             output.add_large(&file.summary.name, move |_| Ok(writer));
         }
         let write = move |target: &Target| write_metadata::write(self, checkpoint, target);
-        output.add_small(&format!("{}.metadata", self.folder), write);
+        output.add_small(format!("{}.metadata", self.folder), write);
     }
 }
 

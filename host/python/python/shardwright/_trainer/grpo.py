@@ -59,8 +59,11 @@ def sizes(trainer: Any) -> dict[str, int]:
 
 def prepare(trainer: Any, step: Step) -> None:
     """Replaces each leaf's prompts by its scored completions."""
-    hooks = {"_generate_single_turn": _generate, "_calculate_rewards": _score}
-    hooks["_get_per_token_logps_and_entropies"] = _log_probabilities  # type: ignore[assignment]
+    hooks: dict[str, Callable[..., Any]] = {
+        "_generate_single_turn": _generate,
+        "_calculate_rewards": _score,
+        "_get_per_token_logps_and_entropies": _log_probabilities,
+    }
     trainer.model.train()
     with contextlib.ExitStack() as stack:
         stack.enter_context(alone(as_first=True))

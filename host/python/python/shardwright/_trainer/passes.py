@@ -56,7 +56,7 @@ class Passes:
                 records.begin_pass()
             with seed_leaf(trainer.state.global_step, leaf, trainer.args.seed), collectives.watched():
                 returned = self._pass(training_step, model, leaf)
-            changes = records.end_pass(is_local=not collectives.were_called) if records else None
+            changes = records.end_pass(is_local=not collectives.were_called) if records else ({}, {})
             if not is_spare:
                 reports.append((leaf, returned, changes))
         reports = sorted((report for own in from_all_ranks(reports) for report in own), key=lambda one: one[0])

@@ -68,11 +68,11 @@ class Records:
                 appended[path] = _portable(items[start:])
                 del items[start:]
         added = {}
-        for name, start in self._tallies.items():
+        for name, before_pass in self._tallies.items():
             if is_local or name == "_total_train_tokens":
                 added[name] = _portable(self._attributes[name])
             else:
-                self._tallies[name] = start + self._attributes[name]
+                self._tallies[name] = before_pass + self._attributes[name]
         self._attributes.update(self._tallies)
         return {path: items for path, items in appended.items() if items}, added
 

@@ -5,7 +5,9 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers.trainer import TRAINER_STATE_NAME
+import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.trainer import OPTIMIZER_NAME, OPTIMIZER_NAME_BIN, SCHEDULER_NAME, TRAINER_STATE_NAME
 
 from shardwright.torch import load_checkpoint
 from shardwright.torch._patching import replacing
@@ -55,3 +57,29 @@ def renaming(trainer: Any, checkpoint: str) -> contextlib.AbstractContextManager
             warn(found)
 
     return replacing(trainer, "_issue_warnings_after_load", after_load)
+
+
+def is_of_other_wrapper(trainer: Any, checkpoint: str) -> bool:
+    """Whether DDP saved what FSDP2 is to load, or the reverse. `Trainer` has another optimizer file for each."""
+    is_adapter = Path(checkpoint, "adapter_config.json").is_file()
+    return not is_adapter and Path(checkpoint, _other_file(trainer)).is_file()
+
+
+def _other_file(trainer: Any) -> str:
+    return str(OPTIMIZER_NAME if trainer.is_fsdp_enabled else OPTIMIZER_NAME_BIN)
+
+
+def load_optimizer(trainer: Any, checkpoint: Path) -> None:
+    """One file numbers the parameters and the other names them, and both list each group's in the same order."""
+    saved = torch.load(checkpoint / _other_file(trainer), "cpu", weights_only=True, mmap=True)
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    parameters = [parameter for group in trainer.optimizer.param_groups for parameter in group["params"]]
+    for key, parameter in zip(keys, parameters, strict=True):
+        state = saved["state"].get(key, {})
+        for name, value in state.items():
+            if isinstance(value, torch.Tensor) and value.ndim > 0 and isinstance(parameter, DTensor):
+                state[name] = distribute_tensor(value, parameter.device_mesh, parameter.placements)
+            elif isinstance(value, torch.Tensor):
+                state[name] = value.clone()
+    trainer.optimizer.load_state_dict(saved)
+    trainer.lr_scheduler.load_state_dict(torch.load(checkpoint / SCHEDULER_NAME, weights_only=True))

@@ -1,14 +1,16 @@
 """A trainer's own data loader, cut into steps in the same way on any number of ranks."""
 
+import contextlib
 import itertools
+import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
-from transformers.trainer_pt_utils import LengthGroupedSampler
-from transformers.trainer_utils import has_length, seed_worker
+from transformers.trainer_utils import has_length, seed_worker, set_seed
 
 from shardwright._trainer.alone import alone, from_all_ranks
 from shardwright.torch._data import SeededBatches, seed_leaf, unchanged
@@ -18,6 +20,7 @@ from shardwright.torch._patching import replacing
 # These stand for the leaf in the seeds of work that belongs to none.
 _SHUFFLING = -1
 _READING = -2
+_RESTORES: tuple[Callable[[Any], Any], ...] = (torch.set_rng_state, random.setstate, numpy.random.set_state)
 
 
 class Step(dict[str, Tensor]):
@@ -43,9 +46,10 @@ class Steps:
 
     Args:
         order: The leaves that this rank needs of a step that has so many.
+        is_prepared: Whether the trainer gave the loader to accelerate, which seeds a `RandomSampler` by the epoch.
     """
 
-    def __init__(self, trainer: Any, loader: Any, order: Callable[[int], Iterable[int]]) -> None:
+    def __init__(self, trainer: Any, loader: Any, order: Callable[[int], Iterable[int]], is_prepared: bool) -> None:
         self.skipped = 0
         """How many steps of this epoch a resumed run has already made."""
         self.place = (0, 0)
@@ -65,17 +69,25 @@ class Steps:
             # Its ranks together would draw the same samples in the same order.
             self._sampler.num_replicas, self._sampler.rank = 1, 0
             self._sampler.num_samples = self._sampler.total_size = len(self._sampler.dataset)  # type: ignore[arg-type]
-        self._draws_as_stock = isinstance(self._sampler, LengthGroupedSampler) and self._sampler.generator is None
-        if self._draws_as_stock:
-            self._sampler.generator = torch.Generator().manual_seed(self._args.seed)
+        self._is_prepared = is_prepared
+        self._generators: tuple[Any, ...] | None = None
 
     @staticmethod
     def of(trainer: Any, make: Callable[[], Any], order: Callable[[int], Iterable[int]]) -> "Steps":
         """Has the trainer `make` its loader as in a single process, and without accelerate's wrapper."""
-        unprepared = replacing(trainer.accelerator, "prepare_data_loader", lambda loader, *_, **__: loader)
-        with alone(as_first=True), trainer._accumulating(), unprepared:
+        prepared = []
+
+        def prepare(loader: Any, *_: Any, **__: Any) -> Any:
+            prepared.append(loader)
+            return loader
+
+        with (
+            alone(as_first=True),
+            trainer._accumulating(),
+            replacing(trainer.accelerator, "prepare_data_loader", prepare),
+        ):
             loader = make()
-        return (_SizedSteps if has_length(loader) else Steps)(trainer, loader, order)
+        return (_SizedSteps if has_length(loader) else Steps)(trainer, loader, order, bool(prepared))
 
     def __getattr__(self, name: str) -> Any:
         """Callbacks and `Trainer` look at the loader's data set and its batch size."""
@@ -95,7 +107,7 @@ class Steps:
         self._epoch, self._next_epoch = epoch, epoch + 1
         parts = [getattr(self._loader, name, None) for name in ("batch_sampler", "dataset")]
         for part in [self._loader, self._sampler, *parts]:
-            if hasattr(part, "set_epoch"):
+            if part is not None and hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
     def locate(self, steps: int) -> tuple[int, int]:
@@ -117,14 +129,25 @@ class Steps:
 
     def _draw(self) -> list[list[Any]]:
         """The indices of each of the epoch's micro-batches."""
-        if type(self._sampler) is RandomSampler:
-            # This is the order that accelerate gives it.
+        if self._is_prepared and type(self._sampler) is RandomSampler:
             self._sampler.generator = torch.Generator().manual_seed(self.seed + self._epoch)
-        elif self._draws_as_stock:
-            # There it shares PyTorch's generator with the loader, which first draws a seed for its workers.
-            torch.empty((), dtype=torch.int64).random_(generator=self._sampler.generator)
-        with seed_leaf(self._epoch, _SHUFFLING, self.seed), alone(as_first=True):
-            return [list(indices) for indices in self._loader.batch_sampler]
+        with self._own_generators(), alone(as_first=True):
+            batches = iter(self._loader.batch_sampler)
+            # A loader draws a seed for its workers at this point.
+            torch.empty((), dtype=torch.int64).random_(generator=self._loader.generator)
+            return [list(indices) for indices in batches]
+
+    @contextlib.contextmanager
+    def _own_generators(self) -> Iterator[None]:
+        """The global generators as the stock `Trainer` has them, if nothing but the sampler draws from them."""
+        with seed_leaf(self._epoch, _SHUFFLING):
+            if self._generators is None:
+                set_seed(self._args.seed)
+            else:
+                for restore, state in zip(_RESTORES, self._generators, strict=True):
+                    restore(state)
+            yield
+            self._generators = (torch.get_rng_state(), random.getstate(), numpy.random.get_state())
 
     def _by_index(self, skipped: int) -> Iterator[Step]:
         batches = self._draw()

@@ -48,7 +48,7 @@ impl Form for Dcp {
         self.native.add_to(&self.stored, output);
         if let Some((folder, common)) = &self.megatron {
             let write = |target: &_| archive::write_value(&self.stored, target, common);
-            output.add_small(&format!("{folder}/{COMMON_FILE}"), write);
+            output.add_small(format!("{folder}/{COMMON_FILE}"), write);
             output.add_text(&format!("{folder}/{BACKEND_FILE}"), MEGATRON_BACKEND);
             add_tracker(folder, output);
         }
