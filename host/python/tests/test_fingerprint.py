@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -123,6 +123,24 @@ def test_a_stored_log_still_compares(tmp_path):
 def test_settings_that_differ_are_given_as_the_likely_cause(tmp_path):
     (tmp_path / "log").write_text(STORED.read_text().replace('"threads": "1"', '"threads": "8"').replace("0.5", "0.6"))
     assert str(shardwright.find_drift(STORED, tmp_path / "log")).endswith("in the loss; threads: 1 against 8")
+
+
+def test_precision_is_given_as_the_likely_cause(tmp_path):
+    def run(name, is_cast=False, **options):
+        model = wrap(Network(repeats=False), "fsdp", **options)
+        leaves, log = sw.Leaves(model, 2), sw.FingerprintLog(tmp_path / name, model)
+        for leaf in leaves:
+            with sw.seed_leaf(0, leaf), torch.autocast("cpu", enabled=is_cast):
+                loss = model(tokens(0, leaf))
+            leaves.backward(loss)
+        log.record(0, leaves.loss)
+
+    policy = MixedPrecisionPolicy(torch.bfloat16)
+    on_ranks(1, lambda _: [run("f32"), run("cast", True), run("policy", mp_policy=policy)])
+    assert shardwright.find_drift(tmp_path / "f32", tmp_path / "cast").settings == ("autocast: off against bfloat16",)
+    assert shardwright.find_drift(tmp_path / "f32", tmp_path / "policy").settings == (
+        "param_dtype: off against bfloat16",
+    )
 
 
 @pytest.mark.parametrize("cut", [1, 30])

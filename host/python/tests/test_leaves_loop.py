@@ -1,7 +1,6 @@
-"""The loop itself: misuse, warnings, and what it leaves behind."""
+"""The loop itself: misuse, and what it leaves behind."""
 
 import os
-import warnings
 
 import pytest
 import torch
@@ -175,66 +174,6 @@ def test_a_rank_killed_in_a_step_raises_on_the_others(how, backend):
                 leaves.backward(model(tokens(0, leaf)))
 
     on_ranks(2, work, backend, may_die=[1])
-
-
-def warnings_of(ranks, work):
-    def recorded(rank):
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            work(rank)
-        return " ".join(str(one.message) for one in caught if one.category is sw.ReproducibilityWarning)
-
-    return on_ranks(ranks, recorded)
-
-
-@pytest.mark.parametrize(
-    ("how", "fused", "is_warned"), [("fsdp", True, True), ("fsdp", False, False), ("ddp", True, False)]
-)
-def test_a_fused_optimizer_on_shards_is_warned_of(how, fused, is_warned):
-    def work(_):
-        model = wrap(nn.Linear(2, 2), how)
-        optimizer = torch.optim.AdamW(model.parameters(), fused=fused)
-        one_step(model, sw.Leaves(model, 2))
-        optimizer.step()
-
-    assert [("pass fused=False" in said) for said in warnings_of(2, work)] == [is_warned] * 2
-
-
-def test_an_uneven_parameter_tied_across_units_is_warned_of():
-    def work(_):
-        model = nn.Sequential(nn.Linear(2, 3), nn.Linear(3, 2), nn.Linear(2, 3))
-        wrap(model, "fsdp", blocks=model)
-        model[2].weight = model[0].weight
-        one_step(model, sw.Leaves(model, 2))
-
-    assert all("one fully_shard call" in said for said in warnings_of(2, work))
-
-
-def test_thread_counts_that_differ_are_warned_of():
-    def work(rank):
-        torch.set_num_threads(1 + rank)
-        sw.Leaves(nn.Linear(2, 2), 2)
-
-    for said in warnings_of(2, work):
-        assert "threads: rank 0 has 1, and rank 1 has 2" in said and "OMP_NUM_THREADS" in said
-
-
-def test_other_hazards_are_warned_of():
-    def work(_):
-        del os.environ["OMP_NUM_THREADS"]
-        torch.set_num_threads(2)
-        torch.set_flush_denormal(True)
-        model = nn.Linear(2, 2)
-        model.unused = nn.SyncBatchNorm(2)
-        model.register_buffer("cache", torch.zeros(1), persistent=False)
-        leaves = sw.Leaves(model, 1)
-        for _ in leaves:
-            model.cache += 1
-            leaves.backward(model(torch.ones(2)).sum())
-
-    [said] = warnings_of(1, work)
-    for hazard in ["no OMP_NUM_THREADS", "set_flush_denormal", "SyncBatchNorm", "the buffer cache changed"]:
-        assert hazard in said
 
 
 def test_wrappers_that_cannot_work_are_refused():

@@ -52,7 +52,9 @@ def find_drift(first: str | os.PathLike[str], second: str | os.PathLike[str]) ->
             compared = True
             if tensors := _differing(one[kind], other[kind]):
                 here, there = one["settings"], other["settings"]
-                settings = [f"{name}: {here.get(name)} against {there.get(name)}" for name in _differing(here, there)]
+                # An older log has fewer settings, and says nothing of the others.
+                names = [name for name in _differing(here, there) if name in here and name in there]
+                settings = [f"{name}: {here[name]} against {there[name]}" for name in names]
                 return Drift(step, kind, tensors, tuple(settings))
     if not compared:
         raise ValueError(f"{first} and {second} have no step in common")

@@ -17,12 +17,13 @@ from shardwright.torch._boxes import RankShards
 from shardwright.torch._collectives import all_gather, all_reduce, barrier, broadcast, reduce, reduce_scatter
 from shardwright.torch._data import LeafSampler, seed_leaf
 from shardwright.torch._fingerprint import FingerprintLog, fingerprint
-from shardwright.torch._hazards import ReproducibilityWarning
+from shardwright.torch._hazards import settle
 from shardwright.torch._leaves import Leaves
 from shardwright.torch._loading import Loaded, load_checkpoint
 from shardwright.torch._mesh import device_mesh
 from shardwright.torch._norm import clip_grad_norm_
 from shardwright.torch._pieces import full_tensors
+from shardwright.torch._risks import ReproducibilityWarning, accept_risk
 from shardwright.torch._tensor_parallel import tensor_parallel
 from shardwright.torch._weight_sync import WeightSync
 
@@ -34,6 +35,7 @@ __all__ = [
     "RankShards",
     "ReproducibilityWarning",
     "WeightSync",
+    "accept_risk",
     "all_gather",
     "all_reduce",
     "barrier",
@@ -46,6 +48,7 @@ __all__ = [
     "reduce",
     "reduce_scatter",
     "seed_leaf",
+    "settle",
     "tensor_parallel",
 ]
 

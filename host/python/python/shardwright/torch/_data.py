@@ -1,5 +1,6 @@
 """Randomness and data that follow the step and the leaf, and never the rank."""
 
+import functools
 import operator
 import random
 import sys
@@ -9,12 +10,13 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler, default_collate
 
+from shardwright.torch import _accelerate, _hazards
 from shardwright.torch._group import digest
 from shardwright.torch._leaves import Leaves
 
 
 class seed_leaf:
-    """Seeds PyTorch on the CPU and the current accelerator, Python and NumPy from `step`, `leaf` and `seed` alone.
+    """Seeds PyTorch on the CPU and the model's accelerators, Python and NumPy from `step`, `leaf` and `seed` alone.
 
     Call it at the top of the loop over leaves, so that dropout does not depend on the rank. Used in a `with` statement,
     it also puts the generators back afterwards, so that what runs between steps does not depend on it either.
@@ -34,6 +36,12 @@ class seed_leaf:
         if (accelerator := _accelerator()) is not None:
             self._restores.append((accelerator.set_rng_state, accelerator.get_rng_state()))
             accelerator.manual_seed(value)
+            for device in _hazards.devices:
+                if device.index != accelerator.current_device():
+                    restore = functools.partial(accelerator.set_rng_state, device=device)
+                    self._restores.append((restore, accelerator.get_rng_state(device)))
+                    with accelerator.device(device):
+                        accelerator.manual_seed(value)
 
     def __enter__(self) -> None:
         pass
@@ -54,7 +62,7 @@ Key = tuple[int, int, Sequence[int]]
 """A step, a leaf, and the indices of its samples."""
 
 
-class LeafSampler(Sampler[list[int]]):
+class LeafSampler(Sampler[list[int]], _accelerate.Dealt):
     """Deals a data set to steps and leaves, in the same way on any number of ranks.
 
     It is a batch sampler, with one batch for each pass of the loop over `leaves`, step after step:
@@ -97,6 +105,7 @@ class LeafSampler(Sampler[list[int]]):
         self._seed = seed
         self._steps = range(start, (start // self.steps_per_epoch + 1) * self.steps_per_epoch if stop is None else stop)
         self._order_by_epoch: dict[int, torch.Tensor] = {}
+        _accelerate.keep_dealt_loaders()
 
     def indices(self, step: int, leaf: int) -> list[int]:
         """The samples of any leaf of any step."""
@@ -132,7 +141,7 @@ class LeafSampler(Sampler[list[int]]):
         return DataLoader(batches, batch_size=None, sampler=_Keys(self), collate_fn=unchanged, **options)
 
 
-class _Keys:
+class _Keys(_accelerate.Dealt):
     def __init__(self, sampler: LeafSampler) -> None:
         self._sampler = sampler
 

@@ -7,6 +7,7 @@ modulo 2⁶⁴. That sum has no order, so each rank takes its own pieces where t
 import hashlib
 import json
 import os
+import weakref
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,9 +21,12 @@ from shardwright.torch._hazards import settings
 from shardwright.torch._kernels import SIGNED, as_bytes
 from shardwright.torch._memory import CPU
 from shardwright.torch._pieces import Piece, Whole, device_of, reduce_pieces, wholes
+from shardwright.torch._wrappers import fsdp_units
 
 _CPU_CHUNK = 1 << 16
 _DEVICE_CHUNK = 1 << 24
+
+_autocasts: "weakref.WeakKeyDictionary[nn.Module, str]" = weakref.WeakKeyDictionary()
 
 
 def fingerprint(source: nn.Module | Mapping[str, Tensor], *, gradients: bool = False) -> dict[str, str]:
@@ -49,6 +53,12 @@ class FingerprintLog:
 
     def __init__(self, path: str | os.PathLike[str], model: nn.Module, *, writer: int = 0) -> None:
         self._model = model
+        # Autocast has ended by the time of a record, and may begin inside the model's own forward.
+        layers = [module for module in model.modules() if module._parameters]
+        self._probes = layers[:1] + layers[-1:]
+        for module in self._probes:
+            if _note_autocast not in module._forward_pre_hooks.values():
+                module.register_forward_pre_hook(_note_autocast)
         self._path = Path(path) if not dist.is_initialized() or dist.get_rank() == writer else None
         if self._path is not None:
             self._path.parent.mkdir(parents=True, exist_ok=True)
@@ -62,7 +72,7 @@ class FingerprintLog:
         """
         record: dict[str, Any] = {"format": FORMAT, "step": int(step)}
         gradients = wholes(self._model, "gradient")
-        record["settings"] = settings(device_of(gradients) if gradients else CPU)
+        record["settings"] = settings(device_of(gradients) if gradients else CPU) | self._precision()
         if weights:
             record["weight"] = fingerprint(self._model)
         if loss is not None:
@@ -72,6 +82,22 @@ class FingerprintLog:
         if self._path is not None:
             with self._path.open("a", encoding="utf-8") as file:
                 file.write(json.dumps(record) + "\n")
+
+    def _precision(self) -> dict[str, str]:
+        """Autocast is left out where it was not seen, as in a model that is compiled whole."""
+        policies = [one.mp_policy for unit in fsdp_units(list(self._model.modules())) for one in unit.fsdp_params]
+        found = {
+            name: {str(getattr(policy, name) or "off") for policy in policies} or {"off"}
+            for name in ("param_dtype", "reduce_dtype")
+        }
+        found["autocast"] = {_autocasts[module] for module in self._probes if module in _autocasts}
+        return {name: " and ".join(sorted(types)).replace("torch.", "") for name, types in found.items() if types}
+
+
+def _note_autocast(module: nn.Module, _: Any) -> None:
+    if not torch.compiler.is_compiling() and (module.training or torch.is_grad_enabled()):
+        kind = next((one.device.type for one in module.parameters()), "cpu")
+        _autocasts[module] = str(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else "off"
 
 
 def _end_last_line(path: Path) -> None:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwright.torch._hazards import warn
 from shardwright.torch._kernels import NAMES
 from shardwright.torch._patching import replacing
+from shardwright.torch._risks import refuse
 from shardwright.torch._rounds import Bundle, Rounds, Slot
 from shardwright.torch._wrappers import sharded_parameters
 
@@ -26,17 +26,28 @@ class BackwardPass:
     def __init__(self) -> None:
         self.is_running = False
         self._task: int | None = None
+        self._is_void: bool | Tensor = False
 
-    def run(self, loss: Tensor) -> None:
+    def run(self, loss: Tensor, is_void: bool | Tensor) -> None:
+        """`is_void` says that the leaf's weight is zero. It is a tensor where only a device knows."""
+
         def note_task(_: Tensor) -> None:
             self._task = torch._C._current_graph_task_id()
 
         loss.register_hook(note_task)
+        self._is_void = is_void
         self.is_running = True
         try:
             loss.backward()
         finally:
             self.is_running = False
+
+    def cleaned(self, gradient: Tensor) -> Tensor:
+        """A leaf of no weight adds nothing, though zero times the gradient of a mean over no tokens is NaN."""
+        if self._is_void is False or gradient.layout != torch.strided:
+            return gradient
+        finite = gradient.nan_to_num(0.0, 0.0, 0.0)
+        return finite if self._is_void is True else torch.where(self._is_void.to(gradient.device), finite, gradient)
 
     @property
     def is_outermost(self) -> bool:
@@ -67,17 +78,22 @@ class WholeGradient:
             if backward.is_outermost:
                 self._take()
 
+        self._backward = backward
+
         # Among shards, taking is a collective, and so must wait for an order that all ranks share.
         if self._rounds.shards.size == 1:
             cleanup.callback(self._parameter.register_post_accumulate_grad_hook(on_gradient).remove)
 
     def _take(self) -> None:
         gradient, self._parameter.grad = self._parameter.grad, None
+        self.push(None if gradient is None else self._backward.cleaned(gradient))
+        self._is_taken = True
+
+    def push(self, gradient: Tensor | None) -> None:
         if gradient is not None and gradient.layout != torch.strided:
             raise TypeError(f"{self._name} has a sparse gradient; build its module with sparse=False")
         self.used[0] |= gradient is not None and self._rounds.has_leaf
         self.bundles[0].push([None if gradient is None else _real(gradient.detach())])
-        self._is_taken = True
 
     def end_leaf(self) -> None:
         if not self._is_taken:
@@ -97,6 +113,24 @@ class WholeGradient:
 
     def discard(self) -> None:
         self._parameter.grad = None
+
+
+class LocalGradient:
+    """A parameter that is this rank's own. Its gradient is the sum over this rank's leaves."""
+
+    def __init__(self, parameter: nn.Parameter) -> None:
+        self.parameter = parameter
+        self.total: Tensor | None = None
+        parameter.grad = None
+
+    def end_leaf(self, has_leaf: bool, backward: BackwardPass) -> None:
+        gradient, self.parameter.grad = self.parameter.grad, None
+        if gradient is not None and has_leaf:
+            gradient = backward.cleaned(gradient)
+            self.total = gradient if self.total is None else self.total + gradient
+
+    def give(self, divisor: Tensor | int) -> None:
+        self.parameter.grad = None if self.total is None else self.total / divisor
 
 
 def _real(tensor: Tensor) -> Tensor:
@@ -131,10 +165,11 @@ class ShardedGradients:
         self.used = [False] * len(self._parameters)
         for one, *others in self._parameters:
             if others and one._orig_size[one.fsdp_placement.dim] % rounds.shards.size:
-                warn(
+                refuse(
+                    "tied_parameters",
                     f"a tied parameter of shape {list(one._orig_size)} is in two FSDP2 units and splits unevenly. "
                     "FSDP2 then pads a copy for each, and one of them misses the optimizer's updates; put the modules "
-                    "that share it in one fully_shard call, or use a number of shards that divides it."
+                    "that share it in one fully_shard call, or use a number of shards that divides it",
                 )
         self._begin_leaf()
 
@@ -160,6 +195,7 @@ class ShardedGradients:
                 self._send()
             stock(*arguments)
 
+        self._backward = backward
         for unit in self._units:
             cleanup.enter_context(replacing(unit, "post_forward", partial(after_forward, unit.post_forward)))
             cleanup.enter_context(replacing(unit, "post_backward", partial(after_backward, unit.post_backward)))
@@ -177,7 +213,8 @@ class ShardedGradients:
         for index, one in self._with_gradients():
             if self._is_sent:
                 raise RuntimeError(_SECOND_GRADIENT.format(name=one._param_fqn))
-            gradient, earlier = one.unsharded_grad_data.detach(), self._gradients[index]
+            gradient = self._backward.cleaned(one.unsharded_grad_data.detach())
+            earlier = self._gradients[index]
             self._gradients[index] = gradient if earlier is None else earlier + gradient
             self.used[index] |= self._rounds.has_leaf
             one._unsharded_param.grad = None

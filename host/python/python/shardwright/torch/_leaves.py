@@ -1,6 +1,5 @@
 """The loop over a step's micro-batches."""
 
-import contextlib
 import copy
 import itertools
 import operator
@@ -12,13 +11,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwright.torch import _hazards
-from shardwright.torch._buffers import Buffers
-from shardwright.torch._collectives import broadcast, partial_dtype, reduce_in_place
-from shardwright.torch._gradients import BackwardPass, ShardedGradients, WholeGradient
-from shardwright.torch._group import digest
+from shardwright.torch import _accelerate, _hazards, _updates
+from shardwright.torch._collectives import broadcast, partial_dtype
 from shardwright.torch._memory import Pool
-from shardwright.torch._rounds import Bundle, Rounds, Slot
+from shardwright.torch._rank_local import rank_local
+from shardwright.torch._risks import refuse
+from shardwright.torch._rounds import Rounds
+from shardwright.torch._step import Step
 from shardwright.torch._sums import Deal
 from shardwright.torch._wrappers import Wrappers
 
@@ -37,6 +36,8 @@ class Leaves:
 
     A parameter that a leaf did not use counts as −0 there, and one that no leaf used keeps `None`. Gradients from
     before the loop are replaced. Outside the loop, the model behaves as before. All ranks must construct it together.
+
+    It calls `settle`. What would still make the bits follow the cluster raises `ValueError`; see `accept_risk`.
 
     Args:
         model: A plain module, or one under DDP, FSDP2 or HSDP. As in DDP, what is not sharded takes the first
@@ -70,7 +71,7 @@ class Leaves:
         self._deal = Deal(count, self._wrappers.replicas)
         self._is_even = False
         self._pool = Pool()
-        self._step: _Step | None = None
+        self._step: Step | None = None
         self._loss: Tensor | None = None
         self._meet()
 
@@ -79,18 +80,20 @@ class Leaves:
         wrappers = self._wrappers
         described = f"Leaves(count={self.count}, op={self._op!r}, accumulate={self._accumulate})"
         grid = (wrappers.shards, wrappers.replicas)
+        _hazards.settle_model(wrappers.model, wrappers.device)
         for ranks in grid:
             ranks.agree(described)
         # This also covers groups that `agree` cannot check.
-        met = _hazards.gather(grid, (described, _hazards.settings(wrappers.device)))
-        if len(calls := sorted({call for _, (call, _) in met})) > 1:
+        if len(calls := sorted({call for _, call in _hazards.gather(grid, described)})) > 1:
             raise RuntimeError(f"ranks disagree: some called {calls[0]}, and others {calls[1]}")
-        _hazards.check_ranks([(rank, settings) for rank, (_, settings) in met])
-        _hazards.check_process(wrappers.model, wrappers.device)
-        if wrappers.units:
-            _hazards.watch_optimizers(wrappers.model)
+        _hazards.meet(grid, wrappers.model, wrappers.device)
+        self._rank_local = rank_local(wrappers)
+        _updates.watch(wrappers.model)
         if not wrappers.ddp:
-            tensors = [one for _, one in wrappers.whole_parameters()] + list(wrappers.model.buffers())
+            local = set(map(id, self._rank_local))
+            tensors: list[Tensor] = [one for _, one in wrappers.whole_parameters() if id(one) not in local]
+            # Buffers may belong with a rank's own parameters.
+            tensors += [] if local else wrappers.model.buffers()
             for ranks, tensor in itertools.product(grid, tensors):
                 if ranks.size > 1 and not isinstance(tensor, DTensor):
                     broadcast(tensor, ranks.global_rank(0), ranks.process_group)
@@ -132,8 +135,13 @@ class Leaves:
         if self._step is not None:
             self._step.close()
         self._loss = None
+        _updates.end_failed_step()
+        # The program may have changed a setting since the last step.
+        _hazards.settle(self._wrappers.device)
+        for hazard in _hazards.of_model(self._wrappers.model):
+            refuse(*hazard)
         rounds = Rounds(self._deal, self._wrappers.shards, self._pool)
-        step = self._step = _Step(self._wrappers, rounds, self._op, self._accumulate)
+        step = self._step = Step(self._wrappers, rounds, self._op, self._accumulate, self._rank_local)
         try:
             for leaf in self.order:
                 step.begin_pass()
@@ -152,7 +160,7 @@ class Leaves:
             loss: A tensor of one element.
             weight: How much this leaf counts, such as its number of tokens. The results are then weighted means: each
                 loss is multiplied by its weight, and the sums are divided by the sum of the weights. Give it for every
-                leaf or for none.
+                leaf or for none. A leaf of weight zero adds nothing, even if its loss is NaN.
         """
         step = self._step
         if step is None or not step.awaits_backward:
@@ -160,7 +168,14 @@ class Leaves:
         step.backward(loss, weight)
         # Ending here, and not when the iterator is asked again, also serves `zip(batches, leaves)`.
         if step.passes == len(self):
-            self._loss = step.finish()
+            # A trainer deals out its own batches.
+            hazards = _hazards.of_process(self._wrappers.device) + (
+                [] if self._is_even else _accelerate.loader_hazards()
+            )
+            try:
+                self._loss = step.finish(hazards)
+            finally:
+                step.close()
 
     def _with(self, count: int, op: str) -> "Leaves":
         """The same model and ranks for a step of another size, without meeting again.
@@ -172,132 +187,3 @@ class Leaves:
         other._op = op
         other._is_even = True
         return other
-
-
-class _Step:
-    """The state of one loop over the leaves."""
-
-    def __init__(self, wrappers: Wrappers, rounds: Rounds, op: str, accumulate: torch.dtype | None) -> None:
-        self.rounds = rounds
-        self.passes = 0
-        self.awaits_backward = False
-        self._op = op
-        self._accumulate = accumulate
-        self._device = wrappers.device
-        self._backward = BackwardPass()
-        self._scalars: Bundle | None = None
-        self._is_weighted = False
-        for ddp in wrappers.ddp:
-            # DDP would broadcast its buffers in the first forward pass, after we have noted their values.
-            if ddp.will_sync_module_buffers():
-                ddp._sync_buffers()
-            ddp.require_forward_param_sync = False
-        self._buffers = Buffers(wrappers.model, self.rounds)
-        self._sources: list[ShardedGradients | WholeGradient] = [
-            *(ShardedGradients(units, self.rounds, accumulate) for units in wrappers.tied_units()),
-            *(
-                WholeGradient(name, parameter, self.rounds, accumulate)
-                for name, parameter in wrappers.whole_parameters()
-                if parameter.requires_grad
-            ),
-        ]
-        self._cleanup = contextlib.ExitStack()
-        for ddp in wrappers.ddp:
-            self._cleanup.enter_context(ddp.no_sync())
-        for source in self._sources:
-            source.attach(self._cleanup, self._backward)
-
-    def begin_pass(self) -> None:
-        shards = self.rounds.shards.size
-        self.rounds.senders = max(0, min(shards, len(self.rounds.deal.own) - self.passes * shards))
-        self.passes += 1
-        self.awaits_backward = True
-
-    def backward(self, loss: Tensor, weight: float | Tensor | None) -> None:
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-            found = f"{loss.dtype} of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise TypeError(f"the loss must be a floating-point tensor of one element, not {found}")
-        if not torch.is_grad_enabled():
-            raise RuntimeError("gradients are switched off, so this leaf has none")
-        if not loss.requires_grad:
-            raise RuntimeError("the loss does not depend on any trainable parameter")
-        loss = loss.reshape(())
-        scalars = [loss]
-        if weight is not None:
-            # A 16-bit type cannot count tokens.
-            dtype = torch.promote_types(loss.dtype, torch.float32)
-            weight = (
-                weight.detach().to(loss.device, dtype)
-                if isinstance(weight, Tensor)
-                else loss.new_full((), weight, dtype=dtype)
-            )
-            loss = loss.to(dtype) * weight.reshape(())
-            # The mean over no tokens is NaN.
-            scalars = [torch.where(weight.reshape(()) == 0, 0.0, loss), weight.reshape(())]
-        if self._scalars is None:
-            self._is_weighted = weight is not None
-            self._scalars = Bundle(self.rounds, [Slot(())] * len(scalars), loss.dtype, self._device, self._accumulate)
-            self._agree(self._scalars)
-        elif self._is_weighted != (weight is not None):
-            raise ValueError("give a weight for every leaf of a step, or for none")
-
-        self._backward.run(loss)
-        with torch.no_grad():
-            for source in self._sources:
-                source.end_leaf()
-            self._buffers.end_leaf()
-            self._scalars.push([one.to(self._device, self._scalars.sum.dtype) for one in scalars])
-            self.rounds.drain()
-        self.awaits_backward = False
-
-    def _agree(self, scalars: Bundle) -> None:
-        bundles = [bundle for source in self._sources for bundle in source.bundles] + self._buffers.bundles
-        layout = digest(str([(bundle.sum.elements, bundle.sum.dtype) for bundle in bundles]))
-        call = (
-            f"backward of a {'weighted ' if self._is_weighted else ''}{scalars.sum.dtype} loss with "
-            f"{sum(len(source.used) for source in self._sources)} trainable parameters (layout {layout:x})"
-        )
-        self.rounds.shards.agree(call)
-        self.rounds.deal.group.agree(call)
-
-    @torch.no_grad()
-    def finish(self) -> Tensor:
-        assert self._scalars is not None
-        self._cleanup.close()
-        totals = self.rounds.sums.totals("sum" if self._is_weighted else self._op)
-        scalars = totals.pop(self._scalars.sum).clone()
-        loss = scalars[0]
-        if self._is_weighted and self._op == "mean":
-            total_weight = scalars[1]
-            for total in (loss, *totals.values()):
-                wide = total.to(torch.promote_types(total.dtype, scalars.dtype))
-                total.copy_(wide.div_(total_weight.to(total.device)))
-        used = iter(self._used_anywhere())
-        for source in self._sources:
-            source.give([totals[bundle.sum] for bundle in source.bundles], [next(used) for _ in source.used])
-        self._buffers.end_step()
-        self._sources = []
-        self.rounds.pool.trim()
-        return loss.clone()
-
-    def _used_anywhere(self) -> list[bool]:
-        """Only a rank that left a parameter unused has to wait for its device to learn the answer."""
-        here = [is_used for source in self._sources for is_used in source.used]
-        if all(here):
-            flags = torch.ones(len(here), dtype=torch.int8, device=self._device)
-        else:
-            flags = torch.tensor(here, dtype=torch.int8, device=self._device)
-        reduce_in_place(self.rounds.shards, flags, "max")
-        reduce_in_place(self.rounds.deal.group, flags, "max")
-        return here if all(here) else [bool(flag) for flag in flags.tolist()]
-
-    def close(self) -> None:
-        """Puts the model back as it was, if the step did not finish."""
-        self._cleanup.close()
-        if self._sources:
-            self._buffers.restore()
-            self.rounds.sums.discard()
-        for source in self._sources:
-            source.discard()
-        self._sources = []
-        self.awaits_backward = False

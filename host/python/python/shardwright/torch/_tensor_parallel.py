@@ -18,7 +18,7 @@ from torch.autograd.function import once_differentiable
 from torch.distributed.tensor import DTensor
 
 from shardwright import _native
-from shardwright.torch import _hazards
+from shardwright.torch import _hazards, _updates
 from shardwright.torch._data import seed_leaf
 from shardwright.torch._group import Group
 from shardwright.torch._memory import Pool
@@ -53,8 +53,9 @@ def tensor_parallel(model: Model, group: dist.ProcessGroup | None = None, *, mlp
         blocks = _find_blocks(model)
     ranks.agree(f"tensor_parallel of {len(blocks)} blocks with mlp_leaves={mlp_leaves}")
     device = next(model.parameters()).device
-    _hazards.check_ranks(_hazards.gather([ranks], _hazards.settings(device)))
-    _hazards.check_process(model, device)
+    _hazards.settle_model(model, device)
+    _hazards.meet([ranks], model, device)
+    _updates.watch(model)
     for name, is_attention in blocks:
         parent, _, child = name.rpartition(".")
         block = model.get_submodule(name)

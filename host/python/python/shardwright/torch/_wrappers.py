@@ -23,7 +23,7 @@ class Wrappers:
             raise TypeError("the first FSDP is not supported; shard the model with torch.distributed.fsdp.fully_shard")
         self.model = model
         self.ddp = [module for module in modules if isinstance(module, DistributedDataParallel)]
-        self.units = _units(modules)
+        self.units = fsdp_units(modules)
         if any(ddp.static_graph for ddp in self.ddp):
             raise ValueError("DDP's static_graph needs DDP's own all-reduce; build it with static_graph=False")
 
@@ -84,7 +84,7 @@ def _on_module(record: Any) -> Tensor:
     return parameter
 
 
-def _units(modules: list[nn.Module]) -> list[Any]:
+def fsdp_units(modules: list[nn.Module]) -> list[Any]:
     """FSDP2's groups of parameters. Several modules may share one."""
     units = {}
     for module in modules:
