@@ -1,6 +1,5 @@
 """Fine-tunes a language model. Stop it, start it again on other ranks or another wrapper, and no bit changes.
 
-export OMP_NUM_THREADS=1
 torchrun --nproc-per-node 3 examples/pytorch/finetune.py run --wrap fsdp
 torchrun --nproc-per-node 2 examples/pytorch/finetune.py run --wrap ddp
 """
@@ -35,8 +34,7 @@ args = parser.parse_args()
 device = torch.device("cpu")
 if "nccl" in args.backend:
     device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-    torch.cuda.set_device(device)
-    torch.use_deterministic_algorithms(True)
+sw.settle(device)
 dist.init_process_group(args.backend)
 
 tokens = AutoTokenizer.from_pretrained(args.model)(args.text.read_text("utf-8-sig"), return_tensors="pt").input_ids[0]

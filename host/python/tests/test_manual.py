@@ -27,6 +27,10 @@ def blocks_of(page):
     return blocks((ROOT / page).read_text())
 
 
+def recipe(heading):
+    return blocks((ROOT / "docs/pytorch.md").read_text().split(f"\n## {heading}\n")[1])[0]
+
+
 @pytest.fixture
 def folder(tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
@@ -85,7 +89,9 @@ def test_a_readme_trains_to_the_same_bits_on_one_rank_and_two(page, folder):
 
 @needs_back_end
 def test_the_page_on_pytorch(folder):
-    loop, sampler, trainer, tensor_parallel, drift, back_end = blocks_of("docs/pytorch.md")
+    # The recipes have tests of their own.
+    others = [block for block in blocks_of("docs/pytorch.md") if block not in map(recipe, ["accelerate", "Lightning"])]
+    loop, sampler, trainer, tensor_parallel, drift, back_end = others
 
     def work(rank):
         os.environ |= {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}

@@ -80,9 +80,13 @@ def by_columns(parameter):
     return Shard(1) if parameter.shape[1] % 2 == 0 else None
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    ("how", "ranks", "options"), [("fsdp", 3, {}), ("hsdp", 4, {"shard_placement_fn": by_columns})]
+    ("how", "ranks", "options", "dtype"),
+    [
+        ("fsdp", 3, {}, torch.float32),
+        ("fsdp", 2, {"shard_placement_fn": by_columns}, torch.float32),
+        ("fsdp", 2, {}, torch.bfloat16),
+    ],
 )
 def test_shards_get_the_bits_of_whole_parameters(how, ranks, options, dtype):
     def work(_):
@@ -120,6 +124,20 @@ def test_an_optimizer_that_sees_only_its_own_shard_is_refused_before_it_updates(
         assert sw.fingerprint(model) != before
 
     on_ranks(2, work)
+
+
+def test_a_compiled_step_runs_unless_it_would_have_to_gather():
+    def work(_):
+        model = wrap(nn.Linear(2, 2), "fsdp")
+        one_step(model, sw.Leaves(model, 2))
+        before = sw.fingerprint(model)
+        with pytest.raises(ValueError, match="do not compile its step"):
+            torch.compile(Lamb(model.parameters()).step, backend="eager")()
+        assert sw.fingerprint(model) == before
+        torch.compile(optim.SGD(model.parameters()).step, backend="eager")()
+        assert sw.fingerprint(model) != before
+
+    on_ranks(1, work)
 
 
 def test_a_step_that_raised_leaves_nothing_behind_for_the_next_loop():

@@ -36,6 +36,7 @@ def _patch_prepare() -> None:
         device = self.device if is_placed else None
         prepared = DataLoaderShard(data_loader.dataset, device, _non_blocking=self.non_blocking)
         prepared.base_dataloader = data_loader
+        prepared._is_accelerate_prepared = True
         return prepared
 
     Accelerator.prepare_data_loader = prepare

@@ -8,7 +8,6 @@ change such a buffer in turn. Several ranks cannot, and refuse it.
 """
 
 from collections.abc import Container
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -42,6 +41,10 @@ class _Buffer:
         """Whether it is the plain mean over all batches so far, as with `BatchNorm(momentum=None)`."""
         is_statistic = isinstance(self.module, _BatchNorm) and self.key in ("running_mean", "running_var")
         return is_statistic and self.module.momentum is None and self.module.num_batches_tracked is not None
+
+    @property
+    def batches(self) -> Tensor:
+        return self.module.get_buffer("num_batches_tracked")
 
 
 class Buffers:
@@ -82,7 +85,7 @@ class Buffers:
             for buffer, start, now in same:
                 change = now.to(bundle.sum.dtype) - _origin(start)
                 # Times the count, it is how far the leaf's batches are from the start, and that adds up.
-                changes.append(change * buffer.module.num_batches_tracked if buffer.is_cumulative else change)
+                changes.append(change * buffer.batches if buffer.is_cumulative else change)
             bundle.push(changes)
         self.restore(keep=self._in_turn)
 
@@ -136,8 +139,7 @@ class Buffers:
         # A cumulative mean needs its new count.
         for buffer, start, change in sorted(changes, key=lambda one: one[0].is_cumulative):
             if buffer.is_cumulative:
-                batches: Any = buffer.module.num_batches_tracked
-                change = change * self._rounds.deal.count / batches.clamp(min=1)
+                change = change * self._rounds.deal.count / buffer.batches.clamp(min=1)
             buffer.tensor.copy_(start ^ change.bool() if start.dtype == torch.bool else _origin(start) + change)
 
 

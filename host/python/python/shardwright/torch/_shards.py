@@ -89,6 +89,7 @@ def fused_step(kernel: Callable[..., None], *lists: Sequence[Tensor], **options:
     A kernel rounds the elements that fill its vectors in one way, and the last few of a tensor in another. So a shard
     is padded until each element is in the same part as in the whole tensor.
     """
+    options = tree_map_only(DTensor, DTensor.full_tensor, options)
     direct: list[list[Tensor]] = [[] for _ in lists]
     for index, parameter in enumerate(lists[0]):
         row = [[_local(tensors[index])] if tensors else [] for tensors in lists]

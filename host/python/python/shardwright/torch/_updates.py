@@ -115,11 +115,25 @@ def end_failed_step() -> None:
 
 def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
     if torch.compiler.is_compiling():
+        _check_compiled_step(optimizer)
         return
     end_failed_step()
     # An optimizer that is stepped by another one was judged with it.
     if _running:
         return
+    cleanup = contextlib.ExitStack()
+    if _check_step(optimizer, can_gather=True):
+        cleanup.enter_context(_shards.WholeOperations())
+    _running.append((sys._getframe(1), cleanup))
+
+
+@torch._disable_dynamo
+def _check_compiled_step(optimizer: optim.Optimizer) -> None:
+    _check_step(optimizer, can_gather=False)
+
+
+def _check_step(optimizer: optim.Optimizer, can_gather: bool) -> bool:
+    """Refuses a step that would follow the ranks. Returns whether it must gather shards in order not to."""
     held = [one for group in optimizer.param_groups for one in group["params"]]
     watched = parameters_besides(None)
     ours = [one for one in held if id(one) in watched]
@@ -127,15 +141,14 @@ def _before_step(optimizer: optim.Optimizer, *_: Any) -> None:
     if ours and optimizer not in _with_schedulers_checked:
         _accelerate.check_schedulers(optimizer)
         _with_schedulers_checked.add(optimizer)
-    cleanup = contextlib.ExitStack()
-    if any(isinstance(one, DTensor) for one in ours) and not _is_elementwise(type(optimizer)):
-        name = type(optimizer).__name__
-        if "optimizer" in accepted or isinstance(optimizer, optim.LBFGS) or _sees_local_shards(type(optimizer)):
-            refuse("optimizer", f"{name} works on each rank's shard by itself; use DDP, or another optimizer")
-        else:
-            cleanup.enter_context(_shards.WholeOperations())
-    if ours:
-        _running.append((sys._getframe(1), cleanup))
+    kind: Any = type(optimizer)
+    if not any(isinstance(one, DTensor) for one in ours) or _is_elementwise(kind):
+        return False
+    if "optimizer" in accepted or isinstance(optimizer, optim.LBFGS) or _sees_local_shards(kind):
+        refuse("optimizer", f"{kind.__name__} works on each rank's shard by itself; use DDP, or another optimizer")
+    elif not can_gather:
+        refuse("optimizer", f"a compiled {kind.__name__} adds shard by shard; do not compile its step")
+    return "optimizer" not in accepted
 
 
 def _after_step(*_: Any) -> None:
@@ -159,11 +172,11 @@ def _check_outside(held: Sequence[Tensor], watched: set[int]) -> None:
                 f"the optimizer has a tensor of shape {list(one.shape)} whose gradient is that of this rank's leaves "
                 "alone; make it an nn.Parameter of the module that Leaves is given, such as an nn.ModuleList of all",
             )
-    places = [(index, *adopted[one]) for index, one in enumerate(held) if one in adopted]
+    places = [(index, adopted[one][0]) for index, one in enumerate(held) if one in adopted]
     # Ranks match these by their values, which cannot tell equal ones apart.
-    grid: Sequence[Group] = places[0][2] if places else ()
+    grid: Sequence[Group] = adopted[held[places[0][0]]][1] if places else ()
     for ranks in grid:
-        ranks.agree(f"a step of parameters outside the model, at {[place[:2] for place in places]}")
+        ranks.agree(f"a step of parameters outside the model, at {places}")
 
 
 def _is_elementwise(kind: type) -> bool:
