@@ -157,13 +157,14 @@ class Step:
         return loss.clone()
 
     def _on_any_rank(self, here: list[bool]) -> list[bool]:
-        """Hosts exchange these among themselves where they can, so that none waits for its device."""
+        """Hosts exchange these among themselves where they can. Otherwise each waits here for its device."""
         grid = [ranks for ranks in (self.rounds.shards, self.rounds.deal.group) if ranks.size > 1]
         device = CPU if all(ranks.reaches_hosts for ranks in grid) else self._device
         flags = torch.tensor(here, dtype=torch.int8, device=device)
         for ranks in grid:
             reduce_in_place(ranks, flags, "max")
-        return [bool(flag) for flag in flags.tolist()]
+        # A dry run on the meta device has no values to read.
+        return here if flags.is_meta else [bool(flag) for flag in flags.tolist()]
 
     def close(self) -> None:
         """Puts the model back as it was, if the step did not finish."""
