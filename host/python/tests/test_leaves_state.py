@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.nn.functional import all_to_all_single
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -141,6 +142,18 @@ def test_a_ranks_own_expert_is_refused_or_left_its_own(how, values):
         return model.expert.item(), model.expert.grad.item()
 
     assert on_ranks(2, work) == [(values[0], 0.5), (values[1], 1.0)]
+
+
+def test_experts_that_start_equal_are_known_by_the_all_to_all_that_feeds_them():
+    def work(_):
+        model = WithExpert(1.0)
+        leaves = sw.Leaves(ignoring_the_expert(model, "fsdp"), 2)
+        with pytest.raises(ValueError, match="an all-to-all in the forward pass"):
+            for _ in leaves:
+                leaves.backward(model(all_to_all_single(torch.empty(2), torch.ones(2, requires_grad=True))))
+        assert model.expert.grad is None
+
+    on_ranks(2, work)
 
 
 def test_what_fsdp_passes_over_is_a_replica_if_it_is_equal_or_an_adapter():

@@ -45,7 +45,8 @@ def settle(device: torch.device | str) -> None:
         if "kernels" not in accepted and torch.get_num_threads() > 1:
             _order_kernels(warn_only=True)
         return
-    if device.index is not None:
+    # A back end with a single device has no way to choose one.
+    if device.index is not None and hasattr(torch.get_device_module(device), "set_device"):
         devices.add(device)
         # Seeds, and collectives of Python objects, go to the current device.
         torch.get_device_module(device).set_device(device)

@@ -37,6 +37,8 @@ class OutsideGradients:
         self._sources: list[WholeGradient] = []
         self._waiting: list[tuple[int, list[Tensor]]] = []
         self._is_irregular = False
+        self.operations: set[type] = set()
+        """The kinds of node that the search has met in the step's graphs."""
         self._unseen = _updates.unseen[wrappers.model] = _updates.Unseen()
         for one in wrappers.model.parameters() if _updates.unreduced else ():
             _updates.unreduced.pop(one, None)
@@ -100,11 +102,12 @@ class OutsideGradients:
             following = node.next_functions
             if not following and hasattr(node, "variable"):
                 yield node.variable
-            self._unseen.checkpoints |= type(node).__name__ == "CheckpointFunctionBackward"
             for other, _ in following:
                 if other not in seen:
                     seen.add(other)
                     nodes.append(other)
+        self.operations.update(map(type, nodes))
+        self._unseen.checkpoints = any(kind.__name__ == "CheckpointFunctionBackward" for kind in self.operations)
 
     def _add_waiting(self) -> None:
         for senders, gradients in self._waiting:

@@ -1,11 +1,14 @@
 """Parameters that each rank has for itself, as the experts of hand-made expert parallelism are."""
 
+from collections.abc import Iterable
+
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
+from shardwright.torch import _hazards
 from shardwright.torch._fingerprint import fingerprint
-from shardwright.torch._hazards import gather
-from shardwright.torch._risks import refuse
+from shardwright.torch._risks import Hazard, refuse
 from shardwright.torch._wrappers import Wrappers
 
 
@@ -29,7 +32,7 @@ def rank_local(wrappers: Wrappers) -> list[nn.Parameter]:
     whole = dict(wrappers.whole_parameters())
     values = fingerprint({name: one for name, one in whole.items() if id(one) in suspects})
     trained = [name for name, one in whole.items() if id(one) in ignored and one.requires_grad]
-    met = [found for _, found in gather((wrappers.shards, wrappers.replicas), (values, trained))]
+    met = [found for _, found in _hazards.gather((wrappers.shards, wrappers.replicas), (values, trained))]
     names = {name for theirs, _ in met for name in theirs if any(one.get(name) != theirs[name] for one, _ in met)}
     if len(met) > 1:
         names.update(name for _, theirs in met for name in theirs)
@@ -40,3 +43,16 @@ def rank_local(wrappers: Wrappers) -> list[nn.Parameter]:
             "on its rank; give every rank the same parameters, and let the wrapper manage them",
         )
     return [one for name, one in whole.items() if name in names]
+
+
+def dispatch_hazards(operations: Iterable[type], ranks: int) -> list[Hazard]:
+    """Experts that start equal look like replicas, but the all-to-all that brings them their tokens shows in the graph.
+
+    Args:
+        ranks: How many share the leaves. If the job has more, the exchange may be among ranks that run the same leaf.
+    """
+    names = (kind.__name__.lower().replace("_", "") for kind in operations)
+    if ranks == 1 or ranks != dist.get_world_size() or not any("alltoall" in name for name in names):
+        return []
+    message = "an all-to-all in the forward pass mixes the leaves that run at the same time; give each rank all experts"
+    return [Hazard("rank_local_parameters", message)]

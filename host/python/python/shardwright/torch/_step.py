@@ -13,6 +13,7 @@ from shardwright.torch._gradients import BackwardPass, LocalGradient, ShardedGra
 from shardwright.torch._group import digest
 from shardwright.torch._memory import CPU
 from shardwright.torch._outside import OutsideGradients
+from shardwright.torch._rank_local import dispatch_hazards
 from shardwright.torch._risks import Hazard
 from shardwright.torch._rounds import Bundle, Rounds, Slot
 from shardwright.torch._wrappers import Wrappers
@@ -126,7 +127,8 @@ class Step:
         """Gives the gradients and returns the loss, unless any rank has found a hazard."""
         assert self._scalars is not None
         self._cleanup.close()
-        hazards = hazards + self._buffers.hazards()
+        ranks = self.rounds.shards.size * self.rounds.deal.group.size
+        hazards = hazards + self._buffers.hazards() + dispatch_hazards(self._outside.operations, ranks)
         here = [is_used for source in self._sources for is_used in source.used]
         has_hazards, has_outside, *anywhere = self._on_any_rank([bool(hazards), self._outside.exist, *here])
         if has_hazards:
