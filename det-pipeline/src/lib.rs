@@ -58,6 +58,8 @@ mod groups;
 #[cfg(feature = "alloc")]
 mod listing;
 #[cfg(feature = "alloc")]
+pub mod program;
+#[cfg(feature = "alloc")]
 pub mod queueing;
 #[cfg(feature = "alloc")]
 mod timeline;

@@ -108,8 +108,7 @@ impl<'de> serde::Deserialize<'de> for StoredJob {
 }
 
 impl StoredJob {
-    fn new(algorithm: &Algorithm<'_>) -> Self {
-        let job = &algorithm.job;
+    fn new(job: &Job<'_>, medium: Medium) -> Self {
         Self {
             collective: job.collective,
             reduction: job.reduction,
@@ -119,7 +118,7 @@ impl StoredJob {
             server_ends: job.shape.0.ends().collect(),
             count_ends: job.counts.map(|counts| counts.ends().collect()),
             leaf_ends: job.leaves.map(|leaves| leaves.ends().collect()),
-            access: match algorithm.medium {
+            access: match medium {
                 Medium::Memory(access) => Some(access),
                 Medium::Messages => None,
             },
@@ -158,9 +157,24 @@ impl<S> Listing<S> {
             });
         Self {
             version: Version,
-            job: StoredJob::new(algorithm),
+            job: StoredJob::new(&algorithm.job, algorithm.medium),
             scratch_bytes: algorithm.scratch_bytes,
             ranks: ranks.collect(),
+        }
+    }
+
+    /// The stages of each rank in turn, for a checked `job` whose ranks pass messages.
+    pub(crate) fn of_messages(
+        job: &Job<'_>,
+        scratch_bytes: u64,
+        ranks: impl Iterator<Item = Vec<Vec<S>>>,
+    ) -> Self {
+        let listed = |(rank, stages)| RankListing { rank, stages };
+        Self {
+            version: Version,
+            job: StoredJob::new(job, Medium::Messages),
+            scratch_bytes,
+            ranks: (0..).zip(ranks).map(listed).collect(),
         }
     }
 

@@ -93,8 +93,20 @@ impl Transfer {
 
     /// How many ranks the receiver lies after the sender, around the ring.
     pub(crate) fn distance(&self, rank: u32, ranks: u32) -> u64 {
-        let (from, to) = self.ends(rank);
-        (u64::from(to) + u64::from(ranks) - u64::from(from)) % u64::from(ranks)
+        self.direction.distance(rank, self.peer, ranks)
+    }
+}
+
+#[cfg(feature = "alloc")]
+impl Direction {
+    /// How many ranks the receiver lies after the sender, around the ring, if `rank` is this end.
+    pub(crate) fn distance(self, rank: u32, peer: u32, ranks: u32) -> u64 {
+        let forward = i64::from(peer) - i64::from(rank);
+        let signed = match self {
+            Self::Send => forward,
+            Self::Receive => -forward,
+        };
+        signed.rem_euclid(ranks.max(1).into()).unsigned_abs()
     }
 }
 

@@ -217,6 +217,24 @@ impl Member {
     }
 }
 
+/// The `messages` of one exchange of `rank` as [batches by distance](Queueing::ByDistance), in the order of posting.
+///
+/// `end` gives a message's direction and peer. An exchange has at most one send and one receive for each peer.
+pub fn by_distance<T: Clone>(
+    rank: u32,
+    ranks: u32,
+    mut messages: Vec<T>,
+    end: impl Fn(&T) -> (Direction, u32),
+) -> Vec<Vec<T>> {
+    let distance = |message: &T| {
+        let (direction, peer) = end(message);
+        direction.distance(rank, peer, ranks)
+    };
+    messages.sort_by_key(distance);
+    let batches = messages.chunk_by(|a, b| distance(a) == distance(b));
+    batches.map(Vec::from).collect()
+}
+
 /// Turns the steps of `rank` in one stage into calls. `steps_of` gives any rank's steps in that stage.
 pub(crate) fn queue_stage<S: AsRef<[ListedStep]>>(
     shape: &Shape<'_>,
@@ -224,10 +242,6 @@ pub(crate) fn queue_stage<S: AsRef<[ListedStep]>>(
     queueing: Queueing,
     steps_of: impl Fn(u32) -> S,
 ) -> Vec<Step<Call>> {
-    let batch_of = |transfer: &Transfer| match queueing {
-        Queueing::OneBatch => 0,
-        _ => transfer.distance(rank, shape.ranks()),
-    };
     let teams = match queueing {
         Queueing::Collectives => &[Team::World, Team::Server, Team::Rail][..],
         _ => &[],
@@ -243,9 +257,12 @@ pub(crate) fn queue_stage<S: AsRef<[ListedStep]>>(
                     |&team| take_collective(shape, rank, team, &mut rest, exchange, &steps_of);
                 let mut calls: Vec<_> = teams.iter().filter_map(collective).collect();
                 own_blocks.extend(calls.iter().filter_map(|call| call.own_block));
-                rest.sort_by_key(batch_of);
-                let batches = rest.chunk_by(|a, b| batch_of(a) == batch_of(b));
-                calls.extend(batches.map(|transfers| Call::batch(transfers.into())));
+                let end = |transfer: &Transfer| (transfer.direction, transfer.peer);
+                let batches = match queueing {
+                    Queueing::OneBatch => Vec::from_iter((!rest.is_empty()).then_some(rest)),
+                    _ => by_distance(rank, shape.ranks(), rest, end),
+                };
+                calls.extend(batches.into_iter().map(Call::batch));
                 let mut after = step.after;
                 queued.extend(calls.into_iter().map(|call| Step {
                     stream: step.stream,
@@ -307,7 +324,7 @@ fn take_collective<S: AsRef<[ListedStep]>>(
 }
 
 impl Call {
-    fn batch(transfers: Vec<Transfer>) -> Self {
+    pub(crate) fn batch(transfers: Vec<Transfer>) -> Self {
         Self {
             kind: CallKind::Batch,
             transfers,

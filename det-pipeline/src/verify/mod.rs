@@ -6,6 +6,7 @@
 mod lockstep;
 mod memory;
 mod messages;
+mod programs;
 mod races;
 mod shared;
 

@@ -10,6 +10,7 @@ mod invariance;
 mod known_pitfalls;
 mod lockstep;
 mod oracle;
+mod programs;
 mod refusals;
 mod rooted_and_pairwise;
 mod stored;
