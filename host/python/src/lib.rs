@@ -30,7 +30,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
-    module.add_function(wrap_pyfunction!(schedule::lower, module)?)?;
+    module.add_function(wrap_pyfunction!(schedule::program, module)?)?;
+    module.add_function(wrap_pyfunction!(schedule::by_distance, module)?)?;
     let mismatch = module.py().get_type::<waiting::MismatchError>();
     module.add("MismatchError", mismatch)?;
     module.add_class::<communicator::Call>()?;

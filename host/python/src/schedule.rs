@@ -1,8 +1,11 @@
-//! One rank's lowered schedule as plain Python values, for an executor that works on tensors.
+//! One rank's program as plain Python values, for an executor that works on tensors.
+
+use std::collections::HashMap;
 
 use pyo3::prelude::*;
-use shardwright_det_pipeline::lowered::{Action, Batch, Direction};
-use shardwright_det_pipeline::{Buffer, Job, Partition, Reduction, Region, Shape};
+use shardwright_det_pipeline::lowered::{Direction, Transfer};
+use shardwright_det_pipeline::program::Instruction;
+use shardwright_det_pipeline::{Buffer, Job, Partition, Reduction, Region, Shape, queueing};
 
 use crate::arguments::{Request, ends, value_error};
 
@@ -12,24 +15,28 @@ const ALIGNMENT_BYTES: u32 = 64;
 /// A buffer's place in `[output, scratch, *inputs]`, the first byte, the bytes, and the type.
 type Span = (usize, u64, u64, &'static str);
 
+/// An instruction, which starts with its name and gives memory by its place among the spans.
 #[derive(IntoPyObject)]
-pub enum Step {
-    /// For each transfer: whether it is a send, the peer, and the memory.
-    Exchange(Vec<(bool, u32, Span)>),
-    /// The action, its target, its source, and what a mean divides by.
-    Local((&'static str, Span, Span, Option<u64>)),
+pub enum Plain {
+    /// Its own index, and for each transfer of each batch: whether it is a send, the peer, and the memory.
+    Post(&'static str, usize, Vec<Vec<(bool, u32, usize)>>),
+    /// The index of the post.
+    Wait(&'static str, usize),
+    /// The target and the two terms.
+    Add(&'static str, usize, usize, usize),
+    /// The target, the source, and what a mean divides by.
+    Local(&'static str, usize, usize, Option<u64>),
 }
 
-/// The bytes of scratch that `rank` needs, and the steps of each stage in an order that cannot
-/// deadlock. All ranks have as many stages.
+/// The bytes of scratch that `rank` needs, the spans that it uses, and its instructions.
 #[pyfunction]
-pub fn lower(
+pub fn program(
     py: Python<'_>,
     job: Request,
     servers: Vec<u64>,
     rank: u32,
-    scratch_cap: u64,
-) -> PyResult<(u64, Vec<Vec<Step>>)> {
+    segment_bytes: u64,
+) -> PyResult<(u64, Vec<Span>, Vec<Plain>)> {
     py.detach(|| {
         let server_ends = ends(&servers);
         let count_ends = ends(job.counts.as_deref().unwrap_or_default());
@@ -39,17 +46,36 @@ pub fn lower(
         if let Some(leaf_ends) = &leaf_ends {
             built = built.with_leaves(Partition::from_ends(leaf_ends).map_err(value_error)?);
         }
-        let lowered = built
+        let program = built
             .with_in_place(job.in_place)
             .with_alignment(ALIGNMENT_BYTES)
-            .with_scratch_cap(scratch_cap)
-            .lower()
+            .with_scratch_cap(segment_bytes.saturating_mul(2))
+            .program(rank, segment_bytes)
             .map_err(value_error)?;
-        let own = lowered.rank(rank).map_err(value_error)?;
-        let stage = |index| own.stage(index).map(|step| plain(step.action)).collect();
-        let stages = (0..lowered.stage_count()).map(stage).collect();
-        Ok((lowered.scratch_bytes(), stages))
+        let mut spans = Vec::new();
+        let mut places = HashMap::new();
+        let mut place = |region| {
+            *places.entry(region).or_insert_with(|| {
+                spans.push(span(region));
+                spans.len() - 1
+            })
+        };
+        let numbered = program.instructions.into_iter().enumerate();
+        let instructions = numbered
+            .map(|(index, instruction)| plain(index, instruction, &mut place))
+            .collect();
+        Ok((program.scratch_bytes, spans, instructions))
     })
+}
+
+/// The batches in which `rank` posts one exchange. A message says whether it is a send, and names its peer.
+#[pyfunction]
+pub fn by_distance(rank: u32, ranks: u32, messages: Vec<(bool, u32)>) -> Vec<Vec<(bool, u32)>> {
+    let end = |&(is_send, peer): &(bool, u32)| match is_send {
+        true => (Direction::Send, peer),
+        false => (Direction::Receive, peer),
+    };
+    queueing::by_distance(rank, ranks, messages, end)
 }
 
 impl Request {
@@ -73,27 +99,38 @@ impl Request {
     }
 }
 
-fn plain(action: Action<Batch<'_>>) -> Step {
-    let local =
-        |name, target, source, divisor| Step::Local((name, span(target), span(source), divisor));
-    match action {
-        Action::Exchange(batch) => {
-            let transfers = batch.transfers().map(|transfer| {
-                let is_send = transfer.direction == Direction::Send;
-                (is_send, transfer.peer, span(transfer.region))
-            });
-            Step::Exchange(transfers.collect())
+fn plain(index: usize, instruction: Instruction, mut place: impl FnMut(Region) -> usize) -> Plain {
+    match instruction {
+        Instruction::Post { batches } => {
+            let mut end = |one: &Transfer| {
+                (
+                    one.direction == Direction::Send,
+                    one.peer,
+                    place(one.region),
+                )
+            };
+            let batches = batches
+                .iter()
+                .map(|batch| batch.iter().map(&mut end).collect());
+            Plain::Post("post", index, batches.collect())
         }
-        // A tensor's copy widens by itself.
-        Action::Copy { source, target } | Action::Convert { source, target } => {
-            local("copy", target, source, None)
+        Instruction::Wait { post } => Plain::Wait("wait", post),
+        Instruction::Add {
+            left,
+            right,
+            target,
+        } => Plain::Add("add", place(target), place(left), place(right)),
+        Instruction::Copy { source, target } => {
+            Plain::Local("copy", place(target), place(source), None)
         }
-        Action::Combine { source, target } => local("combine", target, source, None),
-        Action::Finish {
+        Instruction::Combine { source, target } => {
+            Plain::Local("combine", place(target), place(source), None)
+        }
+        Instruction::Finish {
             source,
             target,
             divisor,
-        } => local("finish", target, source, divisor),
+        } => Plain::Local("finish", place(target), place(source), divisor),
     }
 }
 

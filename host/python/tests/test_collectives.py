@@ -10,17 +10,10 @@ import torch.distributed as dist
 
 import shardwright.torch as sw
 from harness import BACK_ENDS, GONE, assert_same_bits, interrupt_soon, mean, on_machines, on_ranks, spread, tree
-from shardwright.torch import _group, _kernels
+from shardwright.torch import _kernels
 
 FLOATS = [torch.float64, torch.float32, torch.float16, torch.bfloat16]
 pytestmark = pytest.mark.parametrize("backend", BACK_ENDS)
-
-
-def post_on_one_stream(group, transfers):
-    """The accelerators' route, held to their rule: no batch starts until the one before it has ended."""
-    for work in group.post_as_batch(transfers):
-        work.wait()
-    return []
 
 
 @pytest.mark.parametrize("machines", [[1], [2], [3], [1, 1, 1], [2, 1, 2], [3, 3]])
@@ -28,8 +21,6 @@ def test_reductions_have_the_canonical_bits(machines, backend):
     ranks = sum(machines)
 
     def work(rank):
-        if machines in ([3], [2, 1, 2]):
-            _group.Group.post = post_on_one_stream
         for dtype, length in [*itertools.product(FLOATS, [37]), (torch.float32, 20011), (torch.bfloat16, 9001)]:
             leaves = [spread(leaf, (length,), dtype) for leaf in range(ranks)]
             wanted = {

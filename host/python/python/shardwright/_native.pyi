@@ -18,7 +18,8 @@ __all__ = [
     "Checkpoint",
     "even_runs",
     "merges",
-    "lower",
+    "program",
+    "by_distance",
     "MismatchError",
     "Call",
     "Communicator",
@@ -28,7 +29,6 @@ __version__: str
 
 _Memory: TypeAlias = tuple[object, int, int]
 _Span: TypeAlias = tuple[int, int, int, str]
-_Step: TypeAlias = list[tuple[bool, int, _Span]] | tuple[str, _Span, _Span, int | None]
 _Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
 _Blocks: TypeAlias = tuple[list[int], list[tuple[_Box, list[int]]]]
 _Axes: TypeAlias = list[tuple[str, int]]
@@ -49,7 +49,10 @@ def mesh_axes(
 def saved_mesh_axes(path: str, experts: bool, fsdp: bool) -> _Axes: ...
 def even_runs(total: int, parts: int) -> list[tuple[int, int]]: ...
 def merges(start: int, end: int, total: int) -> list[int]: ...
-def lower(job: Any, servers: Sequence[int], rank: int, scratch_cap: int) -> tuple[int, list[list[_Step]]]: ...
+def program(
+    job: Any, servers: Sequence[int], rank: int, segment_bytes: int
+) -> tuple[int, list[_Span], list[tuple[Any, ...]]]: ...
+def by_distance(rank: int, ranks: int, messages: Sequence[tuple[bool, int]]) -> list[list[tuple[bool, int]]]: ...
 
 class MismatchError(RuntimeError): ...
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwright import _native
 from shardwright.torch._group import Group, shortcuts
 from shardwright.torch._kernels import NAMES, NARROW
+from shardwright.torch._memory import is_plain
 from shardwright.torch._program import Request
 from shardwright.torch._schedule import run
 
@@ -195,11 +196,6 @@ def _counts(ranks: Group, part: Tensor, whole: Tensor, given: Sequence[int] | No
     if part.numel() != counts[ranks.rank]:
         raise ValueError(f"this rank's tensor has {part.numel()} elements, and its count is {counts[ranks.rank]}")
     return counts
-
-
-def is_plain(tensor: Tensor) -> bool:
-    """Whether the tensor's memory holds its elements as they are, in order."""
-    return tensor.layout == torch.strided and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
 
 
 def readable(tensor: Tensor, beside: Tensor | None = None) -> Tensor:

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from shardwright._drift import FORMAT
+from shardwright.torch._collectives import readable
 from shardwright.torch._hazards import settings
 from shardwright.torch._kernels import SIGNED, as_bytes
 from shardwright.torch._memory import CPU
@@ -113,7 +114,7 @@ def _sum_and_presence(_: int, piece: Piece) -> Tensor:
         word_bytes = min(4, values.element_size())
         words_each = values.element_size() // word_bytes
         offsets[-1] *= words_each
-        words = as_bytes(values.resolve_conj().resolve_neg().contiguous()).view(SIGNED[word_bytes])
+        words = as_bytes(readable(values)).view(SIGNED[word_bytes])
         shape = [*values.shape[:-1], values.shape[-1] * words_each]
         factors = [_factors(dim, offsets[dim], size, values.device) for dim, size in enumerate(shape)]
         sums = _row_sums(words.view(-1, shape[-1]), factors.pop())

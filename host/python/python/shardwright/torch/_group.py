@@ -46,7 +46,10 @@ class _GroupState:
     reaches_hosts: bool = False
     is_ours: bool = False
     shares_memory: bool = False
-    servers: tuple[int, ...] | None = None
+    servers: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """By the type of each device whose back end all ranks have used."""
+    direct: tuple[str, ...] = ()
+    """The types of accelerator that have a back end which sends from their own memory."""
     shared: _native.Communicator | None = None
     """Compares calls in microseconds, where all ranks are on one machine. Gloo takes hundreds."""
     scratch: dict[bool, Scratch] = field(default_factory=dict)
@@ -64,9 +67,16 @@ def _new_state(group: Any) -> _GroupState:
     if shortcut is not None:
         shortcuts[id(group)] = shortcut
         weakref.finalize(group, shortcuts.pop, id(group), None)
-    servers = (1,) if group.size() == 1 else None
-    state = _GroupState(group.rank(), group.size(), reaches_hosts, is_ours, shortcut is not None, servers)
+    direct = tuple(device.type for device in group._device_types if _sends_from(group, device))
+    state = _GroupState(group.rank(), group.size(), reaches_hosts, is_ours, shortcut is not None, direct=direct)
     return _states.setdefault(group, state)
+
+
+def _sends_from(group: Any, device: torch.device) -> bool:
+    """Whether an accelerator has a back end of its own. Gloo lists accelerators, but sends only from the host."""
+    backend = group._get_backend(device)
+    is_the_hosts = CPU in group._device_types and backend is group._get_backend(CPU)
+    return not is_the_hosts and not isinstance(backend, dist.ProcessGroupGloo)
 
 
 class Group:
@@ -74,7 +84,7 @@ class Group:
 
     def __init__(self, process_group: dist.ProcessGroup | None) -> None:
         self.process_group = process_group
-        state = _GroupState(servers=(1,)) if process_group is None else _states.get(process_group)
+        state = _GroupState() if process_group is None else _states.get(process_group)
         self._state: _GroupState = state or _new_state(process_group)
         self.rank = self._state.rank
         self.size = self._state.size
@@ -106,6 +116,17 @@ class Group:
     @property
     def host_backend(self) -> Any:
         return self.process_group._get_backend(CPU) if self.process_group is not None and self.reaches_hosts else None
+
+    @property
+    def accelerator(self) -> str | None:
+        """The type of accelerator from whose memory it sends, if there is one."""
+        return next(iter(self._state.direct), None)
+
+    def wire(self, device: torch.device) -> torch.device:
+        """Where the tensors of `device` are while they travel: there, or on the host."""
+        if device == CPU or not self.reaches_hosts or device.type in self._state.direct:
+            return device
+        return CPU
 
     def agree(self, *call: Hashable) -> None:
         """Raises on every rank unless all give the same description of their call.
@@ -153,16 +174,22 @@ class Group:
     def servers(self, device: torch.device) -> tuple[int, ...]:
         """How many consecutive ranks each machine has.
 
-        The first call is a collective of the whole group, which NCCL also requires before a batch among some ranks.
+        The first call for a type of device is a collective of the whole group, which NCCL and HCCL require before a
+        batch among some ranks.
         """
-        if self._state.servers is None:
+        if self.size == 1:
+            return (1,)
+        device = self.wire(device)
+        kind = device.type
+        known = self._state.servers
+        if kind not in known:
             own = torch.full((1,), digest(machine()), device=device)
             machines = [torch.empty_like(own) for _ in range(self.size)]
             self.wait(dist.all_gather(machines, own, group=self.process_group, async_op=True), device)
-            self._state.servers = runs(torch.cat(machines).tolist())
-            if device == CPU and len(self._state.servers) == 1 and not self.shares_memory:
+            known[kind] = runs(torch.cat(machines).tolist())
+            if device == CPU and len(known[kind]) == 1 and not self.shares_memory:
                 self._share_memory()
-        return self._state.servers
+        return known[kind]
 
     def _share_memory(self) -> None:
         """Ranks that cannot share memory, such as those of different users, go on comparing calls through the group."""
@@ -188,15 +215,34 @@ class Group:
             kept[mode] = Scratch(size, CPU)
         return kept[mode]
 
-    def post(self, transfers: Sequence[Transfer]) -> list[Any]:
-        """Starts one batch of sends and receives, and returns what to wait for."""
-        group = self.process_group
+    def post(self, batches: Sequence[Sequence[Transfer]]) -> list[Any]:
+        """Starts the batches of one exchange, and returns what to wait for."""
+        transfers = list(itertools.chain.from_iterable(batches))
         _, _, first = transfers[0]
-        if group is None or not first.is_cpu:
-            return self.post_as_batch(transfers)
-        # Back ends for CPUs have no batches. Gloo is fastest with short sends first, and otherwise with receives first.
+        if first.is_cpu:
+            return self._post_on_host(transfers)
+        if self.wire(first.device) == CPU:
+            return self._post_through_host(transfers)
+        # NCCL serves all peers of a batch at once, and each batch costs it a launch.
+        return [work for batch in ([transfers] if first.is_cuda else batches) for work in self.post_as_batch(batch)]
+
+    def _post_on_host(self, transfers: Sequence[Transfer]) -> list[Any]:
+        """Back ends for CPUs have no batches. Gloo is fastest with short sends first, and otherwise receives first."""
+        group = self.process_group
+        assert group is not None
+        _, _, first = transfers[0]
         ordered = sorted(transfers, key=IS_SEND, reverse=first.nbytes <= _SHORT_BYTES)
         return [(group.send if is_send else group.recv)([tensor], peer, TAG) for is_send, peer, tensor in ordered]
+
+    def _post_through_host(self, transfers: Sequence[Transfer]) -> list[Any]:
+        staged = []
+        arrivals = []
+        for is_send, peer, tensor in transfers:
+            copy = tensor.to(CPU) if is_send else torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU)
+            staged.append((is_send, peer, copy))
+            if not is_send:
+                arrivals.append(_Arrival(tensor, copy))
+        return [*self._post_on_host(staged), *arrivals]
 
     def post_as_batch(self, transfers: Sequence[Transfer]) -> list[Any]:
         """NCCL and HCCL need the transfers together. They lack some types, but both have bytes."""
@@ -219,7 +265,7 @@ class Group:
 
     def abandon(self, device: torch.device) -> None:
         """A rank that leaves in mid-call breaks its connections, or the others would wait for it."""
-        if device != CPU:
+        if self.wire(device) != CPU:
             return
         if self._state.shared is not None:
             self._state.shared.abort()
@@ -227,6 +273,17 @@ class Group:
             close_gloo(backend)
         elif self.is_ours:
             backend.abort()
+
+
+@dataclass
+class _Arrival:
+    """The last leg of a message that came through the host. It is waited for after the message itself."""
+
+    target: Tensor
+    staged: Tensor
+
+    def wait(self) -> None:
+        self.target.copy_(self.staged)
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Memory that is kept from one step to the next, and the views of it that a schedule names."""
 
+import sys
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from shardwright.torch._kernels import DTYPES, as_bytes
 CPU = torch.device("cpu")
 _SMALLEST_BYTES = 1 << 16
 _MOST_VIEWS = 1024
+# ACL's numbers for NCHW, NHWC, ND and NCDHW, in which memory is as the strides say.
+_BASE_FORMATS = (0, 1, 2, 30)
 
 SCRATCH = 1
 """The scratch's number among a schedule's buffers, which are `[output, scratch, *inputs]`."""
@@ -22,6 +25,16 @@ class Span(NamedTuple):
     start: int
     size: int
     dtype: str
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Whether the tensor's memory holds its elements as they are, in order."""
+    if tensor.layout != torch.strided or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        return False
+    # An NPU's tensor in a private format is tiled, and still calls itself contiguous.
+    if tensor.is_cpu or tensor.device.type != "npu":
+        return True
+    return int(sys.modules["torch_npu"].get_npu_format(tensor)) in _BASE_FORMATS
 
 
 def view(tensor: Tensor, span: Span) -> Tensor:

@@ -54,6 +54,7 @@ class Rounds:
     def send(self, packed: Tensor, target: Sum) -> None:
         """Row r of `packed` goes to rank r. A rank without a leaf has no rows."""
         self.drain()
+        packed = packed.to(self.shards.wire(packed.device))
         received = self.rows(self.senders, packed.shape[1], packed.dtype, packed.device)
         incoming = [int(rank < self.senders) for rank in range(self.shards.size)]
         outgoing = [incoming[self.shards.rank]] * self.shards.size
@@ -67,7 +68,7 @@ class Rounds:
         work, _, received, target = self._in_flight
         self.shards.wait(work, received.device)
         self._in_flight = None
-        for leaf in received:
+        for leaf in received.to(target.device):
             target.push(leaf)
 
 

@@ -1,4 +1,4 @@
-"""Runs a lowered schedule of `det-pipeline` on tensors."""
+"""Carries out a program of `det-pipeline` on tensors."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwright.torch import _kernels
 from shardwright.torch._group import Group
-from shardwright.torch._memory import SCRATCH, view
+from shardwright.torch._memory import CPU, SCRATCH, view
 from shardwright.torch._program import Request, program
 
 # A CPU is fastest with segments that stay in its cache, and an accelerator with few launches.
@@ -19,10 +19,10 @@ _DEVICE_SEGMENT_BYTES = 64 << 20
 def run(group: Group, job: Request, output: Tensor, inputs: Sequence[Tensor] = (), *, agreed: bool = False) -> None:
     """Runs `job` on contiguous tensors.
 
-    Gloo ends the process when a message has the wrong size, so on the CPU the ranks first compare their jobs, unless
-    they have `agreed` already.
+    Gloo ends the process when a message has the wrong size, so hosts that carry the data first compare their jobs,
+    unless they have `agreed` already.
     """
-    if not agreed and output.is_cpu:
+    if not agreed and group.wire(output.device) == CPU:
         group.agree(job)
     if group.is_ours and job.leaves is None and output.is_cpu:
         group.host_backend.run_job(job, output, inputs[0] if inputs else None)
@@ -33,7 +33,7 @@ def run(group: Group, job: Request, output: Tensor, inputs: Sequence[Tensor] = (
 def execute(group: Group, job: Request, output: Tensor, inputs: Sequence[Tensor]) -> None:
     """Runs the steps of `job` over the group's sends and receives."""
     device = output.device
-    segment_bytes = CPU_SEGMENT_BYTES if output.is_cpu else _DEVICE_SEGMENT_BYTES
+    segment_bytes = CPU_SEGMENT_BYTES if group.wire(device) == CPU else _DEVICE_SEGMENT_BYTES
     scratch_bytes, spans, instructions = program(job, group.servers(device), group.rank, segment_bytes)
     scratch = group.scratch(scratch_bytes, device)
     buffers = [output, output, *inputs]  # The second only holds the place of the scratch.
@@ -42,11 +42,13 @@ def execute(group: Group, job: Request, output: Tensor, inputs: Sequence[Tensor]
     try:
         for instruction in instructions:
             match instruction:
-                case "post", batch, transfers:
-                    in_flight[batch] = group.post([(is_send, peer, views[at]) for is_send, peer, at in transfers])
-                case "wait", batch:
+                case "post", number, batches:
+                    in_flight[number] = group.post(
+                        [[(is_send, peer, views[at]) for is_send, peer, at in batch] for batch in batches]
+                    )
+                case "wait", number:
                     # On an accelerator it is the stream that waits, and not the host.
-                    for work in in_flight.pop(batch):
+                    for work in in_flight.pop(number):
                         work.wait()
                 case "add", target, left, right:
                     torch.add(views[left], views[right], out=views[target])

@@ -10,11 +10,13 @@ from torch import Tensor
 
 from shardwright import _native
 from shardwright.torch._boxes import Blocks, Box, Held, RankShards, Shape, Weights, held, placed, stored_name
-from shardwright.torch._group import Group, Transfer
+from shardwright.torch._group import Group
 from shardwright.torch._kernels import as_bytes
-from shardwright.torch._memory import CPU, Pool
+from shardwright.torch._memory import CPU, Pool, is_plain
 
 _T = TypeVar("_T")
+# A box of this size is a message of its own. Packing it with others would cost more than a message does.
+_LONE_BYTES = 1 << 18
 
 
 class _Offer(NamedTuple):
@@ -40,6 +42,25 @@ class _Move(NamedTuple):
     target: _Place
     box: Box
 
+    @property
+    def size(self) -> int:
+        """Its bytes on the way, where it has the target's type."""
+        return math.prod(self.box[1]) * self.target.dtype.itemsize
+
+
+class _Message(NamedTuple):
+    is_send: bool
+    peer: int
+    moves: list[_Move]
+
+
+class _Bucket(NamedTuple):
+    """What this rank does for some tensors."""
+
+    local: list[_Move]
+    exchanges: list[list[list[_Message]]]
+    """The batches of each exchange, which has at most one message to each peer and one from it."""
+
 
 class WeightSync:
     """Copies a trainer's weights into an inference engine's, however each is sharded. Make it once; `run` it each step.
@@ -52,7 +73,7 @@ class WeightSync:
         target: This rank's part of the engine, or `None`: the same, or `RankShards`. Each of its tensors is filled
             from the source's of the same name, and rounded if its floating-point type is another.
         group: The ranks of both sides; by default all.
-        bucket_bytes: Tensors move in batches of about this size, of which a rank stages at most its own share.
+        bucket_bytes: Tensors move in buckets of about this size, of which a rank stages at most its own share.
     """
 
     def __init__(
@@ -70,9 +91,12 @@ class WeightSync:
         self._shapes = {name: offer.shape for offers in sources for offer in offers for name in offer.names}
         targets = self._gather(lambda: _offers(self._targets()))
         self._own = (sources[self._ranks.rank], targets[self._ranks.rank])
-        self._batches: list[list[_Move]] = []
+        self._buckets: list[_Bucket] = []
         if len(set(self._gather(lambda: self._route(sources, targets, bucket_bytes)))) > 1:
             raise ValueError("the ranks gave different bucket_bytes")
+        self._wire = _wire_device(self._ranks, self._sources() + self._targets())
+        # A rank with nothing to move posts no batch, and the first call of a back end needs every rank.
+        self._ranks.servers(self._wire)
 
     def run(self) -> None:
         """Fills every rank's target from the sources as they are now."""
@@ -89,8 +113,8 @@ class WeightSync:
             for tensor in sides[1]:
                 if tensor.padded is not None:
                     tensor.padded.zero_()
-            for batch in self._batches:
-                self._move(batch, *sides)
+            for bucket in self._buckets:
+                self._move(bucket, *sides)
         self._pool.trim()
 
     def _sources(self) -> list[Held]:
@@ -131,21 +155,23 @@ class WeightSync:
         return [result for result, _ in outcomes]
 
     def _route(self, sources: Sequence[list[_Offer]], targets: Sequence[list[_Offer]], bucket_bytes: int) -> int:
-        """Batches end at the same tensors on every rank, which NCCL needs."""
+        """Buckets end at the same tensors on every rank, which NCCL needs."""
         offered, wanted = self._places(sources), self._places(targets)
+        buckets: list[list[_Move]] = []
         room = 0
         for name in sorted(wanted):
             for dtypes in {(one, other) for one in _dtypes(offered[name]) for other in _dtypes(wanted[name])}:
                 if dtypes[0] != dtypes[1] and not all(one.is_floating_point and one.itemsize > 1 for one in dtypes):
                     raise TypeError(f"{name} is {dtypes[0]} in the source, and {dtypes[1]} in the target")
             size = math.prod(self._shapes[name]) * max((dtype.itemsize for dtype in _dtypes(wanted[name])), default=0)
-            if size > room or not self._batches:
-                self._batches.append([])
+            if size > room or not buckets:
+                buckets.append([])
                 room = bucket_bytes
             room -= size
             boxes = [[(place.rank, place.box) for place in side[name]] for side in (offered, wanted)]
             for source, target, box in _native.box_moves(name, boxes[0], boxes[1], self._ranks.rank):
-                self._batches[-1].append(_Move(offered[name][source], wanted[name][target], box))
+                buckets[-1].append(_Move(offered[name][source], wanted[name][target], box))
+        self._buckets = [_bucket(moves, self._ranks) for moves in buckets]
         return bucket_bytes
 
     def _places(self, side: Sequence[list[_Offer]]) -> dict[str, list[_Place]]:
@@ -160,56 +186,96 @@ class WeightSync:
                     places.setdefault(name, []).extend(own)
         return places
 
-    def _move(self, batch: list[_Move], sources: list[Held], targets: list[Held]) -> None:
-        """A box travels in the target's type. One that is contiguous at either end is not staged there."""
-        transfers: list[Transfer] = []
-        local: list[tuple[Tensor, Tensor]] = []
+    def _move(self, bucket: _Bucket, sources: list[Held], targets: list[Held]) -> None:
         arriving: list[tuple[Tensor, Tensor]] = []
         packed: dict[object, Tensor] = {}
-        for source, target, box in batch:
-            if source.rank == self._ranks.rank:
-                values = sources[source.tensor].parts[source.part].view(box)
-                if target.rank == source.rank:
-                    local.append((targets[target.tensor].parts[target.part].view(box), values))
-                    continue
-                # Several copies of the engine need the same box.
-                key = (source.tensor, source.part, str(box), target.dtype)
-                if key not in packed:
-                    buffer = self._buffer(values, target.dtype)
-                    packed[key] = values if buffer is values else buffer.copy_(values)
-                transfers.append((True, target.rank, as_bytes(packed[key])))
-            else:
-                values = targets[target.tensor].parts[target.part].view(box)
-                buffer = self._buffer(values, target.dtype)
-                transfers.append((False, source.rank, as_bytes(buffer)))
-                arriving += [] if buffer is values else [(values, buffer)]
-        works = self._ranks.post(transfers) if transfers else []
+
+        def memory(message: _Message) -> Tensor:
+            if not message.is_send:
+                buffer, staged = self._buffer([_view(targets, move.target, move) for move in message.moves], message)
+                arriving.extend(staged)
+                return buffer
+            # Several copies of the engine need the same boxes.
+            key = tuple(
+                (move.source.tensor, move.source.part, str(move.box), move.target.dtype) for move in message.moves
+            )
+            if key not in packed:
+                packed[key], staged = self._buffer(
+                    [_view(sources, move.source, move) for move in message.moves], message
+                )
+                for values, place in staged:
+                    place.copy_(values)
+            return packed[key]
+
         try:
-            for values, original in local:
-                values.copy_(original)
+            exchanges = [
+                [[(message.is_send, message.peer, memory(message)) for message in batch] for batch in batches]
+                for batches in bucket.exchanges
+            ]
+            works = [work for batches in exchanges for work in self._ranks.post(batches)]
+            for move in bucket.local:
+                _view(targets, move.target, move).copy_(_view(sources, move.source, move))
             for work in works:
                 work.wait()
         except BaseException:
-            self._ranks.abandon(transfers[0][2].device if transfers else CPU)
+            self._ranks.abandon(self._wire)
             raise
-        for values, buffer in arriving:
-            values.copy_(buffer)
+        for values, place in arriving:
+            values.copy_(place)
 
-    def _buffer(self, values: Tensor, dtype: torch.dtype) -> Tensor:
-        """Memory that the group can move: the tensor itself, if it is."""
-        device = _wire_device(self._ranks)
-        if values.dtype == dtype and values.device.type == device.type and values.is_contiguous():
-            return values
-        return self._pool.empty(values.numel(), dtype, device).view(values.shape)
+    def _buffer(self, boxes: list[Tensor], message: _Message) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
+        """The bytes of a message, and each box with its place there. A lone box that can travel as it is has none."""
+        first, *others = boxes
+        if (
+            not others
+            and (first.dtype, first.device) == (message.moves[0].target.dtype, self._wire)
+            and is_plain(first)
+        ):
+            return as_bytes(first), []
+        sizes = [move.size for move in message.moves]
+        buffer = self._pool.empty(sum(sizes), torch.int8, self._wire)
+        parts = zip(boxes, buffer.split(sizes), message.moves, strict=True)
+        return buffer, [(box, part.view(move.target.dtype).view(box.shape)) for box, part, move in parts]
 
 
-def _wire_device(ranks: Group) -> torch.device:
-    """Both ends of a message must use one back end. Gloo lists accelerators, but sends only from the host."""
-    group = ranks.process_group
-    for device in [] if group is None else group._device_types:
-        if device != CPU and group is not None and group._get_backend(device) is not ranks.host_backend:
-            return torch.device(device.type)
-    return CPU
+def _view(tensors: list[Held], place: _Place, move: _Move) -> Tensor:
+    return tensors[place.tensor].parts[place.part].view(move.box)
+
+
+def _bucket(moves: list[_Move], ranks: Group) -> _Bucket:
+    """HCCL may shuffle a batch's messages to one peer. So the n-th message between two ranks goes in exchange n."""
+    local = []
+    by_end: dict[tuple[bool, int], list[_Move]] = {}
+    for move in moves:
+        if move.source.rank == move.target.rank:
+            local.append(move)
+        elif move.source.rank == ranks.rank:
+            by_end.setdefault((True, move.target.rank), []).append(move)
+        else:
+            by_end.setdefault((False, move.source.rank), []).append(move)
+    messages = {end: _messages(own) for end, own in by_end.items()}
+    exchanges = []
+    for index in range(max(map(len, messages.values()), default=0)):
+        ends = [end for end, own in messages.items() if index < len(own)]
+        batches = _native.by_distance(ranks.rank, ranks.size, ends)
+        exchanges.append([[_Message(*end, messages[end][index]) for end in batch] for batch in batches])
+    return _Bucket(local, exchanges)
+
+
+def _messages(moves: list[_Move]) -> list[list[_Move]]:
+    """Both ends pack the small boxes alike: wide types first, which aligns each without padding."""
+    small = sorted((move for move in moves if move.size < _LONE_BYTES), key=lambda move: -move.target.dtype.itemsize)
+    lone = [[move] for move in moves if move.size >= _LONE_BYTES]
+    return [small, *lone] if small else lone
+
+
+def _wire_device(ranks: Group, tensors: list[Held]) -> torch.device:
+    """Both ends of a message must use one back end, wherever their tensors are."""
+    if ranks.accelerator is None:
+        return CPU
+    devices = (part.values.device for tensor in tensors for part in tensor.parts)
+    own = next((device for device in devices if device.type == ranks.accelerator), None)
+    return own or torch.empty(0, device=ranks.accelerator).device
 
 
 def _offers(tensors: list[Held]) -> list[_Offer]:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from shardwright import _native
 from shardwright.torch._backend.transports import Transport
-from shardwright.torch._collectives import check_dense, is_plain, readable, reduction, writable
+from shardwright.torch._collectives import check_dense, readable, reduction, writable
 from shardwright.torch._kernels import as_bytes, finish
-from shardwright.torch._memory import CPU
+from shardwright.torch._memory import CPU, is_plain
 from shardwright.torch._program import Request
 
 _OPS = {op: name.lower() for name, op in dist.ReduceOp.RedOpType.__members__.items()}

@@ -15,10 +15,10 @@ from torch import Tensor
 from shardwright import _native
 from shardwright.torch import _group
 from shardwright.torch._backend.work import Message, Outcome, Threads
-from shardwright.torch._collectives import is_plain, readable, writable
+from shardwright.torch._collectives import readable, writable
 from shardwright.torch._group import IS_SEND, SMALL_SCRATCH_BYTES, TAG, Group, Transfer, close_gloo, runs, wait_for_gloo
 from shardwright.torch._kernels import as_bytes
-from shardwright.torch._memory import CPU
+from shardwright.torch._memory import CPU, is_plain
 from shardwright.torch._program import Request
 from shardwright.torch._schedule import execute
 
@@ -125,7 +125,7 @@ class Machines(Group):
         super().__init__(None)
         self.rank = rank
         self.size = sum(servers)
-        self._state.servers = servers
+        self._state.servers[CPU.type] = servers
         self.reaches_hosts = True
         self._network: Any = dist.ProcessGroupGloo(dist.PrefixStore("gloo", store), rank, self.size, timeout)
         first, end = next(run for run in itertools.pairwise([0, *itertools.accumulate(servers)]) if rank < run[1])
@@ -147,9 +147,9 @@ class Machines(Group):
             raise
         return received
 
-    def post(self, transfers: Sequence[Transfer]) -> list[Any]:
+    def post(self, batches: Sequence[Sequence[Transfer]]) -> list[Any]:
         works = []
-        for is_send, peer, tensor in sorted(transfers, key=IS_SEND):
+        for is_send, peer, tensor in sorted(itertools.chain.from_iterable(batches), key=IS_SEND):
             if peer in self._neighbours:
                 start = self._local.send if is_send else self._local.receive
                 works.append(_Local(Message(start(_memory(tensor), peer - self._neighbours.start, 0), self._threads)))
@@ -191,7 +191,7 @@ class Machines(Group):
             for peer, part in enumerate(parts)
             if peer != self.rank and part.numel() > 0
         ]
-        for work in self.post(transfers):
+        for work in self.post([transfers]):
             work.wait()
 
     def refuse(self, why: str) -> None:
