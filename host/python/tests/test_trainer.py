@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 

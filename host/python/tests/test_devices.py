@@ -1,0 +1,214 @@
+"""Every path that moves a device's tensors, over Gloo and over a back end as harsh as NCCL and HCCL."""
+
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+import devices
+import shardwright.torch as sw
+from harness import GONE, assert_same_bits, mean, on_machines, on_ranks, spread, tree
+from shardwright.torch import _group, _memory, _rounds, _schedule, _sums
+
+pytestmark = pytest.mark.skipif(not devices.HAS_STAND_IN, reason="this PyTorch has no devices in Python")
+on_both = pytest.mark.parametrize("backend", ["gloo", "hccl"])
+
+
+def on_npus(machines, work, backend):
+    def play(rank):
+        on_machines(machines)(rank)
+        _schedule._DEVICE_SEGMENT_BYTES = 1 << 16
+        devices.attach_npu()
+        devices.serve_npu(backend)
+        return work(rank)
+
+    return on_ranks(sum(machines), play)
+
+
+def test_the_stand_in_shuffles_one_peers_messages_and_needs_every_rank_at_first():
+    def work(rank):
+        pair = [torch.full((1,), float(value * (rank == 0)), device="npu") for value in (1, 2)]
+        unused = dist.new_group([0, 1, 2])
+        dist.all_gather([pair[0].clone() for _ in range(3)], pair[0], group=dist.group.WORLD)
+        if rank < 2:
+            start = [dist.isend, dist.irecv][rank]
+            dist.batch_isend_irecv([dist.P2POp(start, one, 1 - rank) for one in pair])
+            assert [one.item() for one in pair] == [[1, 2], [2, 1]][rank]
+            devices.PATIENCE = timedelta(seconds=0.5)
+            with pytest.raises(TimeoutError, match="first batch"):
+                dist.batch_isend_irecv([dist.P2POp(start, pair[0], 1 - rank, unused)])
+
+    on_npus([3], work, "hccl")
+
+
+def test_one_batch_for_each_exchange_sticks_in_the_stand_in():
+    def work(_):
+        post = _group.Group.post
+        _group.Group.post = lambda group, batches: post(group, [sum(batches, [])])
+        devices.PATIENCE = timedelta(seconds=1)
+        # The first rank to give up breaks its connections.
+        with pytest.raises((TimeoutError, RuntimeError), match=f"{GONE}|lockstep"):
+            sw.all_reduce(torch.ones(70001, device="npu"))
+
+    on_npus([2, 2], work, "hccl")
+
+
+@on_both
+@pytest.mark.parametrize("machines", [[2, 2], [2, 1, 2]])
+def test_collectives_end_with_the_canonical_bits(machines, backend):
+    ranks = sum(machines)
+
+    def work(rank):
+        for dtype, length in [(torch.float32, 70001), (torch.bfloat16, 37)]:
+            leaves = [spread(leaf, (length,), dtype) for leaf in range(ranks)]
+            tensor = leaves[rank].to("npu")
+            sw.all_reduce(tensor, "mean", accumulate=torch.float32)
+            assert_same_bits(tensor.cpu(), mean([one.float() for one in leaves], dtype))
+            part = torch.empty_like(tensor.tensor_split(ranks)[rank])
+            sw.reduce_scatter(part, leaves[rank].to("npu"))
+            sw.all_gather(tensor, part)
+            assert_same_bits(tensor.cpu(), tree(leaves))
+            tensor = leaves[rank].to("npu")
+            sw.reduce(tensor, 1, "max")
+            sw.broadcast(tensor, 1)
+            assert_same_bits(tensor.cpu(), tree(leaves, torch.maximum))
+
+    on_npus(machines, work, backend)
+
+
+def test_a_collective_on_the_host_does_not_count_as_the_first_of_the_device():
+    def work(rank):
+        sw.all_reduce(torch.ones(1))
+        # With one element, some ranks have no part in the first exchange.
+        whole = torch.full((1,), rank + 1.0, device="npu")
+        sw.reduce(whole, 0)
+        return whole.item()
+
+    assert on_npus([2, 2], work, "hccl") == [10, 2, 3, 4]
+
+
+def test_hosts_that_carry_the_data_compare_their_calls():
+    def work(rank):
+        with pytest.raises(RuntimeError, match="ranks disagree"):
+            sw._collectives.reduce_in_place(_group.Group.of(None), torch.ones(2 + rank, device="npu"), "sum")
+
+    on_npus([2], work, "gloo")
+
+
+def network():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+
+
+@on_both
+def test_leaves_add_along_the_tree(backend):
+    inputs = [spread(leaf, (2, 5)) for leaf in range(7)]
+    alone = network()
+    gradients = [torch.autograd.grad(alone(one).sum(), list(alone.parameters())) for one in inputs]
+
+    def work(_):
+        model = network().to("npu")
+        leaves = sw.Leaves(model, 7)
+        for leaf in leaves:
+            leaves.backward(model(inputs[leaf].to("npu")).sum())
+        return [one.grad.cpu() for one in model.parameters()]
+
+    assert_same_bits(on_npus([2, 2], work, backend), [[mean(one) for one in zip(*gradients, strict=True)]] * 4)
+
+
+@on_both
+def test_the_shards_of_fsdp2_swap_their_leaves(backend):
+    """FSDP2 itself needs a real device's streams, so this hands over the gradients as its hook does."""
+    gradients = [spread(leaf, (5, 3)) for leaf in range(3)]
+
+    def work(rank):
+        rounds = _rounds.Rounds(_sums.Deal(3, _group.Group(None)), _group.Group.of(None), _memory.Pool())
+        bundle = _rounds.Bundle(rounds, [_rounds.Slot((5, 3), 0)], torch.float32, torch.device("npu:0"))
+        for first, rounds.senders in [(0, 2), (2, 1)]:
+            bundle.push([gradients[min(first + rank, 2)].to("npu")])
+        rounds.drain()
+        [shard] = bundle.split(rounds.sums.totals("mean")[bundle.sum])
+        assert shard.device.type == "npu"
+        return shard.cpu()
+
+    assert_same_bits(torch.cat(on_npus([2], work, backend)), mean(gradients))
+
+
+def sharded(whole, group=None):
+    mesh = DeviceMesh.from_group(group or dist.group.WORLD, "npu")
+    own = whole.chunk(mesh.size())[mesh.get_local_rank()].to("npu")
+    return DTensor.from_local(own, mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+
+@on_both
+def test_norms_and_fingerprints_of_shards_are_those_of_the_whole(backend):
+    def measured(cut):
+        weight = cut(spread(0, (8, 5)))
+        weight.grad = cut(spread(1, (8, 5)))
+        return sw.fingerprint({"weight": weight}), sw.clip_grad_norm_(weight, 1.0).cpu()
+
+    found = on_npus([2, 1], lambda _: measured(sharded), backend)
+    assert_same_bits(found, [measured(torch.clone)] * 3)
+
+
+@on_both
+def test_tensor_parallelism_keeps_its_bits(backend):
+    from shardwright._check.model import build, tokens
+
+    def work(_):
+        model = sw.tensor_parallel(build(torch.device("npu")).eval())
+        loss = model(tokens(0, 0).to("npu"))
+        loss.backward()
+        return loss.detach().cpu(), {name: one.cpu() for name, one in sw.full_tensors(model, gradients=True).items()}
+
+    assert_same_bits(on_npus([2, 1], work, backend), on_npus([1], work, backend) * 3)
+
+
+# Equal sizes could land in each other's place unnoticed. The last two are too large to be packed with others.
+SHAPES = [(4, 6), (4, 6), (4, 6), (6, 1), (600, 500), (600, 500)]
+WEIGHTS = {f"weight {index}": spread(index, shape) for index, shape in enumerate(SHAPES)}
+
+
+def engine_types():
+    return {
+        name: one.to(torch.bfloat16 if name in ("weight 2", "weight 3") else one.dtype) for name, one in WEIGHTS.items()
+    }
+
+
+@on_both
+@pytest.mark.parametrize("place", [lambda one: one.to("npu"), devices.tiled], ids=["plain", "tiled"])
+def test_a_sync_puts_each_box_in_its_place(place, backend):
+    def work(rank):
+        trainers = dist.new_group([0, 1])
+        source = {name: sharded(one, trainers) for name, one in WEIGHTS.items()} if rank < 2 else None
+        target = {name: place(torch.zeros_like(one)) for name, one in engine_types().items()}
+        sw.WeightSync(source, target).run()
+        assert_same_bits({name: one.cpu() for name, one in target.items()}, engine_types())
+
+    on_npus([2, 2], work, backend)
+
+
+def test_a_sync_ends_although_a_rank_has_nothing_to_move():
+    def work(rank):
+        weight = torch.full((3,), float(rank < 2), device="npu")
+        sw.WeightSync(*[{"weight": weight} if is_held else None for is_held in (rank < 2, rank == 2)]).run()
+        return weight.tolist()
+
+    assert on_npus([3], work, "hccl") == [[1, 1, 1]] * 3
+
+
+def test_tensors_in_a_private_format_are_staged():
+    leaves = [spread(rank, (6, 4)) for rank in range(2)]
+
+    def work(rank):
+        tensor = devices.tiled(leaves[rank])
+        sw.all_reduce(tensor)
+        copy = devices.tiled(torch.zeros(6, 4))
+        sw.WeightSync({"weight": tensor} if rank == 0 else None, {"weight": copy}).run()
+        return copy.cpu(), sw.fingerprint({"weight": tensor})
+
+    assert_same_bits(on_npus([2], work, "hccl"), [(tree(leaves), sw.fingerprint({"weight": tree(leaves)}))] * 2)
