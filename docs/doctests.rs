@@ -20,6 +20,7 @@ macro_rules! pages {
 
 pages! {
     readme: "../README.md",
+    accelerators: "accelerators.md",
     ascend: "ascend.md",
     checkpoints: "checkpoints.md",
     determinism: "determinism.md",

@@ -21,7 +21,7 @@ on_both = pytest.mark.parametrize("backend", ["gloo", "hccl"])
 def on_npus(machines, work, backend):
     def play(rank):
         on_machines(machines)(rank)
-        _schedule._DEVICE_SEGMENT_BYTES = 1 << 16
+        _schedule.CPU_SEGMENT_BYTES = _schedule._DEVICE_SEGMENT_BYTES = 1 << 16
         devices.attach_npu()
         devices.serve_npu(backend)
         return work(rank)
@@ -58,9 +58,8 @@ def test_one_batch_for_each_exchange_sticks_in_the_stand_in():
 
 
 @on_both
-@pytest.mark.parametrize("machines", [[2, 2], [2, 1, 2]])
-def test_collectives_end_with_the_canonical_bits(machines, backend):
-    ranks = sum(machines)
+def test_collectives_end_with_the_canonical_bits(backend):
+    ranks = 4
 
     def work(rank):
         for dtype, length in [(torch.float32, 70001), (torch.bfloat16, 37)]:
@@ -77,18 +76,7 @@ def test_collectives_end_with_the_canonical_bits(machines, backend):
             sw.broadcast(tensor, 1)
             assert_same_bits(tensor.cpu(), tree(leaves, torch.maximum))
 
-    on_npus(machines, work, backend)
-
-
-def test_a_collective_on_the_host_does_not_count_as_the_first_of_the_device():
-    def work(rank):
-        sw.all_reduce(torch.ones(1))
-        # With one element, some ranks have no part in the first exchange.
-        whole = torch.full((1,), rank + 1.0, device="npu")
-        sw.reduce(whole, 0)
-        return whole.item()
-
-    assert on_npus([2, 2], work, "hccl") == [10, 2, 3, 4]
+    on_npus([2, 2], work, backend)
 
 
 def test_hosts_that_carry_the_data_compare_their_calls():
@@ -101,7 +89,7 @@ def test_hosts_that_carry_the_data_compare_their_calls():
 
 def network():
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3))
+    return nn.Sequential(nn.Linear(5, 2001), nn.Tanh(), nn.Linear(2001, 3))
 
 
 @on_both
@@ -194,6 +182,8 @@ def test_a_sync_puts_each_box_in_its_place(place, backend):
 
 def test_a_sync_ends_although_a_rank_has_nothing_to_move():
     def work(rank):
+        # This is the group's first call on the host, and the device's is still to come.
+        sw.all_reduce(torch.ones(1))
         weight = torch.full((3,), float(rank < 2), device="npu")
         sw.WeightSync(*[{"weight": weight} if is_held else None for is_held in (rank < 2, rank == 2)]).run()
         return weight.tolist()

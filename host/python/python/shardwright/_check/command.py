@@ -6,6 +6,7 @@ import json
 import os
 import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -48,7 +49,9 @@ def check(options: argparse.Namespace) -> int:
     counts = Counter(result["status"] for result in results)
     if shows_table:
         print(f"\n{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped", flush=True)
-    own = json.dumps([digest(machine()), report.describe(job)])
+    # OpenMP keeps a count of threads for each thread, and only a new one has that of the rows.
+    with ThreadPoolExecutor(1) as pool:
+        own = json.dumps([digest(machine()), pool.submit(report.describe, job).result()])
     with contextlib.suppress(RuntimeError):
         job.store.set(f"rank {job.rank}", own)
     if job.rank == 0:

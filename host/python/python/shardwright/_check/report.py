@@ -63,7 +63,7 @@ def describe(job: Job) -> dict[str, Any]:
     return {
         "versions": versions,
         "system": f"{platform.system()} {platform.machine()}",
-        "settings": settings(job.device) | {"deterministic": str(torch.are_deterministic_algorithms_enabled())},
+        "settings": {"deterministic": str(torch.are_deterministic_algorithms_enabled())} | settings(job.device),
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
 
