@@ -14,8 +14,8 @@ use crate::queueing::Call;
 use crate::{Buffer, Job, Listing, Region};
 
 impl Job<'_> {
-    /// Proves of all ranks' `programs` what [`CallListing::verify`](crate::queueing::CallListing::verify) does of calls:
-    /// they end, even in lockstep, and every element has the promised tree. A fault's stage is its instruction.
+    /// Proves of all ranks' `programs` what [`CallListing::verify`](crate::queueing::CallListing::verify) does of
+    /// calls: they end, even in lockstep, and every element has the promised tree. A fault's stage is its instruction.
     ///
     /// # Errors
     /// The first fault, with its rank, instruction and region.

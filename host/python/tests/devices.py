@@ -8,6 +8,7 @@ from datetime import timedelta
 import torch
 import torch._dynamo  # Each forked rank would import it.
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor
 from torch.utils import backend_registration
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
@@ -36,6 +37,9 @@ class OnDevice(torch.Tensor):
     def data_ptr(self):
         return self.host.data_ptr()
 
+    def untyped_storage(self):
+        return self.host.untyped_storage()
+
     def tolist(self):
         return self.host.tolist()
 
@@ -46,10 +50,11 @@ class OnDevice(torch.Tensor):
 class _Factories(TorchDispatchMode):
     def __torch_dispatch__(self, operator, kinds, arguments=(), keywords=None):
         keywords = keywords or {}
-        has_subclass = any(kind is not torch.Tensor for kind in kinds)
-        if not has_subclass and getattr(keywords.get("device"), "type", None) == "npu":
+        if OnDevice in kinds or DTensor in kinds:
+            return NotImplemented
+        if set(kinds) <= {torch.Tensor} and getattr(keywords.get("device"), "type", None) == "npu":
             return _compute(operator, arguments, keywords)
-        return NotImplemented if has_subclass else operator(*arguments, **keywords)
+        return operator(*arguments, **keywords)
 
 
 def _compute(operator, arguments, keywords):
@@ -91,6 +96,9 @@ def tiled(tensor):
 def attach_npu():
     """Gives this process the device `npu`, for good."""
     module = backend_registration._DummyBackendModule()
+    for name in ("Stream", "Event", "stream", "current_stream", "synchronize", "set_device"):
+        setattr(module, name, getattr(torch.cpu, name))
+    module.get_amp_supported_dtype = lambda: [torch.bfloat16]
     module.get_rng_state = torch.get_rng_state
     module.set_rng_state = torch.set_rng_state
     module.manual_seed = torch.default_generator.manual_seed
@@ -137,6 +145,14 @@ def serve_npu(backend):
 
         return call
 
+    def fsdp2s_own(stock):
+        """Gloo stages an all-gather by itself."""
+
+        def unwrap(value):
+            return value.host if isinstance(value, OnDevice) else value
+
+        return lambda *given, **options: stock(*tree_map(unwrap, given), **tree_map(unwrap, options))
+
     def batch(operations):
         group = operations[0].group
         memory = {id(one): on_host(one.tensor) for one in operations}
@@ -159,6 +175,8 @@ def serve_npu(backend):
     groups.send, groups.recv = single(send), single(receive)
     dist.all_gather, dist.all_to_all_single = collective(dist.all_gather), collective(dist.all_to_all_single)
     dist.batch_isend_irecv = batch
+    for name in {"all_gather_into_tensor", "all_gather_single"} & set(dir(dist)):
+        setattr(dist, name, fsdp2s_own(getattr(dist, name)))
 
 
 def _wait(work, problem):

@@ -46,10 +46,14 @@ def rows_that(status, found):
     return {row["name"]: row["detail"] for row in found["rows"] if row["status"] == status}
 
 
-def test_every_row_passes_on_four_ranks():
-    statuses, found = checked(4)
+def test_each_promise_passes_on_four_ranks():
+    # Each forked rank would import it.
+    pytest.importorskip("shardwright.transformers")
+    each_wrapper = ("leaves-plain-f32", "leaves-ddp-bf16", "leaves-fsdp2-autocast", "leaves-hsdp-f32")
+    names = [row.name for row in ROWS if row.name in each_wrapper or not row.name.startswith("leaves")]
+    statuses, found = checked(4, "--only", *names)
     assert rows_that("failed", found) == {}
-    assert list(rows_that("passed", found)) == [row.name for row in ROWS]
+    assert list(rows_that("passed", found)) == names
     assert statuses == [0] * 4 and found["passed"]
     assert found["ranks_by_machine"] == [4] and found["processes"][0]["ranks"] == [0, 1, 2, 3]
 

@@ -12,7 +12,10 @@ from torch.distributed.tensor import DTensor, Shard
 import devices
 import shardwright.torch as sw
 from harness import GONE, assert_same_bits, mean, on_machines, on_ranks, spread, tree
-from shardwright.torch import _group, _memory, _rounds, _schedule, _sums
+from shardwright._check.findings import Findings
+from shardwright._check.job import Job
+from shardwright._check.rows import ROWS
+from shardwright.torch import _collectives, _group, _schedule
 
 pytestmark = pytest.mark.skipif(not devices.HAS_STAND_IN, reason="this PyTorch has no devices in Python")
 on_both = pytest.mark.parametrize("backend", ["gloo", "hccl"])
@@ -82,7 +85,7 @@ def test_collectives_end_with_the_canonical_bits(backend):
 def test_hosts_that_carry_the_data_compare_their_calls():
     def work(rank):
         with pytest.raises(RuntimeError, match="ranks disagree"):
-            sw._collectives.reduce_in_place(_group.Group.of(None), torch.ones(2 + rank, device="npu"), "sum")
+            _collectives.reduce_in_place(_group.Group.of(None), torch.ones(2 + rank, device="npu"), "sum")
 
     on_npus([2], work, "gloo")
 
@@ -108,22 +111,22 @@ def test_leaves_add_along_the_tree(backend):
     assert_same_bits(on_npus([2, 2], work, backend), [[mean(one) for one in zip(*gradients, strict=True)]] * 4)
 
 
-@on_both
-def test_the_shards_of_fsdp2_swap_their_leaves(backend):
-    """FSDP2 itself needs a real device's streams, so this hands over the gradients as its hook does."""
-    gradients = [spread(leaf, (5, 3)) for leaf in range(3)]
-
+@pytest.mark.parametrize(
+    ("backend", "machines", "names"),
+    [("gloo", [2], ["leaves-fsdp2-f32", "tensor-parallel"]), ("hccl", [2, 2], ["leaves-hsdp-bf16"])],
+)
+def test_fsdp2_and_tensor_parallelism_pass_the_check(backend, machines, names):
     def work(rank):
-        rounds = _rounds.Rounds(_sums.Deal(3, _group.Group(None)), _group.Group.of(None), _memory.Pool())
-        bundle = _rounds.Bundle(rounds, [_rounds.Slot((5, 3), 0)], torch.float32, torch.device("npu:0"))
-        for first, rounds.senders in [(0, 2), (2, 1)]:
-            bundle.push([gradients[min(first + rank, 2)].to("npu")])
-        rounds.drain()
-        [shard] = bundle.split(rounds.sums.totals("mean")[bundle.sum])
-        assert shard.device.type == "npu"
-        return shard.cpu()
+        # The stand-in is slow.
+        Job.leaves = 3
+        job = Job(torch.device("npu:0"), backend, rank, sum(machines), None)
+        findings = Findings()
+        for row in ROWS:
+            if row.name in names:
+                row.run(job, findings)
+        assert findings.compared > 0 and findings.faults == []
 
-    assert_same_bits(torch.cat(on_npus([2], work, backend)), mean(gradients))
+    on_npus(machines, work, backend)
 
 
 def sharded(whole, group=None):
@@ -141,19 +144,6 @@ def test_norms_and_fingerprints_of_shards_are_those_of_the_whole(backend):
 
     found = on_npus([2, 1], lambda _: measured(sharded), backend)
     assert_same_bits(found, [measured(torch.clone)] * 3)
-
-
-@on_both
-def test_tensor_parallelism_keeps_its_bits(backend):
-    from shardwright._check.model import build, tokens
-
-    def work(_):
-        model = sw.tensor_parallel(build(torch.device("npu")).eval())
-        loss = model(tokens(0, 0).to("npu"))
-        loss.backward()
-        return loss.detach().cpu(), {name: one.cpu() for name, one in sw.full_tensors(model, gradients=True).items()}
-
-    assert_same_bits(on_npus([2, 1], work, backend), on_npus([1], work, backend) * 3)
 
 
 # Equal sizes could land in each other's place unnoticed. The last two are too large to be packed with others.

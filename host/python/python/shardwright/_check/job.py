@@ -42,8 +42,9 @@ class Job:
         return dist.new_subgroups_by_enumeration(parts)[0]
 
     def mesh(self, group: Any = None) -> DeviceMesh:
+        group = group or dist.distributed_c10d._get_default_group()
         # Given only a shape, PyTorch would put NCCL in the place of Gloo.
-        return DeviceMesh.from_group(group or dist.group.WORLD, self.device.type)
+        return DeviceMesh.from_group(group, self.device.type)
 
     @cached_property
     def two_replicas(self) -> DeviceMesh:

@@ -56,7 +56,7 @@ def collectives(job: Job, findings: Findings) -> None:
             findings.same(f"all_reduce {op} {what}{' in f32' if accumulate else ''}", tensor, wanted)
 
         share = total.tensor_split(job.ranks)[job.rank]
-        part = torch.zeros_like(share, device=job.device)
+        part = own.new_zeros(share.shape)
         sw.reduce_scatter(part, own)
         findings.same(f"reduce_scatter {what}", part, share)
         tensor = torch.zeros_like(own)

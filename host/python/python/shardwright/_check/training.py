@@ -122,8 +122,8 @@ def resume(job: Job, findings: Findings) -> None:
             parameter.grad = first.optimizer.state[parameter][moment]
         state[moment] = sw.full_tensors(first.model, gradients=True)
     saved = io.BytesIO()
-    torch.save(state, saved)
-    state = torch.load(io.BytesIO(saved.getvalue()), map_location="cpu", weights_only=True)
+    torch.save({key: {name: one.cpu() for name, one in named.items()} for key, named in state.items()}, saved)
+    state = torch.load(io.BytesIO(saved.getvalue()), weights_only=True)
 
     # All ranks but the last go on as one job, and the last as another.
     group = job.split([list(range(job.ranks - 1)), [job.ranks - 1]])
