@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from shardwright.torch._kernels import NAMES
 from shardwright.torch._patching import replacing
@@ -199,6 +200,8 @@ class ShardedGradients:
         for unit in self._units:
             cleanup.enter_context(replacing(unit, "post_forward", partial(after_forward, unit.post_forward)))
             cleanup.enter_context(replacing(unit, "post_backward", partial(after_backward, unit.post_backward)))
+            watch = partial(_watch_inputs, unit, unit._register_post_backward_hook)
+            cleanup.enter_context(replacing(unit, "_register_post_backward_hook", watch))
             cleanup.enter_context(replacing(unit, "reduce_grads", True))
             cleanup.enter_context(replacing(unit, "reduce_scatter_unused_params", False))
 
@@ -245,6 +248,26 @@ class ShardedGradients:
     def discard(self) -> None:
         for _, one in self._with_gradients():
             one._unsharded_param.grad = None
+
+
+def _watch_inputs(unit: Any, stock: Callable[..., Any], *inputs: Any) -> Any:
+    """Ends a unit's backward pass when autograd reaches what made its inputs, and leaves the graph as DDP has it.
+
+    FSDP2 puts a node of its own before the inputs. The gradients of a tensor that several units read, such as an
+    encoder's output, are then added within each unit first, which rounds differently.
+    """
+    makers = [leaf.grad_fn for leaf in tree_leaves(inputs) if isinstance(leaf, Tensor) and leaf.grad_fn is not None]
+    if not makers or not torch.is_grad_enabled():
+        return stock(*inputs)
+
+    # Autograd runs later nodes first, so the whole unit is done before any of these.
+    def on_reached(_: Any) -> None:
+        for hook in hooks:
+            hook.remove()
+        unit.post_backward()
+
+    hooks = [maker.register_prehook(on_reached) for maker in dict.fromkeys(makers)]
+    return inputs
 
 
 def _slot(parameter: Any) -> Slot:
