@@ -32,7 +32,7 @@ pub fn lint_scripts(shell: &Shell) -> anyhow::Result<()> {
 pub fn wheel_needs(shell: &Shell, workspace: &Workspace) -> Option<&'static str> {
     let python = workspace.venv().join("bin/python");
     let probe = "from importlib.metadata import version; \
-        [*map(version, 'accelerate maturin mypy pytest torch transformers'.split())]";
+        [*map(version, 'accelerate lightning maturin mypy pytest torch transformers trl'.split())]";
     let found = cmd!(shell, "{python} -c {probe}").quiet().ignore_stderr();
     found
         .run()

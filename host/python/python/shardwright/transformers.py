@@ -21,7 +21,7 @@ from shardwright._trainer import grpo, overrides, precision, resume
 from shardwright._trainer.alone import alone
 from shardwright._trainer.passes import Passes
 from shardwright._trainer.steps import Step, Steps
-from shardwright.torch import Leaves, all_reduce, clip_grad_norm_, load_checkpoint
+from shardwright.torch import Leaves, all_reduce, clip_grad_norm_, load_checkpoint, settle
 from shardwright.torch._patching import replacing
 
 __all__ = ["LeavesMixin", "Trainer"]
@@ -67,6 +67,8 @@ class LeavesMixin(_Base):
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
         precision.drop_policy(self)
+        # TRL may compute reference values before there are any leaves.
+        settle(self.args.device)
 
     def _precompute_ref_logps(self, *arguments: Any, **keywords: Any) -> Any:
         """TRL would fill the ranks' last batches with other samples, which changes their padding."""
