@@ -100,7 +100,7 @@ def main(scratch: Path) -> None:
     vars(script).update(print=lambda *_: None, tqdm=lambda items, **_: items)
     write_zero3(trained, 8)
     theirs = partial(script.convert_zero_checkpoint_to_fp32_state_dict, trained, safe_serialization=True)
-    race("ZeRO 3 to safetensors", trained, back, [], {"zero_to_fp32": partial(theirs, back)})
+    race("ZeRO 3 to safetensors", trained, back, ["--optimizer", "none"], {"zero_to_fp32": partial(theirs, back)})
     theirs(model)
     run(SHARDWRIGHT, "diff", model, back)
     for folder in (model, trained, back):

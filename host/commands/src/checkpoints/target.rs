@@ -121,13 +121,22 @@ options! {
 
 impl TargetOptions {
     pub(super) fn selects(&self) -> bool {
-        self.dtype.is_some() || !self.only.is_empty() || !self.skip.is_empty()
+        self.drops_optimizer()
+            || self.dtype.is_some()
+            || !self.only.is_empty()
+            || !self.skip.is_empty()
+    }
+
+    /// A trainer's form has its own option for this.
+    fn drops_optimizer(&self) -> bool {
+        self.to.is_none() && self.optimizer == Some(OptimizerKind::None)
     }
 
     pub(super) fn selection(&self) -> Selection {
         let mut selection = Selection::default();
         selection.only.clone_from(&self.only);
         selection.skip.clone_from(&self.skip);
+        selection.without_optimizer = self.drops_optimizer();
         selection.dtype = self.dtype.map(|dtype| match dtype {
             Float::F32 => Dtype::F32,
             Float::Bf16 => Dtype::Bf16,
@@ -144,11 +153,8 @@ impl TargetOptions {
         let megatron = ("--to megatron", self.to == Some(Megatron));
         let mindspeed = ("--to mindspeed", self.to == Some(MindSpeed));
         let dcp = ("--to dcp", self.to == Some(Dcp));
-        let optimizer = match self.optimizer {
-            Some(OptimizerKind::None) => ("--to", self.to.is_some()),
-            _ => megatrons,
-        };
-        needs(("--optimizer", self.optimizer.is_some()), optimizer)?;
+        let names_a_form = !matches!(self.optimizer, None | Some(OptimizerKind::None));
+        needs(("--optimizer", names_a_form), megatrons)?;
         needs(
             ("--transformer-impl", self.transformer_impl.is_some()),
             megatrons,

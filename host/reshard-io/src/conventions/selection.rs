@@ -23,6 +23,8 @@ pub struct Selection {
     /// A tensor, entry, setting or file that matches one of these is left out. A file that describes the model,
     /// such as its tokenizer, must be named in full.
     pub skip: Vec<String>,
+    /// Leaves out an optimizer's state, whether it is packed, among the tensors or in a file of its own.
+    pub without_optimizer: bool,
     /// Weights of 16 bits or more are rounded once, from their stored values, to this
     /// floating-point type. A value that would overflow is an error. A trainer's state, the parts of quantised
     /// weights, and what transformers holds in f32 whatever the model's type keep theirs.
@@ -33,6 +35,7 @@ pub struct Selection {
 pub(crate) struct Filter {
     only: Vec<Pattern>,
     skip: Vec<Pattern>,
+    without_optimizer: bool,
     pub dtype: Option<Dtype>,
 }
 
@@ -57,12 +60,14 @@ impl Filter {
         Ok(Self {
             only: compiled(&selection.only)?,
             skip: compiled(&selection.skip)?,
+            without_optimizer: selection.without_optimizer,
             dtype: selection.dtype,
         })
     }
 
     pub fn skips(&self, name: &str) -> bool {
         self.skip.iter().any(|pattern| pattern.matches(name))
+            || (self.without_optimizer && nested::is_optimizer_state(name))
     }
 
     pub fn keeps(&self, name: &str) -> bool {
@@ -72,7 +77,7 @@ impl Filter {
 
     /// Whether it takes the optimizer state that is not among a checkpoint's tensors.
     pub fn keeps_optimizer(&self) -> bool {
-        self.keeps(STATE_PREFIX)
+        !self.without_optimizer && self.keeps(STATE_PREFIX)
     }
 
     /// Keeps the selected tensors, and rounds the weights among them. A pattern that finds nothing

@@ -317,3 +317,19 @@ fn a_conversion_is_proven_under_hugging_faces_names() {
         String::from_utf8_lossy(&misplaced.stderr).contains("--noop-layers needs --to mindspeed")
     );
 }
+
+#[test]
+fn the_optimizer_can_be_left_out_of_plain_safetensors() {
+    let samples = Path::new(env!("CARGO_MANIFEST_DIR")).join("../reshard-io/tests/trainers");
+    // It is packed, among the tensors, and in a file of its own.
+    for sample in ["deepspeed-zero3", "dcp-appstate", "transformers-trainer"] {
+        let folder = scratch();
+        let source = samples.join(sample).join("checkpoint");
+        std::os::unix::fs::symlink(source, folder.path().join("run")).unwrap();
+        report(&folder, "reshard run whole", 0);
+        report(&folder, "reshard run weights --optimizer none", 0);
+        report(&folder, "diff run whole", 0);
+        report(&folder, "diff run weights", 1);
+        report(&folder, "diff run weights --skip *optim*", 0);
+    }
+}
