@@ -116,7 +116,7 @@ def save_model(family: str, folder: Path) -> None:
             tensor += 0.1 * torch.randn(tensor.shape)
     model.save_pretrained(folder)
     if "num_nextn_predict_layers" in keys:
-        add_prediction_layer(folder / "model.safetensors", keys["num_hidden_layers"], keys["hidden_size"])
+        add_prediction_layer(folder / "model.safetensors", config.num_hidden_layers, config.hidden_size)
 
 
 def add_prediction_layer(file: Path, layers: int, hidden: int) -> None:
