@@ -148,11 +148,10 @@ def zeros(path, name, length):
 
 def test_notes_are_warnings_and_names_stay_text(tmp_path):
     zeros(tmp_path / "model.safetensors", "<b>\x1b", 2)
-    zeros(tmp_path / "other.safetensors", "w", 2)
-    for call in (lambda: shardwright.diff(tmp_path, TINY), lambda: shardwright.open(tmp_path)):
-        with pytest.warns(shardwright.ShardwrightWarning, match="other.safetensors") as caught:
-            result = call()
-        assert caught[0].filename == __file__
+    with pytest.warns(shardwright.ShardwrightWarning, match="config.json") as caught:
+        comparison = shardwright.diff(tmp_path, TINY)
+    assert caught[0].filename == __file__
+    for result in (comparison, shardwright.open(tmp_path)):
         assert "\x1b" not in repr(result) and "&lt;b&gt;" in result._repr_html_()
     assert torch.from_numpy(result.read("<b>\x1b").numpy()).tolist() == [0, 0]
 

@@ -93,7 +93,7 @@ pub fn diff(request: &DiffRequest, caller: &dyn Caller) -> Result<DiffReport, Er
     if let Some(name) = found.not_compared.first() {
         let count = found.not_compared.len();
         let note = format!(
-            "one of them is tensors alone, so {count} files of the other, such as {name:?}, were not compared"
+            "one of them is tensors alone, so the other's files, such as {name:?}, were not compared ({count} in all)"
         );
         pass_on(&request.first, &[note], caller);
     }
