@@ -121,16 +121,20 @@ class WithExpert(nn.Linear):
         return super().forward(hidden).sum() + self.expert * hidden[0]
 
 
+needs_ignoring = pytest.mark.skipif(IS_EARLY_FSDP, reason="this FSDP2 ignores no parameters")
+
+
 def ignoring_the_expert(model, how):
     if how == "ddp":
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, ["expert", ".expert"])
         return wrap(model, how)
-    if IS_EARLY_FSDP:
-        pytest.skip("this FSDP2 ignores no parameters")
     return wrap(model, how, ignored_params={model.expert})
 
 
-@pytest.mark.parametrize(("how", "values"), [("ddp", [1.0, 2.0]), ("ddp", [1.0, 1.0]), ("fsdp", [1.0, 2.0])])
+@pytest.mark.parametrize(
+    ("how", "values"),
+    [("ddp", [1.0, 2.0]), ("ddp", [1.0, 1.0]), pytest.param("fsdp", [1.0, 2.0], marks=needs_ignoring)],
+)
 def test_a_ranks_own_expert_is_refused_or_left_its_own(how, values):
     def work(rank):
         model = WithExpert(values[rank])
@@ -144,6 +148,7 @@ def test_a_ranks_own_expert_is_refused_or_left_its_own(how, values):
     assert on_ranks(2, work) == [(values[0], 0.5), (values[1], 1.0)]
 
 
+@needs_ignoring
 def test_experts_that_start_equal_are_known_by_the_all_to_all_that_feeds_them():
     def work(_):
         model = WithExpert(1.0)

@@ -13,6 +13,7 @@ from torch.nn.utils import clip_grad_norm_
 import shardwright.torch as sw
 from harness import assert_same_bits, mean, on_ranks
 from models import causal_lm, whole, wrap
+from shardwright.torch._shards import adds_by_place
 from test_leaves_loop import one_step
 
 
@@ -89,10 +90,16 @@ def by_columns(parameter):
     ],
 )
 def test_shards_get_the_bits_of_whole_parameters(how, ranks, options, dtype):
-    def work(_):
-        return {name: train(wrap(network(dtype), how, **options), make, True) for name, make in OPTIMIZERS.items()}
+    is_limited = adds_by_place("cpu", dtype)
+    kept = {name: make for name, make in OPTIMIZERS.items() if not is_limited or "fused" in name or name == "AdamW"}
 
-    wanted = {name: train(network(dtype), make, False) for name, make in OPTIMIZERS.items()}
+    def work(_):
+        for name in sorted(OPTIMIZERS.keys() - kept.keys()):
+            with pytest.raises(ValueError, match="place in its shard"):
+                train(wrap(network(dtype), how, **options), OPTIMIZERS[name], True)
+        return {name: train(wrap(network(dtype), how, **options), make, True) for name, make in kept.items()}
+
+    wanted = {name: train(network(dtype), make, False) for name, make in kept.items()}
     for found in on_ranks(ranks, work):
         assert_same_bits(found, wanted)
 

@@ -15,6 +15,7 @@ from shardwright._check.findings import Findings, differing
 from shardwright._check.job import Job
 from shardwright._check.model import build
 from shardwright._check.reference import Named, leaf_loss, spread
+from shardwright.torch._shards import adds_by_place
 
 # Accelerators may multiply f32 with ten bits of mantissa, and a bf16 sum rounds at each leaf.
 _ROUNDING = {torch.float32: 2e-3, torch.bfloat16: 5e-2}
@@ -96,6 +97,9 @@ def optimizers(job: Job, findings: Findings) -> None:
     cuttings = {"aligned": list(range(1024, length, 1024)), "unaligned": list(range(3, length, 251))}
     kinds = [(torch.optim.AdamW, {}), (torch.optim.SGD, {"momentum": 0.9})]
     for (kind, own), dtype, foreach in itertools.product(kinds, _ROUNDING, (False, True)):
+        # `Leaves` refuses this on shards, so it is not promised.
+        if kind is torch.optim.SGD and adds_by_place(job.device.type, dtype):
+            continue
         options = own | {"foreach": foreach, "fused": False}
         whole = stepped(kind, dtype, [], **options)
         for name, cuts in cuttings.items():

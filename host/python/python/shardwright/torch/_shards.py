@@ -1,8 +1,9 @@
 """Makes PyTorch's norms and optimizers give a sharded parameter the bits that they give a whole one."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ _REDUCING_LISTS = ("_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach
 
 def _whole(tensor: DTensor) -> Tensor:
     """With its strides, by which kernels are chosen."""
-    values = tensor.full_tensor()
+    values = cast(DTensor, tensor.detach()).full_tensor()
     if values.stride() == tensor.stride() or 0 in tensor.stride():
         return values
     return values.new_empty_strided(values.shape, tensor.stride()).copy_(values)
@@ -81,6 +82,17 @@ def _are_cut_alike(operands: Iterable[Any]) -> bool:
     tensors = [one for one in operands if isinstance(one, Tensor) and one.dim()]
     cuts = {(one.shape, one.placements) if isinstance(one, DTensor) else None for one in tensors}
     return len(cuts) <= 1 and None not in cuts
+
+
+@functools.cache
+def adds_by_place(device: str, dtype: torch.dtype) -> bool:
+    """Whether `add` with an `alpha` rounds a tensor's last few elements in another way, as early PyTorch does."""
+    if device != "cpu" or dtype.itemsize != 2:
+        return False
+    first = torch.linspace(1, 2, 4 * _BLOCK, device=device).to(dtype)
+    second = first.flip(0)
+    singly = [torch.add(*pair, alpha=0.3) for pair in zip(first.split(1), second.split(1), strict=True)]
+    return not torch.equal(torch.add(first, second, alpha=0.3), torch.cat(singly))
 
 
 def fused_step(kernel: Callable[..., None], *lists: Sequence[Tensor], **options: Any) -> None:

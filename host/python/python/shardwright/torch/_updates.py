@@ -142,13 +142,32 @@ def _check_step(optimizer: optim.Optimizer, can_gather: bool) -> bool:
         _accelerate.check_schedulers(optimizer)
         _with_schedulers_checked.add(optimizer)
     kind: Any = type(optimizer)
-    if not any(isinstance(one, DTensor) for one in ours) or _is_elementwise(kind):
+    if not any(isinstance(one, DTensor) for one in ours):
+        return False
+    _check_additions(optimizer)
+    if _is_elementwise(kind):
         return False
     if "optimizer" in accepted or isinstance(optimizer, optim.LBFGS) or _sees_local_shards(kind):
         refuse("optimizer", f"{kind.__name__} works on each rank's shard by itself; use DDP, or another optimizer")
     elif not can_gather:
         refuse("optimizer", f"a compiled {kind.__name__} adds shard by shard; do not compile its step")
     return "optimizer" not in accepted
+
+
+def _check_additions(optimizer: optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        # Adam has a scaled addition only for coupled weight decay.
+        is_safe_adam = isinstance(optimizer, optim.Adam) and not group["weight_decay"]
+        if group.get("fused") or is_safe_adam or isinstance(optimizer, optim.AdamW):
+            continue
+        for one in group["params"]:
+            if isinstance(one, DTensor) and _shards.adds_by_place(one.device.type, one.dtype):
+                refuse(
+                    "optimizer",
+                    f"on a CPU, this PyTorch rounds {type(optimizer).__name__}'s additions in {one.dtype} by an "
+                    "element's place in its shard; use float32 parameters, AdamW, DDP or a later PyTorch",
+                )
+                return
 
 
 def _after_step(*_: Any) -> None:
