@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -66,3 +68,13 @@ def keep_sample(checkpoint: Path, name: str, **lists: Tensors) -> None:
     for stem, tensors in lists.items():
         lines = [f"{sha256(tensors[key])[:16]} {list(tensors[key].shape)} {key}\n" for key in sorted(tensors)]
         (sample / f"{stem}.txt").write_text("".join(lines))
+
+
+def check_runs(runs: Mapping[str, Any], check: Callable[[str, Any, Path], None]) -> int:
+    """Checks the runs that the command line names, or else all, each in a folder of its own. Returns their number."""
+    words = [word for word in sys.argv[1:] if word != "--samples"] or [""]
+    chosen = {name: run for name, run in runs.items() if any(word in name for word in words)}
+    for name, run in chosen.items():
+        with tempfile.TemporaryDirectory() as folder:
+            check(name, run, Path(folder))
+    return len(chosen)

@@ -7,8 +7,6 @@ import importlib
 import logging
 import os
 import shutil
-import sys
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import transformers
-from _checkpoints import Tensors, keep_sample, refusal, require, require_among, require_hashes, shardwright
+from _checkpoints import Tensors, check_runs, keep_sample, refusal, require, require_among, require_hashes, shardwright
 from _forked import on_ranks
 from safetensors.torch import load_file
 
@@ -235,12 +233,8 @@ def gives_back_its_model(name: str, run: Run, root: Path) -> None:
 
 def main() -> None:
     transformers.logging.disable_progress_bar()
-    words = [word for word in sys.argv[1:] if word != "--samples"] or [""]
-    chosen = {name: run for name, run in RUNS.items() if any(word in name for word in words)}
-    for name, run in chosen.items():
-        with tempfile.TemporaryDirectory() as folder:
-            check(name, run, Path(folder))
-    print(f"DeepSpeed {deepspeed.__version__}: the weights and moments of {len(chosen)} runs are identical")
+    count = check_runs(RUNS, check)
+    print(f"DeepSpeed {deepspeed.__version__}: the weights and moments of {count} runs are identical")
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ With words as arguments, only the cases whose names have one of them are run.
 import copy
 import importlib
 import logging
-import sys
-import tempfile
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,7 +15,7 @@ import peft
 import torch
 import torch.distributed as dist
 import transformers
-from _checkpoints import Tensors, keep_sample, refusal, require, require_among, require_hashes, shardwright
+from _checkpoints import Tensors, check_runs, keep_sample, refusal, require, require_among, require_hashes, shardwright
 from _forked import on_ranks
 from _unpacked import unpack
 from safetensors.torch import load_file
@@ -177,12 +175,8 @@ def check(name: str, run: Run, root: Path) -> None:
 
 def main() -> None:
     transformers.logging.disable_progress_bar()
-    words = [word for word in sys.argv[1:] if word != "--samples"] or [""]
-    chosen = {name: run for name, run in RUNS.items() if any(word in name for word in words)}
-    for name, run in chosen.items():
-        with tempfile.TemporaryDirectory() as folder:
-            check(name, run, Path(folder))
-    print(f"verl: the weights and moments of {len(chosen)} runs are identical")
+    count = check_runs(RUNS, check)
+    print(f"verl: the weights and moments of {count} runs are identical")
 
 
 if __name__ == "__main__":
