@@ -5,6 +5,7 @@
 mod decoder;
 mod grid;
 mod listing;
+mod pieces;
 mod placements;
 mod placer;
 mod rules;
@@ -13,6 +14,7 @@ mod table;
 mod uncovered;
 
 pub use listing::{ExpertStorage, model_tensors};
+pub use pieces::Pieces;
 pub use placements::{PlacedTensor, Placements};
 pub use rules::Rules;
 pub use sharding::{Sharding, USUAL_VOCAB_MULTIPLE, smallest_meshes};
