@@ -114,6 +114,9 @@ pub struct Job {
     pub document_len: Option<u32>,
     /// Trains only adapters.
     pub lora: Option<Lora>,
+    /// Whether the loss works on the 16-bit logits in place, and keeps no copy of them in f32.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub fused_loss: bool,
 }
 
 impl Job {
@@ -137,6 +140,7 @@ impl Job {
             packed: false,
             document_len: None,
             lora: None,
+            fused_loss: false,
         }
     }
 

@@ -20,10 +20,17 @@ def answers(arguments: list[str]) -> list[Row]:
     return [json.loads(line) for line in done.stdout.splitlines()]
 
 
+def stated(row: Row) -> Row:
+    """A row without what these scripts have added to it."""
+    return {
+        key: value for key, value in row.items() if key not in ("is_recipe", "fold", "shape", "held_out", "unknown")
+    }
+
+
 def on_table(rows: list[Row], profile: Row | None, command: Callable[[str], list[str]]) -> list[Row]:
     """Runs a command on the path of a table of these rows, under a profile if one is given."""
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "runs.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+        Path(folder, "runs.jsonl").write_text("".join(json.dumps(stated(row)) + "\n" for row in rows))
         arguments = command(f"{folder}/runs.jsonl")
         if profile:
             Path(folder, "profile.json").write_text(json.dumps(profile))

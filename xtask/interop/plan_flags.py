@@ -21,11 +21,14 @@ from typing import Any
 from unittest import mock
 
 import typing_extensions
-import tyro
+from _stand_ins import StandIns
 
 Json = dict[str, Any]
 
-PACKAGES = ["megatron-core==0.21.0", "torchtitan==0.2.2"]
+PACKAGES = ["megatron-core==0.21.0", "torchtitan==0.4.0", "spmd_types==0.3.1", "torch_remat==0.2.2"]
+PACKAGES += ["torch_checkpointing==0.1.1", "attn-gym==0.0.17", "einops"]
+# torchtitan imports these for its data and its logs, which no config needs.
+ABSENT = ("grain", "datasets", "renderers", "wandb", "torchao")
 PLANS = [
     ("llama-3-8b", 8, ""),
     ("llama-3-8b", 8, "--zero 0 --recompute full --precision fp16 --no-flash-attention"),
@@ -36,6 +39,9 @@ PLANS = [
     ("llama-3-8b", 8, "--offload optimizer"),
     ("llama-3-8b", 8, "--offload activations --pp 1 --recompute none"),
     ("llama-3-8b", 16, "--pp 4 --vpp 1 --pipeline-schedule gpipe --global-batch 16"),
+    ("llama-3-8b", 16, "--seq-len 32768 --global-batch 16 --document-len 1024 --fused-loss"),
+    ("llama-3-8b", 16, "--framework torchtitan --tp 2 --recompute selective --loss-chunks 8"),
+    ("deepseek-v3", 1024, "--framework torchtitan --cp 2 --seq-len 16384 --ep 64"),
     ("llama-3-70b", 256, ""),
     ("llama-3-70b", 64, "--pp 4 --vpp 5"),
     ("llama-3-70b", 72, "--pp 3"),
@@ -71,9 +77,8 @@ def unpack(folder: str) -> None:
         with zipfile.ZipFile(wheel) as archive:
             archive.extractall(folder)
     sys.path.insert(0, folder)
-    # These import all of torchtitan's GPU code, which the two modules that matter do not need.
-    for package in ["torchtitan", "torchtitan/config", "torchtitan/distributed"]:
-        Path(folder, package, "__init__.py").write_text("")
+    sys.meta_path.append(StandIns(ABSENT))
+    sys.modules["torch.utils.tensorboard"] = mock.MagicMock()
     # Megatron asks for Python 3.12, and this is all that it uses of it here.
     vars(typing).setdefault("override", typing_extensions.override)
 
@@ -147,45 +152,54 @@ def check_megatron(plan: Json, launch: Json, model: Json, devices: int, capabili
         stages=(sizes or layout["stage_layers"], layout["stage_layers"]),
         prediction=(config.mtp_num_layers or 0, layout["mtp_layers"]),
         expert_overlap=(config.overlap_moe_expert_parallel_comm, layout["expert_overlap"] == "across-micro-batches"),
+        packed=(args.dataloader_inter_document_masking, layout["packed"]),
+        fused_loss=(
+            config.cross_entropy_loss_fusion and config.cross_entropy_fusion_impl == "te",
+            layout["fused_loss"],
+        ),
         sharded=(args.use_distributed_optimizer, layout["zero"] > 0),
     )
 
 
 def check_torchtitan(plan: Json, launch: Json, model: Json, devices: int) -> None:
-    job_config = importlib.import_module("torchtitan.config.job_config").JobConfig
-    parallel_dims = importlib.import_module("torchtitan.distributed.parallel_dims").ParallelDims
-    config = tyro.cli(job_config, args=launch["arguments"])
-    given, training, layout = config.parallelism, config.training, launch["layout"]
-    dims = parallel_dims(
-        dp_replicate=given.data_parallel_replicate_degree,
-        dp_shard=given.data_parallel_shard_degree,
-        cp=given.context_parallel_degree,
-        tp=given.tensor_parallel_degree,
-        pp=given.pipeline_parallel_degree,
-        ep=given.expert_parallel_degree,
-        etp=given.expert_tensor_parallel_degree,
-        world_size=devices,
+    """Runs the recipe on one of torchtitan's own, which validates the result."""
+    family, flavor, base = ("llama3", "70B", "llama3_70b")
+    if "num_experts_per_tok" in model:
+        family, flavor, base = ("deepseek_v3", "671B", "deepseek_v3_671b")
+    elif model["num_hidden_layers"] <= 32:
+        flavor, base = "8B", "llama3_8b"
+    names: Json = {}
+    exec(launch["recipe"], names)
+    config = names["planned"](
+        getattr(importlib.import_module(f"torchtitan_recipes.models.{family}"), base)(),
+        importlib.import_module(f"torchtitan.models.{family}").build_model_config,
+        flavor,
     )
-    chunks, micro_batch = 1, training.local_batch_size
-    if dims.pp > 1:
+    given, training, layout = config.parallelism, config.training, launch["layout"]
+    given.__post_init__()
+    training.__post_init__()
+    chunks = pp = given.pipeline_parallel_degree
+    if pp > 1:
         schedules = importlib.import_module("torch.distributed.pipelining.schedules")
-        looped = issubclass(
-            schedules.get_schedule_class(given.pipeline_parallel_schedule), schedules.PipelineScheduleMulti
-        )
-        chunks, micro_batch = dims.pp * (2 if looped else 1), given.pipeline_parallel_microbatch_size
+        schedule = schedules.get_schedule_class(given.pipeline_parallel_schedule)
+        chunks *= 2 if issubclass(schedule, schedules.PipelineScheduleMulti) else 1
         if per_chunk := given.pipeline_parallel_layers_per_stage:
             ends = given.pipeline_parallel_first_stage_less_layers + given.pipeline_parallel_last_stage_less_layers
             chunks = math.ceil((model["num_hidden_layers"] + ends) / per_chunk)
+    tp, cp, ep = given.tensor_parallel_degree, given.context_parallel_degree, given.expert_parallel_degree
+    dp = given.data_parallel_replicate_degree * given.data_parallel_shard_degree
+    tokens = training.num_tokens_per_microbatch_per_dp_rank
     expect(
-        degrees=((dims.tp, dims.cp, dims.pp, dims.ep), tuple(layout[key] for key in ("tp", "cp", "pp", "ep"))),
-        dp=(dims.dp_replicate * dims.dp_shard, layout["dp"]),
-        shards=(dims.dp_shard * dims.cp, layout["shard_group"] or layout["dp"] * layout["cp"]),
+        degrees=((tp, cp, pp, ep, dp), tuple(layout[key] for key in ("tp", "cp", "pp", "ep", "dp"))),
+        devices=(tp * cp * pp * dp, devices),
+        shards=(given.data_parallel_shard_degree * cp, layout["shard_group"] or layout["dp"] * layout["cp"]),
+        ranks_left_by_experts=(given.data_parallel_shard_degree * cp * tp % ep, 0),
         chunks=(chunks, layout["pp"] * layout["vpp"]),
-        micro_batch=(micro_batch, layout["micro_batch"]),
-        global_batch=(training.global_batch_size, plan["global_batch"]),
-        sequences_left_over=(training.global_batch_size % (training.local_batch_size * layout["dp"]), 0),
-        tokens_left_over=(training.seq_len % dims.seq_len_divisor, 0),
-        recompute=(config.activation_checkpoint.mode, layout["recompute"]),
+        micro_batch=(tokens, layout["micro_batch"] * plan["seq_len"]),
+        global_batch=(training.num_tokens_per_train_step, plan["global_batch"] * plan["seq_len"]),
+        tokens_left_over=(training.num_tokens_per_train_step % (tokens * dp * given.num_pp_microbatches), 0),
+        recomputes=(config.activation_remat is not None, layout["recompute"] != "none"),
+        loss_chunks=(getattr(config.loss, "num_chunks", 1), layout["loss_chunks"]),
     )
 
 

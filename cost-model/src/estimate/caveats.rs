@@ -4,7 +4,7 @@ use core::fmt;
 
 use shardwright_topology::{Bytes, Preset};
 
-use crate::{Estimate, Framework, Layout, Offload, Planner, Zero};
+use crate::{Estimate, Framework, Layout, Offload, Planner, Space, Zero};
 
 /// The presets on which the runs behind the built-in profiles were measured.
 const MEASURED_CLUSTERS: [&str; 10] = [
@@ -23,8 +23,9 @@ const MEASURED_CLUSTERS: [&str; 10] = [
 /// The largest of those runs.
 const MOST_MEASURED_DEVICES: u32 = 8192;
 
-/// About the median error of the memory estimate.
-const MEMORY_ERROR: f64 = 0.05;
+/// The error of the memory estimate, as a share of it: the cross-validated median, rounded up. Of the
+/// measured runs that leave less room than this, about three times as many fail as of those that leave more.
+const MEMORY_ERROR: f64 = 0.06;
 
 /// Something about a job or a layout that few or none of the runs behind the built-in profiles have.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -55,6 +56,8 @@ pub enum Caveat {
     Attention,
     /// Only adapters are trained.
     Lora,
+    /// A layout uses ZeRO-2 or ZeRO-3 under MindSpeed-LLM, which does not load their adaptation to NPUs.
+    UnadaptedFsdp,
 }
 
 /// A few words that follow "little or no measurement backs the estimate for".
@@ -73,6 +76,9 @@ impl fmt::Display for Caveat {
             Self::Fsdp => "ZeRO-3 in this framework",
             Self::Attention => "linear or sparse attention",
             Self::Lora => "LoRA",
+            Self::UnadaptedFsdp => {
+                "ZeRO-2 or 3 under MindSpeed-LLM (it runs Megatron's CUDA code for them, which may not start)"
+            }
         })
     }
 }
@@ -102,6 +108,18 @@ impl Planner {
             && !self.has_unusual_fsdp(layout)
     }
 
+    /// The usable memory that the layouts of `space` must leave free.
+    pub fn headroom(&self, space: &Space) -> Bytes {
+        let usable = self.usable_memory().0 as f64;
+        let error = usable - usable / (1.0 + MEMORY_ERROR);
+        let margin = if space.margin {
+            libm::ceil(error) as u64
+        } else {
+            0
+        };
+        Bytes(margin).max(space.headroom)
+    }
+
     /// The caveats of this job, and of any of these estimates, each once.
     pub fn caveats(&self, estimates: &[Estimate]) -> impl Iterator<Item = Caveat> + Clone + use<> {
         let hardware = (self.cluster().machine(), self.cluster().device());
@@ -115,6 +133,8 @@ impl Planner {
         let is_unusual = model.linear_attention.is_some() || model.sparse_attention.is_some();
         let any = |has: &dyn Fn(&Layout) -> bool| estimates.iter().any(|e| has(&e.layout));
         let offloads = any(&|layout| layout.offload != Offload::None);
+        let is_unadapted =
+            framework == Framework::MindSpeed && any(&|layout| layout.zero > Zero::Optimizer);
         [
             (Caveat::Cluster, !is_measured),
             (Caveat::Experts, model.experts.is_some() && !is_for_experts),
@@ -128,6 +148,7 @@ impl Planner {
             (Caveat::Fsdp, any(&|layout| self.has_unusual_fsdp(layout))),
             (Caveat::Attention, is_unusual),
             (Caveat::Lora, self.job().lora.is_some()),
+            (Caveat::UnadaptedFsdp, is_unadapted),
         ]
         .into_iter()
         .filter_map(|(caveat, applies)| applies.then_some(caveat))
@@ -135,10 +156,13 @@ impl Planner {
 }
 
 impl Estimate {
-    /// If the headroom is within the estimate's usual error, so that the layout may well not fit: a
-    /// [`Space::headroom`](crate::Space::headroom), in whole GiB, that keeps clear of that.
-    pub fn advised_headroom(&self) -> Option<Bytes> {
-        let error = self.usable_memory.gib() * MEMORY_ERROR;
-        (self.headroom_gib() < error).then(|| Bytes::from_gib(libm::ceil(error) as u32))
+    /// The usual error of its peak memory.
+    pub fn memory_error(&self) -> Bytes {
+        Bytes((self.memory.total().0 as f64 * MEMORY_ERROR) as u64)
+    }
+
+    /// Whether the peak is so near the usable memory, on either side, that [`Estimate::fits`] may well be wrong.
+    pub fn is_within_error(&self) -> bool {
+        self.memory.total().0.abs_diff(self.usable_memory.0) < self.memory_error().0
     }
 }

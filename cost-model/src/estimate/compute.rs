@@ -12,6 +12,8 @@ const EXPOSED_TRAFFIC: f64 = 0.5;
 const UNFUSED_SCORE_BYTES: f64 = 9.0;
 /// Bytes moved for each logit in the loss's forward pass.
 const LOGIT_BYTES: f64 = 8.0;
+/// The same for a fused loss, which reads each logit and writes its gradient.
+const FUSED_LOGIT_BYTES: f64 = 4.0;
 /// Bytes moved to cast an element to fp8: it is read, and written by rows and by columns.
 const CAST_BYTES: f64 = 4.0;
 /// Rows that a grouped product computes for each expert beyond its tokens: half a tile, on average.
@@ -259,9 +261,13 @@ impl<'a> Compute<'a> {
             .embedding_width
             .map_or(split.hidden(), f64::from);
         let per_flop = self.per_flop / split.constant(Constant::MatmulEfficiency);
+        let moved = match split.job().fused_loss {
+            true => FUSED_LOGIT_BYTES,
+            false => LOGIT_BYTES,
+        };
         Forward {
             matmul: self.products(per_flop, 1.0, [split.tokens, width, vocab]),
-            elementwise: split.tokens * vocab * LOGIT_BYTES * self.per_elementwise_byte,
+            elementwise: split.tokens * vocab * moved * self.per_elementwise_byte,
             ..Forward::default()
         }
     }

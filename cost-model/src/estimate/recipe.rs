@@ -1,7 +1,7 @@
 //! What a layout's finer choices come to under its framework.
 
 use super::contents::Contents;
-use super::split::Split;
+use super::split::{BYTES_PER_BF16, Split};
 use crate::{
     Constant, Dispatcher, ExpertOverlap, Framework, Module, Modules, OffloadModule, OffloadModules,
     Precision, Recompute,
@@ -135,7 +135,12 @@ impl Split<'_> {
 
     /// Bytes that the loss would hold for a whole micro-batch.
     pub fn whole_logits(&self) -> f64 {
-        self.tokens * self.cut(self.model().vocab) * self.constant(Constant::LogitBytes)
+        let usual = self.constant(Constant::LogitBytes);
+        let bytes = match self.job().fused_loss {
+            true => usual.min(BYTES_PER_BF16),
+            false => usual,
+        };
+        self.tokens * self.cut(self.model().vocab) * bytes
     }
 
     pub fn loss_chunks(&self) -> u32 {

@@ -4,7 +4,7 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use crate::estimate::split::Split;
-use crate::{Layout, Zero};
+use crate::{Layout, Planner, Zero};
 
 /// A flag with its values, one word each.
 pub type Flag = Vec<String>;
@@ -20,6 +20,11 @@ macro_rules! add {
             $flags.push(words $(.chain($more.map(alloc::string::String::from)))? .collect());
         }
     };
+}
+
+/// Whether the device is a Blackwell or later, which no earlier one comes near in speed.
+pub fn is_blackwell(planner: &Planner) -> bool {
+    planner.cluster().device().peak().tflops() > 1500.0
 }
 
 /// With one queue of kernels, a collective starts before the product that should hide it. FSDP needs

@@ -5,17 +5,12 @@ use alloc::string::String;
 use alloc::vec::Vec;
 
 use super::TrainerJob;
-use super::flags::{self as shared, Flag, Variable, one_queue};
+use super::flags::{self as shared, Flag, Variable, is_blackwell, one_queue};
 use crate::estimate::split::Split;
 use crate::{
     ContextExchange, Dispatcher, ExpertOverlap, GraphCapture, Module, OffloadModule, Planner,
     Precision, Zero,
 };
-
-/// Whether the device is a Blackwell or later, which no earlier one comes near in speed.
-fn is_blackwell(planner: &Planner) -> bool {
-    planner.cluster().device().peak().tflops() > 1500.0
-}
 
 /// Whether the device is older than Ampere: slower than any since, bar those with fp8.
 pub fn is_before_ampere(planner: &Planner) -> bool {
@@ -194,6 +189,8 @@ fn job(split: &Split, trainer_job: &TrainerJob, flags: &mut Vec<Flag>) {
     add!(flags if split.is_fp8() => "--fp8-format", "hybrid", "--fp8-recipe", "tensorwise");
     add!(flags if job.fp8_weights => "--fp8-param-gather");
     trainer_job.add_prediction_layers(flags);
-    add!(flags if job.packed => "--reset-position-ids", "--reset-attention-mask");
+    add!(flags if job.packed => "--dataloader-inter-document-masking");
+    // Only Transformer Engine's kernel works in place; the native one makes a copy in f32.
+    add!(flags if job.fused_loss => "--cross-entropy-loss-fusion", "--cross-entropy-fusion-impl", "te");
     add!(flags if !job.flash_attention => "--attention-backend", "unfused");
 }

@@ -5,9 +5,7 @@ use alloc::vec::Vec;
 use core::fmt;
 
 use crate::estimate::split::Split;
-use crate::{
-    Dispatcher, Estimate, Framework, Job, Layout, Offload, Planner, Rejection, Space, Zero,
-};
+use crate::{Estimate, Framework, Job, Layout, Planner, Rejection, Space, Zero};
 
 #[macro_use]
 mod flags;
@@ -36,7 +34,7 @@ impl Trainer {
     pub fn release(self) -> &'static str {
         match self {
             Self::Megatron => "Megatron-LM (Core 0.21)",
-            Self::Torchtitan => "torchtitan 0.2",
+            Self::Torchtitan => "torchtitan 0.4",
             Self::MindSpeed => "MindSpeed-LLM 26.1",
         }
     }
@@ -52,31 +50,21 @@ impl Trainer {
 
     /// What a job asks for that its framework may have, but this release has no flag for.
     fn lacks_for_job(self, job: &Job) -> Option<&'static str> {
-        let is_lean = job.bf16_moments || job.gradient_bytes == Some(2) || job.fp8_weights;
         match self {
-            Self::Megatron | Self::Torchtitan if job.lora.is_some() => Some("LoRA"),
-            Self::Torchtitan if job.mtp_layers > 0 => Some("multi-token prediction"),
-            Self::Torchtitan if is_lean => Some("leaner weights, gradients or optimizer states"),
-            Self::Torchtitan if job.expert_capacity.is_some() => Some("the experts' capacity"),
-            Self::Torchtitan if job.packed => Some("packed documents"),
-            _ => None,
+            Self::Megatron => job.lora.map(|_| "LoRA"),
+            Self::Torchtitan => torchtitan::lacks_for_job(job),
+            Self::MindSpeed => job.fused_loss.then_some("a fused loss"),
         }
     }
 
     /// The same for a layout.
     fn lacks(self, split: &Split) -> Option<&'static str> {
-        let is_fused = split.has_experts() && split.dispatcher() == Dispatcher::Fused;
-        match self {
+        self.lacks_for_job(split.job()).or_else(|| match self {
+            Self::Torchtitan => torchtitan::lacks(split),
             _ if split.loss_chunks() > 1 => Some("a chunked loss"),
-            Self::Torchtitan if split.layout.offload != Offload::None => {
-                Some("offloading of this kind")
-            }
-            Self::Torchtitan if is_fused && split.layout.ep == 1 => {
-                Some("a fused dispatcher without ep")
-            }
             Self::MindSpeed => split.mindspeed_lacks_flag(),
-            _ => self.lacks_for_job(split.job()),
-        }
+            Self::Megatron => None,
+        })
     }
 }
 
@@ -121,6 +109,9 @@ pub struct Launch {
     pub flags: Vec<Vec<String>>,
     /// The environment variables that the flags need, with their values.
     pub environment: Vec<(&'static str, &'static str)>,
+    /// For torchtitan, which takes no flags: the lines of a Python function, `planned(config,
+    /// build_model_config, flavor)`, that returns one of its configs with this layout.
+    pub recipe: Vec<String>,
 }
 
 impl Launch {
@@ -190,24 +181,28 @@ impl Planner {
     /// ```
     pub fn launch(&self, trainer: Trainer, layout: &Layout, space: &Space) -> Launch {
         let planner = self.with_profile(&self.profile().with_framework(trainer.framework()));
-        let asked_for = self.try_layout(trainer, &planner, space.headroom.gib(), layout);
+        let asked_for = match planner.avoids(layout.zero, space) {
+            true => Err(Obstacle::NoFlag("a ZeRO-2 or 3 that is adapted to NPUs")),
+            false => self.try_layout(trainer, &planner, self.headroom(space).gib(), layout),
+        };
         let is_hopeless = trainer.lacks_for_job(self.job()).is_some();
         let substitute = || self.substitute(trainer, &planner, space, layout);
         let estimate = asked_for.ok().or_else(|| (!is_hopeless).then(substitute)?);
         let split = estimate.and_then(|estimate| Split::new(&planner, &estimate.layout).ok());
         let (flags, environment) = match (&split, trainer) {
-            (None, _) => Default::default(),
+            (None, _) | (_, Trainer::Torchtitan) => Default::default(),
             (Some(split), Trainer::Megatron) => (
                 megatron::flags(split, &TrainerJob::planned(trainer, split)),
                 megatron::environment(split),
             ),
-            (Some(split), Trainer::Torchtitan) => (torchtitan::flags(split), Vec::new()),
             (Some(split), Trainer::MindSpeed) => (
                 mindspeed::flags(split, &TrainerJob::planned(trainer, split)),
                 Vec::from_iter(flags::one_queue(split)),
             ),
         };
+        let recipe = split.filter(|_| trainer == Trainer::Torchtitan);
         Launch {
+            recipe: recipe.as_ref().map(torchtitan::recipe).unwrap_or_default(),
             trainer,
             planner,
             obstacle: asked_for.err(),
@@ -271,7 +266,7 @@ impl Planner {
         layout: &Layout,
     ) -> Option<Estimate> {
         let suits = |layout: &Layout| {
-            self.try_layout(trainer, theirs, space.headroom.gib(), layout)
+            self.try_layout(trainer, theirs, self.headroom(space).gib(), layout)
                 .ok()
         };
         let sharded = Layout {
@@ -281,7 +276,9 @@ impl Planner {
             ..*layout
         };
         let space = Space {
-            loss_chunks: space.loss_chunks.or(Some(1)),
+            loss_chunks: space
+                .loss_chunks
+                .or((trainer != Trainer::Torchtitan).then_some(1)),
             ..*space
         };
         let best_of = |planner: &Self| {

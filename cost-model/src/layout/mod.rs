@@ -63,6 +63,9 @@ macro_rules! choices {
             )+
             /// Usable memory that a layout must leave free.
             pub headroom: Bytes,
+            /// A layout must also leave the [error of its estimate](crate::Estimate::memory_error) free, if
+            /// that is more. It is on by default.
+            pub margin: bool,
             /// Tunes each layout as vendors do by hand: it turns on the overlaps that the framework
             /// has, balances the stages, and saves just enough memory to fit, in the way that costs
             /// least time. It never tries GPipe, which is no faster and needs more memory. Without
@@ -78,6 +81,7 @@ macro_rules! choices {
                     $($choice: None,)+
                     $($optional: None,)+
                     headroom: Bytes(0),
+                    margin: true,
                     tune: true,
                     backed_only: false,
                 };

@@ -3,8 +3,8 @@
 
 use crate::estimate::split::Split;
 use crate::{
-    ContextExchange, Dispatcher, ExpertOverlap, Framework, GraphCapture, Layout, Module, Offload,
-    OffloadModule, Precision, Zero,
+    Dispatcher, ExpertOverlap, Framework, GraphCapture, Layout, Module, Offload, OffloadModule,
+    Precision, Zero,
 };
 
 type Lack = Option<&'static str>;
@@ -150,17 +150,14 @@ impl Split<'_> {
         let Layout { vpp, ep, zero, .. } = self.layout;
         let etp = self.layout.etp();
         let model = self.model();
-        // These models need FlexAttention there, which its context parallelism lacks.
-        let needs_flex = model.latent.is_some() || (self.has_experts() && model.window.is_some());
         let own = first_of! {
             zero != Zero::Weights && self.dense.count > 1 => "any ZeRO stage but 3",
             tp > model.kv_heads => "tp above the number of KV heads",
             tp > 1 && !self.layout.sequence_parallel => "tp without sequence parallelism",
-            cp > 1 && self.layout.cp_exchange != ContextExchange::Ring => "Ulysses attention",
-            cp > 1 && needs_flex => "context parallelism for this model",
+            self.layout.is_hybrid() => "hybrid context parallelism",
+            pp > 1 && model.tied_embeddings => "a pipeline with tied embeddings",
             !self.job().seq_len.is_multiple_of(2 * tp * cp) => "a sequence that 2 × tp × cp does not divide",
-            self.has_experts() && etp != tp && (etp != 1 || ep == 1) => "an etp other than tp, or 1 under ep",
-            ep > 1 && !(ep * etp).is_multiple_of(tp * cp) => "an ep × etp that tp × cp does not divide",
+            self.has_experts() && (etp > 1 || ep < tp) => "an etp above 1, or an ep below tp",
             ep > 1 && !(self.dense.shards * tp).is_multiple_of(ep * etp) => "an ep beyond the shard group",
             !self.dense.shards.is_multiple_of(cp) => "a shard group that cp does not divide",
             self.layout.stage_layers.is_some() => "chosen stage sizes",

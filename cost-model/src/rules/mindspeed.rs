@@ -86,6 +86,8 @@ impl Split<'_> {
             lora && tp > 1 && self.layout.expert_overlap != ExpertOverlap::None => "expert overlap for LoRA under tp",
             lora && self.layout.tp_overlap && tp > 1 && (self.has_experts() || !self.splits_tokens())
                 => "tp overlap for LoRA with experts or without sequence parallelism",
+            // Its only tp overlap for LoRA is MC2, which the A3, with its servers of sixteen, lacks.
+            lora && self.layout.tp_overlap && tp > 1 && self.planner.has_racks() => "tp overlap for LoRA on an A3",
         }
     }
 

@@ -15,7 +15,9 @@ use shardwright_topology::Bytes;
 use crate::estimate::compute::seconds_per_layer_flop;
 use crate::estimate::contents::Blocks;
 use crate::estimate::split::Split;
-use crate::{Constant, Estimate, GraphCapture, Planner, Recompute, Rejection, Space};
+use crate::{
+    Constant, Estimate, Framework, GraphCapture, Planner, Recompute, Rejection, Space, Zero,
+};
 use tune::Tuner;
 
 /// How a search went.
@@ -222,8 +224,17 @@ impl Planner {
         });
     }
 
+    /// MindSpeed-LLM does not load its adaptation of FSDP to NPUs, so only a user may ask for that.
+    pub(crate) fn avoids(&self, zero: Zero, space: &Space) -> bool {
+        self.rules == Framework::MindSpeed && zero > Zero::Optimizer && space.zero.is_none()
+    }
+
     fn limit(&self, space: &Space) -> Bytes {
-        Bytes(self.usable_memory().0.saturating_sub(space.headroom.0))
+        Bytes(
+            self.usable_memory()
+                .0
+                .saturating_sub(self.headroom(space).0),
+        )
     }
 
     fn least_product_time(&self) -> f64 {

@@ -22,6 +22,8 @@ named_enum! {
         Offload = "offload",
         /// A chunked loss.
         LossChunks = "loss_chunks",
+        /// A fused loss.
+        FusedLoss = "fused_loss",
         /// bf16 moments.
         Bf16Moments = "optimizer_state_bytes",
         /// Two-byte gradients.
@@ -42,6 +44,7 @@ impl Saving {
             Self::ReuseFp32Param => "reusing the weights in their master copy",
             Self::Offload => "offloading",
             Self::LossChunks => "a chunked loss",
+            Self::FusedLoss => "a fused loss",
             Self::Bf16Moments => "bf16 moments",
             Self::GradientBytes => "two-byte gradients",
             Self::Fp8Weights => "fp8 weights",
@@ -61,6 +64,7 @@ impl Saving {
             Self::ReuseFp32Param => layout.reuse_fp32_param = false,
             Self::Offload => layout.offload = Offload::None,
             Self::LossChunks => layout.loss_chunks = Some(1),
+            Self::FusedLoss => job.fused_loss = false,
             Self::Bf16Moments => job.bf16_moments = false,
             Self::GradientBytes => job.gradient_bytes = None,
             Self::Fp8Weights => job.fp8_weights = false,

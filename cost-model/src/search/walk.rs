@@ -215,6 +215,9 @@ impl Planner {
                         false => (needs_optimizer, 2),
                     };
                     for zero in choices(space.zero, &Zero::ALL[..zero_stages], matters) {
+                        if self.avoids(zero, space) {
+                            continue;
+                        }
                         let groups = hybrid.clone().filter(|_| zero == Zero::Weights).map(Some);
                         for shard_group in [space.shard_group].into_iter().chain(groups) {
                             layout.ep = ep;

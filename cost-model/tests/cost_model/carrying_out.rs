@@ -56,20 +56,20 @@ fn caveats_name_what_no_run_has_and_nothing_else() {
 }
 
 #[test]
-fn more_headroom_is_advised_only_within_the_error_of_the_estimate() {
+fn a_verdict_within_the_error_of_the_estimate_says_so_either_way() {
     let mut estimate = Estimate::default();
     estimate.usable_memory = Bytes::from_gib(70);
-    estimate.memory.weights = Bytes::from_gib(66);
-    assert_eq!(estimate.advised_headroom(), None);
-    estimate.memory.weights = Bytes::from_gib(67);
-    assert_eq!(estimate.advised_headroom(), Some(Bytes::from_gib(4)));
+    for (gib, is_close) in [(66, false), (67, true), (74, true), (75, false)] {
+        estimate.memory.weights = Bytes::from_gib(gib);
+        assert_eq!(estimate.is_within_error(), is_close, "{gib}");
+    }
 }
 
 #[test]
 fn a_search_with_room_for_everything_sorts_what_the_walk_visits() {
     let (planner, mut all) = (planner("h100-sxm", 16), Vec::new());
     planner.for_each_layout(&Space::untuned(), |estimate| all.push(*estimate));
-    all.retain(Estimate::fits);
+    all.retain(|estimate| estimate.fits() && !estimate.is_within_error());
     let cost = |estimate: &Estimate| (estimate.time.total().0, estimate.memory.total());
     all.sort_by(|a, b| cost(a).partial_cmp(&cost(b)).unwrap());
     for room in [1, 2, all.len() / 3, all.len(), all.len() + 5] {

@@ -49,7 +49,7 @@ fn the_formulas_are_those_that_the_profiles_were_fitted_to() {
     ];
     let expected = [
         [1842.5907372002591, 17875.378816563636],
-        [69212.14820939225, 348016.820411304],
+        [69521.40856111098, 351004.33891267516],
     ];
     for (found, expected) in found.as_flattened().iter().zip(expected.as_flattened()) {
         assert_near(*found, *expected, 1e-9);

@@ -1,9 +1,9 @@
 //! The flags and the environment that each trainer gets.
 
 use shardwright_cost_model::{
-    Architecture, ExpertOverlap, Experts, Framework, Job, Launch, Layout, Lora, Model, Obstacle,
-    Offload, PipelineSchedule, Planner, Precision, Profile, Recompute, Space, StageLayers, Trainer,
-    Zero,
+    Architecture, Caveat, ExpertOverlap, Experts, Framework, Job, Launch, Layout, Lora, Model,
+    Obstacle, Offload, PipelineSchedule, Planner, Precision, Profile, Recompute, Space,
+    StageLayers, Trainer, Zero,
 };
 use shardwright_topology::Preset;
 
@@ -161,21 +161,115 @@ fn what_a_release_cannot_be_told_gets_no_flags() {
 }
 
 #[test]
-fn torchtitan_is_not_offered_context_parallelism_for_deepseek() {
-    let planner = on_h100(deepseek_v3(), Job::bf16(1024, 4096, 1024))
-        .with_profile(&Profile::of(Framework::Torchtitan));
-    let report = planner.search(
-        &changed(Space::tuned(), |space| space.cp = Some(2)),
-        &mut [],
+fn torchtitan_gets_a_recipe_that_counts_tokens_and_no_flags() {
+    let chosen = layout(|l| {
+        l.tp = 2;
+        l.ep = 4;
+        l.etp = Some(1);
+        l.zero = Zero::Weights;
+        l.micro_batch = 2;
+        l.loss_chunks = Some(4);
+    });
+    let launch = |layout| {
+        launch(
+            Trainer::Torchtitan,
+            small_mixture(),
+            "h200",
+            Job::bf16(8, 1024, 32),
+            layout,
+        )
+    };
+    let recipe = launch(chosen).recipe.join("\n");
+    for line in [
+        "per_dp_rank = 2048",
+        "per_train_step = 32768",
+        "expert_parallel_degree=4,",
+        "num_chunks=4,",
+    ] {
+        assert!(recipe.contains(line), "{line} is not in {recipe}");
+    }
+    assert!(launch(chosen).arguments().is_empty());
+    assert!(
+        launch(changed(chosen, |l| l.etp = Some(2)))
+            .obstacle
+            .is_some()
     );
-    assert_eq!(report.searched, 0);
-    let refusal = planner
-        .check(&layout(|l| (l.cp, l.zero) = (2, Zero::Weights)))
-        .unwrap_err();
-    assert_eq!(
-        refusal.to_string(),
-        "torchtitan does not start context parallelism for this model"
+}
+
+#[test]
+fn megatron_gets_the_flags_that_really_part_documents_and_spare_the_logits() {
+    let job = changed(Job::bf16(8, 1024, 32), |job| {
+        job.packed = true;
+        job.fused_loss = true;
+    });
+    assert_has(
+        &launch(
+            Trainer::Megatron,
+            small_mixture(),
+            "h200",
+            job,
+            Layout::default(),
+        ),
+        &[
+            "--dataloader-inter-document-masking",
+            "--cross-entropy-fusion-impl te",
+        ],
+        &["--reset-attention-mask"],
     );
+}
+
+#[test]
+fn a_fused_loss_holds_only_the_16_bit_logits() {
+    let job = changed(Job::bf16(8, 1024, 32), |job| job.fused_loss = true);
+    let estimate = on_h100(small_mixture(), job)
+        .estimate(&Layout::default())
+        .unwrap();
+    assert_eq!(estimate.memory.logits.0, 2 * 1024 * 1000);
+}
+
+#[test]
+fn mindspeed_is_offered_fsdp_only_when_it_is_asked_for_and_then_with_a_caveat() {
+    let planner = on_h100(llama_70b(), Job::bf16(64, 4096, 64))
+        .with_profile(&Profile::of(Framework::MindSpeed));
+    let open = changed(Space::untuned(), |space| space.pp = Some(1));
+    planner.for_each_layout(&open, |found| assert!(found.layout.zero <= Zero::Optimizer));
+    let pinned = planner
+        .best(&changed(open, |space| space.zero = Some(Zero::Weights)))
+        .unwrap();
+    assert!(
+        planner
+            .caveats(&[pinned])
+            .any(|caveat| caveat == Caveat::UnadaptedFsdp)
+    );
+}
+
+#[test]
+fn lora_gets_no_tp_overlap_on_an_a3() {
+    let job = changed(Job::bf16(16, 1024, 16), |job| {
+        job.lora = Some(Lora::of_rank(8))
+    });
+    let chosen = layout(|l| (l.tp, l.tp_overlap) = (2, true));
+    let on = |cluster| {
+        launch(
+            Trainer::MindSpeed,
+            Architecture::dense(4, 1024, 8, 2048, 1000),
+            cluster,
+            job,
+            chosen,
+        )
+    };
+    assert_has(&on("ascend-a2"), &["--use-ascend-mc2"], &[]);
+    let a3 = on("ascend-a3");
+    assert!(a3.obstacle.is_some() && !a3.arguments().contains(&"--use-ascend-mc2".into()));
+}
+
+#[test]
+fn a_plan_leaves_the_error_of_its_estimate_free_unless_told_otherwise() {
+    let planner = on_h100(llama_70b(), Job::bf16(32, 4096, 256));
+    let first = |space| planner.best(&space).unwrap();
+    assert!(first(changed(Space::default(), |space| space.margin = false)).is_within_error());
+    let careful = first(Space::default());
+    assert!(careful.fits() && !careful.is_within_error());
 }
 
 #[test]

@@ -392,6 +392,7 @@ fn tuning_recomputes_just_enough_and_says_so() {
         s.vpp = Some(1);
         s.cp = Some(1);
         s.micro_batch = Some(2);
+        s.margin = false;
     });
     let best = planner.best(&space).unwrap();
     let layers = best.layout.recompute.layers().unwrap();

@@ -126,7 +126,7 @@ fn rejections_say_why() {
             sparse,
             Torchtitan,
             |l| (l.tp, l.ep, l.etp, l.zero) = (4, 2, Some(1), Zero::Weights),
-            "that tp × cp does not divide",
+            "an ep below tp",
         ),
     ];
     for (model, framework, change, reason) in cases {

@@ -31,6 +31,7 @@ proptest! {
         sizes.sort();
         let limit = sizes.get((share * sizes.len() as f64) as usize).copied().unwrap_or(Bytes(1))
             .min(planner.usable_memory());
+        space.margin = false;
         space.headroom = Bytes(planner.usable_memory().0 - limit.0);
 
         let mut best = vec![Estimate::default(); top];
@@ -54,6 +55,7 @@ proptest! {
         // The limit is low among the layouts, so that most must be tuned to meet it.
         let limit = sizes.get((share * share * sizes.len() as f64) as usize).map_or(1, |size| size.0 / 10 * 9);
         let limit = Bytes(limit).min(planner.usable_memory());
+        space.margin = false;
         space.headroom = Bytes(planner.usable_memory().0 - limit.0);
         let mut all = Vec::new();
         planner.for_each_layout(&space, |estimate| all.push(*estimate));

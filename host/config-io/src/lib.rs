@@ -2,6 +2,7 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod cluster;
+mod columns;
 mod job;
 pub mod keys;
 mod links;

@@ -13,9 +13,16 @@ use shardwright_topology::{Bandwidth, Bytes, Cluster, Link, Machine, Seconds};
 use crate::input::{Fields, parse_json, read_text};
 use crate::keys::{self, JobKeys, LayoutKeys, TrainingKeys, split_items};
 use crate::table::{Record, records};
-use crate::{ClusterConfig, Error, ModelConfig, framework_named};
+use crate::{ClusterConfig, Error, ModelConfig, columns, framework_named};
 
 const RUNS_LIMIT: Bytes = Bytes(256 << 20);
+
+/// The keys that are read beside those of a [`Recipe`].
+const OTHER_KEYS: &str = "id model cluster framework machine other inter_node_gbit status step_seconds \
+    peak_memory_gib memory_kind time_noisy recipe_complete";
+/// Keys of published tables that say where a run comes from, or what else was logged.
+const DESCRIPTIVE_KEYS: &str = "source sweep release date step_from oom_confirmed resident_gib \
+    published_tokens_per_second unit_inferred tflops_with_real_routing loss mfu tflops tokens_per_second";
 
 /// One row of a table of runs. A bad row spoils no other.
 #[derive(Debug)]
@@ -54,6 +61,9 @@ pub fn parse_runs(text: &str, place: &str) -> Result<Vec<RunRow>, Error> {
 }
 
 fn rows(text: &str, place: &str, folder: Option<&Path>) -> Result<Vec<RunRow>, Error> {
+    let mut read = keys::names::<Recipe>();
+    read.extend(OTHER_KEYS.split_whitespace());
+    let descriptive = Vec::from_iter(DESCRIPTIVE_KEYS.split_whitespace());
     let row = |(position, Record { place, value }): (u64, Record)| {
         let given = value.as_ref().map_or(&Value::Null, |value| &value["id"]);
         let id = if given.is_null() {
@@ -72,7 +82,11 @@ fn rows(text: &str, place: &str, folder: Option<&Path>) -> Result<Vec<RunRow>, E
             .flatten()
             .filter(|path| path.is_file())
             .collect();
-        let run = value.and_then(|value| run(&value, &place, folder, &mut warnings));
+        let run = value.and_then(|value| {
+            columns::check(&value, &read, &descriptive, &mut warnings)
+                .map_err(|problem| Error::invalid(&place, problem))?;
+            run(&value, &place, folder, &mut warnings)
+        });
         RunRow {
             id,
             run,

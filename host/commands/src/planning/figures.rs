@@ -29,6 +29,8 @@ pub struct Figures {
     pub headroom_gib: f64,
     /// Whether it fits.
     pub fits: bool,
+    /// Whether the peak is within the estimate's error of the limit, so that `fits` may be wrong either way.
+    pub within_error: bool,
     /// The features that it needs to fit, each with the GiB that it saves.
     #[serde(serialize_with = "as_object")]
     pub fits_thanks_to: Vec<(Saving, f64)>,
@@ -63,6 +65,7 @@ impl Figures {
             peak_memory_gib: estimate.memory.total().gib(),
             headroom_gib: estimate.headroom_gib(),
             fits: estimate.fits(),
+            within_error: estimate.is_within_error(),
             fits_thanks_to: savings.map(|(saving, size)| (saving, size.gib())).collect(),
             rejected: planner
                 .check(layout)

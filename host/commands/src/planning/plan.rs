@@ -32,9 +32,9 @@ options! {
         #[serde(deserialize_with = "path_keyword")]
         #[arg(long, short, value_name = "FILE")]
         pub output: Option<PathBuf>,
-        /// Offer only layouts that leave this much usable memory free, such as 4GiB
-        #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value_t)]
-        pub headroom: u64,
+        /// Offer only layouts that leave this much usable memory free, such as 4GiB [default: the estimate's error]
+        #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+        pub headroom: Option<u64>,
         /// Also try keeping activations or the optimizer in the host's memory
         #[arg(long)]
         pub allow_offload: bool,
@@ -68,7 +68,7 @@ pub struct PlanReport {
 /// If a file cannot be read or written, or no layout would start. If none fits, the report says so.
 pub fn plan(request: &PlanRequest, caller: &dyn Caller) -> Result<PlanReport, Error> {
     let top = request.top.unwrap_or(10);
-    let headroom = request.headroom;
+    let headroom = request.headroom.unwrap_or(0);
     ensure!(top > 0, "--top must be at least 1");
     ensure!(
         !(1..1024).contains(&headroom),
@@ -82,6 +82,7 @@ pub fn plan(request: &PlanRequest, caller: &dyn Caller) -> Result<PlanReport, Er
     let setup = request.job.load(model, &request.profile, caller)?;
     let mut space = request.layout.space()?;
     space.headroom = Bytes(headroom);
+    space.margin = request.headroom.is_none();
     space.backed_only = request.backed_only;
     space.offload = space.offload.filter(|_| !request.allow_offload);
 
@@ -108,9 +109,14 @@ pub fn plan(request: &PlanRequest, caller: &dyn Caller) -> Result<PlanReport, Er
 }
 
 impl PlanReport {
+    /// The usable memory that a layout had to leave free.
+    pub fn headroom(&self) -> Bytes {
+        self.setup.planner.headroom(&self.space)
+    }
+
     /// If nothing fits, by how many GiB the nearest layout misses.
     pub fn misses_by_gib(&self) -> Option<f64> {
-        Some(self.space.headroom.gib() - self.found.nearest_miss?.headroom_gib())
+        Some(self.headroom().gib() - self.found.nearest_miss?.headroom_gib())
     }
 }
 
@@ -122,6 +128,7 @@ impl Serialize for PlanReport {
         keys.serialize_entry("parameters", &planner.model().parameters())?;
         keys.serialize_entry("seq_len", &planner.job().seq_len)?;
         keys.serialize_entry("global_batch", &planner.job().global_batch)?;
+        keys.serialize_entry("margin_gib", &self.headroom().gib())?;
         keys.serialize_entry("searched", &found.searched)?;
         keys.serialize_entry("layouts", &Streamed(found.layouts.iter().map(figures)))?;
         keys.serialize_entry("unmeasured", &self.setup.unmeasured(&found.layouts))?;
@@ -145,6 +152,7 @@ fn launch_entry(launch: &Launch) -> (&'static str, Value) {
         "obstacle": launch.obstacle.map(|obstacle| obstacle.to_string()),
         "layout": launch.estimate.map(|estimate| Figures::new(&launch.planner, &estimate)),
         "arguments": launch.arguments(),
+        "recipe": (!launch.recipe.is_empty()).then(|| launch.recipe.join("\n") + "\n"),
         "environment": Value::from_iter(launch.environment.iter().copied()),
     });
     (launch.trainer.name(), keys)

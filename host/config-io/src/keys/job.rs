@@ -71,6 +71,9 @@ crate::options! {
         #[arg(long, value_name = "A,B", value_delimiter = ',')]
         #[arg(value_parser = one_of(LoraTarget::ALL, LoraTarget::name))]
         pub lora_targets: Option<Vec<LoraTarget>>,
+        /// The loss keeps no f32 copy of the logits
+        #[arg(long, switch = true)]
+        pub fused_loss: Option<bool>,
     }
 }
 
@@ -114,6 +117,7 @@ impl JobKeys {
         job.fp8_weights = training.fp8_weights.unwrap_or(job.fp8_weights);
         job.expert_capacity = training.expert_capacity.or(job.expert_capacity);
         job.forced_balance = training.forced_balance.or(job.forced_balance);
+        job.fused_loss = training.fused_loss.unwrap_or(job.fused_loss);
         job.packed = training
             .packed
             .unwrap_or(job.packed || training.document_len.is_some());
@@ -156,6 +160,7 @@ impl TrainingKeys {
             document_len: job.document_len,
             lora_rank: job.lora.map(|lora| lora.rank),
             lora_targets: job.lora.map(|lora| lora.targets.iter().collect()),
+            fused_loss: Some(job.fused_loss),
         }
     }
 }

@@ -88,6 +88,14 @@ pub fn read_known<T: DeserializeOwned>(value: &Value) -> Result<T, KeyError> {
     deserialize(value, false)
 }
 
+/// The keys of a record whose fields may all be left out.
+pub(crate) fn names<T: DeserializeOwned>() -> Vec<&'static str> {
+    match read::<T>(&serde_json::json!({"": 0})).map_err(|error| error.problem) {
+        Err(KeyProblem::UnknownKey { known, .. }) => known,
+        _ => Vec::new(),
+    }
+}
+
 /// As [`read`], for the file called `place`.
 pub(crate) fn read_file<T: DeserializeOwned>(value: &Value, place: &str) -> Result<T, Error> {
     read(value).map_err(|error| Error::invalid(place, error))

@@ -348,3 +348,19 @@ fn an_id_in_another_encoding_is_refused() {
 fn text_may_still_have_its_byte_order_mark() {
     assert!(only(&format!("\u{feff}{}", line(""))).run.is_ok());
 }
+
+#[test]
+fn a_column_that_looks_like_a_setting_is_refused_and_any_other_is_named() {
+    for column in [
+        "tensor_parallel",
+        "microbatch",
+        "globl_batch",
+        "activation_checkpointing",
+        "num_gpus",
+    ] {
+        assert_refused(only(&line(&format!(r#", "{column}": 2"#))).run, column);
+    }
+    let row = only(&line(r#", "owner": "us", "note_tensor_parallel": 2"#));
+    assert!(row.run.is_ok());
+    assert_eq!(row.warnings, [r#"the column "owner" is not used"#]);
+}

@@ -139,6 +139,8 @@ class Estimate(Savable):
     peak_memory_gib: float
     headroom_gib: float
     fits: bool
+    within_error: bool
+    """Whether the peak is so near the limit that `fits` may be wrong, either way."""
     time: dict[str, float]
     """In seconds. The parts add up to `step_seconds`."""
     memory: dict[str, float]
@@ -149,6 +151,7 @@ class Estimate(Savable):
             return super()._table()
         degrees = ", ".join(f"{key} {self[key]}" for key in _CHOICES)
         verdict = "fits" if self.fits else "does not fit"
+        verdict += ", though that is within the estimate's error" * self.within_error
         rows = [(part, value, "s") for part, value in self.time.items() if value]
         rows += [(part, value, "GiB") for part, value in self.memory.items() if value]
         title = f"{degrees}: {self.step_seconds:.4g} s a step and {self.peak_memory_gib:.1f} GiB, which {verdict}"

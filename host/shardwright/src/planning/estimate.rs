@@ -75,7 +75,15 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> io::Result<
     let headroom = estimate.headroom_gib();
     let margin = gib(headroom.abs());
     let usable = gib(estimate.usable_memory.gib());
-    if estimate.fits() {
+    if estimate.is_within_error() && !estimate.empty_stages {
+        let side = if estimate.fits() { "less" } else { "more" };
+        let error = gib(estimate.memory_error().gib());
+        writeln!(
+            out,
+            "It may or may not fit: it needs {margin} {side} than the {usable} usable, \
+             which is within the estimate's error of {error}."
+        )?;
+    } else if estimate.fits() {
         let thanks = words::thanks_to(planner, layout, Bytes(0));
         let thanks = thanks.map(|words| format!(", {words}")).unwrap_or_default();
         writeln!(
@@ -138,6 +146,12 @@ fn cells(report: &RunReport, caller: &dyn Caller) -> Option<Vec<String>> {
         percent(estimate.mfu),
         gib(estimate.memory.total().gib()),
         or_dash(run.peak_memory.map(|measured| gib(measured.gib()))),
-        if estimate.fits() { "yes" } else { "no" }.to_owned(),
+        match (estimate.fits(), estimate.is_within_error()) {
+            (true, false) => "yes",
+            (true, true) => "yes, within the error",
+            (false, true) => "no, within the error",
+            (false, false) => "no",
+        }
+        .to_owned(),
     ])
 }

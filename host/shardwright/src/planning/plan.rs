@@ -93,12 +93,24 @@ fn nothing_fits(report: &PlanReport, nearest: &Estimate, out: &mut Output) -> io
         "Nothing fits, of {searched} layouts searched. The nearest misses by {short}:"
     )?;
     let needed = gib(nearest.memory.total().gib());
-    let allowed = gib((nearest.usable_memory.gib() - report.space.headroom.gib()).max(0.0));
+    let allowed = gib((nearest.usable_memory.gib() - report.headroom().gib()).max(0.0));
     writeln!(
         out,
         "  {} needs {needed}, and {allowed} is usable.",
         nearest.layout
     )?;
+    if report.space.margin && nearest.is_within_error() {
+        let margin = gib(report.headroom().gib());
+        let remedy = if nearest.fits() {
+            "; --headroom 0 offers it"
+        } else {
+            ""
+        };
+        writeln!(
+            out,
+            "That is within the estimate's error, for which {margin} is kept free, so it may run{remedy}."
+        )?;
+    }
     let could_offload = report.space.offload == Some(Offload::None);
     let offload = if could_offload {
         ", or --allow-offload"

@@ -170,18 +170,19 @@ pub fn unmeasured(setup: &Setup, layouts: &[Estimate]) -> Option<String> {
 /// What a reader should know before acting on a plan, a sentence each.
 pub fn notes(plan: &PlanReport, best: &Estimate) -> Vec<String> {
     let planner = &plan.setup.planner;
-    let thanks = thanks_to(planner, &best.layout, plan.space.headroom);
+    let thanks = thanks_to(planner, &best.layout, plan.headroom());
     let usable = gib(best.usable_memory.gib());
     let whole = planner.cluster().device().memory().gib();
     let notes = [
         thanks.map(|words| format!("The first layout fits {words}.")),
         (best.layout.stage_layers).map(|sizes| format!("The first layout's chunks have {sizes} layers.")),
         Some(format!("Headroom is what is left of the {usable} that tensors can use, of {whole:.0} GiB.")),
-        best.advised_headroom().map(Bytes::gib).map(|enough| {
-            format!(
-                "The first layout's headroom is within the estimate's error; \
-                 --headroom {enough}GiB keeps clear of it."
-            )
+        plan.space.margin.then(|| {
+            let margin = gib(plan.headroom().gib());
+            format!("Every layout leaves {margin} for the estimate's error; --headroom sets another margin.")
+        }),
+        best.is_within_error().then(|| {
+            "The first layout's headroom is within the estimate's error, so it may not fit.".to_owned()
         }),
         cost_of_identical_bits(planner, best),
         unmeasured(&plan.setup, &plan.found.layouts),
@@ -206,21 +207,30 @@ pub fn launches(plan: &PlanReport) -> impl Iterator<Item = (String, Vec<String>)
         .map(|launch| {
             (
                 heading(launch),
-                [launch.shell_exports(), launch.shell_lines()].concat(),
+                [
+                    launch.shell_exports(),
+                    launch.shell_lines(),
+                    launch.recipe.clone(),
+                ]
+                .concat(),
             )
         })
 }
 
 fn heading(launch: &Launch) -> String {
     let release = launch.trainer.release();
+    let (what, are) = match launch.recipe.is_empty() {
+        true => ("Flags", "these are"),
+        false => ("A recipe", "it is"),
+    };
     match (&launch.obstacle, &launch.estimate) {
-        (None, _) => format!("Flags for {release}:"),
+        (None, _) => format!("{what} for {release}:"),
         (Some(obstacle), None) => {
             format!("No flags for {release}: {obstacle}, and no other layout suits it.")
         }
         (Some(obstacle), Some(Estimate { layout, time, .. })) => {
             let step = duration(time.total());
-            format!("Flags for {release}. As {obstacle},\nthese are for {layout} ({step}):")
+            format!("{what} for {release}. As {obstacle},\n{are} for {layout} ({step}):")
         }
     }
 }

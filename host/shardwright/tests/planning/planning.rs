@@ -51,7 +51,7 @@ fn people_get_a_table_and_each_frameworks_flags() {
         "headroom",
         "for: the cluster lab.",
         "--pipeline-model-parallel-layout 'Et*10|t*10|t*8L'",
-        "--parallelism.pipeline_parallel_degree 3",
+        "pipeline_parallel_degree=3,",
     ] {
         assert!(text.contains(expected), "{text}");
     }
