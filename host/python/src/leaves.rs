@@ -1,4 +1,4 @@
-//! Which leaves a rank holds, and when it adds them.
+//! What the leaves of a sum are, which of them a rank holds, and when it adds them.
 
 use pyo3::prelude::*;
 use shardwright_det_pipeline::{LeafRun, Partition};
@@ -19,4 +19,29 @@ pub fn merges(start: u64, end: u64, total: u64) -> PyResult<Vec<u32>> {
     let run = LeafRun::new(start..end, total).map_err(value_error)?;
     let folds = run.leaves().filter_map(|leaf| run.fold(leaf));
     Ok(folds.map(|fold| fold.merges.into()).collect())
+}
+
+/// The pieces of one dimension of a block.
+#[pyclass(frozen)]
+pub struct Pieces(shardwright_placement::Pieces);
+
+#[pymethods]
+impl Pieces {
+    #[staticmethod]
+    fn slices(width: u64, most: u32) -> PyResult<Self> {
+        let pieces = shardwright_placement::Pieces::slices(width, most);
+        pieces.map(Self).map_err(value_error)
+    }
+
+    #[staticmethod]
+    fn groups(width: u64, groups: u32) -> PyResult<Self> {
+        let pieces = shardwright_placement::Pieces::groups(width, groups);
+        pieces.map(Self).map_err(value_error)
+    }
+
+    /// The start and end of each piece.
+    fn columns(&self) -> Vec<(u64, u64)> {
+        let runs = (0..self.0.count()).filter_map(|piece| self.0.columns(piece));
+        runs.map(|run| (run.start, run.end)).collect()
+    }
 }

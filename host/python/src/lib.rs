@@ -10,6 +10,7 @@ mod communicator;
 mod leaves;
 #[allow(unsafe_code)]
 mod memory;
+mod products;
 mod schedule;
 mod waiting;
 
@@ -26,9 +27,12 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(boxes::intersect, module)?)?;
     module.add_function(wrap_pyfunction!(boxes::mesh_axes, module)?)?;
     module.add_function(wrap_pyfunction!(boxes::saved_mesh_axes, module)?)?;
+    module.add_function(wrap_pyfunction!(boxes::saved_layout, module)?)?;
     module.add_class::<boxes::Placements>()?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;
+    module.add_class::<leaves::Pieces>()?;
+    module.add_function(wrap_pyfunction!(products::product, module)?)?;
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::program, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::by_distance, module)?)?;

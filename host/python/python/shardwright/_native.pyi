@@ -14,9 +14,12 @@ __all__ = [
     "intersect",
     "mesh_axes",
     "saved_mesh_axes",
+    "saved_layout",
     "Placements",
     "Checkpoint",
     "even_runs",
+    "Pieces",
+    "product",
     "merges",
     "program",
     "by_distance",
@@ -47,7 +50,16 @@ def mesh_axes(
     degrees: Sequence[int], shard_group: int | None, order: str | None, experts: bool, fsdp: bool
 ) -> _Axes: ...
 def saved_mesh_axes(path: str, experts: bool, fsdp: bool) -> _Axes: ...
+def saved_layout(path: str) -> tuple[str, list[int]]: ...
 def even_runs(total: int, parts: int) -> list[tuple[int, int]]: ...
+def product(
+    left: tuple[_Memory, int, int],
+    right: tuple[_Memory, int, int],
+    is_bf16: bool,
+    output: _Memory,
+    sizes: Sequence[int],
+    threads: int,
+) -> None: ...
 def merges(start: int, end: int, total: int) -> list[int]: ...
 def program(
     job: Any, servers: Sequence[int], rank: int, segment_bytes: int
@@ -55,6 +67,14 @@ def program(
 def by_distance(rank: int, ranks: int, messages: Sequence[tuple[bool, int]]) -> list[list[tuple[bool, int]]]: ...
 
 class MismatchError(RuntimeError): ...
+
+@final
+class Pieces:
+    @staticmethod
+    def slices(width: int, most: int) -> Pieces: ...
+    @staticmethod
+    def groups(width: int, groups: int) -> Pieces: ...
+    def columns(self) -> list[tuple[int, int]]: ...
 
 @final
 class Placements:

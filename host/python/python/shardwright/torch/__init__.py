@@ -22,16 +22,20 @@ from shardwright.torch._leaves import Leaves
 from shardwright.torch._loading import Loaded, load_checkpoint
 from shardwright.torch._mesh import device_mesh
 from shardwright.torch._norm import clip_grad_norm_
+from shardwright.torch._parallel.cuts import Cuts
+from shardwright.torch._parallel.model import ParallelModel, parallelize
 from shardwright.torch._pieces import full_tensors
 from shardwright.torch._risks import ReproducibilityWarning, accept_risk
 from shardwright.torch._tensor_parallel import tensor_parallel
 from shardwright.torch._weight_sync import WeightSync
 
 __all__ = [
+    "Cuts",
     "FingerprintLog",
     "LeafSampler",
     "Leaves",
     "Loaded",
+    "ParallelModel",
     "RankShards",
     "ReproducibilityWarning",
     "WeightSync",
@@ -45,6 +49,7 @@ __all__ = [
     "fingerprint",
     "full_tensors",
     "load_checkpoint",
+    "parallelize",
     "reduce",
     "reduce_scatter",
     "seed_leaf",

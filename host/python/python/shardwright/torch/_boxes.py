@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwright import _native
 from shardwright._commands import Model, keywords
-from shardwright.torch._pieces import SplitBlock, _modules, _split_whole
+from shardwright.torch._pieces import CutModel, SplitBlock, Whole, _modules, _split_whole
 
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
@@ -79,6 +79,8 @@ def held(weights: Weights) -> list[Held]:
     source = weights._tensors if isinstance(weights, RankShards) else weights
     if not isinstance(source, nn.Module | Mapping):
         raise TypeError(f"weights are a module, a state dict or RankShards, not {type(source).__name__}")
+    if isinstance(source, CutModel):
+        return [of_whole(whole, source.aliases.get(whole.name)) for whole in source.wholes(lambda one: one)]
     found: dict[object, Held] = {}
     for name, tensor in _of_module(source) if isinstance(source, nn.Module) else _of_mapping(source, ""):
         if isinstance(tensor, Held):
@@ -94,6 +96,11 @@ def held(weights: Weights) -> list[Held]:
             if name in by_name and other not in by_name[name].names:
                 by_name[name].names.append(other)
     return list(found.values())
+
+
+def of_whole(whole: Whole, alias: str | None = None) -> Held:
+    parts = [Part((start, tuple(values.shape)), values) for values, start, _ in (*whole.pieces, *whole.copies)]
+    return Held([whole.name, *filter(None, [alias])], whole.shape, parts)
 
 
 def placed(tensor: Held, name: str, shape: Shape, blocks: Mapping[str, Blocks]) -> Held:
@@ -126,8 +133,7 @@ def _of_module(model: nn.Module) -> Iterator[tuple[str, Tensor | Held]]:
         if isinstance(module, SplitBlock):
             for name in module.names:
                 whole = _split_whole(prefix, module, name, "weight", next(model.parameters()))
-                parts = [Part((start, tuple(values.shape)), values) for values, start, _ in whole.pieces]
-                yield whole.name, Held([whole.name], whole.shape, parts)
+                yield whole.name, of_whole(whole)
             continue
         for name, tensor in (*module._parameters.items(), *module._buffers.items()):
             if tensor is not None and name not in module._non_persistent_buffers_set:

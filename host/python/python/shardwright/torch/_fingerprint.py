@@ -21,7 +21,7 @@ from shardwright.torch._collectives import readable
 from shardwright.torch._hazards import settings
 from shardwright.torch._kernels import SIGNED, as_bytes
 from shardwright.torch._memory import CPU
-from shardwright.torch._pieces import Piece, Whole, device_of, reduce_pieces, wholes
+from shardwright.torch._pieces import CutModel, Piece, Whole, device_of, reduce_pieces, wholes
 from shardwright.torch._wrappers import fsdp_units
 
 _CPU_CHUNK = 1 << 16
@@ -36,7 +36,7 @@ def fingerprint(source: nn.Module | Mapping[str, Tensor], *, gradients: bool = F
     The names are those of the unwrapped model. All ranks that share the model must call it together.
 
     Args:
-        source: A model, plain or under DDP, FSDP2 or `tensor_parallel`; or named tensors, such as a state dict.
+        source: A model, plain, wrapped or parallelized; or named tensors, such as a state dict.
         gradients: Takes each `.grad` in its place, and leaves out parameters that have none.
     """
     return _fingerprints(wholes(source, "gradient" if gradients else "weight"))
@@ -55,7 +55,7 @@ class FingerprintLog:
     def __init__(self, path: str | os.PathLike[str], model: nn.Module, *, writer: int = 0) -> None:
         self._model = model
         # Autocast has ended by the time of a record, and may begin inside the model's own forward.
-        layers = [module for module in model.modules() if module._parameters]
+        layers = [] if isinstance(model, CutModel) else [module for module in model.modules() if module._parameters]
         self._probes = layers[:1] + layers[-1:]
         for module in self._probes:
             if _note_autocast not in module._forward_pre_hooks.values():
@@ -86,6 +86,8 @@ class FingerprintLog:
 
     def _precision(self) -> dict[str, str]:
         """Autocast is left out where it was not seen, as in a model that is compiled whole."""
+        if isinstance(self._model, CutModel):
+            return self._model.settings
         policies = [one.mp_policy for unit in fsdp_units(list(self._model.modules())) for one in unit.fsdp_params]
         found = {
             name: {str(getattr(policy, name) or "off") for policy in policies} or {"off"}

@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -33,6 +33,7 @@ IS_SEND = operator.itemgetter(0)
 _SHARING_LIMIT = timedelta(seconds=10)
 SMALL_SCRATCH_BYTES = 1 << 16
 
+_T = TypeVar("_T")
 Transfer = tuple[bool, int, Tensor]
 """Whether it is a send, the peer's rank in the group, and the memory."""
 
@@ -163,6 +164,24 @@ class Group:
     def checking(self, name: str) -> "_Checking":
         """Where this rank's arguments are refused inside the `with` block, the other ranks' `agree` raises too."""
         return _Checking(self, name)
+
+    def outcomes(self, step: Callable[[], _T], action: str) -> list[_T]:
+        """Every rank's result of a step. If it fails on any rank, all say that this rank cannot do `action`."""
+        failure: Exception | None = None
+        own: tuple[Any, str | None]
+        try:
+            own = (step(), None)
+        except Exception as error:
+            own, failure = (None, str(error)), error
+        outcomes: list[tuple[Any, str | None]] = [own] * self.size
+        if self.size > 1:
+            dist.all_gather_object(outcomes, own, group=self.process_group)
+        if failure is not None:
+            raise failure
+        for rank, (_, problem) in enumerate(outcomes):
+            if problem is not None:
+                raise RuntimeError(f"rank {self.global_rank(rank)} cannot {action}: {problem}")
+        return [result for result, _ in outcomes]
 
     def _swap(self, values: Sequence[int]) -> Tensor:
         """Every rank's values, a row each. An all-to-all takes one round, and an all-gather one for each rank."""

@@ -61,6 +61,11 @@ def load_checkpoint(weights: Weights, checkpoint: StrPath | Checkpoint, *, stric
         return _load(weights, tensors, opened, strict)
 
 
+def load_held(tensors: list[Held], checkpoint: Checkpoint) -> None:
+    """Fills boxes whose place in the whole tensors is known already."""
+    _load({}, tensors, checkpoint, strict=True)
+
+
 class _Names:
     """Finds the stored name of a live tensor, where no family's record gives it, by leaving out the wrappers."""
 

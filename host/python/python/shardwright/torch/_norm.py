@@ -35,7 +35,7 @@ def clip_grad_norm_(
     All ranks must call it together. It returns the norm before clipping, as a plain 0-d tensor.
 
     Args:
-        parameters: A model, or some of its parameters. A model under `tensor_parallel` must be given whole.
+        parameters: A model, or some of its parameters. Under `tensor_parallel` or `parallelize`, give the model.
         max_norm: `math.inf` only measures.
         norm_type: 1, 2 or `math.inf`.
     """
@@ -52,7 +52,7 @@ def clip_grad_norm_(
         raise RuntimeError(f"the norm of the gradients is {norm.item()}, so they cannot be clipped")
     if max_norm != math.inf:
         factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-        for piece in (piece for whole in gradients for piece in whole.pieces):
+        for piece in (piece for whole in gradients for piece in (*whole.pieces, *whole.copies)):
             _real(piece.values).mul_(factor.to(piece.values.device))
     return norm
 

@@ -23,6 +23,22 @@ from shardwright.torch._wrappers import Wrappers
 _ADVICE = "put it into the module that Leaves is given, such as an nn.ModuleList of all, or freeze it"
 
 
+def graph_of(loss: Tensor) -> list[Any]:
+    """The nodes of its backward pass."""
+    nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
+    seen = {None, *nodes}
+    for node in nodes:
+        for other, _ in node.next_functions:
+            if other not in seen:
+                seen.add(other)
+                nodes.append(other)
+    return nodes
+
+
+def trained_tensors(nodes: list[Any]) -> list[Tensor]:
+    return [node.variable for node in nodes if not node.next_functions and hasattr(node, "variable")]
+
+
 class OutsideGradients:
     """Their gradients during one step."""
 
@@ -94,20 +110,12 @@ class OutsideGradients:
                 _updates.unreduced[one] = True
         return candidates
 
-    def _inputs_of(self, loss: Tensor) -> Iterator[Tensor]:
+    def _inputs_of(self, loss: Tensor) -> list[Tensor]:
         """The tensors whose `.grad` its backward pass adds to, but for those used only in a reentrant checkpoint."""
-        nodes: list[Any] = [torch.autograd.graph.get_gradient_edge(loss).node]
-        seen = {None, *nodes}
-        for node in nodes:
-            following = node.next_functions
-            if not following and hasattr(node, "variable"):
-                yield node.variable
-            for other, _ in following:
-                if other not in seen:
-                    seen.add(other)
-                    nodes.append(other)
+        nodes = graph_of(loss)
         self.operations.update(map(type, nodes))
         self._unseen.checkpoints = any(kind.__name__ == "CheckpointFunctionBackward" for kind in self.operations)
+        return trained_tensors(nodes)
 
     def _add_waiting(self) -> None:
         for senders, gradients in self._waiting:

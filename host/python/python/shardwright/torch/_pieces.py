@@ -1,5 +1,6 @@
 """A model's tensors under their unwrapped names, as the pieces of each that this rank holds."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -37,7 +38,9 @@ class Whole:
     device: torch.device
     pieces: list[Piece] = field(default_factory=list)
     split_over: Group | None = None
-    """The tensor-parallel ranks, if they each hold some of it."""
+    """The ranks that each hold some of it, under `tensor_parallel` or `parallelize`."""
+    copies: list[Piece] = field(default_factory=list)
+    """What this rank holds besides, and another rank counts among its pieces."""
 
 
 class Cut(NamedTuple):
@@ -60,6 +63,46 @@ class SplitBlock(nn.Module):
     shared: nn.ParameterDict
 
 
+class Place(NamedTuple):
+    """Where a parameter of a `CutModel` lies in a tensor of the stock model."""
+
+    name: str
+    parameter: nn.Parameter
+    offsets: tuple[int, ...]
+    """An expert's matrix has one more than it has dimensions."""
+    is_counted: bool
+    """True on exactly one of the ranks that hold the same elements."""
+
+
+class CutModel(nn.Module):
+    """A model of which this rank holds some pieces of some layers. Every rank lists all tensors of the stock model."""
+
+    ranks: Group
+    dtype: torch.dtype
+    device: torch.device
+    shapes: dict[str, tuple[int, ...]]
+    aliases: dict[str, str]
+    """The second name of a tied tensor, by its first."""
+    places: list[Place]
+    settings: dict[str, str]
+    """What decides the bits besides the process's own settings."""
+
+    def wholes(self, values_of: Callable[[nn.Parameter], Tensor | None]) -> list[Whole]:
+        """The stock model's parameters, or what `values_of` has for each piece of them."""
+        found = {
+            name: Whole(name, shape, self.dtype, self.device, split_over=self.ranks)
+            for name, shape in self.shapes.items()
+        }
+        for name, parameter, offsets, is_counted in self.places:
+            if (tensor := values_of(parameter)) is not None:
+                values, within, _ = _piece(name, tensor)
+                if len(offsets) > values.dim():
+                    values, within = values[None], (0, *within)
+                piece = Piece(values, tuple(map(operator.add, offsets, within)), ())
+                (found[name].pieces if is_counted else found[name].copies).append(piece)
+        return list(found.values())
+
+
 def shared_key(name: str) -> str:
     return name.replace(".", "_")
 
@@ -68,6 +111,8 @@ def wholes(source: nn.Module | Mapping[str, Tensor | None], kind: Kind) -> list[
     """The tensors of one kind, in the same order on every rank and under any wrapper. Tied ones appear once."""
     if not isinstance(source, nn.Module):
         return [_whole(name, tensor, kind) for name, tensor in source.items() if tensor is not None]
+    if isinstance(source, CutModel):
+        return [] if kind == "buffer" else source.wholes(lambda one: one.grad if kind == "gradient" else one)
     seen: set[int] = set()
     found = []
     for prefix, module in _modules(source, ""):
@@ -84,6 +129,8 @@ def wholes(source: nn.Module | Mapping[str, Tensor | None], kind: Kind) -> list[
 
 
 def _modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(module, CutModel):
+        raise TypeError("pass what parallelize returned, and not a module that holds it")
     yield prefix, module
     if not isinstance(module, SplitBlock):
         for name, child in module.named_children():
@@ -183,7 +230,8 @@ def device_of(tensors: Sequence[Whole]) -> torch.device:
 def full_tensors(model: nn.Module, *, gradients: bool = False) -> dict[str, Tensor]:
     """Every parameter whole, on every rank, under the name that it has in the unwrapped model.
 
-    It undoes FSDP2 and `tensor_parallel`, so the result loads into the original model. All ranks must call it together.
+    It undoes FSDP2, `tensor_parallel` and `parallelize`, so the result loads into the original model. All ranks must
+    call it together.
 
     Args:
         gradients: Gives each parameter's gradient in its place, and leaves out those that have none.

@@ -6,7 +6,7 @@ every leaf in order, and adds them as a single process would.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from shardwright.torch._group import Group
 from shardwright.torch._memory import Pool
-from shardwright.torch._sums import Deal, Sum, Sums
+from shardwright.torch._sums import Deal, Sums
 
 
 class Slot(NamedTuple):
@@ -31,6 +31,41 @@ class Slot(NamedTuple):
         return (-(-self.shape[self.dim] // ranks), *self.shape[: self.dim], *self.shape[self.dim + 1 :])
 
 
+class Packing:
+    """Tensors side by side in flat rows, of which each of `ranks` ranks gets one."""
+
+    def __init__(self, slots: Sequence[Slot], ranks: int) -> None:
+        self.slots = slots
+        self._shapes = [slot.part_shape(ranks) for slot in slots]
+        self._sizes = [math.prod(shape) for shape in self._shapes]
+        self.elements = sum(self._sizes)
+
+    def pack(self, rows: Tensor, values: Sequence[Tensor | None]) -> None:
+        """`None` counts as −0."""
+        for slot, shape, parts, value in zip(
+            self.slots, self._shapes, rows.split(self._sizes, dim=1), values, strict=True
+        ):
+            _pack(parts.view(len(rows), *shape), value, slot.dim)
+
+    def split(self, row: Tensor, rank: int) -> list[Tensor]:
+        """That rank's part of each tensor, without padding."""
+        parts = []
+        for slot, shape, flat in zip(self.slots, self._shapes, row.split(self._sizes), strict=True):
+            part = flat.view(shape)
+            if slot.dim is not None:
+                part = part[: max(0, slot.shape[slot.dim] - rank * shape[0])].movedim(0, slot.dim).contiguous()
+            parts.append(part)
+        return parts
+
+
+class Receiver(Protocol):
+    @property
+    def device(self) -> torch.device: ...
+
+    def push(self, row: Tensor, /) -> None:
+        """Takes what the next rank has sent."""
+
+
 class Rounds:
     """Sends bundles, and keeps one in flight so that it travels while the next is computed."""
 
@@ -41,7 +76,7 @@ class Rounds:
         self.shards = shards
         self.senders = 0
         """How many ranks, from the first, hold a leaf in this round."""
-        self._in_flight: tuple[Any, Tensor, Tensor, Sum] | None = None
+        self._in_flight: tuple[Any, Tensor, Tensor, Receiver] | None = None
 
     @property
     def has_leaf(self) -> bool:
@@ -51,7 +86,7 @@ class Rounds:
     def rows(self, count: int, elements: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         return self.pool.empty(count * elements, dtype, device).view(count, elements)
 
-    def send(self, packed: Tensor, target: Sum) -> None:
+    def send(self, packed: Tensor, target: Receiver) -> None:
         """Row r of `packed` goes to rank r. A rank without a leaf has no rows."""
         self.drain()
         packed = packed.to(self.shards.wire(packed.device))
@@ -86,11 +121,10 @@ class Bundle:
         sums: Sums | None = None,
     ) -> None:
         self._rounds = rounds
-        self._slots = slots
+        self._packing = Packing(slots, rounds.shards.size)
+        self._is_one_whole = [slot.dim for slot in slots] == [None]
         self._wire_dtype = wire_dtype or dtype
-        self._shapes = [slot.part_shape(rounds.shards.size) for slot in slots]
-        self._sizes = [math.prod(shape) for shape in self._shapes]
-        self.sum = (sums or rounds.sums).new(sum(self._sizes), dtype, device, accumulate)
+        self.sum = (sums or rounds.sums).new(self._packing.elements, dtype, device, accumulate)
 
     def push(self, values: Sequence[Tensor | None]) -> None:
         """Takes this rank's tensors of the round, where `None` counts as −0."""
@@ -98,15 +132,12 @@ class Bundle:
         has_leaf = rounds.has_leaf
         if shards.size == 1 and not has_leaf:
             return
-        if shards.size == 1 and self._wire_dtype == self.sum.dtype and [slot.dim for slot in self._slots] == [None]:
+        if shards.size == 1 and self._wire_dtype == self.sum.dtype and self._is_one_whole:
             self.sum.push(values[0])
             return
         packed = rounds.rows(shards.size * has_leaf, self.sum.elements, self._wire_dtype, self.sum.device)
         if has_leaf:
-            for slot, shape, parts, value in zip(
-                self._slots, self._shapes, packed.split(self._sizes, dim=1), values, strict=True
-            ):
-                _pack(parts.view(shards.size, *shape), value, slot.dim)
+            self._packing.pack(packed, values)
         if shards.size == 1:
             self.sum.push(packed)
         else:
@@ -114,14 +145,7 @@ class Bundle:
 
     def split(self, total: Tensor) -> list[Tensor]:
         """This rank's part of each tensor in the flat `total`, without padding."""
-        parts = []
-        for slot, shape, flat in zip(self._slots, self._shapes, total.split(self._sizes), strict=True):
-            part = flat.view(shape)
-            if slot.dim is not None:
-                rows = max(0, slot.shape[slot.dim] - self._rounds.shards.rank * shape[0])
-                part = part[:rows].movedim(0, slot.dim).contiguous()
-            parts.append(part)
-        return parts
+        return self._packing.split(total, self._rounds.shards.rank)
 
 
 def _pack(parts: Tensor, value: Tensor | None, dim: int | None) -> None:

@@ -1,6 +1,6 @@
 """What happens to gradients after the loop. `Leaves` is never handed the optimizer, so this hooks into PyTorch.
 
-Every hook leaves alone the tensors of models that were not given to `Leaves` or `tensor_parallel`.
+Every hook leaves alone the tensors of models that were not given to `Leaves`, `tensor_parallel` or `parallelize`.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.torch import _accelerate, _shards
 from shardwright.torch._group import Group
-from shardwright.torch._pieces import SplitBlock
+from shardwright.torch._pieces import CutModel, SplitBlock
 from shardwright.torch._risks import accepted, refuse
 
 _ELEMENTWISE = ("Adadelta", "Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "SGD")
@@ -79,7 +79,9 @@ def _whole_norm(stock: Callable[..., Tensor]) -> Callable[..., Tensor]:
         tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         given = set(map(id, tensors))
         models = [model for model in _models if any(id(one.grad) in given for one in model.parameters())]
-        if any(isinstance(one, SplitBlock) and one.ranks.size > 1 for model in models for one in model.modules()):
+        if any(isinstance(model, CutModel) for model in models):
+            refuse("clipping", "PyTorch's norm adds this rank's pieces alone; call sw.clip_grad_norm_(model, max_norm)")
+        elif any(isinstance(one, SplitBlock) and one.ranks.size > 1 for model in models for one in model.modules()):
             message = "PyTorch's norm sees only this rank's part of a tensor-parallel model"
             refuse("clipping", f"{message}; call sw.clip_grad_norm_(model, max_norm)")
         if models and any(isinstance(one, DTensor) for one in tensors):
@@ -142,6 +144,9 @@ def _check_step(optimizer: optim.Optimizer, can_gather: bool) -> bool:
         _accelerate.check_schedulers(optimizer)
         _with_schedulers_checked.add(optimizer)
     kind: Any = type(optimizer)
+    if not _is_elementwise(kind) and any(hasattr(one, "_is_piece") for one in ours):
+        message = f"{kind.__name__} would take each piece of a parallelized model for a whole tensor"
+        refuse("optimizer", f"{message}; use one of PyTorch's optimizers that go element by element, such as AdamW")
     if not any(isinstance(one, DTensor) for one in ours):
         return False
     _check_additions(optimizer)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -137,22 +137,7 @@ class WeightSync:
         return tensors
 
     def _gather(self, step: Callable[[], _T]) -> list[_T]:
-        """Every rank's result of a step. If it fails on any rank, it fails on all."""
-        failure: Exception | None = None
-        own: tuple[Any, str | None]
-        try:
-            own = (step(), None)
-        except Exception as error:
-            own, failure = (None, str(error)), error
-        outcomes: list[tuple[Any, str | None]] = [own] * self._ranks.size
-        if self._ranks.size > 1:
-            dist.all_gather_object(outcomes, own, group=self._ranks.process_group)
-        if failure is not None:
-            raise failure
-        for rank, (_, problem) in enumerate(outcomes):
-            if problem is not None:
-                raise RuntimeError(f"rank {self._ranks.global_rank(rank)} cannot sync: {problem}")
-        return [result for result, _ in outcomes]
+        return self._ranks.outcomes(step, "sync")
 
     def _route(self, sources: Sequence[list[_Offer]], targets: Sequence[list[_Offer]], bucket_bytes: int) -> int:
         """Buckets end at the same tensors on every rank, which NCCL needs."""

@@ -1,0 +1,221 @@
+"""Checkpoints that no layout shows in: PyTorch's distributed format, with the stock model's names and shapes."""
+
+import dataclasses
+import io
+import pickle
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.optim import Optimizer
+
+from shardwright._checkpoint import Checkpoint, torch_dtype
+from shardwright._commands import StrPath
+from shardwright.torch._boxes import of_whole
+from shardwright.torch._loading import load_held
+from shardwright.torch._parallel.cuts import Cuts
+from shardwright.torch._pieces import CutModel, Whole
+
+VERSION = 1
+# Everything but the tensors is stored as bytes in a tensor of this name, so that reading it runs no code.
+_RECORD = "trainer.shardwright"
+
+
+class _Planner(dcp.DefaultSavePlanner):
+    """Writes each piece as a chunk of its whole tensor."""
+
+    def __init__(self, tensors: Mapping[tuple[str, ...], Whole]) -> None:
+        super().__init__()
+        self._paths = {".".join(path): path for path in tensors}
+        self._chunks = {
+            MetadataIndex(".".join(path), offsets): (whole.shape, values)
+            for path, whole in tensors.items()
+            for values, offsets, _ in whole.pieces
+            if values.numel() > 0
+        }
+
+    def create_local_plan(self) -> SavePlan:
+        plan = super().create_local_plan()
+        items = list(plan.items)
+        for index, (shape, values) in self._chunks.items():
+            chunk = ChunkStorageMetadata(torch.Size(index.offset or ()), values.shape)
+            data = TensorWriteData(chunk, TensorProperties(values.dtype), torch.Size(shape))
+            items.append(WriteItem(index, WriteItemType.SHARD, tensor_data=data))
+        self.plan = dataclasses.replace(plan, items=items, planner_data=plan.planner_data | self._paths)
+        return self.plan
+
+    def lookup_object(self, index: MetadataIndex) -> Any:
+        # A view would be saved with all the memory that it is a part of.
+        return self._chunks[index][1].clone() if index in self._chunks else super().lookup_object(index)
+
+
+def save(model: CutModel, configs: list[Any], cuts: Cuts, path: Path, optimizer: Optimizer | None, state: Any) -> None:
+    """Writes a private folder, and gives it its name once it is whole."""
+    ranks = model.ranks
+
+    def describe() -> tuple[Path, dict[str, Any] | None]:
+        if path.exists() and (not path.is_dir() or any(path.iterdir())):
+            raise FileExistsError(f"{path} exists already; give each checkpoint a folder of its own")
+        _decoded(_encoded(state))
+        private = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+        return private, None if optimizer is None else _describe(model, optimizer)
+
+    outcomes = ranks.outcomes(describe, "save")
+    private = outcomes[0][0]
+    tensors: dict[tuple[str, ...], Whole] = {("model", whole.name): whole for whole in model.wholes(lambda one: one)}
+    described = None
+    if optimizer is not None:
+        described = _merged([own for _, own in outcomes])
+        for key in dict.fromkeys(key for keys in described["tensors"].values() for key in keys):
+            for whole in model.wholes(lambda one, key=key: optimizer.state.get(one, {}).get(key)):  # type: ignore[misc]
+                if key in described["tensors"].get(whole.name, ()):
+                    tensors["optimizer", "state", whole.name, key] = whole
+    record = {"version": VERSION, "cuts": dataclasses.asdict(cuts), "training": model.training}
+    record |= {"optimizer": described, "state": state}
+    # Of a tensor that all ranks offer, any rank's may be written.
+    stored = {"trainer": {"shardwright": _encoded(record)}} if ranks.rank == 0 else {}
+
+    def publish() -> None:
+        if ranks.rank == 0:
+            with Checkpoint(private):
+                pass
+            for config in configs:
+                config.save_pretrained(private)
+            private.rename(path)
+
+    try:
+        is_alone = ranks.process_group is None
+        dcp.save(
+            stored,
+            checkpoint_id=private,
+            planner=_Planner(tensors),
+            process_group=ranks.process_group,
+            no_dist=is_alone,
+        )
+        ranks.outcomes(publish, "save")
+    finally:
+        shutil.rmtree(private, ignore_errors=True)
+
+
+def _encoded(value: Any) -> Tensor:
+    buffer = io.BytesIO()
+    torch.save(value, buffer)
+    return torch.frombuffer(bytearray(buffer.getvalue()), dtype=torch.uint8)
+
+
+def _decoded(stored: Tensor) -> Any:
+    try:
+        return torch.load(io.BytesIO(stored.numpy().tobytes()), map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise TypeError("state may hold only tensors, numbers, text, and lists and dicts of those") from error
+
+
+def _describe(model: CutModel, optimizer: Optimizer) -> dict[str, Any]:
+    """All that an optimizer keeps besides its tensors with an element for each weight, by the stock names."""
+    names = {id(place.parameter): place.name for place in model.places}
+    described: dict[str, Any] = {
+        "kind": type(optimizer).__name__,
+        "groups": [],
+        "members": {},
+        "tensors": {},
+        "others": {},
+    }
+    for number, group in enumerate(optimizer.param_groups):
+        described["groups"].append({key: one for key, one in group.items() if key not in ("params", "param_names")})
+        for parameter in group["params"]:
+            if id(parameter) not in names:
+                raise ValueError(f"the optimizer has a tensor of shape {list(parameter.shape)} that is not the model's")
+            name, kept = names[id(parameter)], optimizer.state.get(parameter, {})
+            if described["members"].setdefault(name, number) != number:
+                raise ValueError(f"the pieces of {name} are in different groups of the optimizer")
+            tensors = [key for key, one in kept.items() if isinstance(one, Tensor) and one.shape == parameter.shape]
+            described["tensors"][name] = tensors
+            others = {key: one for key, one in kept.items() if key not in tensors}
+            described["others"][name] = {
+                key: one.cpu() if isinstance(one, Tensor) else one for key, one in others.items()
+            }
+    return described
+
+
+def _merged(by_rank: list[Any]) -> dict[str, Any]:
+    merged: dict[str, Any] = by_rank[0]
+    for rank, other in enumerate(by_rank):
+        is_alike = other is not None and str(other["groups"]) == str(merged["groups"])
+        if not is_alike or any(merged["members"].get(name, one) != one for name, one in other["members"].items()):
+            raise ValueError(f"the optimizers of the group's ranks 0 and {rank} have different groups or settings")
+        for key in ("members", "tensors", "others"):
+            merged[key] |= other[key]
+    return merged
+
+
+def read_record(checkpoint: Checkpoint, cuts: Cuts) -> dict[str, Any] | None:
+    """What `save` recorded, if it wrote this checkpoint. Other cuts are refused."""
+    if _RECORD not in checkpoint:
+        return None
+    record: dict[str, Any] = _decoded(checkpoint.read(_RECORD).torch())
+    if record["version"] > VERSION:
+        raise ValueError(f"{checkpoint.path} has version {record['version']}, which needs a later shardwright")
+    if (saved := Cuts(**record["cuts"])) != cuts:
+        raise ValueError(
+            f"{checkpoint.path} was trained with {saved}, and {cuts} would give other bits. To start another run "
+            "from its weights, convert it with `shardwright reshard --to hf`"
+        )
+    return record
+
+
+def load(model: CutModel, cuts: Cuts, path: StrPath, optimizer: Optimizer | None) -> Any:
+    """Checks all that it can before it changes anything."""
+    with Checkpoint(path) as checkpoint:
+        if (record := read_record(checkpoint, cuts)) is None:
+            raise ValueError(f"{path} was not written by save; for its weights alone, call sw.load_checkpoint")
+        tensors = [
+            of_whole(dataclasses.replace(one, name=f"model.{one.name}")) for one in model.wholes(lambda one: one)
+        ]
+        for one in tensors:
+            if (
+                one.names[0] in checkpoint
+                and (saved := torch_dtype(checkpoint.tensors[one.names[0]].dtype)) != model.dtype
+            ):
+                raise ValueError(f"{path} was trained in {saved}, and this model is {model.dtype}")
+        if optimizer is not None:
+            states = _blank_states(model, optimizer, record["optimizer"], path)
+            keys = dict.fromkeys(key for own in record["optimizer"]["tensors"].values() for key in own)
+            for key in keys:
+                for one in model.wholes(lambda one, key=key: states.get(one, {}).get(key)):  # type: ignore[misc]
+                    if one.pieces or one.copies:
+                        tensors.append(of_whole(dataclasses.replace(one, name=f"optimizer.state.{one.name}.{key}")))
+        load_held(tensors, checkpoint)
+    if optimizer is not None:
+        numbered = optimizer.state_dict()["param_groups"]
+        held = [one for group in optimizer.param_groups for one in group["params"]]
+        groups = [own | saved for own, saved in zip(numbered, record["optimizer"]["groups"], strict=True)]
+        kept = {number: states[one] for number, one in enumerate(held) if states[one]}
+        optimizer.load_state_dict({"state": kept, "param_groups": groups})
+    model.train(record["training"])
+    return record["state"]
+
+
+def _blank_states(model: CutModel, optimizer: Optimizer, saved: Any, path: StrPath) -> dict[Tensor, dict[str, Any]]:
+    if saved is None:
+        raise ValueError(f"{path} was saved without an optimizer")
+    own = _describe(model, optimizer)
+    if (own["kind"], len(own["groups"])) != (saved["kind"], len(saved["groups"])):
+        found = [f"{one['kind']} with {len(one['groups'])} groups" for one in (saved, own)]
+        raise ValueError(f"{path} has the state of {found[0]}, and the optimizer is {found[1]}")
+    states = {}
+    for name, parameter, *_ in model.places:
+        if own["members"].get(name) != saved["members"].get(name):
+            raise ValueError(f"{name} is not in the same group of the optimizer as it was in {path}")
+        if name in saved["members"]:
+            others = {
+                key: one.clone() if isinstance(one, Tensor) else one for key, one in saved["others"][name].items()
+            }
+            states[parameter] = others | {key: torch.empty_like(parameter.detach()) for key in saved["tensors"][name]}
+    return states
