@@ -82,6 +82,25 @@ impl LeafRun {
     }
 
     /// What to do with `leaf`, once those before it are in; `None` outside the run.
+    ///
+    /// This gives the canonical order to a caller who has all the tensors at hand, and an addition of its own:
+    ///
+    /// ```
+    /// use shardwright_det_pipeline::LeafRun;
+    ///
+    /// let add = |left: String, right: String| format!("({left}+{right})");
+    /// let run = LeafRun::new(0..5, 5)?;
+    /// let mut stack = Vec::new();
+    /// for (leaf, tensor) in run.leaves().zip(["a", "b", "c", "d", "e"]) {
+    ///     let mut sum = tensor.to_owned();
+    ///     for _ in 0..run.fold(leaf).unwrap().merges {
+    ///         sum = add(stack.pop().unwrap(), sum);
+    ///     }
+    ///     stack.push(sum);
+    /// }
+    /// assert_eq!(stack, ["(((a+b)+(c+d))+e)"]);
+    /// # Ok::<(), shardwright_det_pipeline::Error>(())
+    /// ```
     pub fn fold(self, leaf: u64) -> Option<Fold> {
         self.leaves().contains(&leaf).then(|| {
             let held = Subtrees {
@@ -112,6 +131,12 @@ impl LeafRun {
 /// }
 /// // Leaf 1 waits for leaf 0, which another rank holds.
 /// assert_eq!(accumulator.partial_sums()?, [1, 10, 5, 50]);
+///
+/// // The same storage serves any shorter sum.
+/// assert!(accumulator.restart(3).is_err());
+/// accumulator.restart(1)?;
+/// (4..7).try_for_each(|leaf| accumulator.push(&[leaf]))?;
+/// assert_eq!(accumulator.partial_sums()?, [4, 11]);
 /// # Ok::<(), shardwright_det_pipeline::Error>(())
 /// ```
 #[derive(Debug)]
@@ -154,6 +179,17 @@ impl<'a> Accumulator<'a> {
             elements,
             storage,
         })
+    }
+
+    /// Forgets the leaves, to start on a sum whose leaves have `elements` each.
+    ///
+    /// # Errors
+    /// The storage is too small for those. Nothing has changed then.
+    pub fn restart(&mut self, elements: u64) -> Result<(), Error> {
+        Accumulator::new(self.run, self.reduction, elements, self.storage)?;
+        self.elements = elements;
+        self.next_leaf = self.run.start;
+        Ok(())
     }
 
     /// Adds the next leaf.

@@ -84,6 +84,9 @@ pub enum Error {
     MatrixSize { parts: u32, ranks: u32 },
     /// An all-to-all was asked to work in place.
     AllToAllInPlace,
+    /// So many inputs were `given` to a rank for which the job has `needed`.
+    #[non_exhaustive]
+    InputCount { given: u64, needed: u8 },
 }
 
 impl fmt::Display for Error {
@@ -115,6 +118,9 @@ impl fmt::Display for Error {
             ),
             Self::AllToAllInPlace => {
                 f.write_str("an all-to-all needs an input apart from its output")
+            }
+            Self::InputCount { given, needed } => {
+                write!(f, "{given} inputs are given where {needed} are needed")
             }
             Self::NoSuchRank { rank, ranks } => {
                 write!(f, "there is no rank {rank} in a job of {ranks}")

@@ -1,5 +1,6 @@
 //! The reference executor: a lowered schedule over the caller's transport, one step at a time.
 
+use core::any::Any;
 use core::fmt;
 use core::ops::Range;
 
@@ -61,7 +62,49 @@ impl<E: fmt::Display> fmt::Display for ExecuteError<E> {
     }
 }
 
-impl<E: fmt::Display + fmt::Debug> core::error::Error for ExecuteError<E> {}
+/// The source is the transport's error, if that is a boxed one or `boxed` has made it one. A transport may fail
+/// with any type, and no other can be known to be an error.
+impl<E: fmt::Display + fmt::Debug + 'static> core::error::Error for ExecuteError<E> {
+    fn source(&self) -> Option<&(dyn core::error::Error + 'static)> {
+        match self {
+            Self::Refused(_) => None,
+            Self::Transport { source, .. } => as_source(source),
+        }
+    }
+}
+
+#[cfg(feature = "alloc")]
+type BoxedError = alloc::boxed::Box<dyn core::error::Error + Send + Sync>;
+
+#[cfg(feature = "alloc")]
+impl<E: Into<BoxedError>> ExecuteError<E> {
+    /// The same error, with the transport's as its [source](core::error::Error::source).
+    pub fn boxed(self) -> ExecuteError<BoxedError> {
+        match self {
+            Self::Refused(error) => ExecuteError::Refused(error),
+            Self::Transport {
+                stage,
+                peer,
+                source,
+            } => ExecuteError::Transport {
+                stage,
+                peer,
+                source: source.into(),
+            },
+        }
+    }
+}
+
+/// What is inside `error`, if it is a boxed error.
+pub(crate) fn as_source(error: &dyn Any) -> Option<&(dyn core::error::Error + 'static)> {
+    #[cfg(feature = "alloc")]
+    if let Some(boxed) = error.downcast_ref::<BoxedError>() {
+        return Some(&**boxed);
+    } else if let Some(boxed) = error.downcast_ref::<alloc::boxed::Box<dyn core::error::Error>>() {
+        return Some(&**boxed);
+    }
+    error.downcast_ref::<Error>().map(|error| error as _)
+}
 
 /// Runs `rank`'s part of `schedule`.
 ///
@@ -81,19 +124,9 @@ pub fn execute<T: Transport>(
 ) -> Result<(), ExecuteError<T::Error>> {
     let steps = schedule.rank(rank).map_err(ExecuteError::Refused)?;
     let sizes = steps.buffer_sizes();
-    let scratch_given = sizes.scratch_bytes.min(scratch.len() as u64);
     let input_bytes = sizes.input_bytes.saturating_mul(sizes.inputs.into());
     Error::check_size(Buffer::Input(0), inputs.len() as u64, input_bytes)
-        .and(Error::check_size(
-            Buffer::Output,
-            output.len() as u64,
-            sizes.output_bytes,
-        ))
-        .and(Error::check_size(
-            Buffer::Scratch,
-            scratch_given,
-            sizes.scratch_bytes,
-        ))
+        .and(sizes.check_written(output.len() as u64, scratch.len() as u64))
         .map_err(ExecuteError::Refused)?;
     let mut memory = Memory {
         inputs,

@@ -262,6 +262,26 @@ impl<'a> Job<'a> {
         self.elements
     }
 
+    /// How the buffer is cut among the ranks, if the collective [has counts](Collective::has_counts).
+    pub const fn counts(&self) -> Option<Partition<'a>> {
+        self.counts
+    }
+
+    /// Each rank's run of leaves, if the job was [given any](Self::with_leaves).
+    pub const fn dealt_leaves(&self) -> Option<Partition<'a>> {
+        self.leaves
+    }
+
+    /// Which bracketing it has.
+    pub const fn order(&self) -> Order {
+        self.order
+    }
+
+    /// Whether one buffer is both input and output.
+    pub const fn is_in_place(&self) -> bool {
+        self.in_place
+    }
+
     /// The number of leaves, by which a mean divides.
     pub const fn leaf_count(&self) -> u64 {
         self.leaves().total()

@@ -41,6 +41,7 @@ mod collective;
 mod dtype;
 mod error;
 mod execute;
+pub mod fused;
 mod holdings;
 mod job;
 pub mod lowered;
@@ -53,6 +54,8 @@ mod shape;
 mod streams;
 mod tree;
 
+#[cfg(feature = "alloc")]
+pub mod conformance;
 #[cfg(feature = "comm-groups")]
 mod groups;
 #[cfg(feature = "alloc")]
@@ -83,7 +86,7 @@ pub use tree::Order;
 #[cfg(feature = "comm-groups")]
 pub use groups::UnequalServers;
 #[cfg(feature = "alloc")]
-pub use listing::{Listing, LoweredListing, RankListing, ScheduleListing};
+pub use listing::{FusedListing, Listing, LoweredListing, RankListing, ScheduleListing};
 #[cfg(feature = "alloc")]
 pub use timeline::Span;
 #[cfg(feature = "alloc")]

@@ -4,6 +4,7 @@ use alloc::vec::Vec;
 use core::ops::Range;
 
 use crate::algorithm::{Algorithm, Medium};
+use crate::fused;
 use crate::lowered::{self, Action, Transfer};
 use crate::schedule::{self, Operand};
 use crate::{
@@ -15,6 +16,9 @@ pub type ScheduleListing = Listing<schedule::Step<Vec<Operand>>>;
 
 /// The steps of a [`Lowered`] schedule, written out.
 pub type LoweredListing = Listing<lowered::Step<Vec<Transfer>>>;
+
+/// The [fused] steps of a [`Lowered`] schedule, written out.
+pub type FusedListing = Listing<fused::Step<Vec<Transfer>, Vec<Operand>>>;
 
 /// What a job promises, and steps of type `S` that claim to achieve it.
 ///
@@ -81,6 +85,9 @@ pub(crate) struct StoredJob {
     leaf_ends: Option<Vec<u64>>,
     /// `None` for message passing.
     pub access: Option<Access>,
+    /// Whether the steps of message passing are the fused ones.
+    #[cfg_attr(feature = "serde", serde(default))]
+    fused: bool,
 }
 
 #[cfg(feature = "serde")]
@@ -122,6 +129,7 @@ impl StoredJob {
                 Medium::Memory(access) => Some(access),
                 Medium::Messages => None,
             },
+            fused: false,
         }
     }
 
@@ -233,6 +241,29 @@ impl Lowered<'_> {
     /// Every step of those `ranks` that exist. Only a listing of all ranks can be verified.
     pub fn list_ranks(&self, ranks: Range<u32>) -> LoweredListing {
         Listing::new(&self.0, ranks, |rank, stage| self.listed_stage(rank, stage))
+    }
+
+    /// Every [fused] step of those `ranks` that exist, for trees of up to `most_operands`.
+    pub fn list_fused(&self, ranks: Range<u32>, most_operands: usize) -> FusedListing {
+        let mut listing = Listing::new(&self.0, ranks, |rank, stage| {
+            let ranks = self.rank(rank).into_iter();
+            let steps = ranks.flat_map(move |rank| rank.fused_stage(stage, most_operands));
+            steps.map(|step| match step {
+                fused::Step::Exchange(batch) => fused::Step::Exchange(batch.transfers().collect()),
+                fused::Step::Copy { source, target } => fused::Step::Copy { source, target },
+                fused::Step::Reduce {
+                    target,
+                    operands,
+                    finish,
+                } => fused::Step::Reduce {
+                    target,
+                    operands: operands.collect(),
+                    finish,
+                },
+            })
+        });
+        listing.job.fused = true;
+        listing
     }
 
     /// The steps of `rank` in `stage`, with their transfers written out.

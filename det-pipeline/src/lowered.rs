@@ -4,6 +4,8 @@
 //! Within a stage, a step waits for the earlier steps of its own stream and of the streams that
 //! it names. Running everything in the order given, one transfer at a time, is also correct, even
 //! when a send blocks until it is received.
+//!
+//! [`fused`](crate::fused) has the same work in fewer steps.
 
 use crate::algorithm::{Algorithm, Medium, Route, Stage, Sum, Term, Work};
 use crate::shape::Seat;
@@ -218,8 +220,8 @@ impl<'a> Lowered<'a> {
 /// One rank's part of a [`Lowered`] schedule.
 #[derive(Clone, Copy, Debug)]
 pub struct RankLowered<'s> {
-    algorithm: &'s Algorithm<'s>,
-    me: Seat,
+    pub(crate) algorithm: &'s Algorithm<'s>,
+    pub(crate) me: Seat,
 }
 
 impl<'s> RankLowered<'s> {
@@ -262,7 +264,7 @@ impl<'s> RankLowered<'s> {
         exchanges.chain(copies).chain(additions)
     }
 
-    fn batches(self, stage: Stage) -> impl Iterator<Item = Batch<'s>> {
+    pub(crate) fn batches(self, stage: Stage) -> impl Iterator<Item = Batch<'s>> {
         let batches = (0..self.algorithm.rounds(&stage)).map(move |round| Batch {
             rank: self,
             stage,
@@ -315,7 +317,7 @@ impl<B> Action<B> {
 
 /// A tree as two-operand steps, in post-order. A subtree accumulates in the slot of its first
 /// term and on that term's stream.
-struct Additions<'s> {
+pub(crate) struct Additions<'s> {
     sum: Sum<'s>,
     position: u64,
     /// The additions that the latest value still takes part in.
@@ -325,7 +327,7 @@ struct Additions<'s> {
 }
 
 impl<'s> Additions<'s> {
-    fn new(sum: Sum<'s>) -> Self {
+    pub fn new(sum: Sum<'s>) -> Self {
         Self {
             sum,
             position: 0,

@@ -3,7 +3,7 @@
 use core::fmt;
 use core::ops::Range;
 
-use crate::DType;
+use crate::{DType, Error};
 
 /// One of a rank's buffers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -90,4 +90,34 @@ pub struct BufferSizes {
     pub output_bytes: u64,
     /// The least size of the scratch, which is the same on every rank.
     pub scratch_bytes: u64,
+}
+
+impl BufferSizes {
+    /// Checks the sizes, in bytes, of the buffers that an executor was given. The scratch may be larger than needed.
+    ///
+    /// # Errors
+    /// There is another number of inputs, or a buffer has another size.
+    pub fn check(
+        &self,
+        inputs: impl ExactSizeIterator<Item = u64>,
+        output: u64,
+        scratch: u64,
+    ) -> Result<(), Error> {
+        if inputs.len() != usize::from(self.inputs) {
+            return Err(Error::InputCount {
+                given: inputs.len() as u64,
+                needed: self.inputs,
+            });
+        }
+        for (part, given) in (0..self.inputs).zip(inputs) {
+            Error::check_size(Buffer::Input(part), given, self.input_bytes)?;
+        }
+        self.check_written(output, scratch)
+    }
+
+    pub(crate) fn check_written(&self, output: u64, scratch: u64) -> Result<(), Error> {
+        Error::check_size(Buffer::Output, output, self.output_bytes)?;
+        let scratch = scratch.min(self.scratch_bytes);
+        Error::check_size(Buffer::Scratch, scratch, self.scratch_bytes)
+    }
 }

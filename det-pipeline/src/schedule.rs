@@ -78,9 +78,14 @@ pub struct Operands<'s> {
     position: u64,
 }
 
-impl Operands<'_> {
+impl<'s> Operands<'s> {
     /// The most values that are ever on the stack.
     pub const MAX_DEPTH: usize = 33;
+
+    #[inline]
+    pub(crate) fn new(sum: Sum<'s>) -> Self {
+        Self { sum, position: 0 }
+    }
 }
 
 impl Iterator for Operands<'_> {
@@ -192,7 +197,7 @@ impl<'s> RankSchedule<'s> {
             target: sum.target(),
             finish: sum.is_total,
             publish: sum.publish(),
-            operands: Operands { sum, position: 0 },
+            operands: Operands::new(sum),
         });
         self.messages(stage)
             .chain(self.neighbours_copies(stage).chain(own_copies).map(copy))

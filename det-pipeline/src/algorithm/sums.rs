@@ -33,11 +33,19 @@ impl<'p> Algorithm<'p> {
     /// The sums of `me` in `stage`.
     #[inline]
     pub fn sums(&'p self, stage: Stage, me: Seat) -> impl Iterator<Item = Sum<'p>> {
-        (0..).map_while(move |part| self.sum(&stage, me, part))
+        (0..).map_while(move |part| self.sum(&stage, me, part, self.is_fused()))
     }
 
+    /// The same for fused steps. On one server, the tree over its inputs waits for the stage that would finish it.
+    pub fn fused_sums(&'p self, stage: Stage, me: Seat) -> impl Iterator<Item = Sum<'p>> {
+        let is_one_tree = self.job.shape.servers() == 1;
+        let waits = is_one_tree && matches!(stage.work, Work::Reduce { .. });
+        (0..).map_while(move |part| self.sum(&stage, me, part, is_one_tree).filter(|_| !waits))
+    }
+
+    /// `is_one_tree` says that the total is the tree over the server's inputs.
     #[inline]
-    fn sum(&'p self, stage: &Stage, me: Seat, part: u8) -> Option<Sum<'p>> {
+    fn sum(&'p self, stage: &Stage, me: Seat, part: u8, is_one_tree: bool) -> Option<Sum<'p>> {
         let pass = stage.pass;
         let sum = |over, piece, leaves: Range<u64>, is_total| Sum {
             algorithm: self,
@@ -50,7 +58,7 @@ impl<'p> Algorithm<'p> {
         };
         let (block, is_total) = match stage.work {
             Work::Reduce { prepare, .. } if !self.passes_through(me.devices) => (prepare?, false),
-            Work::Total if self.is_fused() => (self.own_block(), true),
+            Work::Total if is_one_tree => (self.own_block(), true),
             Work::Total if part == 0 => {
                 let width = match self.job.order {
                     Order::Canonical => self.job.leaf_count(),

@@ -3,6 +3,7 @@
 //! It shares no arithmetic with the planner. The planner builds trees from the leaves up, with bit
 //! tricks; this checks each addition against the promised tree from the root down.
 
+mod fused;
 mod lockstep;
 mod memory;
 mod messages;

@@ -33,46 +33,38 @@ impl Transport for Rendezvous {
     }
 }
 
-/// Every rank's output, given what each brings: its inputs, or in place its whole buffer.
-pub fn run(job: Job<'_>, brought: &[Vec<u8>]) -> Vec<Vec<u8>> {
-    let schedule = &job.lower().unwrap();
-    let mut transports: Vec<Rendezvous> = brought.iter().map(|_| Rendezvous::default()).collect();
-    for sender in 0..brought.len() {
-        for receiver in 0..brought.len() {
+/// Runs `body` on a thread for each of so many ranks.
+pub fn on_ranks<T: Send>(ranks: usize, body: impl Fn(u32, Rendezvous) -> T + Sync) -> Vec<T> {
+    let mut transports: Vec<Rendezvous> = (0..ranks).map(|_| Rendezvous::default()).collect();
+    for sender in 0..ranks {
+        for receiver in 0..ranks {
             let (to, from) = sync_channel(0);
             transports[sender].to.push(to);
             transports[receiver].from.push(from);
         }
     }
     thread::scope(|scope| {
-        let ranks = (0..)
-            .zip(transports)
-            .zip(brought)
-            .map(|((rank, mut transport), brought)| {
-                scope.spawn(move || {
-                    let sizes = schedule.rank(rank).unwrap().buffer_sizes();
-                    let (inputs, mut output) = match sizes.inputs == 0 && !brought.is_empty() {
-                        true => (&[][..], brought.clone()),
-                        false => (&brought[..], vec![0xa5; sizes.output_bytes as usize]),
-                    };
-                    let mut scratch = vec![0x5a; sizes.scratch_bytes as usize];
-                    execute(
-                        schedule,
-                        rank,
-                        &mut transport,
-                        inputs,
-                        &mut output,
-                        &mut scratch,
-                    )
-                    .unwrap();
-                    output
-                })
-            });
-        ranks
-            .collect::<Vec<_>>()
-            .into_iter()
-            .map(|rank| rank.join().unwrap())
-            .collect()
+        let body = &body;
+        let start = |(rank, transport)| scope.spawn(move || body(rank, transport));
+        let threads: Vec<_> = (0..).zip(transports).map(start).collect();
+        let results = threads.into_iter().map(|thread| thread.join().unwrap());
+        results.collect()
+    })
+}
+
+/// Every rank's output, given what each brings: its inputs, or in place its whole buffer.
+pub fn run(job: Job<'_>, brought: &[Vec<u8>]) -> Vec<Vec<u8>> {
+    let schedule = &job.lower().unwrap();
+    on_ranks(brought.len(), |rank, mut transport| {
+        let brought = &brought[rank as usize];
+        let sizes = schedule.rank(rank).unwrap().buffer_sizes();
+        let (inputs, mut output) = match sizes.inputs == 0 && !brought.is_empty() {
+            true => (&[][..], brought.clone()),
+            false => (&brought[..], vec![0xa5; sizes.output_bytes as usize]),
+        };
+        let scratch = &mut vec![0x5a; sizes.scratch_bytes as usize];
+        execute(schedule, rank, &mut transport, inputs, &mut output, scratch).unwrap();
+        output
     })
 }
 

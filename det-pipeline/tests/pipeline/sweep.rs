@@ -37,10 +37,9 @@ fn prove_all(servers: u32, devices: u32) -> usize {
     {
         let shared = [Access::Everything, Access::ScratchOnly]
             .map(|access| job.schedule(access).unwrap().list().verify());
-        for verdict in shared
-            .into_iter()
-            .chain([job.lower().unwrap().list().verify()])
-        {
+        let lowered = job.lower().unwrap();
+        let fused = lowered.list_fused(0..ranks, usize::MAX).verify();
+        for verdict in shared.into_iter().chain([lowered.list().verify(), fused]) {
             verdict.unwrap_or_else(|flaw| panic!("{flaw}\nin {job:?}"));
             proved += 1;
         }
