@@ -5,7 +5,7 @@ use core::fmt;
 use shardwright_topology::Rank;
 
 use crate::error::MAX_FAMILIES;
-use crate::{CommunicatorId, Creation, Fingerprint, Membership, Plan, PlanError, Text};
+use crate::{CommunicatorId, Creation, Fingerprint, Membership, Plan, PlanError, Settings, Text};
 
 /// A communicator from which others can be cut. [`Plan::realize`] calls these on the one of the whole job.
 pub trait Backend: Sized {
@@ -28,6 +28,36 @@ pub trait Backend: Sized {
     /// If the communicator cannot be made.
     fn create(&mut self, creation: &Creation<'_>) -> Result<Option<Self>, Self::Error>;
 
+    /// Takes this rank's part in all creations of one family, whose groups have no rank in common, and gives the
+    /// communicator of the one that it is in. A library that makes them all in one call overrides this.
+    ///
+    /// # Errors
+    /// If a communicator cannot be made.
+    fn create_family<'p>(
+        &mut self,
+        creations: impl Iterator<Item = Creation<'p>>,
+    ) -> Result<Option<Self>, Self::Error> {
+        let (rank, _) = self.place();
+        let mut own = None;
+        for creation in creations {
+            let created = self.create(&creation)?;
+            if creation.members.position(rank).is_some() {
+                own = created;
+            }
+        }
+        Ok(own)
+    }
+
+    /// Another communicator of the same ranks, if the back end can make one. All of them are called, with the same
+    /// `settings` and the same number of the `copy`.
+    ///
+    /// # Errors
+    /// If the communicator cannot be made.
+    fn duplicate(&mut self, settings: Settings, copy: usize) -> Result<Option<Self>, Self::Error> {
+        let _ = (settings, copy);
+        Ok(None)
+    }
+
     /// A communicator of the caller alone, if one costs next to nothing. It then serves all groups of one rank, and
     /// programs need no special case for a degree of 1.
     ///
@@ -45,10 +75,21 @@ pub trait Backend: Sized {
 
 /// One rank's communicators, by the names of a [`Plan`]. They are dropped in reverse order of creation, the world last.
 pub struct Communicators<'a, B> {
-    plan: Plan<'a>,
+    plan: Large<Plan<'a>>,
     rank: Rank,
     /// Each with the family that created it; `None` for the one that serves lone ranks.
-    live: heapless::Vec<(Option<u32>, B), MAX_FAMILIES>,
+    live: Large<heapless::Vec<(Option<u32>, B), MAX_FAMILIES>>,
+}
+
+/// Tens of kilobytes, which lie on the heap if there is one.
+#[cfg(feature = "alloc")]
+type Large<T> = alloc::boxed::Box<T>;
+#[cfg(not(feature = "alloc"))]
+type Large<T> = T;
+
+#[allow(clippy::useless_conversion, reason = "it boxes only with a heap")]
+fn large<T>(value: T) -> Large<T> {
+    value.into()
 }
 
 impl<'a> Plan<'a> {
@@ -73,16 +114,19 @@ impl<'a> Plan<'a> {
             return Err(RealizeError::WorldMismatch { planned, running });
         }
         let mut all = Communicators {
-            plan: self.clone(),
+            plan: large(self.clone()),
             rank,
-            live: heapless::Vec::new(),
+            live: large(heapless::Vec::new()),
         };
         all.keep(Some(CommunicatorId::WORLD.family), Some(world));
-        for creation in self.creations() {
-            let created = all.world().create(&creation);
-            let created = created.map_err(RealizeError::Backend)?;
-            let is_member = creation.members.position(rank).is_some();
-            all.keep(Some(creation.id.family), created.filter(|_| is_member));
+        let mut creations = self.creations().peekable();
+        while let Some(family) = creations.peek().map(|creation| creation.id.family) {
+            let is_in_family = |creation: &Creation<'_>| creation.id.family == family;
+            let mut groups = core::iter::from_fn(|| creations.next_if(is_in_family));
+            let created = all.world().create_family(&mut groups);
+            all.keep(Some(family), created.map_err(RealizeError::Backend)?);
+            // The back end may have stopped at its own group.
+            groups.for_each(drop);
         }
         let mut places = self.memberships(rank);
         if places.any(|place| place.communicator.is_none()) {
@@ -112,10 +156,55 @@ impl<'a, B: Backend> Communicators<'a, B> {
     pub fn get(&mut self, name: &str) -> Result<&mut B, PlanError> {
         match self.slot(name)? {
             Some((slot, _)) => Ok(&mut self.live[slot].1),
-            None => Err(PlanError::NoCommunicator {
-                name: Text::new(name),
-                rank: self.rank,
-            }),
+            None => Err(self.lacks(name)),
+        }
+    }
+
+    /// Gives up the communicators of some names, which then work side by side and on any thread that the back end
+    /// allows. All ranks call this with the same names. The other communicators are dropped.
+    ///
+    /// Where two names share a communicator, the later gets a [duplicate](Backend::duplicate).
+    ///
+    /// # Errors
+    /// If a name is unknown, this rank has no communicator for it, or the back end fails to make a duplicate.
+    pub fn into_groups<const N: usize>(
+        mut self,
+        names: [&str; N],
+    ) -> Result<[B; N], RealizeError<B::Error>> {
+        let mut wanted = heapless::Vec::<_, N>::new();
+        for name in names {
+            let found = self.slot(name).map_err(RealizeError::Plan)?;
+            let (slot, place) = found.ok_or(RealizeError::Plan(self.lacks(name)))?;
+            wanted.extend([(self.live[slot].0, place.settings)]);
+        }
+        let mut groups = heapless::Vec::<B, N>::new();
+        for (copy, &(creator, settings)) in wanted.iter().enumerate() {
+            let holder = wanted[..copy]
+                .iter()
+                .position(|&(other, _)| other == creator);
+            let group = match holder {
+                Some(holder) => groups[holder].duplicate(settings, copy),
+                None => Ok(self.take(creator)),
+            };
+            let group = group.map_err(RealizeError::Backend)?;
+            groups.extend([group.ok_or(RealizeError::Plan(self.lacks(names[copy])))?]);
+        }
+        let all = groups.into_array();
+        Ok(all.unwrap_or_else(|_| unreachable!("each name has added one")))
+    }
+
+    fn take(&mut self, creator: Option<u32>) -> Option<B> {
+        let slot = self
+            .live
+            .iter()
+            .position(|&(family, _)| family == creator)?;
+        Some(self.live.remove(slot).1)
+    }
+
+    fn lacks(&self, name: &str) -> PlanError {
+        PlanError::NoCommunicator {
+            name: Text::new(name),
+            rank: self.rank,
         }
     }
 
@@ -168,10 +257,14 @@ impl<B> fmt::Debug for Communicators<'_, B> {
     }
 }
 
-/// Why [`Plan::realize`] failed.
+/// Why [`Plan::realize`] or [`Communicators::into_groups`] failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 #[allow(missing_docs, reason = "fields are named for the numbers they carry")]
+#[allow(
+    clippy::large_enum_variant,
+    reason = "there is no heap to put the names on"
+)]
 pub enum RealizeError<E> {
     /// Another `rank` has another plan. Every rank gets this error, and nothing was created.
     #[non_exhaustive]
@@ -183,6 +276,8 @@ pub enum RealizeError<E> {
     /// The plan is for another number of ranks than the job has.
     #[non_exhaustive]
     WorldMismatch { planned: u32, running: u32 },
+    /// A name is unknown, or has no communicator on this rank.
+    Plan(PlanError),
     /// The back end failed.
     Backend(E),
 }
@@ -200,6 +295,7 @@ impl<E: fmt::Display> fmt::Display for RealizeError<E> {
                     "the groups are planned for {planned} ranks, but the job has {running}"
                 )
             }
+            Self::Plan(error) => error.fmt(f),
             Self::Backend(error) => error.fmt(f),
         }
     }
