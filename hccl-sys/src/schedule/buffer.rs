@@ -198,20 +198,9 @@ pub struct Buffers<'b> {
 
 impl Buffers<'_> {
     pub(super) fn check(&self, sizes: BufferSizes) -> Result<(), Error> {
-        if self.inputs.len() != usize::from(sizes.inputs) {
-            return Err(Error::Invalid(format!(
-                "{} inputs are given where {} are needed",
-                self.inputs.len(),
-                sizes.inputs
-            )));
-        }
-        self.inputs
-            .iter()
-            .try_for_each(|input| input.expect("input", sizes.input_bytes))?;
-        if self.scratch.size() < sizes.scratch_bytes {
-            return self.scratch.expect("scratch", sizes.scratch_bytes);
-        }
-        self.output.expect("output", sizes.output_bytes)
+        let inputs = self.inputs.iter().map(|input| input.size());
+        let checked = sizes.check(inputs, self.output.size(), self.scratch.size());
+        checked.map_err(|why| Error::Invalid(why.to_string()))
     }
 
     /// The address and size of a region.

@@ -113,7 +113,15 @@ impl fmt::Display for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        match self {
+            Self::Load(error) => error.source(),
+            Self::Kernel(error) => Some(&**error),
+            _ => None,
+        }
+    }
+}
 
 impl From<LoadError> for Error {
     fn from(error: LoadError) -> Self {

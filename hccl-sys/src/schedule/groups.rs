@@ -2,7 +2,7 @@
 
 use std::ptr::null_mut;
 
-use shardwright_comm_groups::{Backend, Creation, Fingerprint, Rank};
+use shardwright_comm_groups::{Backend, Creation, Fingerprint, Rank, Settings};
 
 use super::{Communicator, Config, Error};
 
@@ -63,6 +63,14 @@ impl Backend for Communicator {
                 .create_sub(size, null_mut(), NO_MEMBER, 0, &config)
         }?;
         Ok(None)
+    }
+
+    fn duplicate(&mut self, settings: Settings, copy: usize) -> Result<Option<Self>, Error> {
+        let config = Config::default()
+            .with_buffer_mib(settings.buffer_mib)
+            .with_mode(settings.mode);
+        let all = Vec::from_iter(0..self.ranks());
+        self.cut_for(("copy", copy), &all, config).map(Some)
     }
 
     fn name(&self) -> Option<&str> {

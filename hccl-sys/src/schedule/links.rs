@@ -61,6 +61,25 @@ impl Communicator {
         Self::adopt(&self.handle.device, raw, parent, false)?.connected()
     }
 
+    /// As [`cut`](Self::cut), for a group that is in no plan, and so takes its id and its name from its `purpose`.
+    pub(super) fn cut_for(
+        &self,
+        purpose: impl Hash,
+        members: &[u32],
+        config: Config,
+    ) -> Result<Self, Error> {
+        // All members run one build, and so hash alike.
+        let mut hasher = DefaultHasher::new();
+        (self.name(), purpose, members).hash(&mut hasher);
+        // The ids of a plan's groups never have the top bit.
+        let id = hasher.finish() | 1 << 63;
+        self.cut(
+            members,
+            id,
+            &config.with_name(format!("shardwright_{id:016x}")),
+        )
+    }
+
     /// Waits for all ranks, and then swaps a byte with each that `is_peer`, which must be mutual.
     fn link(&mut self, is_peer: impl Fn(u32) -> bool) -> Result<(), Error> {
         let device = self.handle.device.clone();
@@ -128,15 +147,8 @@ impl Communicator {
         self.link(|_| false)?;
         let teams = TEAMS.map(|team| (team, team.members(shape, self.rank())));
         let cut = |(team, members): (Team, Vec<u32>)| {
-            // All members run one build, and so hash alike.
-            let mut hasher = DefaultHasher::new();
-            (self.name(), server_ends(shape), &members).hash(&mut hasher);
-            // The ids of a plan's groups never have the top bit.
-            let id = hasher.finish() | 1 << 63;
-            let config = Config::default()
-                .with_buffer_mib(TEAM_BUFFER_MIB)
-                .with_name(format!("shardwright_{id:016x}"));
-            Ok((team, self.cut(&members, id, &config)?))
+            let config = Config::default().with_buffer_mib(TEAM_BUFFER_MIB);
+            Ok((team, self.cut_for(server_ends(shape), &members, config)?))
         };
         teams
             .into_iter()

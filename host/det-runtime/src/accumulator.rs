@@ -35,10 +35,6 @@ impl<T: Element> Accumulator<T> {
     ) -> Result<Self, Error> {
         let run = LeafRun::new(leaves.range(rank), leaves.total())?;
         let reduction = how.of(T::DTYPE)?;
-        let needed = Portable::storage_bytes(run, reduction, elements as u64)?;
-        let spare = needed
-            .checked_div(run.buffers().into())
-            .filter(|_| reduction.partial_dtype() != T::DTYPE);
         Ok(Self {
             how,
             reduction,
@@ -47,7 +43,7 @@ impl<T: Element> Accumulator<T> {
             run,
             next_leaf: run.leaves().start,
             simd,
-            stack: crate::local::zeroed(needed.saturating_add(spare.unwrap_or(0)))?,
+            stack: crate::local::zeroed(stack_bytes(run, reduction, elements)?)?,
             element: PhantomData,
         })
     }
@@ -86,6 +82,21 @@ impl<T: Element> Accumulator<T> {
         self.next_leaf = self.leaves().start;
     }
 
+    /// Forgets the leaves, to start on a sum whose leaves have `len` elements, as when a batch changes. It allocates
+    /// only for a greater length than it has ever had, so make it with the greatest.
+    ///
+    /// # Errors
+    /// There is too little memory. Nothing has changed then.
+    pub fn restart(&mut self, len: usize) -> Result<(), Error> {
+        let needed = stack_bytes(self.run, self.reduction, len)?;
+        if needed > self.stack.len() as u64 {
+            self.stack = crate::local::zeroed(needed)?;
+        }
+        self.elements = len;
+        self.clear();
+        Ok(())
+    }
+
     /// Writes the result of an accumulator that has been given all leaves of its sum.
     pub(crate) fn finish_alone(&self, target: &mut [T]) -> Result<(), Error> {
         let target = bytemuck::cast_slice_mut(target);
@@ -118,4 +129,11 @@ impl<T: Element> Accumulator<T> {
             needed: run.end - run.start,
         }
     }
+}
+
+fn stack_bytes(run: LeafRun, reduction: Reduction, elements: usize) -> Result<u64, Error> {
+    let needed = Portable::storage_bytes(run, reduction, elements as u64)?;
+    let widens = reduction.partial_dtype() != reduction.dtype();
+    let spare = needed.checked_div(run.buffers().into()).filter(|_| widens);
+    Ok(needed.saturating_add(spare.unwrap_or(0)))
 }

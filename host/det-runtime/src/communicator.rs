@@ -13,6 +13,7 @@ mod start;
 
 use std::fmt;
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use shardwright_det_pipeline::Shape;
 
@@ -83,6 +84,31 @@ impl Communicator {
     /// Also, a rank is out of range or listed twice, or the caller is not listed.
     pub fn subgroup(&mut self, ranks: &[u32]) -> Result<Self, Error> {
         self.executor.endpoint.subgroup(ranks).map(Self::new)
+    }
+
+    /// Makes `calls` with another timeout than that of the [`Options`](crate::Options). With `Duration::MAX` they wait
+    /// for ever, as a worker does for its next request; they still end when a rank is gone, or on an interruption.
+    ///
+    /// It is this rank's alone. A transfer keeps the timeout that it was started with.
+    ///
+    #[doc = example!(on 2 ranks)]
+    /// let mut request = [world.rank() + 7];
+    /// world.with_timeout(std::time::Duration::MAX, |world| world.broadcast(&mut request, 0))?;
+    /// assert_eq!(request, [7]);
+    #[doc = example!(end)]
+    pub fn with_timeout<T>(&mut self, timeout: Duration, calls: impl FnOnce(&mut Self) -> T) -> T {
+        /// Puts the timeout back, also after a panic.
+        struct Restore(Weak<Group>, Duration);
+        impl Drop for Restore {
+            fn drop(&mut self) {
+                if let Some(group) = self.0.upgrade() {
+                    group.set_timeout(self.1);
+                }
+            }
+        }
+        let _restore = Restore(Arc::downgrade(self.group()), self.group().timeout());
+        self.group().set_timeout(timeout);
+        calls(self)
     }
 
     /// A zeroed buffer that the other ranks of the machine can reach, so that a collective on it, or

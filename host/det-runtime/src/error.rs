@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::options::FOR_EVER;
 use crate::protocol::{Call, RankCall};
 
 /// Why a communicator could not start, or a call failed.
@@ -46,7 +47,8 @@ pub enum Error {
     Gone { rank: u32, note: String },
     /// A `rank` stalled or never arrived within the `timeout`. Where ranks wait for each other in a
     /// chain, this is the one at its end. If that is not in the group, the `note` names it.
-    #[error("rank {rank} did not arrive within {timeout:?}{note}")]
+    /// The timeout is this call's, although another rank with a shorter one may have ended the wait.
+    #[error("rank {rank} did not arrive {}{note}", within(*timeout))]
     #[non_exhaustive]
     Timeout {
         rank: u32,
@@ -67,6 +69,7 @@ pub enum Error {
     #[non_exhaustive]
     System {
         doing: &'static str,
+        #[source]
         cause: std::io::Error,
     },
     /// The caller ended the wait, through an [`Interrupter`](crate::Interrupter) or
@@ -78,7 +81,22 @@ pub enum Error {
     Forked,
 }
 
+fn within(timeout: Duration) -> String {
+    match timeout {
+        FOR_EVER => "within the timeout of another rank".into(),
+        _ => format!("within {timeout:?}"),
+    }
+}
+
 impl Error {
+    /// The same error, of a call that had a timeout of its own.
+    pub(crate) fn with_timeout(mut self, own: Duration) -> Self {
+        if let Self::Timeout { timeout, .. } = &mut self {
+            *timeout = own;
+        }
+        self
+    }
+
     pub(crate) fn check_length(what: &'static str, given: usize, needed: u64) -> Result<(), Self> {
         let given = given as u64;
         if given == needed {
@@ -128,8 +146,6 @@ impl RankCall {
 }
 
 /// The error of work that owned a buffer, together with that buffer. `?` turns it into an [`Error`].
-#[derive(thiserror::Error)]
-#[error("{error}")]
 #[non_exhaustive]
 pub struct Failed<B> {
     /// What went wrong.
@@ -147,6 +163,18 @@ impl<B> Failed<B> {
 impl<B> std::fmt::Debug for Failed<B> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.error.fmt(f)
+    }
+}
+
+impl<B> std::fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.error.source()
     }
 }
 

@@ -1,6 +1,6 @@
 //! Communicators for the named groups of a plan.
 
-use shardwright_comm_groups::{Backend, Creation, Fingerprint, Rank};
+use shardwright_comm_groups::{Backend, Creation, Fingerprint, Rank, Settings};
 
 use crate::{Communicator, Error, Partition};
 
@@ -49,6 +49,10 @@ impl Backend for Communicator {
         }
         let ranks: Vec<u32> = creation.members.ranks().map(|rank| rank.0).collect();
         self.subgroup(&ranks).map(Some)
+    }
+
+    fn duplicate(&mut self, _: Settings, _: usize) -> Result<Option<Self>, Error> {
+        self.subgroup(&Vec::from_iter(0..self.ranks())).map(Some)
     }
 
     fn alone(&mut self) -> Result<Option<Self>, Error> {
@@ -102,6 +106,49 @@ mod tests {
                     place.family
                 );
             }
+        });
+    }
+
+    #[test]
+    fn owned_groups_work_side_by_side_also_where_their_names_share() {
+        let plan = plan(2);
+        // `dp` and `dp-cp` are equal groups, and `cp` is a lone rank.
+        let names = ["tp", "dp", "dp-cp", "cp", "cp"];
+        on_eight_ranks(|world| {
+            let rank = super::Rank(world.rank());
+            let groups = plan.realize(world).unwrap();
+            assert!(size_of_val(&groups) <= 32);
+            let groups = groups.into_groups(names).unwrap();
+            let mut backgrounds = groups
+                .map(|group| group.into_background().unwrap())
+                .into_iter()
+                .zip(names)
+                .collect::<Vec<_>>();
+            // Ranks start them in different orders, and with different lengths, which one communicator would refuse.
+            backgrounds.rotate_left(rank.0 as usize % names.len());
+            let sums = Vec::from_iter(backgrounds.iter().map(|(group, name)| {
+                let bits = vec![1i32 << rank.0; name.len()];
+                group.start(bits, |group, bits| group.all_reduce(bits, Op::Sum))
+            }));
+            for (sum, (_, name)) in sums.into_iter().zip(&backgrounds) {
+                let place = plan.membership(name, rank).unwrap().unwrap();
+                let members: i32 = place.members.ranks().map(|rank| 1 << rank.0).sum();
+                assert_eq!(sum.wait().unwrap(), vec![members; name.len()]);
+            }
+        });
+    }
+
+    #[test]
+    fn an_unknown_name_gives_no_groups() {
+        on_eight_ranks(|world| {
+            let groups = plan(2).realize(world).unwrap();
+            let error = groups.into_groups(["tp", "tensor"]).unwrap_err();
+            assert!(
+                error
+                    .to_string()
+                    .starts_with("no groups are named \"tensor\""),
+                "{error}"
+            );
         });
     }
 

@@ -9,6 +9,9 @@ pub(crate) const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How much longer [`Options::later_deadline`] waits.
 const EXTRA_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A century is as good as for ever, and keeps deadlines from overflowing.
+pub(crate) const FOR_EVER: Duration = Duration::from_secs(100 * 365 * 86_400);
+
 /// Settings of a communicator. None of them changes a bit of any result.
 #[derive(Clone, Copy, Debug)]
 #[must_use]
@@ -35,10 +38,10 @@ impl Default for Options {
 impl Options {
     /// How long to wait for another rank, at the start and at any point of a call; ten minutes by
     /// default. A rank that has died is noticed without it.
+    /// [`Communicator::with_timeout`](crate::Communicator::with_timeout) gives some calls another.
     pub fn with_timeout(self, timeout: Duration) -> Self {
-        // A century is as good as for ever, and keeps deadlines from overflowing.
         Self {
-            timeout: timeout.min(Duration::from_secs(100 * 365 * 86_400)),
+            timeout: timeout.min(FOR_EVER),
             ..self
         }
     }

@@ -105,6 +105,17 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Answer> {
     Ok(answer)
 }
 
+/// An error and its sources, but for those that a message has already told.
+fn with_causes(error: &anyhow::Error) -> String {
+    let mut message = error.to_string();
+    for cause in error.chain().skip(1).map(ToString::to_string) {
+        if !message.ends_with(&cause) {
+            message = format!("{message}: {cause}");
+        }
+    }
+    message
+}
+
 /// Runs a command line, and returns its exit status. An interpreter that hosts it gives as `again`
 /// the whole command that the process was started with.
 #[doc(hidden)]
@@ -120,7 +131,7 @@ pub fn main(arguments: impl IntoIterator<Item = OsString>, again: Option<Vec<OsS
         Err(error) => {
             // Nothing is left to report a failure to if these two fail.
             let _ = out.flush();
-            let message = output::printable(&format!("{error:#}"));
+            let message = output::printable(&with_causes(&error));
             let _ = writeln!(std::io::stderr(), "error: {message}");
             2
         }

@@ -42,7 +42,7 @@ pub enum Error {
     Peer { rank: u32 },
     /// The transport failed. Targets may hold a mix of old and new weights.
     #[error("the all-to-all failed: {0}")]
-    Transport(TransportError),
+    Transport(#[source] TransportError),
 }
 
 impl Error {

@@ -1,12 +1,13 @@
 //! The executor's results against the oracle of `det-runtime`.
 
-use hccl_sys::schedule::HostKernels;
+use hccl_sys::schedule::{Buffers, Error, HostKernels};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
-use shardwright_det_pipeline::{DType, Form, Job, Op, Order, Partition, Reduction, Shape};
+use shardwright_det_pipeline::conformance::Kit;
+use shardwright_det_pipeline::{DType, Form, Job, Op, Order, Reduction, Shape};
 use shardwright_det_runtime::{Element, Reduce, bf16, f16, oracle};
 
-use crate::harness::{StandIn, bytes, execute, values};
+use crate::harness::{Report, StandIn, bytes, execute, values};
 
 /// Whether every rank's all-reduce has the oracle's bits.
 fn agrees<T: Element>(
@@ -158,75 +159,49 @@ fn every_type_and_operation_on_the_device_or_the_host() {
     assert!(!check(&old, Op::Sum, false, fallback, |x| x));
 }
 
-#[test]
-fn other_collectives_on_unequal_servers_and_several_leaves() {
-    let (stand_in, shape, f32_sum) = (
-        StandIn::new(),
-        Shape::from_ends(&[2, 5]).unwrap(),
-        Reduction::sum(DType::F32),
-    );
-    let (counts, leaves) = (
-        Partition::even(23, 5).unwrap(),
-        Partition::from_ends(&[1, 3, 3, 4, 5]).unwrap(),
-    );
-    let all: Vec<_> = (0..5).map(|leaf| values(leaf, 23)).collect();
-    let total = oracle::reduce(&all, Op::Sum, 1).unwrap();
-    stand_in.ranks(5, |device, mut world| {
-        let (rank, run) = (world.rank(), |range: std::ops::Range<u64>| {
-            range.start as usize..range.end as usize
+/// Runs the kit on every rank, with `kernels` for what the device does not do.
+fn passes(kit: Kit, ranks: u32, kernels: HostKernels) -> Report {
+    let stand_in = StandIn::new();
+    stand_in.set(c"lockstep", 1);
+    stand_in.ranks(ranks, |device, mut world| {
+        let stream = device.stream()?;
+        let verdict = kit.check(world.rank(), |schedule, memory| {
+            let inputs = memory.inputs.iter().map(|input| device.upload(input));
+            let inputs = inputs.collect::<Result<Vec<_>, _>>()?;
+            let mut output = device.upload(&memory.output)?;
+            let buffers = Buffers {
+                inputs: &Vec::from_iter(&inputs),
+                output: &mut output,
+                scratch: &mut device.upload(&memory.scratch)?,
+            };
+            world.execute_with(schedule, buffers, &stream, &mut { kernels })?;
+            memory.output = output.to_vec()?;
+            memory.inputs = inputs
+                .iter()
+                .map(|input| input.to_vec())
+                .collect::<Result<_, _>>()?;
+            Ok::<_, Error>(())
         });
-        let (own, share) = (
-            bytes(&all[rank as usize]),
-            bytes(&total[run(counts.range(rank))]),
-        );
-        let mut go = |job: Job<'_>, data: &[u8]| {
-            execute(device, &mut world, &job.lower().unwrap(), data, None)
-        };
-        assert_eq!(
-            go(Job::reduce_scatter(shape, f32_sum, counts), &own)?,
-            share
-        );
-        assert_eq!(
-            go(Job::all_gather(shape, DType::U32, counts), &share)?,
-            bytes(&total)
-        );
-        assert_eq!(
-            go(Job::broadcast(shape, DType::U32, 23, 3), &own)?,
-            bytes(&all[3])
-        );
-        assert_eq!(
-            go(Job::reduce(shape, f32_sum, 23, 4), &own)?,
-            bytes(if rank == 4 { &total } else { &[] })
-        );
-        assert_eq!(
-            go(Job::gather(shape, DType::U32, counts, 1), &share)?,
-            bytes(if rank == 1 { &total } else { &[] })
-        );
-        assert_eq!(
-            go(Job::scatter(shape, DType::U32, counts, 2), &bytes(&total))?,
-            share
-        );
-        let from_each: Vec<f32> = all
-            .iter()
-            .flat_map(|leaf| &leaf[run(counts.range(rank))])
-            .copied()
-            .collect();
-        assert_eq!(
-            go(Job::all_to_all(shape, DType::U32, counts), &own)?,
-            bytes(&from_each)
-        );
-        // Rank 1 holds leaves 1 and 2, which are two subtrees, and rank 2 holds none.
-        let held = bytes(&all[run(leaves.range(rank))].concat());
-        assert_eq!(
-            go(
-                Job::all_reduce(shape, f32_sum, 23).with_leaves(leaves),
-                &held
-            )?,
-            bytes(&total)
-        );
+        verdict.unwrap_or_else(|failure| panic!("{failure}"));
         Ok(())
     });
-    stand_in.clean();
+    stand_in.clean()
+}
+
+#[test]
+fn the_conformance_kit_passes_with_the_additions_of_the_device() {
+    let report = passes(
+        Kit::new(4).unwrap().with_own_nans(),
+        4,
+        HostKernels::Fallback,
+    );
+    assert!(report.count("aclrtReduceAsync") > 0 && report.count("HcclAlltoAllV") > 0);
+}
+
+#[test]
+fn the_conformance_kit_passes_to_the_last_nan_with_those_of_the_host() {
+    let report = passes(Kit::new(5).unwrap(), 5, HostKernels::Always);
+    assert_eq!(report.count("aclrtReduceAsync"), 0);
 }
 
 #[test]

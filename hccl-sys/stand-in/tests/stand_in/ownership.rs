@@ -77,7 +77,7 @@ fn bad_arguments_leave_the_stream_usable() {
         for (result, cause) in [
             (run(3, &inputs), "is for 3 ranks"),
             (run(2, &[]), "0 inputs are given"),
-            (run(2, &inputs), "the scratch has 0 bytes"),
+            (run(2, &inputs), "the scratch buffer has 0 bytes"),
             (
                 world.all_reduce_vendor_order(&input, &mut output, DType::F64, Op::Sum, &stream),
                 "no sum of f64",
@@ -155,6 +155,25 @@ fn a_plan_becomes_four_communicators_a_rank() {
         ),
         (32, 8)
     );
+}
+
+#[test]
+fn names_that_share_a_communicator_get_one_each_when_they_are_owned() {
+    let stand_in = StandIn::new();
+    let plan = Plan::for_mesh(&Mesh::new(&[("dp", 2), ("tp", 2)]).unwrap()).unwrap();
+    stand_in.ranks(4, |device, world| {
+        let rank = world.rank() as u8;
+        let groups = plan.realize(world).unwrap();
+        let groups = groups.into_groups(["tp", "tp"]).unwrap();
+        assert_ne!(groups[0].as_raw(), groups[1].as_raw());
+        for mut group in groups {
+            let mut both = device.allocate(2)?;
+            group.all_gather(&device.upload(&[rank])?, &mut both, &device.stream()?)?;
+            assert_eq!(both.to_vec()?, [rank & !1, rank | 1]);
+        }
+        Ok(())
+    });
+    stand_in.clean();
 }
 
 #[test]

@@ -123,6 +123,36 @@ impl Communicator {
         self.reduce_leaves(Collective::AllReduce, whole, leaves, output)
     }
 
+    /// Has `compute` make each of this rank's run of `leaves`, and writes the reduction of all leaves to `output`. It
+    /// allocates an [`Accumulator`]; to avoid that, keep one and [restart](Accumulator::restart) it.
+    ///
+    #[doc = example!(on 3 ranks)]
+    /// let mut sum = [0.0];
+    /// world.all_reduce_with(Partition::even(8, 3)?, &mut sum, Op::Sum, |piece| Ok::<_, Error>([piece as f32]))?;
+    /// assert_eq!(sum, [28.0]);
+    #[doc = example!(end)]
+    ///
+    /// # Errors
+    /// Also, that of `compute`. The other ranks then get [`Error::Refused`], and do not wait.
+    pub fn all_reduce_with<T: Element, Leaf: AsRef<[T]>, E: From<Error>>(
+        &mut self,
+        leaves: Partition<'_>,
+        output: &mut [T],
+        how: impl Into<Reduce>,
+        mut compute: impl FnMut(u32) -> Result<Leaf, E>,
+    ) -> Result<(), E> {
+        let add_own = || {
+            let mut sum = self.accumulator(leaves, output.len(), how)?;
+            for leaf in sum.leaves() {
+                // An accumulator has at most `u32::MAX` leaves.
+                sum.push(compute(leaf as u32)?.as_ref())?;
+            }
+            Ok::<_, E>(sum)
+        };
+        let mut sum = add_own().inspect_err(|_| self.refuse())?;
+        Ok(self.all_reduce_leaves(&mut sum, output)?)
+    }
+
     /// Writes this rank's run of `counts`, of the reduction of the leaves of all ranks, to
     /// `output`, and clears the accumulator.
     pub fn reduce_scatter_leaves<T: Element>(

@@ -1,7 +1,7 @@
 //! The ways to make a job's first communicator.
 
 use std::cell::Cell;
-
+use std::panic::resume_unwind;
 use std::time::Duration;
 
 use shardwright_det_pipeline::Shape;
@@ -33,6 +33,38 @@ impl Communicator {
             .into_iter()
             .map(Self::new)
             .collect())
+    }
+
+    /// Runs `work` on a thread for each rank of `shape`, and returns what each gave, in the order of the ranks.
+    ///
+    /// ```
+    /// use shardwright_det_runtime::{Communicator, Options, Shape};
+    ///
+    /// let ranks = Communicator::on_threads(Shape::new(1, 3)?, &Options::default(), |world| world.rank())?;
+    /// assert_eq!(ranks, [0, 1, 2]);
+    /// # Ok::<(), shardwright_det_runtime::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`threads`](Self::threads), or the system has no thread to spare.
+    ///
+    /// # Panics
+    /// If `work` does, once all threads have ended.
+    pub fn on_threads<T: Send>(
+        shape: Shape<'_>,
+        options: &Options,
+        work: impl Fn(Self) -> T + Sync,
+    ) -> Result<Vec<T>, Error> {
+        let ranks = Self::threads(shape, options)?;
+        std::thread::scope(|scope| {
+            let start = |world| std::thread::Builder::new().spawn_scoped(scope, || work(world));
+            let threads: Result<Vec<_>, _> = ranks.into_iter().map(start).collect();
+            let threads = threads.map_err(Error::system("start a thread for a rank"))?;
+            let ended = threads.into_iter().map(|thread| thread.join());
+            Ok(ended
+                .map(|outcome| outcome.unwrap_or_else(|panic| resume_unwind(panic)))
+                .collect())
+        })
     }
 
     /// Joins the other processes of this user, on this machine, that give the same `job` name.

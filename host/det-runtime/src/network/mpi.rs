@@ -72,6 +72,15 @@ impl Library {
             has_failed: AtomicBool::new(false),
             turn: Mutex::new(()),
         });
+        if library.main_thread.is_some() && library.threading < Threading::Serialized {
+            // Only our idle helper could call it. Ending it would wait for the other ranks.
+            library.never_end();
+            return Err(Error::Setup(format!(
+                "this MPI gives only the thread level {:?}, so it must be started by the thread that uses it: \
+                 call MPI_Init in the program, before making a communicator",
+                library.threading
+            )));
+        }
         *current = Arc::downgrade(&library);
         Ok(library)
     }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
 
 use shardwright_det_pipeline::Shape;
 
@@ -11,7 +12,7 @@ use super::fault::Cause;
 use super::messages::{Packet, ProgressThread};
 use super::{Fault, World};
 use crate::local::{Machine, SharedState};
-use crate::options::Deadline;
+use crate::options::{Deadline, FOR_EVER};
 use crate::{Error, Options};
 
 /// The members of a group, and which of them share a server or memory with this rank.
@@ -129,6 +130,8 @@ pub struct Group {
     /// How many collective calls this rank has started.
     pub(super) collectives: AtomicU64,
     has_announced: AtomicBool,
+    /// The timeout of the calls that start now, in nanoseconds.
+    timeout: AtomicU64,
 }
 
 impl Group {
@@ -145,6 +148,7 @@ impl Group {
         state: SharedState,
     ) -> Arc<Self> {
         Arc::new(Self {
+            timeout: AtomicU64::new(world.options.timeout.as_nanos() as u64),
             progress,
             world,
             id,
@@ -160,13 +164,23 @@ impl Group {
         &self.world.options
     }
 
+    pub fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.timeout.load(Relaxed))
+    }
+
+    pub fn set_timeout(&self, timeout: Duration) {
+        let nanoseconds = timeout.min(FOR_EVER).as_nanos() as u64;
+        self.timeout.store(nanoseconds, Relaxed);
+    }
+
     /// Starts the clock for one wait.
-    pub(super) fn deadline(&self) -> Deadline {
+    pub(super) fn deadline(&self, timeout: Duration) -> Deadline {
+        let options = self.options().with_timeout(timeout);
         // The ranks of another host may still be waiting for each other, out of the network's reach.
         if self.id == Self::BOOTSTRAP && self.world.links.network.is_some() {
-            return self.options().later_deadline();
+            return options.later_deadline();
         }
-        self.options().deadline()
+        options.deadline()
     }
 
     pub fn machine(&self) -> &Machine {
@@ -284,7 +298,7 @@ impl Group {
             Cause::Interrupted | Cause::Gone => Error::Gone { rank, note },
             Cause::Timeout => Error::Timeout {
                 rank,
-                timeout: self.options().timeout,
+                timeout: self.timeout(),
                 note,
             },
         }

@@ -60,9 +60,13 @@ pub struct Watch {
 
 impl Watch {
     pub fn new(group: &Arc<Group>) -> Self {
+        Self::with_timeout(group, group.timeout())
+    }
+
+    pub fn with_timeout(group: &Arc<Group>, timeout: Duration) -> Self {
         Self {
             group: group.clone(),
-            deadline: group.deadline(),
+            deadline: group.deadline(timeout),
             last_look: Instant::now(),
             looks: 0,
             waiter: None,

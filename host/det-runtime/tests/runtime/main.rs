@@ -7,6 +7,7 @@ mod launchers;
 mod over_mpi;
 #[cfg(target_os = "linux")]
 mod processes;
+mod server;
 #[cfg(target_os = "linux")]
 mod start_up;
 mod suite;
@@ -37,6 +38,7 @@ fn main() {
         return faults::play(&role);
     }
     let mut all = trials("threads", threads::TESTS);
+    all.extend(trials("server", server::TESTS));
     all.extend(trials("launchers", launchers::TESTS));
     #[cfg(target_os = "linux")]
     all.extend(trials("processes", faults::TESTS));

@@ -48,22 +48,12 @@ pub const TESTS: &[Test] = &[
     ("impossible_settings_are_errors", impossible_settings),
 ];
 
-fn on_threads<R: Send>(
+pub fn on_threads<R: Send>(
     shape: Shape<'_>,
     options: Options,
     work: impl Fn(&mut Communicator) -> R + Sync,
 ) -> Vec<R> {
-    let (ranks, work) = (Communicator::threads(shape, &options).unwrap(), &work);
-    std::thread::scope(|scope| {
-        let threads: Vec<_> = ranks
-            .into_iter()
-            .map(|mut world| scope.spawn(move || work(&mut world)))
-            .collect();
-        threads
-            .into_iter()
-            .map(|thread| thread.join().unwrap())
-            .collect()
-    })
+    Communicator::on_threads(shape, &options, |mut world| work(&mut world)).unwrap()
 }
 
 fn the_suite() {

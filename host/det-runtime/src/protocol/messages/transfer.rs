@@ -120,9 +120,9 @@ struct TransferWait {
 }
 
 impl TransferWait {
-    fn new(group: &Arc<Group>) -> Self {
+    fn new(watch: Watch) -> Self {
         Self {
-            watch: Watch::new(group),
+            watch,
             progress: 0,
             next_probe: FIRST_PROBE_DELAY,
         }
@@ -222,7 +222,7 @@ impl<'g, I: AsRef<[u64]>> Blocking<'g, I> {
 
     /// Waits until the transfers are over, or until `must_stop`.
     pub fn wait(&self, lent: &mut Lent<'_>, must_stop: impl Fn() -> bool) -> Result<(), Error> {
-        TransferWait::new(self.group)
+        TransferWait::new(Watch::new(self.group))
             .run(self.group, self.ids.as_ref(), lent, must_stop)
             .map(drop)
     }
@@ -294,6 +294,8 @@ impl Endpoint {
 pub struct Started {
     group: Arc<Group>,
     id: u64,
+    /// That of the call that started it.
+    timeout: Duration,
     wait: Mutex<Option<TransferWait>>,
 }
 
@@ -318,6 +320,7 @@ impl Started {
         Ok(Self {
             group: group.clone(),
             id,
+            timeout: group.timeout(),
             wait: Mutex::new(None),
         })
     }
@@ -326,12 +329,13 @@ impl Started {
     pub fn wait(&self, must_stop: impl Fn() -> bool) -> Result<bool, Error> {
         self.group.check_owner()?;
         let mut kept = lock(&self.wait);
-        let wait = kept.get_or_insert_with(|| TransferWait::new(&self.group));
+        let watch = || Watch::with_timeout(&self.group, self.timeout);
+        let wait = kept.get_or_insert_with(|| TransferWait::new(watch()));
         let is_over = wait.run(&self.group, &[self.id], &mut Lent::default(), must_stop);
         if !matches!(is_over, Ok(false)) {
             *kept = None;
         }
-        is_over
+        is_over.map_err(|error| error.with_timeout(self.timeout))
     }
 
     /// Waits, and returns the buffer with the rank at the other end or the error.

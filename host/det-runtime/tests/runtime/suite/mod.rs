@@ -1,6 +1,7 @@
 //! What every rank of every back end runs. All comparisons are of bits.
 
 pub mod calls;
+mod kit;
 mod moves;
 mod overlap;
 pub mod pairs;
@@ -29,6 +30,7 @@ pub fn run(world: &mut Communicator) {
     for &dtype in DType::ALL {
         with_element!(dtype, T => reductions_equal_the_oracle::<T>(world));
     }
+    kit::the_conformance_kit_passes(world);
     every_kind_of_buffer_gives_the_same_bits(world);
     gathers_and_broadcasts_move_bits_unchanged(world);
     placement_and_transport_do_not_matter(world);
