@@ -7,10 +7,11 @@ use serde::de::IgnoredAny;
 use serde::ser::{Error as _, SerializeMap};
 use serde::{Deserialize, Serialize, Serializer};
 use shardwright_config_io::input::read_text;
+use shardwright_det_pipeline::fused;
 use shardwright_det_pipeline::lowered::{self, Transfer};
 use shardwright_det_pipeline::schedule::{Operand, Step};
 use shardwright_det_pipeline::{
-    Job, Listing, LoweredListing, RankListing, ScheduleListing, Unsound,
+    FusedListing, Job, Listing, LoweredListing, RankListing, ScheduleListing, Unsound,
 };
 use shardwright_topology::Bytes;
 
@@ -36,6 +37,8 @@ pub struct ScheduleReport {
 pub enum Steps {
     /// With sends and receives.
     Lowered(Listed<lowered::Step<Vec<Transfer>>>),
+    /// The same, with each tree as one step.
+    Fused(Listed<fused::Step<Vec<Transfer>, Vec<Operand>>>),
     /// With shared memory inside a server.
     Shared(Listed<Step<Vec<Operand>>>),
 }
@@ -93,6 +96,7 @@ impl Serialize for ScheduleReport {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match &self.steps {
             Steps::Lowered(listed) => self.serialize_with(listed, serializer),
+            Steps::Fused(listed) => self.serialize_with(listed, serializer),
             Steps::Shared(listed) => self.serialize_with(listed, serializer),
         }
     }
@@ -140,6 +144,7 @@ pub(crate) fn check_leaves(job: &Job<'_>) -> Result<(), Error> {
 /// The steps of every rank, in memory.
 pub(crate) enum Whole {
     Lowered(LoweredListing),
+    Fused(FusedListing),
     Shared(ScheduleListing),
 }
 
@@ -152,9 +157,12 @@ pub(crate) fn load(path: &Path) -> Result<Whole, Error> {
     #[derive(Deserialize)]
     struct Access {
         access: Option<IgnoredAny>,
+        #[serde(default)]
+        fused: bool,
     }
     let text = read_text(path, FILE_LIMIT)?;
     let stored = serde_json::from_str(&text).and_then(|kind: Kind| match kind.job.access {
+        None if kind.job.fused => serde_json::from_str(&text).map(Whole::Fused),
         None => serde_json::from_str(&text).map(Whole::Lowered),
         Some(_) => serde_json::from_str(&text).map(Whole::Shared),
     });
@@ -164,6 +172,7 @@ pub(crate) fn load(path: &Path) -> Result<Whole, Error> {
     // A few bytes can promise any number of leaves, and the tree is as long as that number.
     let checked = match &stored {
         Whole::Lowered(listing) => check_leaves(&listing.job()),
+        Whole::Fused(listing) => check_leaves(&listing.job()),
         Whole::Shared(listing) => check_leaves(&listing.job()),
     };
     checked.map_err(|error| Error::Invalid(format!("{}: {error}", path.display())))?;

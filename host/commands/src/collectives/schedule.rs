@@ -28,6 +28,8 @@ pub enum Transport {
     /// Sends and receives, as on HCCL
     #[default]
     Messages,
+    /// The same with each tree as one step, as on NCCL
+    Fused,
     /// Ranks of a server reach all of each other's memory
     Shared,
     /// Ranks of a server read only each other's scratch
@@ -151,12 +153,20 @@ pub fn schedule(request: &ScheduleRequest) -> Result<ScheduleReport, Error> {
             maker.list(ranks)?
         }
     };
+    ensure!(
+        request.trace.is_none() || matches!(whole, Whole::Lowered(_)),
+        "--trace shows streams, which only `--transport messages` has"
+    );
     let (verdict, steps) = match whole {
-        Whole::Shared(listing) => {
+        Whole::Fused(listing) => {
             ensure!(
-                request.trace.is_none(),
-                "--trace shows streams, which only `--transport messages` has"
+                request.queueing.is_none(),
+                "--queueing is about HCCL, which runs `--transport messages`"
             );
+            let verdict = request.verify.then(|| listing.verify());
+            (verdict, Steps::Fused(Listed::whole(listing, request.rank)?))
+        }
+        Whole::Shared(listing) => {
             let verdict = request.verify.then(|| listing.verify());
             (
                 verdict,
@@ -266,7 +276,7 @@ impl Maker {
             .with_alignment(request.alignment.unwrap_or(1))
             .with_scratch_cap(request.scratch.unwrap_or(u64::MAX));
         let access = match request.transport {
-            Transport::Messages => None,
+            Transport::Messages | Transport::Fused => None,
             Transport::Shared => Some(Access::Everything),
             Transport::Staged => Some(Access::ScratchOnly),
         };
@@ -277,6 +287,9 @@ impl Maker {
         self.with_job(|job, access| {
             Ok(match access {
                 Some(access) => Whole::Shared(job.schedule(access)?.list_ranks(ranks)),
+                None if self.request.transport == Transport::Fused => {
+                    Whole::Fused(job.lower()?.list_fused(ranks, usize::MAX))
+                }
                 None => Whole::Lowered(job.lower()?.list_ranks(ranks)),
             })
         })
@@ -293,13 +306,17 @@ impl Maker {
             Whole::Lowered(head) => {
                 Steps::Lowered(Listed::new(head, move |place| match nth(place)? {
                     Whole::Lowered(mut listing) => listing.ranks.pop(),
-                    Whole::Shared(_) => None,
+                    _ => None,
                 }))
             }
+            Whole::Fused(head) => Steps::Fused(Listed::new(head, move |place| match nth(place)? {
+                Whole::Fused(mut listing) => listing.ranks.pop(),
+                _ => None,
+            })),
             Whole::Shared(head) => {
                 Steps::Shared(Listed::new(head, move |place| match nth(place)? {
                     Whole::Shared(mut listing) => listing.ranks.pop(),
-                    Whole::Lowered(_) => None,
+                    _ => None,
                 }))
             }
         })

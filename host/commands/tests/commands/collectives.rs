@@ -16,7 +16,7 @@ proptest! {
     #[test]
     fn steps_made_rank_by_rank_are_those_that_were_proven(
         collective in select(&["all-reduce", "reduce-scatter", "all-gather", "broadcast", "all-to-all"][..]),
-        transport in select(&["messages", "shared", "staged"][..]),
+        transport in select(&["messages", "fused", "shared", "staged"][..]),
         per_server in prop::collection::vec(1..4, 1..4),
         elements in 0..5000,
         scratch in select(&["8k", "1M"][..]),

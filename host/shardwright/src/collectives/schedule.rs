@@ -5,9 +5,9 @@ use std::io::{self, Write};
 use shardwright_commands::{
     Listed, PlacedGroup, ScheduleReport, ScheduleRequest, Steps, describe_action, describe_shape,
 };
-use shardwright_det_pipeline::RankListing;
-use shardwright_det_pipeline::lowered::{self, Transfer};
+use shardwright_det_pipeline::lowered::{self, Action, Transfer};
 use shardwright_det_pipeline::schedule::{Operand, Publish, Step};
+use shardwright_det_pipeline::{RankListing, fused};
 use shardwright_topology::Bytes;
 
 use crate::output::{Answer, Output, printable};
@@ -26,6 +26,7 @@ pub fn show(
     out.report(report, |out| {
         match &report.steps {
             Steps::Lowered(listed) => describe(request, report.group.as_ref(), listed, out)?,
+            Steps::Fused(listed) => describe(request, report.group.as_ref(), listed, out)?,
             Steps::Shared(listed) => describe(request, report.group.as_ref(), listed, out)?,
         }
         match &report.verdict {
@@ -143,6 +144,39 @@ impl Describe for lowered::Step<Vec<Transfer>> {
     }
 }
 
+impl Describe for fused::Step<Vec<Transfer>, Vec<Operand>> {
+    const HEADER: &[&str] = &["action", "regions"];
+
+    fn cells(&self) -> Vec<Vec<String>> {
+        let (verb, lines) = match *self {
+            Self::Exchange(ref transfers) => describe_action(&Action::Exchange(transfers.clone())),
+            Self::Copy { source, target } => describe_action(&Action::Copy { source, target }),
+            Self::Reduce {
+                target,
+                ref operands,
+                finish,
+            } => {
+                let tree = tree(operands, |one| one.region.to_string());
+                let verb = if finish { "finish" } else { "reduce" };
+                (verb, vec![format!("{target} = {tree}")])
+            }
+        };
+        let row = |line| vec![verb.to_owned(), line];
+        lines.into_iter().map(row).collect()
+    }
+}
+
+/// The operands with their brackets.
+fn tree(operands: &[Operand], name: impl Fn(&Operand) -> String) -> String {
+    let mut stack: Vec<String> = Vec::new();
+    for operand in operands {
+        let merge = |right, _| format!("({} + {right})", stack.pop().unwrap_or_default());
+        let merged = (0..operand.merges).fold(name(operand), merge);
+        stack.push(merged);
+    }
+    stack.join(" ")
+}
+
 impl Describe for Step<Vec<Operand>> {
     const HEADER: &[&str] = &["action", "regions, with @ before the rank that has one"];
 
@@ -154,21 +188,14 @@ impl Describe for Step<Vec<Operand>> {
                 finish,
                 publish,
             } => {
-                let mut stack: Vec<String> = Vec::new();
-                for operand in operands {
-                    let leaf = format!("{}@{}", operand.region, operand.rank);
-                    let merge =
-                        |right, _| format!("({} + {right})", stack.pop().unwrap_or_default());
-                    let merged = (0..operand.merges).fold(leaf, merge);
-                    stack.push(merged);
-                }
+                let tree = tree(operands, |one| format!("{}@{}", one.region, one.rank));
                 let also = match publish {
                     Some(Publish::Own(region)) => format!(" = {region}"),
                     Some(Publish::Neighbours(region)) => format!(" = {region}@neighbours"),
                     None => String::new(),
                 };
                 let verb = if *finish { "finish" } else { "reduce" };
-                (verb, format!("{target}{also} = {}", stack.join(" ")))
+                (verb, format!("{target}{also} = {tree}"))
             }
             Self::Copy {
                 from,

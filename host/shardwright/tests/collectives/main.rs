@@ -86,7 +86,7 @@ fn every_collective_can_be_timed_and_proved() {
             rows.len() == 2 && rows.iter().all(|row| row["wrong"] == 0),
             "{name}"
         );
-        for transport in ["messages", "shared", "staged"] {
+        for transport in ["messages", "fused", "shared", "staged"] {
             let line = format!(
                 "schedule {name} --per-server 1,2 --elements 7 --root 2 --transport {transport} --verify"
             );
