@@ -2,6 +2,7 @@
 #![cfg_attr(docsrs, feature(doc_cfg))]
 #![forbid(unsafe_code)]
 
+mod bytes;
 mod decoder;
 mod grid;
 mod listing;
@@ -10,9 +11,11 @@ mod placements;
 mod placer;
 mod rules;
 mod sharding;
+mod share;
 mod table;
 mod uncovered;
 
+pub use bytes::byte_runs;
 pub use listing::{ExpertStorage, model_tensors};
 pub use pieces::Pieces;
 pub use placements::{PlacedTensor, Placements};
@@ -23,4 +26,5 @@ pub use shardwright_families::{AnyConfig, ModelConfig};
 pub use shardwright_reshard_math as math;
 use shardwright_tensor::error;
 pub use shardwright_tensor::{Dtype, Error, TensorInfo};
+pub use share::{Block, Cuts, Share};
 pub use table::{OnRank, Table};

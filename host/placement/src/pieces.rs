@@ -63,15 +63,17 @@ impl Pieces {
     /// # Errors
     /// If there is no such rank.
     pub fn held_by(&self, rank: u32, ranks: u32) -> Result<Range<u32>> {
-        match Partition::even(self.count().into(), ranks) {
-            Ok(dealt) if rank < ranks => {
-                let run = dealt.range(rank);
-                // Both ends are at most the count, which is a `u32`.
-                Ok(run.start as u32..run.end as u32)
-            }
-            _ => Err(Error::options(format!(
-                "there is no rank {rank} among {ranks}"
-            ))),
+        if rank >= ranks {
+            let problem = format!("there is no rank {rank} among {ranks}");
+            return Err(Error::options(problem));
         }
+        let run = self.dealt(ranks)?.range(rank);
+        // Both ends are at most the count, which is a `u32`.
+        Ok(run.start as u32..run.end as u32)
+    }
+
+    /// The pieces of each of so many ranks.
+    pub(crate) fn dealt(&self, ranks: u32) -> Result<Partition<'static>> {
+        Partition::even(self.count().into(), ranks).map_err(Error::options)
     }
 }

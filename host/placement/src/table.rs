@@ -1,18 +1,17 @@
 //! The placement of each tensor of a list, by its number in that list.
 
 use std::collections::{BTreeMap, HashMap};
-use std::fmt::Display;
 
 use shardwright_comm_groups::Meshes;
 use shardwright_cost_model::Stages;
-use shardwright_reshard_math::{Layout, Runs, Shard, Window};
+use shardwright_reshard_math::{Layout, Shard};
 
 use crate::error::{Error, Result};
 use crate::grid::{FSDP_AXIS, Grid, Holders, OnStages, Part, RankCoordinates, TP_AXIS};
 use crate::placer::Placer;
 use crate::rules::{ModelRules, Refusal};
 use crate::uncovered::Uncovered;
-use crate::{AnyConfig, Rules, Sharding, TensorInfo};
+use crate::{AnyConfig, Rules, Sharding, TensorInfo, byte_runs};
 
 type Degrees = BTreeMap<String, u32>;
 
@@ -278,11 +277,5 @@ fn check_whole_bytes(tensor: &TensorInfo, layout: &Layout) -> Result<()> {
     if element.bits().is_multiple_of(8) {
         return Ok(());
     }
-    let (name, dtype, dims) = (tensor.name(), tensor.dtype(), tensor.dims());
-    let fault = |error: &dyn Display| Error::tensor(name, format!("{dtype} {dims:?}: {error}"));
-    for block in shards(layout).flat_map(|shard| shard.blocks()) {
-        let whole = Window::new(dims, block.region).map_err(|error| fault(&error))?;
-        Runs::new(element, &whole, &block.window).map_err(|error| fault(&error))?;
-    }
-    Ok(())
+    shards(layout).try_for_each(|shard| byte_runs(tensor, &shard).map(drop))
 }

@@ -96,6 +96,22 @@ impl Cutter<'_> {
         }
     }
 
+    /// The dimension of a parameter that its rule cuts, if any.
+    pub fn cut_dimension(
+        &self,
+        tensor: &TensorInfo,
+        ruling: &Ruling<'_>,
+        rule: &Rule,
+    ) -> Result<Option<usize>, Problem> {
+        if tensor.shape().is_empty() || rule.cut.kind == CutKind::Copy {
+            return Ok(None);
+        }
+        Ok(match self.parameter(tensor, ruling, rule)? {
+            Slicing::Whole => None,
+            Slicing::Padded(dim) | Slicing::Sections(dim, _) => Some(dim),
+        })
+    }
+
     pub(super) fn tensor(&self, name: &str) -> Option<&TensorInfo> {
         let found = self.tensors.binary_search_by_key(&name, |one| one.name());
         Some(self.tensors[found.ok()?])
