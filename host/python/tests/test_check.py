@@ -19,7 +19,7 @@ from harness import on_ranks
 from shardwright import check
 from shardwright._check import report, runner
 from shardwright._check.rows import ROWS
-from shardwright.torch import _fingerprint, _kernels, _norm, _sums, _tensor_parallel, _weight_sync
+from shardwright.torch import _fingerprint, _kernels, _norm, _split, _sums, _weight_sync
 
 
 def checked(ranks, *arguments, plant=lambda rank: None):
@@ -126,7 +126,7 @@ def a_checkpoint_that_loses_a_moment(_):
 
 
 def a_block_that_follows_its_degree(_):
-    after(_tensor_parallel, "_tree_sum", lambda total, deal, *_: one_bit_off(total) if deal.group.size > 1 else total)
+    after(_split, "tree_sum", lambda total, deal, *_: one_bit_off(total) if deal.group.size > 1 else total)
 
 
 def boxes_that_change_places(rank):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from shardwright._check import sums, trainer, training
+from shardwright._check import layouts, sums, trainer, training
 from shardwright._check.findings import Findings
 from shardwright._check.job import Job
 
@@ -35,6 +35,7 @@ def _fsdp2(job: Job) -> str | None:
     return "this PyTorch's FSDP2 does not run on a CPU" if is_early else None
 
 
+_LIBRARY = trainer.missing_library
 _WRAPPERS: dict[str, tuple[Obstacle, ...]] = {
     "plain": (),
     "ddp": (),
@@ -62,5 +63,16 @@ ROWS = [
     Row("weight-sync", "the engine gets the trainer's weights", sums.weight_sync, (_several_ranks, _fsdp2)),
     Row("fingerprints", "they follow the bits, and no device or shard", sums.fingerprints, (_fsdp2,)),
     Row("repeatability", "a second run has the same bits", training.repeatability),
-    Row("trainer", "Trainer's weights are those of one process", trainer.trainer, (trainer.obstacle,)),
+    Row("trainer", "Trainer's weights are those of one process", trainer.trainer, (_LIBRARY, trainer.obstacle)),
+    Row("cuts", "the gradients are the stock model's, to rounding", layouts.stock, (_LIBRARY,)),
+    *(
+        Row(
+            f"layout-{name}",
+            "every loss, norm and weight is that of one process",
+            partial(layouts.axis, name=name),
+            (_LIBRARY, layouts.obstacle, *[_fsdp2] * (name == "fsdp")),
+        )
+        for name in ("fsdp", "tp", "pp", "ep", "cp")
+    ),
+    Row("sampler", "its log-probabilities are the trainer's, in any batch", layouts.sampler, (_LIBRARY,)),
 ]

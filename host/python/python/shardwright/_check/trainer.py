@@ -36,7 +36,7 @@ class _WithLoss(nn.Module):
         return {"loss": self.model(input_ids)}
 
 
-def obstacle(job: Job) -> str | None:
+def missing_library(_: Job) -> str | None:
     for package in ("transformers", "accelerate"):
         if importlib.util.find_spec(package) is None:
             return f"{package} is not installed"
@@ -45,6 +45,10 @@ def obstacle(job: Job) -> str | None:
 
     if Version(transformers.__version__).release < (5, 27):
         return f"it needs transformers 5.27, and this is {transformers.__version__}"
+    return None
+
+
+def obstacle(job: Job) -> str | None:
     if job.device.type != "cpu" and job.ranks > 1 and job.backend == "gloo":
         return "Trainer needs a device for each rank, and the device's own back end"
     return None

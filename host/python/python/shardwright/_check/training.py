@@ -18,7 +18,7 @@ from shardwright._check.reference import Named, leaf_loss, spread
 from shardwright.torch._shards import adds_by_place
 
 # Accelerators may multiply f32 with ten bits of mantissa, and a bf16 sum rounds at each leaf.
-_ROUNDING = {torch.float32: 2e-3, torch.bfloat16: 5e-2}
+ROUNDING = {torch.float32: 2e-3, torch.bfloat16: 5e-2}
 
 
 class _Run:
@@ -56,13 +56,13 @@ def leaves(job: Job, findings: Findings, how: str, precision: str) -> None:
     wanted = reference.canonical_step(build(job.device, dtype), job.device, job.leaves, autocast)
     findings.same("against one process", found, wanted)
     stock = reference.stock_step(build(job.device, dtype), job.device, job.leaves, autocast)
-    tolerance = _ROUNDING[torch.bfloat16 if autocast else dtype]
+    tolerance = ROUNDING[torch.bfloat16 if autocast else dtype]
     # The stock sum's own error grows with its length.
     findings.close("against stock PyTorch", found, stock, tolerance * math.sqrt(job.leaves / 7))
 
 
 def clipping(job: Job, findings: Findings) -> None:
-    for dtype, norm_type in itertools.product(_ROUNDING, (2.0, math.inf)):
+    for dtype, norm_type in itertools.product(ROUNDING, (2.0, math.inf)):
         run = _Run(job, "fsdp2", dtype=dtype)
         run.backward(0)
         gradients = sw.full_tensors(run.model, gradients=True)
@@ -76,7 +76,7 @@ def clipping(job: Job, findings: Findings) -> None:
             norm = clip(list(whole.parameters()), 0.01, norm_type)
             results.append({"norm": norm.float()} | reference.gradients(whole))
         findings.same(f"{dtype}, {norm_type:g}-norm, against one process", found, results[0])
-        findings.close(f"{dtype}, {norm_type:g}-norm, against stock PyTorch", found, results[1], _ROUNDING[dtype])
+        findings.close(f"{dtype}, {norm_type:g}-norm, against stock PyTorch", found, results[1], ROUNDING[dtype])
 
 
 def optimizers(job: Job, findings: Findings) -> None:
@@ -96,7 +96,7 @@ def optimizers(job: Job, findings: Findings) -> None:
 
     cuttings = {"aligned": list(range(1024, length, 1024)), "unaligned": list(range(3, length, 251))}
     kinds = [(torch.optim.AdamW, {}), (torch.optim.SGD, {"momentum": 0.9})]
-    for (kind, own), dtype, foreach in itertools.product(kinds, _ROUNDING, (False, True)):
+    for (kind, own), dtype, foreach in itertools.product(kinds, ROUNDING, (False, True)):
         # `Leaves` refuses this on shards, so it is not promised.
         if kind is torch.optim.SGD and adds_by_place(job.device.type, dtype):
             continue
@@ -148,7 +148,7 @@ def resume(job: Job, findings: Findings) -> None:
 
 
 def repeatability(job: Job, findings: Findings) -> None:
-    for dtype in _ROUNDING:
+    for dtype in ROUNDING:
         first, second = (_Run(job, "ddp", dtype=dtype).train(0, 1) for _ in range(2))
         findings.same(f"{dtype}, against the first run", second, first)
         findings.same(f"{dtype}, against one process", first, _Run(job, "plain", job.alone, dtype).train(0, 1))
@@ -160,7 +160,7 @@ def tensor_parallel(job: Job, findings: Findings) -> None:
         loss.backward()
         return {"loss": loss} | sw.full_tensors(model, gradients=True)
 
-    for dtype, tolerance in _ROUNDING.items():
+    for dtype, tolerance in ROUNDING.items():
         found = result(sw.tensor_parallel(build(job.device, dtype)))
         wanted = result(sw.tensor_parallel(build(job.device, dtype), job.alone))
         findings.same(f"{dtype}, against degree 1", found, wanted)

@@ -15,6 +15,9 @@ from shardwright.torch._split import narrow_copy
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # The hooks that transformers itself leaves on a model, to record outputs and for checkpointing. They change no value.
 _OWN_HOOKS = ("transformers.utils.output_capturing", "transformers.modeling_utils")
+# Marks a module whose forward pass `from_pretrained` has replaced by a fused kernel. We use the module's own, so that
+# the bits do not depend on how the model was loaded.
+_HUB_KERNEL = "_kernel_repo"
 
 
 class Anatomy(NamedTuple):
@@ -76,7 +79,8 @@ def _check_tensors(model: Any, anatomy: Anatomy) -> None:
 def _check_modules(model: nn.Module) -> None:
     for name, module in model.named_modules():
         hooks = [hook for kind in _HOOKS for hook in getattr(module, kind).values()]
-        if "forward" in vars(module) or any(getattr(hook, "__module__", "") not in _OWN_HOOKS for hook in hooks):
+        is_replaced = "forward" in vars(module) and _HUB_KERNEL not in vars(module)
+        if is_replaced or any(getattr(hook, "__module__", "") not in _OWN_HOOKS for hook in hooks):
             raise TypeError(f"{name or 'the model'} has a hook or a replaced forward, which would see only pieces")
 
 
@@ -111,8 +115,10 @@ def skeleton(model: Any, dtype: torch.dtype, device: torch.device) -> Any:
     for name, module in copied.named_modules():
         if vars(module).get("config") is not None:
             module.config = config
-        if vars(module).get("gradient_checkpointing"):
-            module.gradient_checkpointing = False
+        for setting in ("gradient_checkpointing", "_use_kernels"):
+            if vars(module).get(setting):
+                setattr(module, setting, False)
+        vars(module).pop("forward", None)
         for kind in _HOOKS:
             getattr(module, kind).clear()
         _fill_buffers(model, name, module, device)

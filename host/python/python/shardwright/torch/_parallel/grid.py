@@ -35,11 +35,10 @@ class Grid:
         self.world = world
         self._groups = [world]
         tp, cp, pp, lanes = layout.tp, layout.cp, layout.pp, layout.lanes
-        names, sizes = zip(
-            *_native.mesh_axes([tp, cp, world.size // (tp * cp * pp), pp, 1, 1], None, None, False, False)
-        )
-        mesh = torch.arange(world.size, device="cpu").view(sizes)
-        order = [names.index(name) for name in ("pp", "dp", "cp", "ep", "tp")]
+        degrees = [tp, cp, world.size // (tp * cp * pp), pp, 1, 1]
+        axes = dict(_native.mesh_axes(degrees, None, None, False, False))
+        mesh = torch.arange(world.size, device="cpu").view(*axes.values())
+        order = [list(axes).index(name) for name in ("pp", "dp", "cp", "ep", "tp")]
         ranks = mesh.permute(order).reshape(pp, -1, lanes, tp)
         self.pp = self._along(ranks, 0)
         self.replicas = self._along(ranks, 1)

@@ -79,7 +79,7 @@ def parallelize(
         usual = torch.device(ranks.accelerator or CPU) if like.is_meta else like.device
         own = torch.empty(0, device=device or usual).device
         _hazards.settle(own)
-        chosen = read_layout(layout, ranks.size, anatomy.depth, stock.is_gradient_checkpointing)
+        chosen = read_layout(layout, ranks.size, anatomy.depth, stock.is_activation_checkpointing)
         probe.check(stock, _alone)
         check_degrees(stock, cuts, chosen)
         prepared.extend((stock, chosen, dtype or like.dtype, own))

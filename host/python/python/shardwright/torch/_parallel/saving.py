@@ -25,7 +25,7 @@ from shardwright.torch._pieces import CutModel, Whole
 
 VERSION = 1
 # Everything but the tensors is stored as bytes in a tensor of this name, so that reading it runs no code.
-_RECORD = "trainer.shardwright"
+_RECORD = "train_state.shardwright"
 
 
 class _Planner(dcp.DefaultSavePlanner):
@@ -79,8 +79,7 @@ def save(model: CutModel, configs: list[Any], cuts: Cuts, path: Path, optimizer:
                     tensors["optimizer", "state", whole.name, key] = whole
     record = {"version": VERSION, "cuts": dataclasses.asdict(cuts), "training": model.training}
     record |= {"optimizer": described, "state": state}
-    # Of a tensor that all ranks offer, any rank's may be written.
-    stored = {"trainer": {"shardwright": _encoded(record)}} if ranks.rank == 0 else {}
+    stored = {_RECORD: _encoded(record)} if ranks.rank == 0 else {}
 
     def publish() -> None:
         if ranks.rank == 0:
@@ -141,6 +140,9 @@ def _describe(model: CutModel, optimizer: Optimizer) -> dict[str, Any]:
             described["others"][name] = {
                 key: one.cpu() if isinstance(one, Tensor) else one for key, one in others.items()
             }
+    held = {id(one) for group in optimizer.param_groups for one in group["params"]}
+    if partial := [name for key, name in names.items() if name in described["members"] and key not in held]:
+        raise ValueError(f"the optimizer has only some pieces of {partial[0]}")
     return described
 
 
