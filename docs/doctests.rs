@@ -21,6 +21,7 @@ macro_rules! pages {
 pages! {
     readme: "../README.md",
     accelerators: "accelerators.md",
+    any_layout: "any-layout.md",
     ascend: "ascend.md",
     checkpoints: "checkpoints.md",
     determinism: "determinism.md",

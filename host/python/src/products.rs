@@ -1,8 +1,10 @@
 //! Matrix products in which an element depends on its own two rows, and on nothing else.
 //!
 //! A matrix library chooses its order of additions by the shape of the call. Here term `k` of a dot
-//! product always goes into lane `k % 8` by a fused multiply-add, and the lanes are added in one
-//! order. So neither other rows, nor zeros at the end of both rows, nor the processor change a bit.
+//! product always goes into lane `k % 8` by a fused multiply-add, and the lanes are added in pairs.
+//! So neither other rows, nor zeros at the end of both rows, nor the processor change a bit.
+
+use std::array::from_fn;
 
 use pyo3::prelude::*;
 
@@ -11,32 +13,96 @@ use crate::memory::Memory;
 
 const LANES: usize = 8;
 /// Twelve accumulators and their operands fill the sixteen registers of AVX2.
-const TILE_ROWS: usize = 4;
-const TILE_COLUMNS: usize = 3;
+const TILE_ROWS: usize = 3;
+const TILE_COLUMNS: usize = 4;
 /// So many left rows stay in the second cache, and so many right elements in the first.
 const BLOCK_ROWS: usize = 96;
-const BLOCK_ELEMENTS: usize = 4096;
+const BLOCK_ELEMENTS: usize = 5000;
 /// Fewer multiplications than this do not pay for starting a thread.
 const THREAD_WORK: usize = 1 << 22;
 
-type Lanes = [f32; LANES];
+type Row<'a, T> = &'a [[T; LANES]];
+type Tile<const R: usize> = [[f32; TILE_COLUMNS]; R];
 
 /// An f32, or the bits of a bf16.
 trait Element: bytemuck::Pod + Sync {
-    fn widen(self) -> f32;
+    fn widen(lanes: [Self; LANES]) -> [f32; LANES];
 }
 
 impl Element for f32 {
     #[inline(always)]
-    fn widen(self) -> f32 {
-        self
+    fn widen(lanes: [Self; LANES]) -> [f32; LANES] {
+        lanes
     }
 }
 
 impl Element for u16 {
     #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self) << 16)
+    fn widen(lanes: [Self; LANES]) -> [f32; LANES] {
+        from_fn(|lane| f32::from_bits(u32::from(lanes[lane]) << 16))
+    }
+}
+
+/// The definition of the order, and the kernel of processors without AVX2.
+fn tile<T: Element, const R: usize>(left: [Row<f32>; R], right: [Row<T>; TILE_COLUMNS]) -> Tile<R> {
+    let dot = |left: Row<f32>, right: Row<T>| {
+        let terms = left.iter().zip(right);
+        let sums = terms.fold([0.0; LANES], |sums: [f32; LANES], (ours, theirs)| {
+            let theirs = T::widen(*theirs);
+            from_fn(|lane| ours[lane].mul_add(theirs[lane], sums[lane]))
+        });
+        let half = |at: usize| (sums[at] + sums[at + 1]) + (sums[at + 2] + sums[at + 3]);
+        // Zeros at the end would turn −0 into +0, so it is always +0.
+        half(0) + half(4) + 0.0
+    };
+    left.map(|left| right.map(|right| dot(left, right)))
+}
+
+#[cfg(target_arch = "x86_64")]
+mod avx2 {
+    use std::arch::x86_64::*;
+
+    use bytemuck::cast;
+
+    use super::{Element, Row, TILE_COLUMNS, Task, Tile};
+
+    #[inline]
+    #[target_feature(enable = "avx2,fma")]
+    fn tile<T: Element, const R: usize>(
+        left: [Row<f32>; R],
+        right: [Row<T>; TILE_COLUMNS],
+    ) -> Tile<R> {
+        let sets = left[0].len();
+        assert!(
+            left.iter().all(|row| row.len() == sets) && right.iter().all(|row| row.len() == sets)
+        );
+        let mut sums = [[_mm256_setzero_ps(); TILE_COLUMNS]; R];
+        for set in 0..sets {
+            for column in 0..TILE_COLUMNS {
+                let theirs = cast(T::widen(right[column][set]));
+                for (ours, sums) in left.iter().zip(&mut sums) {
+                    sums[column] = _mm256_fmadd_ps(cast(ours[set]), theirs, sums[column]);
+                }
+            }
+        }
+        let mut tile = [[0.0; TILE_COLUMNS]; R];
+        for (row, [a, b, c, d]) in tile.iter_mut().zip(sums) {
+            let halves = _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+            let whole = _mm_add_ps(
+                _mm256_castps256_ps128(halves),
+                _mm256_extractf128_ps::<1>(halves),
+            );
+            *row = cast(_mm_add_ps(whole, _mm_setzero_ps()));
+        }
+        tile
+    }
+
+    #[target_feature(enable = "avx2,fma")]
+    pub(super) fn run<T: Element>(task: &mut Task<T>) {
+        task.tiles(
+            |left, right| tile(left, right),
+            |left, right| tile(left, right),
+        );
     }
 }
 
@@ -44,194 +110,153 @@ impl Element for u16 {
 #[derive(FromPyObject)]
 pub struct Matrices(Memory, usize, usize);
 
-/// Rows of `depth` elements, `stride` apart.
-#[derive(Clone, Copy)]
+/// A right operand, its number of rows, their length, and where they start in the left rows.
+#[derive(FromPyObject)]
+pub struct Panel(Matrices, usize, usize, usize);
+
 struct Rows<'a, T> {
     elements: &'a [T],
     stride: usize,
-    depth: usize,
 }
 
 impl<'a, T: Element> Rows<'a, T> {
-    fn of(matrices: &'a Matrices, item: usize, depth: usize) -> PyResult<Self> {
-        let Matrices(memory, between, stride) = matrices;
-        memory.check()?;
-        let all: &[T] = bytemuck::try_cast_slice(memory).map_err(value_error)?;
-        Ok(Self {
-            elements: &all[item * between..],
+    fn of(Matrices(memory, between, stride): &'a Matrices, item: usize, first: usize) -> Self {
+        Self {
+            elements: &bytemuck::cast_slice(memory)[item * between + first * stride..],
             stride: *stride,
-            depth,
-        })
+        }
     }
 
     #[inline(always)]
-    fn row(&self, index: usize) -> &'a [T] {
-        &self.elements[index * self.stride..][..self.depth]
+    fn row(&self, index: usize, start: usize, depth: usize) -> Row<'a, T> {
+        self.elements[index * self.stride + start..][..depth]
+            .as_chunks()
+            .0
     }
 }
 
-#[inline(always)]
-fn padded<T: Element>(rest: &[T]) -> [T; LANES] {
-    let mut lanes = [T::zeroed(); LANES];
-    lanes[..rest.len()].copy_from_slice(rest);
-    lanes
-}
-
-/// Adds the products of whole sets of lanes.
-#[inline(always)]
-fn accumulate<T: Element, const R: usize, const C: usize>(
-    mut sums: [[Lanes; C]; R],
-    left: [&[Lanes]; R],
-    right: [&[[T; LANES]]; C],
-) -> [[Lanes; C]; R] {
-    let sets = left[0].len();
-    assert!(left.iter().all(|row| row.len() == sets) && right.iter().all(|row| row.len() == sets));
-    for set in 0..sets {
-        for row in 0..R {
-            for column in 0..C {
-                for lane in 0..LANES {
-                    let sum = &mut sums[row][column][lane];
-                    *sum = left[row][set][lane].mul_add(right[column][set][lane].widen(), *sum);
-                }
-            }
-        }
-    }
-    sums
-}
-
-/// Some rows of one product.
+/// Some rows of one matrix of the batch.
 struct Task<'a, T> {
     left: Rows<'a, f32>,
-    right: Rows<'a, T>,
-    first_row: usize,
-    columns: usize,
+    panels: Vec<(Rows<'a, T>, [usize; 3])>,
+    width: usize,
     output: &'a mut [f32],
 }
 
 impl<T: Element> Task<'_, T> {
     #[inline(always)]
-    fn tile<const R: usize, const C: usize>(&mut self, row: usize, column: usize) {
-        use std::array::from_fn;
-        let left: [_; R] = from_fn(|at| self.left.row(self.first_row + row + at).as_chunks());
-        let right: [_; C] = from_fn(|at| self.right.row(column + at).as_chunks());
-        let zeros = [[[0.0; LANES]; C]; R];
-        let mut sums = accumulate(zeros, from_fn(|at| left[at].0), from_fn(|at| right[at].0));
-        if !left[0].1.is_empty() {
-            let left: [_; R] = from_fn(|at| [padded(left[at].1)]);
-            let right: [_; C] = from_fn(|at| [padded(right[at].1)]);
-            sums = accumulate(
-                sums,
-                from_fn(|at| &left[at][..]),
-                from_fn(|at| &right[at][..]),
-            );
-        }
-        // Hiding the sums here keeps the compiler from vectorising the loop across them, and not along the lanes.
-        for (at, sums) in std::hint::black_box(sums).iter().enumerate() {
-            let output = &mut self.output[(row + at) * self.columns + column..][..C];
-            for (element, lanes) in output.iter_mut().zip(sums) {
-                let half: [f32; 4] = from_fn(|lane| lanes[lane] + lanes[lane + 4]);
-                // Zeros at the end would turn −0 into +0, so it is always +0.
-                *element = (half[0] + half[2]) + (half[1] + half[3]) + 0.0;
+    fn tiles(
+        &mut self,
+        tall: impl Fn([Row<f32>; TILE_ROWS], [Row<T>; TILE_COLUMNS]) -> Tile<TILE_ROWS>,
+        flat: impl Fn([Row<f32>; 1], [Row<T>; TILE_COLUMNS]) -> Tile<1>,
+    ) {
+        let rows = self.output.len() / self.width;
+        let mut first = 0;
+        for &(ref panel, [columns, depth, start]) in &self.panels {
+            let block = (BLOCK_ELEMENTS / TILE_COLUMNS / depth).max(1) * TILE_COLUMNS;
+            for block_start in (0..columns).step_by(block) {
+                for row in (0..rows).step_by(TILE_ROWS) {
+                    // A tile that overhangs repeats the last row or column, and stores only what exists.
+                    let left = from_fn(|at| self.left.row((rows - 1).min(row + at), start, depth));
+                    for column in
+                        (block_start..columns.min(block_start + block)).step_by(TILE_COLUMNS)
+                    {
+                        let right =
+                            from_fn(|at| panel.row((columns - 1).min(column + at), 0, depth));
+                        let tile = match rows - row {
+                            1 => [flat([left[0]], right)[0]; TILE_ROWS],
+                            _ => tall(left, right),
+                        };
+                        for (row, sums) in (row..rows).zip(tile) {
+                            let rest =
+                                &mut self.output[row * self.width + first..][column..columns];
+                            match rest.first_chunk_mut() {
+                                Some(whole) => *whole = sums,
+                                None => rest.copy_from_slice(&sums[..rest.len()]),
+                            }
+                        }
+                    }
+                }
             }
+            first += columns;
         }
     }
 
-    #[inline(always)]
-    fn tiles<const R: usize>(&mut self, row: usize, mut column: usize, end: usize) {
-        while column + TILE_COLUMNS <= end {
-            self.tile::<R, TILE_COLUMNS>(row, column);
-            column += TILE_COLUMNS;
-        }
-        for column in column..end {
-            self.tile::<R, 1>(row, column);
-        }
-    }
-
-    #[inline(always)]
-    fn blocks(&mut self) {
-        let rows = self.output.len() / self.columns;
-        let width = (BLOCK_ELEMENTS / TILE_COLUMNS / self.left.depth).max(1) * TILE_COLUMNS;
-        for start in (0..self.columns).step_by(width) {
-            let end = self.columns.min(start + width);
-            let whole = rows - rows % TILE_ROWS;
-            for row in (0..whole).step_by(TILE_ROWS) {
-                self.tiles::<TILE_ROWS>(row, start, end);
-            }
-            for row in whole..rows {
-                self.tiles::<1>(row, start, end);
-            }
-        }
-    }
-
-    #[cfg(target_arch = "x86_64")]
-    #[target_feature(enable = "avx2,fma")]
-    fn blocks_with_avx2(&mut self) {
-        self.blocks();
-    }
-
-    fn run(&mut self) {
+    fn run(&mut self, is_portable: bool) {
         #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+        if !is_portable && is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
             // SAFETY: this processor has both features that the function is compiled for.
             #[allow(unsafe_code)]
-            return unsafe { self.blocks_with_avx2() };
+            return unsafe { avx2::run(self) };
         }
-        self.blocks();
+        let _ = is_portable;
+        self.tiles(tile, tile);
     }
 }
 
 fn multiply<T: Element>(
     left: &Matrices,
-    right: &Matrices,
+    panels: &[Panel],
     output: &mut [f32],
-    [rows, columns, depth]: [usize; 3],
+    rows: usize,
     threads: usize,
-) -> PyResult<()> {
-    let threads = threads.min(output.len() * depth / THREAD_WORK).max(1);
+    is_portable: bool,
+) {
+    let width: usize = panels.iter().map(|panel| panel.1).sum();
+    let threads = threads.min(output.len() * panels[0].2 / THREAD_WORK).max(1);
     let height = rows
         .div_ceil(threads)
         .next_multiple_of(TILE_ROWS)
         .min(BLOCK_ROWS);
     let mut tasks = Vec::new();
-    for (item, matrix) in output.chunks_mut(rows * columns).enumerate() {
-        for (block, output) in matrix.chunks_mut(height * columns).enumerate() {
+    for (item, matrix) in output.chunks_mut(rows * width).enumerate() {
+        for (block, output) in matrix.chunks_mut(height * width).enumerate() {
+            let panels = panels.iter().map(|Panel(right, columns, depth, start)| {
+                (Rows::of(right, item, 0), [*columns, *depth, *start])
+            });
             tasks.push(Task::<T> {
-                left: Rows::of(left, item, depth)?,
-                right: Rows::of(right, item, depth)?,
-                first_row: block * height,
-                columns,
+                left: Rows::of(left, item, block * height),
+                panels: panels.collect(),
+                width,
                 output,
             });
         }
     }
+    let run = |share: &mut [Task<T>]| share.iter_mut().for_each(|task| task.run(is_portable));
     let share = tasks.len().div_ceil(threads);
     let (own, others) = tasks.split_at_mut(share);
     std::thread::scope(|scope| {
         for share in others.chunks_mut(share) {
-            scope.spawn(|| share.iter_mut().for_each(Task::run));
+            scope.spawn(|| run(share));
         }
-        own.iter_mut().for_each(Task::run);
+        run(own);
     });
-    Ok(())
 }
 
-/// Fills `output` with `left` times the transpose of `right`, for each matrix of the batch.
-/// All are f32, except that `right` may be bf16. `sizes` are the rows, columns and depth.
+/// Fills each matrix of `output` with the `rows` of `left` times the transpose of each panel, side
+/// by side. All are f32, except that the panels may be bf16. `is_portable` leaves out AVX2.
 #[pyfunction]
+#[pyo3(signature = (left, panels, is_bf16, output, rows, threads, is_portable = false))]
 pub fn product(
-    py: Python<'_>,
     left: Matrices,
-    right: Matrices,
+    panels: Vec<Panel>,
     is_bf16: bool,
     mut output: Memory,
-    sizes: [usize; 3],
+    rows: usize,
     threads: usize,
+    is_portable: bool,
 ) -> PyResult<()> {
+    for memory in panels.iter().map(|panel| &panel.0.0).chain([&left.0]) {
+        memory.check()?;
+        if memory.overlaps(&output) {
+            return Err(value_error("a product needs an output of its own"));
+        }
+    }
     output.check()?;
-    if sizes.contains(&0) || output.overlaps(&left.0) || output.overlaps(&right.0) {
-        return Err(value_error(
-            "a product needs sizes above zero, and an output of its own",
-        ));
+    let is_whole =
+        |Panel(_, columns, depth, _): &Panel| *columns > 0 && *depth > 0 && depth % LANES == 0;
+    if rows == 0 || panels.is_empty() || !panels.iter().all(is_whole) {
+        return Err(value_error("a product needs rows, of whole sets of lanes"));
     }
     let output = bytemuck::try_cast_slice_mut(&mut output).map_err(value_error)?;
     let multiply = if is_bf16 {
@@ -239,5 +264,6 @@ pub fn product(
     } else {
         multiply::<f32>
     };
-    py.detach(|| multiply(&left, &right, output, sizes, threads))
+    Python::attach(|py| py.detach(|| multiply(&left, &panels, output, rows, threads, is_portable)));
+    Ok(())
 }

@@ -20,6 +20,7 @@ from shardwright import check
 from shardwright._check import report, runner
 from shardwright._check.rows import ROWS
 from shardwright.torch import _fingerprint, _kernels, _norm, _split, _sums, _weight_sync
+from shardwright.torch._parallel import stage, step
 
 
 def checked(ranks, *arguments, plant=lambda rank: None):
@@ -50,7 +51,9 @@ def test_each_promise_passes_on_four_ranks():
     # Each forked rank would import it.
     pytest.importorskip("shardwright.transformers")
     each_wrapper = ("leaves-plain-f32", "leaves-ddp-bf16", "leaves-fsdp2-autocast", "leaves-hsdp-f32")
-    names = [row.name for row in ROWS if row.name in each_wrapper or not row.name.startswith("leaves")]
+    # The rows of the other layouts run the same code, and other tests have those layouts.
+    some = (*each_wrapper, "layout-pp")
+    names = [row.name for row in ROWS if row.name in some or not row.name.startswith(("leaves", "layout"))]
     statuses, found = checked(4, "--only", *names)
     assert rows_that("failed", found) == {}
     assert list(rows_that("passed", found)) == names
@@ -145,6 +148,20 @@ def a_kernel_that_adds_in_no_fixed_order(_):
     torch.nn.functional.silu = lambda values: silu(values) * (1 + next(calls) % 11 * 2.0**-22)
 
 
+def too_much_of_the_auxiliary_loss(_):
+    # The miniature that parallelize tries first has three experts, and would show it.
+    after(step.Balancing, "loss", lambda loss, balancing, _: loss * (1 + 9 * (balancing.experts > 3)))
+
+
+def one_seed_for_all_layers_of_a_stage(_):
+    stage.Visit._seed = lambda visit, name, chunk: name == "embedding" and sw.seed_leaf(0, chunk.number)
+
+
+def a_trainer_with_the_stock_kernels(_):
+    stock = sw.Cuts
+    sw.Cuts = lambda **counts: stock(**counts | {"match_sampler": False})
+
+
 @pytest.mark.parametrize(
     ("row", "plant"),
     [
@@ -159,6 +176,9 @@ def a_kernel_that_adds_in_no_fixed_order(_):
         ("weight-sync", boxes_that_change_places),
         ("fingerprints", fingerprints_that_forget_the_offset),
         ("repeatability", a_kernel_that_adds_in_no_fixed_order),
+        ("cuts", too_much_of_the_auxiliary_loss),
+        ("layout-pp", one_seed_for_all_layers_of_a_stage),
+        ("sampler", a_trainer_with_the_stock_kernels),
     ],
 )
 def test_a_planted_fault_fails_its_row(row, plant):

@@ -16,7 +16,7 @@ from harness import needs_back_end, on_ranks
 
 ROOT = Path(__file__).parents[3]
 TINY_MODEL = str(ROOT / "examples/tiny-llama")
-PAGES = ["README.md", "host/python/README.md", "docs/python.md", "docs/pytorch.md"]
+PAGES = ["README.md", "host/python/README.md", "docs/python.md", "docs/pytorch.md", "docs/any-layout.md"]
 
 
 def blocks(text):
@@ -105,3 +105,13 @@ def test_the_page_on_pytorch(folder):
     on_ranks(1, work, backend=None, before=lambda _: os.chdir(folder))
     assert (folder / "run/fingerprints.jsonl").read_text().count("\n") == 1
     assert (folder / "out/checkpoint-1").is_dir()
+
+
+def test_the_page_on_any_layout(folder):
+    def work(_):
+        names = readers_own_names() | {"path": TINY_MODEL, "steps": 1}
+        exec("".join(blocks_of("docs/any-layout.md")), names)
+        assert sw.fingerprint(names["sampler"]) == sw.fingerprint(names["trainer"]) != sw.fingerprint(names["model"])
+        return names["first_step"], len(names["tokens"])
+
+    assert on_ranks(4, work, before=lambda _: os.chdir(folder)) == [(1, 2)] * 4

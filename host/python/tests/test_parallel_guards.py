@@ -6,11 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import GONE, assert_same_bits, on_ranks
-from layouts import CUTS, assert_near, batch, everything, family, stock_step, train
 from torch.distributed import pipelining
 
 import shardwright.torch as sw
+from harness import GONE, assert_same_bits, on_ranks
+from layouts import CUTS, assert_near, batch, everything, family, stock_step, train
 from shardwright.torch import _norm
 from shardwright.torch._parallel import blocks, gradients, stage
 
@@ -61,7 +61,10 @@ def changed(change, name="llama"):
 REFUSED = {
     "a small z-loss": (with_setting, "differs in its loss"),
     "centred logits": (lambda: subclassed(lambda _, logits: (logits / logits.std(-1, keepdim=True), 0)), "log-prob"),
-    "a hook": (changed(lambda one: one.model.norm.register_forward_hook(lambda *given: given[2] * 2)), "norm has a hook"),
+    "a hook": (
+        changed(lambda one: one.model.norm.register_forward_hook(lambda *given: given[2] * 2)),
+        "norm has a hook",
+    ),
     "a patched forward": (changed(lambda one: setattr(one.model, "forward", one.model.forward)), "replaced forward"),
     "another loss": (changed(lambda one: setattr(one, "loss_function", F.cross_entropy)), "loss_function"),
     "another module": (changed(lambda one: setattr(one.model, "norm", torch.nn.LayerNorm(24))), "model.norm is not"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import io
 import random
 import re
@@ -11,10 +12,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same_bits, on_ranks, spread
-from layouts import CUTS, FAMILIES, VOCABULARY, everything, family, mixed
 
 import shardwright.torch as sw
+from harness import assert_same_bits, on_ranks, spread
+from layouts import CUTS, FAMILIES, VOCABULARY, everything, family, mixed
+from shardwright import _native
 from shardwright.torch._parallel import invariant
 
 MATCHED = dataclasses.replace(CUTS, leaves=1, match_sampler=True)
@@ -135,7 +137,9 @@ def test_draws_follow_transformers_temperature_and_top_p():
     assert (found - wanted).abs().max() < 0.025
 
 
-@pytest.mark.parametrize(("dtype", "is_native"), [(torch.float32, True), (torch.bfloat16, True), (torch.float32, False)])
+@pytest.mark.parametrize(
+    ("dtype", "is_native"), [(torch.float32, True), (torch.bfloat16, True), (torch.float32, False)]
+)
 def test_an_element_of_a_product_follows_only_its_own_rows(dtype, is_native, monkeypatch):
     monkeypatch.setattr(invariant, "_is_native", lambda _: is_native)
     chooser = random.Random(0)
@@ -148,9 +152,17 @@ def test_an_element_of_a_product_follows_only_its_own_rows(dtype, is_native, mon
         row, column, zeros = chooser.randrange(rows), chooser.randrange(columns), (0, chooser.randint(0, 70))
         own = [torch.nn.functional.pad(one, zeros) for one in (left[-1:, row : row + 1], right[-1:, column:])]
         assert_same_bits(invariant.product(*own), whole[-1:, row : row + 1, column:])
-        sums = invariant.RowSum.apply(left)
-        assert_same_bits(invariant.RowSum.apply(own[0]), sums[-1:, row : row + 1])
+        sums = invariant.row_sum(left)
+        assert_same_bits(invariant.row_sum(own[0]), sums[-1:, row : row + 1])
         assert ((sums - left.double().sum(-1, True)).abs() <= 2e-6 * left.double().abs().sum(-1, True)).all()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_kernel_of_other_processors_has_the_same_bits(dtype, monkeypatch):
+    left, right = spread(0, (2, 200, 77), dtype), spread(1, (2, 301, 77), dtype)
+    wanted = invariant.product(left, right)
+    monkeypatch.setattr(_native, "product", functools.partial(_native.product, is_portable=True))
+    assert_same_bits(invariant.product(left, right), wanted)
 
 
 @pytest.mark.parametrize("call", ["sample", "step"])

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import assert_same_bits, on_ranks
-from layouts import CUTS, adamw, batch, everything, family, train
 
 import shardwright
 import shardwright.torch as sw
+from harness import assert_same_bits, on_ranks
+from layouts import CUTS, adamw, batch, everything, family, train
 from shardwright import _native
 from shardwright.torch import _loading
 

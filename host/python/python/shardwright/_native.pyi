@@ -31,6 +31,7 @@ __all__ = [
 __version__: str
 
 _Memory: TypeAlias = tuple[object, int, int]
+_Matrices: TypeAlias = tuple[_Memory, int, int]
 _Span: TypeAlias = tuple[int, int, int, str]
 _Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
 _Blocks: TypeAlias = tuple[list[int], list[tuple[_Box, list[int]]]]
@@ -53,12 +54,13 @@ def saved_mesh_axes(path: str, experts: bool, fsdp: bool) -> _Axes: ...
 def saved_layout(path: str) -> tuple[str, list[int]]: ...
 def even_runs(total: int, parts: int) -> list[tuple[int, int]]: ...
 def product(
-    left: tuple[_Memory, int, int],
-    right: tuple[_Memory, int, int],
+    left: _Matrices,
+    panels: Sequence[tuple[_Matrices, int, int, int]],
     is_bf16: bool,
     output: _Memory,
-    sizes: Sequence[int],
+    rows: int,
     threads: int,
+    is_portable: bool = False,
 ) -> None: ...
 def merges(start: int, end: int, total: int) -> list[int]: ...
 def program(

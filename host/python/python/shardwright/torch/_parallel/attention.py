@@ -101,7 +101,7 @@ def _row_invariant(query: Tensor, key: Tensor, transposed_value: Tensor, visible
     top = logits.amax(-1, keepdim=True).clamp_(min=torch.finfo(logits.dtype).min)
     weights = invariant.elementwise(torch.exp, logits.sub_(top))
     # The largest weight is 1, so only a query that sees no key has a smaller sum.
-    output = invariant.product(weights, transposed_value.flatten(0, 1)) / invariant.RowSum.apply(weights).clamp_(min=1)
+    output = invariant.product(weights, transposed_value.flatten(0, 1)) / invariant.row_sum(weights).clamp_(min=1)
     return output.view(rows, heads, tokens, -1).to(query.dtype)
 
 
@@ -217,7 +217,7 @@ class Cache:
     """The keys and values of the sampler's sequences, by their positions."""
 
     def __init__(self, rows: int, capacity: int) -> None:
-        self._shape = (rows, capacity)
+        self._shape = (rows, _whole_lanes(capacity))
         self._layers: dict[Any, tuple[Tensor, Tensor]] = {}
 
     def point_at(self, rows: slice, positions: Tensor) -> None:
@@ -225,7 +225,7 @@ class Cache:
         self._rows = rows
         self._positions = positions
         self._indices = torch.arange(len(positions), device=positions.device)[:, None]
-        self._keys = torch.arange(int(positions.max()) + 1, device=positions.device)[None]
+        self._keys = torch.arange(_whole_lanes(int(positions.max()) + 1), device=positions.device)[None]
         self._masks: dict[Rule, Tensor] = {}
 
     def keep(self, rows: list[int]) -> None:
@@ -248,3 +248,8 @@ class Cache:
         return torch.cat(
             [_row_invariant(own, keys[:, :, :end], values[..., :end], mask, scores) for own, mask in blocks], 2
         )
+
+
+def _whole_lanes(keys: int) -> int:
+    """A few hidden keys more spare the kernel a padded copy of the cache."""
+    return keys + -keys % invariant.LANES

@@ -44,13 +44,12 @@ class Block(Split):
         super().__init__(block, ranks, runs)
         self._scope = scope
         self._projected: list[Tensor] = []
-        *firsts, last = runs
+        *_, last = runs
         leaves: list[Any] = list(self.leaves.values())
         # The sampler's kernels give a row the same bits in any company, so it runs the stock code once for all leaves.
         joined = narrow_copy(leaves[0], {}).eval()
-        for name in firsts:
-            setattr(joined, name, _SideBySide([getattr(leaf, name) for leaf in leaves]))
-        setattr(joined, last, _OneByOne([getattr(leaf, last) for leaf in leaves]))
+        for name in runs:
+            setattr(joined, name, _Joined([getattr(leaf, name) for leaf in leaves], name == last))
         vars(self)["_joined"] = joined
         for module in (*leaves, joined):
             module.scope = scope
@@ -64,7 +63,7 @@ class Block(Split):
                 vars(joined.get_submodule(name.partition(".")[0]))["weight"] = self.shared[shared_key(name)]
             outputs = call(joined, hidden)
             with invariant.stock_kernels():
-                return self._add(hidden, [hidden], outputs.unbind())
+                return self._add(hidden, [hidden], outputs.chunk(len(self.leaves), -1))
         # Ranks hold different leaves, so each leaf, and whatever follows them, draws from a seed of its own.
         draw = int(torch.randint(1 << 62, (), device="cpu"))
 
@@ -96,25 +95,20 @@ class Mlp(Block):
         return self._run(hidden, lambda module, own: module.forward(own))
 
 
-class _SideBySide(nn.Module):
-    """The leaves of a projection that is cut by its outputs."""
+class _Joined(nn.Module):
+    """All of a rank's leaves of one projection. The outputs of the last one are not yet added."""
 
-    def __init__(self, leaves: list[nn.Linear]) -> None:
+    def __init__(self, leaves: list[nn.Linear], is_last: bool) -> None:
         super().__init__()
         self._leaves = leaves
+        self._is_last = is_last
 
     def forward(self, rows: Tensor) -> Tensor:
         with invariant.stock_kernels():
-            return torch.cat([invariant.linear(rows, leaf.weight, leaf.bias) for leaf in self._leaves], -1)
-
-
-class _OneByOne(_SideBySide):
-    """The leaves of a projection that is cut by its inputs. Their outputs are stacked, and not yet added."""
-
-    def forward(self, rows: Tensor) -> Tensor:
-        with invariant.stock_kernels():
-            parts = zip(rows.split([leaf.in_features for leaf in self._leaves], -1), self._leaves, strict=True)
-            return torch.stack([invariant.linear(part, leaf.weight) for part, leaf in parts])
+            output = invariant.side_by_side(rows, [leaf.weight for leaf in self._leaves], self._is_last)
+            if self._leaves[0].bias is None:
+                return output
+            return output + torch.cat([leaf.bias for leaf in self._leaves]).to(output.dtype)
 
 
 class Experts(nn.Module):

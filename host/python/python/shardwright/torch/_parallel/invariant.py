@@ -4,6 +4,7 @@ Stock kernels choose their order of additions by the shape of the call, so decod
 training on a batch all round differently. Only the forward pass uses these; gradients keep the stock kernels.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from torch.overrides import TorchFunctionMode
 from shardwright import _native
 from shardwright.torch._split import product_dtype
 
+LANES = 8
+"""The CPU's kernel takes rows of a multiple of this length, and others are padded."""
 _TILE = 64
 _NATIVE_DTYPES = (torch.float32, torch.bfloat16)
 # A CPU computes the elements after its last whole pair of vectors with other code, which rounds differently.
@@ -32,12 +35,17 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.mT` for batches of matrices, in at least f32. Zeros at the end of both rows change nothing."""
     if not _is_native(right):
         return _tiled_product(widened(left), widened(right))
-    (items, rows, depth), columns = left.shape, right.shape[1]
-    output = left.new_empty(items, rows, columns, dtype=torch.float32)
-    if rows > 0:
-        memory = (output, output.data_ptr(), output.nbytes)
-        operands = (_matrices(left.float()), _matrices(right), right.dtype == torch.bfloat16)
-        _native.product(*operands, memory, (rows, columns, depth), torch.get_num_threads())
+    if rest := -left.shape[2] % LANES:
+        left, right = F.pad(left, (0, rest)), F.pad(right, (0, rest))
+    _, columns, depth = right.shape
+    return _natively(left, [(_matrices(right), columns, depth, 0)], right.dtype, columns)
+
+
+def _natively(left: Tensor, panels: list[Any], dtype: torch.dtype, width: int) -> Tensor:
+    items, rows, _ = left.shape
+    output = left.new_empty(items, rows, width, dtype=torch.float32)
+    memory = (output, output.data_ptr(), output.nbytes)
+    _native.product(_matrices(left.float()), panels, dtype == torch.bfloat16, memory, rows, torch.get_num_threads())
     return output
 
 
@@ -105,6 +113,24 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return output if bias is None else output + bias.to(dtype)
 
 
+def side_by_side(input: Tensor, weights: Sequence[Tensor], is_cut_by_inputs: bool) -> Tensor:
+    """The `linear` of each weight, joined by columns and without gradients. Each takes all columns, or its own run."""
+    dtype = product_dtype(input)
+    shapes = [weight.shape for weight in weights]
+    starts = list(itertools.accumulate((depth * is_cut_by_inputs for _, depth in shapes), initial=0))
+    if not _is_native(weights[0]) or any(depth % LANES for _, depth in shapes):
+        parts = [input[..., start : start + depth] for start, (_, depth) in zip(starts, shapes, strict=False)]
+        return torch.cat(list(map(linear, parts, weights)), -1)
+    if weights[0].dtype != dtype:
+        weights = [weight.to(dtype) for weight in weights]
+    panels = [
+        (((weight, weight.data_ptr(), weight.nbytes), 0, depth), columns, depth, start)
+        for weight, (columns, depth), start in zip(map(Tensor.contiguous, weights), shapes, starts, strict=False)
+    ]
+    rows = input.to(dtype).reshape(1, -1, input.shape[-1])
+    return _natively(rows, panels, dtype, sum(columns for columns, _ in shapes)).to(dtype).view(*input.shape[:-1], -1)
+
+
 def _halved(values: Tensor) -> Tensor:
     values = widened(values)
     width = values.shape[-1]
@@ -119,17 +145,19 @@ def _halved(values: Tensor) -> Tensor:
     return total
 
 
-class RowSum(torch.autograd.Function):
-    """The sum of each row, as a column, by adding halves. Zeros at the end of a row change nothing."""
+def row_sum(values: Tensor) -> Tensor:
+    """The sum of each row, as a column, in at least f32. Zeros at the end of a row change nothing."""
+    if not _is_native(values):
+        return _halved(values)
+    *others, width = values.shape
+    return product(values.reshape(1, -1, width), values.new_ones(1, 1, width)).view(*others, 1)
 
+
+class _RowSum(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, values: Tensor) -> Tensor:
         context.shape = values.shape
-        with stock_kernels():
-            if _is_native(values):
-                ones = values.new_ones(1, 1, values.shape[-1])
-                return product(values.reshape(1, -1, values.shape[-1]), ones).view(*values.shape[:-1], 1).detach()
-            return _halved(values)
+        return row_sum(values).detach()
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> Tensor:
@@ -141,7 +169,7 @@ def _reduction(
 ) -> Tensor:
     if others or dim not in (-1, values.dim() - 1) or not values.is_floating_point():
         return function(values, dim, keepdim, **others)
-    total: Tensor = RowSum.apply(values)
+    total: Tensor = _RowSum.apply(values) if values.requires_grad else row_sum(values)
     total = (total / values.shape[-1] if function.__name__ == "mean" else total).to(values.dtype)
     return total if keepdim else total.squeeze(-1)
 

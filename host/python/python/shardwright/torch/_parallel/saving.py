@@ -5,6 +5,7 @@ import io
 import pickle
 import secrets
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -90,14 +91,9 @@ def save(model: CutModel, configs: list[Any], cuts: Cuts, path: Path, optimizer:
             private.rename(path)
 
     try:
-        is_alone = ranks.process_group is None
-        dcp.save(
-            stored,
-            checkpoint_id=private,
-            planner=_Planner(tensors),
-            process_group=ranks.process_group,
-            no_dist=is_alone,
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
+            dcp.save(stored, checkpoint_id=private, planner=_Planner(tensors), process_group=ranks.process_group)
         ranks.outcomes(publish, "save")
     finally:
         shutil.rmtree(private, ignore_errors=True)
