@@ -1,9 +1,9 @@
 //! Proves an executor of your own against the canonical bits.
 //!
-//! Every rank runs the same [`Kit`], on threads or in processes. It hands the executor a few hundred jobs: all
-//! collectives, types, operations and forms, on equal and unequal servers, in place, with several leaves a rank or none,
-//! in several passes, and with signed zeros, subnormals, ties, overflow and NaNs. It compares each result with the
-//! [`oracle`], which uses no schedule. Try an odd number of ranks, and 4 or more.
+//! Every rank runs the same [`Kit`], on threads or in processes. It hands the executor over a hundred jobs: all
+//! collectives, types, operations and forms, on equal and unequal servers, in place, with several leaves a rank or
+//! none, in several passes, and with signed zeros, subnormals, ties, overflow and NaNs. It compares each result with
+//! the [`oracle`], which uses no schedule. Try an odd number of ranks, and 4 or more.
 //!
 //! ```
 //! use shardwright_det_pipeline::conformance::Kit;
@@ -26,16 +26,17 @@
 //!
 //! # What an executor may assume
 //!
-//! | About | The schedule promises |
-//! |---|---|
-//! | Buffers | Inputs, output and scratch are apart. A job in place has no inputs, and its output starts with the rank's data. |
-//! | Regions | None is empty, and each lies within its buffer. A region is as aligned as its type, if its buffer is. |
-//! | Reading | Nothing is read before it is written, so scratch and outputs may start with anything. Inputs are never written. |
-//! | A two-operand step | Its source and its target never overlap. |
-//! | A [fused](crate::fused) tree | Its target is exactly one of its operands, or apart from all. Read all of an element before writing it. |
-//! | An exchange | It has at most one send and one receive for each peer. A receive overlaps nothing else in it; sends may overlap each other. |
-//! | Messages | Both ends have one size, and messages between two ranks match in their order. |
-//! | Waiting | All may run in the order given, even if a send blocks until it is received. All transfers of an exchange may also start together. |
+//! - **Buffers.** Inputs, output and scratch are apart. In place there is no input, and the output starts with the
+//!   rank's data. Inputs are never written, and nothing else is read before it is written.
+//! - **Regions.** None is empty, each lies within its buffer, and each is aligned for its type if its buffer is.
+//! - **A two-operand step.** Its source and its target never overlap.
+//! - **A [fused](crate::fused) tree.** Its target is exactly one of its operands, or apart from all. So read all of an
+//!   element's operands before writing it.
+//! - **An exchange.** It has at most one send and one receive for each peer. A receive overlaps nothing else in it, but
+//!   sends may overlap each other.
+//! - **Messages.** Both ends have one size, and messages between two ranks match in their order.
+//! - **Waiting.** Everything may run in the order given, even if a send blocks until it is received. All transfers of
+//!   an exchange may also start together.
 //!
 //! An executor may not assume that the bytes between two regions are free: they may hold partial sums, or the caller's
 //! data. It must round every addition to the partial type, keep subnormals, and never regroup a tree.

@@ -57,10 +57,18 @@ fn at_most_twenty_lines_are_about_parallelism() {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 8, rng_seed: RngSeed::Fixed(26), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 8,
+        rng_seed: RngSeed::Fixed(26),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
-    fn any_prompt_has_the_same_logits_at_any_degree(prompt in prop::collection::vec(0..100u32, 1..5), degree in 2..11u32) {
+    fn any_prompt_has_the_same_logits_at_any_degree(
+        prompt in prop::collection::vec(0..100u32, 1..5),
+        degree in 2..11u32,
+    ) {
         let prompt = Vec::from_iter(prompt.iter().map(u32::to_string)).join(",");
         cargo_bin_cmd!().args(["--prompt", &prompt, "--degrees", &format!("1,{degree}")]).assert().success();
     }

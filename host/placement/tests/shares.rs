@@ -98,7 +98,12 @@ fn what_cannot_be_cut_is_refused_with_its_cause() {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 64, rng_seed: RngSeed::Fixed(26), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config {
+        cases: 64,
+        rng_seed: RngSeed::Fixed(26),
+        failure_persistence: None,
+        ..Config::default()
+    })]
 
     #[test]
     fn the_pieces_tile_every_tensor_alike_at_every_degree(
