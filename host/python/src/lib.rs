@@ -36,6 +36,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::program, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::by_distance, module)?)?;
+    module.add_function(wrap_pyfunction!(schedule::conformance, module)?)?;
     let mismatch = module.py().get_type::<waiting::MismatchError>();
     module.add("MismatchError", mismatch)?;
     module.add_class::<communicator::Call>()?;

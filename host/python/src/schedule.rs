@@ -3,9 +3,11 @@
 use std::collections::HashMap;
 
 use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+use shardwright_det_pipeline::conformance::{Fault, Kit};
 use shardwright_det_pipeline::lowered::{Direction, Transfer};
 use shardwright_det_pipeline::program::Instruction;
-use shardwright_det_pipeline::{Buffer, Job, Partition, Reduction, Region, Shape, queueing};
+use shardwright_det_pipeline::{Buffer, Job, Order, Partition, Reduction, Region, Shape, queueing};
 
 use crate::arguments::{Request, ends, value_error};
 
@@ -76,6 +78,46 @@ pub fn by_distance(rank: u32, ranks: u32, messages: Vec<(bool, u32)>) -> Vec<Vec
         false => (Direction::Receive, peer),
     };
     queueing::by_distance(rank, ranks, messages, end)
+}
+
+/// Runs the conformance kit on `execute`, which takes a request's keywords and the bytes of the inputs and the output,
+/// and gives those of the result. Returns the number of jobs.
+#[pyfunction]
+pub fn conformance(servers: Vec<u64>, rank: u32, execute: &Bound<'_, PyAny>) -> PyResult<usize> {
+    let py = execute.py();
+    let server_ends = ends(&servers);
+    let kit = Kit::of_shape(Shape::from_ends(&server_ends).map_err(value_error)?);
+    let has_program =
+        |job: &Job<'_>| job.order() == Order::Canonical && job.collective().name() != "all-to-all";
+    let verdict = kit.only(has_program).check(rank, |schedule, memory| {
+        let inputs = Vec::from_iter(memory.inputs.iter().map(|input| PyBytes::new(py, input)));
+        let output = PyBytes::new(py, &memory.output);
+        let request = keywords(py, schedule.job())?;
+        memory.output = execute.call1((request, inputs, output))?.extract()?;
+        Ok::<_, PyErr>(())
+    });
+    verdict.map_err(|failure| match failure.fault {
+        Fault::Executor(error) => error,
+        _ => value_error(failure),
+    })
+}
+
+/// The request that would [build](Request::build) a job.
+fn keywords<'py>(py: Python<'py>, job: &Job<'_>) -> PyResult<Bound<'py, PyDict>> {
+    let counts =
+        |runs: Partition<'_>| Vec::from_iter((0..runs.parts()).map(|part| runs.count(part)));
+    let reduction = job.reduction();
+    let keywords = PyDict::new(py);
+    keywords.set_item("collective", job.collective().name().replace('-', "_"))?;
+    keywords.set_item("dtype", reduction.dtype().name())?;
+    keywords.set_item("elements", job.elements())?;
+    keywords.set_item("op", reduction.op().name())?;
+    keywords.set_item("wide", reduction.partial_dtype() != reduction.dtype())?;
+    keywords.set_item("in_place", job.is_in_place())?;
+    keywords.set_item("root", job.collective().root().unwrap_or(0))?;
+    keywords.set_item("counts", job.counts().map(counts))?;
+    keywords.set_item("leaves", job.dealt_leaves().map(counts))?;
+    Ok(keywords)
 }
 
 impl Request {

@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from os import PathLike
 from pathlib import Path
@@ -23,6 +23,7 @@ __all__ = [
     "merges",
     "program",
     "by_distance",
+    "conformance",
     "MismatchError",
     "Call",
     "Communicator",
@@ -67,6 +68,9 @@ def program(
     job: Any, servers: Sequence[int], rank: int, segment_bytes: int
 ) -> tuple[int, list[_Span], list[tuple[Any, ...]]]: ...
 def by_distance(rank: int, ranks: int, messages: Sequence[tuple[bool, int]]) -> list[list[tuple[bool, int]]]: ...
+def conformance(
+    servers: Sequence[int], rank: int, execute: Callable[[dict[str, Any], list[bytes], bytes], bytes]
+) -> int: ...
 
 class MismatchError(RuntimeError): ...
 
