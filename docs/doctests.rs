@@ -25,6 +25,7 @@ pages! {
     ascend: "ascend.md",
     checkpoints: "checkpoints.md",
     determinism: "determinism.md",
+    embedding: "embedding.md",
     figures: "figures.md",
     groups: "groups.md",
     layouts: "layouts.md",
