@@ -85,8 +85,11 @@ pub(crate) struct StoredJob {
     leaf_ends: Option<Vec<u64>>,
     /// `None` for message passing.
     pub access: Option<Access>,
-    /// Whether the steps of message passing are the fused ones.
-    #[cfg_attr(feature = "serde", serde(default))]
+    /// Whether the steps of message passing are the fused ones. Only their files have the key.
+    #[cfg_attr(
+        feature = "serde",
+        serde(default, skip_serializing_if = "core::ops::Not::not")
+    )]
     fused: bool,
 }
 

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, from_value, json, to_value};
 use shardwright_det_pipeline::{
-    Access, DType, Job, LoweredListing, Op, Partition, Reduction, ScheduleListing, Shape,
+    Access, DType, FusedListing, Job, LoweredListing, Op, Partition, Reduction, ScheduleListing, Shape,
 };
 
 fn job() -> Job<'static> {
@@ -70,6 +70,9 @@ fn schedules_of_version_1_still_open_and_verify() {
     let all_to_all: LoweredListing =
         serde_json::from_str(include_str!("../stored/all-to-all-v1.json")).unwrap();
     all_to_all.verify().unwrap();
+    let fused: FusedListing =
+        serde_json::from_str(include_str!("../stored/fused-v1.json")).unwrap();
+    fused.verify().unwrap();
     for stored in [
         include_str!("../stored/shared-v1.json"),
         include_str!("../stored/staged-v1.json"),

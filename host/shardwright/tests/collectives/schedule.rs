@@ -66,7 +66,7 @@ fn the_table_shows_each_step() {
 #[test]
 fn a_stored_schedule_is_verified_again_and_a_damaged_one_is_a_negative_answer() {
     let folder = tempfile::tempdir().unwrap();
-    for transport in ["messages", "shared"] {
+    for transport in ["messages", "fused", "shared"] {
         let mut stored = schedule(&format!(
             "all-reduce --servers 2 --per-server 2 --elements 8 --transport {transport}"
         ));
