@@ -58,7 +58,9 @@ def stock(job: Job, findings: Findings) -> None:
     model = _build(job, 0.0)
     leaves = [tokens(0, leaf).to(job.device) for leaf in range(_CUTS.leaves)]
     counts = [one[:, 1:].numel() for one in leaves]
-    loss = sum(model(one, labels=one).loss * count / sum(counts) for one, count in zip(leaves, counts, strict=True))
+    loss: Any = sum(
+        model(one, labels=one).loss * count / sum(counts) for one, count in zip(leaves, counts, strict=True)
+    )
     loss.backward()
     wanted = {"loss": loss} | {name: one.grad for name, one in model.named_parameters()}
     findings.close("against the stock model", found, wanted, ROUNDING[torch.float32])

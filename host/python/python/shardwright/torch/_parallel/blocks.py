@@ -119,7 +119,8 @@ class Experts(nn.Module):
 
     def __init__(self, stock: Any, grid: Grid, scope: Scope) -> None:
         super().__init__()
-        self.act_fn = stock.act_fn
+        # What transformers' own kernels for experts call between the two products.
+        self._apply_gate = narrow_copy(stock, {})._apply_gate
         self._grid = grid
         self._scope = scope
         self._count = len(stock.down_proj)
@@ -160,8 +161,7 @@ class Experts(nn.Module):
         return torch.cat(outputs)
 
     def _expert(self, rows: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
-        gate, up = F.linear(rows, gate_up).chunk(2, dim=-1)
-        return F.linear(self.act_fn(gate) * up, down)
+        return F.linear(self._apply_gate(F.linear(rows, gate_up)), down)
 
 
 class _Aligned(torch.autograd.Function):

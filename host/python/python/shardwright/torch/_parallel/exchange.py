@@ -24,8 +24,8 @@ def swap(ranks: Group, rows: Tensor, outgoing: Sequence[int] = (), incoming: Seq
     sent = rows.to(ranks.wire(rows.device)).contiguous()
     received = sent.new_empty(sum(incoming), *rows.shape[1:])
     size = rows.shape[1:].numel() * rows.element_size()
-    sizes = [[count * size for count in counts] for counts in (incoming, outgoing)]
-    work = dist.all_to_all_single(as_bytes(received), as_bytes(sent), *sizes, ranks.process_group, async_op=True)
+    arriving, leaving = ([count * size for count in counts] for counts in (incoming, outgoing))
+    work = dist.all_to_all_single(as_bytes(received), as_bytes(sent), arriving, leaving, ranks.process_group, True)
     ranks.wait(work, sent.device)
     return received.to(rows.device)
 

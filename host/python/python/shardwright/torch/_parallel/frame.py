@@ -47,6 +47,7 @@ class Frame:
             layer.forward = functools.partial(self._layer, number)
         self._calls: list[Call] = []
         self._hidden: Tensor | None = None
+        self._version = 0
         self._last: Tensor | None = None
 
     def train(self, mode: bool) -> None:

@@ -194,11 +194,9 @@ def _functions(*names: str) -> list[Any]:
     return [getattr(owner, name) for owner in (torch, Tensor, F) for name in names if hasattr(owner, name)]
 
 
-_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {
-    F.linear: lambda _, *arguments, **keywords: linear(*arguments, **keywords),
-    **dict.fromkeys(_functions("sum", "mean"), _reduction),
-    **dict.fromkeys(_functions(*_INEXACT), elementwise),
-}
+_REPLACEMENTS: dict[Any, Callable[..., Tensor]] = {F.linear: lambda _, *given, **named: linear(*given, **named)}
+_REPLACEMENTS.update(dict.fromkeys(_functions("sum", "mean"), _reduction))
+_REPLACEMENTS.update(dict.fromkeys(_functions(*_INEXACT), elementwise))
 
 
 class RowInvariant(TorchFunctionMode):

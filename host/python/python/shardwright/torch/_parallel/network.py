@@ -124,22 +124,26 @@ class Network(nn.Module):
             runs = attention_runs(stock) if is_attention else mlp_runs(stock, self.cuts.mlp)
             replacements[name] = block = (Attention if is_attention else Mlp)(stock, grid.tp, runs, self.scope)
             self._note_block(f"{prefix}.{name}", block)
-        if (name := experts_of(layer)) is not None:
-            stock = layer.get_submodule(name)
-            replacements[name] = dispatch = Experts(stock, grid, self.scope)
-            self.experts[str(number)] = weights = Weights()
-            for key in EXPERT_WEIGHTS:
-                weights.add_module(key, _pieces(getattr(stock, key), [(str(own), own) for own in dispatch.own]))
-                for own in dispatch.own:
-                    self._note(f"{prefix}.{name}.{key}", weights, f"{key}.{own}", (own, 0, 0), grid.experts.is_first)
-            experts = Use(number, weights, grid.experts)
-            layer.get_submodule(name.rpartition(".")[0]).gate.register_forward_hook(self._note_routing)
+        if (routed := experts_of(layer)) is not None:
+            stock = layer.get_submodule(routed)
+            replacements[routed] = dispatch = Experts(stock, grid, self.scope)
+            experts = Use(number, self._experts(number, f"{prefix}.{routed}", stock, dispatch.own), grid.experts)
+            layer.get_submodule(routed.rpartition(".")[0]).gate.register_forward_hook(self._note_routing)
         for name, module in replacements.items():
             layer.set_submodule(name, module)
         for key in whole:
             if not key.startswith(tuple(f"{name}." for name in replacements)):
                 self._note_whole(f"{prefix}.{key}", layer, key)
         return Part(number, [Use(number, layer, grid.dense)], experts)
+
+    def _experts(self, number: int, prefix: str, stock: nn.Module, own: range) -> Weights:
+        """They stand outside their layer, since other ranks share them than share the layer."""
+        self.experts[str(number)] = weights = Weights()
+        for key in EXPERT_WEIGHTS:
+            weights.add_module(key, _pieces(getattr(stock, key), [(str(expert), expert) for expert in own]))
+            for expert in own:
+                self._note(f"{prefix}.{key}", weights, f"{key}.{expert}", (expert, 0, 0), self.grid.experts.is_first)
+        return weights
 
     def _note_block(self, prefix: str, block: Block) -> None:
         for name in block.names:
@@ -222,7 +226,7 @@ def experts_of(layer: nn.Module) -> str | None:
     weights = dict(experts.named_parameters())
     is_known = tuple(weights) == EXPERT_WEIGHTS and all(one.dim() == 3 for one in weights.values())
     has_router = hasattr(layer.get_submodule(names[0].rpartition(".")[0]), "gate")
-    if len(names) > 1 or not is_known or not has_router or not hasattr(experts, "act_fn"):
+    if len(names) > 1 or not is_known or not has_router or not hasattr(experts, "_apply_gate"):
         raise TypeError(f"{names[0]} is not a stack of gated MLPs without biases beside its gate, as Mixtral has")
     return names[0]
 

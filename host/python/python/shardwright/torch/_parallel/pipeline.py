@@ -53,7 +53,7 @@ class Pipeline:
         first = (torch.zeros(1, dtype=torch.long, device=device),)
         last = (message[1].new_zeros(1).requires_grad_(),)
         # Given their shapes, stages make no trial pass.
-        stages = [
+        stages: list[Any] = [
             pipelining.PipelineStage(
                 module,
                 module.number,

@@ -80,7 +80,7 @@ def _miniature(model: Any) -> Any:
             module.p = 0.0
     for parameter in miniature.parameters():
         mean, spread = (0.5, 0.2) if parameter.dim() == 1 else (0.0, parameter.shape[-1] ** -0.5)
-        nn.init.normal_(parameter, mean, spread)
+        nn.init.normal_(parameter.requires_grad_(), mean, spread)
     return miniature
 
 

@@ -70,14 +70,8 @@ def save(model: CutModel, configs: list[Any], cuts: Cuts, path: Path, optimizer:
 
     outcomes = ranks.outcomes(describe, "save")
     private = outcomes[0][0]
-    tensors: dict[tuple[str, ...], Whole] = {("model", whole.name): whole for whole in model.wholes(lambda one: one)}
-    described = None
-    if optimizer is not None:
-        described = _merged([own for _, own in outcomes])
-        for key in dict.fromkeys(key for keys in described["tensors"].values() for key in keys):
-            for whole in model.wholes(lambda one, key=key: optimizer.state.get(one, {}).get(key)):  # type: ignore[misc]
-                if key in described["tensors"].get(whole.name, ()):
-                    tensors["optimizer", "state", whole.name, key] = whole
+    described = None if optimizer is None else _merged([own for _, own in outcomes])
+    tensors = _tensors(model, described, {} if optimizer is None else optimizer.state)
     record = {"version": VERSION, "cuts": dataclasses.asdict(cuts), "training": model.training}
     record |= {"optimizer": described, "state": state}
     stored = {_RECORD: _encoded(record)} if ranks.rank == 0 else {}
@@ -97,6 +91,17 @@ def save(model: CutModel, configs: list[Any], cuts: Cuts, path: Path, optimizer:
         ranks.outcomes(publish, "save")
     finally:
         shutil.rmtree(private, ignore_errors=True)
+
+
+def _tensors(model: CutModel, described: Any, states: Mapping[Any, Any]) -> dict[tuple[str, ...], Whole]:
+    """The weights and the optimizer's tensors, by their paths in the checkpoint."""
+    tensors: dict[tuple[str, ...], Whole] = {("model", whole.name): whole for whole in model.wholes(lambda one: one)}
+    keys = {} if described is None else described["tensors"]
+    for key in dict.fromkeys(key for own in keys.values() for key in own):
+        for whole in model.wholes({one: state.get(key) for one, state in states.items()}.get):
+            if key in keys.get(whole.name, ()):
+                tensors["optimizer", "state", whole.name, key] = whole
+    return tensors
 
 
 def _encoded(value: Any) -> Tensor:
@@ -173,23 +178,13 @@ def load(model: CutModel, cuts: Cuts, path: StrPath, optimizer: Optimizer | None
     with Checkpoint(path) as checkpoint:
         if (record := read_record(checkpoint, cuts)) is None:
             raise ValueError(f"{path} was not written by save; for its weights alone, call sw.load_checkpoint")
-        tensors = [
-            of_whole(dataclasses.replace(one, name=f"model.{one.name}")) for one in model.wholes(lambda one: one)
-        ]
-        for one in tensors:
-            if (
-                one.names[0] in checkpoint
-                and (saved := torch_dtype(checkpoint.tensors[one.names[0]].dtype)) != model.dtype
-            ):
-                raise ValueError(f"{path} was trained in {saved}, and this model is {model.dtype}")
-        if optimizer is not None:
-            states = _blank_states(model, optimizer, record["optimizer"], path)
-            keys = dict.fromkeys(key for own in record["optimizer"]["tensors"].values() for key in own)
-            for key in keys:
-                for one in model.wholes(lambda one, key=key: states.get(one, {}).get(key)):  # type: ignore[misc]
-                    if one.pieces or one.copies:
-                        tensors.append(of_whole(dataclasses.replace(one, name=f"optimizer.state.{one.name}.{key}")))
-        load_held(tensors, checkpoint)
+        first = checkpoint.tensors.get(f"model.{next(iter(model.shapes))}")
+        if first is not None and torch_dtype(first.dtype) != model.dtype:
+            raise ValueError(f"{path} was trained in {torch_dtype(first.dtype)}, and this model is {model.dtype}")
+        described = None if optimizer is None else record["optimizer"]
+        states = {} if optimizer is None else _blank_states(model, optimizer, described, path)
+        tensors = _tensors(model, described, states).items()
+        load_held([of_whole(dataclasses.replace(whole, name=".".join(key))) for key, whole in tensors], checkpoint)
     if optimizer is not None:
         numbered = optimizer.state_dict()["param_groups"]
         held = [one for group in optimizer.param_groups for one in group["params"]]
@@ -207,7 +202,7 @@ def _blank_states(model: CutModel, optimizer: Optimizer, saved: Any, path: StrPa
     if (own["kind"], len(own["groups"])) != (saved["kind"], len(saved["groups"])):
         found = [f"{one['kind']} with {len(one['groups'])} groups" for one in (saved, own)]
         raise ValueError(f"{path} has the state of {found[0]}, and the optimizer is {found[1]}")
-    states = {}
+    states: dict[Tensor, dict[str, Any]] = {}
     for name, parameter, *_ in model.places:
         if own["members"].get(name) != saved["members"].get(name):
             raise ValueError(f"{name} is not in the same group of the optimizer as it was in {path}")

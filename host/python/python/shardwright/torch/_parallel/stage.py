@@ -17,7 +17,7 @@ from shardwright.torch._group import digest
 from shardwright.torch._parallel.attention import Chunk, Earlier
 from shardwright.torch._parallel.batches import Leaf
 from shardwright.torch._parallel.frame import Call, Tokens, unknown_embedding
-from shardwright.torch._parallel.gradients import Gradients
+from shardwright.torch._parallel.gradients import Gradients, Values
 from shardwright.torch._parallel.network import EMBEDDING, HEAD, Network, Part, gathered
 
 
@@ -76,7 +76,7 @@ class Visit:
         numbers = range(cp.rank, rounds(network) * cp.size, cp.size)
         self._chunks = [Chunk(leaf, one, network.cuts.chunks, cp, setting.is_invariant) for one in numbers]
         self._calls: dict[Chunk, list[Call]] = {}
-        self._kept: list[list[_Graph] | Sequence[Carried]] = []
+        self._kept: list[list[_Graph]] = []
 
     def forward(self, carried: Sequence[Carried]) -> Sequence[Carried]:
         """Keeps what the backward pass needs, if gradients are enabled."""
@@ -86,7 +86,7 @@ class Visit:
             with torch.set_grad_enabled(is_training and not is_recomputed):
                 graphs = list(self._run(part, carried))
             if is_training:
-                self._kept.append(carried if is_recomputed else graphs)
+                self._kept.append([_Graph(one, one, []) for one in carried] if is_recomputed else graphs)
             carried = [Carried(*(one.detach() for one in graph.outputs)) for graph in graphs]
         return carried
 
@@ -132,15 +132,13 @@ class Visit:
     def backward(self, given: Sequence[Carried], gradients: Gradients) -> Sequence[Carried]:
         """Takes the gradients of the outputs, adds those of the weights, and returns those of the inputs."""
         for part in gathered(self._parts[::-1]):
-            kept = self._kept.pop()
-            with torch.enable_grad():
-                graphs = list(self._run(part, kept)) if self._is_recomputed(part) else kept  # type: ignore[arg-type]
-            dense = [list(use.module.parameters()) for use in part.dense]
-            found = []
-            # A chunk's keys get gradients from all later chunks.
-            for wanted in reversed(given):
-                graph = graphs.pop()  # type: ignore[union-attr]
-                found.insert(0, _differentiate(graph, wanted, [*dense, *graph.experts]))
+            graphs = self._kept.pop()
+            if self._is_recomputed(part):
+                with torch.enable_grad():
+                    graphs = list(self._run(part, [graph.inputs for graph in graphs]))
+            dense: list[list[Tensor]] = [[*use.module.parameters()] for use in part.dense]
+            # A chunk's keys get gradients from all later chunks, so those go first.
+            found = [_differentiate(graphs.pop(), wanted, dense) for wanted in reversed(given)][::-1]
             given = [inputs for inputs, _ in found]
             by_lists = list(zip(*(weights for _, weights in found), strict=True))
             for use, by_round in zip(part.dense, by_lists, strict=False):
@@ -150,14 +148,11 @@ class Visit:
         return given
 
 
-def _differentiate(
-    graph: _Graph, wanted: Carried, weights: list[list[Tensor]]
-) -> tuple[Carried, list[list[Tensor | None]]]:
-    """The gradients of the inputs, and of the trained ones in each list of weights."""
-    trained = [[one for one in some if one.requires_grad] for some in weights]
-    outputs, given = zip(
-        *(pair for pair in zip(graph.outputs, wanted, strict=True) if pair[0].requires_grad), strict=True
-    )
+def _differentiate(graph: _Graph, wanted: Carried, dense: list[list[Tensor]]) -> tuple[Carried, list[Values]]:
+    """The gradients of the inputs, and those of each list of dense weights and of experts."""
+    trained = [[one for one in some if one.requires_grad] for some in (*dense, *graph.experts)]
+    pairs = [pair for pair in zip(graph.outputs, wanted, strict=True) if pair[0].requires_grad]
+    outputs, given = zip(*pairs, strict=True)
     inputs = [*graph.inputs, *(one for some in trained for one in some)]
     hidden, tally, *others = torch.autograd.grad(outputs, inputs, given, allow_unused=True)
     remaining = iter(others)
