@@ -2,7 +2,8 @@
 
 use serde_json::{Value, from_value, json, to_value};
 use shardwright_det_pipeline::{
-    Access, DType, FusedListing, Job, LoweredListing, Op, Partition, Reduction, ScheduleListing, Shape,
+    Access, DType, FusedListing, Job, LoweredListing, Op, Partition, Reduction, ScheduleListing,
+    Shape,
 };
 
 fn job() -> Job<'static> {
