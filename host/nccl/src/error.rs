@@ -13,7 +13,7 @@ use cudarc::driver::DriverError;
 #[allow(missing_docs, reason = "each variant's line names its fields")]
 pub enum Error {
     /// A `library` is not installed, or is so old that it lacks a function.
-    #[error("could not load {library}: {source}")]
+    #[error("could not load {library}: {}", loader_message(source))]
     #[non_exhaustive]
     Load {
         library: &'static str,
@@ -48,4 +48,9 @@ pub enum Error {
     /// The communicator was aborted, by the caller or after an earlier error.
     #[error("the communicator was aborted")]
     Aborted,
+}
+
+/// The system's own words, which name the file or the function. `libloading` only says which call failed.
+fn loader_message(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
 }

@@ -190,3 +190,13 @@ fn the_real_library_has_every_function() {
     let error = Nccl::get().unwrap().check("a call", 4).unwrap_err();
     assert!(error.to_string().contains("invalid argument"), "{error}");
 }
+
+#[test]
+#[cfg(unix)]
+fn a_missing_library_is_an_error_that_names_its_file() {
+    let error = open("a library", "libshardwright-absent.so", &[]).unwrap_err();
+    assert!(
+        error.to_string().contains("libshardwright-absent.so"),
+        "{error}"
+    );
+}
