@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 use shardwright_det_pipeline::{LeafRun, Partition};
 
 use crate::arguments::value_error;
+use crate::memory::Memory;
 
 /// The start and end of each of `parts` consecutive runs of `total` items.
 #[pyfunction]
@@ -44,4 +45,35 @@ impl Pieces {
         let runs = (0..self.0.count()).filter_map(|piece| self.0.columns(piece));
         runs.map(|run| (run.start, run.end)).collect()
     }
+}
+
+/// Merges the top of a stack of f32 partial sums into `lowest` in one pass over memory, from the top down.
+#[pyfunction]
+pub fn merge_stack(py: Python<'_>, mut lowest: Memory, higher: Vec<Memory>) -> PyResult<()> {
+    const BLOCK: usize = 512;
+    lowest.check()?;
+    for level in &higher {
+        level.check()?;
+        if level.overlaps(&lowest) || level.len() != lowest.len() {
+            return Err(value_error("partial sums must be apart and equally long"));
+        }
+    }
+    let lowest: &mut [f32] = bytemuck::try_cast_slice_mut(&mut lowest).map_err(value_error)?;
+    let higher = higher.iter().map(|level| bytemuck::try_cast_slice(level));
+    let higher: Vec<&[f32]> = higher.collect::<Result<_, _>>().map_err(value_error)?;
+    let add = |sums: &mut [f32], terms: &[f32]| {
+        sums.iter_mut()
+            .zip(terms)
+            .for_each(|(sum, term)| *sum += term);
+    };
+    py.detach(|| {
+        for (index, block) in lowest.chunks_mut(BLOCK).enumerate() {
+            let mut sums = [-0.0; BLOCK];
+            for level in higher.iter().rev() {
+                add(&mut sums, &level[index * BLOCK..]);
+            }
+            add(block, &sums);
+        }
+    });
+    Ok(())
 }

@@ -34,6 +34,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<leaves::Pieces>()?;
     module.add_function(wrap_pyfunction!(products::product, module)?)?;
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;
+    module.add_function(wrap_pyfunction!(leaves::merge_stack, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::program, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::by_distance, module)?)?;
     module.add_function(wrap_pyfunction!(schedule::conformance, module)?)?;

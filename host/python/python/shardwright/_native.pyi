@@ -21,6 +21,7 @@ __all__ = [
     "Pieces",
     "product",
     "merges",
+    "merge_stack",
     "program",
     "by_distance",
     "conformance",
@@ -64,6 +65,7 @@ def product(
     is_portable: bool = False,
 ) -> None: ...
 def merges(start: int, end: int, total: int) -> list[int]: ...
+def merge_stack(lowest: _Memory, higher: Sequence[_Memory]) -> None: ...
 def program(
     job: Any, servers: Sequence[int], rank: int, segment_bytes: int
 ) -> tuple[int, list[_Span], list[tuple[Any, ...]]]: ...

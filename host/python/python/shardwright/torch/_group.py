@@ -26,6 +26,7 @@ BACKEND_NAME = "shardwright"
 # Our messages stay apart from the program's own on back ends that match by tag.
 TAG = 0x53570001
 _UNUSED_TAG = TAG + 1
+_ASIDE_TAG = TAG + 3
 _SIGNAL_INTERVAL = timedelta(milliseconds=100)
 _DESCRIPTION_BYTES = 512
 _SHORT_BYTES = 1 << 16
@@ -53,7 +54,7 @@ class _GroupState:
     """The types of accelerator that have a back end which sends from their own memory."""
     shared: _native.Communicator | None = None
     """Compares calls in microseconds, where all ranks are on one machine. Gloo takes hundreds."""
-    scratch: dict[bool, Scratch] = field(default_factory=dict)
+    scratch: dict[tuple[int, bool], Scratch] = field(default_factory=dict)
 
 
 _states: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
@@ -87,6 +88,7 @@ class Group:
         self.process_group = process_group
         state = _GroupState() if process_group is None else _states.get(process_group)
         self._state: _GroupState = state or _new_state(process_group)
+        self._tag = TAG
         self.rank = self._state.rank
         self.size = self._state.size
         self.reaches_hosts = self._state.reaches_hosts
@@ -104,6 +106,16 @@ class Group:
         if group == dist.GroupMember.NON_GROUP_MEMBER:
             raise ValueError(f"rank {dist.get_rank()} is not a member of this process group")
         return cls(group)
+
+    def aside(self) -> "Group | None":
+        """The same ranks for one other thread, with messages and scratch of their own. Only Gloo has that."""
+        if self.size == 1 or not isinstance(self.host_backend, dist.ProcessGroupGloo):
+            return None
+        # This is a collective the first time, and only the calling thread may make those.
+        self.servers(CPU)
+        other = Group(self.process_group)
+        other._tag = _ASIDE_TAG
+        return other
 
     def global_rank(self, rank: int) -> int:
         return rank if self.process_group is None else dist.get_global_rank(self.process_group, rank)
@@ -229,7 +241,7 @@ class Group:
         if device != CPU:
             return Scratch(size, device)
         # What is made in inference mode cannot be written to outside it.
-        kept, mode = self._state.scratch, torch.is_inference_mode_enabled()
+        kept, mode = self._state.scratch, (self._tag, torch.is_inference_mode_enabled())
         if mode not in kept or kept[mode].size < size:
             kept[mode] = Scratch(size, CPU)
         return kept[mode]
@@ -251,7 +263,7 @@ class Group:
         assert group is not None
         _, _, first = transfers[0]
         ordered = sorted(transfers, key=IS_SEND, reverse=first.nbytes <= _SHORT_BYTES)
-        return [(group.send if is_send else group.recv)([tensor], peer, TAG) for is_send, peer, tensor in ordered]
+        return [(group.send if is_send else group.recv)([one], peer, self._tag) for is_send, peer, one in ordered]
 
     def _post_through_host(self, transfers: Sequence[Transfer]) -> list[Any]:
         staged = []

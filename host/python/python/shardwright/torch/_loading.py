@@ -12,6 +12,7 @@ from shardwright import _native
 from shardwright._checkpoint import Checkpoint, TensorInfo, torch_dtype
 from shardwright._commands import ShardwrightWarning, StrPath
 from shardwright.torch._boxes import Box, Held, Part, RankShards, Weights, held, placed
+from shardwright.torch._memory import memory_of
 
 # A tensor on a device, or of another type, passes through this much host memory at a time.
 _STAGING_BYTES = 16 << 20
@@ -193,6 +194,6 @@ def _read(reader: _native.Checkpoint, name: str, dtype: torch.dtype, part: Part)
     for box, slab in slabs:
         is_direct = slab.is_cpu and slab.dtype == dtype and slab.is_contiguous()
         buffer = slab if is_direct else torch.empty(slab.shape, dtype=dtype, device="cpu")
-        reader.read_box(name, box, (buffer, buffer.data_ptr(), buffer.nbytes))
+        reader.read_box(name, box, memory_of(buffer))
         if not is_direct:
             slab.copy_(buffer)

@@ -1,6 +1,7 @@
 """Memory that is kept from one step to the next, and the views of it that a schedule names."""
 
 import sys
+import threading
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,8 @@ _SMALLEST_BYTES = 1 << 16
 _MOST_VIEWS = 1024
 # ACL's numbers for NCHW, NHWC, ND and NCDHW, in which memory is as the strides say.
 _BASE_FORMATS = (0, 1, 2, 30)
+# A reduction that runs beside the backward pass takes its memory from the same pool.
+_TAKING = threading.Lock()
 
 SCRATCH = 1
 """The scratch's number among a schedule's buffers, which are `[output, scratch, *inputs]`."""
@@ -35,6 +38,11 @@ def is_plain(tensor: Tensor) -> bool:
     if tensor.is_cpu or tensor.device.type != "npu":
         return True
     return int(sys.modules["torch_npu"].get_npu_format(tensor)) in _BASE_FORMATS
+
+
+def memory_of(tensor: Tensor) -> tuple[Tensor, int, int]:
+    """A contiguous CPU tensor, as the native module takes it."""
+    return tensor, tensor.data_ptr(), tensor.nbytes
 
 
 def view(tensor: Tensor, span: Span) -> Tensor:
@@ -77,13 +85,14 @@ class Pool:
         # Sizes within an eighth of each other share their blocks.
         step = 1 << (size.bit_length() - 4)
         size = -(-size // step) * step
-        blocks = self._blocks.setdefault(size, [])
-        block = next((block for block in blocks if torch._C._storage_Use_Count(block._cdata) == 1), None)
-        if block is None:
-            block = torch.UntypedStorage(size, device=CPU)
-            blocks.append(block)
-        self._used.add(id(block))
-        return torch.empty(0, dtype=dtype, device=CPU).set_(block, 0, (elements,), (1,))
+        with _TAKING:
+            blocks = self._blocks.setdefault(size, [])
+            block = next((block for block in blocks if torch._C._storage_Use_Count(block._cdata) == 1), None)
+            if block is None:
+                block = torch.UntypedStorage(size, device=CPU)
+                blocks.append(block)
+            self._used.add(id(block))
+            return torch.empty(0, dtype=dtype, device=CPU).set_(block, 0, (elements,), (1,))
 
     def trim(self) -> None:
         """Lets go of the blocks that were not needed since the last call."""

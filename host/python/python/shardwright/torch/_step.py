@@ -95,6 +95,7 @@ class Step:
             scalars = [torch.where(weight.reshape(()) == 0, 0.0, loss), weight.reshape(())]
         if self._scalars is None:
             self._is_weighted = weight is not None
+            self.rounds.sums.overlap(self._reduction)
             self._scalars = Bundle(self.rounds, [Slot(())] * len(scalars), loss.dtype, self._device, self._accumulate)
             self._agree(self._scalars)
         elif self._is_weighted != (weight is not None):
@@ -112,6 +113,10 @@ class Step:
             self.rounds.drain()
         self.awaits_backward = False
 
+    @property
+    def _reduction(self) -> str:
+        return "sum" if self._is_weighted else self._op
+
     def _agree(self, scalars: Bundle) -> None:
         bundles = [bundle for source in self._sources for bundle in source.bundles] + self._buffers.bundles
         layout = digest(str([(bundle.sum.elements, bundle.sum.dtype) for bundle in bundles]))
@@ -127,15 +132,15 @@ class Step:
         """Gives the gradients and returns the loss, unless any rank has found a hazard."""
         assert self._scalars is not None
         self._cleanup.close()
+        self.rounds.sums.end_overlap()
         ranks = self.rounds.shards.size * self.rounds.deal.group.size
         hazards = hazards + self._buffers.hazards() + dispatch_hazards(self._outside.operations, ranks)
         here = [is_used for source in self._sources for is_used in source.used]
         has_hazards, has_outside, *anywhere = self._on_any_rank([bool(hazards), self._outside.exist, *here])
         if has_hazards:
             _hazards.refuse_together((self.rounds.shards, self.rounds.deal.group), hazards)
-        op = "sum" if self._is_weighted else self._op
-        totals = self._outside.totals(op) if has_outside else {}
-        totals |= self.rounds.sums.totals(op)
+        totals = self._outside.totals(self._reduction) if has_outside else {}
+        totals |= self.rounds.sums.totals(self._reduction)
         scalars = totals.pop(self._scalars.sum).clone()
         loss = scalars[0]
         divisor: Tensor | int = self.rounds.deal.count if self._op == "mean" else 1

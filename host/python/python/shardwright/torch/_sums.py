@@ -1,6 +1,9 @@
 """Adding leaves along the canonical tree: first the run that one rank holds, and then all ranks' runs."""
 
 import functools
+import sys
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 from torch import Tensor
@@ -9,7 +12,7 @@ from shardwright import _native
 from shardwright.torch import _kernels
 from shardwright.torch._collectives import partial_dtype
 from shardwright.torch._group import Group
-from shardwright.torch._memory import Pool
+from shardwright.torch._memory import CPU, Pool, is_plain, memory_of
 from shardwright.torch._program import Request
 from shardwright.torch._schedule import run
 
@@ -44,6 +47,9 @@ class _Bucket:
         self.elements = 0
         self.sums: list[Sum] = []
         self.levels: list[Tensor] = []
+        self.awaited = 0
+        """How many leaves its sums have still to get."""
+        self.when_whole: Callable[[], None] | None = None
 
     def level(self, depth: int) -> Tensor:
         while len(self.levels) <= depth:
@@ -61,6 +67,7 @@ class Sum:
         self.start = bucket.elements
         self._bucket = bucket
         self._merges = iter(deal.merges)
+        bucket.awaited += len(deal.merges)
         # A level that no leaf has written to stands for −0, which changes no sum.
         self._is_written: list[bool] = []
 
@@ -70,6 +77,22 @@ class Sum:
     def push(self, leaf: Tensor | None) -> None:
         """Adds the next leaf, which is only read. `None` counts as −0."""
         merges = next(self._merges)
+        if merges > 1 and leaf is not None and self._merges_at_once(leaf, merges):
+            lowest, *higher = map(self._level, range(len(self._is_written))[-merges:])
+            _native.merge_stack(memory_of(lowest), [memory_of(one) for one in (*higher, leaf)])
+            del self._is_written[1 - merges :]
+        else:
+            self._merge(leaf, merges)
+        self._bucket.awaited -= 1
+        if self._bucket.awaited == 0 and self._bucket.when_whole is not None:
+            self._bucket.when_whole()
+
+    def _merges_at_once(self, leaf: Tensor, merges: int) -> bool:
+        """A CPU waits for its memory, so it reads the leaf and all the levels that it closes in one pass."""
+        is_f32 = leaf.dtype == self._bucket.partial_dtype == torch.float32
+        return is_f32 and leaf.is_cpu and self.device == CPU and is_plain(leaf) and all(self._is_written[-merges:])
+
+    def _merge(self, leaf: Tensor | None, merges: int) -> None:
         if merges == 0:
             self._is_written.append(False)
         self._add_to_top(leaf)
@@ -99,6 +122,7 @@ class Sums:
         self._pool = pool
         self._buckets: list[_Bucket] = []
         self._filling: dict[tuple[torch.dtype, torch.dtype, torch.device], _Bucket] = {}
+        self._early: _Early | None = None
 
     def new(self, elements: int, dtype: torch.dtype, device: torch.device, accumulate: torch.dtype | None) -> Sum:
         kind = (dtype, partial_dtype(dtype, accumulate), device)
@@ -110,16 +134,33 @@ class Sums:
         bucket.elements += -(-elements // _ALIGNMENT) * _ALIGNMENT
         return bucket.sums[-1]
 
+    def overlap(self, op: str) -> None:
+        """Reduces the buckets that exist while the last backward pass still fills others. All ranks call it."""
+        aside = self._deal.group.aside()
+        # The backward pass ends in the first bucket, which leaves nothing to overlap with.
+        buckets = [bucket for bucket in self._buckets[1:] if bucket.device == CPU]
+        if aside is not None and buckets:
+            self._filling.clear()
+            self._early = _Early(buckets, aside, lambda bucket: self._total(bucket, op, aside))
+
+    def end_overlap(self) -> None:
+        """After the last leaf. The ranks are then in step again, whatever they do next."""
+        if self._early is not None:
+            self._early.start(everything=True)
+
     def totals(self, op: str) -> dict[Sum, Tensor]:
         """The flat sum or mean of each over all ranks' leaves. Partial sums are freed as their totals arrive."""
-        results: dict[Sum, Tensor] = {}
-        for bucket in self._buckets:
-            total = self._total(bucket, op)
-            results |= {one: total.narrow(0, one.start, one.elements) for one in bucket.sums}
-            bucket.sums = []
+        self.end_overlap()
+        early = {} if self._early is None else self._early.started
+        totals = {bucket: self._total(bucket, op, self._deal.group) for bucket in self._buckets if bucket not in early}
+        totals |= {bucket: total.result() for bucket, total in early.items()}
+        results = {
+            one: total.narrow(0, one.start, one.elements) for bucket, total in totals.items() for one in bucket.sums
+        }
+        self.discard()
         return results
 
-    def _total(self, bucket: _Bucket, op: str) -> Tensor:
+    def _total(self, bucket: _Bucket, op: str, group: Group) -> Tensor:
         deal = self._deal
         [subtrees] = {one.complete() for one in bucket.sums}
         inputs, bucket.levels = [bucket.level(depth) for depth in range(subtrees)], []
@@ -130,10 +171,38 @@ class Sums:
             _kernels.finish(output, inputs[0], deal.count if op == "mean" else None)
         else:
             job = Request("all_reduce", _kernels.NAMES[bucket.dtype], bucket.elements, op, is_wide, leaves=deal.counts)
-            run(deal.group, job, output, inputs)
+            run(group, job, output, inputs, agreed=group is not deal.group)
         return output
 
     def discard(self) -> None:
         """A sum and its bucket refer to each other, which would keep their memory until a garbage collection."""
+        if self._early is not None:
+            early, self._early = self._early, None
+            early.stop()
         for bucket in self._buckets:
-            bucket.sums, bucket.levels = [], []
+            bucket.sums, bucket.levels, bucket.when_whole = [], [], None
+
+
+class _Early:
+    """Reduces buckets on a thread. All ranks start them from the last to the first, as a backward pass fills them."""
+
+    def __init__(self, buckets: list[_Bucket], group: Group, reduce: Callable[[_Bucket], Tensor]) -> None:
+        self._waiting = buckets
+        self._group = group
+        self._reduce = reduce
+        self._thread = ThreadPoolExecutor(1, "shardwright")
+        self.started: dict[_Bucket, Future[Tensor]] = {}
+        for bucket in buckets:
+            bucket.when_whole = self.start
+
+    def start(self, everything: bool = False) -> None:
+        while self._waiting and (everything or self._waiting[-1].awaited == 0):
+            bucket = self._waiting.pop()
+            self.started[bucket] = self._thread.submit(self._reduce, bucket)
+
+    def stop(self) -> None:
+        """If this rank has started only some, the others may not have, so it breaks the group rather than wait."""
+        is_failing = self._waiting or isinstance(sys.exc_info()[1], KeyboardInterrupt)
+        if self.started and is_failing:
+            self._group.abandon(CPU)
+        self._thread.shutdown()

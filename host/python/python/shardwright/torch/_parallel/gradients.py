@@ -100,6 +100,8 @@ class Gradients:
             rounds.senders = rounds.shards.size
         uses = [use for part in network.parts for use in part.uses]
         self.totals = {use: Total(use, network, deal, self._rounds[use.holders], self._sums) for use in uses}
+        grid.replicas.agree(f"a step of {[len(total.parameters) for total in self.totals.values()]} trained pieces")
+        self._sums.overlap("sum")
 
     def finish(self) -> None:
         """Adds the replicas' runs of leaves, and sets each `.grad`."""

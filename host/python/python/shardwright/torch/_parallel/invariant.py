@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import TorchFunctionMode
 
 from shardwright import _native
+from shardwright.torch._memory import memory_of
 from shardwright.torch._split import product_dtype
 
 LANES = 8
@@ -44,7 +45,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
 def _natively(left: Tensor, panels: list[Any], dtype: torch.dtype, width: int) -> Tensor:
     items, rows, _ = left.shape
     output = left.new_empty(items, rows, width, dtype=torch.float32)
-    memory = (output, output.data_ptr(), output.nbytes)
+    memory = memory_of(output)
     _native.product(_matrices(left.float()), panels, dtype == torch.bfloat16, memory, rows, torch.get_num_threads())
     return output
 
@@ -124,7 +125,7 @@ def side_by_side(input: Tensor, weights: Sequence[Tensor], is_cut_by_inputs: boo
     if weights[0].dtype != dtype:
         weights = [weight.to(dtype) for weight in weights]
     panels = [
-        (((weight, weight.data_ptr(), weight.nbytes), 0, depth), columns, depth, start)
+        ((memory_of(weight), 0, depth), columns, depth, start)
         for weight, (columns, depth), start in zip(map(Tensor.contiguous, weights), shapes, starts, strict=False)
     ]
     rows = input.to(dtype).reshape(1, -1, input.shape[-1])
