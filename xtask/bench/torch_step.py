@@ -1,4 +1,4 @@
-"""A SmolLM2 training step with `Leaves` beside the stock step, on 2 ranks over Gloo: time and peak memory."""
+"""A training step with `Leaves` beside the stock step, on 2 ranks over Gloo: time and peak memory."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import ctypes
 import os
 import re
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from functools import partial
@@ -18,16 +19,23 @@ from _ranks import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, LlamaConfig
 
 import shardwright.torch as sw
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+sys.path.append(str(Path(__file__).parents[1] / "interop"))
+from _hosts import Hosts  # noqa: E402
+
+# A Llama of 67 million parameters.
+CONFIG = LlamaConfig(
+    vocab_size=32000, hidden_size=512, intermediate_size=2048, num_hidden_layers=8, num_attention_heads=8
+)
 RANKS = 2
 
 
 def wrapped(how: str) -> Any:
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).train()
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(CONFIG).train()
     if how == "DDP":
         return DistributedDataParallel(model, gradient_as_bucket_view=True)
     mesh = init_device_mesh("cpu", (RANKS,))
@@ -41,7 +49,7 @@ def steps(how: str, count: int, tokens: int) -> dict[str, Callable[[], None]]:
     model = wrapped(how)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
     leaves = sw.Leaves(model, count)
-    batches = torch.randint(49152, (count, 1, tokens), generator=torch.Generator().manual_seed(0))
+    batches = torch.randint(CONFIG.vocab_size, (count, 1, tokens), generator=torch.Generator().manual_seed(0))
 
     def loss(leaf: int) -> Any:
         return model(input_ids=batches[leaf], labels=batches[leaf], use_cache=False).loss
@@ -101,15 +109,19 @@ def measure(how: str, args: argparse.Namespace, _: int) -> dict[str, tuple[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--wrappers", nargs="+", choices=["DDP", "FSDP2"], default=["DDP", "FSDP2"])
-    parser.add_argument("--leaves", type=int, choices=range(RANKS, 65, RANKS), default=12)
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--leaves", type=int, choices=range(RANKS, 65, RANKS), default=24)
+    parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--link", help="puts each rank on a host whose link has this rate, such as 1gbit; needs root")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
     print(f"| {args.leaves} leaves of {args.tokens} tokens | Step | Of stock's time | Peak memory of a rank |")
     print("|---|---|---|---|")
     for how in args.wrappers:
-        results = on_ranks(RANKS, partial(measure, how, args))
+        with Hosts(RANKS) if args.link else contextlib.nullcontext() as hosts:
+            for host in range(RANKS) if hosts else ():
+                hosts.limit(host, args.link)  # type: ignore[union-attr]
+            results = on_ranks(RANKS, partial(measure, how, args), hosts=hosts.names if hosts else ())
         for name, (taken, peak) in results.items():
             print(f"| {how}, {name} | {taken:.2f} s | {taken / results['stock'][0]:.2f} | {peak:.2f} GiB |", flush=True)
 

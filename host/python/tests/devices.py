@@ -65,7 +65,8 @@ def _compute(operator, arguments, keywords):
             given[id(value.host)] = value
             return value.host
         if isinstance(value, torch.Tensor):
-            assert value.dim() == 0 or "copy" in str(operator), f"{operator} got tensors of two devices"
+            may_cross = "copy" in str(operator) or "empty_like" in str(operator)
+            assert value.dim() == 0 or may_cross, f"{operator} got tensors of two devices"
             given[id(value)] = value
         return CPU if isinstance(value, torch.device) else value
 

@@ -6,6 +6,7 @@ import torch
 
 import shardwright.torch as sw
 from models import causal_lm
+from shardwright.torch._parallel import probe
 
 VOCABULARY = 53
 # No degree divides these, so some ranks always have fewer pieces or a spare pass.
@@ -49,6 +50,11 @@ def batch(step, leaf):
     if leaf % 4 == 3:
         made["position_ids"] = torch.cat([torch.arange(3), torch.arange(length - 3)]).expand(rows, -1)
     return made
+
+
+def without_miniatures(_):
+    """For ranks whose model the test has parallelized already. Each would try the same miniature again."""
+    probe.check = lambda *_: None
 
 
 def mixed(is_mixed):

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 import devices
+import layouts
 import shardwright.torch as sw
 from harness import GONE, assert_same_bits, mean, on_machines, on_ranks, spread, tree
 from shardwright._check.findings import Findings
@@ -192,3 +193,21 @@ def test_tensors_in_a_private_format_are_staged():
         return copy.cpu(), sw.fingerprint({"weight": tensor})
 
     assert_same_bits(on_npus([2], work, "hccl"), [(tree(leaves), sw.fingerprint({"weight": tree(leaves)}))] * 2)
+
+
+@pytest.mark.parametrize(("backend", "axis"), [("gloo", "pp"), ("hccl", "tp"), ("hccl", "ep"), ("hccl", "cp")])
+def test_parallelize_trains_and_samples_as_on_one_device(backend, axis):
+    cuts = sw.Cuts(leaves=2, chunks=2, mlp=2, vocabulary=2)
+    # Imports transformers before the ranks have a device, and tries the miniature once.
+    sw.parallelize(layouts.everything(num_hidden_layers=2), cuts)
+
+    def work(rank):
+        layouts.without_miniatures(rank)
+        results = []
+        for layout, group in [({axis: 2}, None), (None, dist.new_subgroups(1)[0])]:
+            model = sw.parallelize(layouts.everything(num_hidden_layers=2), cuts, layout, group, device="npu:0")
+            results.append([model.step(0, layouts.batch), *sw.full_tensors(model, gradients=True).values()])
+            results[-1] += model.sample([[1, 2]], 2)[1] if axis == "tp" else []
+        assert_same_bits(*([one.cpu() for one in some] for some in results))
+
+    on_npus([2], work, backend)

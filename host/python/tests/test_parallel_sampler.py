@@ -15,7 +15,7 @@ import torch
 
 import shardwright.torch as sw
 from harness import assert_same_bits, on_ranks, spread
-from layouts import CUTS, FAMILIES, VOCABULARY, everything, family, mixed
+from layouts import CUTS, FAMILIES, VOCABULARY, everything, family, mixed, without_miniatures
 from shardwright import _native
 from shardwright.torch._parallel import invariant
 
@@ -99,7 +99,7 @@ def test_any_layout_samples_alike_and_trains_on_those_bits():
             found.append(trained_on(model, PROMPTS, wanted[0], "left"))
         return found
 
-    for by_rank in zip(*on_ranks(4, work), strict=True):
+    for by_rank in zip(*on_ranks(4, work, before=without_miniatures), strict=True):
         seen = [one for own in by_rank for one in own]
         assert_same_bits(seen, [wanted[1]] * max(1, len(seen)))
 

@@ -10,7 +10,7 @@ import torch
 import shardwright
 import shardwright.torch as sw
 from harness import assert_same_bits, on_ranks
-from layouts import CUTS, adamw, batch, everything, family, train
+from layouts import CUTS, adamw, batch, everything, family, train, without_miniatures
 from shardwright import _native
 from shardwright.torch import _loading
 
@@ -37,7 +37,7 @@ def test_a_run_resumes_in_other_layouts_and_converts_to_a_model_that_transformer
             trainer.save(tmp_path / str(step + 1), optimizer, {"step": step + 1})
         return found
 
-    found = on_ranks(4, work)[0]
+    found = on_ranks(4, work, before=without_miniatures)[0]
     with torch.device("meta"):
         blank = everything().eval()
     trainer = sw.parallelize(blank, CUTS)
@@ -105,7 +105,7 @@ def test_a_rank_reads_only_its_own_pieces_of_a_checkpoint(name, tmp_path):
         assert_same_bits(sw.full_tensors(trainer), weights_of(family(name)))
         assert_same_bits(trainer.log_probs(batch(0, 0)), wanted)
 
-    on_ranks(4, work)
+    on_ranks(4, work, before=without_miniatures)
 
 
 def test_a_config_that_ties_two_different_matrices_is_refused(tmp_path):
@@ -159,7 +159,7 @@ def test_fingerprints_and_syncs_use_the_stock_names(tmp_path):
         assert_same_bits(weights_of(stock), weights_of(everything()))
         assert_same_bits(sampler.log_probs(batch(0, 1)), trainer.log_probs(batch(0, 1)))
 
-    on_ranks(4, work)
+    on_ranks(4, work, before=without_miniatures)
     assert shardwright.find_drift(tmp_path / "alone", tmp_path / "spread") is None
     [setting] = shardwright.find_drift(tmp_path / "alone", tmp_path / "other").settings
     assert "mlp=5" in setting and "mlp=2" in setting

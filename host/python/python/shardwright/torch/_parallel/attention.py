@@ -117,7 +117,7 @@ class _AsTheSampler(torch.autograd.Function):
         output = query.new_empty(*query.shape[:-1], value.shape[-1])
         transposed = value.mT.contiguous()
         for (start, end), rows in chunk.sequences.items():
-            some = slice(None) if len(rows) == len(query) else rows
+            some = slice(None) if len(rows) == len(query) else torch.tensor(rows, device=query.device)
             end = min(end, chunk.columns.stop)
             for first in range(max(start, offset), end, _QUERY_BLOCK):
                 keys = slice(start, min(first + _QUERY_BLOCK, end))

@@ -25,7 +25,9 @@ def swap(ranks: Group, rows: Tensor, outgoing: Sequence[int] = (), incoming: Seq
     received = sent.new_empty(sum(incoming), *rows.shape[1:])
     size = rows.shape[1:].numel() * rows.element_size()
     arriving, leaving = ([count * size for count in counts] for counts in (incoming, outgoing))
-    work = dist.all_to_all_single(as_bytes(received), as_bytes(sent), arriving, leaving, ranks.process_group, True)
+    work = dist.all_to_all_single(
+        as_bytes(received), as_bytes(sent), arriving, leaving, group=ranks.process_group, async_op=True
+    )
     ranks.wait(work, sent.device)
     return received.to(rows.device)
 

@@ -91,8 +91,9 @@ class Total:
 class Gradients:
     """All of a rank's gradients during a step."""
 
-    def __init__(self, network: Network, deal: Deal, pool: Pool) -> None:
+    def __init__(self, network: Network, deal: Deal, pool: Pool, device: torch.device) -> None:
         self._network = network
+        self._device = device
         grid = network.grid
         self._sums = Sums(deal, pool)
         self._rounds = {holders: Rounds(deal, holders.ranks, pool) for holders in (grid.dense, grid.experts)}
@@ -118,6 +119,8 @@ class Gradients:
         network, pp = self._network, self._network.grid.pp
         ends = [part.dense[-1] for part in network.parts if part.name in (EMBEDDING, HEAD)]
         flats = [self.totals[use].flat(totals) for use in ends]
+        # A back end's first call needs all ranks of the group, and only two swap.
+        pp.servers(self._device)
         if len(ends) == 2:
             del self.totals[ends[1]]
         elif ends:

@@ -1,7 +1,8 @@
 """A step's passes as the micro-batches of `torch.distributed.pipelining`.
 
 Its messages have one shape, while leaves may differ. So a leaf's hidden states travel at the start of a buffer that
-has room for the largest, and are computed in their own shape.
+has room for the largest, and are computed in their own shape. The tallies' bytes travel in the same buffer, since HCCL
+may swap two messages to one peer.
 """
 
 import itertools
@@ -28,10 +29,10 @@ class Pipeline:
             return
         network = step.network
         passes = _passes(step)
-        needed = max(sum(one.hidden.numel() for one in step.blank(index)) for index in range(passes))
+        needed = max(sum(map(len, _flat(step.blank(index)))) for index in range(passes))
         if self._schedule is None or not needed <= self._capacity < 2 * needed:
             self._build(step, passes, needed)
-        indices = torch.arange(passes, device=step.setting.device)
+        indices = torch.arange(passes, device=_wire(step))
         schedule, self._schedule = self._schedule, None
         for stage in self._stages:
             stage.step, stage.passes = step, 0
@@ -46,12 +47,12 @@ class Pipeline:
     def _build(self, step: Step, passes: int, capacity: int) -> None:
         from torch.distributed import pipelining
 
-        network, device = step.network, step.setting.device
+        network, device = step.network, _wire(step)
         self._capacity = capacity
         self._stages = [_Stage(number, capacity) for number in network.stages]
-        message = tuple(one.requires_grad_() for one in _packed(step.blank(0), capacity))
+        message = (_packed(step, step.blank(0), capacity).requires_grad_(),)
         first = (torch.zeros(1, dtype=torch.long, device=device),)
-        last = (message[1].new_zeros(1).requires_grad_(),)
+        last = (message[0].new_zeros(1).requires_grad_(),)
         # Given their shapes, stages make no trial pass.
         stages: list[Any] = [
             pipelining.PipelineStage(
@@ -84,18 +85,27 @@ def _loss(output: Tensor, _: Tensor) -> Tensor:
     return output.sum()
 
 
-def _packed(carried: Sequence[Carried], capacity: int) -> tuple[Tensor, Tensor]:
-    flat = [one.hidden.flatten() for one in carried]
-    rest = flat[0].new_zeros(capacity - sum(map(len, flat)))
-    return torch.cat([*flat, rest]), torch.stack([one.tally for one in carried])
+def _wire(step: Step) -> torch.device:
+    return step.network.grid.pp.wire(step.setting.device)
 
 
-def _unpacked(like: Sequence[Carried], hidden: Tensor, tallies: Tensor) -> list[Carried]:
-    shape = like[0].hidden.shape
-    return [
-        Carried(own.view(shape).clone(), tally.clone())
-        for own, tally in zip(hidden.split(shape.numel()), tallies, strict=False)
-    ]
+def _flat(carried: Sequence[Carried]) -> list[Tensor]:
+    """All in the type of the hidden states."""
+    return [tensor.flatten().view(one.hidden.dtype) for one in carried for tensor in one]
+
+
+def _packed(step: Step, carried: Sequence[Carried], capacity: int) -> Tensor:
+    flat = _flat(carried)
+    return torch.cat([*flat, flat[0].new_zeros(capacity - sum(map(len, flat)))]).to(_wire(step))
+
+
+def _unpacked(step: Step, index: int, message: Tensor) -> list[Carried]:
+    carried = [Carried(*map(torch.empty_like, one)) for one in step.blank(index)]
+    start = 0
+    for flat in _flat(carried):
+        flat.copy_(message[start : start + len(flat)])
+        start += len(flat)
+    return carried
 
 
 class _Stage(nn.Module):
@@ -109,26 +119,28 @@ class _Stage(nn.Module):
         self.number = number
         self.capacity = capacity
 
-    def forward(self, *message: Tensor) -> Any:
+    def forward(self, message: Tensor) -> Any:
         if self.number == 0:
-            message = (message[0].new_zeros((), dtype=torch.float32).requires_grad_(),)
+            message = message.new_zeros((), dtype=torch.float32).requires_grad_()
         self.passes += 1
-        return _Through.apply(self, self.passes - 1, *message)
+        return _Through.apply(self, self.passes - 1, message)
 
 
 class _Through(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, stage: _Stage, index: int, *message: Tensor) -> Any:
+    def forward(context: Any, stage: _Stage, index: int, message: Tensor) -> Tensor:
         context.place = (stage, index)
-        step, like = stage.step, stage.step.blank(index)
-        carried = step.forward(stage.number, index, like if stage.number == 0 else _unpacked(like, *message))
-        is_last = stage.number == step.network.last_stage
-        return like[0].tally.new_zeros(1) if is_last else _packed(carried, stage.capacity)
+        step = stage.step
+        given = step.blank(index) if stage.number == 0 else _unpacked(step, index, message)
+        carried = step.forward(stage.number, index, given)
+        if stage.number == step.network.last_stage:
+            return message.new_zeros(1)
+        return _packed(step, carried, stage.capacity)
 
     @staticmethod
-    def backward(context: Any, *message: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, message: Tensor) -> tuple[None, None, Tensor | None]:
         stage, index = context.place
         step = stage.step
         is_last = stage.number == step.network.last_stage
-        given = step.backward(stage.number, index, [] if is_last else _unpacked(step.blank(index), *message))
-        return None, None, *([None] if stage.number == 0 else _packed(given, stage.capacity))
+        given = step.backward(stage.number, index, [] if is_last else _unpacked(step, index, message))
+        return None, None, None if stage.number == 0 else _packed(step, given, stage.capacity)

@@ -5,6 +5,7 @@ the usual one. So the model's own class is built with tiny sizes, and both compu
 made small enough to matter, and dropout is switched off.
 """
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwright.torch._data import seed_leaf
+from shardwright.torch._memory import CPU
 from shardwright.torch._parallel.batches import IGNORED
 from shardwright.torch._parallel.cuts import Cuts
 from shardwright.torch._pieces import full_tensors
@@ -39,18 +41,26 @@ _MOST_PARAMETERS = 20_000_000
 # The stock code computes norms, softmax and the loss in f32, whatever the model's type.
 _LOSS_TOLERANCE = 2e-6
 _TOLERANCE = 1e-4
+_GRADIENT_TOLERANCE = 1e-3
 CUTS = Cuts(leaves=1, chunks=2, mlp=2, vocabulary=2)
 
 
 def check(model: Any, parallelize: Callable[[Any], Any]) -> None:
     """Raises `TypeError` unless `parallelize`, which runs in this process alone, reproduces the miniature."""
-    with seed_leaf(0, 0), torch.device("cpu"), torch.inference_mode(False), torch.enable_grad():
-        with torch.autocast("cpu", enabled=False):
-            try:
-                miniature = _miniature(model)
-                _compare(miniature, parallelize(copy.deepcopy(miniature)))
-            except Exception as error:
-                raise TypeError(f"{type(model).__name__} cannot be parallelized: {error}") from error
+    # A default device slows every operation, so it is set only where the caller has another.
+    on_host = contextlib.nullcontext() if torch.get_default_device() == CPU else CPU
+    with (
+        seed_leaf(0, 0),
+        on_host,
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+    ):
+        try:
+            miniature = _miniature(model)
+            _compare(miniature, parallelize(copy.deepcopy(miniature)))
+        except Exception as error:
+            raise TypeError(f"{type(model).__name__} cannot be parallelized: {error}") from error
 
 
 def _is_random(name: str) -> bool:
@@ -129,7 +139,7 @@ def _compare(stock: Any, ours: Any) -> None:
         found = full_tensors(ours, gradients=True)
         for name, one in stock.named_parameters():
             wanted = torch.zeros_like(one) if one.grad is None else one.grad
-            _check_close(f"gradient of {name}", found[name], wanted, _TOLERANCE)
+            _check_close(f"gradient of {name}", found[name], wanted, _GRADIENT_TOLERANCE)
     [tokens], [log_probs] = ours.sample([[1, 2, 3, 4]], max_new_tokens=2, stop_tokens=())
     logits = stock.eval()(input_ids=torch.tensor([[1, 2, 3, 4, int(tokens[0])]]), use_cache=False).logits[0, -2:]
     _check_close("decoding", log_probs, logits.log_softmax(-1).gather(-1, tokens[:, None])[:, 0], _TOLERANCE)

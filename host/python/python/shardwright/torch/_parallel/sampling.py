@@ -118,7 +118,9 @@ def decode(network: Network, setting: Setting, prompts: Sequence[Prompt], draws:
         cache.point_at(rows, positions)
         network.scope.keys = cache
         seeds = [f"{prompt.seed} {end}" for (prompt, _), end in zip(active[rows], ends, strict=True)]
-        drawn = _next_tokens(network, setting, Tokens(positions.new_tensor(ids), positions), draws, seeds)
+        drawn = _next_tokens(
+            network, setting, Tokens(torch.tensor(ids, device=setting.device), positions), draws, seeds
+        )
         for (_, completion), (token, log_prob) in zip(active[rows], drawn.tolist(), strict=True):
             completion.tokens.append(int(token))
             completion.log_probs.append(log_prob)
@@ -149,7 +151,7 @@ def _next_tokens(network: Network, setting: Setting, tokens: Tokens, draws: Draw
         with computing():
             logits = list(network.logits(Tokens(*(one[:, -1:] for one in tokens)), hidden[:, -1:].contiguous()))
         rows = network.vocabulary.whole(logits)[:, 0].cpu()
-        drawn = tokens.ids.new_tensor([[draws.draw(row, seed)] for row, seed in zip(rows, seeds, strict=True)])
+        drawn = torch.tensor([[draws.draw(*pair)] for pair in zip(rows, seeds, strict=True)], device=setting.device)
         with computing():
             log_probs = network.log_probs(logits, drawn)
         return torch.cat([drawn.to(log_probs.dtype), log_probs], 1)

@@ -73,7 +73,7 @@ class Step:
         self._visits: dict[tuple[int, int], Visit] = {}
         self._wanted: dict[int, Sequence[Carried]] = {}
         self._finished = dict.fromkeys(network.stages, 0)
-        self.gradients = Gradients(network, deal, pool)
+        self.gradients = Gradients(network, deal, pool, setting.device)
 
     def _read(self, batch: Batch) -> tuple[str, dict[int, tuple[int, int]]]:
         """The call, and each leaf's number of labelled tokens with a digest of it."""
