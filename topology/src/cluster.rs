@@ -3,6 +3,21 @@
 use crate::error::Allowed;
 use crate::{Bandwidth, Bytes, FlopRate, HardwareError, LevelError, Machine};
 
+/// Who makes a device. It decides which software runs on it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
+#[non_exhaustive]
+pub enum Maker {
+    /// NVIDIA.
+    #[default]
+    Nvidia,
+    /// AMD.
+    Amd,
+    /// Huawei.
+    Huawei,
+}
+
 /// One accelerator.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
@@ -11,11 +26,14 @@ pub struct Device {
     pub(crate) memory_bandwidth: Bandwidth,
     pub(crate) peak: FlopRate,
     pub(crate) peak_fp8: Option<FlopRate>,
+    pub(crate) peak_fp4: Option<FlopRate>,
+    pub(crate) peak_int8: Option<FlopRate>,
     pub(crate) matmul_efficiency: f64,
+    pub(crate) maker: Maker,
 }
 
 impl Device {
-    /// A device without fp8, whose best matrix product reaches 80% of `peak`, the dense 16-bit
+    /// An NVIDIA device without narrower types, whose best matrix product reaches 80% of `peak`, the dense 16-bit
     /// rate.
     ///
     /// # Errors
@@ -31,7 +49,10 @@ impl Device {
             memory_bandwidth,
             peak,
             peak_fp8: None,
+            peak_fp4: None,
+            peak_int8: None,
             matmul_efficiency: 0.8,
+            maker: Maker::default(),
         })
     }
 
@@ -42,6 +63,30 @@ impl Device {
             peak_fp8: Some(peak),
             ..self
         }
+    }
+
+    /// Sets the dense rate of 4-bit floats.
+    #[must_use]
+    pub fn with_fp4(self, peak: FlopRate) -> Self {
+        Self {
+            peak_fp4: Some(peak),
+            ..self
+        }
+    }
+
+    /// Sets the dense int8 rate.
+    #[must_use]
+    pub fn with_int8(self, peak: FlopRate) -> Self {
+        Self {
+            peak_int8: Some(peak),
+            ..self
+        }
+    }
+
+    /// Sets its maker.
+    #[must_use]
+    pub fn with_maker(self, maker: Maker) -> Self {
+        Self { maker, ..self }
     }
 
     /// Sets the fraction of the peak that the best matrix product reaches.
@@ -73,6 +118,21 @@ impl Device {
     /// The dense fp8 rate, if it has fp8.
     pub fn peak_fp8(&self) -> Option<FlopRate> {
         self.peak_fp8
+    }
+
+    /// The dense rate of 4-bit floats, if it has them.
+    pub fn peak_fp4(&self) -> Option<FlopRate> {
+        self.peak_fp4
+    }
+
+    /// The dense int8 rate, if it is known.
+    pub fn peak_int8(&self) -> Option<FlopRate> {
+        self.peak_int8
+    }
+
+    /// Its maker.
+    pub fn maker(&self) -> Maker {
+        self.maker
     }
 
     /// The fraction of the peak that the best matrix product reaches.

@@ -29,7 +29,7 @@ mod units;
 
 pub use attention::AttentionKind;
 pub use axis::{AxisName, MeshError};
-pub use cluster::{Cluster, Device};
+pub use cluster::{Cluster, Device, Maker};
 pub use error::HardwareError;
 pub use group::Group;
 pub use host_link::{HostLink, HostLinkSettings};

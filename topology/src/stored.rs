@@ -8,7 +8,7 @@ use crate::error::Allowed;
 use crate::group::{Digit, Lattice};
 use crate::{
     AxisName, Bandwidth, Bytes, Cluster, Device, FlopRate, Group, HostLink, HostLinkSettings,
-    Levels, Link, Machine, Mesh, MeshError, Seconds, Wiring,
+    Levels, Link, Machine, Maker, Mesh, MeshError, Seconds, Wiring,
 };
 
 macro_rules! read_through {
@@ -147,13 +147,20 @@ struct StoredDevice {
     memory_bandwidth: Bandwidth,
     peak: FlopRate,
     peak_fp8: Option<FlopRate>,
+    peak_fp4: Option<FlopRate>,
+    peak_int8: Option<FlopRate>,
     matmul_efficiency: f64,
+    #[serde(default)]
+    maker: Maker,
 }
 
 read_through!(Device, StoredDevice, |stored| {
     let device = Self::new(stored.memory, stored.memory_bandwidth, stored.peak)?;
     Self {
         peak_fp8: stored.peak_fp8,
+        peak_fp4: stored.peak_fp4,
+        peak_int8: stored.peak_int8,
+        maker: stored.maker,
         ..device
     }
     .with_matmul_efficiency(stored.matmul_efficiency)
