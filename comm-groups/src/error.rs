@@ -63,6 +63,14 @@ error_enum! {
         #[non_exhaustive]
         UnknownAxis { axis: Text<24>, known: &'static str }
             => "there is no axis {axis:?}; use {known}, joined by \"-\"";
+        /// A pool of workers has no groups of this name.
+        #[non_exhaustive]
+        UnknownGroups { name: Text<24> }
+            => "there are no groups {name:?}; use tp, dp, pp, ep, etp, a module's name, stage or worker";
+        /// The groups of a degree do not tile a stage in the engine's order.
+        #[non_exhaustive]
+        Untiled { name: &'static str, size: u32, stage: u32 }
+            => "{name} is {size}, and this engine cannot lay such groups over a stage of {stage} ranks";
         /// An axis is named twice.
         #[non_exhaustive]
         RepeatedAxis { axis: &'static str } => "axis {axis} is named twice";

@@ -20,6 +20,7 @@ mod meshes;
 mod options;
 mod order;
 mod plan;
+mod serving;
 mod sharding;
 #[cfg(feature = "serde")]
 mod stored;
@@ -35,6 +36,7 @@ pub use meshes::{Meshes, Parallelism};
 pub use options::{ExpansionMode, Options, Platform, Settings};
 pub use order::AxisOrder;
 pub use plan::Plan;
+pub use serving::{EngineOrder, Seat, ServingDegrees, ServingMeshes, Sharded, Spread};
 pub use text::Text;
 
 pub use shardwright_topology::{Bytes, Mesh, Rank};

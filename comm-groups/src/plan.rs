@@ -116,7 +116,7 @@ impl<'a> Plan<'a> {
     }
 
     /// Adds all or none.
-    fn add_all(
+    pub(crate) fn add_all(
         &mut self,
         mut families: impl Iterator<Item = (&'static str, Family<'a>)>,
         options: Options,

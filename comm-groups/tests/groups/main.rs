@@ -5,6 +5,7 @@ mod hsdp;
 mod properties;
 mod realize;
 mod reuse_and_refusals;
+mod serving;
 #[cfg(feature = "serde")]
 mod stored;
 
