@@ -1,14 +1,9 @@
 //! Fitting a profile to measured runs.
-//!
-//! The fit is Levenberg-Marquardt on the logarithms of the constants. Errors are logarithms of
-//! ratios under a robust loss, so that a stray run does little harm, and each constant is tied to
-//! its starting value as firmly as frameworks are alike in it, so that a few runs move only what
-//! they can show.
 
-use libm::{exp, log, sqrt};
+use libm::{log, sqrt};
 use shardwright_topology::{Bytes, Seconds};
 
-use crate::profile::constants::CONSTANTS;
+use crate::fit::Fit;
 use crate::{Constant, Estimate, Framework, Layout, Planner, Profile};
 
 /// Errors up to about this size count as noise; larger ones count less and less.
@@ -108,121 +103,6 @@ pub struct Accuracy {
     pub judged_rightly: Option<f64>,
 }
 
-type Vector = [f64; CONSTANTS];
-
-/// Solves `matrix × x = right` for a symmetric positive definite matrix.
-fn solve(mut matrix: [Vector; CONSTANTS], mut right: Vector) -> Vector {
-    for pivot in 0..CONSTANTS {
-        let (pivot_row, pivot_right) = (matrix[pivot], right[pivot]);
-        for row in (0..CONSTANTS).filter(|&row| row != pivot) {
-            let factor = matrix[row][pivot] / pivot_row[pivot];
-            matrix[row]
-                .iter_mut()
-                .zip(pivot_row)
-                .for_each(|(cell, above)| *cell -= factor * above);
-            right[row] -= factor * pivot_right;
-        }
-    }
-    core::array::from_fn(|i| right[i] / matrix[i][i])
-}
-
-struct Fit<'a> {
-    start: &'a Profile,
-    runs: &'a [Run],
-    /// By framework: one with many runs counts for more than one with few, but not in proportion.
-    weights: [f64; Framework::ALL.len()],
-    free: [bool; CONSTANTS],
-}
-
-impl Fit<'_> {
-    fn weighted(&self) -> impl Iterator<Item = (&Run, f64)> {
-        let weight = |run: &Run| self.weights[run.planner.profile().framework() as usize];
-        self.runs.iter().map(move |run| (run, weight(run)))
-    }
-
-    /// How far a constant has strayed, and how firmly it is tied.
-    fn strayed(&self, profile: &Profile, i: usize) -> (f64, f64) {
-        let spread = Constant::ALL[i].prior().spread;
-        let far = log(profile.values[i] / self.start.values[i]);
-        (far, 1.0 / (spread * spread))
-    }
-
-    /// The Cauchy loss of the residuals, and the squares of how far the constants have strayed.
-    fn loss(&self, profile: &Profile) -> f64 {
-        let cauchy = |residual: f64| log(1.0 + residual * residual);
-        let misfit = |run: &Run| run.residuals(profile).map(cauchy).iter().sum::<f64>();
-        let misfits: f64 = self
-            .weighted()
-            .map(|(run, weight)| weight * misfit(run))
-            .sum();
-        let strayed = (0..CONSTANTS).map(|i| self.strayed(profile, i));
-        misfits + strayed.map(|(far, tie)| tie * far * far).sum::<f64>() / 2.0
-    }
-
-    /// The loss's curvature and downhill slope.
-    fn normal_equations(&self, profile: &Profile) -> ([Vector; CONSTANTS], Vector) {
-        const NUDGE: f64 = 1e-4;
-        let (mut matrix, mut right) = ([[0.0; CONSTANTS]; CONSTANTS], [0.0; CONSTANTS]);
-        for (run, weight) in self.weighted() {
-            let here = run.residuals(profile);
-            let nudged: [[f64; 3]; CONSTANTS] = core::array::from_fn(|i| {
-                let mut nudged = *profile;
-                nudged.values[i] *= 1.0 - NUDGE;
-                if self.free[i] {
-                    run.residuals(&nudged)
-                } else {
-                    here
-                }
-            });
-            for (kind, residual) in here.into_iter().enumerate() {
-                let slopes = nudged.map(|there| (residual - there[kind]) / NUDGE);
-                let weight = 2.0 * weight / (1.0 + residual * residual);
-                for (i, slope) in slopes.into_iter().enumerate() {
-                    right[i] -= weight * slope * residual;
-                    matrix[i]
-                        .iter_mut()
-                        .zip(slopes)
-                        .for_each(|(cell, other)| *cell += weight * slope * other);
-                }
-            }
-        }
-        for i in 0..CONSTANTS {
-            let (far, tie) = self.strayed(profile, i);
-            matrix[i][i] += tie;
-            right[i] -= tie * far;
-            // A constant that presses on the end of its range sits this step out.
-            let prior = Constant::ALL[i].prior();
-            let value = profile.values[i];
-            if (value >= prior.max && right[i] > 0.0) || (value <= prior.min && right[i] < 0.0) {
-                matrix[i][i] *= 1e9;
-            }
-        }
-        (matrix, right)
-    }
-
-    /// A step downhill, with as little damping as gives one.
-    fn step(&self, profile: &Profile, loss: f64, damping: &mut f64) -> Option<(Profile, f64)> {
-        let (matrix, right) = self.normal_equations(profile);
-        for _ in 0..8 {
-            let mut damped = matrix;
-            (0..CONSTANTS).for_each(|i| damped[i][i] *= 1.0 + *damping);
-            let mut next = *profile;
-            for (i, step) in solve(damped, right).into_iter().enumerate() {
-                let prior = Constant::ALL[i].prior();
-                let moved = next.values[i] * exp(step.clamp(-1.0, 1.0));
-                next.values[i] = moved.clamp(prior.min, prior.max);
-            }
-            let next_loss = self.loss(&next);
-            if next_loss < loss {
-                *damping /= 4.0;
-                return Some((next, next_loss));
-            }
-            *damping = (*damping * 8.0).max(0.01);
-        }
-        None
-    }
-}
-
 impl Profile {
     /// Fits this profile's constants, but for those in `held`, to measured runs. It allocates
     /// nothing.
@@ -234,28 +114,20 @@ impl Profile {
         let mut counts = [0.0; Framework::ALL.len()];
         runs.iter()
             .for_each(|run| counts[run.planner.profile().framework() as usize] += 1.0);
+        // A framework with many runs counts for more than one with few, but not in proportion.
         let weights = counts.map(|count| 1.0 / sqrt(1.0 + count / 30.0));
         let fit = Fit {
-            start: self,
-            runs,
-            weights,
+            start: self.values,
+            priors: core::array::from_fn(|i| Constant::ALL[i].prior()),
             free: core::array::from_fn(|i| !held.contains(&Constant::ALL[i])),
+            runs,
+            weight: &|run| weights[run.planner.profile().framework() as usize],
+            residuals: &|run, &values| run.residuals(&Self { values, ..*self }),
         };
-        let mut profile = *self;
-        let mut loss = fit.loss(self);
-        let mut damping = 0.01;
-        for _ in 0..100 {
-            let Some((next, next_loss)) = fit.step(&profile, loss, &mut damping) else {
-                break;
-            };
-            let gain = loss - next_loss;
-            profile = next;
-            loss = next_loss;
-            if gain < 1e-5 * loss {
-                break;
-            }
+        Self {
+            values: fit.solve(),
+            ..*self
         }
-        profile
     }
 
     /// How well this profile predicts some runs.
@@ -265,14 +137,7 @@ impl Profile {
 
         let ratios: Vec<_> = runs.iter().map(|run| run.ratios(self)).collect();
         let percentile = |measure: fn(&[Option<f64>; 3]) -> Option<f64>, percent: usize| {
-            let mut errors = Vec::from_iter(
-                ratios
-                    .iter()
-                    .filter_map(measure)
-                    .map(|ratio| (exp(ratio) - 1.0).abs()),
-            );
-            errors.sort_by(f64::total_cmp);
-            errors.get(errors.len() * percent / 100).copied()
+            crate::fit::percentile(ratios.iter().filter_map(measure), percent)
         };
         let verdicts = runs
             .iter()

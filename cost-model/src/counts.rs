@@ -6,7 +6,7 @@ use crate::model::weights::Weights;
 use crate::{Architecture, Job, Model};
 
 /// Tokens that linear attention's kernels take at a time.
-const SCAN_CHUNK: f64 = 64.0;
+pub(crate) const SCAN_CHUNK: f64 = 64.0;
 /// An A100's best product, in FLOP/s. Newer matrix units have outgrown the rest of their chips.
 const A100_RATE: f64 = 271e12;
 /// Faster devices throttle more. The share of its best rate that one sustains falls with this power of
@@ -71,7 +71,7 @@ pub(crate) struct Counts {
 }
 
 /// The mean number of keys that a causal query sees, if it may see at most `most`.
-fn mean_keys(length: f64, most: u32) -> f64 {
+pub(crate) fn mean_keys(length: f64, most: u32) -> f64 {
     let beyond = (length - f64::from(most)).max(0.0);
     length / 2.0 - beyond * beyond / (2.0 * length)
 }

@@ -22,13 +22,16 @@ mod rejection;
 mod calibrate;
 mod counts;
 mod estimate;
+mod fit;
 #[cfg(feature = "alloc")]
+#[macro_use]
 mod launch;
 mod planner;
 mod rules;
 mod search;
 
 mod bridges;
+pub mod serving;
 pub mod volume;
 
 #[cfg(feature = "det-pipeline")]

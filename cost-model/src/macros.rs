@@ -42,6 +42,44 @@ macro_rules! named_enum {
     };
 }
 
+/// A named enum of fitted constants, each with its range, its prior and its meaning.
+macro_rules! constants {
+    ($(#[$meta:meta])* $type:ident: $(
+        $constant:ident = $name:literal, $min:literal..=$max:literal,
+        textbook $textbook:literal, spread $spread:literal, $meaning:literal;
+    )+) => {
+        named_enum! {
+            $(#[$meta])*
+            #[non_exhaustive]
+            $type { $(#[doc = $meaning] $constant = $name,)+ }
+        }
+
+        impl $type {
+            pub(crate) const fn prior(self) -> crate::fit::Prior {
+                match self {$(
+                    Self::$constant => crate::fit::Prior {
+                        min: $min,
+                        textbook: $textbook,
+                        max: $max,
+                        spread: $spread,
+                        meaning: $meaning,
+                    },
+                )+}
+            }
+
+            /// Its physical meaning, in a line.
+            pub fn meaning(self) -> &'static str {
+                self.prior().meaning
+            }
+
+            /// The values that it may take.
+            pub fn range(self) -> core::ops::RangeInclusive<f64> {
+                self.prior().min..=self.prior().max
+            }
+        }
+    };
+}
+
 /// A set of a named enum's variants, in one byte. It is stored as a list of their names.
 macro_rules! named_set {
     ($(#[$meta:meta])* $type:ident of $member:ident) => {

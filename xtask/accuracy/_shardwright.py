@@ -22,9 +22,8 @@ def answers(arguments: list[str]) -> list[Row]:
 
 def stated(row: Row) -> Row:
     """A row without what these scripts have added to it."""
-    return {
-        key: value for key, value in row.items() if key not in ("is_recipe", "fold", "shape", "held_out", "unknown")
-    }
+    added = ("is_recipe", "fold", "shape", "group", "held_out", "unknown")
+    return {key: value for key, value in row.items() if key not in added}
 
 
 def on_table(rows: list[Row], profile: Row | None, command: Callable[[str], list[str]]) -> list[Row]:

@@ -4,3 +4,5 @@
 mod groups;
 #[cfg(feature = "det-pipeline")]
 pub(crate) mod schedules;
+#[cfg(feature = "comm-groups")]
+mod serving;

@@ -16,6 +16,9 @@ const LOGIT_BYTES: f64 = 8.0;
 const FUSED_LOGIT_BYTES: f64 = 4.0;
 /// Bytes moved to cast an element to fp8: it is read, and written by rows and by columns.
 const CAST_BYTES: f64 = 4.0;
+/// How much more those casts cost in routed experts. A dense layer casts inside its norms and activation
+/// function, while an expert's rows are padded, cast and unpadded in passes of their own.
+const UNFUSED_CASTS: f64 = 3.0;
 /// Rows that a grouped product computes for each expert beyond its tokens: half a tile, on average.
 const PADDING_ROWS: f64 = 64.0;
 /// Bytes moved to add one gradient into its fp32 sum.
@@ -219,8 +222,12 @@ impl<'a> Compute<'a> {
         let (local, input) = (split.local_experts(), split.expert_input());
         let per_flop = self.per_layer_flop / split.constant(Constant::GroupedEfficiency);
         let rows_each = rows / local + PADDING_ROWS;
+        let grouped = Self {
+            per_cast: self.per_cast * UNFUSED_CASTS,
+            ..*self
+        };
         let (routed, activation) =
-            self.mlp(per_flop, local, rows_each, input, split.expert_width());
+            grouped.mlp(per_flop, local, rows_each, input, split.expert_width());
         let (shared, shared_activation) = self.plain_mlp(experts.shared_width);
         let outputs = experts.routed + 2 * experts.latent_width.unwrap_or(0);
         let router = self.linear(split.own_tokens, split.hidden(), outputs.into());
@@ -232,7 +239,8 @@ impl<'a> Compute<'a> {
             // Huawei's does so with plain gathers and scatters, which read an 8-byte index for
             // every element.
             Dispatcher::AllGather if split.framework().is_for_ascend() => {
-                28.0 * rows + 6.0 * split.gathered_tokens()
+                // Their backward passes are atomic scatters, which cost as much again.
+                2.0 * (28.0 * rows + 6.0 * split.gathered_tokens())
             }
             Dispatcher::AllGather => 8.0 * rows + 4.0 * split.gathered_tokens(),
             _ => 4.0 * rows,

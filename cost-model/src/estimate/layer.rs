@@ -4,7 +4,7 @@ use super::compute::Forward;
 use super::exchange::LayerExchange;
 use super::recipe::Shares;
 use super::split::Split;
-use crate::{Constant, ExpertOverlap, GraphCapture, Module};
+use crate::{Constant, Dispatcher, ExpertOverlap, GraphCapture, Module};
 
 /// What sequence parallelism adds to a layer's launches. Ulysses, and each step of a ring, are
 /// assumed to add as much.
@@ -20,6 +20,9 @@ const ROUTING_WAIT: f64 = 0.3;
 const FP8_ROUTING: f64 = 2.0;
 /// What overlap within a layer hides of the experts' traffic, over what another micro-batch does.
 const WITHIN_LAYER: f64 = 0.5;
+/// The processors that a fused dispatcher keeps for itself to feed the network, over those that are left
+/// to compute: DeepEP takes 20 of an H100's 132.
+const DISPATCH_PROCESSORS: f64 = 20.0 / 112.0;
 /// The share of a ring's traffic that attention can hide.
 const RING_OVERLAP: f64 = 0.9;
 
@@ -163,6 +166,19 @@ impl Split<'_> {
             }
     }
 
+    /// The share by which a layer slows while its tokens cross the network beside it.
+    fn taken_by_dispatch(&self) -> f64 {
+        let span = self.layout.ep * self.layout.etp();
+        let leaves_server = self
+            .planner
+            .per_server()
+            .is_some_and(|devices| span > devices);
+        let is_beside = self.job().overlap
+            && self.overlaps_micro_batches()
+            && self.dispatcher() == Dispatcher::Fused;
+        f64::from(is_beside && leaves_server) * DISPATCH_PROCESSORS
+    }
+
     /// Seconds that the host takes to launch one layer, forward and backward.
     pub fn launch_time(&self, capture: GraphCapture) -> f64 {
         let ring_steps = self.layout.cp / self.ulysses - 1;
@@ -214,6 +230,7 @@ impl Split<'_> {
         let window = work.total() - ring_window;
         work.tp = exposed(tp, window, self.tp_hidden());
         work.ep = exposed(ep, window - (tp - work.tp), self.ep_hidden());
+        work.ep += self.taken_by_dispatch() * window;
         work.cp = exposed((3.0 + again) * exchange.ring, ring_window, RING_OVERLAP)
             + (2.0 + again) * exchange.ulysses;
 

@@ -5,7 +5,7 @@
 //! shares.
 
 use shardwright_topology::factor::gcd;
-use shardwright_topology::{Levels, Wiring};
+use shardwright_topology::{Levels, Machine, Wiring};
 
 use crate::{Constant, Planner};
 
@@ -41,6 +41,13 @@ impl Price {
             ..self
         }
     }
+}
+
+/// What software gets of the links, as multiples of their own figures: inside a server, and between servers.
+#[derive(Clone, Copy)]
+pub(crate) struct Reach {
+    pub bandwidth: [f64; 2],
+    pub latency: [f64; 2],
 }
 
 /// A group's use of one level.
@@ -87,13 +94,27 @@ impl Route {
 
     /// The same, with the constants for the bandwidth inside a server and between servers.
     pub fn reaching(planner: &Planner, size: u32, stride: u32, reached: [Constant; 2]) -> Self {
+        let constant = |constant| planner.profile().get(constant);
+        let reach = Reach {
+            bandwidth: reached.map(constant),
+            latency: [1.0, constant(Constant::NetworkLatency)],
+        };
+        Self::within(
+            planner.cluster().machine(),
+            planner.job().devices,
+            size,
+            stride,
+            reach,
+        )
+    }
+
+    /// For groups of `size` ranks, `stride` apart, that tile so many `devices`.
+    pub fn within(machine: &Machine, devices: u32, size: u32, stride: u32, reached: Reach) -> Self {
         let mut route = Self {
             size,
             per_server: 1,
             ..Self::default()
         };
-        let machine = planner.cluster().machine();
-        let devices = planner.job().devices;
         let block = size * stride;
         let mut inner = 1;
         for (level, link) in machine.links().iter().enumerate() {
@@ -110,11 +131,8 @@ impl Route {
             if outer == inner {
                 continue;
             }
-            let constant = |constant| planner.profile().get(constant);
-            let (mut reach, delay) = match level {
-                0 => (constant(reached[0]), 1.0),
-                _ => (constant(reached[1]), constant(Constant::NetworkLatency)),
-            };
+            let mut reach = reached.bandwidth[level.min(1)];
+            let delay = reached.latency[level.min(1)];
             if let (Wiring::FullMesh, Some(Some(members @ 2..))) =
                 (link.wiring(), machine.levels().bounds().nth(level))
             {

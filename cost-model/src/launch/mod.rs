@@ -8,7 +8,7 @@ use crate::estimate::split::Split;
 use crate::{Estimate, Framework, Job, Layout, Planner, Rejection, Space, Zero};
 
 #[macro_use]
-mod flags;
+pub(crate) mod flags;
 mod job;
 mod megatron;
 mod mindspeed;
@@ -135,8 +135,8 @@ impl Launch {
     pub fn continued_lines(flags: &[Vec<String>]) -> Vec<String> {
         let mut lines: Vec<String> = Vec::new();
         for flag in flags {
-            // Only a pipeline's layout and a list of layers need quotes, and they hold none themselves.
-            let quoted = |word: &String| match word.contains(['|', '*', '[']) {
+            // A pipeline's layout, a list and JSON need quotes, and hold no single ones themselves.
+            let quoted = |word: &String| match word.contains(['|', '*', '[', '{']) {
                 true => alloc::format!("'{word}'"),
                 false => word.clone(),
             };

@@ -1,41 +1,8 @@
 //! The constants of a profile, and what is known of each before any measurement.
 
-use core::ops::RangeInclusive;
-
-/// What is known of a constant before any measurement.
-pub(crate) struct Prior {
-    pub min: f64,
-    pub textbook: f64,
-    pub max: f64,
-    /// The standard deviation of its logarithm between frameworks.
-    pub spread: f64,
-    meaning: &'static str,
-}
-
-macro_rules! constants {
-    ($(
-        $constant:ident = $name:literal, $min:literal..=$max:literal,
-        textbook $textbook:literal, spread $spread:literal, $meaning:literal;
-    )+) => {
-        named_enum! {
-            /// One constant of a [`Profile`](crate::Profile).
-            #[non_exhaustive]
-            Constant { $(#[doc = $meaning] $constant = $name,)+ }
-        }
-
-        impl Constant {
-            pub(crate) const fn prior(self) -> Prior {
-                match self {$(
-                    Self::$constant => {
-                        Prior { min: $min, textbook: $textbook, max: $max, spread: $spread, meaning: $meaning }
-                    }
-                )+}
-            }
-        }
-    };
-}
-
 constants! {
+    /// One constant of a [`Profile`](crate::Profile).
+    Constant:
     MatmulEfficiency = "matmul_efficiency", 0.1..=1.25, textbook 0.9, spread 0.1,
         "speed of a large matrix product, over the device's best";
     Fp8Efficiency = "fp8_efficiency", 0.3..=1.0, textbook 0.75, spread 0.15,
@@ -87,15 +54,3 @@ constants! {
 }
 
 pub(crate) const CONSTANTS: usize = Constant::ALL.len();
-
-impl Constant {
-    /// Its physical meaning, in a line.
-    pub fn meaning(self) -> &'static str {
-        self.prior().meaning
-    }
-
-    /// The values that it may take.
-    pub fn range(self) -> RangeInclusive<f64> {
-        self.prior().min..=self.prior().max
-    }
-}

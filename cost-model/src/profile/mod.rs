@@ -6,7 +6,8 @@ mod fitted;
 use core::fmt;
 
 use crate::Framework;
-use constants::{CONSTANTS, Constant, Prior};
+use crate::fit::Prior;
+use constants::{CONSTANTS, Constant};
 
 /// A constant is outside [`Constant::range`].
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -7,7 +7,7 @@ use crate::estimate::split::Split;
 use crate::rejection::divide;
 use crate::{ContextExchange, Framework, Layout, Model, Rejection, Stages};
 
-fn whole_blocks(
+pub(crate) fn whole_blocks(
     model: &Model,
     matrix: &'static str,
     width: u64,

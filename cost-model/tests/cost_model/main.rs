@@ -15,6 +15,9 @@ mod recipes;
 mod recompute;
 mod rules;
 mod search;
+mod serving;
+#[cfg(feature = "alloc")]
+mod serving_flags;
 #[cfg(feature = "serde")]
 mod stored;
 mod strategies;
