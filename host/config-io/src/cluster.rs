@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use shardwright_topology::{
     Bandwidth, Bytes, Cluster, Device, FlopRate, HardwareError, HostLink, HostLinkSettings, Levels,
-    Link, Machine, Preset, Seconds, Wiring,
+    Link, Machine, Maker, Preset, Seconds, Wiring,
 };
 
 use crate::Error;
@@ -57,7 +57,7 @@ impl ClusterConfig {
         }
     }
 
-    fn of_preset(name: &str) -> Result<Self, String> {
+    pub(crate) fn of_preset(name: &str) -> Result<Self, String> {
         let preset = preset(name)?;
         Ok(Self {
             name: name.to_owned(),
@@ -158,6 +158,9 @@ struct DeviceKeys {
     memory_gb_per_s: Option<f64>,
     tflops: Option<f64>,
     fp8_tflops: Option<f64>,
+    fp4_tflops: Option<f64>,
+    int8_tflops: Option<f64>,
+    maker: Option<Maker>,
     matmul_efficiency: Option<f64>,
 }
 
@@ -249,11 +252,23 @@ impl DeviceKeys {
             base.map(Device::peak),
         )?;
         let mut device = Device::new(memory, bandwidth, peak)?;
-        let fp8 = self.fp8_tflops.map(FlopRate::from_tflops);
-        let base_fp8 = base.and_then(Device::peak_fp8);
-        if fp8.is_some() || base_fp8.is_some() {
-            device = device.with_fp8(figure("fp8_tflops", fp8, base_fp8)?);
+        let narrow = |key, given: Option<f64>, of_base: fn(&Device) -> Option<FlopRate>| {
+            let base = base.and_then(of_base);
+            let is_known = given.is_some() || base.is_some();
+            is_known
+                .then(|| figure(key, given.map(FlopRate::from_tflops), base))
+                .transpose()
+        };
+        if let Some(rate) = narrow("fp8_tflops", self.fp8_tflops, Device::peak_fp8)? {
+            device = device.with_fp8(rate);
         }
+        if let Some(rate) = narrow("fp4_tflops", self.fp4_tflops, Device::peak_fp4)? {
+            device = device.with_fp4(rate);
+        }
+        if let Some(rate) = narrow("int8_tflops", self.int8_tflops, Device::peak_int8)? {
+            device = device.with_int8(rate);
+        }
+        device = device.with_maker(self.maker.or(base.map(Device::maker)).unwrap_or_default());
         let usual_efficiency = base.unwrap_or(&device).matmul_efficiency();
         Ok(device.with_matmul_efficiency(self.matmul_efficiency.unwrap_or(usual_efficiency))?)
     }

@@ -1,6 +1,7 @@
 //! The precision and the profile that a cluster suggests.
 
 use shardwright_cost_model::{Framework, Precision, Profile};
+use shardwright_topology::Maker;
 
 use crate::ClusterConfig;
 
@@ -25,10 +26,9 @@ impl From<&ClusterConfig> for Precision {
 }
 
 impl ClusterConfig {
-    /// Whether it is one of the Ascend presets, or a file that starts from one.
+    /// Whether its devices are Huawei's.
     pub fn is_ascend(&self) -> bool {
-        let is_ascend = |name: &str| name.starts_with("ascend-") || name.starts_with("atlas-");
-        self.preset().is_some_and(|preset| is_ascend(preset.name()))
+        self.cluster().device().maker() == Maker::Huawei
     }
 
     /// The profile that `plan` assumes: MindSpeed's on Ascend, and otherwise the default one.

@@ -15,7 +15,7 @@ use crate::keys::{self, JobKeys, LayoutKeys, TrainingKeys, split_items};
 use crate::table::{Record, records};
 use crate::{ClusterConfig, Error, ModelConfig, columns, framework_named};
 
-const RUNS_LIMIT: Bytes = Bytes(256 << 20);
+pub(crate) const RUNS_LIMIT: Bytes = Bytes(256 << 20);
 
 /// The keys that are read beside those of a [`Recipe`].
 const OTHER_KEYS: &str = "id model cluster framework machine other inter_node_gbit status step_seconds \
@@ -198,15 +198,18 @@ fn fill_in(
         .or(dp.and_then(|dp| degrees.try_fold(dp, u32::checked_mul)));
 }
 
-/// The run, with what the row says was measured of it.
-fn measured(row: &Fields, mut run: Run, warnings: &mut Vec<String>) -> Result<Run, Error> {
-    let positive = |key| match row.number(key)? {
+/// A measurement, which must be above 0.
+pub(crate) fn positive(row: &Fields, key: &str) -> Result<Option<f64>, Error> {
+    match row.number(key)? {
         Some(value) if value <= 0.0 => {
             Err(row.error(format!("{key} is {value}, and must be above 0")))
         }
         value => Ok(value),
-    };
+    }
+}
 
+/// The run, with what the row says was measured of it.
+fn measured(row: &Fields, mut run: Run, warnings: &mut Vec<String>) -> Result<Run, Error> {
     match row.choice("status", &[("ok", true), ("oom", false)]) {
         Ok(fitted) => run.fitted = fitted,
         Err(unknown) => {
@@ -221,8 +224,10 @@ fn measured(row: &Fields, mut run: Run, warnings: &mut Vec<String>) -> Result<Ru
             && row.flag("recipe_complete")? != Some(false);
         run.fitted = run.fitted.filter(|_| is_known);
         let steady = row.flag("time_noisy")? != Some(true);
-        run.step_time = positive("step_seconds")?.filter(|_| steady).map(Seconds);
-        let memory = positive("peak_memory_gib")?
+        run.step_time = positive(row, "step_seconds")?
+            .filter(|_| steady)
+            .map(Seconds);
+        let memory = positive(row, "peak_memory_gib")?
             .map(|gib| Bytes((gib * Bytes::from_gib(1).0 as f64) as u64));
         match row.get("memory_kind").and_then(Value::as_str) {
             Some("first_step") => run.first_step_memory = memory,
@@ -304,7 +309,7 @@ fn usual_vpp(model: &Model, layout: &Layout, micro_batches: u32) -> u32 {
 }
 
 /// The model is an object, that object as text, a path, or columns of the row itself.
-fn model(row: &Fields, folder: Option<&Path>) -> Result<ModelConfig, Error> {
+pub(crate) fn model(row: &Fields, folder: Option<&Path>) -> Result<ModelConfig, Error> {
     match (row.get("model"), folder) {
         (Some(Value::Object(_)), _) => {
             ModelConfig::from_row(&row.required("model", Fields::object)?)

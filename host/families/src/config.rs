@@ -2,9 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
+use shardwright_cost_model::serving::ServedModel;
 use shardwright_cost_model::{Job, Model, Precision};
 use shardwright_input::{CONFIG_LIMIT, Error, Fields, parse_json, read_text};
 
+use crate::Quantisation;
 use crate::families::{LLAMA, families};
 use crate::family::{Family, MegatronModel, Tying, Wrapper};
 use crate::lookup::{family, family_named, wrapper};
@@ -24,6 +26,7 @@ pub struct ModelConfig {
     pub(crate) task: Task,
     facts: Facts,
     max_positions: Option<u32>,
+    quantisation: Quantisation,
     warnings: Vec<String>,
 }
 
@@ -72,6 +75,7 @@ impl PartialEq for ModelConfig {
     fn eq(&self, other: &Self) -> bool {
         self.all_model_types().eq(other.all_model_types())
             && (&self.model, self.task, &self.facts) == (&other.model, other.task, &other.facts)
+            && self.quantisation == other.quantisation
             && (self.max_positions, &self.warnings) == (other.max_positions, &other.warnings)
     }
 }
@@ -171,6 +175,10 @@ impl ModelConfig {
             },
             task: Task::of(top),
             max_positions: reader.given(&reader::POSITIONS).ok().flatten(),
+            quantisation: Quantisation::of(
+                top.get("quantization_config")
+                    .or(fields.get("quantization_config")),
+            ),
             warnings: reader.warnings,
             facts: reader.facts,
         };
@@ -228,6 +236,19 @@ impl ModelConfig {
     /// Whether a layer has experts in place of an MLP.
     pub fn has_experts(&self, layer: u32) -> bool {
         layer < self.model.architecture().layers && self.sizes(layer).is(HAS_EXPERTS)
+    }
+
+    /// How its checkpoint stores the weights.
+    pub fn quantisation(&self) -> Quantisation {
+        self.quantisation
+    }
+
+    /// The model as an engine loads it.
+    pub fn served(&self) -> ServedModel {
+        let mut served = ServedModel::from(self.model);
+        served.has_vision_tower = !matches!(self.setting, Setting::Alone);
+        served.is_quantised = self.quantisation != Quantisation::None;
+        served
     }
 
     /// The longest sequence that the config provides for.

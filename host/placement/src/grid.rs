@@ -6,6 +6,8 @@
 use shardwright_comm_groups::{Mesh as NamedMesh, Meshes, Rank};
 use shardwright_reshard_math::Mesh;
 
+use crate::served::ServedPart;
+
 const AXES: [&str; 5] = ["pp", "dp-replicate", "dp-shard", "ep", "tp"];
 const PP_AXIS: usize = 0;
 pub(crate) const FSDP_AXIS: usize = 2;
@@ -13,7 +15,7 @@ pub(crate) const EP_AXIS: usize = 3;
 pub(crate) const TP_AXIS: usize = 4;
 
 /// A number for each of the [`AXES`].
-type PerAxis = [u32; AXES.len()];
+pub(crate) type PerAxis = [u32; AXES.len()];
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum OnStages {
@@ -29,6 +31,8 @@ pub(crate) enum Part {
     Experts,
     /// One expert, at this index along `ep`.
     Expert(u32),
+    /// Any tensor of a deployment, whose ranks stand in its engine's order and not in the job's meshes.
+    Served(ServedPart),
 }
 
 /// The ranks that hold some of a tensor.
@@ -41,6 +45,7 @@ pub(crate) struct Holders {
 /// Where one rank stands in both meshes.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct RankCoordinates {
+    rank: u32,
     dense: PerAxis,
     expert: PerAxis,
 }
@@ -100,6 +105,7 @@ impl Grid {
     /// `None` past the last rank.
     pub fn locate(&self, rank: u32) -> Option<RankCoordinates> {
         Some(RankCoordinates {
+            rank,
             dense: self.dense.coordinates(rank)?,
             expert: self.expert.coordinates(rank)?,
         })
@@ -107,13 +113,16 @@ impl Grid {
 
     fn job_mesh(&self, part: Part) -> &JobMesh {
         match part {
-            Part::Dense => &self.dense,
+            Part::Dense | Part::Served(_) => &self.dense,
             Part::Experts | Part::Expert(_) => &self.expert,
         }
     }
 
     fn sizes(&self, holders: Holders) -> PerAxis {
-        let mut sizes = self.job_mesh(holders.part).sizes;
+        let mut sizes = match holders.part {
+            Part::Served(part) => part.sizes(),
+            part => self.job_mesh(part).sizes,
+        };
         sizes[PP_AXIS] = match holders.stages {
             OnStages::One(_) => 1,
             OnStages::FirstAndLast => 2,
@@ -134,6 +143,7 @@ impl Grid {
         let mut at = match holders.part {
             Part::Dense => rank.dense,
             Part::Experts | Part::Expert(_) => rank.expert,
+            Part::Served(part) => part.coordinates(rank.rank)?,
         };
         at[PP_AXIS] = match (holders.stages, at[PP_AXIS]) {
             (OnStages::All, stage) => stage,
@@ -166,7 +176,10 @@ impl Grid {
             if let Part::Expert(only) = holders.part {
                 at[EP_AXIS] = only;
             }
-            let rank = job.mesh.rank_at(&job.order.map(|axis| at[axis]));
+            let rank = match holders.part {
+                Part::Served(part) => part.rank_at(at),
+                _ => job.mesh.rank_at(&job.order.map(|axis| at[axis])).ok(),
+            };
             rank.expect("every index is below its size").0
         };
         (0..sizes.iter().product()).map(rank_at).collect()

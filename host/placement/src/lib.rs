@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod bytes;
+mod cache;
 mod decoder;
 mod grid;
 mod listing;
@@ -10,6 +11,7 @@ mod pieces;
 mod placements;
 mod placer;
 mod rules;
+mod served;
 mod sharding;
 mod share;
 mod table;

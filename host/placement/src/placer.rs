@@ -37,10 +37,10 @@ impl<'a> Placer<'a> {
         rules: &'a ModelRules,
         grid: &'a Grid,
     ) -> Result<Self> {
-        #[cfg(feature = "config-io")]
-        if let (Some(saved), Some(known)) = (&sharding.saved, &model.known) {
-            saved.check_model(known.model())?;
+        if let Some(known) = &model.known {
+            sharding.check_model(known.model())?;
         }
+        sharding.check_served(model.tied_embeddings == Some(true))?;
         let decoder = match grid.pp() {
             1 => Decoder::default(),
             _ => Decoder::find(tensors.iter().copied(), rules, model.tied_embeddings),
@@ -104,10 +104,16 @@ impl<'a> Placer<'a> {
 
         let part = self.part(tensor, name, rule, is_one_number)?;
         let mut splits = Vec::from_iter((part == Part::Experts).then_some(BY_EXPERT));
+        let part = self.as_served(part, ruling)?;
         if self.needs_split_rules {
-            let cutter = match part {
-                Part::Dense => &self.dense,
-                Part::Experts | Part::Expert(_) => &self.expert,
+            let cutter = match (part, &self.sharding.served) {
+                (Part::Dense, _) => &self.dense,
+                (Part::Served(part), Some(served)) => &Cutter {
+                    degree: part.cut.name(),
+                    tp: served.meshes.spread(part.cut).size,
+                    ..self.dense
+                },
+                _ => &self.expert,
             };
             splits.extend(cutter.split(tensor, ruling)?);
         }
@@ -120,6 +126,23 @@ impl<'a> Placer<'a> {
         };
         let layout = Layout::new(tensor.shape(), self.grid.mesh(holders), &splits);
         Ok((layout.map_err(|error| error.to_string())?, holders))
+    }
+
+    /// The holders of a part in a deployment, if the sharding is of one.
+    fn as_served(&self, part: Part, ruling: &Ruling<'_>) -> Result<Part, Refusal> {
+        let Some(served) = self.sharding.served else {
+            return Ok(part);
+        };
+        let problem = match (part, ruling.name.expert()) {
+            (Part::Experts, _) if served.redundant > 0 => {
+                "a rank's redundant experts are no box of a stacked tensor; give each expert tensors of its own".into()
+            }
+            (Part::Expert(_), Some(expert)) if expert >= served.routed => {
+                format!("the deployment has only {} experts", served.routed)
+            }
+            _ => return Ok(Part::Served(served.part(part, ruling))),
+        };
+        Err(Refusal::Other(problem))
     }
 
     fn part(

@@ -1,11 +1,15 @@
 //! How a model's weights lie over a job's ranks.
 
-use shardwright_comm_groups::{AxisOrder, Meshes, Parallelism};
+use shardwright_comm_groups::{
+    AxisOrder, Meshes, Parallelism, Rank, ServingDegrees, ServingMeshes, Sharded,
+};
 #[cfg(feature = "config-io")]
-use shardwright_config_io::SavedLayout;
-use shardwright_cost_model::{Layout, Planner, Stages, Zero};
+use shardwright_config_io::{SavedDeployment, SavedLayout};
+use shardwright_cost_model::serving::{Deployment, Role};
+use shardwright_cost_model::{Layout, Model, Planner, Stages, Zero};
 
 use crate::error::{Error, Result};
+use crate::served::Served;
 
 /// vLLM's multiple, which tensor parallelism pads a vocabulary to unless told otherwise.
 pub const USUAL_VOCAB_MULTIPLE: u64 = 64;
@@ -13,11 +17,13 @@ pub const USUAL_VOCAB_MULTIPLE: u64 = 64;
 /// The part of a parallel layout that decides where weights lie.
 ///
 /// Make one from a plan with [`Sharding::planned`], from a file with `Sharding::saved`, or from
-/// meshes with [`Sharding::new`], and then set the fields that differ.
+/// meshes with [`Sharding::new`], and then set the fields that differ. For serving there are
+/// [`Sharding::served`] and `Sharding::deployed`.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Sharding {
-    /// The ranks, in any order of axes.
+    /// The ranks, in any order of axes. For a deployment it has only the degrees, and
+    /// [`Sharding::serving_meshes`] has the ranks.
     pub meshes: Meshes,
     /// Model chunks on each pipeline stage.
     pub vpp: u32,
@@ -35,6 +41,9 @@ pub struct Sharding {
     /// The file that says which model this is for.
     #[cfg(feature = "config-io")]
     pub(crate) saved: Option<Box<SavedLayout>>,
+    #[cfg(feature = "config-io")]
+    deployed: Option<Box<SavedDeployment>>,
+    pub(crate) served: Option<Served>,
 }
 
 impl Sharding {
@@ -52,6 +61,9 @@ impl Sharding {
             },
             #[cfg(feature = "config-io")]
             saved: None,
+            #[cfg(feature = "config-io")]
+            deployed: None,
+            served: None,
         }
     }
 
@@ -75,6 +87,125 @@ impl Sharding {
         }
     }
 
+    /// Where one pool of a deployment of `model` puts the weights: in its engine's order of ranks, with each
+    /// module's own degree, and with redundant experts where the engine has them at its start.
+    ///
+    /// # Errors
+    /// If there is no such pool, or its degrees do not divide a stage.
+    pub fn served(model: &Model, deployment: &Deployment, role: Role) -> Result<Self> {
+        let pool = deployment
+            .pool(role)
+            .ok_or_else(|| Error::options(format!("there is no {role} pool")))?;
+        let (shape, engine) = (model.architecture(), deployment.engine);
+        let served = Served {
+            meshes: pool.meshes(engine).map_err(Error::options)?,
+            routed: shape.experts.map_or(0, |experts| experts.routed),
+            redundant: engine.redundant_experts(shape, &pool.worker),
+        };
+        let slots = served.routed.checked_add(served.redundant);
+        if served.redundant > 0
+            && !slots.is_some_and(|slots| served.routed > 0 && slots.is_multiple_of(pool.worker.ep))
+        {
+            return Err(Error::options(format!(
+                "ep {} cannot share {} experts and {} redundant ones evenly",
+                pool.worker.ep, served.routed, served.redundant
+            )));
+        }
+        let sizes = engine
+            .stages(shape.layers, pool.worker.pp)
+            .map(|layers| layers.end - layers.start);
+        Self::of_served(served, Some(sizes.collect()))
+    }
+
+    /// That of one pool of a saved deployment. Placing another model with it is an error.
+    ///
+    /// # Errors
+    /// As [`Sharding::served`].
+    #[cfg(feature = "config-io")]
+    pub fn deployed(saved: &SavedDeployment, role: Role) -> Result<Self> {
+        Ok(Self {
+            deployed: Some(Box::new(saved.clone())),
+            ..Self::served(&saved.planner().served().model, saved.deployment(), role)?
+        })
+    }
+
+    fn of_served(served: Served, stage_layers: Option<Vec<u32>>) -> Result<Self> {
+        let ServingDegrees {
+            tp,
+            pp,
+            ep,
+            embed,
+            lmhead,
+            ..
+        } = served.meshes.degrees();
+        let etp = (served.routed > 0).then(|| served.meshes.spread(Sharded::InsideExpert).size);
+        let degrees = Parallelism {
+            tp,
+            cp: 1,
+            pp,
+            ep,
+            etp,
+        };
+        let meshes = Meshes::new(served.meshes.world(), degrees, AxisOrder::default());
+        Ok(Self {
+            stage_layers,
+            vocab_multiple: if embed.max(lmhead) > 1 {
+                USUAL_VOCAB_MULTIPLE
+            } else {
+                1
+            },
+            served: Some(served),
+            ..Self::new(meshes.map_err(Error::options)?)
+        })
+    }
+
+    /// For a deployment, its ranks in its engine's order.
+    pub fn serving_meshes(&self) -> Option<&ServingMeshes> {
+        self.served.as_ref().map(|served| &served.meshes)
+    }
+
+    /// For a rank of a deployment, the routed expert in each of its slots. With redundant experts, one may fill
+    /// two slots of a rank, which [`Placements`](crate::Placements) then gives it once.
+    pub fn expert_slots(&self, rank: u32) -> Option<impl Iterator<Item = u32> + Clone + use<>> {
+        let served = self.served?;
+        let place = served.meshes.seat_of(Rank(rank))?.place;
+        Some(served.experts_on(served.meshes.spread(Sharded::Experts).shard_at(place)))
+    }
+
+    /// Checks that a model is the one that its file, if it has one, was made for.
+    #[cfg_attr(not(feature = "config-io"), allow(unused_variables))]
+    pub(crate) fn check_model(&self, model: &Model) -> Result<()> {
+        #[cfg(feature = "config-io")]
+        {
+            self.saved
+                .iter()
+                .try_for_each(|saved| saved.check_model(model))?;
+            self.deployed
+                .iter()
+                .try_for_each(|saved| saved.check_model(model))?;
+        }
+        Ok(())
+    }
+
+    /// Checks that a deployment's public fields still agree with it, and that it can hold a tied embedding.
+    pub(crate) fn check_served(&self, is_tied: bool) -> Result<()> {
+        let Some(served) = self.served else {
+            return Ok(());
+        };
+        let ServingDegrees { embed, lmhead, .. } = served.meshes.degrees();
+        if Self::of_served(served, None)?.meshes != self.meshes || self.fsdp || self.vpp != 1 {
+            Err(Error::options(
+                "a deployment has meshes of its own, and no FSDP or virtual stages",
+            ))
+        } else if is_tied && embed != lmhead {
+            Err(Error::options(format!(
+                "the embedding is tied, but embed is {embed} and lmhead {lmhead}"
+            )))
+        } else {
+            Ok(())
+        }
+    }
+
     fn of_layout(meshes: Meshes, layout: &Layout, stage_layers: Vec<u32>) -> Self {
         Self {
             vpp: layout.vpp,
@@ -86,11 +217,25 @@ impl Sharding {
     }
 
     /// The same shards on the fewest ranks, in Megatron's order, without the data-parallel replicas
-    /// that only hold copies.
+    /// that only hold copies. Of a deployment, that leaves one worker in its engine's order.
     ///
     /// # Errors
     /// Never for meshes that exist: the result has no more ranks than they do.
     pub fn without_replicas(self) -> Result<Self> {
+        if let Some(mut served) = self.served {
+            let degrees = ServingDegrees {
+                workers: 1,
+                ..served.meshes.degrees()
+            };
+            served.meshes =
+                ServingMeshes::new(degrees, served.meshes.order()).map_err(Error::options)?;
+            let meshes = Self::of_served(served, None)?.meshes;
+            return Ok(Self {
+                meshes,
+                served: Some(served),
+                ..self
+            });
+        }
         let [dense, experts] = self.shards();
         let meshes = smallest_meshes(self.meshes.degrees(), dense, experts)
             .ok_or_else(|| Error::options("the ranks of one replica cannot be counted"))?;
@@ -141,13 +286,22 @@ impl Sharding {
 
     /// Whether tensors must be matched to split rules.
     pub(crate) fn needs_split_rules(&self) -> bool {
-        self.meshes.degrees().tp > 1 || self.etp() > 1 || self.vocab_multiple != 1
+        self.meshes.degrees().tp > 1
+            || self.etp() > 1
+            || self.vocab_multiple != 1
+            || self.has_wide_stage()
     }
 
     /// Whether experts lie differently from the dense layers, and so must be told apart from them.
     pub(crate) fn separates_experts(&self) -> bool {
         let (degrees, [dense, experts]) = (self.meshes.degrees(), self.shards());
-        degrees.ep > 1 || self.etp() != degrees.tp || dense != experts
+        degrees.ep > 1 || self.etp() != degrees.tp || dense != experts || self.has_wide_stage()
+    }
+
+    /// Whether it is a deployment with several ranks in a stage, over which any module may be cut.
+    fn has_wide_stage(&self) -> bool {
+        self.serving_meshes()
+            .is_some_and(|meshes| meshes.stage_size() > 1)
     }
 }
 

@@ -19,11 +19,13 @@ pub mod flags;
 mod job;
 mod layout;
 mod lenient;
+mod serving;
 
 pub use job::{JobKeys, TrainingKeys};
 pub use layout::{LayoutKeys, with_stage_layers};
 pub use lenient::{KeyError, KeyProblem, read, read_known};
 pub(crate) use lenient::{names, read_file, split_items};
+pub use serving::{DeploymentKeys, WorkloadKeys};
 
 /// Declares a record of options that [`keys::read`](crate::keys::read) can fill, and clap too if the
 /// calling crate's `clap` feature is on. Each field's doc is then its help.

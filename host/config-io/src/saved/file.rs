@@ -9,7 +9,7 @@ use shardwright_cost_model::{
 use super::SavedLayout;
 use crate::input::{Fields, parse_json};
 use crate::keys::{JobKeys, LayoutKeys, TrainingKeys, read_file};
-use crate::{ClusterConfig, Error, profile};
+use crate::{ClusterConfig, Error, SavedDeployment, profile};
 
 const FORMAT: &str = "shardwright-layout";
 const VERSION: u32 = 2;
@@ -88,6 +88,10 @@ impl SavedLayout {
     pub fn parse(text: &str, place: &str) -> Result<Self, Error> {
         let value = parse_json(text, place)?;
         let top = Fields::new(&value, place)?;
+        if value["format"] == SavedDeployment::FORMAT {
+            return Err(top
+                .error("this is a deployment for serving, where a layout for training is needed"));
+        }
         if value["format"] != FORMAT {
             return Err(top.error(format!(
                 "this is not a saved layout, whose format is {FORMAT:?}; `shardwright plan --output FILE` writes one"

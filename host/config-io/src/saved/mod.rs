@@ -153,19 +153,24 @@ impl SavedLayout {
     /// # Errors
     /// If not, with both figures of every size that differs.
     pub fn check_model(&self, model: &Model) -> Result<(), Error> {
-        let planned = sizes(self.planner.model().architecture());
-        let differing: Vec<String> = planned
-            .into_iter()
-            .zip(sizes(model.architecture()))
-            .filter(|(planned, given)| planned != given)
-            .map(|((what, planned), (_, given))| format!("{planned} {what}, not {given}"))
-            .collect();
-        if differing.is_empty() {
-            return Ok(());
-        }
-        let problem = format!("it is for a model with {}", differing.join("; "));
-        Err(Error::invalid(&self.place, problem))
+        check_sizes(&self.place, self.planner.model(), model)
     }
+}
+
+/// Checks that a model has the sizes of the one that the file called `place` was made for.
+pub(crate) fn check_sizes(place: &str, planned: &Model, model: &Model) -> Result<(), Error> {
+    let planned = sizes(planned.architecture());
+    let differing: Vec<String> = planned
+        .into_iter()
+        .zip(sizes(model.architecture()))
+        .filter(|(planned, given)| planned != given)
+        .map(|((what, planned), (_, given))| format!("{planned} {what}, not {given}"))
+        .collect();
+    if differing.is_empty() {
+        return Ok(());
+    }
+    let problem = format!("it is for a model with {}", differing.join("; "));
+    Err(Error::invalid(place, problem))
 }
 
 fn sizes(model: &Architecture) -> [(&'static str, u32); 11] {

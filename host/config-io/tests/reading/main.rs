@@ -1,5 +1,6 @@
 //! Tests of the readers.
 
+mod deployments;
 mod input;
 mod our_formats;
 mod rank_tables;
