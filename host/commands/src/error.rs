@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use shardwright_comm_groups::{LayoutError, PlanError};
 use shardwright_config_io::Error as ConfigError;
+use shardwright_cost_model::serving::ServingRejection;
 use shardwright_cost_model::{JobError, Rejection};
 use shardwright_reshard_io::Error as CheckpointError;
 
@@ -55,6 +56,12 @@ pub enum Error {
     /// The layout has no meaning.
     #[error(transparent)]
     Layout(#[from] Rejection),
+    /// No deployment that agrees with the options would start. This is why not, for the nearest.
+    #[error("no deployment can start: {0}")]
+    NoDeploymentStarts(ServingRejection),
+    /// The deployment has no meaning.
+    #[error(transparent)]
+    Deployment(#[from] ServingRejection),
     /// The job cannot run on the cluster.
     #[error(transparent)]
     Job(#[from] JobError),

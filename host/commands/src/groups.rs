@@ -3,16 +3,19 @@
 use std::path::PathBuf;
 
 use serde::ser::{Serialize, SerializeMap, Serializer};
-use serde_json::json;
+use serde_json::{Value, json};
 use shardwright_comm_groups::{
-    AxisOrder, BufferMemory, Family, Members, Meshes, Plan, Platform, Rank,
+    AxisOrder, BufferMemory, Family, Members, Meshes, Plan, Platform, Rank, ServingMeshes, Sharded,
 };
 use shardwright_config_io::keys::LayoutKeys;
 #[cfg(feature = "clap")]
-use shardwright_config_io::keys::flags::positive;
-use shardwright_config_io::{ClusterConfig, Links, RankTable, SavedLayout, options};
+use shardwright_config_io::keys::flags::{one_of, positive};
+use shardwright_config_io::{
+    ClusterConfig, Links, RankTable, SavedDeployment, SavedLayout, options,
+};
+use shardwright_cost_model::serving::Role;
 
-use crate::request::excludes;
+use crate::request::{excludes, needs};
 use crate::{Caller, Error, Input, Severity, Streamed, path_keyword};
 
 /// The groups are listed, so the output grows with the job.
@@ -24,10 +27,13 @@ options! {
         /// Devices in the job; a rank table or a cluster file may give them instead
         #[arg(long, value_name = "N", value_parser = positive)]
         pub devices: Option<u32>,
-        /// A layout that `plan --output` saved, with its devices and cluster
+        /// A layout or a deployment that `--output` saved, with its devices and cluster
         #[serde(rename = "layout")]
         #[arg(long = "layout", value_name = "FILE")]
         pub saved_layout: Option<Input>,
+        /// Which pool of a deployment [default: decode]
+        #[arg(long, value_name = "POOL", value_parser = one_of(Role::ALL, Role::name))]
+        pub pool: Option<Role>,
         /// An Ascend rank table, which says which server holds each rank
         #[serde(deserialize_with = "path_keyword")]
         #[arg(long, value_name = "FILE")]
@@ -63,11 +69,75 @@ options! {
     }
 }
 
+/// The meshes of a training job, or of a pool of serving workers.
+#[derive(Clone, Copy, Debug)]
+#[allow(clippy::large_enum_variant, reason = "a command makes only one")]
+pub enum AnyMeshes {
+    /// In Megatron's order, or another that was asked for.
+    Training(Meshes),
+    /// In an engine's order.
+    Serving(ServingMeshes),
+}
+
+impl AnyMeshes {
+    /// The number of ranks.
+    pub fn world(&self) -> u32 {
+        match self {
+            Self::Training(meshes) => meshes.world(),
+            Self::Serving(meshes) => meshes.world(),
+        }
+    }
+
+    /// The replicas of attention: in a job, or in one worker.
+    pub fn dp(&self) -> u32 {
+        match self {
+            Self::Training(meshes) => meshes.dp(),
+            Self::Serving(meshes) => meshes.degrees().dp,
+        }
+    }
+
+    /// Adds its usual groups to a plan, and those of some more names.
+    fn add_to(&self, plan: &mut Plan<'static>, also: &[String]) -> Result<(), Error> {
+        let usual = match self {
+            Self::Training(meshes) => plan.add_usual(meshes),
+            Self::Serving(meshes) => plan.add_serving(meshes),
+        };
+        usual.map_err(Box::new)?;
+        for name in also {
+            let family = match self {
+                Self::Training(meshes) => meshes.family(name),
+                Self::Serving(meshes) => meshes.family(name),
+            };
+            plan.add(name, family?).map_err(Box::new)?;
+        }
+        Ok(())
+    }
+
+    /// The order of its axes, and their degrees.
+    fn describe(&self) -> (String, Value) {
+        match self {
+            Self::Training(meshes) => {
+                let chosen = meshes.degrees();
+                let degrees = json!({
+                    "tp": chosen.tp, "cp": chosen.cp, "dp": meshes.dp(), "pp": chosen.pp,
+                    "ep": chosen.ep, "etp": chosen.etp, "edp": meshes.edp(),
+                });
+                (meshes.order().to_string(), degrees)
+            }
+            Self::Serving(meshes) => {
+                let mut degrees = json!(meshes.degrees());
+                degrees["etp"] = meshes.spread(Sharded::InsideExpert).size.into();
+                (meshes.axis_order().to_owned(), degrees)
+            }
+        }
+    }
+}
+
 /// What [`groups`] answers. Groups are worked out as they are asked for, since a job may have millions.
 #[derive(Clone, Debug)]
 pub struct GroupsReport {
-    /// The layout's meshes.
-    pub meshes: Meshes,
+    /// Where its ranks stand.
+    pub meshes: AnyMeshes,
     /// Its groups by name, with their communicators.
     pub plan: Plan<'static>,
     /// The rank whose groups were asked for, if not all were.
@@ -85,12 +155,11 @@ pub fn groups(request: &GroupsRequest, caller: &dyn Caller) -> Result<GroupsRepo
     let table = table.transpose()?;
     table.as_ref().map(RankTable::check).transpose()?;
     let cluster = request.cluster.as_ref().map(ClusterConfig::load);
-    let saved = request.saved_layout.as_ref().map(Input::layout);
-    let (cluster, saved) = (cluster.transpose()?, saved.transpose()?);
-    let cluster = cluster.or_else(|| Some(saved.as_ref()?.cluster().clone()));
+    let (saved, saved_cluster) = request.saved()?.unzip();
+    let cluster = cluster.transpose()?.or(saved_cluster);
     let listed = table.as_ref().map(RankTable::ranks);
     let devices = (request.devices.or(listed))
-        .or_else(|| Some(saved.as_ref()?.meshes().world()))
+        .or_else(|| Some(saved?.world()))
         .or_else(|| cluster.as_ref()?.cluster().devices())
         .ok_or(Error::Missing("--layout, --devices or --rank-table"))?;
     if let Some(listed) = listed {
@@ -103,7 +172,15 @@ pub fn groups(request: &GroupsRequest, caller: &dyn Caller) -> Result<GroupsRepo
         devices <= MOST_DEVICES,
         "groups are listed for at most {MOST_DEVICES} devices, not {devices}"
     );
-    let meshes = request.meshes(devices, saved.as_ref())?;
+    let meshes = saved.map_or_else(|| request.meshes(devices).map(AnyMeshes::Training), Ok)?;
+    if let Some(input) = &request.saved_layout {
+        let place = input.path().unwrap_or("the layout".as_ref()).display();
+        ensure!(
+            meshes.world() == devices,
+            "{place}: it is for {} ranks, but there are {devices}",
+            meshes.world()
+        );
+    }
     if let Some(rank) = request.rank {
         ensure!(
             rank < devices,
@@ -114,10 +191,7 @@ pub fn groups(request: &GroupsRequest, caller: &dyn Caller) -> Result<GroupsRepo
     let buffer_mib = request.buffer_mib.unwrap_or(Plan::DEFAULT_BUFFER_MIB);
     let mut plan =
         Plan::with_defaults(devices, buffer_mib, Platform::default()).map_err(Box::new)?;
-    plan.add_usual(&meshes).map_err(Box::new)?;
-    for name in &request.also {
-        plan.add(name, meshes.family(name)?).map_err(Box::new)?;
-    }
+    meshes.add_to(&mut plan, &request.also)?;
     let report = GroupsReport {
         meshes,
         plan,
@@ -133,14 +207,36 @@ pub fn groups(request: &GroupsRequest, caller: &dyn Caller) -> Result<GroupsRepo
 }
 
 impl GroupsRequest {
-    fn meshes(&self, devices: u32, saved: Option<&SavedLayout>) -> Result<Meshes, Error> {
-        if let Some(saved) = saved {
-            let flags = ("a layout's flags", self.layout != LayoutKeys::default());
-            let order = ("--axis-order", self.axis_order.is_some());
-            excludes(("--layout", true), &[flags, order])?;
-            saved.check_ranks(devices)?;
-            return Ok(*saved.meshes());
-        }
+    /// The meshes and the cluster of the saved layout or deployment, if one is named.
+    fn saved(&self) -> Result<Option<(AnyMeshes, ClusterConfig)>, Error> {
+        let flags = ("a layout's flags", self.layout != LayoutKeys::default());
+        let order = ("--axis-order", self.axis_order.is_some());
+        excludes(("--layout", self.saved_layout.is_some()), &[flags, order])?;
+        let file = self.saved_layout.as_ref().map(Input::text).transpose()?;
+        let is_deployment = file
+            .as_ref()
+            .is_some_and(|(text, _)| SavedDeployment::is_in(text));
+        needs(
+            ("--pool", self.pool.is_some()),
+            ("a deployment as --layout", is_deployment),
+        )?;
+        let Some((text, place)) = file else {
+            return Ok(None);
+        };
+        Ok(Some(if is_deployment {
+            let saved = SavedDeployment::parse(&text, &place)?;
+            let meshes = saved.meshes(self.pool.unwrap_or(Role::Decode))?;
+            (AnyMeshes::Serving(meshes), saved.cluster().clone())
+        } else {
+            let saved = SavedLayout::parse(&text, &place)?;
+            (
+                AnyMeshes::Training(*saved.meshes()),
+                saved.cluster().clone(),
+            )
+        }))
+    }
+
+    fn meshes(&self, devices: u32) -> Result<Meshes, Error> {
         let layout = self.layout.space()?.pinned_layout();
         let meshes = Meshes::new(devices, layout.into(), self.axis_order.unwrap_or_default())?;
         Ok(layout
@@ -205,11 +301,8 @@ struct LinkKeys {
 
 impl Serialize for GroupsReport {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let (meshes, chosen) = (&self.meshes, self.meshes.degrees());
-        let degrees = json!({
-            "tp": chosen.tp, "cp": chosen.cp, "dp": meshes.dp(), "pp": chosen.pp,
-            "ep": chosen.ep, "etp": chosen.etp, "edp": meshes.edp(),
-        });
+        let meshes = &self.meshes;
+        let (axis_order, degrees) = meshes.describe();
         let (rank, memory) = self.buffers();
         let buffers = json!({
             "rank": rank,
@@ -219,7 +312,7 @@ impl Serialize for GroupsReport {
         });
         let mut keys = serializer.serialize_map(None)?;
         keys.serialize_entry("devices", &meshes.world())?;
-        keys.serialize_entry("axis_order", &meshes.order())?;
+        keys.serialize_entry("axis_order", &axis_order)?;
         keys.serialize_entry("degrees", &degrees)?;
         keys.serialize_entry("fingerprint", &self.plan.fingerprint().to_string())?;
         keys.serialize_entry("buffers", &buffers)?;

@@ -11,6 +11,7 @@ mod groups;
 mod planning;
 mod report;
 mod request;
+mod serving;
 
 pub use caller::{Caller, Collector, Remark, Severity};
 pub use checkpoints::diff::{DiffReport, DiffRequest, diff};
@@ -30,7 +31,7 @@ pub use collectives::schedule::{ScheduleRequest, Transport, schedule};
 pub use collectives::sum::{SumReport, SumRequest, sum};
 pub use collectives::trace::describe_action;
 pub use error::Error;
-pub use groups::{GroupsReport, GroupsRequest, groups};
+pub use groups::{AnyMeshes, GroupsReport, GroupsRequest, groups};
 pub use planning::calibrate::{CalibrateReport, CalibrateRequest, calibrate};
 pub use planning::clusters::{ClustersReport, PresetFigure, PresetReport, clusters};
 pub use planning::estimate::{EstimateReport, EstimateRequest, estimate};
@@ -40,3 +41,10 @@ pub use planning::runs::RunReport;
 pub use planning::setup::{JobOptions, Leaves, ProfileOptions, Setup, write_output};
 pub use report::Streamed;
 pub use request::{Input, from_keywords, path_keyword};
+pub use serving::calibrate::{ServingCalibrateReport, ServingCalibrateRequest, serving_calibrate};
+pub use serving::estimate::{
+    ServingEstimateReport, ServingEstimateRequest, ServingRunReport, serving_estimate,
+};
+pub use serving::figures::{MemoryFigures, ServingFigures};
+pub use serving::plan::{ServingPlanReport, ServingPlanRequest, serving_plan};
+pub use serving::setup::{ServingOptions, ServingSetup};

@@ -8,8 +8,9 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+use shardwright_config_io::input::{CONFIG_LIMIT, read_text};
 use shardwright_config_io::keys::{self, KeyError, KeyProblem};
-use shardwright_config_io::{ModelConfig, SavedLayout};
+use shardwright_config_io::{ModelConfig, SavedDeployment, SavedLayout};
 
 use crate::Error;
 
@@ -108,11 +109,22 @@ impl Input {
         }?)
     }
 
-    pub(crate) fn layout(&self) -> Result<SavedLayout, Error> {
+    /// Its text, and what errors call it.
+    pub(crate) fn text(&self) -> Result<(String, String), Error> {
         Ok(match self {
-            Self::File(path) => SavedLayout::read(path),
-            Self::Text { text } => SavedLayout::parse(text, "the layout"),
-        }?)
+            Self::File(path) => (read_text(path, CONFIG_LIMIT)?, path.display().to_string()),
+            Self::Text { text } => (text.clone(), "the layout".to_owned()),
+        })
+    }
+
+    pub(crate) fn layout(&self) -> Result<SavedLayout, Error> {
+        let (text, place) = self.text()?;
+        Ok(SavedLayout::parse(&text, &place)?)
+    }
+
+    pub(crate) fn deployment(&self) -> Result<SavedDeployment, Error> {
+        let (text, place) = self.text()?;
+        Ok(SavedDeployment::parse(&text, &place)?)
     }
 }
 

@@ -10,9 +10,10 @@ use std::time::Duration;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use serde::de::DeserializeOwned;
-use shardwright::{PlanWithPage, printable};
+use shardwright::{PlanWithPage, ServingPlanWithPage, printable};
 use shardwright_commands::{
-    self as commands, Caller, Collector, Error, EstimateReport, from_keywords,
+    self as commands, Caller, Collector, Error, EstimateReport, ServingEstimateReport,
+    from_keywords,
 };
 use shardwright_config_io::input::parse_json;
 
@@ -84,7 +85,7 @@ fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Err
             let report = request::<PlanWithPage>(keywords)?.run(caller)?;
             if let Some(best) = report.found.layouts.first() {
                 saved = Some((
-                    report.setup.saved(&best.layout)?,
+                    report.setup.saved(&best.layout)?.to_json(),
                     report.setup.inputs.clone(),
                 ));
             }
@@ -94,9 +95,33 @@ fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Err
             let report = commands::estimate(&request(keywords)?, caller)?;
             report.check()?;
             if let EstimateReport::Layout(setup, estimate) = &report {
-                saved = Some((setup.saved(&estimate.layout)?, setup.inputs.clone()));
+                saved = Some((
+                    setup.saved(&estimate.layout)?.to_json(),
+                    setup.inputs.clone(),
+                ));
             }
             serde_json::to_vec(&report)
+        }
+        "serving plan" => {
+            let report = request::<ServingPlanWithPage>(keywords)?.run(caller)?;
+            if let Some((best, _)) = report.found.deployments.first() {
+                saved = Some((
+                    report.setup.saved(best)?.to_json(),
+                    report.setup.inputs.clone(),
+                ));
+            }
+            serde_json::to_vec(&report)
+        }
+        "serving estimate" => {
+            let report = commands::serving_estimate(&request(keywords)?, caller)?;
+            report.check()?;
+            if let ServingEstimateReport::Deployment(setup, estimate, _) = &report {
+                saved = Some((setup.saved(estimate)?.to_json(), setup.inputs.clone()));
+            }
+            serde_json::to_vec(&report)
+        }
+        "serving calibrate" => {
+            serde_json::to_vec(&commands::serving_calibrate(&request(keywords)?, caller)?)
         }
         "groups" => serde_json::to_vec(&commands::groups(&request(keywords)?, caller)?),
         "reshard" => serde_json::to_vec(&commands::reshard(&request(keywords)?, caller)?),
@@ -108,7 +133,7 @@ fn answer(name: &str, keywords: &str, caller: &dyn Caller) -> Result<Answer, Err
     let absolute = |inputs: Vec<PathBuf>| inputs.iter().flat_map(std::path::absolute).collect();
     Ok((
         report,
-        saved.map(|(saved, inputs)| (saved.to_json(), absolute(inputs))),
+        saved.map(|(saved, inputs)| (saved, absolute(inputs))),
     ))
 }
 

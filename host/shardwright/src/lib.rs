@@ -10,6 +10,7 @@ mod collectives;
 mod groups;
 mod output;
 mod planning;
+mod serving;
 mod terminal;
 
 use std::ffi::OsString;
@@ -25,9 +26,9 @@ use shardwright_commands::{
 use output::{Answer, Output};
 use terminal::Terminal;
 #[doc(hidden)]
-pub use {output::printable, planning::plan::PlanWithPage};
+pub use {output::printable, planning::plan::PlanWithPage, serving::plan::ServingPlanWithPage};
 
-/// Plan distributed training, reshard checkpoints and sum with identical bits.
+/// Plan distributed training and serving, reshard checkpoints and sum with identical bits.
 #[derive(Parser)]
 #[command(name = "shardwright", version)]
 struct Cli {
@@ -46,6 +47,9 @@ enum Command {
     Estimate(EstimateRequest),
     /// Fit a profile to measured runs
     Calibrate(CalibrateRequest),
+    /// Price, plan or calibrate the serving of a model
+    #[command(subcommand)]
+    Serving(serving::ServingCommand),
     /// List the built-in clusters, and where their figures come from
     Clusters,
     /// List a layout's process groups, the links that they cross and the communicators that they need
@@ -72,9 +76,15 @@ fn run(command: Command, out: &mut Output) -> anyhow::Result<Answer> {
         Command::Estimate(request) => {
             planning::estimate::show(&commands::estimate(&request, &Terminal)?, out)?
         }
-        Command::Calibrate(request) => {
-            planning::calibrate::show(&request, &commands::calibrate(&request, &Terminal)?, out)?
-        }
+        Command::Calibrate(request) => match request.for_serving()? {
+            Some(request) => serving::ServingCommand::Calibrate(request).run(out)?,
+            None => planning::calibrate::show(
+                &request,
+                &commands::calibrate(&request, &Terminal)?,
+                out,
+            )?,
+        },
+        Command::Serving(command) => command.run(out)?,
         Command::Clusters => planning::clusters::show(&commands::clusters(), out)?,
         Command::Groups(request) => {
             groups::show(&request, &commands::groups(&request, &Terminal)?, out)?

@@ -218,7 +218,7 @@ impl JobOptions {
     }
 }
 
-fn read_model(model: &Input, caller: &dyn Caller) -> Result<ModelConfig, Error> {
+pub(crate) fn read_model(model: &Input, caller: &dyn Caller) -> Result<ModelConfig, Error> {
     let config = model.model()?;
     let place = model.path().unwrap_or(Path::new("the model")).display();
     for warning in config.warnings() {
@@ -228,7 +228,7 @@ fn read_model(model: &Input, caller: &dyn Caller) -> Result<ModelConfig, Error> 
 }
 
 /// Its name in the Hugging Face cache, or else the file's, or the folder's for a plain `config.json`.
-fn model_name(model: &Input) -> String {
+pub(crate) fn model_name(model: &Input) -> String {
     let path = model.path().unwrap_or(Path::new("model"));
     if let Some(cached) = path
         .iter()

@@ -3,6 +3,7 @@
 This module needs no other package. `shardwright.torch` and `shardwright.transformers` need those that they name.
 """
 
+from shardwright import serving
 from shardwright._checkpoint import Array, Checkpoint, TensorInfo
 from shardwright._checkpoint import open as open
 from shardwright._commands import ShardwrightWarning, diff, estimate, groups, plan, reshard
@@ -30,4 +31,5 @@ __all__ = [
     "groups",
     "plan",
     "reshard",
+    "serving",
 ]

@@ -3,6 +3,6 @@
 pub mod calibrate;
 pub mod clusters;
 pub mod estimate;
-mod page;
+pub mod page;
 pub mod plan;
-mod words;
+pub mod words;

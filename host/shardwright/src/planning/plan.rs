@@ -25,12 +25,7 @@ pub struct PlanWithPage {
 impl PlanWithPage {
     /// Plans, and writes the page if one is asked for.
     pub fn run(&self, caller: &dyn Caller) -> Result<PlanReport, Error> {
-        if let Some(path) = self.html.as_ref().filter(|_| self.html == self.plan.output) {
-            return Err(Error::Invalid(format!(
-                "--output and --html are both {}",
-                path.display()
-            )));
-        }
+        check_page_is_not_output(self.html.as_ref(), self.plan.output.as_ref())?;
         let mut report = shardwright_commands::plan(&self.plan, caller)?;
         // The page must not replace the layout, under whatever name.
         report.setup.inputs.extend(self.plan.output.clone());
@@ -46,6 +41,19 @@ impl PlanWithPage {
             (None, _) => {}
         }
         Ok(report)
+    }
+}
+
+pub fn check_page_is_not_output(
+    html: Option<&PathBuf>,
+    output: Option<&PathBuf>,
+) -> Result<(), Error> {
+    match html.filter(|_| html == output) {
+        Some(path) => Err(Error::Invalid(format!(
+            "--output and --html are both {}",
+            path.display()
+        ))),
+        None => Ok(()),
     }
 }
 

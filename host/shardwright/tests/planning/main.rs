@@ -1,7 +1,8 @@
-//! `plan`, `estimate`, `calibrate` and `clusters`, run as a user runs them.
+//! `plan`, `estimate`, `calibrate`, `clusters` and `serving`, run as a user runs them.
 
 mod estimating;
 mod planning;
+mod serving;
 
 use std::ffi::OsStr;
 

@@ -1,17 +1,17 @@
 //! A plan as one page, with no script and nothing to fetch. The templates escape all that is put in them.
 
 mod breakdown;
-mod parts;
+pub mod parts;
 mod placement;
 mod timeline;
 mod trade_off;
 
-use maud::{DOCTYPE, PreEscaped, html};
+use maud::html;
 use shardwright_commands::{Error, PlanReport};
 use shardwright_cost_model::Estimate;
 
 use super::words::{self, duration, gib, percent, rounded};
-use parts::section;
+use parts::{document, section, table};
 
 pub fn render(plan: &PlanReport, best: &Estimate) -> Result<String, Error> {
     let (planner, layouts) = (&plan.setup.planner, &plan.found.layouts);
@@ -24,40 +24,21 @@ pub fn render(plan: &PlanReport, best: &Estimate) -> Result<String, Error> {
         ("memory headroom", gib(best.headroom_gib())),
     ];
     let (header, rows) = words::ranking(layouts);
-    let page = html! {
-        (DOCTYPE)
-        html lang="en" {
-            head {
-                meta charset="utf-8";
-                meta name="viewport" content="width=device-width, initial-scale=1";
-                title { (title) }
-                style { (PreEscaped(include_str!("style.css"))) }
-            }
-            body {
-                h1 { (title) }
-                p.remark { (words::subtitle(planner)) }
-                dl { @for (name, value) in figures { div { dt { (name) } dd { (value) } } } }
-                (section("Layouts", &format!("The fastest that fit, of {} searched.", plan.found.searched), html! {
-                    div.scroll {
-                        table {
-                            tr { @for cell in header { th { (cell) } } }
-                            @for row in rows { tr { @for cell in row { td { (cell) } } } }
-                        }
-                    }
-                    ul { @for note in words::notes(plan, best) { li { (note) } } }
-                }))
-                div.pairs {
-                    (breakdown::time(layouts))
-                    (breakdown::memory(layouts, best.usable_memory.gib()))
-                    (trade_off::chart(plan, best))
-                    (placement::chart(planner, best)?)
-                }
-                (timeline::chart(planner, best)?)
-                (section("Launching", "Add the flags for your model, data and optimizer.", html! {
-                    @for (heading, lines) in words::launches(plan) { p { (heading) } pre { (lines.join("\n")) } }
-                }))
-            }
+    let body = html! {
+        (section("Layouts", &format!("The fastest that fit, of {} searched.", plan.found.searched), html! {
+            (table(&header, rows))
+            ul { @for note in words::notes(plan, best) { li { (note) } } }
+        }))
+        div.pairs {
+            (breakdown::time(layouts))
+            (breakdown::memory(layouts, best.usable_memory.gib()))
+            (trade_off::chart(plan, best))
+            (placement::chart(planner, best)?)
         }
+        (timeline::chart(planner, best)?)
+        (section("Launching", "Add the flags for your model, data and optimizer.", html! {
+            @for (heading, lines) in words::launches(plan) { p { (heading) } pre { (lines.join("\n")) } }
+        }))
     };
-    Ok(page.into_string() + "\n")
+    Ok(document(&title, &words::subtitle(planner), &figures, body))
 }

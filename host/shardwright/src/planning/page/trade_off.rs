@@ -6,52 +6,7 @@ use maud::{Markup, html};
 use shardwright_commands::PlanReport;
 use shardwright_cost_model::Estimate;
 
-use super::parts::{BLUE, GREY, ORANGE, RED, SKY, legend, px, section, svg};
-
-/// A logarithmic axis from `start` to `end` pixels.
-struct Axis {
-    low: f64,
-    high: f64,
-    start: f64,
-    end: f64,
-}
-
-impl Axis {
-    /// It covers the values, but no more than `most`, so that hopeless layouts do not squash the
-    /// rest.
-    fn covering(
-        values: impl Iterator<Item = f64> + Clone,
-        most: f64,
-        [start, end]: [f64; 2],
-    ) -> Self {
-        let low = values.clone().fold(f64::MAX, f64::min) / 1.15;
-        let high = values.fold(0.0, f64::max).min(most) * 1.15;
-        Self {
-            low,
-            high,
-            start,
-            end,
-        }
-    }
-
-    fn at(&self, value: f64) -> f64 {
-        self.start
-            + (self.end - self.start)
-                * ((value / self.low).ln() / (self.high / self.low).ln()).min(1.0)
-    }
-
-    fn ticks(&self) -> impl Iterator<Item = f64> {
-        let decades = self.low.log10().floor() as i32..=self.high.log10() as i32;
-        let steps: &[f64] = if self.high < 3.0 * self.low {
-            &[1.0, 1.5, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0]
-        } else {
-            &[1.0, 2.0, 5.0]
-        };
-        decades
-            .flat_map(move |decade| steps.iter().map(move |step| step * 10f64.powi(decade)))
-            .filter(|tick| (self.low..self.high / 1.12).contains(tick))
-    }
-}
+use super::parts::{Axis, BLUE, GREY, ORANGE, RED, SKY, legend, px, section, svg};
 
 /// A layout's memory in GiB, and its step in seconds.
 fn point(estimate: &Estimate) -> (f64, f64) {
