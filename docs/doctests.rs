@@ -34,5 +34,6 @@ pages! {
     python: "python.md",
     pytorch: "pytorch.md",
     runtime: "runtime.md",
+    serving: "serving.md",
     trainers: "trainers.md",
 }
