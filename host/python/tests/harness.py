@@ -17,11 +17,13 @@ import torch.distributed as dist
 
 import shardwright.torch as sw
 from shardwright.torch import _group, _schedule
+from shardwright.torch._parallel.pipeline import works_on_hosts
 
 DEADLINE_SECONDS = 240
 GONE = "(?i)connection|gone|broken pipe|pair closure"
 HAS_BACK_END = hasattr(dist, "BackendBase")
 needs_back_end = pytest.mark.skipif(not HAS_BACK_END, reason="this PyTorch has no back ends in Python")
+needs_pipelines = pytest.mark.skipif(not works_on_hosts(), reason="this PyTorch's pipelines hang over Gloo")
 BACK_ENDS = ["gloo", pytest.param("shardwright", marks=needs_back_end)]
 
 

@@ -15,7 +15,7 @@ import torch._dynamo  # Each forked rank would import it.
 
 import models  # noqa: F401  It makes an early PyTorch's FSDP2 run on a CPU.
 import shardwright.torch as sw
-from harness import on_ranks
+from harness import needs_pipelines, on_ranks
 from shardwright import check
 from shardwright._check import report, runner
 from shardwright._check.rows import ROWS
@@ -52,7 +52,7 @@ def test_each_promise_passes_on_four_ranks():
     pytest.importorskip("shardwright.transformers")
     each_wrapper = ("leaves-plain-f32", "leaves-ddp-bf16", "leaves-fsdp2-autocast", "leaves-hsdp-f32")
     # The rows of the other layouts run the same code, and other tests have those layouts.
-    some = (*each_wrapper, "layout-pp")
+    some = (*each_wrapper, "layout-ep")
     names = [row.name for row in ROWS if row.name in some or not row.name.startswith(("leaves", "layout"))]
     statuses, found = checked(4, "--only", *names)
     assert rows_that("failed", found) == {}
@@ -177,7 +177,7 @@ def a_trainer_with_the_stock_kernels(_):
         ("fingerprints", fingerprints_that_forget_the_offset),
         ("repeatability", a_kernel_that_adds_in_no_fixed_order),
         ("cuts", too_much_of_the_auxiliary_loss),
-        ("layout-pp", one_seed_for_all_layers_of_a_stage),
+        pytest.param("layout-pp", one_seed_for_all_layers_of_a_stage, marks=needs_pipelines),
         ("sampler", a_trainer_with_the_stock_kernels),
     ],
 )

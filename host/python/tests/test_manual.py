@@ -12,7 +12,7 @@ import torch.distributed as dist
 import transformers
 
 import shardwright.torch as sw
-from harness import needs_back_end, on_ranks
+from harness import needs_back_end, needs_pipelines, on_ranks
 
 ROOT = Path(__file__).parents[3]
 TINY_MODEL = str(ROOT / "examples/tiny-llama")
@@ -107,6 +107,7 @@ def test_the_page_on_pytorch(folder):
     assert (folder / "out/checkpoint-1").is_dir()
 
 
+@needs_pipelines
 def test_the_page_on_any_layout(folder):
     def work(_):
         names = readers_own_names() | {"path": TINY_MODEL, "steps": 1}

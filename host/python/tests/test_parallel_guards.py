@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch.distributed import pipelining
 
 import shardwright.torch as sw
-from harness import GONE, assert_same_bits, on_ranks
+from harness import GONE, assert_same_bits, needs_pipelines, on_ranks
 from layouts import CUTS, assert_near, batch, everything, family, stock_step, train
 from shardwright.torch import _norm
 from shardwright.torch._parallel import blocks, gradients, stage
@@ -185,6 +185,7 @@ def test_bad_input_names_its_cause():
     assert not any(one.grad.any() for one in trainer.parameters())
 
 
+@needs_pipelines
 def test_what_one_rank_gets_wrong_raises_on_all():
     def work(rank):
         refused = [
@@ -263,6 +264,7 @@ def one_product_for_all_tokens_of_an_expert():
         (one_product_for_all_tokens_of_an_expert, "ep"),
     ],
 )
+@needs_pipelines
 def test_a_shortcut_changes_the_bits_between_layouts(plant, axis):
     def run(layout):
         trainer = sw.parallelize(everything(), dataclasses.replace(CUTS, leaves=4, chunks=1), layout)
@@ -277,6 +279,7 @@ def test_a_shortcut_changes_the_bits_between_layouts(plant, axis):
         assert_near(spread[1], alone[1], 1e-2)
 
 
+@needs_pipelines
 def test_a_schedule_that_ends_the_leaves_backwards_is_refused():
     def work(_):
         pipelining.ScheduleInterleaved1F1B = pipelining.ScheduleLoopedBFS

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 import shardwright
 import shardwright.torch as sw
-from harness import assert_same_bits, needs_back_end, on_ranks
+from harness import assert_same_bits, needs_back_end, needs_pipelines, on_ranks
 from layouts import CUTS, FAMILIES, assert_near, batch, everything, family, mixed, stock_step, train, without_miniatures
+from shardwright.torch._parallel.pipeline import works_on_hosts
 
 AXES = ("dp", "fsdp", "tp", "pp", "ep", "cp")
 
@@ -29,6 +30,7 @@ def test_the_first_gradients_are_the_stock_models(name, cuts):
 
 
 def agree(ranks, layouts, build=everything, cuts=CUTS, is_mixed=False, backend="gloo"):
+    layouts = [one for one in layouts if works_on_hosts() or "pp" not in one]
     alone = train(sw.parallelize(build(), cuts), is_mixed=is_mixed)
 
     def work(_):
@@ -53,11 +55,13 @@ def test_three_axes_at_once_on_eight_ranks():
     agree(8, [*(dict.fromkeys(triple, 2) for triple in triples), {"pp": 2, "ep": 2, "recompute": True}, {}])
 
 
+@needs_pipelines
 def test_uneven_virtual_and_empty_stages():
     layouts = [{"stage_layers": [3, 1]}, {"vpp": 2}, {"stage_layers": [0, 2, 1, 1, 0, 0], "recompute": True}]
     agree(2, [{"pp": 2, **layout} for layout in layouts])
 
 
+@needs_pipelines
 def test_a_pipeline_with_fewer_leaves_than_stages():
     agree(4, [{"pp": 4}, {"pp": 2, "vpp": 2}], cuts=dataclasses.replace(CUTS, leaves=1))
 
@@ -104,6 +108,7 @@ def test_frozen_weights_get_no_gradient_in_any_layout():
     agree(4, [{"pp": 2, "fsdp": 2}, {"tp": 2, "ep": 2}], build)
 
 
+@needs_pipelines
 def test_two_groups_train_side_by_side_in_different_layouts():
     alone = train(sw.parallelize(everything(), CUTS))
 
@@ -117,6 +122,7 @@ def test_two_groups_train_side_by_side_in_different_layouts():
     on_ranks(5, work, before=without_miniatures)
 
 
+@needs_pipelines
 def test_a_plan_or_a_saved_layout_drives_it(tmp_path):
     def build():
         return everything(num_attention_heads=4, num_key_value_heads=2, num_experts=4, vocab_size=64)
@@ -136,6 +142,7 @@ def test_a_plan_or_a_saved_layout_drives_it(tmp_path):
         sw.parallelize(build(), CUTS, estimate)
 
 
+@needs_pipelines
 def test_a_rank_holds_only_its_share_and_the_stock_model_none():
     whole = sum(one.numel() for one in everything().parameters())
 

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import shardwright.torch as sw
-from harness import assert_same_bits, on_ranks, spread
+from harness import assert_same_bits, needs_pipelines, on_ranks, spread
 from layouts import CUTS, FAMILIES, VOCABULARY, everything, family, mixed, without_miniatures
 from shardwright import _native
 from shardwright.torch._parallel import invariant
@@ -85,6 +85,7 @@ def test_stock_kernels_would_not_match():
     torch.testing.assert_close(found, log_probs, rtol=0, atol=2e-5)
 
 
+@needs_pipelines
 def test_any_layout_samples_alike_and_trains_on_those_bits():
     def build():
         return everything(attention_dropout=0.0, num_attention_heads=8, num_key_value_heads=4)
@@ -190,6 +191,7 @@ def test_bad_requests_name_their_cause(prompts, options, cause):
         sw.parallelize(family("llama"), MATCHED).sample(prompts, 2, **options)
 
 
+@needs_pipelines
 def test_the_example_learns_on_policy_and_repeats_in_other_layouts():
     example = Path(__file__).parents[3] / "examples/pytorch/reinforce.py"
 

@@ -9,7 +9,7 @@ import torch
 
 import shardwright
 import shardwright.torch as sw
-from harness import assert_same_bits, on_ranks
+from harness import assert_same_bits, needs_pipelines, on_ranks
 from layouts import CUTS, adamw, batch, everything, family, train, without_miniatures
 from shardwright import _native
 from shardwright.torch import _loading
@@ -19,6 +19,7 @@ def weights_of(stock):
     return {name: one.detach() for name, one in stock.named_parameters()}
 
 
+@needs_pipelines
 def test_a_run_resumes_in_other_layouts_and_converts_to_a_model_that_transformers_loads(tmp_path):
     from transformers import AutoModelForCausalLM
 
@@ -93,6 +94,7 @@ def test_what_would_not_resume_the_run_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["mixtral", "gemma3_text"])
+@needs_pipelines
 def test_a_rank_reads_only_its_own_pieces_of_a_checkpoint(name, tmp_path):
     family(name).save_pretrained(tmp_path)
     wanted = sw.parallelize(family(name), CUTS).log_probs(batch(0, 0))
@@ -141,6 +143,7 @@ def test_a_model_on_the_meta_device_has_no_weights_until_it_is_given_some(tmp_pa
     on_ranks(2, work)
 
 
+@needs_pipelines
 def test_fingerprints_and_syncs_use_the_stock_names(tmp_path):
     def logged(name, layout=None, cuts=CUTS):
         trainer = sw.parallelize(everything(), cuts, layout)

@@ -9,6 +9,7 @@ import torch
 from shardwright._check import layouts, sums, trainer, training
 from shardwright._check.findings import Findings
 from shardwright._check.job import Job
+from shardwright.torch._parallel.pipeline import works_on_hosts
 
 Obstacle = Callable[[Job], str | None]
 
@@ -35,6 +36,12 @@ def _fsdp2(job: Job) -> str | None:
     return "this PyTorch's FSDP2 does not run on a CPU" if is_early else None
 
 
+def _pipelines(job: Job) -> str | None:
+    is_on_hosts = job.device.type == "cpu" or job.backend == "gloo"
+    return "this PyTorch's pipelines hang on a CPU's back end" if is_on_hosts and not works_on_hosts() else None
+
+
+_AXES: dict[str, tuple[Obstacle, ...]] = {"fsdp": (_fsdp2,), "tp": (), "pp": (_pipelines,), "ep": (), "cp": ()}
 _LIBRARY = trainer.missing_library
 _WRAPPERS: dict[str, tuple[Obstacle, ...]] = {
     "plain": (),
@@ -70,9 +77,9 @@ ROWS = [
             f"layout-{name}",
             "every loss, norm and weight is that of one process",
             partial(layouts.axis, name=name),
-            (_LIBRARY, layouts.obstacle, *[_fsdp2] * (name == "fsdp")),
+            (_LIBRARY, layouts.obstacle, *obstacles),
         )
-        for name in ("fsdp", "tp", "pp", "ep", "cp")
+        for name, obstacles in _AXES.items()
     ),
     Row("sampler", "its log-probabilities are the trainer's, in any batch", layouts.sampler, (_LIBRARY,)),
 ]

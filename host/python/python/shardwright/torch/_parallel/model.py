@@ -28,7 +28,7 @@ from shardwright.torch._parallel.cuts import Cuts, check_count
 from shardwright.torch._parallel.grid import ALONE, Grid
 from shardwright.torch._parallel.layout import Given, Layout, read_layout
 from shardwright.torch._parallel.network import Network, check_degrees
-from shardwright.torch._parallel.pipeline import Pipeline
+from shardwright.torch._parallel.pipeline import Pipeline, works_on_hosts
 from shardwright.torch._parallel.stage import Setting
 from shardwright.torch._parallel.step import Balancing, Batch, Loss, Step, new_leaf
 from shardwright.torch._pieces import CutModel
@@ -80,6 +80,8 @@ def parallelize(
         own = torch.empty(0, device=device or usual).device
         _hazards.settle(own)
         chosen = read_layout(layout, ranks.size, anatomy.depth, stock.is_activation_checkpointing)
+        if chosen.pp > 1 and ranks.wire(own) == CPU and not works_on_hosts():
+            raise ValueError(f"the pipelines of PyTorch {torch.__version__} hang on a CPU's back end; use a later one")
         probe.check(stock, _alone)
         check_degrees(stock, cuts, chosen)
         prepared.extend((stock, chosen, dtype or like.dtype, own))

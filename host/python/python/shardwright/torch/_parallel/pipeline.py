@@ -16,6 +16,13 @@ from shardwright.torch._parallel.stage import Carried
 from shardwright.torch._parallel.step import Step
 
 
+def works_on_hosts() -> bool:
+    """PyTorch's early schedules wait only for the last message of a batch, which never ends over Gloo."""
+    from torch.distributed.pipelining import schedules
+
+    return hasattr(schedules, "_wait_batch_p2p")
+
+
 class Pipeline:
     """Keeps a schedule for as long as its buffers suit the leaves."""
 
