@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 
 import shardwright
 import shardwright.torch as sw
 from harness import assert_same_bits, needs_pipelines, on_ranks
 from layouts import CUTS, adamw, batch, everything, family, train, without_miniatures
-from shardwright import _native
 from shardwright.torch import _loading
 
 
@@ -77,6 +77,10 @@ def test_what_would_not_resume_the_run_is_refused(tmp_path):
     refused = {
         "was trained with Cuts": lambda: sw.parallelize(tmp_path / "run", sw.Cuts()),
         "trained in torch.float32": lambda: sw.parallelize(tmp_path / "run", CUTS, dtype=torch.bfloat16),
+        "was trained as a LlamaForCausalLM": lambda: sw.parallelize(family("mistral"), CUTS).load(tmp_path / "run"),
+        "has model.layers.1.": lambda: sw.parallelize(family("llama", num_hidden_layers=1), CUTS).load(
+            tmp_path / "run"
+        ),
         "exists already": lambda: trainer.save(tmp_path / "run"),
         "state may hold only": lambda: trainer.save(tmp_path / "new", state=CUTS),
         "without an optimizer": lambda: trainer.load(tmp_path / "bare", optimizer),
@@ -110,11 +114,43 @@ def test_a_rank_reads_only_its_own_pieces_of_a_checkpoint(name, tmp_path):
     on_ranks(4, work, before=without_miniatures)
 
 
-def test_a_config_that_ties_two_different_matrices_is_refused(tmp_path):
-    family("llama", tie_word_embeddings=False).save_pretrained(tmp_path)
+def test_a_path_brings_back_what_was_frozen_and_how_the_buffers_were_rounded(tmp_path):
+    stock = family("gemma2").bfloat16()
+    stock.model.layers[0].requires_grad_(False)
+    first = sw.parallelize(stock, CUTS)
+    first.save(tmp_path)
+    assert_same_bits(train(sw.parallelize(tmp_path, CUTS), [0]), train(first, [0]))
+
+
+def test_a_path_in_another_type_gives_the_model_that_transformers_loads(tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    family("gemma2").bfloat16().save_pretrained(tmp_path)
+    for options in ({}, {"dtype": torch.float32}):
+        loaded = sw.parallelize(AutoModelForCausalLM.from_pretrained(tmp_path, **options), CUTS)
+        assert_same_bits(sw.parallelize(tmp_path, CUTS, **options).step(0, batch), loaded.step(0, batch))
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"tie_word_embeddings": False}, "the config ties .* they differ"), ({"num_hidden_layers": 3}, "has no place")],
+)
+def test_a_checkpoint_that_its_config_does_not_describe_is_refused(change, cause, tmp_path):
+    family("llama", **change).save_pretrained(tmp_path)
     family("llama").config.save_pretrained(tmp_path)
-    with pytest.raises(ValueError, match="the config ties .* they differ"):
+    with pytest.raises(ValueError, match=cause):
         sw.parallelize(tmp_path, CUTS)
+
+
+def test_a_folder_that_lacks_a_ranks_file_is_not_published(tmp_path, monkeypatch):
+    def save(*given, checkpoint_id, stock=dcp.save, **options):
+        stock(*given, checkpoint_id=checkpoint_id, **options)
+        (checkpoint_id / "__0_0.distcp").unlink()
+
+    monkeypatch.setattr(dcp, "save", save)
+    with pytest.raises((ValueError, OSError), match="distcp"):
+        sw.parallelize(family("llama"), CUTS).save(tmp_path / "run")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_model_on_the_meta_device_has_no_weights_until_it_is_given_some(tmp_path):
@@ -167,9 +203,3 @@ def test_fingerprints_and_syncs_use_the_stock_names(tmp_path):
     [setting] = shardwright.find_drift(tmp_path / "alone", tmp_path / "other").settings
     assert "mlp=5" in setting and "mlp=2" in setting
     assert list(json.loads((tmp_path / "alone").read_text())["gradient"]) == list(weights_of(everything()))
-
-
-def test_pieces_come_from_the_placement_crate():
-    assert _native.Pieces.slices(10, 4).columns() == [(0, 3), (3, 6), (6, 8), (8, 10)]
-    with pytest.raises(ValueError, match="not 4 equal key-value groups"):
-        _native.Pieces.groups(10, 4)

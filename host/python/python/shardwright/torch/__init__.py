@@ -23,7 +23,8 @@ from shardwright.torch._loading import Loaded, load_checkpoint
 from shardwright.torch._mesh import device_mesh
 from shardwright.torch._norm import clip_grad_norm_
 from shardwright.torch._parallel.cuts import Cuts
-from shardwright.torch._parallel.model import ParallelModel, parallelize
+from shardwright.torch._parallel.model import ParallelModel
+from shardwright.torch._parallel.start import parallelize
 from shardwright.torch._pieces import full_tensors
 from shardwright.torch._risks import ReproducibilityWarning, accept_risk
 from shardwright.torch._tensor_parallel import tensor_parallel

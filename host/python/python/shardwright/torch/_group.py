@@ -34,6 +34,7 @@ IS_SEND = operator.itemgetter(0)
 _SHARING_LIMIT = timedelta(seconds=10)
 SMALL_SCRATCH_BYTES = 1 << 16
 
+_S = TypeVar("_S")
 _T = TypeVar("_T")
 Transfer = tuple[bool, int, Tensor]
 """Whether it is a send, the peer's rank in the group, and the memory."""
@@ -194,6 +195,17 @@ class Group:
             if problem is not None:
                 raise RuntimeError(f"rank {self.global_rank(rank)} cannot {action}: {problem}")
         return [result for result, _ in outcomes]
+
+    def prepared(self, step: Callable[[], _T], summary: Callable[[_T], _S], action: str) -> tuple[_T, list[_S]]:
+        """As `outcomes`, for a result that stays here. The other ranks get only its summary."""
+        own: list[_T] = []
+
+        def summarised() -> _S:
+            own.append(step())
+            return summary(own[0])
+
+        summaries = self.outcomes(summarised, action)
+        return own[0], summaries
 
     def _swap(self, values: Sequence[int]) -> Tensor:
         """Every rank's values, a row each. An all-to-all takes one round, and an all-gather one for each rank."""

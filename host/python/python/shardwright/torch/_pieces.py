@@ -77,9 +77,13 @@ class Place(NamedTuple):
 class CutModel(nn.Module):
     """A model of which this rank holds some pieces of some layers. Every rank lists all tensors of the stock model."""
 
+    kind: str
+    """The name of the stock model's class."""
     ranks: Group
     dtype: torch.dtype
     device: torch.device
+    constants: dict[str, Tensor]
+    """The buffers, such as rotary frequencies, whose rounding depends on how the stock model was made."""
     shapes: dict[str, tuple[int, ...]]
     aliases: dict[str, str]
     """The second name of a tied tensor, by its first."""

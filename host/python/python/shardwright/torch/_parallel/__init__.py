@@ -1,1 +1,1 @@
-"""Any layout of a transformers model, with the bits of one process. `model.py` is the way in."""
+"""Any layout of a transformers model, with the bits of one process. `start.py` is the way in."""

@@ -84,7 +84,7 @@ def _check_modules(model: nn.Module) -> None:
             raise TypeError(f"{name or 'the model'} has a hook or a replaced forward, which would see only pieces")
 
 
-def from_path(path: StrPath) -> Any:
+def from_path(path: StrPath, dtype: torch.dtype | None) -> Any:
     """The model that a checkpoint's config describes, on the meta device."""
     import transformers
 
@@ -94,6 +94,8 @@ def from_path(path: StrPath) -> Any:
             "the meta device and call sw.load_checkpoint on the result"
         )
     config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    # The type also rounds some buffers, such as Gemma's scale of the embeddings.
+    config.dtype = dtype or config.dtype
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False).train()
     if Path(path, "generation_config.json").is_file():

@@ -1,16 +1,15 @@
-"""`parallelize`, and the model that it returns."""
+"""The model that `parallelize` returns."""
 
 import contextlib
 import copy
 import dataclasses
+import functools
 import operator
-import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -18,104 +17,20 @@ from shardwright import _native
 from shardwright._commands import StrPath
 from shardwright.torch import _hazards, _updates
 from shardwright.torch._data import seed_leaf
-from shardwright.torch._fingerprint import fingerprint
 from shardwright.torch._group import Group, digest
 from shardwright.torch._memory import CPU, Pool
-from shardwright.torch._parallel import probe, sampling, saving, weights
-from shardwright.torch._parallel.anatomy import dissect, from_path, skeleton
-from shardwright.torch._parallel.batches import check_tokens
+from shardwright.torch._parallel import sampling, saving, weights
+from shardwright.torch._parallel.anatomy import dissect, skeleton
+from shardwright.torch._parallel.batches import Leaf, check_tokens
 from shardwright.torch._parallel.cuts import Cuts, check_count
-from shardwright.torch._parallel.grid import ALONE, Grid
-from shardwright.torch._parallel.layout import Given, Layout, read_layout
-from shardwright.torch._parallel.network import Network, check_degrees
-from shardwright.torch._parallel.pipeline import Pipeline, works_on_hosts
+from shardwright.torch._parallel.grid import Grid
+from shardwright.torch._parallel.layout import Layout
+from shardwright.torch._parallel.network import Network
+from shardwright.torch._parallel.pipeline import Pipeline
 from shardwright.torch._parallel.stage import Setting
 from shardwright.torch._parallel.step import Balancing, Batch, Loss, Step, new_leaf
 from shardwright.torch._pieces import CutModel
 from shardwright.torch._risks import refuse
-
-_DTYPES = (torch.float32, torch.bfloat16, torch.float64)
-
-
-def parallelize(
-    model: Any,
-    cuts: Cuts,
-    layout: Given = None,
-    group: dist.ProcessGroup | None = None,
-    *,
-    dtype: torch.dtype | None = None,
-    device: torch.device | str | None = None,
-) -> "ParallelModel":
-    """Spreads a transformers language model over the ranks, so that it trains to the bits of one process.
-
-    All ranks of `group` call it together. Build the optimizer from the result.
-
-    Args:
-        model: The path of a checkpoint, of which each rank reads only its own pieces; or a model, whose weights move
-            into the result. One on the meta device has none until you load or `initialize` them.
-        cuts: The pieces of the work, which decide the bits.
-        layout: Who computes them: a plan, the path of a saved layout, or a dict of `tp`, `cp`, `pp`, `fsdp`, `ep`,
-            `vpp`, `stage_layers` and `recompute`. Data parallelism takes the ranks that remain.
-        group: All ranks by default.
-        dtype: That of the weights; by default the model's own, which a checkpoint has in its config.
-        device: By default the model's, or else the present accelerator of the group, or else the CPU.
-
-    Raises:
-        TypeError: The model has a module that cannot be cut, or does something that is not reproduced.
-        ValueError: A degree is above its number of pieces, or the layout does not fit the ranks.
-    """
-    ranks = Group.of(group)
-    is_path = isinstance(model, str | os.PathLike)
-    prepared: list[Any] = []
-
-    def prepare() -> tuple[str, dict[str, str]]:
-        if not isinstance(cuts, Cuts):
-            raise TypeError(f"cuts must be a sw.Cuts, not {type(cuts).__name__}")
-        stock = from_path(model) if is_path else model
-        anatomy = dissect(stock)
-        like = next(stock.parameters())
-        if (dtype or like.dtype) not in _DTYPES:
-            raise TypeError(f"weights of {dtype or like.dtype} would need a scaled loss; pass dtype=torch.float32")
-        usual = torch.device(ranks.accelerator or CPU) if like.is_meta else like.device
-        own = torch.empty(0, device=device or usual).device
-        _hazards.settle(own)
-        chosen = read_layout(layout, ranks.size, anatomy.depth, stock.is_activation_checkpointing)
-        if chosen.pp > 1 and ranks.wire(own) == CPU and not works_on_hosts():
-            raise ValueError(f"the pipelines of PyTorch {torch.__version__} hang on a CPU's back end; use a later one")
-        probe.check(stock, _alone)
-        check_degrees(stock, cuts, chosen)
-        prepared.extend((stock, chosen, dtype or like.dtype, own))
-        frozen = digest(str([name for name, one in stock.named_parameters() if not one.requires_grad]))
-        call = (
-            f"{type(stock).__name__} in {prepared[2]}, training={stock.training}, frozen {frozen:x}, {cuts}, {chosen}"
-        )
-        return call, {} if like.is_meta or ranks.size == 1 else fingerprint(stock)
-
-    calls, prints = zip(*ranks.outcomes(prepare, "parallelize its model"), strict=True)
-    if len(different := sorted(set(calls))) > 1:
-        raise RuntimeError(f"ranks disagree: some parallelize {different[0]}, and others {different[1]}")
-    for other in prints:
-        if differing := [name for name in prints[0] | other if prints[0].get(name) != other.get(name)]:
-            raise ValueError(
-                f"the ranks' models differ in {differing[0]}; seed them alike, or pass a checkpoint's path"
-            )
-    stock, chosen, own_dtype, own_device = prepared
-    _hazards.meet([ranks], stock, own_device)
-    result = ParallelModel(stock, cuts, chosen, ranks, own_dtype, own_device)
-    if is_path:
-        ranks.outcomes(lambda: weights.read(model, result, cuts), "read its weights")
-    # The stock model will not be trained. Without its weights, it cannot be saved or stepped by mistake.
-    stock.to("meta")
-    _updates.watch(result)
-    return result
-
-
-def _alone(miniature: Any) -> "ParallelModel":
-    """Two stages show whether anything but the hidden states passes from one layer to the next."""
-    depth = dissect(miniature).depth
-    stages = [end - start for start, end in _native.even_runs(depth, 2)]
-    layout = read_layout({"stage_layers": stages}, 1, depth, False)
-    return _Miniature(miniature, probe.CUTS, layout, ALONE, torch.float64, CPU)
 
 
 class ParallelModel(CutModel):
@@ -132,11 +47,14 @@ class ParallelModel(CutModel):
         self.device = device
         self.config = copy.deepcopy(stock.config)
         self.config.dtype = dtype
-        self.config.architectures = [type(stock).__name__]
         self.generation_config = copy.deepcopy(getattr(stock, "generation_config", None))
         self.shapes = {name: tuple(one.shape) for name, one in stock.named_parameters()}
         self.settings = {"cuts": str(cuts)}
-        self.network = Network(skeleton(stock, dtype, device), anatomy, cuts, layout, Grid(ranks, layout), device)
+        self.kind = type(stock).__name__
+        self.config.architectures = [self.kind]
+        copied = skeleton(stock, dtype, device)
+        self.constants = dict(copied.named_buffers())
+        self.network = Network(copied, anatomy, cuts, layout, Grid(ranks, layout), device)
         self.aliases = {self.network.embedding_name: f"{anatomy.head}.weight"} if anatomy.is_tied else {}
         self.places = self.network.places()
         for place in self.places:
@@ -181,7 +99,10 @@ class ParallelModel(CutModel):
             running = Step(self.network, setting, batch, loss, self._balancing, self._pool)
             try:
                 with self._abandoning():
-                    running.run_alone() if self.network.grid.pp.size == 1 else self._pipeline.run(running)
+                    if self.network.grid.pp.size == 1:
+                        running.run_alone()
+                    else:
+                        self._pipeline.run(running)
                     return running.finish()
             finally:
                 running.gradients.discard()
@@ -193,16 +114,12 @@ class ParallelModel(CutModel):
         All ranks pass the same batch, and all get the result.
         """
         with self._running(self.cuts.match_sampler) as setting, self._evaluating():
-            leaves = []
-
-            def read() -> int:
-                leaves.append(new_leaf(self.network, batch, self.device))
-                return leaves[0].digest()
-
-            if len(set(self.ranks.outcomes(read, "read its batch"))) > 1:
+            read = functools.partial(new_leaf, self.network, batch, self.device)
+            leaf, digests = self.ranks.prepared(read, Leaf.digest, "read its batch")
+            if len(set(digests)) > 1:
                 raise ValueError("the ranks gave log_probs different batches")
             with self._abandoning():
-                return sampling.score(self.network, setting, leaves[0])
+                return sampling.score(self.network, setting, leaf)
 
     def sample(
         self,
@@ -226,27 +143,26 @@ class ParallelModel(CutModel):
         if stop_tokens is None:
             ends = getattr(self.generation_config or self.config, "eos_token_id", None)
             stop_tokens = [ends] if isinstance(ends, int) else ends or []
+
+        def read() -> tuple[list[sampling.Prompt], sampling.Draws]:
+            check_count("max_new_tokens", max_new_tokens, least=0)
+            stops = sorted(map(operator.index, stop_tokens))
+            seeded = sampling.seeded([self._prompt(one) for one in prompts], operator.index(seed))
+            return seeded, sampling.Draws(max_new_tokens, float(temperature), float(top_p), stops)
+
         with self._running(True) as setting, self._evaluating():
-            request: list[Any] = []
-
-            def read() -> int:
-                check_count("max_new_tokens", max_new_tokens, least=0)
-                stops = sorted(map(operator.index, stop_tokens))
-                request.append(sampling.seeded([self._prompt(one) for one in prompts], operator.index(seed)))
-                request.append(sampling.Draws(max_new_tokens, float(temperature), float(top_p), stops))
-                return digest(f"{request} {setting.precision}")
-
-            if len(set(self.ranks.outcomes(read, "sample"))) > 1:
+            request, digests = self.ranks.prepared(read, lambda own: digest(f"{own} {setting.precision}"), "sample")
+            if len(set(digests)) > 1:
                 raise ValueError("the ranks gave sample different prompts or settings")
+            seeded, draws = request
             replicas = self.network.grid.replicas
-            own = request[0][slice(*_native.even_runs(len(request[0]), replicas.size)[replicas.rank])]
+            start, end = _native.even_runs(len(seeded), replicas.size)[replicas.rank]
             with self._abandoning():
-                completions = sampling.decode(self.network, setting, own, request[1])
-            completions = [one for some in replicas.outcomes(lambda: completions, "sample") for one in some]
-        tokens = [torch.tensor(one.tokens, dtype=torch.long, device=self.device) for one in completions]
-        return tokens, [
-            torch.tensor(one.log_probs, dtype=setting.wide_dtype, device=self.device) for one in completions
-        ]
+                own = sampling.decode(self.network, setting, seeded[start:end], draws)
+        completions = [one for some in replicas.outcomes(lambda: own, "sample") for one in some]
+        tensor = functools.partial(torch.tensor, device=self.device)
+        tokens = [tensor(one.tokens, dtype=torch.long) for one in completions]
+        return tokens, [tensor(one.log_probs, dtype=setting.wide_dtype) for one in completions]
 
     def _prompt(self, prompt: Any) -> list[int]:
         if isinstance(prompt, str) or not hasattr(prompt, "__len__"):
@@ -268,9 +184,7 @@ class ParallelModel(CutModel):
 
     def load(self, path: StrPath, optimizer: Optimizer | None = None) -> Any:
         """Resumes from what `save` wrote in any layout, and returns its `state`. Other cuts are refused."""
-        found: list[Any] = []
-        self.ranks.outcomes(lambda: found.append(saving.load(self, self.cuts, path, optimizer)), "load")
-        return found[0]
+        return self.ranks.prepared(lambda: saving.load(self, self.cuts, path, optimizer), lambda _: None, "load")[0]
 
     @contextlib.contextmanager
     def _running(self, is_invariant: bool) -> Iterator[Setting]:
@@ -331,10 +245,3 @@ class ParallelModel(CutModel):
         except BaseException:
             self.network.grid.abandon(self.device)
             raise
-
-
-class _Miniature(ParallelModel):
-    """It is compared only to rounding, so neither the process's settings nor its kernels matter."""
-
-    def _check(self, setting: Setting) -> None:
-        pass

@@ -61,23 +61,33 @@ def save(model: CutModel, configs: list[Any], cuts: Cuts, path: Path, optimizer:
     """Writes a private folder, and gives it its name once it is whole."""
     ranks = model.ranks
 
-    def describe() -> tuple[Path, dict[str, Any] | None]:
+    def describe() -> tuple[Path, dict[str, Any] | None, set[str]]:
         if path.exists() and (not path.is_dir() or any(path.iterdir())):
             raise FileExistsError(f"{path} exists already; give each checkpoint a folder of its own")
         _decoded(_encoded(state))
         private = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-        return private, None if optimizer is None else _describe(model, optimizer)
+        frozen = {place.name for place in model.places if not place.parameter.requires_grad}
+        return private, None if optimizer is None else _describe(model, optimizer), frozen
 
     outcomes = ranks.outcomes(describe, "save")
     private = outcomes[0][0]
-    described = None if optimizer is None else _merged([own for _, own in outcomes])
+    described = None if optimizer is None else _merged([own for _, own, _ in outcomes])
     tensors = _tensors(model, described, {} if optimizer is None else optimizer.state)
-    record = {"version": VERSION, "cuts": dataclasses.asdict(cuts), "training": model.training}
-    record |= {"optimizer": described, "state": state}
+    record = {
+        "version": VERSION,
+        "cuts": dataclasses.asdict(cuts),
+        "kind": model.kind,
+        "training": model.training,
+        "frozen": sorted({name for _, _, frozen in outcomes for name in frozen}),
+        "constants": {name: one.cpu() for name, one in model.constants.items()},
+        "optimizer": described,
+        "state": state,
+    }
     stored = {_RECORD: _encoded(record)} if ranks.rank == 0 else {}
 
     def publish() -> None:
         if ranks.rank == 0:
+            # Opening it shows whether every rank's file is here.
             with Checkpoint(private):
                 pass
             for config in configs:
@@ -178,9 +188,7 @@ def load(model: CutModel, cuts: Cuts, path: StrPath, optimizer: Optimizer | None
     with Checkpoint(path) as checkpoint:
         if (record := read_record(checkpoint, cuts)) is None:
             raise ValueError(f"{path} was not written by save; for its weights alone, call sw.load_checkpoint")
-        first = checkpoint.tensors.get(f"model.{next(iter(model.shapes))}")
-        if first is not None and torch_dtype(first.dtype) != model.dtype:
-            raise ValueError(f"{path} was trained in {torch_dtype(first.dtype)}, and this model is {model.dtype}")
+        _check_model(model, record, checkpoint)
         described = None if optimizer is None else record["optimizer"]
         states = {} if optimizer is None else _blank_states(model, optimizer, described, path)
         tensors = _tensors(model, described, states).items()
@@ -192,7 +200,24 @@ def load(model: CutModel, cuts: Cuts, path: StrPath, optimizer: Optimizer | None
         kept = {number: states[one] for number, one in enumerate(held) if states[one]}
         optimizer.load_state_dict({"state": kept, "param_groups": groups})
     model.train(record["training"])
+    frozen = set(record["frozen"])
+    for place in model.places:
+        place.parameter.requires_grad_(place.name not in frozen)
+    for name, constant in model.constants.items():
+        constant.data = record["constants"][name].to(constant.device)
     return record["state"]
+
+
+def _check_model(model: CutModel, record: dict[str, Any], checkpoint: Checkpoint) -> None:
+    if record["kind"] != model.kind:
+        raise ValueError(f"{checkpoint.path} was trained as a {record['kind']}, and this model is a {model.kind}")
+    stored = {name.removeprefix("model."): one for name, one in checkpoint.tensors.items() if name.startswith("model.")}
+    if differing := sorted(
+        (stored.keys() ^ model.shapes.keys()) | (record["constants"].keys() ^ model.constants.keys())
+    ):
+        raise ValueError(f"only one of {checkpoint.path} and this model has {differing[0]}")
+    if (dtype := torch_dtype(next(iter(stored.values())).dtype)) != model.dtype:
+        raise ValueError(f"{checkpoint.path} was trained in {dtype}, and this model is {model.dtype}")
 
 
 def _blank_states(model: CutModel, optimizer: Optimizer, saved: Any, path: StrPath) -> dict[Tensor, dict[str, Any]]:

@@ -34,7 +34,13 @@ def read(path: StrPath, model: CutModel, cuts: Cuts) -> None:
         if saving.read_record(checkpoint, cuts) is not None:
             saving.load(model, cuts, path, None)
             return
-        load_checkpoint(model, path)
+        # Old checkpoints hold the rotary frequencies, which transformers too computes anew.
+        unread = [name for name in load_checkpoint(model, path).unexpected_keys if not name.endswith(".inv_freq")]
+        if unread:
+            raise ValueError(
+                f"{checkpoint.path} has {unread[0]}, for which a {model.kind} has no place; to leave it out, build the "
+                "model on the meta device and call sw.load_checkpoint on the result"
+            )
         for own in held(model):
             if len(own.names) > 1 and all(name in checkpoint for name in own.names):
                 second = Held(own.names[1:], own.shape, [one._replace(values=one.values.clone()) for one in own.parts])
