@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use shardwright_commands::{Caller, EstimateReport, RunReport, Setup, Severity};
+use shardwright_commands::{Caller, EstimateReport, RunReport, Setup};
 use shardwright_cost_model::Estimate;
 use shardwright_topology::Bytes;
 
@@ -120,19 +120,9 @@ fn describe(setup: &Setup, estimate: &Estimate, out: &mut Output) -> io::Result<
         .try_for_each(|line| writeln!(out, "{line}"))
 }
 
-/// A run's row. One that has no estimate gets a warning instead.
+/// A run's row, if it has an estimate.
 fn cells(report: &RunReport, caller: &dyn Caller) -> Option<Vec<String>> {
-    let name = report
-        .id
-        .as_str()
-        .map_or_else(|| report.id.to_string(), str::to_owned);
-    let warn = |error: &_| {
-        caller.say(
-            Severity::Warning,
-            format_args!("no estimate for {name}: {error}"),
-        )
-    };
-    let (run, estimate) = report.answer.as_ref().map_err(warn).ok()?;
+    let (name, (run, estimate)) = words::named_answer(&report.id, &report.answer, caller)?;
     let step = estimate.time.total();
     let or_dash = |cell: Option<String>| cell.unwrap_or_else(|| "-".to_owned());
     Some(vec![

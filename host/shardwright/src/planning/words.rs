@@ -1,6 +1,7 @@
 //! Estimates in words and in rows, for the terminal and the page alike.
 
-use shardwright_commands::{PlanReport, Setup};
+use serde_json::Value;
+use shardwright_commands::{Caller, Error, PlanReport, Setup, Severity};
 use shardwright_cost_model::{
     Determinism, Estimate, ExpertOverlap, GraphCapture, Launch, Layout, Offload, Planner, Zero,
 };
@@ -233,4 +234,20 @@ fn heading(launch: &Launch) -> String {
             format!("{what} for {release}. As {obstacle},\n{are} for {layout} ({step}):")
         }
     }
+}
+
+/// The name and the estimate of a table's run. One that has no estimate gets a warning instead.
+pub fn named_answer<'a, T>(
+    id: &Value,
+    answer: &'a Result<T, Error>,
+    caller: &dyn Caller,
+) -> Option<(String, &'a T)> {
+    let name = id.as_str().map_or_else(|| id.to_string(), str::to_owned);
+    if let Err(error) = answer {
+        caller.say(
+            Severity::Warning,
+            format_args!("no estimate for {name}: {error}"),
+        );
+    }
+    Some((name, answer.as_ref().ok()?))
 }

@@ -2,15 +2,13 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use shardwright_commands::{
-    Caller, ServingEstimateReport, ServingRunReport, ServingSetup, Severity,
-};
+use shardwright_commands::{Caller, ServingEstimateReport, ServingRunReport, ServingSetup};
 use shardwright_cost_model::serving::{Pace, ServingEstimate, ServingRejection};
 use shardwright_topology::Bytes;
 
 use super::words;
 use crate::output::{Answer, Output};
-use crate::planning::words::{duration, gib, percent, rounded};
+use crate::planning::words::{duration, gib, named_answer, percent, rounded};
 use crate::terminal::Terminal;
 
 const HEADER: [&str; 10] = [
@@ -158,19 +156,9 @@ fn describe_pace(estimate: &ServingEstimate, pace: &Pace, out: &mut Output) -> i
     )
 }
 
-/// A run's row. One that has no estimate gets a warning instead.
+/// A run's row, if it has an estimate.
 fn cells(report: &ServingRunReport, caller: &dyn Caller) -> Option<Vec<String>> {
-    let name = report
-        .id
-        .as_str()
-        .map_or_else(|| report.id.to_string(), str::to_owned);
-    let warn = |error: &_| {
-        caller.say(
-            Severity::Warning,
-            format_args!("no estimate for {name}: {error}"),
-        )
-    };
-    let (run, figures) = report.answer.as_ref().map_err(warn).ok()?;
+    let (name, (run, figures)) = named_answer(&report.id, &report.answer, caller)?;
     let pairs = [
         (figures.tpot_ms, run.tpot.map(|time| time.0 * 1e3), 1),
         (figures.ttft_ms, run.ttft.map(|time| time.0 * 1e3), 0),
