@@ -23,8 +23,9 @@ named_enum! {
         /// about log₂ S rounds, for S servers. Only an all-reduce over several servers has this form.
         Doubling = "doubling",
         /// Recursive halving and doubling: about 2 log₂ S rounds, in which all ranks share the work. It
-        /// moves no more than `Serial` if the servers are a power of two. Only an all-reduce over
-        /// several servers has this form.
+        /// moves no more than `Serial` if the servers are a power of two. A reduce-scatter or an
+        /// all-gather takes ⌈log₂ S⌉ rounds, and falls back to `Serial` unless the caps allow one pass.
+        /// So do the other collectives, and jobs on one server.
         Halving = "halving",
     }
 }
@@ -198,10 +199,10 @@ impl<'a> Job<'a> {
     ///
     /// | Form | When |
     /// |---|---|
-    /// | small | up to 16 servers; the buffer, times the servers or the devices of one, is within 16 KiB |
-    /// | doubling | from four servers; the buffer is within 16 KiB |
+    /// | small | an all-reduce on up to 16 servers; the buffer, times the servers or the devices of one, is within 16 KiB |
+    /// | doubling | an all-reduce from four servers; the buffer is within 16 KiB |
     /// | pipelined | from three servers and pieces of 2 MiB |
-    /// | halving | from four servers, where it saves more rounds than it adds bytes. It stops halving at 32 KiB |
+    /// | halving | from four servers, where it saves more rounds than it adds bytes. An all-reduce stops halving at 32 KiB |
     /// | serial | |
     pub const fn with_form(self, form: Form) -> Self {
         Self {

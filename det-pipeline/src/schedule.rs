@@ -244,9 +244,14 @@ impl<'s> RankSchedule<'s> {
         } else {
             usize::MAX
         };
+        let parts = algorithm.rounds(&stage);
+        let routes_from = move |peer: Seat| {
+            (0..parts)
+                .filter_map(move |part| Some((peer.rank, algorithm.route(&stage, part, peer, me)?)))
+        };
         neighbours
             .take(limit)
-            .filter_map(move |peer| Some((peer.rank, algorithm.route(&stage, 0, peer, me)?)))
+            .flat_map(routes_from)
             .chain(algorithm.lane_from_root(&stage, me))
     }
 }

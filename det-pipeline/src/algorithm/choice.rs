@@ -38,11 +38,16 @@ impl<'a> Algorithm<'a> {
         let job = &self.job;
         let servers = job.shape.servers();
         let is_all_reduce = job.collective == Collective::AllReduce;
+        let can_halve = is_all_reduce
+            || matches!(
+                job.collective,
+                Collective::ReduceScatter | Collective::AllGather
+            );
         if let Some(form) = job.form {
             return self.in_form(match form {
-                Form::Small | Form::Doubling | Form::Halving if !is_all_reduce => Form::Serial,
+                Form::Small | Form::Doubling if !is_all_reduce => Form::Serial,
                 Form::Doubling if servers == 1 => Form::Small,
-                Form::Halving if servers == 1 => Form::Serial,
+                Form::Halving if servers == 1 || !can_halve => Form::Serial,
                 form => form,
             });
         }
@@ -54,8 +59,8 @@ impl<'a> Algorithm<'a> {
         {
             return self.in_form(Form::Small);
         }
-        let may_run_in_rounds = is_all_reduce && servers >= 4;
-        if may_run_in_rounds && bytes <= SMALL_BYTES {
+        let may_run_in_rounds = can_halve && servers >= 4;
+        if is_all_reduce && may_run_in_rounds && bytes <= SMALL_BYTES {
             return self.in_form(Form::Doubling);
         }
         if servers >= 3
@@ -77,17 +82,31 @@ impl<'a> Algorithm<'a> {
         self.piece.saturating_mul(self.job.reduction.dtype().size())
     }
 
-    /// The bytes that the busiest rank of an all-reduce moves between servers, plus [`ROUND_BYTES`] a round.
+    /// The bytes that the busiest rank moves between servers, plus [`ROUND_BYTES`] a round.
     fn cost(&self) -> u128 {
         let piece = u128::from(self.piece_bytes());
-        let (rounds, bytes) = if self.runs_in_rounds() {
-            let (reducing, gathering) = self.rounds.counts();
-            (reducing + gathering, self.rounds.traffic(piece))
+        let segment = piece >> self.rounds.halvings;
+        let reduces = u64::from(self.job.reduces());
+        let gathers = u64::from(self.gathers());
+        let (reducing, gathering) = self.rounds.counts();
+        let (rounds, bytes) = if self.has_owners() {
+            let segments = reduces * self.rounds.subtree_segments(self.rounds.last)
+                + gathers * self.rounds.result_segments();
+            // An owner deals with two holders, and a holder with a whole segment.
+            let chunk = u128::from(self.chunk) * u128::from(self.job.reduction.dtype().size());
+            let parts = reduces * u64::from(self.rounds.parts) + gathers;
+            let with_owners = segment.max(2 * chunk) * u128::from(parts);
+            (reducing, segment * u128::from(segments) + with_owners)
+        } else if self.runs_in_rounds() {
+            let segments =
+                self.rounds.subtree_segments(self.rounds.last + 1) + self.rounds.result_segments();
+            (reducing + gathering, segment * u128::from(segments))
         } else {
             let blocks = self.block_count() - 1;
+            let parts = reduces * u64::from(self.server_parts) + gathers;
             (
-                2 * blocks,
-                piece * u128::from(blocks) * (u128::from(self.server_parts) + 1),
+                (reduces + gathers) * blocks,
+                piece * u128::from(blocks) * u128::from(parts),
             )
         };
         let passes = self.stage_count / self.stages_per_pass;

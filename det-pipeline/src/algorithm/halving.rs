@@ -23,7 +23,7 @@ use crate::{Access, Region};
 impl Algorithm<'_> {
     /// The stages before the first round.
     fn stages_before_rounds(&self) -> u64 {
-        1 + u64::from(self.is_staged())
+        u64::from(self.job.reduces()) + u64::from(self.is_staged())
     }
 
     /// The stages of a round that moves subtrees. Where steps cannot wait for each other, it adds in one of its own.
@@ -31,19 +31,33 @@ impl Algorithm<'_> {
         1 + u64::from(self.medium != Medium::Messages)
     }
 
+    /// The stages in which partners swap subtrees, and add them.
+    fn stages_of_subtrees(&self) -> u64 {
+        let rounds = self.rounds.counts().0 - u64::from(self.has_owners());
+        u64::from(self.job.reduces()) * self.stages_per_round() * rounds
+    }
+
+    /// The stages in which owners take the place of the last round's partners.
+    fn stages_of_owners(&self) -> u64 {
+        u64::from(self.has_owners()) * (1 + u64::from(self.job.reduces()))
+    }
+
     pub(super) fn count_stages_of_rounds(&self) -> u64 {
-        let (reducing, gathering) = self.rounds.counts();
         let shares = self.is_staged() || self.job.shape.most_devices() > 1;
+        let gathering = self.rounds.counts().1 + u64::from(shares);
         self.stages_before_rounds()
-            + self.stages_per_round() * reducing
-            + gathering
-            + u64::from(shares)
+            + self.stages_of_subtrees()
+            + self.stages_of_owners()
+            + u64::from(self.gathers()) * gathering
     }
 
     /// The work of `step`, counted within the pass.
     pub(super) fn work_in_rounds(&self, step: u64) -> Work {
         let own = Some(self.own_block());
         let Some(step) = step.checked_sub(self.stages_before_rounds()) else {
+            if !self.job.reduces() {
+                return Work::FillScratch;
+            }
             return Work::Reduce {
                 spread: own
                     .filter(|_| step == 0 && self.medium != Medium::Memory(Access::Everything)),
@@ -51,15 +65,18 @@ impl Algorithm<'_> {
                 exchange: None,
             };
         };
-        let (reducing, gathering) = self.rounds.counts();
-        let each = self.stages_per_round();
-        match step.checked_sub(each * reducing) {
-            None => Work::Subtrees {
+        let Some(step) = step.checked_sub(self.stages_of_subtrees()) else {
+            let each = self.stages_per_round();
+            return Work::Subtrees {
                 round: self.rounds.first() + (step / each) as u8,
                 swaps: step.is_multiple_of(each),
                 adds: (step + 1).is_multiple_of(each),
-            },
-            Some(step) if step < gathering => Work::Results {
+            };
+        };
+        match step.checked_sub(self.stages_of_owners()) {
+            None if step == 0 => Work::Owners,
+            None => Work::Total,
+            Some(step) if step < self.rounds.counts().1 => Work::Results {
                 round: self.rounds.halvings - step as u8,
             },
             Some(_) => Work::Gather {
@@ -76,13 +93,13 @@ impl Algorithm<'_> {
             .then(|| self.job.shape.first_seat(server).beside(me.device()))
     }
 
-    fn subtrees_before(&self, server: u32, round: u8) -> Subtrees {
+    pub(super) fn subtrees_before(&self, server: u32, round: u8) -> Subtrees {
         self.job
             .subtrees_of_servers(self.rounds.known_before(server, round))
     }
 
     /// The elements of `piece` that `server` works on once `round` has run, if any.
-    fn segment(&self, server: u32, round: u8, piece: &Range<u64>) -> Option<Range<u64>> {
+    pub(super) fn segment(&self, server: u32, round: u8, piece: &Range<u64>) -> Option<Range<u64>> {
         let segment = self.rounds.segment(server, round, self.piece);
         let elements = piece.start + segment.start..piece.end.min(piece.start + segment.end);
         (!elements.is_empty()).then_some(elements)
@@ -99,9 +116,7 @@ impl Algorithm<'_> {
     ) -> Region {
         let rounds = self.rounds;
         let segment = rounds.segment(me.server, round, self.piece);
-        let earlier = rounds.arrived_before(round)
-            * u64::from(rounds.parts)
-            * (self.piece >> rounds.halvings);
+        let earlier = rounds.subtree_segments(round) * (self.piece >> rounds.halvings);
         let offset = earlier + u64::from(part) * (segment.end - segment.start);
         let slots = self.arrivals_in_rounds();
         Region {
@@ -112,7 +127,7 @@ impl Algorithm<'_> {
     }
 
     /// Where `me` has these `elements` of the subtree that starts at `leaf`: where that leaf arrived.
-    fn subtree_at(
+    pub(super) fn subtree_at(
         &self,
         me: Seat,
         leaf: u64,

@@ -23,7 +23,8 @@
 //! Gathering runs the same routes backwards, and a reduce gathers along those that lead to its root.
 //!
 //! That takes a stage for each server. `halving` keeps the steps within a server, and goes between
-//! servers in a logarithmic number of rounds. `broadcast` and `pairwise` have routes of their own.
+//! servers in a logarithmic number of rounds. `owners` makes a reduce-scatter and an all-gather of those rounds.
+//! `broadcast` and `pairwise` have routes of their own.
 //!
 //! # Layers
 //!
@@ -34,7 +35,7 @@
 //! | `work`, `pairing` | what a stage can be; which servers pair up in a round |
 //! | `parameters` | which pieces and blocks a job has |
 //! | `slots`, `operands` | where a piece lies |
-//! | `broadcast`, `pairwise`, `halving` | what those algorithms move and add |
+//! | `broadcast`, `pairwise`, `halving`, `owners` | what those algorithms move and add |
 //! | `stages`, `routes`, `sums` | what any stage does, moves and adds |
 //! | `sizes`, `choice` | how long the pieces are, and which form is best |
 
@@ -42,6 +43,7 @@ mod broadcast;
 mod choice;
 mod halving;
 mod operands;
+mod owners;
 mod pairing;
 mod pairwise;
 mod parameters;

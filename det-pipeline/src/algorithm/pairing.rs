@@ -120,6 +120,13 @@ impl Rounds {
         start..start + (len >> halvings)
     }
 
+    /// The two servers that work on segment number `index` of a piece, if every round but the last halves.
+    pub fn holders(self, index: u32) -> [u32; 2] {
+        // The first round picks the highest bit of the segment by the lowest bit of the node.
+        let node = (u64::from(index.reverse_bits()) >> (32 - self.halvings)) as u32;
+        [node, node + (1 << self.halvings)].map(|node| self.first_server(node))
+    }
+
     /// What arrives before `round` for each subtree, in the smallest segments.
     pub fn arrived_before(self, round: u8) -> u64 {
         (self.first()..round)
@@ -129,13 +136,17 @@ impl Rounds {
 
     /// The slots that all arriving subtrees take.
     pub fn slot_count(self) -> u64 {
-        (self.arrived_before(self.last + 1) * u64::from(self.parts)).div_ceil(1 << self.halvings)
+        self.subtree_segments(self.last + 1)
+            .div_ceil(1 << self.halvings)
     }
 
-    /// The most that passes a lane one after another, for a piece of `bytes`: subtrees, then results.
-    pub fn traffic(self, bytes: u128) -> u128 {
-        let results = (u64::from(self.folds > 0) << self.halvings) + (1 << self.halvings) - 1;
-        let segments = self.arrived_before(self.last + 1) * u64::from(self.parts) + results;
-        (bytes >> self.halvings) * u128::from(segments)
+    /// The smallest segments that a lane receives one after another as subtrees, before `round`.
+    pub fn subtree_segments(self, round: u8) -> u64 {
+        self.arrived_before(round) * u64::from(self.parts)
+    }
+
+    /// The same for results.
+    pub fn result_segments(self) -> u64 {
+        (u64::from(self.folds > 0) << self.halvings) + (1 << self.halvings) - 1
     }
 }

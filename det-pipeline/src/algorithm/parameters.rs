@@ -49,6 +49,8 @@ pub(super) struct Slots {
     pub arrived: u64,
     /// What partners send in the rounds of halving and doubling.
     pub rounds: u64,
+    /// The rank's own run of a reduce-scatter or an all-gather in rounds.
+    pub owned: u64,
     /// Finished pieces, for others to read.
     pub relay: u64,
     pub count: u64,

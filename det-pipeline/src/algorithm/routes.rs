@@ -7,9 +7,9 @@ use super::work::{Block, Phase, Route, Stage, Work};
 use crate::shape::Seat;
 use crate::{Collective, Form};
 
-/// The ranks of up to three ranges, ascending, each once.
+/// The ranks of a few ranges, ascending, each once.
 #[derive(Clone, Debug)]
-pub(crate) struct Peers([Range<u32>; 3]);
+pub(crate) struct Peers([Range<u32>; 5]);
 
 impl Iterator for Peers {
     type Item = u32;
@@ -42,7 +42,9 @@ impl Algorithm<'_> {
             }
             Work::ExchangeAll => self.server_parts,
             Work::Subtrees { swaps: true, .. } => self.rounds.parts,
+            Work::Owners if self.job.reduces() => self.rounds.parts,
             Work::Gather { .. }
+            | Work::Owners
             | Work::Results { .. }
             | Work::Broadcast(_)
             | Work::Pairwise(Phase::Move) => 1,
@@ -58,7 +60,7 @@ impl Algorithm<'_> {
     /// Every other rank that has a route to or from `me`, and perhaps more.
     pub fn peers(&self, stage: &Stage, me: Seat) -> impl Iterator<Item = Seat> + Clone + use<'_> {
         let one = |seat: Option<Seat>| seat.map_or(0..0, |seat| seat.rank..seat.rank + 1);
-        let only = |ranks| [ranks, 0..0, 0..0];
+        let only = |ranks| [ranks, 0..0, 0..0, 0..0, 0..0];
         let server = me.server_ranks();
         let direct = |within: Option<Block>, between: Option<Block>| {
             let owner = between.and_then(|block| self.owner_for(me, block));
@@ -67,6 +69,8 @@ impl Algorithm<'_> {
                 within.map_or(0..0, |_| server.clone()),
                 one(owner),
                 one(agent),
+                0..0,
+                0..0,
             ]
         };
         let ranges = match stage.work {
@@ -74,7 +78,14 @@ impl Algorithm<'_> {
                 spread, exchange, ..
             } => direct(self.sent(spread), exchange),
             Work::Gather { fetch, share } => direct(share, fetch),
-            Work::ExchangeAll => [0..server.start, server.end..self.job.shape.ranks(), 0..0],
+            Work::ExchangeAll => [
+                0..server.start,
+                server.end..self.job.shape.ranks(),
+                0..0,
+                0..0,
+                0..0,
+            ],
+            Work::Owners => self.owners_and_holders(me),
             Work::Subtrees {
                 round, swaps: true, ..
             }
@@ -114,6 +125,7 @@ impl Algorithm<'_> {
             Work::Gather { fetch, .. } => self.fetch_route(pass, fetch?, from, to),
             Work::Subtrees { round, .. } => self.subtree_route(pass, round, part, from, to),
             Work::Results { round } => self.result_route(pass, round, from, to),
+            Work::Owners => self.owner_route(part, from, to),
             Work::Broadcast(hop) => self.hop_route(pass, hop, from, to),
             Work::Pairwise(_) => self.pairwise_route(pass, from, to),
             _ => None,
@@ -172,6 +184,7 @@ impl Algorithm<'_> {
                     self.job.input_subtrees(me.rank).count() as u64,
                 )
             }
+            Work::Owners => (me.rank..me.rank + 1, self.rounds(&stage).into()),
             Work::Collect => (me.server_ranks(), 1),
             Work::Pairwise(Phase::Pack | Phase::Unpack) => (self.pairwise_peers(me), 1),
             Work::FillScratch
@@ -207,6 +220,8 @@ impl Algorithm<'_> {
                 let source = self.staged_input(self.own_block(), rank - me.first, 0, target.len);
                 Some(Route { source, target })
             }
+            Work::Owners => self.owner_route(part, me, me),
+            Work::FillScratch if self.has_owners() => self.staging_of_owner(me),
             Work::FillScratch => {
                 let source = self.input(me.rank, 0, &self.piece_of(me.rank, pass)?);
                 Some(Route::new(source, self.relay(self.own_block(), source.len)))

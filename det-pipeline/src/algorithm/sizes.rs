@@ -14,6 +14,11 @@ impl Algorithm<'_> {
     /// The algorithm in `form`, with its chunks, pieces and scratch sized.
     pub(super) fn in_form(mut self, form: Form) -> Result<Self, Error> {
         self.form = form;
+        if self.has_owners() {
+            return self
+                .in_one_pass()
+                .map_or_else(|| self.in_form(Form::Serial), Ok);
+        }
         if self.runs_in_rounds() {
             self.slice_for_rounds()?;
         } else {
@@ -148,6 +153,21 @@ impl Algorithm<'_> {
         }
         self.rounds.halvings = 0;
         self.slice_evenly(lane, self.unit())
+    }
+
+    /// Sizes a reduce-scatter or an all-gather in rounds, if the caps let one pass handle all of it.
+    fn in_one_pass(mut self) -> Option<Self> {
+        self.rounds = Rounds::new(&self.job, self.server_parts);
+        self.rounds.halvings = self.rounds.last - 1;
+        let lane = self.job.elements.div_ceil(self.lane_count().into());
+        self.chunk = self.job.counts?.largest().next_multiple_of(self.unit());
+        self.piece = lane.next_multiple_of(self.unit() << self.rounds.halvings);
+        let piece = self
+            .longest_piece(self.piece)
+            .ok()
+            .filter(|&piece| piece == self.piece)?;
+        self.use_pieces_of(piece, lane).ok()?;
+        Some(self)
     }
 
     /// Cuts a lane into nearly equal pieces, which are multiples of `unit` if the scratch allows.

@@ -68,7 +68,8 @@ impl Algorithm<'_> {
             outgoing: reserve(outgoing_blocks * parts),
             arrived: reserve((other_senders + u64::from(keeps_subtrees)) * parts),
             // There are no rounds in the other forms, and so no slots for them.
-            rounds: reserve(self.rounds.slot_count()),
+            rounds: reserve(if reduces { self.rounds.slot_count() } else { 0 }),
+            owned: reserve(self.owner_slot_count()),
             relay: reserve(relays),
             count,
         }
@@ -86,7 +87,7 @@ impl Algorithm<'_> {
     }
 
     #[inline]
-    fn partial_slot(&self, index: u64, len: u64) -> Region {
+    pub(super) fn partial_slot(&self, index: u64, len: u64) -> Region {
         self.slot(index, self.job.reduction.partial_dtype(), len)
     }
 
@@ -198,7 +199,10 @@ impl Algorithm<'_> {
     pub(super) fn finished(&self, agent: Seat, block: Block, piece: &Range<u64>) -> Region {
         if self.relays_in_scratch() {
             self.relay(block, piece.end - piece.start)
-        } else if block.distance == 0 && self.job.collective == Collective::AllGather {
+        } else if block.distance == 0
+            && self.job.collective == Collective::AllGather
+            && !self.runs_in_rounds()
+        {
             self.input(agent.rank, 0, piece)
         } else {
             self.output(agent.rank, piece)

@@ -27,6 +27,8 @@ enum Over {
     Servers,
     /// The subtrees of two partners, in a round of halving or doubling.
     Partners { pass: u64, round: u8 },
+    /// The subtrees that the two holders of a segment have sent to an owner.
+    Holders,
 }
 
 impl<'p> Algorithm<'p> {
@@ -64,6 +66,9 @@ impl<'p> Algorithm<'p> {
                     Order::Canonical => self.job.leaf_count(),
                     Order::Hccl => self.job.shape.servers().into(),
                 };
+                if self.has_owners() {
+                    return Some(sum(Over::Holders, self.owned(me.rank)?, 0..width, true));
+                }
                 let piece = self.piece_of(me.rank, pass)?;
                 return Some(sum(Over::Servers, piece, 0..width, true));
             }
@@ -129,6 +134,7 @@ impl Sum<'_> {
         let mut term = match self.over {
             Over::Ranks { block, .. } => algorithm.input_term(me, block, leaf, &self.piece),
             Over::Servers => algorithm.server_term(me, leaf, &self.piece),
+            Over::Holders => algorithm.owner_term(me, leaf, &self.piece),
             Over::Partners { pass, round } => {
                 algorithm.merged_term(me, round, pass, leaf, &self.piece)
             }

@@ -48,6 +48,8 @@ pub(crate) enum Work {
     Results {
         round: u8,
     },
+    /// The ranks that hold a segment after halving send it to those that own its elements, or get it from them.
+    Owners,
     Broadcast(Hop),
     Pairwise(Phase),
 }

@@ -120,6 +120,13 @@ pub(super) fn all(shapes: &[Vec<u64>], seed: u64) -> Vec<Case> {
                 form: Some(form),
                 ..on_shape
             }));
+            wishes.extend(
+                [Collective::ReduceScatter, Collective::AllGather].map(|collective| Wish {
+                    collective: Some(collective),
+                    form: Some(Form::Halving),
+                    ..on_shape
+                }),
+            );
             let collectives = Collective::all(dice.below(ranks) as u32);
             wishes.extend(collectives.map(|collective| Wish {
                 collective: Some(collective),

@@ -12,6 +12,7 @@ mod kit;
 mod known_pitfalls;
 mod lockstep;
 mod oracle;
+mod owners;
 mod programs;
 mod refusals;
 mod rooted_and_pairwise;

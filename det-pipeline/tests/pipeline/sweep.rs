@@ -9,7 +9,8 @@ fn prove_all(servers: u32, devices: u32) -> usize {
     let elements = 2 * u64::from(ranks) - 1;
     let counts = Partition::even(elements, ranks).unwrap();
     let mut jobs = vec![
-        Job::all_gather(shape, DType::F32, counts),
+        Job::all_gather(shape, DType::F32, counts).with_form(Form::Serial),
+        Job::all_gather(shape, DType::F32, counts).with_form(Form::Halving),
         Job::broadcast(shape, DType::F32, elements, ranks / 2),
         Job::gather(shape, DType::F32, counts, ranks / 2),
         Job::scatter(shape, DType::F32, counts, ranks / 2),
@@ -20,6 +21,11 @@ fn prove_all(servers: u32, devices: u32) -> usize {
                 .with_order(order)
                 .with_form(form)
         }));
+        jobs.push(
+            Job::reduce_scatter(shape, sum, counts)
+                .with_order(order)
+                .with_form(Form::Halving),
+        );
         for job in [
             Job::reduce_scatter(shape, sum, counts),
             Job::reduce(shape, sum, elements, ranks / 2),
