@@ -87,23 +87,40 @@ impl Determinism {
     }
 
     /// The reduce-scatter, and the all-gather too if the sum goes `to_all`, by the size of the
-    /// whole buffer.
+    /// whole buffer. A reduce-scatter takes the form that is quicker for a bucket of `bucket_bytes`.
     pub(crate) fn price(
         self,
         route: &Route,
         micro_batches: u32,
         to_all: bool,
+        bucket_bytes: f64,
         device: &Device,
     ) -> Price {
         if route.size == 1 {
             return Price::default();
         }
         let servers = route.size.div_ceil(route.per_server);
+        let in_form = |halves| self.price_of_form(route, micro_batches, to_all, halves, device);
+        // Recursive halving about doubles the bytes unless the servers are a power of two, so they then go directly.
+        let can_halve = servers >= 4 && servers.is_power_of_two();
+        in_form(
+            can_halve
+                && (to_all || in_form(true).of(bucket_bytes) < in_form(false).of(bucket_bytes)),
+        )
+    }
+
+    fn price_of_form(
+        self,
+        route: &Route,
+        micro_batches: u32,
+        to_all: bool,
+        halves: bool,
+        device: &Device,
+    ) -> Price {
+        let servers = route.size.div_ceil(route.per_server);
         let (of_rank, of_server) = self.partial_sums(servers, route.per_server, micro_batches);
         let mut price = Price::default();
         let gathers = f64::from(to_all);
-        // Recursive halving sends more bytes unless the servers are a power of two, so gradients then go directly.
-        let halves = to_all && servers >= 4 && servers.is_power_of_two();
         for hop in route.hops() {
             // The direct exchange has a round for each other server, and halving one for each doubling
             // of them. An executor queues all exchanges on one stream, so the levels take turns.
@@ -114,6 +131,9 @@ impl Determinism {
                 true => (peers / f64::from(hop.outer), of_rank),
                 false => (peers / f64::from(route.size), of_server),
             };
+            // In the last round of a reduce-scatter by halving, a rank's own chunk arrives too.
+            let is_last = halves && !to_all && hop.outer == route.size;
+            let share = share + f64::from(is_last) / f64::from(route.size);
             let rounds = match (inside, halves) {
                 (true, true) => 1.0,
                 (true, false) => f64::from(servers),

@@ -6,6 +6,9 @@ use crate::estimate::network::{Price, Route};
 use crate::estimate::split::{BYTES_PER_BF16, Replicas, Split};
 use crate::{Constant, Dispatcher, Experts, Zero};
 
+/// Parameters that one collective of gradients covers, when it need not follow the layers.
+pub(crate) const BUCKET: f64 = 250e6;
+
 /// Seconds of communication in one layer's forward pass. The backward pass repeats each, and the
 /// ring twice.
 #[derive(Clone, Copy, Default)]
@@ -196,14 +199,16 @@ impl Split<'_> {
         let Some(mode) = self.job().determinism else {
             return vendor.for_width(width);
         };
+        let width = if mode.wide { BYTES_PER_BF16 } else { width };
         let own = mode.price(
             route,
             micro_batches,
             to_all,
+            BUCKET * width,
             self.planner.cluster().device(),
         );
         // Nothing has shown ours to beat a vendor's library, so it is never priced lower.
         let price = own.max(vendor);
-        price.for_width(if mode.wide { BYTES_PER_BF16 } else { width })
+        price.for_width(width)
     }
 }

@@ -5,7 +5,7 @@ use shardwright_topology::{Bytes, Seconds};
 use super::activations::Activations;
 use super::compute::Compute;
 use super::contents::{Blocks, Contents};
-use super::exchange::DataParallel;
+use super::exchange::{BUCKET, DataParallel};
 use super::layer::{LayerTime, Work, exposed};
 use super::recipe::Shares;
 use super::split::{BYTES_PER_BF16, Split};
@@ -13,9 +13,6 @@ use crate::{Constant, Layout, Module, StepTime, Zero};
 
 /// Parameters a second that Adam updates on one device's share of a host's cores. Assumed.
 const HOST_ADAM_RATE: f64 = 1e9;
-/// Parameters that one collective of gradients covers, when it need not follow the layers.
-const BUCKET: f64 = 250e6;
-
 /// The prices of one layout's blocks.
 pub(crate) struct Timer<'a> {
     split: &'a Split<'a>,

@@ -101,3 +101,18 @@ fn an_estimate_pays_for_ragged_runs_and_for_holding_partial_sums() {
         3 * vendor.memory.gradients.0
     );
 }
+
+#[test]
+fn a_reduce_scatter_among_many_servers_is_priced_by_halving() {
+    let dp_seconds = |determinism| {
+        let job = changed(Job::bf16(8192, 4096, 1024), |job| {
+            job.determinism = determinism;
+            job.overlap = false;
+        });
+        let estimate =
+            on_h100(llama_70b(), job).estimate(&layout(|l| (l.tp, l.zero) = (8, Zero::Optimizer)));
+        estimate.unwrap().time.dp.0
+    };
+    let ratio = dp_seconds(Some(mode(false, false))) / dp_seconds(None);
+    assert!((1.0..1.05).contains(&ratio), "{ratio}");
+}
