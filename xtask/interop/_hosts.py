@@ -4,6 +4,7 @@ It needs root and iproute2. Run as a program, this file stands in for `ssh` when
 """
 
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -15,6 +16,7 @@ from pathlib import Path
 
 SUBNET = "10.213.0"
 HOSTS_FILE = "SHARDWRIGHT_HOSTS_FILE"
+NETWORKS = itertools.count()
 
 
 def ip(*arguments: str) -> str:
@@ -33,8 +35,9 @@ class Hosts:
     def __init__(self, count: int) -> None:
         if os.geteuid() != 0 or not shutil.which("ip"):
             sys.exit("needs root and iproute2, to make network namespaces")
-        self.hub = f"sw{os.getpid()}hub"
-        self.names = [f"sw{os.getpid()}h{index}" for index in range(count)]
+        prefix = f"sw{os.getpid()}n{next(NETWORKS)}"
+        self.hub = f"{prefix}hub"
+        self.names = [f"{prefix}h{index}" for index in range(count)]
 
     def __enter__(self) -> "Hosts":
         with contextlib.ExitStack() as cleanup:

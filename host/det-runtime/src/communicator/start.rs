@@ -224,7 +224,32 @@ impl Communicator {
                  mpirun or srun that belongs to this MPI, or on one host use shared memory"
             )));
         }
-        let host = crate::launch::host::Host::this_one().id;
-        startup::over_network(&connection, host, server_of(connection.rank), options).map(Self::new)
+        let host = crate::launch::host::Host::this_one();
+        let mut world = Self::new(startup::over_network(
+            &connection,
+            host.id,
+            server_of(connection.rank),
+            options,
+        )?);
+        if world.group().spans_hosts() {
+            let lifelines = world.exchange_addresses(&host.name)?;
+            connection.lifelines.get_or_init(|| lifelines);
+            // This attaches the lifelines to the partners in every later agreement.
+            world.barrier()?;
+        }
+        Ok(world)
+    }
+
+    fn exchange_addresses(
+        &mut self,
+        host_name: &str,
+    ) -> Result<crate::network::lifelines::Lifelines, Error> {
+        use crate::network::lifelines::{Lifelines, own_address};
+        let own = own_address(host_name);
+        let mut addresses = vec![own; self.ranks() as usize];
+        let bytes: &mut [u8] = bytemuck::cast_slice_mut(&mut addresses);
+        let counts = crate::Partition::even(bytes.len() as u64, self.ranks())?;
+        self.all_gather(bytes, counts)?;
+        Ok(Lifelines::new(own, &addresses))
     }
 }

@@ -3,6 +3,8 @@
 //! A network may be unable to stop a transfer that has begun. So it is never given a caller's
 //! memory, only a [`Buffer`] that can be leaked if need be, and giving up never ends the process.
 
+#[cfg(feature = "mpi")]
+pub mod lifelines;
 #[cfg(all(test, target_os = "linux"))]
 pub mod loopback;
 #[cfg(feature = "mpi")]
@@ -77,6 +79,9 @@ pub struct Connection {
     pub rank: u32,
     /// For each rank, whether this one has exchanged a message with it.
     contacted: Box<[AtomicBool]>,
+    /// Set at the end of start-up, if the job has several hosts.
+    #[cfg(feature = "mpi")]
+    pub lifelines: std::sync::OnceLock<lifelines::Lifelines>,
 }
 
 impl Connection {
@@ -87,6 +92,8 @@ impl Connection {
             network,
             rank,
             contacted,
+            #[cfg(feature = "mpi")]
+            lifelines: std::sync::OnceLock::new(),
         })
     }
 
@@ -98,6 +105,23 @@ impl Connection {
         self.contacted[rank as usize].load(Relaxed)
     }
 
+    /// Whether a rank of another host is known to have died.
+    #[cfg_attr(
+        not(feature = "mpi"),
+        expect(
+            unused_variables,
+            clippy::unused_self,
+            reason = "only MPI has lifelines"
+        )
+    )]
+    pub fn has_died(&self, rank: u32) -> bool {
+        #[cfg(feature = "mpi")]
+        if let Some(lifelines) = self.lifelines.get() {
+            return lifelines.has_died(rank);
+        }
+        false
+    }
+
     pub fn post(
         self: &Arc<Self>,
         end: End,
@@ -106,6 +130,10 @@ impl Connection {
     ) -> io::Result<Request> {
         if let End::SendTo(peer) | End::ReceiveFrom(peer) = end {
             self.contacted[peer as usize].store(true, Relaxed);
+            #[cfg(feature = "mpi")]
+            if let Some(lifelines) = self.lifelines.get() {
+                lifelines.attach(peer);
+            }
         }
         let span = match &mut buffer.0 {
             Memory::Bytes(bytes) => Span::writing(bytes),

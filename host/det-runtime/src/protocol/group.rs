@@ -187,6 +187,16 @@ impl Group {
         &self.world.links.machine
     }
 
+    /// Whether some rank of the job is on another machine.
+    #[cfg(feature = "mpi")]
+    pub fn spans_hosts(&self) -> bool {
+        self.world
+            .links
+            .places
+            .iter()
+            .any(|place| place.on_machine.is_none())
+    }
+
     pub fn own_world_rank(&self) -> u32 {
         self.world.links.rank
     }

@@ -18,6 +18,8 @@ use crate::options::{Deadline, POLL_INTERVAL};
 const CHECK_INTERVAL: Duration = POLL_INTERVAL.checked_div(2).unwrap();
 /// What a rank sent just before it ended has this long to arrive.
 const LATE_PACKET_WAIT: Duration = Duration::from_millis(150);
+/// Shorter waits do not ask whether a rank of another host is alive.
+const REMOTE_CHECK_DELAY: Duration = Duration::from_millis(500);
 /// How long before the deadline the search for the culprit starts, at most.
 const CULPRIT_SEARCH_TIME: Duration = Duration::from_secs(2);
 /// Asking the system about a rank is slow, so a waiter covers the missing ones in so many turns.
@@ -144,7 +146,13 @@ impl Watch {
             };
         }
         let Some(index) = world.links.place(world_rank).on_machine else {
-            return Presence::Present;
+            let network = world.links.network.as_ref();
+            let asks_host = asks_system && self.waited() >= REMOTE_CHECK_DELAY;
+            return if asks_host && network.is_some_and(|network| network.has_died(world_rank)) {
+                Presence::Died(0)
+            } else {
+                Presence::Present
+            };
         };
         let machine = &world.links.machine;
         let member = roster.local_index(rank);

@@ -50,10 +50,11 @@ pub fn play(role: &str) {
             suite::run(&mut world);
         }
         "until-cut" => {
-            let mut world =
-                Communicator::mpi(&Options::default().with_timeout(Duration::from_secs(4)))
-                    .unwrap();
-            let error = faults::sum_for_ever(&mut world, "private").unwrap_err();
+            let (seconds, argument) = argument.split_once(' ').unwrap();
+            let (kind, argument) = argument.split_once(' ').unwrap();
+            let timeout = Duration::from_secs(seconds.parse().unwrap());
+            let mut world = Communicator::mpi(&Options::default().with_timeout(timeout)).unwrap();
+            let error = faults::sum_for_ever(&mut world, kind).unwrap_err();
             // A host that is cut off cannot send its output to `mpirun`.
             std::fs::write(format!("{argument}/{}", world.rank()), error.to_string()).unwrap();
             std::thread::sleep(Duration::from_secs(600));
