@@ -11,7 +11,7 @@ from pathlib import Path
 
 from _timing import output, workspace
 
-SOURCE = str(Path(__file__).with_name("_mpi_allreduce.c"))
+SOURCE = str(Path(__file__).with_name("_mpi_collectives.c"))
 INTEL_VERSION = "2021.19.0"
 # Without both settings, a library may map and fault in a new temporary buffer on every large call.
 KEEP_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(4 << 30)}

@@ -53,17 +53,20 @@ impl Exchange {
     pub fn wait(&mut self, group: &Arc<Group>) -> Result<(), Error> {
         let mut watch = None;
         let mut polls = 0u64;
+        let mut is_long = false;
         for Message { peer, request, .. } in &mut self.messages {
             let failed = |cause| group.fail_in_network(group.roster.world_rank(*peer), &cause);
             while !request.is_complete().map_err(failed)? {
-                let watch = watch.get_or_insert_with(|| Watch::new(group));
-                watch.check(Goal::Collective, [*peer].into_iter())?;
                 polls += 1;
                 // MPI may yield in every poll. Another yield after each would halve how often we look.
-                let waited = watch.waited();
-                if polls.is_multiple_of(POLLS_PER_YIELD) || waited >= POLL_INTERVAL {
-                    pause_polling(waited);
+                if !is_long && !polls.is_multiple_of(POLLS_PER_YIELD) {
+                    continue;
                 }
+                let watch = watch.get_or_insert_with(|| Watch::new(group));
+                watch.check(Goal::Collective, [*peer].into_iter())?;
+                let waited = watch.waited();
+                is_long = waited >= POLL_INTERVAL;
+                pause_polling(waited);
             }
         }
         Ok(())

@@ -1,8 +1,8 @@
-/* Times MPI_Allreduce as `shardwright bench` times ours: the median over batches of the slowest
+/* Times MPI's collectives as `shardwright bench` times ours: the median over batches of the slowest
  * rank's mean time for a call.
  *
- * usage: PROGRAM in-place|out-of-place ROTATE BYTES  prints the seconds for BYTES, taking turns
- *            among as many buffers as make up ROTATE bytes
+ * usage: PROGRAM in-place|out-of-place ROTATE BYTES[,BYTES]... [COLLECTIVE]  prints the seconds for
+ *            each size, taking turns among as many buffers as make up ROTATE bytes
  *        PROGRAM sum LEAVES_FILE LEAVES RESULT_FILE  adds f32 leaves, dealt evenly to the ranks */
 #include <mpi.h>
 #include <stdio.h>
@@ -12,10 +12,26 @@
 enum { BATCHES = 15 };
 static const double BATCH_SECONDS = 0.01, WARM_UP_SECONDS = 0.15;
 
+enum collective { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, COLLECTIVES };
+static const char *const NAMES[COLLECTIVES] = {"all-reduce", "reduce-scatter", "all-gather", "all-to-all"};
+
 struct buffers {
+    enum collective collective;
+    int ranks;
     float *inputs, *outputs; /* There are no inputs in place. */
     size_t count, stride, turns, turn;
 };
+
+/* `count` is that of the whole buffer, or of a rank's input to an all-to-all. */
+static void run(const struct buffers *all, const void *input, float *output) {
+    int each = all->count / all->ranks;
+    switch (all->collective) {
+    case REDUCE_SCATTER: MPI_Reduce_scatter_block(input, output, each, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
+    case ALL_GATHER: MPI_Allgather(input, each, MPI_FLOAT, output, each, MPI_FLOAT, MPI_COMM_WORLD); break;
+    case ALL_TO_ALL: MPI_Alltoall(input, each, MPI_FLOAT, output, each, MPI_FLOAT, MPI_COMM_WORLD); break;
+    default: MPI_Allreduce(input, output, all->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+    }
+}
 
 static double batch(struct buffers *all, int calls) {
     MPI_Barrier(MPI_COMM_WORLD);
@@ -24,7 +40,7 @@ static double batch(struct buffers *all, int calls) {
         all->turn = all->turn + 1 < all->turns ? all->turn + 1 : 0;
         size_t at = all->turn * all->stride;
         const void *input = all->inputs ? all->inputs + at : MPI_IN_PLACE;
-        MPI_Allreduce(input, all->outputs + at, all->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        run(all, input, all->outputs + at);
     }
     double seconds = (MPI_Wtime() - start) / calls;
     MPI_Allreduce(MPI_IN_PLACE, &seconds, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
@@ -42,9 +58,10 @@ static float *filled(size_t count) {
     return values;
 }
 
-static double median_seconds(int in_place, size_t count, size_t rotate) {
+static double median_seconds(enum collective collective, int ranks, int in_place, size_t count, size_t rotate) {
     size_t stride = (count + 15) / 16 * 16, turns = rotate > stride ? (rotate + stride - 1) / stride : 1;
-    struct buffers all = {in_place ? NULL : filled(stride * turns), filled(stride * turns), count, stride, turns, 0};
+    float *inputs = in_place ? NULL : filled(stride * turns);
+    struct buffers all = {collective, ranks, inputs, filled(stride * turns), count, stride, turns, 0};
     int calls = 1;
     for (double warm = 0; warm < WARM_UP_SECONDS;) {
         double seconds = batch(&all, calls), fitting = BATCH_SECONDS / seconds;
@@ -79,6 +96,13 @@ static void sum(const char *leaves_path, int leaves, const char *result_path, in
     }
 }
 
+static enum collective named(const char *name) {
+    for (int collective = 0; collective < COLLECTIVES; collective++)
+        if (!strcmp(name, NAMES[collective])) return collective;
+    MPI_Abort(MPI_COMM_WORLD, 1);
+    return COLLECTIVES;
+}
+
 int main(int argc, char **argv) {
     int rank, ranks;
     MPI_Init(&argc, &argv);
@@ -87,9 +111,13 @@ int main(int argc, char **argv) {
     if (argc == 5 && !strcmp(argv[1], "sum")) {
         sum(argv[2], atoi(argv[3]), argv[4], rank, ranks);
     } else {
-        size_t rotate = atol(argv[2]) / sizeof(float), count = atol(argv[3]) / sizeof(float);
-        double seconds = median_seconds(!strcmp(argv[1], "in-place"), count, rotate);
-        if (rank == 0) printf("%.9g\n", seconds);
+        size_t rotate = atol(argv[2]) / sizeof(float);
+        int in_place = !strcmp(argv[1], "in-place");
+        for (char *sizes = argv[3]; *sizes; sizes += *sizes == ',') {
+            size_t count = strtoul(sizes, &sizes, 10) / sizeof(float);
+            double seconds = median_seconds(argc > 4 ? named(argv[4]) : ALL_REDUCE, ranks, in_place, count, rotate);
+            if (rank == 0) printf("%.9g\n", seconds);
+        }
     }
     return MPI_Finalize();
 }
