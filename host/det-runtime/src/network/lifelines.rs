@@ -10,6 +10,8 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener, ToSocketAddrs};
 use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -177,6 +179,8 @@ impl Line {
 pub struct Lifelines {
     /// By world rank.
     addresses: Box<[Option<SocketAddr>]>,
+    /// Whether a rank has had its chance of a lifeline. Every message asks, so this takes no lock.
+    was_tried: Box<[AtomicBool]>,
     lines: Mutex<HashMap<u32, Line>>,
 }
 
@@ -187,15 +191,19 @@ impl Lifelines {
         let distant = |&address| decode(address).filter(|address| Some(address.ip()) != own);
         Self {
             addresses: addresses.iter().map(distant).collect(),
+            was_tried: addresses.iter().map(|_| AtomicBool::new(false)).collect(),
             lines: Mutex::new(HashMap::with_capacity(MOST_LINES)),
         }
     }
 
     /// Starts a lifeline to a rank, unless there is one or there are too many.
     pub fn attach(&self, rank: u32) {
-        let Some(address) = self.addresses[rank as usize] else {
+        let was_tried = &self.was_tried[rank as usize];
+        let Some(address) = self.addresses[rank as usize].filter(|_| !was_tried.load(Relaxed))
+        else {
             return;
         };
+        was_tried.store(true, Relaxed);
         let mut lines = lock(&self.lines);
         if lines.len() < MOST_LINES {
             lines

@@ -1,16 +1,17 @@
 //! What some ranks' calls have in common, in a form that can be merged with what others' have.
 
-use serde::{Deserialize, Serialize};
-
 use super::{Call, RankCall};
 use crate::Error;
 
-/// Room for an encoded verdict.
-pub const VERDICT_BYTES: usize = 160;
+/// An encoded verdict has three calls, each with one more word.
+pub const VERDICT_BYTES: usize = size_of::<Words>();
+
+/// Every round of every call encodes one, so the words are fixed, and little-endian.
+type Words = [[u64; 5]; 3];
 
 /// The least and the greatest call among some ranks. All ranks end with the same verdict, so all
 /// fail or none does.
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy)]
 pub struct Verdict {
     least: RankCall,
     greatest: RankCall,
@@ -43,13 +44,27 @@ impl Verdict {
     }
 
     pub fn encode(&self) -> [u8; VERDICT_BYTES] {
+        let row = |[a, b, c, d]: [u64; 4], last: u32| [a, b, c, d, last.into()].map(u64::to_le);
+        let words: Words = [
+            row(self.least.call.0, self.least.rank),
+            row(self.greatest.call.0, self.greatest.rank),
+            row(self.common.unwrap_or_default(), self.is_unanimous().into()),
+        ];
         let mut bytes = [0; VERDICT_BYTES];
-        postcard::to_slice(self, &mut bytes).expect("room for a verdict");
+        bytes.copy_from_slice(bytemuck::bytes_of(&words));
         bytes
     }
 
+    /// Reads the verdict with which `bytes` start.
     pub fn decode(bytes: &[u8]) -> Self {
-        postcard::from_bytes(bytes).expect("a verdict")
+        let words: Words = bytemuck::pod_read_unaligned(&bytes[..VERDICT_BYTES]);
+        let [least, greatest, [common @ .., is_unanimous]] = words.map(|row| row.map(u64::from_le));
+        let side = |[call @ .., rank]: [u64; 5]| RankCall::new(rank as u32, Call(call));
+        Self {
+            least: side(least),
+            greatest: side(greatest),
+            common: (is_unanimous != 0).then_some(common),
+        }
     }
 
     pub fn conclude(self) -> Result<Routes, Error> {
