@@ -199,10 +199,10 @@ impl<'a> Job<'a> {
     ///
     /// | Form | When |
     /// |---|---|
-    /// | small | an all-reduce on up to 16 servers; the buffer, times the servers or the devices of one, is within 16 KiB |
-    /// | doubling | an all-reduce from four servers; the buffer is within 16 KiB |
+    /// | small | all-reduce, up to 16 servers; the buffer, times the servers or the devices of one, is within 16 KiB |
+    /// | doubling | all-reduce, from four servers; the buffer is within 16 KiB |
     /// | pipelined | from three servers and pieces of 2 MiB |
-    /// | halving | from four servers, where it saves more rounds than it adds bytes. An all-reduce stops halving at 32 KiB |
+    /// | halving | from four servers, if it saves more rounds than it adds bytes. An all-reduce stops at 32 KiB |
     /// | serial | |
     pub const fn with_form(self, form: Form) -> Self {
         Self {
