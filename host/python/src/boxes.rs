@@ -161,14 +161,6 @@ pub fn saved_mesh_axes(path: PathBuf, experts: bool, fsdp: bool) -> PyResult<Axe
     Ok(axes_of(saved.meshes(), experts, fsdp))
 }
 
-/// The choices of a saved layout as JSON, and the layers of each of its chunks.
-#[pyfunction]
-pub fn saved_layout(path: PathBuf) -> PyResult<(String, Vec<u32>)> {
-    let saved = SavedLayout::read(path).map_err(exception)?;
-    let choices = serde_json::to_string(saved.layout()).map_err(value_error)?;
-    Ok((choices, saved.stage_layers().into()))
-}
-
 /// `degrees` are `tp`, `cp`, `dp`, `pp`, `ep` and `etp`.
 #[pyfunction]
 pub fn mesh_axes(

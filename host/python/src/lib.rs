@@ -27,7 +27,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(boxes::intersect, module)?)?;
     module.add_function(wrap_pyfunction!(boxes::mesh_axes, module)?)?;
     module.add_function(wrap_pyfunction!(boxes::saved_mesh_axes, module)?)?;
-    module.add_function(wrap_pyfunction!(boxes::saved_layout, module)?)?;
     module.add_class::<boxes::Placements>()?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;

@@ -11,6 +11,7 @@ import shardwright
 import shardwright.torch as sw
 from harness import assert_same_bits, needs_back_end, needs_pipelines, on_ranks
 from layouts import CUTS, FAMILIES, assert_near, batch, everything, family, mixed, stock_step, train, without_miniatures
+from shardwright.torch._parallel.layout import Layout, read_layout
 from shardwright.torch._parallel.pipeline import works_on_hosts
 
 AXES = ("dp", "fsdp", "tp", "pp", "ep", "cp")
@@ -133,11 +134,9 @@ def test_a_plan_or_a_saved_layout_drives_it(tmp_path):
     estimate.save(tmp_path / "layout.json")
     agree(4, [shardwright.plan(tmp_path, **job), tmp_path / "layout.json"], build)
 
-    def work(_):
-        layout = sw.parallelize(build(), CUTS, tmp_path / "layout.json").network.layout
-        return layout.pp, layout.ep, layout.shards, layout.stages, layout.recompute
-
-    assert on_ranks(4, work)[0] == (2, 2, 2, (range(3), range(3, 4)), True)
+    shardwright.estimate(tmp_path, **job, tp=2, zero=0).save(tmp_path / "plain.json")
+    assert read_layout(tmp_path / "layout.json", 4, 4, False) == Layout(1, 1, 2, 2, 2, (range(3), range(3, 4)), True)
+    assert read_layout(tmp_path / "plain.json", 4, 4, False) == Layout(2, 1, 1, 1, 1, (range(4),), False)
     with pytest.raises(ValueError, match="for 4 ranks, and the group has 1"):
         sw.parallelize(build(), CUTS, estimate)
 

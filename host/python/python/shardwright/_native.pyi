@@ -14,7 +14,6 @@ __all__ = [
     "intersect",
     "mesh_axes",
     "saved_mesh_axes",
-    "saved_layout",
     "Placements",
     "Checkpoint",
     "even_runs",
@@ -53,7 +52,6 @@ def mesh_axes(
     degrees: Sequence[int], shard_group: int | None, order: str | None, experts: bool, fsdp: bool
 ) -> _Axes: ...
 def saved_mesh_axes(path: str, experts: bool, fsdp: bool) -> _Axes: ...
-def saved_layout(path: str) -> tuple[str, list[int]]: ...
 def even_runs(total: int, parts: int) -> list[tuple[int, int]]: ...
 def product(
     left: _Matrices,

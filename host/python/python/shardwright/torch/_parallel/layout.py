@@ -2,14 +2,13 @@
 
 import dataclasses
 import itertools
-import json
 import math
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from shardwright import _native
-from shardwright._commands import StrPath
+from shardwright._commands import StrPath, estimate
 from shardwright._results import Estimate, Plan
 from shardwright.torch._parallel.cuts import check_count
 
@@ -38,13 +37,10 @@ class Layout:
 
 def read_layout(given: Given, ranks: int, layers: int, recompute: bool) -> Layout:
     """Checks a layout against the job and the model. `recompute` is what the model itself asks for."""
-    if isinstance(given, Plan):
-        given = given.best
-    if isinstance(given, Estimate):
-        return _planned(given, given["stage_layers"], ranks, layers)
     if isinstance(given, str | os.PathLike):
-        choices, stage_layers = _native.saved_layout(os.fspath(given))
-        return _planned(json.loads(choices), stage_layers, ranks, layers)
+        given = estimate(layout=given)
+    if isinstance(given, Plan | Estimate):
+        return _planned(given.best if isinstance(given, Plan) else given, ranks, layers)
     if given is not None and not isinstance(given, Mapping):
         raise TypeError(f"a layout is a plan, the path of a saved layout or a dict, not {type(given).__name__}")
     keys = dict(given or {})
@@ -66,14 +62,15 @@ def read_layout(given: Given, ranks: int, layers: int, recompute: bool) -> Layou
     return _fitted(layout, keys.get("dp"), ranks)
 
 
-def _planned(choices: Any, sizes: Sequence[int], ranks: int, layers: int) -> Layout:
+def _planned(choices: Estimate, ranks: int, layers: int) -> Layout:
     tp, cp, pp, dp = (choices[name] for name in ("tp", "cp", "pp", "dp"))
     # Tensor-parallel ranks share out whole experts, so they are the first of the ranks that a plan spreads them over.
     spread = choices["ep"] * (choices["etp"] or 1)
     # Sharding the weights too takes less memory than the ZeRO stage that was priced.
     shards = (choices["shard_group"] or dp * cp) if choices["zero"] else 1
     recompute = choices["recompute"] != "none" or bool(choices["recompute_layers"] or choices["recompute_modules"])
-    layout = Layout(tp, cp, pp, spread // math.gcd(spread, tp), shards, _stages(sizes, pp, layers), recompute)
+    stages = _stages(choices["stage_layers"], pp, layers)
+    layout = Layout(tp, cp, pp, spread // math.gcd(spread, tp), shards, stages, recompute)
     return _fitted(layout, dp, ranks)
 
 
