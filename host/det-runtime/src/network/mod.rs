@@ -19,9 +19,8 @@ use crate::local::{Block, Span};
 
 /// MPI sends this much over TCP without first asking whether the receiver is ready.
 const EAGER_BYTES: usize = 63 << 10;
-/// Asking takes four writes to the socket, as do this many parts. A longer message goes whole, since MPI then reads it
-/// straight into our scratch, where it would copy each part from a buffer of its own.
-const MOST_FRAGMENTED_BYTES: usize = 4 * EAGER_BYTES;
+/// Beside a longer message, that round trip no longer counts. A lower limit spares MPI copies, but was slower.
+const MOST_FRAGMENTED_BYTES: usize = 1 << 20;
 
 /// The parts in which a message of a collective travels.
 pub fn fragments(message: Span) -> impl Iterator<Item = Span> {
