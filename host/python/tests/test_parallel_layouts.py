@@ -15,6 +15,8 @@ from shardwright.torch._parallel.layout import Layout, read_layout
 from shardwright.torch._parallel.pipeline import works_on_hosts
 
 AXES = ("dp", "fsdp", "tp", "pp", "ep", "cp")
+# Enough to give two lanes a second pass, of which one is spare.
+FEW_LEAVES = dataclasses.replace(CUTS, leaves=3)
 
 
 @pytest.mark.parametrize("name", [*FAMILIES, "granite", "qwen2_moe"])
@@ -30,7 +32,7 @@ def test_the_first_gradients_are_the_stock_models(name, cuts):
     assert_near(sw.full_tensors(trainer, gradients=True), gradients)
 
 
-def agree(ranks, layouts, build=everything, cuts=CUTS, is_mixed=False, backend="gloo"):
+def agree(ranks, layouts, build=everything, cuts=FEW_LEAVES, is_mixed=False, backend="gloo"):
     layouts = [one for one in layouts if works_on_hosts() or "pp" not in one]
     alone = train(sw.parallelize(build(), cuts), is_mixed=is_mixed)
 
@@ -42,7 +44,7 @@ def agree(ranks, layouts, build=everything, cuts=CUTS, is_mixed=False, backend="
 
 
 def test_each_axis_alone():
-    agree(3, [{axis: 3} for axis in AXES])
+    agree(3, [{axis: 3} for axis in AXES], cuts=CUTS)
 
 
 def test_each_pair_of_axes():
@@ -59,7 +61,7 @@ def test_three_axes_at_once_on_eight_ranks():
 @needs_pipelines
 def test_uneven_virtual_and_empty_stages():
     layouts = [{"stage_layers": [3, 1]}, {"vpp": 2}, {"stage_layers": [0, 2, 1, 1, 0, 0], "recompute": True}]
-    agree(2, [{"pp": 2, **layout} for layout in layouts])
+    agree(2, [{"pp": 2, **layout} for layout in layouts], cuts=CUTS)
 
 
 @needs_pipelines
@@ -71,7 +73,7 @@ def test_a_pipeline_with_fewer_leaves_than_stages():
 def test_other_families_with_the_samplers_kernels(name):
     random = {"attention_dropout": 0.1, "router_jitter_noise": 0.1} if name == "mixtral" else {}
     layouts = [{"tp": 2, "cp": 2}, {"pp": 2, "fsdp": 2, "recompute": True}]
-    agree(4, layouts, lambda: family(name, **random), dataclasses.replace(CUTS, match_sampler=True))
+    agree(4, layouts, lambda: family(name, **random), dataclasses.replace(FEW_LEAVES, match_sampler=True))
 
 
 @pytest.mark.parametrize("is_mixed", [True, False], ids=["autocast", "bf16 weights"])
