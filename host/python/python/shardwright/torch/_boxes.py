@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwright import _native
 from shardwright._commands import Model, keywords
-from shardwright.torch._pieces import CutModel, SplitBlock, Whole, _modules, _split_whole
+from shardwright.torch._pieces import CutModel, SplitBlock, Whole, _modules, _split_whole, box_of
 
 Shape: TypeAlias = tuple[int, ...]
 Box: TypeAlias = tuple[Sequence[int], Sequence[int]]
@@ -27,7 +27,7 @@ class Part(NamedTuple):
 
     def view(self, inner: Box) -> Tensor:
         start = [index - origin for index, origin in zip(inner[0], self.box[0], strict=True)]
-        return _narrow(self.values, start, inner[1])
+        return box_of(self.values, start, inner[1])
 
 
 @dataclass
@@ -176,10 +176,6 @@ def _of_blocks(names: list[str], shape: Shape, local: Tensor, blocks: Blocks) ->
     expected, boxes = blocks
     if list(local.shape) != list(expected) and (local.numel() > 0 or 0 not in expected):
         raise ValueError(f"{names[0]} has the shape {list(local.shape)} here, and its shard has {list(expected)}")
-    parts = [Part(box, _narrow(local, start, box[1])) for box, start in boxes]
+    parts = [Part(box, box_of(local, start, box[1])) for box, start in boxes]
     is_padded = sum(part.values.numel() for part in parts) < local.numel()
     return Held(names, shape, parts, local if is_padded else None)
-
-
-def _narrow(tensor: Tensor, start: Sequence[int], size: Sequence[int]) -> Tensor:
-    return tensor[tuple(slice(first, first + count) for first, count in zip(start, size, strict=True))]

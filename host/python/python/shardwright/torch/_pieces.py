@@ -107,6 +107,10 @@ class CutModel(nn.Module):
         return list(found.values())
 
 
+def box_of(tensor: Tensor, start: Sequence[int], size: Sequence[int]) -> Tensor:
+    return tensor[tuple(slice(first, first + count) for first, count in zip(start, size, strict=True))]
+
+
 def shared_key(name: str) -> str:
     return name.replace(".", "_")
 
@@ -253,7 +257,7 @@ def _assemble(whole: Whole, device: torch.device) -> Tensor:
     full = torch.zeros(whole.shape, dtype=whole.dtype, device=device)
     for values, offsets, _ in whole.pieces:
         if values.numel() > 0:
-            full[tuple(slice(start, start + size) for start, size in zip(offsets, values.shape, strict=True))] = values
+            box_of(full, offsets, values.shape).copy_(values)
     for ranks in [*(whole.pieces[0].groups if whole.pieces else ()), *filter(None, [whole.split_over])]:
         reduce_in_place(ranks, as_bytes(full), "sum")
     return full

@@ -13,14 +13,14 @@ from shardwright.torch._group import digest
 from shardwright.torch._loading import load_checkpoint, load_held
 from shardwright.torch._parallel import saving
 from shardwright.torch._parallel.cuts import Cuts
-from shardwright.torch._pieces import CutModel
+from shardwright.torch._pieces import CutModel, box_of
 from shardwright.torch._split import shallow_copy
 
 
 @torch.no_grad()
 def _fill(own: Held, whole: Tensor) -> None:
     for (start, size), values in own.parts:
-        values.copy_(whole[tuple(slice(first, first + count) for first, count in zip(start, size, strict=True))])
+        values.copy_(box_of(whole, start, size))
 
 
 def copy_from(stock: nn.Module, model: CutModel) -> None:
