@@ -102,19 +102,47 @@ impl LeafRun {
     /// # Ok::<(), shardwright_det_pipeline::Error>(())
     /// ```
     pub fn fold(self, leaf: u64) -> Option<Fold> {
-        self.leaves().contains(&leaf).then(|| {
-            let held = Subtrees {
-                run: self.start..leaf,
-                total: self.total,
-            }
-            .count();
-            let siblings = left_siblings(leaf..leaf + 1, self.total);
+        self.fold_subtree(leaf..leaf.checked_add(1)?)
+    }
+
+    /// As [`fold`](Self::fold), for the sum of a whole subtree; `None` unless `leaves` are one, within the run.
+    pub fn fold_subtree(self, leaves: Range<u64>) -> Option<Fold> {
+        let subtrees = |run| Subtrees {
+            run,
+            total: self.total,
+        };
+        let is_within = self.start <= leaves.start && leaves.end <= self.end;
+        (is_within && subtrees(leaves.clone()).count() == 1).then(|| {
+            let held = subtrees(self.start..leaves.start).count();
+            let siblings = left_siblings(leaves, self.total);
             let merges = siblings.take_while(|&start| start >= self.start).count();
             Fold {
                 buffer: (held - merges) as u8,
                 merges: merges as u8,
             }
         })
+    }
+
+    /// The first leaves, whose subtrees are added to earlier runs' before they meet the rest of this one.
+    ///
+    /// They are finished before the last leaf. If every rank of an [even](crate::Partition::even) deal sends
+    /// them to the rank before it meanwhile, each ends with a single subtree.
+    ///
+    /// ```
+    /// use shardwright_det_pipeline::LeafRun;
+    ///
+    /// assert_eq!(LeafRun::new(12..24, 24)?.leading().leaves(), 12..16);
+    /// assert!(LeafRun::new(0..12, 24)?.leading().leaves().is_empty());
+    /// # Ok::<(), shardwright_det_pipeline::Error>(())
+    /// ```
+    #[must_use]
+    pub fn leading(self) -> Self {
+        let starts = self.subtrees().map(|leaves| leaves.start);
+        let most_aligned = starts.max_by_key(|start| start.trailing_zeros());
+        Self {
+            end: most_aligned.unwrap_or(self.start),
+            ..self
+        }
     }
 }
 

@@ -31,24 +31,27 @@ CONFIG = LlamaConfig(
     vocab_size=32000, hidden_size=512, intermediate_size=2048, num_hidden_layers=8, num_attention_heads=8
 )
 RANKS = 2
+CONTENDERS = {
+    "DDP": ["stock", "stock, bucket views", "`Leaves`"],
+    "FSDP2": ["stock", "stock, whole gradients kept", "`Leaves`"],
+}
 
 
-def wrapped(how: str) -> Any:
+def wrapped(how: str, contender: str) -> Any:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(CONFIG).train()
     if how == "DDP":
-        return DistributedDataParallel(model, gradient_as_bucket_view=True)
+        return DistributedDataParallel(model, gradient_as_bucket_view=contender == "stock, bucket views")
     mesh = init_device_mesh("cpu", (RANKS,))
     for module in [*model.model.layers, model]:
         fully_shard(module, mesh=mesh)
     return model
 
 
-def steps(how: str, count: int, tokens: int) -> dict[str, Callable[[], None]]:
-    """The contenders share one model and one optimizer, so that they can take turns."""
-    model = wrapped(how)
+def new_step(how: str, contender: str, count: int, tokens: int) -> Callable[[], None]:
+    """Each contender has a model of its own. Two steps make the optimizer's state, and DDP's final buckets."""
+    model = wrapped(how, contender)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
-    leaves = sw.Leaves(model, count)
     batches = torch.randint(CONFIG.vocab_size, (count, 1, tokens), generator=torch.Generator().manual_seed(0))
 
     def loss(leaf: int) -> Any:
@@ -59,24 +62,25 @@ def steps(how: str, count: int, tokens: int) -> dict[str, Callable[[], None]]:
         optimizer.step()
         optimizer.zero_grad()
 
-    def ours() -> None:
+    def ours(leaves: sw.Leaves) -> None:
         for leaf in leaves:
             leaves.backward(loss(leaf))
         update(sw.clip_grad_norm_)
 
-    def stock(reduces_once: bool) -> None:
+    def stock() -> None:
         own = range(dist.get_rank(), count, RANKS)
         for leaf in own:
-            reduces = leaf == own[-1] or not reduces_once
+            reduces = leaf == own[-1] or (how, contender) == ("FSDP2", "stock")
             if how != "DDP":
                 model.set_requires_gradient_sync(reduces)
             with model.no_sync() if how == "DDP" and not reduces else contextlib.nullcontext():
                 (loss(leaf) / len(own)).backward()
         update(torch.nn.utils.clip_grad_norm_)
 
-    if how == "DDP":
-        return {"stock": partial(stock, True), "`Leaves`": ours}
-    return {"stock": partial(stock, False), "stock, whole gradients kept": partial(stock, True), "`Leaves`": ours}
+    step = partial(ours, sw.Leaves(model, count)) if contender == "`Leaves`" else stock
+    step()
+    step()
+    return step
 
 
 def seconds(step: Callable[[], None]) -> float:
@@ -87,8 +91,9 @@ def seconds(step: Callable[[], None]) -> float:
     return time.perf_counter() - start
 
 
-def peak_gib(step: Callable[[], None]) -> float:
-    """The highest resident size of any rank, after giving back what other contenders left in the allocator."""
+def peak_gib(how: str, contender: str, args: argparse.Namespace, _: int) -> float:
+    """The highest resident size of any rank in a step, in processes that run nothing else."""
+    step = new_step(how, contender, args.leaves, args.tokens)
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     step()
@@ -97,13 +102,9 @@ def peak_gib(step: Callable[[], None]) -> float:
     return int(peak) / (1 << 20)
 
 
-def measure(how: str, args: argparse.Namespace, _: int) -> dict[str, tuple[float, float]]:
-    contenders = steps(how, args.leaves, args.tokens)
-    # The first step makes the optimizer's state, and those that measure memory warm each contender up.
-    contenders["stock"]()
-    peaks = {name: peak_gib(step) for name, step in contenders.items()}
-    rounds = [{name: seconds(step) for name, step in contenders.items()} for _ in range(args.rounds)]
-    return {name: (statistics.median(one[name] for one in rounds), peaks[name]) for name in contenders}
+def rounds_of(how: str, args: argparse.Namespace, _: int) -> list[dict[str, float]]:
+    steps = {name: new_step(how, name, args.leaves, args.tokens) for name in CONTENDERS[how]}
+    return [{name: seconds(step) for name, step in steps.items()} for _ in range(args.rounds)]
 
 
 def main() -> None:
@@ -111,7 +112,7 @@ def main() -> None:
     parser.add_argument("--wrappers", nargs="+", choices=["DDP", "FSDP2"], default=["DDP", "FSDP2"])
     parser.add_argument("--leaves", type=int, choices=range(RANKS, 65, RANKS), default=24)
     parser.add_argument("--tokens", type=int, default=32)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--link", help="puts each rank on a host whose link has this rate, such as 1gbit; needs root")
     args = parser.parse_args()
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -121,9 +122,13 @@ def main() -> None:
         with Hosts(RANKS) if args.link else contextlib.nullcontext() as hosts:
             for host in range(RANKS) if hosts else ():
                 hosts.limit(host, args.link)  # type: ignore[union-attr]
-            results = on_ranks(RANKS, partial(measure, how, args), hosts=hosts.names if hosts else ())
-        for name, (taken, peak) in results.items():
-            print(f"| {how}, {name} | {taken:.2f} s | {taken / results['stock'][0]:.2f} | {peak:.2f} GiB |", flush=True)
+            run = partial(on_ranks, RANKS, hosts=hosts.names if hosts else ())
+            rounds = run(partial(rounds_of, how, args))
+            for name in CONTENDERS[how]:
+                taken = statistics.median(one[name] for one in rounds)
+                ratio = statistics.median(one[name] / one["stock"] for one in rounds)
+                peak = run(partial(peak_gib, how, name, args))
+                print(f"| {how}, {name} | {taken:.2f} s | {ratio:.2f} | {peak:.2f} GiB |", flush=True)
 
 
 if __name__ == "__main__":

@@ -182,3 +182,28 @@ fn a_million_ranks_need_no_table() {
         (&[8, 8 * 131_069][..], 2 + 2 * 7)
     );
 }
+
+#[test]
+fn handing_leading_subtrees_to_the_rank_before_leaves_one_subtree_on_each() {
+    for (total, ranks) in (1..=100).flat_map(|total| (1..=17).map(move |ranks| (total, ranks))) {
+        let deal = Partition::even(total, ranks).unwrap();
+        let run = |leaves| LeafRun::new(leaves, total).unwrap();
+        let leading = |rank| run(deal.range(rank)).leading();
+        for rank in (0..ranks).filter(|&rank| deal.count(rank) > 0) {
+            let kept = run(leading(rank).leaves().end..deal.range(rank).end);
+            let joined = run(kept.leaves().start..leading(rank + 1).leaves().end);
+            assert!(!kept.leaves().is_empty());
+            assert_eq!(joined.subtrees().count(), 1, "{total} on {ranks}");
+            let folds = leading(rank + 1).subtrees();
+            let folds = folds.map(|leaves| joined.fold_subtree(leaves).unwrap());
+            let depth = folds.fold(kept.subtrees().count(), |depth, fold| {
+                depth + 1 - usize::from(fold.merges)
+            });
+            assert_eq!(depth, 1, "{total} on {ranks}");
+        }
+    }
+    let run = LeafRun::new(2..8, 8).unwrap();
+    for leaves in [0..2, 3..5, 4..7, 4..4, 8..9] {
+        assert_eq!(run.fold_subtree(leaves), None);
+    }
+}

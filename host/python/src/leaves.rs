@@ -22,6 +22,41 @@ pub fn merges(start: u64, end: u64, total: u64) -> PyResult<Vec<u32>> {
     Ok(folds.map(|fold| fold.merges.into()).collect())
 }
 
+/// An even deal of leaves, once each rank has sent its leading subtrees to the rank before it.
+#[pyclass(frozen, get_all)]
+pub struct Handover {
+    /// How many leaves each rank then holds.
+    counts: Vec<u64>,
+    /// For each subtree that this rank sends, how many of its own leaves it has added by then.
+    sent_after: Vec<u64>,
+    /// For each subtree that it receives, how often the top two partial sums merge once that is pushed.
+    merges: Vec<u32>,
+}
+
+#[pymethods]
+impl Handover {
+    #[new]
+    fn new(total: u64, ranks: u32, rank: u32) -> PyResult<Self> {
+        let deal = Partition::even(total, ranks).map_err(value_error)?;
+        let run = |leaves| LeafRun::new(leaves, total).map_err(value_error);
+        let leading = |rank| run(deal.range(rank)).map(LeafRun::leading);
+        let held = |rank: u32| -> PyResult<_> {
+            Ok(leading(rank)?.leaves().end..leading(rank.saturating_add(1))?.leaves().end)
+        };
+        let counts = (0..ranks).map(|rank| held(rank).map(|leaves| leaves.end - leaves.start));
+        let first = deal.range(rank).start;
+        let sent = leading(rank)?.subtrees();
+        let joined = run(held(rank)?)?;
+        let received = leading(rank.saturating_add(1))?.subtrees();
+        let folds = received.filter_map(|leaves| joined.fold_subtree(leaves));
+        Ok(Self {
+            counts: counts.collect::<PyResult<_>>()?,
+            sent_after: sent.map(|leaves| leaves.end - first).collect(),
+            merges: folds.map(|fold| fold.merges.into()).collect(),
+        })
+    }
+}
+
 /// The pieces of one dimension of a block.
 #[pyclass(frozen)]
 pub struct Pieces(shardwright_placement::Pieces);

@@ -30,6 +30,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<boxes::Placements>()?;
     module.add_class::<checkpoint::Checkpoint>()?;
     module.add_function(wrap_pyfunction!(leaves::even_runs, module)?)?;
+    module.add_class::<leaves::Handover>()?;
     module.add_class::<leaves::Pieces>()?;
     module.add_function(wrap_pyfunction!(products::product, module)?)?;
     module.add_function(wrap_pyfunction!(leaves::merges, module)?)?;

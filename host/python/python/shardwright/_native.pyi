@@ -17,6 +17,7 @@ __all__ = [
     "Placements",
     "Checkpoint",
     "even_runs",
+    "Handover",
     "Pieces",
     "product",
     "merges",
@@ -73,6 +74,16 @@ def conformance(
 ) -> int: ...
 
 class MismatchError(RuntimeError): ...
+
+@final
+class Handover:
+    def __new__(cls, total: int, ranks: int, rank: int) -> Handover: ...
+    @property
+    def counts(self) -> list[int]: ...
+    @property
+    def sent_after(self) -> list[int]: ...
+    @property
+    def merges(self) -> list[int]: ...
 
 @final
 class Pieces:

@@ -11,7 +11,8 @@ from shardwright._check.model import build
 from shardwright._check.reference import mean, spread, tree
 from shardwright.torch._group import Group
 from shardwright.torch._memory import CPU, Pool
-from shardwright.torch._sums import Deal, Sums
+from shardwright.torch._partials import Deal
+from shardwright.torch._sums import Sums
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # It has two segments on any device.

@@ -26,7 +26,7 @@ BACKEND_NAME = "shardwright"
 # Our messages stay apart from the program's own on back ends that match by tag.
 TAG = 0x53570001
 _UNUSED_TAG = TAG + 1
-_ASIDE_TAG = TAG + 3
+_ASIDE_TAGS = (TAG + 3, TAG + 4)
 _SIGNAL_INTERVAL = timedelta(milliseconds=100)
 _DESCRIPTION_BYTES = 512
 _SHORT_BYTES = 1 << 16
@@ -56,6 +56,7 @@ class _GroupState:
     shared: _native.Communicator | None = None
     """Compares calls in microseconds, where all ranks are on one machine. Gloo takes hundreds."""
     scratch: dict[tuple[int, bool], Scratch] = field(default_factory=dict)
+    abandoned_receives: list[Any] = field(default_factory=list)
 
 
 _states: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
@@ -98,6 +99,8 @@ class Group:
         """Whether the shardwright back end is what moves them."""
         self.shares_memory = self._state.shares_memory
         """Whether it does so within one machine."""
+        self.abandoned_receives = self._state.abandoned_receives
+        """Those of a step that ended early. Gloo cannot take one back, so it must live until its message has come."""
 
     @classmethod
     def of(cls, group: dist.ProcessGroup | None) -> "Group":
@@ -108,15 +111,19 @@ class Group:
             raise ValueError(f"rank {dist.get_rank()} is not a member of this process group")
         return cls(group)
 
-    def aside(self) -> "Group | None":
-        """The same ranks for one other thread, with messages and scratch of their own. Only Gloo has that."""
-        if self.size == 1 or not isinstance(self.host_backend, dist.ProcessGroupGloo):
-            return None
+    @property
+    def has_asides(self) -> bool:
+        """Only Gloo tells messages apart by their tags, and takes them from any thread."""
+        return self.size > 1 and isinstance(self.host_backend, dist.ProcessGroupGloo)
+
+    def asides(self) -> list["Group"]:
+        """The same ranks twice more, each with messages and scratch of their own."""
         # This is a collective the first time, and only the calling thread may make those.
         self.servers(CPU)
-        other = Group(self.process_group)
-        other._tag = _ASIDE_TAG
-        return other
+        others = [Group(self.process_group) for _ in _ASIDE_TAGS]
+        for other, tag in zip(others, _ASIDE_TAGS, strict=True):
+            other._tag = tag
+        return others
 
     def global_rank(self, rank: int) -> int:
         return rank if self.process_group is None else dist.get_global_rank(self.process_group, rank)

@@ -14,11 +14,11 @@ from torch.distributed.tensor import DTensor
 from shardwright.torch import _accelerate, _hazards, _updates
 from shardwright.torch._collectives import broadcast, partial_dtype
 from shardwright.torch._memory import Pool
+from shardwright.torch._partials import Deal
 from shardwright.torch._rank_local import rank_local
 from shardwright.torch._risks import refuse
 from shardwright.torch._rounds import Rounds
 from shardwright.torch._step import Step
-from shardwright.torch._sums import Deal
 from shardwright.torch._wrappers import Wrappers
 
 _MOST_LEAVES = 1 << 24

@@ -15,9 +15,9 @@ from shardwright.torch import _updates
 from shardwright.torch._fingerprint import fingerprint
 from shardwright.torch._gradients import BackwardPass, WholeGradient
 from shardwright.torch._hazards import gather
+from shardwright.torch._partials import Sum
 from shardwright.torch._risks import accepted, refuse
 from shardwright.torch._rounds import Rounds
-from shardwright.torch._sums import Sum
 from shardwright.torch._wrappers import Wrappers
 
 _ADVICE = "put it into the module that Leaves is given, such as an nn.ModuleList of all, or freeze it"

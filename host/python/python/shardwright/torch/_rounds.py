@@ -14,7 +14,8 @@ from torch import Tensor
 
 from shardwright.torch._group import Group
 from shardwright.torch._memory import Pool
-from shardwright.torch._sums import Deal, Sums
+from shardwright.torch._partials import Deal
+from shardwright.torch._sums import Sums
 
 
 class Slot(NamedTuple):

@@ -17,8 +17,9 @@ from torch.distributed.tensor import DTensor
 from shardwright import _native
 from shardwright.torch._group import Group
 from shardwright.torch._memory import Pool
+from shardwright.torch._partials import Deal
 from shardwright.torch._pieces import Cut, SplitBlock, shared_key
-from shardwright.torch._sums import Deal, Sums
+from shardwright.torch._sums import Sums
 
 ATTENTION = ("q_proj", "k_proj", "v_proj", "o_proj")
 HEAD_NORMS = ("q_norm.weight", "k_norm.weight")

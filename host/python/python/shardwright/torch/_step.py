@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from shardwright.torch import _hazards
+from shardwright.torch import _ddp, _hazards
 from shardwright.torch._buffers import Buffers
 from shardwright.torch._collectives import reduce_in_place
 from shardwright.torch._gradients import BackwardPass, LocalGradient, ShardedGradients, WholeGradient
@@ -40,10 +40,7 @@ class Step:
         self._scalars: Bundle | None = None
         self._is_weighted = False
         for ddp in wrappers.ddp:
-            # DDP would broadcast its buffers in the first forward pass, after we have noted their values.
-            if ddp.will_sync_module_buffers():
-                ddp._sync_buffers()
-            ddp.require_forward_param_sync = False
+            _ddp.prepare(ddp)
         self._buffers = Buffers(wrappers.model, self.rounds)
         self._outside = OutsideGradients(wrappers, rounds, accumulate)
         self._local = [LocalGradient(one) for one in rank_local]
@@ -59,7 +56,7 @@ class Step:
         ]
         self._cleanup = contextlib.ExitStack()
         for ddp in wrappers.ddp:
-            self._cleanup.enter_context(ddp.no_sync())
+            self._cleanup.enter_context(_ddp.idle(ddp))
         for source in self._sources:
             source.attach(self._cleanup, self._backward)
 
@@ -95,9 +92,9 @@ class Step:
             scalars = [torch.where(weight.reshape(()) == 0, 0.0, loss), weight.reshape(())]
         if self._scalars is None:
             self._is_weighted = weight is not None
+            self._agree(loss.dtype)
             self.rounds.sums.overlap(self._reduction)
             self._scalars = Bundle(self.rounds, [Slot(())] * len(scalars), loss.dtype, self._device, self._accumulate)
-            self._agree(self._scalars)
         elif self._is_weighted != (weight is not None):
             raise ValueError("give a weight for every leaf of a step, or for none")
 
@@ -117,12 +114,13 @@ class Step:
     def _reduction(self) -> str:
         return "sum" if self._is_weighted else self._op
 
-    def _agree(self, scalars: Bundle) -> None:
+    def _agree(self, dtype: torch.dtype) -> None:
         bundles = [bundle for source in self._sources for bundle in source.bundles] + self._buffers.bundles
         layout = digest(str([(bundle.sum.elements, bundle.sum.dtype) for bundle in bundles]))
         call = (
-            f"backward of a {'weighted ' if self._is_weighted else ''}{scalars.sum.dtype} loss with "
-            f"{sum(len(source.used) for source in self._sources)} trainable parameters (layout {layout:x})"
+            f"backward of a {'weighted ' if self._is_weighted else ''}{dtype} loss with "
+            f"{sum(len(source.used) for source in self._sources)} trainable parameters (layout {layout:x}) "
+            f"in a step of {self.rounds.deal.count} leaves"
         )
         self.rounds.shards.agree(call)
         self.rounds.deal.group.agree(call)

@@ -12,8 +12,8 @@ from shardwright.torch._collectives import reduce_in_place
 from shardwright.torch._group import Group
 from shardwright.torch._kernels import as_bytes
 from shardwright.torch._parallel.grid import ALONE
+from shardwright.torch._partials import Deal
 from shardwright.torch._split import tree_sum
-from shardwright.torch._sums import Deal
 
 
 def swap(ranks: Group, rows: Tensor, outgoing: Sequence[int] = (), incoming: Sequence[int] = ()) -> Tensor:

@@ -9,8 +9,9 @@ from torch.distributed.tensor import DTensor
 from shardwright.torch._memory import Pool
 from shardwright.torch._parallel.exchange import tree
 from shardwright.torch._parallel.network import EMBEDDING, HEAD, Network, Use
+from shardwright.torch._partials import Deal, Sum
 from shardwright.torch._rounds import Packing, Rounds, Slot
-from shardwright.torch._sums import Deal, Sum, Sums
+from shardwright.torch._sums import Sums
 
 Values = Sequence[Tensor | None]
 """A gradient for each of a use's trained parameters. `None` counts as −0."""

@@ -16,7 +16,7 @@ from shardwright.torch._parallel.exchange import gather, tree
 from shardwright.torch._parallel.gradients import Gradients
 from shardwright.torch._parallel.network import Network
 from shardwright.torch._parallel.stage import Carried, Setting, Visit, rounds
-from shardwright.torch._sums import Deal
+from shardwright.torch._partials import Deal
 
 Batch = Callable[[int, int], Mapping[str, Any]]
 Loss = Callable[[Tensor, dict[str, Any]], Tensor]

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from shardwright import _native
 from shardwright.torch._group import Group
 from shardwright.torch._parallel.exchange import Merge
+from shardwright.torch._partials import Deal
 from shardwright.torch._split import narrow_copy
-from shardwright.torch._sums import Deal
 
 
 class Vocabulary:
