@@ -1,14 +1,81 @@
 //! Which elements each rank brings to a job, and which it gets.
-//!
-//! Elements are numbered by their place in the job's whole buffer. For an all-to-all, that is the
-//! inputs of all ranks one after the other.
 
 use core::ops::Range;
 
 use crate::tree::Subtrees;
-use crate::{BufferSizes, Collective, DType, Job, Order};
+use crate::{BufferSizes, Collective, DType, Error, Job, Order};
+
+/// Which elements the ranks of a valid job bring and get, for a runtime that moves small buffers in a way of its own.
+///
+/// Elements are numbered by their place in the job's whole buffer. For an all-to-all, that is the inputs of all ranks
+/// one after the other. A rank that the job does not have holds nothing.
+///
+/// ```
+/// use shardwright_det_pipeline::{DType, Job, Partition, Shape};
+///
+/// let job = Job::all_to_all(Shape::new(1, 2)?, DType::F32, Partition::even(6, 2)?);
+/// let holdings = job.holdings()?;
+/// assert_eq!((holdings.brought(1), holdings.moved(1, 0)), (6..12, 6..9));
+/// # Ok::<(), shardwright_det_pipeline::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug)]
+pub struct Holdings<'j>(&'j Job<'j>);
+
+impl Holdings<'_> {
+    #[inline]
+    fn has(&self, rank: u32) -> bool {
+        rank < self.0.shape.ranks()
+    }
+
+    /// The number of elements in the whole buffer.
+    #[inline]
+    pub fn total(&self) -> u64 {
+        self.0
+            .elements
+            .max(self.0.brought(self.0.shape.ranks() - 1).end)
+    }
+
+    /// The elements that `rank` brings.
+    #[inline]
+    pub fn brought(&self, rank: u32) -> Range<u64> {
+        if self.has(rank) {
+            self.0.brought(rank)
+        } else {
+            0..0
+        }
+    }
+
+    /// The elements of the result that `rank` gets; for an all-to-all, their places in its output.
+    #[inline]
+    pub fn received(&self, rank: u32) -> Range<u64> {
+        if self.has(rank) {
+            self.0.received(rank)
+        } else {
+            0..0
+        }
+    }
+
+    /// The elements that go unchanged `from` one rank `to` another. A rank gets them in the order of their senders.
+    #[inline]
+    pub fn moved(&self, from: u32, to: u32) -> Range<u64> {
+        match self.0.collective {
+            _ if !self.has(from) || !self.has(to) => 0..0,
+            Collective::AllGather | Collective::Broadcast { .. } => self.0.brought(from),
+            _ => self.0.segment(from, to),
+        }
+    }
+}
 
 impl Job<'_> {
+    /// Which elements each rank brings and gets.
+    ///
+    /// # Errors
+    /// The parts of the job do not fit together, or a size overflows.
+    #[inline]
+    pub fn holdings(&self) -> Result<Holdings<'_>, Error> {
+        self.check().map(|()| Holdings(self))
+    }
+
     /// The maximal subtrees of the leaves of some `ranks`.
     #[inline]
     pub(crate) fn subtrees_of_ranks(&self, ranks: Range<u32>) -> Subtrees {

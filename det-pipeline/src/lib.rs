@@ -74,6 +74,7 @@ pub use collective::Collective;
 pub use dtype::DType;
 pub use error::Error;
 pub use execute::{ExecuteError, Transport, execute};
+pub use holdings::Holdings;
 pub use job::{Access, Form, Job};
 pub use lowered::Lowered;
 pub use partition::Partition;

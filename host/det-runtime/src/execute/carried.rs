@@ -1,4 +1,4 @@
-//! The small all-reduce between servers, whose data travels with the agreement.
+//! The small reduction between servers, whose data travels with the agreement.
 //!
 //! Ranks post their inputs at the agreement's first barrier. The first rank of each server runs the
 //! doubling schedule on those copies, packing each round's messages behind its verdict, and posts the
@@ -7,12 +7,11 @@
 use std::ops::Range;
 
 use shardwright_det_pipeline::schedule::Step;
-use shardwright_det_pipeline::{Buffer, Order, Reduction, Region};
+use shardwright_det_pipeline::{Buffer, Reduction, Region};
 
-use super::Request;
 use crate::kernels::{Source, Tree};
 use crate::local::MAX_POSTED_BYTES;
-use crate::protocol::{Endpoint, Negotiation, Roster, Route, doubling_of_one_byte};
+use crate::protocol::{Call, Endpoint, Negotiation, Roster, doubling_of_one_byte};
 use crate::{Error, Simd};
 
 /// Where the whole buffer, or a partial sum of it, lies.
@@ -86,32 +85,31 @@ impl CarriedSum {
         }
     }
 
-    /// Whether an all-reduce of one leaf a rank, in buffers of so many `bytes`, is small enough.
-    pub fn can_run(roster: &Roster, request: &Request<'_>, bytes: usize) -> bool {
-        let widening = request.reduction.partial_dtype().size() / request.reduction.dtype().size();
-        bytes <= MAX_POSTED_BYTES / widening as usize
-            && request.order == Order::Canonical
-            && !roster.is_all_local()
-    }
-
+    /// As [`InlineSum::run`](super::inline::InlineSum::run). Every server adds the whole buffer.
     pub fn run(
         &mut self,
         endpoint: &mut Endpoint,
-        request: Request<'_>,
+        call: Call,
+        reduction: Reduction,
         input: Option<&[u8]>,
         output: &mut [u8],
+        wanted: Range<usize>,
     ) -> Result<(), Error> {
         endpoint.group.check_usable()?;
         let ranks = endpoint.group.roster.ranks();
         let simd = endpoint.group.options().simd;
-        let bytes = output.len();
-        let call = request.description.encode(Route::Inline);
-        let mut negotiation = endpoint.negotiate(call, input.unwrap_or(output))?;
+        let leaf = input.unwrap_or(output);
+        let bytes = leaf.len();
+        let mut negotiation = endpoint.negotiate(call, leaf)?;
         if negotiation.is_unanimous() {
-            self.run_tasks(&mut negotiation, request.reduction, bytes, ranks, simd)?;
+            self.run_tasks(&mut negotiation, reduction, bytes, ranks, simd)?;
         }
-        let result = self.memory.get(..bytes).unwrap_or_default();
-        output.copy_from_slice(negotiation.close(result)?.posted_bytes(0, bytes));
+        let agreed = negotiation.close(self.memory.get(..bytes).unwrap_or_default())?;
+        let target = match input {
+            Some(_) => output,
+            None => &mut output[wanted.clone()],
+        };
+        target.copy_from_slice(&agreed.posted_bytes(0, bytes)[wanted]);
         Ok(())
     }
 

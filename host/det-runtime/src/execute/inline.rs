@@ -1,7 +1,9 @@
-//! The small all-reduce on one server.
+//! The small reduction on one server.
 //!
 //! It takes well under a microsecond, so the two stages of its schedule are written out here, and
 //! the data travels in the barrier's own cache lines.
+
+use std::ops::Range;
 
 use shardwright_det_pipeline::schedule::{Operand, Step};
 use shardwright_det_pipeline::{Access, DType, Form, Job, Reduction, Shape};
@@ -33,7 +35,8 @@ impl InlineSum {
         !self.0.is_empty()
     }
 
-    /// Runs the all-reduce that `call` describes. The buffers have one length, which a rank can post.
+    /// Runs the reduction that `call` describes, of a leaf that a rank can post. The `wanted` bytes of the result fill
+    /// the output or, with no `input`, go to their place in it.
     #[inline(always)]
     pub fn run(
         &mut self,
@@ -42,20 +45,26 @@ impl InlineSum {
         reduction: Reduction,
         input: Option<&[u8]>,
         output: &mut [u8],
+        wanted: Range<usize>,
     ) -> Result<(), Error> {
         let leaf = input.unwrap_or(output);
-        assert_eq!(leaf.len(), output.len());
+        let bytes = leaf.len();
         endpoint.group.check_usable()?;
         let me = endpoint.group.roster.own_index();
         let simd = endpoint.group.options().simd;
         let agreed = endpoint.agree(call, leaf)?;
         let sources = &mut self.0[..];
         for (member, source) in sources.iter_mut().enumerate() {
-            source.start = agreed.posted_bytes(member, output.len()).as_ptr();
+            source.start = agreed.posted_bytes(member, bytes)[wanted.clone()].as_ptr();
         }
+        let output = match input {
+            Some(_) => output,
+            None => &mut output[wanted.clone()],
+        };
+        assert_eq!(output.len(), wanted.len());
         let target = output.as_mut_ptr();
         // The others are reading our copy, so the original is the one that is surely in our cache.
-        sources[me].start = input.map_or(target, <[u8]>::as_ptr);
+        sources[me].start = input.map_or(target, |input| input[wanted].as_ptr());
         let tree = Tree {
             reduction,
             source_dtype: reduction.dtype(),

@@ -8,6 +8,7 @@ mod buffers;
 mod carried;
 mod inline;
 mod request;
+mod small;
 mod stage;
 
 use std::sync::Arc;
@@ -18,9 +19,8 @@ use crate::local::{Block, MAX_POSTED_BYTES};
 use crate::protocol::{Agreed, Endpoint, Fault, Group, Route};
 use crate::{ElementType, Error, Reduce, network};
 use buffers::{Buffers, Neighbours, Spans};
-use carried::CarriedSum;
-use inline::InlineSum;
 pub use request::Request;
+use small::SmallCalls;
 use stage::{Operands, Stage, scratch_parts};
 
 /// No two ranks write to one cache line.
@@ -32,8 +32,7 @@ const MAX_CACHED_PIECE_BYTES: u64 = 512 << 10;
 
 pub struct Executor {
     pub endpoint: Endpoint,
-    inline: InlineSum,
-    carried: CarriedSum,
+    small: SmallCalls,
     operands: Operands,
     neighbours: Neighbours,
 }
@@ -79,8 +78,7 @@ impl Executor {
     pub fn new(endpoint: Endpoint) -> Self {
         let roster = &endpoint.group.roster;
         Self {
-            inline: InlineSum::new(roster),
-            carried: CarriedSum::new(roster),
+            small: SmallCalls::new(roster),
             operands: Operands::new(roster),
             neighbours: Neighbours::new(roster),
             endpoint,
@@ -99,25 +97,17 @@ impl Executor {
         let bytes = input.unwrap_or(output).len();
         let is_small = bytes <= MAX_POSTED_BYTES && bytes == output.len();
         let whole = Partition::whole(bytes as u64 / element.part().size());
-        let endpoint = &mut self.endpoint;
         // The fastest path builds a request of its own, which then stays in registers.
         if is_small
-            && self.inline.is_available()
+            && self.small.inline.is_available()
             && let Ok(request) = Request::new(Collective::AllReduce, whole, element, how)
         {
             let call = request.description.encode(Route::Inline);
-            return self
-                .inline
-                .run(endpoint, call, request.reduction, input, output);
+            let (endpoint, inline) = (&mut self.endpoint, &mut self.small.inline);
+            return inline.run(endpoint, call, request.reduction, input, output, 0..bytes);
         }
-        match Request::new(Collective::AllReduce, whole, element, how) {
-            Ok(request)
-                if is_small && CarriedSum::can_run(&endpoint.group.roster, &request, bytes) =>
-            {
-                self.carried.run(endpoint, request, input, output)
-            }
-            request => self.run(request, input, output),
-        }
+        let request = Request::new(Collective::AllReduce, whole, element, how);
+        self.run(request, input, output)
     }
 
     /// Runs a collective; with no `input`, in place. A rank whose `request` is an error still takes
@@ -129,6 +119,12 @@ impl Executor {
         output: &mut [u8],
     ) -> Result<(), Error> {
         let group = self.endpoint.group.clone();
+        if let Ok(request) = &request
+            && let Some(result) =
+                (self.small).run(&mut self.endpoint, &group, request, input, output)
+        {
+            return result;
+        }
         group.check_usable()?;
         let prepared = request.and_then(|request| Prepared::new(&group, request, input, output));
         let prepared = prepared.map_err(|why| self.endpoint.refuse(why))?;

@@ -3,7 +3,7 @@
 //! The ranks of a server compare their calls at a barrier. Between servers, the first rank of each
 //! then swaps its verdict by recursive doubling, and tells the others at a second barrier. Those
 //! messages are the same whatever the call, so they pair up even when calls differ. A small
-//! all-reduce puts its data in them, and needs no others.
+//! collective puts its data in them, and needs no others.
 //!
 //! Only a [`Negotiation`] that is still unanimous, or an [`Agreed`], can read what the others posted,
 //! and only the latter can pass a further barrier or move data. So no path can skip the comparison.
@@ -164,6 +164,10 @@ impl<'e> Negotiation<'e> {
         self.endpoint.barrier.posted_bytes(member, len)
     }
 
+    pub fn has_rounds_left(&self) -> bool {
+        self.round < self.endpoint.relay.round_count()
+    }
+
     /// Runs this rank's next round of the doubling schedule, with whatever `pack` appends to our verdict. If the
     /// negotiation is still unanimous, it returns what the partner packed, followed by arbitrary bytes.
     pub fn swap(&mut self, pack: impl FnOnce(&mut Vec<u8>)) -> Result<Option<&[u8]>, Error> {
@@ -181,7 +185,7 @@ impl<'e> Negotiation<'e> {
 
     /// Runs the remaining rounds, and meets this server's ranks again to show them another `payload`.
     pub fn close(mut self, payload: &[u8]) -> Result<Agreed<'e>, Error> {
-        while self.round < self.endpoint.relay.round_count() {
+        while self.has_rounds_left() {
             self.swap(|_| ())?;
         }
         let Self { call, verdict, .. } = self;

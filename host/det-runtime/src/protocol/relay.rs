@@ -59,12 +59,12 @@ impl Relay {
         } else {
             rounds_of(roster)
         };
-        // A run of ranks has at most two subtrees of each size.
+        // A run of ranks has at most two subtrees of each size. Data that is only moved has its bounds before it.
         let most_subtrees = 2 * roster.ranks().ilog2() as usize;
         let room = if rounds.is_empty() {
             0
         } else {
-            VERDICT_BYTES + most_subtrees * MAX_POSTED_BYTES
+            VERDICT_BYTES + size_of::<[u32; 2]>() + most_subtrees * MAX_POSTED_BYTES
         };
         Self {
             rounds,
@@ -78,6 +78,7 @@ impl Relay {
     }
 
     /// Sends our `verdict` and what `pack` appends, merges the partner's into it, and returns what followed that.
+    /// In a round in which this rank only sends, that is nothing.
     pub fn swap(
         &mut self,
         group: &Arc<Group>,
@@ -109,6 +110,8 @@ impl Relay {
                 }
             }
         }
-        Ok(&self.incoming[VERDICT_BYTES..])
+        Ok(round
+            .receive_from
+            .map_or(&[], |_| &self.incoming[VERDICT_BYTES..]))
     }
 }

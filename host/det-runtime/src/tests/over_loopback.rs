@@ -68,6 +68,11 @@ fn the_suite_where_servers_fold_and_halve() {
 }
 
 #[test]
+fn the_suite_with_one_rank_on_each_of_five_hosts() {
+    passes(&[0, 1, 2, 3, 4], suite::run);
+}
+
+#[test]
 fn a_call_that_differs_on_any_one_rank_fails_on_all_and_changes_nothing() {
     passes(&[0, 1, 1, 2, 3, 3, 4], |world| {
         for odd in 0..world.ranks() {

@@ -38,6 +38,7 @@ pub fn run(world: &mut Communicator) {
     the_norm_does_not_depend_on_the_sharding(world);
     moves::only_the_root_gives_or_gets(world);
     moves::all_to_all_delivers_every_run(world);
+    moves::sizes_around_those_that_travel_with_the_agreement_are_right(world);
     moves::booleans_and_complex_numbers_reduce_as_bytes(world);
     moves::leaves_dealt_round_robin_give_the_canonical_bits(world);
     if world.ranks() > 1 {

@@ -218,3 +218,32 @@ pub fn leaves_dealt_round_robin_give_the_canonical_bits(world: &mut Communicator
         }
     }
 }
+
+pub fn sizes_around_those_that_travel_with_the_agreement_are_right(world: &mut Communicator) {
+    let (rank, ranks) = (world.rank() as usize, world.ranks() as usize);
+    let of = |rank: usize, len: usize| Vec::from_iter((0..len).map(|at| (rank << 16 | at) as u32));
+    // The limits are 16 KiB from one rank, and 16 or 32 KiB from all.
+    let longest_runs = [4096 / ranks, 4096 / ranks / ranks, 8192 / ranks / ranks];
+    for run in longest_runs.into_iter().flat_map(|run| [run, run + 1]) {
+        let len = run * ranks;
+        let counts = Partition::even(len as u64, world.ranks()).unwrap();
+        let runs_of_all = |run_of: &dyn Fn(usize) -> usize| {
+            let runs = (0..ranks).map(|from| of(from, len)[run_of(from) * run..][..run].to_vec());
+            runs.collect::<Vec<_>>().concat()
+        };
+        let mut output = vec![0; len];
+        world.all_to_all(&of(rank, len), &mut output).unwrap();
+        assert_bits(&output, &runs_of_all(&|_| rank), ("all_to_all", run));
+
+        let mut buffer = of(rank, len);
+        world.all_gather(&mut buffer, counts).unwrap();
+        assert_bits(&buffer, &runs_of_all(&|from| from), ("all_gather", run));
+
+        let (mut buffer, mut expected) = (of(rank, len), of(rank, len));
+        world.reduce_scatter(&mut buffer, counts, Op::Sum).unwrap();
+        for (at, sum) in expected.iter_mut().enumerate().skip(rank * run).take(run) {
+            *sum = (0..ranks).map(|from| (from << 16 | at) as u32).sum();
+        }
+        assert_bits(&buffer, &expected, ("reduce_scatter", run));
+    }
+}

@@ -83,6 +83,8 @@ const COLLECTIVES: &[Call] = &[
     |world, data| leaves(world, world.ranks(), None, data),
     |world, data| leaves(world, world.ranks(), Some(even(world, LEN)), data),
     |world, data| world.reduce_scatter(data, even(world, LEN), Op::Sum),
+    |world, data| world.reduce_scatter(&mut data[..2], even(world, 2), Op::Sum),
+    |world, data| world.all_gather(&mut data[..2], even(world, 2)),
     |world, data| world.reduce(data, 0, Op::Sum),
     |world, data| world.reduce(data, 1, Op::Sum),
     |world, data| world.all_gather(data, even(world, LEN)),
