@@ -21,9 +21,30 @@ use crate::tree::{Subtrees, find_subtree};
 use crate::{Access, Region};
 
 impl Algorithm<'_> {
+    /// Whether a rank stages only the half of its input that it sends, and adds the other where it lies. That takes
+    /// servers of one rank and one leaf, and a first round that halves and adds on all of them.
+    pub(super) fn stages_half_its_input(&self) -> bool {
+        let shape = &self.job.shape;
+        let has_lone_leaves = shape.most_devices() == 1 && self.job.leaves.is_none();
+        let all_halve = shape.servers().is_power_of_two() && self.rounds.halvings > 0;
+        self.is_staged() && self.job.reduces() && !self.widens() && has_lone_leaves && all_halve
+    }
+
+    /// The copy that stages that half.
+    pub(super) fn staging_of_half(&self, me: Seat, pass: u64) -> Option<Route> {
+        let piece = self.lane_piece(me.rank, pass)?;
+        let elements = self.segment(self.rounds.partner(me.server, 1)?, 1, &piece)?;
+        let target = self.subtree_at(me, me.rank.into(), &piece, &elements)?;
+        Some(Route::new(self.input(me.rank, 0, &elements), target))
+    }
+
+    fn adds_within_servers(&self) -> bool {
+        self.job.reduces() && !self.stages_half_its_input()
+    }
+
     /// The stages before the first round.
     fn stages_before_rounds(&self) -> u64 {
-        u64::from(self.job.reduces()) + u64::from(self.is_staged())
+        u64::from(self.adds_within_servers()) + u64::from(self.is_staged())
     }
 
     /// The stages of a round that moves subtrees. Where steps cannot wait for each other, it adds in one of its own.
@@ -55,7 +76,7 @@ impl Algorithm<'_> {
     pub(super) fn work_in_rounds(&self, step: u64) -> Work {
         let own = Some(self.own_block());
         let Some(step) = step.checked_sub(self.stages_before_rounds()) else {
-            if !self.job.reduces() {
+            if !self.adds_within_servers() {
                 return Work::FillScratch;
             }
             return Work::Reduce {
@@ -227,15 +248,21 @@ impl Algorithm<'_> {
             .expect("a round with a sum");
         let both = [me.server.min(partner), me.server.max(partner)]
             .map(|server| self.subtrees_before(server, round));
-        let source = self
+        let slot = self
             .lane_piece(me.rank, pass)
             .and_then(|piece| self.subtree_at(me, leaf, &piece, elements));
-        let source = source.expect("a leaf of one of the partners");
+        let slot = slot.expect("a leaf of one of the partners");
+        let is_input = round == 1 && leaf == me.rank.into() && self.stages_half_its_input();
+        let source = if is_input {
+            self.input(me.rank, 0, elements)
+        } else {
+            slot
+        };
         Term {
             end: find_subtree(both.into_iter().flatten(), leaf).1,
             rank: me.rank,
             source,
-            slot: source,
+            slot,
             place: 0,
             places: 1,
         }

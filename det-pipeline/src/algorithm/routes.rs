@@ -221,6 +221,7 @@ impl Algorithm<'_> {
                 Some(Route { source, target })
             }
             Work::Owners => self.owner_route(part, me, me),
+            Work::FillScratch if self.stages_half_its_input() => self.staging_of_half(me, pass),
             Work::FillScratch if self.has_owners() => self.staging_of_owner(me),
             Work::FillScratch => {
                 let source = self.input(me.rank, 0, &self.piece_of(me.rank, pass)?);

@@ -50,7 +50,13 @@ impl Algorithm<'_> {
         } else {
             0
         };
+        // After the rounds, the result may take the place of the server's first subtree, which stays in the caches.
+        let reduction = self.job.reduction;
+        let relays_in_subtree = keeps_subtrees
+            && self.runs_in_rounds()
+            && reduction.dtype() == reduction.partial_dtype();
         let relays = match self.job.collective {
+            _ if relays_in_subtree => 0,
             Collective::Broadcast { .. } if self.is_staged() => self.lane_count().into(),
             _ if self.relays_in_scratch() && self.gathers() && !self.returns_in_slots() => {
                 blocks.min(3)
@@ -62,15 +68,22 @@ impl Algorithm<'_> {
             count += slots;
             count - slots
         };
+        let landing = reserve(landings);
+        let outgoing = reserve(outgoing_blocks * parts);
+        let arrived = reserve((other_senders + u64::from(keeps_subtrees)) * parts);
         Slots {
             inbox_groups,
-            landing: reserve(landings),
-            outgoing: reserve(outgoing_blocks * parts),
-            arrived: reserve((other_senders + u64::from(keeps_subtrees)) * parts),
+            landing,
+            outgoing,
+            arrived,
             // There are no rounds in the other forms, and so no slots for them.
             rounds: reserve(if reduces { self.rounds.slot_count() } else { 0 }),
             owned: reserve(self.owner_slot_count()),
-            relay: reserve(relays),
+            relay: if relays_in_subtree {
+                arrived
+            } else {
+                reserve(relays)
+            },
             count,
         }
     }

@@ -126,7 +126,7 @@ impl Library {
     }
 
     fn check_thread(&self) -> Result<(), &'static str> {
-        if self.threading >= Threading::Serialized {
+        if matches!(self.threading, Threading::Serialized | Threading::Multiple) {
             return Ok(());
         }
         if is_finalized() {
@@ -349,6 +349,6 @@ impl Network for Mpi {
     }
 
     fn allows_background_thread(&self) -> bool {
-        self.library.threading == Threading::Multiple
+        matches!(self.library.threading, Threading::Multiple)
     }
 }
