@@ -269,6 +269,11 @@ impl Lowered<'_> {
         listing
     }
 
+    /// Whether no rank sends anything in `stage`.
+    pub(crate) fn is_local(&self, stage: u64) -> bool {
+        self.0.rounds(&self.0.stage(stage)) == 0
+    }
+
     /// The steps of `rank` in `stage`, with their transfers written out.
     pub(crate) fn listed_stage(
         &self,

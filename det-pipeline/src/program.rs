@@ -96,14 +96,21 @@ impl Job<'_> {
         let mut writer = Writer::default();
         // A lane's turn posts the exchanges of one stage. All ranks have as many stages, so all post in one order.
         while let Some(mut lane) = turns.pop_front() {
-            writer.instructions.append(&mut lane.pending);
             let is_unfinished = |one: &Segment<'_>| one.next_stage < one.lowered.stage_count();
+            // A stage in which no rank posts takes no turn, so it finds its operands still in the caches.
+            while let Some(segment) = lane.segment.as_mut().filter(|one| is_unfinished(one))
+                && segment.lowered.is_local(segment.next_stage)
+            {
+                lane.pending = writer.start_stage(segment, rank, lane.scratch_start, lane.pending);
+            }
             let current = lane.segment.take().filter(is_unfinished);
             if let Some(mut segment) = current.or_else(|| segments.find(is_unfinished)) {
-                lane.pending = writer.start_stage(&segment, rank, lane.scratch_start);
-                segment.next_stage += 1;
+                lane.pending =
+                    writer.start_stage(&mut segment, rank, lane.scratch_start, lane.pending);
                 lane.segment = Some(segment);
                 turns.push_back(lane);
+            } else {
+                writer.instructions.append(&mut lane.pending);
             }
         }
         writer.instructions.append(&mut writer.last_waits);
@@ -145,8 +152,15 @@ struct Writer {
 }
 
 impl Writer {
-    /// Writes the segment's next stage up to its last post, and returns the rest.
-    fn start_stage(&mut self, segment: &Segment<'_>, rank: u32, scratch: u64) -> Vec<Instruction> {
+    /// Writes the `rest` of the lane's last stage and the segment's next one, up to its last post, and returns what
+    /// follows that.
+    fn start_stage(
+        &mut self,
+        segment: &mut Segment<'_>,
+        rank: u32,
+        scratch: u64,
+        mut rest: Vec<Instruction>,
+    ) -> Vec<Instruction> {
         let job = segment.lowered.job();
         let is_sum =
             matches!(job.reduction.op(), Op::Sum | Op::Mean) && job.reduction.dtype().is_float();
@@ -158,8 +172,7 @@ impl Writer {
             let start = region.start + offset;
             Region { start, ..region }
         };
-        let mut rest = Vec::new();
-        let mut uses_scratch = false;
+        let mut uses_scratch = true;
         for step in segment.lowered.listed_stage(rank, segment.next_stage) {
             let local = match step.action {
                 Action::Exchange(mut transfers) => {
@@ -203,7 +216,8 @@ impl Writer {
             push_fused(&mut rest, local);
         }
         // The lane's next segment needs only the scratch, so it can start while the results are gathered.
-        let is_last = segment.next_stage + 1 == segment.lowered.stage_count();
+        segment.next_stage += 1;
+        let is_last = segment.next_stage == segment.lowered.stage_count();
         if is_last && !uses_scratch && matches!(rest[..], [Instruction::Wait { .. }]) {
             self.last_waits.append(&mut rest);
         }
