@@ -40,7 +40,7 @@ class Library:
 
 
 def open_mpi(folder: Path, prefix: str, local: str) -> Library:
-    output([f"{prefix}mpicc", "-O2", SOURCE, "-o", f"{folder}/allreduce"], OMPI_CC="gcc")
+    output([f"{prefix}mpicc", "-O3", SOURCE, "-o", f"{folder}/allreduce"], OMPI_CC="gcc")
     flags = ["--oversubscribe", "--mca", "pml", "ob1", *local.split()]
     flags += ["--allow-run-as-root"] if os.geteuid() == 0 else []
     bindings = [["--bind-to", "hwthread:overload-allowed"], ["--bind-to", "none"]]
@@ -65,7 +65,7 @@ def intel_mpi() -> Library:
         packages = [f"{name}=={INTEL_VERSION}" for name in ["impi_rt", "impi-devel"]]
         output([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--prefix", str(folder), *packages])
     linking = [f"-L{folder}/lib", "-lmpi", f"-Wl,-rpath,{folder}/lib"]
-    output(["gcc", "-O2", f"-I{folder}/include", SOURCE, *linking, "-o", f"{folder}/allreduce"])
+    output(["gcc", "-O3", f"-I{folder}/include", SOURCE, *linking, "-o", f"{folder}/allreduce"])
     variables = [f"I_MPI_ROOT={folder}", f"PATH={folder}/bin:{os.environ['PATH']}", "I_MPI_FABRICS=shm"]
     launcher = ["env", *variables, "mpiexec", *"-bootstrap fork -hosts 127.0.0.1 -localhost 127.0.0.1".split()]
     settings = [[], ["-genv", "I_MPI_PIN", "0"], ["-genv", "I_MPI_ADJUST_ALLREDUCE", "8"]]

@@ -2,22 +2,25 @@
  * rank's mean time for a call.
  *
  * usage: PROGRAM in-place|out-of-place ROTATE BYTES[,BYTES]... [COLLECTIVE]  prints the seconds for
- *            each size, taking turns among as many buffers as make up ROTATE bytes
+ *            each size, taking turns among as many buffers as make up ROTATE bytes. The collectives
+ *            `bare` and `staged` are the all-reduces of _mpi_limits.h, and need out-of-place
  *        PROGRAM sum LEAVES_FILE LEAVES RESULT_FILE  adds f32 leaves, dealt evenly to the ranks */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "_mpi_limits.h"
+
 enum { BATCHES = 15 };
 static const double BATCH_SECONDS = 0.01, WARM_UP_SECONDS = 0.15;
 
-enum collective { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, COLLECTIVES };
-static const char *const NAMES[COLLECTIVES] = {"all-reduce", "reduce-scatter", "all-gather", "all-to-all"};
+enum collective { ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER, ALL_TO_ALL, BARE, STAGED, COLLECTIVES };
+static const char *const NAMES[COLLECTIVES] = {"all-reduce", "reduce-scatter", "all-gather", "all-to-all", "bare", "staged"};
 
 struct buffers {
     enum collective collective;
-    int ranks;
+    int rank, ranks;
     float *inputs, *outputs; /* There are no inputs in place. */
     size_t count, stride, turns, turn;
 };
@@ -29,6 +32,10 @@ static void run(const struct buffers *all, const void *input, float *output) {
     case REDUCE_SCATTER: MPI_Reduce_scatter_block(input, output, each, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
     case ALL_GATHER: MPI_Allgather(input, each, MPI_FLOAT, output, each, MPI_FLOAT, MPI_COMM_WORLD); break;
     case ALL_TO_ALL: MPI_Alltoall(input, each, MPI_FLOAT, output, each, MPI_FLOAT, MPI_COMM_WORLD); break;
+    case BARE:
+    case STAGED:
+        least_all_reduce(output, all->inputs, all->count, all->rank, all->ranks, all->collective == STAGED);
+        break;
     default: MPI_Allreduce(input, output, all->count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
     }
 }
@@ -58,10 +65,18 @@ static float *filled(size_t count) {
     return values;
 }
 
-static double median_seconds(enum collective collective, int ranks, int in_place, size_t count, size_t rotate) {
+static void check_least(const struct buffers *all) {
+    for (size_t i = 0; i < all->count; i++) all->outputs[i] = all->rank + i % 1021;
+    run(all, all->inputs, all->outputs);
+    for (size_t i = 0; i < all->count; i++)
+        if (all->outputs[i] != all->ranks * (i % 1021 + (all->ranks - 1) / 2.0)) MPI_Abort(MPI_COMM_WORLD, 1);
+}
+
+static double median_seconds(enum collective collective, int rank, int ranks, int in_place, size_t count,
+                             size_t rotate) {
     size_t stride = (count + 15) / 16 * 16, turns = rotate > stride ? (rotate + stride - 1) / stride : 1;
     float *inputs = in_place ? NULL : filled(stride * turns);
-    struct buffers all = {collective, ranks, inputs, filled(stride * turns), count, stride, turns, 0};
+    struct buffers all = {collective, rank, ranks, inputs, filled(stride * turns), count, stride, turns, 0};
     int calls = 1;
     for (double warm = 0; warm < WARM_UP_SECONDS;) {
         double seconds = batch(&all, calls), fitting = BATCH_SECONDS / seconds;
@@ -70,6 +85,7 @@ static double median_seconds(enum collective collective, int ranks, int in_place
     }
     double times[BATCHES];
     for (int i = 0; i < BATCHES; i++) times[i] = batch(&all, calls);
+    if (collective >= BARE) check_least(&all);
     qsort(times, BATCHES, sizeof(double), ascending);
     free(all.inputs);
     free(all.outputs);
@@ -115,7 +131,8 @@ int main(int argc, char **argv) {
         int in_place = !strcmp(argv[1], "in-place");
         for (char *sizes = argv[3]; *sizes; sizes += *sizes == ',') {
             size_t count = strtoul(sizes, &sizes, 10) / sizeof(float);
-            double seconds = median_seconds(argc > 4 ? named(argv[4]) : ALL_REDUCE, ranks, in_place, count, rotate);
+            enum collective collective = argc > 4 ? named(argv[4]) : ALL_REDUCE;
+            double seconds = median_seconds(collective, rank, ranks, in_place, count, rotate);
             if (rank == 0) printf("%.9g\n", seconds);
         }
     }

@@ -1,4 +1,4 @@
-"""Our all-reduce beside Open MPI's over TCP, between network namespaces; and a model of large clusters.
+"""Our all-reduce on slow links between network namespaces, and a model of large clusters.
 
 It needs root and iproute2.
 """
@@ -8,12 +8,10 @@ import json
 import os
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import _mpi
-from _timing import SIZES, Race, duration, fastest, our_bench, our_seconds, output, print_table, processor
+from _timing import SIZES, duration, our_bench, our_seconds, output, print_table, processor
 
 sys.path.append(str(Path(__file__).parents[1] / "interop"))
 from _hosts import Hosts  # noqa: E402
@@ -26,21 +24,6 @@ PAYLOAD_SHARE = 1448 / 1514
 
 def time_ours(hosts: Hosts, shape: list[int], size: int) -> float:
     return our_seconds(output(hosts.mpirun(shape, our_bench(size, "--backend", "mpi", "--no-pin"))))
-
-
-def time_mpi(hosts: Hosts, shape: list[int], size: int, command: list[str]) -> float:
-    return _mpi.seconds(output(hosts.mpirun(shape, [*command, "0", str(size)]), **_mpi.KEEP_MEMORY))
-
-
-def print_speed(hosts: Hosts) -> None:
-    program, rows = _mpi.systems_open_mpi().program, []
-    settings = [[*flags, program, "in-place"] for flags in [[], *map(_mpi.algorithm, [4, 5, 6])]]
-    settings.append([program, "out-of-place"])
-    for (name, shape), (label, size) in itertools.product(SHAPES.items(), SIZES.items()):
-        peer = fastest([partial(time_mpi, hosts, shape, size, command) for command in settings])
-        race = Race({"peer": peer, "ours": partial(time_ours, hosts, shape, size)})
-        rows.append([name, label, race.time("peer"), race.time("ours"), f"{race.times_as_fast('ours', ['peer']):.2f}"])
-    print_table(["Hosts × ranks", "Size", "`MPI_Allreduce`", "Ours", "Times as fast"], rows)
 
 
 def print_slow_links(hosts: Hosts) -> None:
@@ -85,7 +68,6 @@ def print_model() -> None:
 def main() -> None:
     print(processor(), end="\n\n")
     with Hosts(8) as hosts:
-        print_speed(hosts)
         print_slow_links(hosts)
     print_model()
 

@@ -31,9 +31,10 @@ impl Algorithm<'_> {
         let device = holder - me.first;
         let len = piece.end - piece.start;
         let (rank, source) = match self.medium {
-            Medium::Memory(Access::ScratchOnly) if holder != me.rank => {
-                (holder, self.staged_input(block, me.device(), part, len))
-            }
+            Medium::Memory(Access::ScratchOnly) if holder != me.rank => (
+                holder,
+                self.staged_input(block, device, me.device(), part, len),
+            ),
             Medium::Messages if holder != me.rank => {
                 (me.rank, self.landing(block, device, part, len))
             }

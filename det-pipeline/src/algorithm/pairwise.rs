@@ -49,7 +49,7 @@ impl Algorithm<'_> {
     pub(super) fn pairwise_route(&self, pass: u64, from: Seat, to: Seat) -> Option<Route> {
         let mut route = self.end_to_end(pass, from.rank, to.rank)?;
         if self.is_staged() {
-            route.source = self.packed(to.rank, route.source);
+            route.source = self.packed(from.rank, to.rank, route.source);
             if from.server != to.server {
                 route.target = self.landed(from.rank, route.target);
             }
@@ -68,7 +68,7 @@ impl Algorithm<'_> {
         match phase {
             Phase::Pack if peer != me.rank => {
                 let Route { source, .. } = self.end_to_end(pass, me.rank, peer)?;
-                let target = self.packed(peer, source);
+                let target = self.packed(me.rank, peer, source);
                 Some(Route { source, target })
             }
             Phase::Move => self.end_to_end(pass, me.rank, me.rank),

@@ -212,12 +212,19 @@ impl Algorithm<'_> {
                 let reader = Seat { rank, ..me };
                 let piece = self.piece_of(self.owner_for(reader, spread?)?.rank, pass)?;
                 let source = self.input(me.rank, part, &piece);
-                let target = self.staged_input(spread?, reader.device(), part, source.len);
+                let target =
+                    self.staged_input(spread?, me.device(), reader.device(), part, source.len);
                 Some(Route { source, target })
             }
             Work::Collect if rank != me.rank => {
                 let target = self.output(me.rank, &self.piece_of(rank, pass)?);
-                let source = self.staged_input(self.own_block(), rank - me.first, 0, target.len);
+                let source = self.staged_input(
+                    self.own_block(),
+                    me.device(),
+                    rank - me.first,
+                    0,
+                    target.len,
+                );
                 Some(Route { source, target })
             }
             Work::Owners => self.owner_route(part, me, me),

@@ -111,11 +111,23 @@ impl Algorithm<'_> {
         input * u64::from(self.rank_parts) + u64::from(part)
     }
 
-    /// Where a rank leaves its input for `reader`, another device of its server.
+    /// Where the device `holder` leaves its input for `reader`, another device of its server.
     #[inline]
-    pub(super) fn staged_input(&self, block: Block, reader: u32, part: u8, len: u64) -> Region {
-        let reader = if self.form == Form::Small { 0 } else { reader };
-        let index = self.inbox_index(block, reader, part);
+    pub(super) fn staged_input(
+        &self,
+        block: Block,
+        holder: u32,
+        reader: u32,
+        part: u8,
+        len: u64,
+    ) -> Region {
+        let place = match self.form {
+            Form::Small => 0,
+            // A reader writes its result to one place in every holder's scratch.
+            _ if self.returns_in_slots() => reader,
+            _ => place_among_others(holder, reader),
+        };
+        let index = self.inbox_index(block, place, part);
         self.slot(index, self.job.input_dtype(), len)
     }
 
@@ -198,8 +210,9 @@ impl Algorithm<'_> {
         self.phases().iter().map(slots_of).sum()
     }
 
-    pub(super) fn packed(&self, to: u32, piece: Region) -> Region {
-        self.slot(u64::from(to) % self.fan_out(), piece.dtype, piece.len)
+    pub(super) fn packed(&self, from: u32, to: u32, piece: Region) -> Region {
+        let index = u64::from(place_among_others(from, to)) % self.fan_out();
+        self.slot(index, piece.dtype, piece.len)
     }
 
     pub(super) fn landed(&self, from: u32, piece: Region) -> Region {
@@ -221,4 +234,10 @@ impl Algorithm<'_> {
             self.output(agent.rank, piece)
         }
     }
+}
+
+/// Numbers the ranks that are not `own`. Two ranks so use the same slot for each other, and can swap their scratch.
+#[inline]
+fn place_among_others(own: u32, other: u32) -> u32 {
+    other - u32::from(other > own)
 }

@@ -117,7 +117,8 @@ impl Sum<'_> {
         {
             None
         } else if algorithm.returns_in_slots() {
-            let slot = algorithm.staged_input(algorithm.own_block(), self.me.device(), 0, len);
+            let device = self.me.device();
+            let slot = algorithm.staged_input(algorithm.own_block(), device, device, 0, len);
             (self.me.devices > 1).then_some(Publish::Neighbours(slot))
         } else if algorithm.is_staged() {
             Some(Publish::Own(algorithm.relay(algorithm.own_block(), len)))

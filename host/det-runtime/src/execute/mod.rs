@@ -264,8 +264,9 @@ fn bypasses_caches(job: &Job<'_>, buffers: &Buffers<'_>, group: &Group) -> bool 
 /// Runs the stages, with a barrier between those of one pass. Unless the call `is_direct`, the first has run already.
 ///
 /// A pass that others may still be reading is followed by one in the other half of the scratch, if it
-/// has halves, and else by a barrier. If a pass ends by touching other ranks, a last barrier tells each
-/// rank that the others are done with its buffers and its scratch.
+/// has halves, and else by a barrier. So a barrier always lies between two uses of a half. If a pass
+/// ends by touching other ranks, a last barrier tells each rank that the others are done with its
+/// buffers and its scratch.
 fn run_stages(
     stage: &mut Stage<'_>,
     agreed: &mut Agreed<'_>,
@@ -277,7 +278,7 @@ fn run_stages(
     let ends_remotely = is_direct || !schedule.passes_end_locally();
     let scratch = stage.scratch;
     let has_halves = scratch_parts(&stage.group.roster) == 2;
-    let mut half = 0;
+    let mut turn = 0;
     let mut indices = stages.clone();
     while let Some(index) = indices.next() {
         let ends_pass = |index: u64| (index + 1).is_multiple_of(schedule.stages_per_pass());
@@ -299,12 +300,12 @@ fn run_stages(
         };
         // SAFETY: all ranks agreed on the call and its route, so they run this same loop on this
         // same schedule, and `neighbours` was found through that agreement.
-        unsafe { stage.run(neighbours.spans(), schedule, index, half, post)? };
+        unsafe { stage.run(neighbours.spans(), schedule, index, turn, post)? };
         agreed.wait_for_messages()?;
         if !ends_pass(index) || !has_halves && !indices.is_empty() {
             agreed.barrier()?;
         } else if ends_remotely {
-            half ^= 1;
+            turn += 1;
         }
     }
     if ends_remotely && !stages.is_empty() {

@@ -45,14 +45,18 @@ struct Memory<'a> {
     neighbours: &'a [Spans],
     /// The size of one partial sum, which is the same on all ranks that have several.
     input_bytes: u64,
-    /// Which of the [`scratch_parts`] the current pass uses.
-    half: u64,
+    /// How many passes before this one have ended without a barrier. They take turns in the [`scratch_parts`].
+    turn: u64,
 }
 
 impl Memory<'_> {
     /// Panics unless the region lies within a buffer that this rank may reach.
     #[inline]
     fn span(&self, rank: u32, region: Region) -> Span {
+        // Two ranks swap their halves at each use, so that each writes the cache lines that it has last read.
+        let swaps =
+            region.buffer == Buffer::Scratch && self.turn & 2 != 0 && self.roster.ranks() == 2;
+        let rank = rank ^ u32::from(swaps);
         let spans = if rank == self.roster.rank {
             &self.own
         } else {
@@ -64,8 +68,8 @@ impl Memory<'_> {
             Buffer::Output => (spans.output, 0),
             Buffer::Scratch => {
                 let half_bytes = spans.scratch.len() as u64 / scratch_parts(self.roster);
-                let half = self.half * half_bytes..(self.half + 1) * half_bytes;
-                (spans.scratch.slice(half), 0)
+                let start = self.turn % 2 * half_bytes;
+                (spans.scratch.slice(start..start + half_bytes), 0)
             }
         };
         let bytes = region.bytes();
@@ -85,7 +89,7 @@ pub struct Stage<'a> {
 }
 
 impl<'a> Stage<'a> {
-    fn memory<'n>(&self, schedule: &Schedule<'_>, neighbours: &'n [Spans], half: u64) -> Memory<'n>
+    fn memory<'n>(&self, schedule: &Schedule<'_>, neighbours: &'n [Spans], turn: u64) -> Memory<'n>
     where
         'a: 'n,
     {
@@ -95,7 +99,7 @@ impl<'a> Stage<'a> {
             own: self.own,
             neighbours,
             input_bytes: job.elements() * job.reduction().partial_dtype().size(),
-            half,
+            turn,
         }
     }
 
@@ -124,7 +128,7 @@ impl<'a> Stage<'a> {
     /// that does not share our memory, with that rank and our end's buffer and bytes.
     ///
     /// # Safety
-    /// Every member of the shared state runs this stage of this schedule, in this `half`, and a
+    /// Every member of the shared state runs this stage of this schedule, in this `turn`, and a
     /// barrier parts it from any stage whose steps conflict with its own. `neighbours` are their
     /// buffers. The schedule, which the verifier proves, then keeps the steps free of races.
     pub unsafe fn run(
@@ -132,12 +136,12 @@ impl<'a> Stage<'a> {
         neighbours: &[Spans],
         schedule: &Schedule<'_>,
         index: u64,
-        half: u64,
+        turn: u64,
         mut message: impl FnMut(Direction, u32, Buffer, Span) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let group = self.group;
         let me = group.roster.rank;
-        let memory = self.memory(schedule, neighbours, half);
+        let memory = self.memory(schedule, neighbours, turn);
         let is_remote = |rank| group.roster.local_index(rank).is_none();
         group.state.start_work(group.roster.own_index());
         group.check_fault()?;
