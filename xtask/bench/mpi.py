@@ -1,6 +1,6 @@
 """Four collectives beside MPI's, on one host and over TCP between network namespaces.
 
-It needs root and iproute2, and takes about three minutes a round.
+It needs root and iproute2, and takes about two minutes a round.
 """
 
 import argparse
@@ -65,16 +65,19 @@ class Race:
         for name, seconds in zip(self._names, own.swapaxes(0, 1), strict=True):
             ratios = np.median(peers / seconds[:, None], axis=0).min(axis=0)
             by_size = zip(self._sizes, best, np.median(seconds, axis=0), ratios, strict=True)
-            rows += [
-                [name, size, duration(peer), duration(time), f"{ratio:.2f}"] for size, peer, time, ratio in by_size
-            ]
+            for size, peer, time, ratio in by_size:
+                rows.append([name, size, duration(peer), duration(time), f"{ratio:.2f}"])
         return rows
 
 
 def on_one_host(libraries: Sequence[_mpi.Library], collective: str) -> Race:
     settings = [[*one.launcher(2), one.program, place] for one in libraries for place in _mpi.PLACES]
-    ours = partial(time_ours, list, ["--backend", "shm", "--ranks", "2"], collective)
-    return Race(collective, {collective: ours}, [partial(time_mpi, list, setting, collective) for setting in settings])
+    flags = ["--backend", "shm", "--ranks", "2", "--buffers"]
+    ours: dict[str, Run] = {
+        collective: partial(time_ours, list, [*flags, "private"], collective),
+        f"{collective}, registered": partial(time_ours, list, [*flags, "registered"], collective),
+    }
+    return Race(collective, ours, [partial(time_mpi, list, setting, collective) for setting in settings])
 
 
 def between_hosts(hosts: Hosts, shape: list[int], program: str, collective: str) -> Race:

@@ -30,6 +30,12 @@ impl Algorithm<'_> {
         self.is_staged() && self.job.reduces() && !self.widens() && has_lone_leaves && all_halve
     }
 
+    /// Whether all that such a rank receives fits its one slot: first the half that it left empty, and then the half
+    /// that it has sent.
+    pub(super) fn arrives_in_own_slot(&self) -> bool {
+        self.stages_half_its_input() && self.rounds.slot_count() == 1
+    }
+
     /// The copy that stages that half.
     pub(super) fn staging_of_half(&self, me: Seat, pass: u64) -> Option<Route> {
         let piece = self.lane_piece(me.rank, pass)?;
@@ -139,7 +145,15 @@ impl Algorithm<'_> {
         let segment = rounds.segment(me.server, round, self.piece);
         let earlier = rounds.subtree_segments(round) * (self.piece >> rounds.halvings);
         let offset = earlier + u64::from(part) * (segment.end - segment.start);
-        let slots = self.arrivals_in_rounds();
+        let (slots, offset) = if self.arrives_in_own_slot() {
+            let kept = rounds.segment(me.server, 1, self.piece).start;
+            (
+                self.arrived(me, me.server, 0, 0),
+                (kept + offset) % self.piece,
+            )
+        } else {
+            (self.arrivals_in_rounds(), offset)
+        };
         Region {
             start: slots.start + offset + (elements.start - piece.start - segment.start),
             len: elements.end - elements.start,

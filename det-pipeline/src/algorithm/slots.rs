@@ -77,7 +77,11 @@ impl Algorithm<'_> {
             outgoing,
             arrived,
             // There are no rounds in the other forms, and so no slots for them.
-            rounds: reserve(if reduces { self.rounds.slot_count() } else { 0 }),
+            rounds: reserve(if reduces && !self.arrives_in_own_slot() {
+                self.rounds.slot_count()
+            } else {
+                0
+            }),
             owned: reserve(self.owner_slot_count()),
             relay: if relays_in_subtree {
                 arrived

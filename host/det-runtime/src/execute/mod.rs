@@ -249,6 +249,9 @@ fn schedule_for<'a>(job: &Job<'a>, access: Access, group: &Group) -> Result<Sche
         // A pass has a few pieces in use, which must still be cached when they are read again.
         (group.machine().caches().own_bytes / 4)
             .clamp(MIN_CACHED_PIECE_BYTES, MAX_CACHED_PIECE_BYTES)
+    } else if access == Access::ScratchOnly && job.collective() == Collective::AllReduce {
+        // A piece that fills the scratch saves rounds, but loses more by leaving the caches.
+        (group.machine().scratch_bytes() / 2).min(MAX_PIECE_BYTES)
     } else {
         MAX_PIECE_BYTES
     };
