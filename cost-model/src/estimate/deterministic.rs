@@ -21,25 +21,56 @@ pub struct Traffic {
     pub between_servers: Volume,
 }
 
+/// The subtrees that the leaves `start..end` reduce to, in a tree of `total`.
+fn subtrees(start: u64, end: u64, total: u64) -> u32 {
+    // `peak` is the point of the run that the highest power of two divides. Each bit of the distance
+    // from there to either end is one subtree, but all of the last run beyond its peak is one.
+    let peak = end >> (start ^ end).ilog2() << (start ^ end).ilog2();
+    match end == total {
+        true if (end - start - 1)
+            .checked_shr(start.trailing_zeros())
+            .unwrap_or(0)
+            == 0 =>
+        {
+            1
+        }
+        true => (peak - start).count_ones() + u32::from(end > peak),
+        false => (peak - start).count_ones() + (end - peak).count_ones(),
+    }
+}
+
 /// The most subtrees that any of `runs` equal runs of `length` leaves reduces to.
 fn most_subtrees(runs: u64, length: u64) -> u32 {
     if length.is_power_of_two() {
         return 1;
     }
-    let subtrees = |run: u64| {
-        let start = run * length;
-        let end = (run + 1) * length;
-        // `peak` is the point of the run that the highest power of two divides. Each bit of the distance
-        // from there to either end is one subtree, but all of the last run beyond its peak is one.
-        let peak = end >> (start ^ end).ilog2() << (start ^ end).ilog2();
-        match (run + 1 == runs, start) {
-            (true, 0) => 1,
-            (true, _) => (peak - start).count_ones() + u32::from(end > peak),
-            (false, _) => (peak - start).count_ones() + (end - peak).count_ones(),
-        }
+    let of_run = |run: u64| {
+        subtrees(
+            run * length,
+            (run + 1) * length,
+            runs.saturating_mul(length),
+        )
     };
     // The pattern repeats, so the first few dozen runs give the most subtrees, or one fewer.
-    (0..runs.min(64)).map(subtrees).max().unwrap_or(1)
+    (0..runs.min(64)).map(of_run).max().unwrap_or(1)
+}
+
+/// What halving sends beyond the rounds of a power of two of `servers`, as a share of a server's sums.
+///
+/// The first few pairs fold into one node each. Later runs of nodes then miss the tree's boundaries, and have more
+/// subtrees. The run in which the pairs end, or the next, has the most.
+fn cost_of_folding(servers: u32) -> f64 {
+    let nodes = 1u64 << servers.ilog2();
+    let folds = u64::from(servers) - nodes;
+    let first_server = |node: u64| node + node.min(folds);
+    let further_share = |run: u64| {
+        let firsts = (folds / run * run..nodes).step_by(run as usize).take(2);
+        let counts = firsts
+            .map(|node| subtrees(first_server(node), first_server(node + run), servers.into()));
+        f64::from(counts.max().unwrap_or(1) - 1) / (2 * run) as f64
+    };
+    let shares = (0..servers.ilog2()).map(|round| further_share(1 << round));
+    f64::from(folds > 0) + shares.sum::<f64>()
 }
 
 impl Determinism {
@@ -87,7 +118,7 @@ impl Determinism {
     }
 
     /// The reduce-scatter, and the all-gather too if the sum goes `to_all`, by the size of the
-    /// whole buffer. A reduce-scatter takes the form that is quicker for a bucket of `bucket_bytes`.
+    /// whole buffer. It takes the form that is quicker for a bucket of `bucket_bytes`.
     pub(crate) fn price(
         self,
         route: &Route,
@@ -101,12 +132,17 @@ impl Determinism {
         }
         let servers = route.size.div_ceil(route.per_server);
         let in_form = |halves| self.price_of_form(route, micro_batches, to_all, halves, device);
-        // Recursive halving about doubles the bytes unless the servers are a power of two, so they then go directly.
-        let can_halve = servers >= 4 && servers.is_power_of_two();
-        in_form(
-            can_halve
-                && (to_all || in_form(true).of(bucket_bytes) < in_form(false).of(bucket_bytes)),
-        )
+        if servers < 4 {
+            return in_form(false);
+        }
+        let (direct, halving) = (in_form(false), in_form(true));
+        // An all-reduce that halves on a power of two sends no more than a direct one.
+        let is_never_slower = to_all && servers.is_power_of_two();
+        if is_never_slower || halving.of(bucket_bytes) < direct.of(bucket_bytes) {
+            halving
+        } else {
+            direct
+        }
     }
 
     fn price_of_form(
@@ -143,6 +179,15 @@ impl Determinism {
             price.latency += (1.0 + gathers) * rounds * hop.link.latency;
             price.per_byte += (sums + gathers) * share * hop.link.per_byte;
         }
+        if let Some(hop) = route
+            .hops()
+            .last()
+            .filter(|_| halves && !servers.is_power_of_two())
+        {
+            let lanes = of_server * cost_of_folding(servers) + gathers;
+            price.latency += (1.0 + gathers) * hop.link.latency;
+            price.per_byte += lanes / f64::from(route.per_server) * hop.link.per_byte;
+        }
         // Operands land in scratch and are added in a pass of their own, which a ring folds into
         // its transfers.
         price.per_byte += 3.0 * of_rank / device.memory_bandwidth().bytes_per_s();
@@ -153,5 +198,48 @@ impl Determinism {
     pub(crate) fn extra_buffers(self, ranks: u32, micro_batches: u32) -> u32 {
         let leaves = self.leaves(micro_batches);
         leaves.ilog2() + most_subtrees(ranks.into(), leaves) / 2
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use shardwright_det_pipeline::schedule::Step;
+    use shardwright_det_pipeline::{Access, DType, Form, Job, Partition, Reduction, Shape};
+
+    #[test]
+    fn folding_costs_what_the_schedules_send() {
+        const ELEMENTS: u64 = 1 << 24;
+        for servers in [5, 6, 7, 8, 12, 21, 24, 48, 63, 100] {
+            let counts = Partition::even(ELEMENTS, servers).unwrap();
+            let job = Job::reduce_scatter(
+                Shape::new(servers, 1).unwrap(),
+                Reduction::sum(DType::U8),
+                counts,
+            );
+            let schedule = job
+                .with_form(Form::Halving)
+                .schedule(Access::Everything)
+                .unwrap();
+            let sent = |rank, stage| -> u64 {
+                let steps = schedule.rank(rank).unwrap().stage(stage);
+                steps
+                    .map(|step| {
+                        if let Step::Send { source, .. } = step {
+                            source.len
+                        } else {
+                            0
+                        }
+                    })
+                    .sum()
+            };
+            let busiest = |stage| (0..servers).map(|rank| sent(rank, stage)).max().unwrap();
+            let real =
+                (0..schedule.stage_count()).map(busiest).sum::<u64>() as f64 / ELEMENTS as f64;
+            let ours = 1.0 + super::cost_of_folding(servers);
+            assert!(
+                (ours / real - 1.0).abs() < 0.1,
+                "{servers} servers: {ours} against {real}"
+            );
+        }
     }
 }

@@ -116,3 +116,18 @@ fn a_reduce_scatter_among_many_servers_is_priced_by_halving() {
     let ratio = dp_seconds(Some(mode(false, false))) / dp_seconds(None);
     assert!((1.0..1.05).contains(&ratio), "{ratio}");
 }
+
+#[test]
+fn many_servers_that_are_no_power_of_two_fold_and_halve_too() {
+    let dp_seconds = |servers: u32| {
+        let job = changed(Job::bf16(8 * servers, 4096, servers), |job| {
+            job.determinism = Some(mode(false, false));
+            job.overlap = false;
+        });
+        let estimate = on_h100(llama_70b(), job).estimate(&layout(|l| l.tp = 8));
+        estimate.unwrap().time.dp.0
+    };
+    // Folding doubles the bytes. A round for each of so many servers would take far longer.
+    let ratio = dp_seconds(6144) / dp_seconds(4096);
+    assert!((1.5..2.1).contains(&ratio), "{ratio}");
+}
