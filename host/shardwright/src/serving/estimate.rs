@@ -148,7 +148,7 @@ fn describe_pace(estimate: &ServingEstimate, pace: &Pace, out: &mut Output) -> i
     )?;
     writeln!(
         out,
-        "{} output tokens a second, {:.0} for each device. {:.0} requests decode at once, bounded by {}.",
+        "{} output tokens a second, {:.0} for each device. Requests that decode at once: {:.0}, bounded by {}.",
         rounded(pace.tokens_per_second),
         estimate.tokens_per_second_per_device().unwrap_or_default(),
         pace.running,

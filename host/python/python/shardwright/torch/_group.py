@@ -139,6 +139,11 @@ class Group:
         return self.process_group._get_backend(CPU) if self.process_group is not None and self.reaches_hosts else None
 
     @property
+    def timeout(self) -> timedelta | None:
+        """That of the back end for CPUs, if it tells."""
+        return getattr(getattr(self.host_backend, "options", None), "_timeout", None)
+
+    @property
     def accelerator(self) -> str | None:
         """The type of accelerator from whose memory it sends, if there is one."""
         return next(iter(self._state.direct), None)
@@ -248,7 +253,7 @@ class Group:
         store = dist.PrefixStore(
             f"shardwright {fresh}", dist.distributed_c10d._get_process_group_store(self.process_group)
         )
-        timeout = getattr(getattr(self.host_backend, "options", None), "_timeout", dist.default_pg_timeout)
+        timeout = self.timeout or dist.default_pg_timeout
         shared = None
         with contextlib.suppress(RuntimeError):
             shared = _native.Communicator(store, self.rank, self.size, timeout, SMALL_SCRATCH_BYTES, _SHARING_LIMIT)

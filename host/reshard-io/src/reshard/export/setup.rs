@@ -103,8 +103,8 @@ fn planned(
         obstacle.filter(|_| options.trainer != Trainer::Megatron || has_low_halves)
     {
         return Err(Error::options(format!(
-            "{release} cannot run this layout ({obstacle}), so `plan` printed the flags of another; plan with \
-             --framework {framework}, or give that one's degrees"
+            "{release} cannot run this layout ({obstacle}); save one that `plan --framework {framework}` finds, or \
+             give the degrees of the job that you will start"
         )));
     }
     if !options.noop_layers.is_empty() {

@@ -77,8 +77,7 @@ class Grid:
 
 def _new_group(parent: Group, rows: list[list[int]]) -> Any:
     """This rank's group among `rows`, on the parent's back end and with its timeout."""
-    timeout = getattr(getattr(parent.host_backend, "options", None), "_timeout", None)
-    options: dict[str, Any] = {"backend": dist.get_backend(parent.process_group), "timeout": timeout}
+    options: dict[str, Any] = {"backend": dist.get_backend(parent.process_group), "timeout": parent.timeout}
     if parent.process_group is dist.group.WORLD:
         return dist.new_subgroups_by_enumeration(rows, **options)[0]
     # PyTorch names groups by counting them. Ranks outside the parent do not count this one, so no rank may.
