@@ -84,6 +84,19 @@ def test_ranks_may_leave_a_step_at_different_leaves_and_the_next_is_right():
     assert_same_bits(on_ranks(2, work, before=small_buckets), [wanted] * 2)
 
 
+def test_a_step_within_another_keeps_its_subtrees_apart():
+    def work(_):
+        outer, inner = chain(), chain()
+        leaves, others = sw.Leaves(outer, 24), sw.Leaves(inner, 24)
+        for leaf in leaves:
+            leaves.backward(outer(spread(leaf, (2, 32))).sum())
+            for other in others if leaf == leaves.order[0] else ():
+                others.backward(inner(spread(24 + other, (2, 32))).sum())
+        return [one.grad for one in [*outer.parameters(), *inner.parameters()]]
+
+    assert_same_bits(on_ranks(2, work), [work(0)] * 2)
+
+
 def test_ddps_buckets_are_empty_in_the_loop_and_its_own_reduction_works_before_and_after():
     def stock(model, rank):
         model.zero_grad()

@@ -119,9 +119,9 @@ impl Executor {
         output: &mut [u8],
     ) -> Result<(), Error> {
         let group = self.endpoint.group.clone();
+        let (small, endpoint) = (&mut self.small, &mut self.endpoint);
         if let Ok(request) = &request
-            && let Some(result) =
-                (self.small).run(&mut self.endpoint, &group, request, input, output)
+            && let Some(result) = small.run(endpoint, &group, request, input, output)
         {
             return result;
         }

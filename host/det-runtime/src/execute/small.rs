@@ -86,10 +86,11 @@ impl SmallCalls {
         }
         let call = request.description.encode(Route::Inline);
         let reduction = job.reduction();
-        if job.collective().reduces() && self.inline.is_available() {
-            return Some((self.inline).run(endpoint, call, reduction, input, output, received));
+        let Self { inline, carried, whole } = self;
+        if job.collective().reduces() && inline.is_available() {
+            return Some(inline.run(endpoint, call, reduction, input, output, received));
         } else if job.collective().reduces() {
-            let run = || (self.carried).run(endpoint, call, reduction, input, output, received);
+            let run = || carried.run(endpoint, call, reduction, input, output, received);
             return Self::can_carry(roster, request, bytes).then(run);
         }
         let moves = Moves {
@@ -99,7 +100,7 @@ impl SmallCalls {
             simd: group.options().simd,
             is_in_place: input.is_none(),
         };
-        if self.inline.is_available() {
+        if inline.is_available() {
             return Some(moves.on_one_server(endpoint, call, input, output));
         }
         let has_lone_ranks = roster.shape().servers() == roster.ranks();
@@ -109,7 +110,7 @@ impl SmallCalls {
             MAX_POSTED_BYTES
         };
         let fits = !roster.is_all_local() && holdings.total() <= (most / element_bytes) as u64;
-        fits.then(|| moves.between_servers(endpoint, call, &mut self.whole, input, output))
+        fits.then(|| moves.between_servers(endpoint, call, whole, input, output))
     }
 }
 

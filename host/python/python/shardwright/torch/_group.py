@@ -10,7 +10,7 @@ import secrets
 import socket
 import time
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -26,7 +26,8 @@ BACKEND_NAME = "shardwright"
 # Our messages stay apart from the program's own on back ends that match by tag.
 TAG = 0x53570001
 _UNUSED_TAG = TAG + 1
-_ASIDE_TAGS = (TAG + 3, TAG + 4)
+_ASIDE_TAG = TAG + 3
+_STEP_TAGS = range(TAG + 4, TAG + 4096)
 _SIGNAL_INTERVAL = timedelta(milliseconds=100)
 _DESCRIPTION_BYTES = 512
 _SHORT_BYTES = 1 << 16
@@ -57,6 +58,7 @@ class _GroupState:
     """Compares calls in microseconds, where all ranks are on one machine. Gloo takes hundreds."""
     scratch: dict[tuple[int, bool], Scratch] = field(default_factory=dict)
     abandoned_receives: list[Any] = field(default_factory=list)
+    step_tags: Iterator[int] = field(default_factory=lambda: itertools.cycle(_STEP_TAGS))
 
 
 _states: "weakref.WeakKeyDictionary[dist.ProcessGroup, _GroupState]" = weakref.WeakKeyDictionary()
@@ -116,14 +118,14 @@ class Group:
         """Only Gloo tells messages apart by their tags, and takes them from any thread."""
         return self.size > 1 and isinstance(self.host_backend, dist.ProcessGroupGloo)
 
-    def asides(self) -> list["Group"]:
-        """The same ranks twice more, each with messages and scratch of their own."""
+    def asides(self) -> tuple["Group", "Group"]:
+        """The same ranks twice more: for one other thread, and for one step, whose messages may cross another's."""
         # This is a collective the first time, and only the calling thread may make those.
         self.servers(CPU)
-        others = [Group(self.process_group) for _ in _ASIDE_TAGS]
-        for other, tag in zip(others, _ASIDE_TAGS, strict=True):
-            other._tag = tag
-        return others
+        of_thread, of_step = Group(self.process_group), Group(self.process_group)
+        of_thread._tag = _ASIDE_TAG
+        of_step._tag = next(self._state.step_tags)
+        return of_thread, of_step
 
     def global_rank(self, rank: int) -> int:
         return rank if self.process_group is None else dist.get_global_rank(self.process_group, rank)
