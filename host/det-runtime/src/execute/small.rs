@@ -86,7 +86,11 @@ impl SmallCalls {
         }
         let call = request.description.encode(Route::Inline);
         let reduction = job.reduction();
-        let Self { inline, carried, whole } = self;
+        let Self {
+            inline,
+            carried,
+            whole,
+        } = self;
         if job.collective().reduces() && inline.is_available() {
             return Some(inline.run(endpoint, call, reduction, input, output, received));
         } else if job.collective().reduces() {
