@@ -19,7 +19,7 @@ from harness import needs_pipelines, on_ranks
 from shardwright import check
 from shardwright._check import report, runner
 from shardwright._check.rows import ROWS
-from shardwright.torch import _fingerprint, _kernels, _norm, _split, _sums, _weight_sync
+from shardwright.torch import _fingerprint, _kernels, _norm, _partials, _split, _weight_sync
 from shardwright.torch._parallel import stage, step
 
 
@@ -102,8 +102,8 @@ def the_back_ends_own_sum(_):
 
 
 def leaves_added_from_left_to_right(_):
-    merges = _sums._merges
-    _sums._merges = lambda start, end, count: (
+    merges = _partials._merges
+    _partials._merges = lambda start, end, count: (
         [0] + [1] * (count - 1) if end - start == count else merges(start, end, count)
     )
 
