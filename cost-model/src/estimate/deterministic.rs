@@ -26,14 +26,10 @@ fn subtrees(start: u64, end: u64, total: u64) -> u32 {
     // `peak` is the point of the run that the highest power of two divides. Each bit of the distance
     // from there to either end is one subtree, but all of the last run beyond its peak is one.
     let peak = end >> (start ^ end).ilog2() << (start ^ end).ilog2();
+    let start_alignment = start & start.wrapping_neg();
+    let is_one_block = start == 0 || end - start <= start_alignment;
     match end == total {
-        true if (end - start - 1)
-            .checked_shr(start.trailing_zeros())
-            .unwrap_or(0)
-            == 0 =>
-        {
-            1
-        }
+        true if is_one_block => 1,
         true => (peak - start).count_ones() + u32::from(end > peak),
         false => (peak - start).count_ones() + (end - peak).count_ones(),
     }
@@ -136,9 +132,7 @@ impl Determinism {
             return in_form(false);
         }
         let (direct, halving) = (in_form(false), in_form(true));
-        // An all-reduce that halves on a power of two sends no more than a direct one.
-        let is_never_slower = to_all && servers.is_power_of_two();
-        if is_never_slower || halving.of(bucket_bytes) < direct.of(bucket_bytes) {
+        if halving.of(bucket_bytes) < direct.of(bucket_bytes) {
             halving
         } else {
             direct

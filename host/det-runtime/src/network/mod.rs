@@ -19,7 +19,7 @@ use crate::local::{Block, Span};
 
 /// MPI sends this much over TCP without first asking whether the receiver is ready.
 const EAGER_BYTES: usize = 63 << 10;
-/// Beside a longer message, that round trip no longer counts. A lower limit spares MPI copies, but was slower.
+/// Beside a longer message, that round trip no longer counts. Below it, asking costs more than MPI's copy of each part.
 const MOST_FRAGMENTED_BYTES: usize = 1 << 20;
 
 /// The parts in which a message of a collective travels.

@@ -35,9 +35,11 @@ class Overlap:
         self._deal = deal
         self._reduce = reduce
         self._reductions, self._neighbours = deal.group.asides()
-        self._handover = _handover(deal.count, deal.group.size, deal.group.rank)
+        handover = _handover(deal.count, deal.group.size, deal.group.rank)
+        self._counts = tuple(handover.counts)
+        self._merges = handover.merges
         self._thread = ThreadPoolExecutor(1, "shardwright")
-        self._unsent = deque((leaves, one) for leaves in self._handover.sent_after for one in reversed(buckets))
+        self._unsent = deque((leaves, one) for leaves in handover.sent_after for one in reversed(buckets))
         self._sent: list[Future[None]] = []
         self._first, *self._unreduced = buckets
         self._totals: dict[Bucket, Future[Tensor]] = {}
@@ -45,7 +47,7 @@ class Overlap:
         deal.group.abandoned_receives.clear()
         # With every receive posted now, a send never waits for what the neighbour's program does.
         self._arriving: dict[Bucket, list[tuple[Tensor, list[Any]]]] = {one: [] for one in buckets}
-        for _ in self._handover.merges:
+        for _ in self._merges:
             for bucket in reversed(buckets):
                 subtree = bucket.empty()
                 works = self._neighbours.post([[(False, deal.group.rank + 1, subtree)]])
@@ -55,9 +57,12 @@ class Overlap:
 
     def advance(self) -> None:
         """Starts what the leaves so far allow. The backward pass ends in the first bucket, which waits for `totals`."""
-        while self._unsent and self._unsent[0][1].leaves >= self._unsent[0][0]:
-            self._send(self._unsent[0][1].take_subtree())
-        while not self._unsent and self._unreduced and self._unreduced[-1].leaves == len(self._deal.own):
+        while self._unsent:
+            leaves, bucket = self._unsent[0]
+            if bucket.leaves < leaves:
+                return
+            self._send(bucket.take_subtree())
+        while self._unreduced and self._unreduced[-1].leaves == len(self._deal.own):
             bucket = self._unreduced.pop()
             self._totals[bucket] = self._thread.submit(self._total, bucket, self._reductions)
 
@@ -69,13 +74,13 @@ class Overlap:
 
     def _total(self, bucket: Bucket, group: Group) -> Tensor:
         stack = bucket.take_subtrees()
-        for (subtree, works), merges in zip(self._arriving.pop(bucket), self._handover.merges, strict=True):
+        for (subtree, works), merges in zip(self._arriving.pop(bucket), self._merges, strict=True):
             _wait(works)
             stack.append(subtree)
             if merges:
                 merge(stack[-1 - merges :])
                 del stack[-merges:]
-        return self._reduce(bucket, stack, tuple(self._handover.counts), group)
+        return self._reduce(bucket, stack, self._counts, group)
 
     def totals(self) -> dict[Bucket, Tensor]:
         """After the last leaf."""
@@ -91,7 +96,7 @@ class Overlap:
         is_failing = self._unreduced or isinstance(sys.exc_info()[1], KeyboardInterrupt)
         if self._totals and is_failing:
             self._reductions.abandon(CPU)
-        # The neighbour's receives would take the next step's subtrees. Gloo lets a shorter message end them.
+        # The neighbour waits for its receives before its next step. Gloo lets a shorter message end them.
         with contextlib.suppress(RuntimeError):
             while self._unsent:
                 self._send(torch.zeros(1, dtype=torch.int8, device=CPU))
